@@ -1,0 +1,116 @@
+#pragma once
+
+// A plan as plain data: docs/format.md gives the meaning of each field. In a plan from read_plan() every index is in
+// range and every expression has the type that its place needs (plan/verify.hpp lists the guarantees).
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/dtype.hpp"
+#include "plan/expr.hpp"
+#include "plan/manifest.hpp"
+#include "plan/step.hpp"
+
+namespace ingot {
+
+enum class ParamType : std::uint8_t { ptr, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64, tensormap };
+
+/// A parameter type's name in the format.
+std::string_view name_of(ParamType type);
+
+constexpr bool is_floating(ParamType type) { return type >= ParamType::f16 && type <= ParamType::f64; }
+
+struct Kernel {
+  std::string name;
+  std::string binary; ///< a kernel id in the package
+  std::string ptx;    ///< another, or empty
+  std::vector<ParamType> params;
+  std::uint32_t threads = 1;
+  std::uint32_t shared = 0;
+  std::uint32_t cluster = 1;
+  bool cooperative = false;
+  bool pdl = false;
+  std::string config;
+};
+
+struct Symbol {
+  enum class Source : std::uint8_t { size, scalar, seed, read };
+  std::string name;
+  bool is_float = false;
+  std::optional<std::int64_t> min; ///< the bounds of an integer symbol
+  std::optional<std::int64_t> max;
+  std::optional<double> float_min; ///< those of a float symbol
+  std::optional<double> float_max;
+  Source source = Source::size;
+  std::uint32_t input = 0; ///< for `size`, a tensor; for `scalar`, a float exactly when the symbol is one
+  std::uint32_t axis = 0;
+  std::int64_t scale = 1; ///< positive
+  std::int64_t offset = 0;
+};
+
+struct Guard {
+  ExprId condition = 0;
+  std::string text;
+  std::string source;
+};
+
+enum class ValueKind : std::uint8_t { none, tensor, integer, real, boolean };
+
+/// A kind's name in the format.
+std::string_view name_of(ValueKind kind);
+
+struct Input {
+  ValueKind kind = ValueKind::none;
+  DType dtype = DType::float32; ///< this and the next four: of a tensor
+  std::vector<ExprId> sizes;
+  std::vector<ExprId> strides;
+  std::int64_t alignment = 16; ///< a power of two, at most 256
+  bool host = false;
+  std::optional<std::int64_t> int_value; ///< the only value that an integer or a boolean may have
+  std::optional<double> float_value;     ///< the same for a real
+  bool written = false;                  ///< some step writes it; worked out by the reader
+};
+
+struct Buffer {
+  enum class Kind : std::uint8_t { input, weight, output, temp };
+  Kind kind = Kind::temp;
+  std::uint32_t index = 0; ///< of the input, the output or the manifest's weight
+  ExprId bytes = 0;        ///< of a temporary
+};
+
+struct Output {
+  ValueKind kind = ValueKind::tensor; ///< never `none`
+  DType dtype = DType::float32;       ///< this and the next: of a tensor
+  std::vector<ExprId> sizes;
+  ExprId value = 0; ///< of a scalar
+};
+
+struct Variant {
+  std::vector<Symbol> symbols;
+  Exprs exprs;
+  std::vector<Guard> guards;
+  std::vector<Input> inputs;
+  std::vector<Buffer> buffers;
+  std::vector<Step> steps;
+  std::vector<Output> outputs;
+  std::string result = "null"; ///< JSON text
+};
+
+struct Entry {
+  std::string name;
+  std::vector<std::string> inputs;
+  std::string signature = "null"; ///< JSON text
+  std::vector<Variant> variants;  ///< at least one
+};
+
+struct Plan {
+  std::string target;
+  std::vector<Kernel> kernels;
+  std::vector<Entry> entries; ///< at least one
+  std::optional<Variant> prepare;
+};
+
+} // namespace ingot
