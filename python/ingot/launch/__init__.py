@@ -1,0 +1,1 @@
+"""Triton launches as data: intercepting, specialising, compiling and running them."""

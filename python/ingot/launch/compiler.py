@@ -1,0 +1,188 @@
+"""Adapter over Triton's compiler: a request becomes a cubin or a tile program, with no GPU present."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import json
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from triton._C.libtriton import ir
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+from triton.compiler.compiler import ASTSource, make_backend
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.cache import get_cache_manager
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from ingot import tile
+from ingot.errors import ExportError
+from ingot.launch.call import Descriptor, Pointer, Request, Scalar
+from ingot.launch.targets import Target
+from ingot.tile.access import pointer_access
+
+# What rules out one config of a kernel without ruling out the others.
+UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
+
+_PARAMS = {"u1": "u8", "i1": "i8", "fp16": "f16", "fp32": "f32", "fp64": "f64"}
+_HOPPER = 90
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorMap:
+    """An argument that the driver encodes at launch; `layout` has the fields that the kernel fixed."""
+
+    descriptor: Descriptor
+    layout: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scratch:
+    """A pointer to this many bytes of workspace for each program."""
+
+    size: int
+
+
+Argument = Pointer | Scalar | TensorMap | Scratch | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Binary:
+    """`fields` is the kernel's record in a plan, less the ids of its code."""
+
+    fields: dict[str, Any]
+    code: bytes
+    ptx: bytes | None = None
+    tensor_maps: tuple[dict[str, Any], ...] = ()
+    trailing: tuple[Scratch | None, ...] = ()
+
+    def arguments(self, request: Request) -> list[Argument]:
+        """One value for each parameter of the compiled function."""
+        return [*_expand(request, self.tensor_maps), *self.trailing]
+
+
+def _expand(request: Request, tensor_maps: tuple[dict[str, Any], ...]) -> list[Argument]:
+    layouts = iter(tensor_maps)
+    result: list[Argument] = []
+    for leaf in request.arguments:
+        if not isinstance(leaf, Descriptor):
+            result.append(leaf)
+            continue
+        if tensor_maps:
+            result.append(TensorMap(leaf, next(layouts)))
+        else:
+            result += [leaf.pointer, *(Scalar(n, "i64") for n in (*leaf.sizes, *leaf.strides))]
+            result.append(Scalar(leaf.nan_fill, "u1"))
+        result += [*(Scalar(n, "i32") for n in leaf.sizes), *(Scalar(n, "i64") for n in leaf.strides)]
+    return result
+
+
+def _source(request: Request) -> ASTSource:
+    kind = GluonASTSource if request.kernel.is_gluon() else ASTSource
+    attributes = {path: [["tt.divisibility", 16]] for path in request.aligned}
+    return kind(request.kernel, request.signature, request.constants, attributes)
+
+
+def _front_end(request: Request, arch: int) -> Any:
+    """The kernel's IR after inlining. Below sm_90, descriptors have become pointers."""
+    gpu = GPUTarget("cuda", arch, 32)
+    backend = make_backend(gpu)
+    chosen = dict(request.options)
+    if arch < _HOPPER:
+        chosen |= {"num_ctas": 1, "supported_fp8_dtypes": ("fp8e4b15", "fp8e4nv", "fp8e5")}
+    options = backend.parse_options(chosen)
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    codegen = backend.get_codegen_implementation(options)
+    module = _source(request).make_ir(gpu, options, codegen, backend.get_module_map(), context)
+    return module if request.kernel.is_gluon() else backend.make_ttir(module, {}, options, arch)
+
+
+@functools.cache
+def _translator_version() -> str:
+    sources = sorted(pathlib.Path(tile.__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest() + triton.__version__
+
+
+def _cached(kind: str, request: Request, make: Callable[[], Any]) -> Any:
+    """Keeps a JSON result in Triton's own disk cache."""
+    cache = get_cache_manager(hashlib.sha256(f"{_translator_version()}{request.key}".encode()).hexdigest())
+    if path := cache.get_file(f"ingot-{kind}.json"):
+        return json.loads(pathlib.Path(path).read_text())
+    result = make()
+    cache.put(json.dumps(result), f"ingot-{kind}.json", binary=False)
+    return result
+
+
+def _for_cpu(request: Request, target: Target) -> Binary:
+    if request.kernel.is_gluon():
+        raise ExportError(f"kernel {request.kernel.__name__} is written in Gluon, which has no CPU form")
+
+    def make() -> tuple[list[str], str]:
+        program = tile.translate(_front_end(request, target.arch))
+        return list(program.params), program.binary.hex()
+
+    params, code = _cached("tile", request, make)
+    return Binary(
+        {"name": request.kernel.__name__, "params": params, "config": request.describe()}, bytes.fromhex(code)
+    )
+
+
+def _param(argument: Argument) -> str:
+    if isinstance(argument, Scalar):
+        return _PARAMS.get(argument.type, argument.type)
+    return "tensormap" if isinstance(argument, TensorMap) else "ptr"
+
+
+def _for_gpu(request: Request, target: Target) -> Binary:
+    gpu = GPUTarget("cuda", target.arch, 32)
+    known = make_backend(gpu).parse_options({}).__dict__
+    if unknown := sorted(set(request.options) - set(known)):
+        raise TypeError(f"kernel {request.kernel.__name__} has no parameter or option named {unknown[0]!r}")
+    compiled = triton.compile(_source(request), target=gpu, options=dict(request.options))
+    meta = compiled.metadata
+    if meta.shared > target.shared_memory:
+        raise OutOfResources(meta.shared, target.shared_memory, "shared memory")
+    tensor_maps = tuple(
+        {
+            "box": list(m["block_size"]),
+            "item": m["elem_size"],
+            "swizzle": m["swizzle"],
+            "type": TMA_DTYPE_DEVICE_TO_HOST[m["elem_type"]],
+        }
+        for m in getattr(meta, "tensordesc_meta", None) or ()
+    )
+    if any(m["fp4_padded"] for m in getattr(meta, "tensordesc_meta", None) or ()):
+        raise ExportError(f"kernel {request.kernel.__name__} takes a padded FP4 descriptor, which is not supported")
+    trailing = (Scratch(meta.global_scratch_size * meta.num_ctas) if meta.global_scratch_size else None, None)
+    fields = {
+        "name": meta.name,
+        "params": [_param(argument) for argument in (*_expand(request, tensor_maps), *trailing)],
+        "threads": 32 * meta.num_warps,
+        "shared": meta.shared,
+        "cluster": meta.num_ctas,
+        "cooperative": bool(meta.launch_cooperative_grid),
+        "pdl": bool(meta.launch_pdl),
+        "config": request.describe(),
+    }
+    # From sm_90 on, Triton's PTX names one exact architecture, and would be of no use on a later card.
+    ptx = compiled.asm["ptx"].encode() if target.arch < _HOPPER else None
+    return Binary(fields, compiled.asm["cubin"], ptx, tensor_maps, trailing)
+
+
+def compile_kernel(request: Request, target: Target) -> Binary:
+    return _for_cpu(request, target) if target.is_cpu else _for_gpu(request, target)
+
+
+def accesses(request: Request, target: Target) -> list[str]:
+    """For each pointer or descriptor of the request, in order: "", "r", "w" or "rw"."""
+    arch = target.arch if request.kernel.is_gluon() else max(target.arch, _HOPPER)
+    found = _cached(f"access-{arch}", request, lambda: pointer_access(_front_end(request, arch)))
+    expanded = _expand(request, tuple({} for leaf in request.arguments if isinstance(leaf, Descriptor)))
+    return [access for leaf, access in zip(expanded, found, strict=True) if not isinstance(leaf, Scalar)]

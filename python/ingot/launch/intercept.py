@@ -1,0 +1,202 @@
+"""Adapter over Triton's private launch path: routes `kernel[grid](...)` to a launcher of ours."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+import triton.language as tl
+from triton._utils import canonicalize_dtype
+from triton.runtime.autotuner import Autotuner, Heuristics
+from triton.runtime.jit import JITCallable, JITFunction, TensorWrapper
+
+from ingot.launch.call import Constant, Descriptor, KernelCall, Pointer, Scalar, rebuild
+
+
+class Launcher(abc.ABC):
+    def accepts(self, arguments: list[Any]) -> bool:
+        """False leaves the launch to Triton."""
+        return True
+
+    def enclose(self, run: Callable[[], None]) -> None:
+        """Runs one whole `kernel[grid](...)`: its heuristics, its autotuner and its hooks."""
+        run()
+
+    @abc.abstractmethod
+    def choose(
+        self, tuner: Autotuner, key: tuple[Any, ...], configs: list[Any], calls: Callable[[Any], list[KernelCall]]
+    ) -> Any:
+        """Picks one of an autotuner's configs. `calls(config)` gives what that config would launch."""
+
+    @abc.abstractmethod
+    def launch(self, call: KernelCall) -> None: ...
+
+
+class _Route(threading.local):
+    launcher: Launcher | None = None
+    inside = False
+    collected: list[KernelCall] | None = None
+
+
+_route = _Route()
+_lock = threading.Lock()
+_patches = contextlib.ExitStack()
+_shared: list[Launcher] = []
+_users = 0
+
+
+def _fixed(value: Any) -> Any:
+    """A compile-time value. Reading a symbolic one makes the tracer record what was assumed."""
+    if isinstance(value, tuple):
+        return rebuild(value, [_fixed(item) for item in value])
+    if isinstance(value, tl.constexpr):
+        return _fixed(value.value)
+    for symbolic, plain in ((torch.SymBool, bool), (torch.SymInt, int), (torch.SymFloat, float)):
+        if isinstance(value, symbolic):
+            return plain(value)
+    return value
+
+
+def _leaf(value: Any, param: Any) -> Any:
+    specialize = not param.do_not_specialize
+    align = specialize and not param.do_not_specialize_on_alignment
+    declared = param.annotation_type
+    if value is None or isinstance(value, tl.constexpr | JITCallable | str | tl.dtype):
+        return Constant(_fixed(value))
+    if isinstance(value, tuple):
+        return rebuild(value, [_leaf(item, param) for item in value])
+    if isinstance(value, torch.Tensor | TensorWrapper):
+        inferred = ("*k" if param.is_const else "*") + canonicalize_dtype(value.dtype)
+        return Pointer(value.base if isinstance(value, TensorWrapper) else value, declared or inferred, 0, align)
+    if isinstance(value, bool | torch.SymBool):
+        return Scalar(value, declared or "u1", False, False)
+    if isinstance(value, float | torch.SymFloat) or declared.startswith(("fp", "bf")):
+        return Scalar(value, declared or "fp32", False, False)
+    if isinstance(value, int | torch.SymInt) and not declared.startswith("*"):
+        return Scalar(value, declared, specialize, align)
+    if hasattr(value, "block_shape"):
+        layout = f",{value.layout!r}" if hasattr(value, "layout") else ""
+        block = list(_fixed(tuple(value.block_shape)))
+        kind = f"tensordesc<{canonicalize_dtype(value.base.dtype)}{block}{layout}>"
+        return Descriptor(
+            _leaf(value.base, param), kind, tuple(value.shape), tuple(value.strides), value.padding == "nan"
+        )
+    raise TypeError(
+        f"kernel parameter {param.name!r} takes a tensor, number, tuple or None, not {type(value).__name__}"
+    )
+
+
+def bind(kernel: JITFunction, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:
+    options = {name: _fixed(value) for name, value in kwargs.items() if name not in kernel.arg_names}
+    if options.get("debug", kernel.debug) or triton.knobs.runtime.debug:
+        options["debug"] = True
+    if kernel.module.startswith("ingot.kernels."):
+        options |= {"debug": True, "sanitize_overflow": False}
+    bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
+    bound.apply_defaults()
+    values = {
+        p.name: _fixed(bound.arguments[p.name]) if p.is_constexpr else bound.arguments[p.name] for p in kernel.params
+    }
+    # A kernel may name an option, such as num_warps, as a parameter too.
+    options |= {
+        name: values[name] for name in ("num_warps", "num_stages", "num_ctas") if name in values and name in kwargs
+    }
+    leaves = tuple(Constant(values[p.name]) if p.is_constexpr else _leaf(values[p.name], p) for p in kernel.params)
+    extents = [
+        extent.value if isinstance(extent, tl.constexpr) else extent
+        for extent in (grid(values) if callable(grid) else grid)
+    ]
+    extents = [extent.item() if isinstance(extent, torch.Tensor) else extent for extent in extents]
+    return KernelCall(kernel, leaves, {k: v for k, v in options.items() if v is not None}, (*extents, 1, 1)[:3])
+
+
+def _run_kernel(launcher: Launcher, kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    if warmup:
+        return
+    for hook in kernel.pre_run_hooks:
+        hook(*args, **kwargs)
+    call = bind(kernel, grid, args, kwargs)
+    if _route.collected is None:
+        launcher.launch(call)
+    else:
+        _route.collected.append(call)
+
+
+def _run_autotuner(launcher: Launcher, tuner: Autotuner, *args: Any, **kwargs: Any) -> None:
+    positional = dict(zip(tuner.arg_names, args, strict=False))
+    named = positional | kwargs
+
+    def run(config: Any) -> None:
+        if config.pre_hook is not None:
+            config.pre_hook(named | config.all_kwargs())
+        tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+
+    def calls(config: Any) -> list[KernelCall]:
+        # Some hooks only set a descriptor's block shape, which the call needs; others write tensors.
+        found: list[KernelCall] = []
+        with mock.patch.object(_route, "collected", found):
+            run(config)
+        return found
+
+    config = tuner.configs[0]
+    if len(tuner.configs) > 1:
+        with mock.patch.object(tuner, "nargs", positional, create=True):
+            configs = list(tuner.prune_configs(kwargs))
+        dtypes = [str(value.dtype) for name, value in named.items() if isinstance(value, torch.Tensor)]
+        config = launcher.choose(
+            tuner, (*[named[name] for name in tuner.keys if name in named], *dtypes), configs, calls
+        )
+    tuner.best_config = config
+    run(config)
+
+
+def _routed(original: Callable[..., Any], ours: Callable[..., None]) -> Callable[..., Any]:
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        launcher = _route.launcher or (_shared[-1] if _shared else None)
+        if launcher is None or not launcher.accepts([*args, *kwargs.values()]):
+            return original(kernel, *args, **kwargs)
+        if _route.inside:
+            return ours(launcher, kernel, *args, **kwargs)
+        with mock.patch.object(_route, "inside", True):
+            return launcher.enclose(lambda: ours(launcher, kernel, *args, **kwargs))
+
+    return run
+
+
+def _patch() -> None:
+    heuristics = Heuristics.run
+    for owner, ours in (
+        (JITFunction, _run_kernel),
+        (Autotuner, _run_autotuner),
+        (Heuristics, lambda _, *args, **kwargs: heuristics(*args, **kwargs)),
+    ):
+        _patches.enter_context(mock.patch.object(owner, "run", _routed(owner.run, ours)))
+
+
+@contextlib.contextmanager
+def intercept(launcher: Launcher, *, all_threads: bool = False) -> Iterator[None]:
+    """Sends this thread's launches to `launcher`; with `all_threads`, those of threads that have none too."""
+    global _users
+    with _lock:
+        if _users == 0:
+            _patch()
+        _users += 1
+        if all_threads:
+            _shared.append(launcher)
+    previous, _route.launcher = _route.launcher, launcher
+    try:
+        yield
+    finally:
+        _route.launcher = previous
+        with _lock:
+            if all_threads:
+                _shared.remove(launcher)
+            _users -= 1
+            if _users == 0:
+                _patches.close()

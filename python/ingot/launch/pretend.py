@@ -1,0 +1,100 @@
+"""Answers questions about the GPU for a target, so that launchers work when that GPU is absent."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from ingot.launch.targets import Target
+
+
+@dataclasses.dataclass
+class Questions:
+    """`asked` turns true once an answer has depended on which target this is."""
+
+    target: Target
+    asked: bool = False
+
+    def about(self, answer: Callable[[Target], Any]) -> Callable[..., Any]:
+        def ask(*args: Any, **kwargs: Any) -> Any:
+            self.asked = True
+            return answer(self.target)
+
+        return ask
+
+
+def properties(target: Target) -> Any:
+    return types.SimpleNamespace(
+        name=target.product,
+        major=target.capability[0],
+        minor=target.capability[1],
+        multi_processor_count=target.sm_count,
+        total_memory=target.total_memory,
+        shared_memory_per_block=48 << 10,
+        shared_memory_per_block_optin=target.shared_memory,
+        shared_memory_per_multiprocessor=target.shared_memory + 1024,
+        regs_per_multiprocessor=65536,
+        max_threads_per_multi_processor=2048,
+        max_threads_per_block=1024,
+        warp_size=32,
+        L2_cache_size=40 << 20,
+        gcnArchName=target.product,
+    )
+
+
+def _triton_properties(target: Target) -> dict[str, int]:
+    return {
+        "max_shared_mem": target.shared_memory,
+        "max_num_regs": 65536,
+        "multiprocessor_count": target.sm_count,
+        "warpSize": 32,
+    }
+
+
+class _AnyDevice(contextlib.nullcontext):  # type: ignore[type-arg]
+    def __init__(self, device: Any = None) -> None:
+        super().__init__()
+
+
+@contextlib.contextmanager
+def triton_driver(questions: Questions) -> Iterator[None]:
+    """Triton's own driver needs a GPU and a C compiler; this one only answers."""
+    answering = types.SimpleNamespace(
+        get_current_target=questions.about(lambda target: GPUTarget("cuda", target.arch, 32)),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device=None: 0,
+        get_active_torch_device=lambda: torch.device("cuda", 0),
+        get_device_capability=questions.about(lambda target: target.capability),
+        get_device_interface=lambda: torch.cuda,
+        utils=types.SimpleNamespace(get_device_properties=questions.about(_triton_properties)),
+    )
+    with mock.patch.object(driver, "_active", answering):
+        yield
+
+
+@contextlib.contextmanager
+def answers(target: Target) -> Iterator[Questions]:
+    """Inside, `torch.cuda` and Triton's driver describe `target`."""
+    questions = Questions(target)
+    replaced = {
+        "get_device_properties": questions.about(properties),
+        "get_device_capability": questions.about(lambda target: target.capability),
+        "get_device_name": questions.about(lambda target: target.product),
+        "is_bf16_supported": lambda *args, **kwargs: True,
+        "current_device": lambda: 0,
+        "set_device": lambda device: None,
+        "synchronize": lambda device=None: None,
+        "is_current_stream_capturing": lambda: False,
+        "device": _AnyDevice,
+        "device_of": _AnyDevice,
+    }
+    with triton_driver(questions), mock.patch.multiple(torch.cuda, **replaced):
+        yield questions
