@@ -1,0 +1,31 @@
+# Nothing here downloads: what the system lacks comes from the Python environment, where pip put it.
+
+find_package(Threads REQUIRED)
+find_package(nlohmann_json 3.11 QUIET)
+
+if(INGOT_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+elseif(NOT nlohmann_json_FOUND)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+endif()
+
+function(find_python_package module result)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import ${module}; print(${module}.__path__[0])"
+    OUTPUT_VARIABLE path OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET RESULT_VARIABLE failed)
+  if(failed)
+    message(FATAL_ERROR "${module} was not found. Install it with: ${Python_EXECUTABLE} -m pip install ${module}")
+  endif()
+  set(${result} ${path} PARENT_SCOPE)
+endfunction()
+
+if(NOT nlohmann_json_FOUND)
+  find_python_package(nlohmann_json json_root)
+  add_library(nlohmann_json::nlohmann_json INTERFACE IMPORTED)
+  target_include_directories(nlohmann_json::nlohmann_json INTERFACE ${json_root}/include)
+endif()
+
+if(INGOT_PYTHON)
+  find_python_package(nanobind nanobind_root)
+  find_package(nanobind CONFIG REQUIRED PATHS ${nanobind_root}/cmake NO_DEFAULT_PATH)
+endif()

@@ -1,0 +1,34 @@
+"""Compile a PyTorch model, Triton kernels included, into one file that C++ runs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ingot.errors import DeviceError, Error, ExportError, InputError, PackageError
+
+if TYPE_CHECKING:
+    from ingot._export import export
+    from ingot.launch.eager import on_cpu
+
+__version__ = "0.1.0"
+__all__ = ["DeviceError", "Error", "ExportError", "InputError", "PackageError", "export", "on_cpu"]
+
+# These need PyTorch and Triton, which loading and running a package do not.
+_LAZY = {"export": "ingot._export", "on_cpu": "ingot.launch.eager"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ingot' has no attribute {name!r}")
+    try:
+        module = importlib.import_module(_LAZY[name])
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "triton", "rich", "sympy"):
+            raise
+        hint = f"ingot.{name} needs {error.name}: pip install 'torch-ingot[export]'"
+        raise ModuleNotFoundError(hint, name=error.name) from error
+    globals()[name] = getattr(module, name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -1,0 +1,20 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  message(FATAL_ERROR "The C++ tests need GoogleTest: install libgtest-dev (Debian, Ubuntu) or gtest-devel (Fedora)")
+endif()
+include(GoogleTest)
+
+# Each folder with a *_test.cpp is one program, test_<folder>, made of all the folder's sources.
+file(GLOB tests CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*_test.cpp)
+list(TRANSFORM tests REPLACE "/.*" "" OUTPUT_VARIABLE areas)
+list(REMOVE_DUPLICATES areas)
+foreach(area IN LISTS areas)
+  file(GLOB sources CONFIGURE_DEPENDS ${area}/*.cpp)
+  add_executable(test_${area} ${sources})
+  target_include_directories(test_${area} PRIVATE .)
+  target_link_libraries(test_${area} PRIVATE ingot_runtime GTest::gtest_main)
+  # Tests take far longer to optimise than to run.
+  target_compile_options(test_${area} PRIVATE -O0)
+  set_target_properties(test_${area} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+  gtest_discover_tests(test_${area} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
+endforeach()
