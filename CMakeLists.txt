@@ -48,6 +48,10 @@ add_library(ingot_objects OBJECT ${runtime_sources})
 target_link_libraries(ingot_objects PUBLIC ingot_settings)
 target_compile_definitions(ingot_objects PRIVATE INGOT_VERSION="${PROJECT_VERSION}")
 
+# Reading a plan is allocation and lookup, which -O3 makes no faster, only larger.
+file(GLOB reader_sources CONFIGURE_DEPENDS src/base/*.cpp src/plan/*.cpp src/package/*.cpp)
+set_source_files_properties(${reader_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+
 add_library(ingot_runtime STATIC $<TARGET_OBJECTS:ingot_objects>)
 target_link_libraries(ingot_runtime PUBLIC ingot_settings)
 

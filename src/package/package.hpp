@@ -37,7 +37,7 @@ public:
   /// Maps the file of the external weights: `path`, or when that is empty the manifest's `weights_file` beside the
   /// package. Checks that it has each of them, under its name or an alias, with the right dtype and sizes.
   /// With an empty `path` and no external weights it does nothing. Otherwise the file's tensors also stand in for the
-  /// embedded weights of the same name.
+  /// embedded weights of the same name. A tensor that the model does not know is an error.
   void open_weights(const std::string& path = {});
 
   /// The row-major bytes of a weight of the manifest that is not derived. Each call checks an embedded weight's

@@ -1,0 +1,161 @@
+#include "package/write.hpp"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cstring>
+#include <filesystem>
+#include <random>
+#include <tuple>
+#include <unordered_set>
+
+#include "base/json.hpp"
+#include "base/shape.hpp"
+#include "package/crc32c.hpp"
+#include "package/descriptor.hpp"
+#include "package/package.hpp"
+
+namespace ingot {
+namespace {
+
+/// A new file beside `path`, which takes its place on commit() and is removed otherwise.
+class Replacement {
+public:
+  explicit Replacement(const std::string& path)
+      : path_(path), destination_(resolve(path)),
+        temporary_(destination_.parent_path() / concat(".ingot-", ::getpid(), '-', std::random_device()(), ".tmp")),
+        file_(::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+    check(file_.get() >= 0);
+  }
+  Replacement(const Replacement&) = delete;
+  Replacement& operator=(const Replacement&) = delete;
+  ~Replacement() { ::unlink(temporary_.c_str()); }
+
+  void write(std::span<const std::byte> bytes) {
+    while (!bytes.empty()) {
+      const ssize_t written = ::write(file_.get(), bytes.data(), bytes.size());
+      check(written >= 0 || errno == EINTR);
+      bytes = bytes.subspan(static_cast<std::size_t>(std::max<ssize_t>(written, 0)));
+    }
+  }
+
+  void commit() {
+    // A private file stays private. Some file systems have no modes, and some cannot flush a directory.
+    if (struct stat old = {}; ::stat(destination_.c_str(), &old) == 0) {
+      ::fchmod(file_.get(), old.st_mode & 0777);
+    }
+    check(::fsync(file_.get()) == 0 && ::rename(temporary_.c_str(), destination_.c_str()) == 0);
+    ::fsync(Descriptor(::open(destination_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)).get());
+  }
+
+private:
+  // A rename would replace a link or a device, where the caller means to write through it.
+  static std::filesystem::path resolve(const std::string& path) {
+    std::error_code error;
+    std::filesystem::path resolved = std::filesystem::weakly_canonical(std::filesystem::path(".") / path, error);
+    if (error) {
+      fail(Fault::package, "cannot write ", path, ": ", error.message());
+    }
+    if (std::filesystem::exists(resolved, error) && !std::filesystem::is_regular_file(resolved, error)) {
+      fail(Fault::package, "cannot write ", path, ": it is not a regular file");
+    }
+    return resolved;
+  }
+
+  void check(bool succeeded) const {
+    if (!succeeded) {
+      fail_file("write", path_);
+    }
+  }
+
+  std::string path_;
+  std::filesystem::path destination_;
+  std::filesystem::path temporary_;
+  Descriptor file_;
+};
+
+/// The format allows no padding, so the widest elements go first. Empty tensors go before all, in the reader's order.
+void arrange(std::vector<StoredTensor>& tensors) {
+  std::unordered_set<std::string_view> names{"__metadata__"};
+  for (const StoredTensor& tensor : tensors) {
+    if (!names.insert(tensor.name).second) {
+      fail(Fault::argument, "the tensor name '", tensor.name, "' is taken");
+    }
+    if (tensor.sizes.size() > kMaxAxes || dense_bytes(tensor.dtype, tensor.sizes) != std::ssize(tensor.bytes)) {
+      fail(Fault::argument, "'", tensor.name, "' has ", tensor.bytes.size(), " bytes, which is no ", tensor.dtype,
+           " tensor of sizes ", print_shape(tensor.sizes));
+    }
+  }
+  std::ranges::sort(tensors, {}, [](const StoredTensor& tensor) {
+    return std::tuple(tensor.bytes.empty() ? -16 : -size_of(tensor.dtype), std::string_view(tensor.name));
+  });
+}
+
+std::string make_header(const std::vector<StoredTensor>& tensors, const Metadata& metadata) {
+  std::string header = std::string(8, '\0') + "{";
+  const auto key = [&](std::string_view name) { header += (header.back() == '{' ? "" : ",") + json_quote(name) + ":"; };
+  if (!metadata.empty()) {
+    key("__metadata__");
+    header += "{";
+    for (const auto& [name, value] : metadata) {
+      key(name);
+      header += json_quote(value);
+    }
+    header += "}";
+  }
+  std::size_t offset = 0;
+  for (const StoredTensor& tensor : tensors) {
+    key(tensor.name);
+    header += R"({"dtype":)" + json_quote(info_of(tensor.dtype).safetensors_name) + R"(,"shape":)" +
+              print_shape(tensor.sizes) + R"(,"data_offsets":[)" + std::to_string(offset) + "," +
+              std::to_string(offset + tensor.bytes.size()) + "]}";
+    offset += tensor.bytes.size();
+  }
+  header += "}";
+  header.resize((header.size() + 63) / 64 * 64, ' ');
+  const std::uint64_t length = header.size() - 8;
+  if (length > kMaxHeaderBytes) {
+    fail(Fault::argument, "the header needs ", length, " bytes, over the limit of ", kMaxHeaderBytes);
+  }
+  std::memcpy(header.data(), &length, sizeof(length));
+  return header;
+}
+
+void write_file(const std::string& path, const std::string& header, const std::vector<StoredTensor>& tensors) {
+  Replacement file(path);
+  file.write(std::as_bytes(std::span(header)));
+  for (const StoredTensor& tensor : tensors) {
+    file.write(tensor.bytes);
+  }
+  file.commit();
+}
+
+} // namespace
+
+StoredTensor blob(std::string name, std::string_view bytes) {
+  return {std::move(name), DType::uint8, {std::ssize(bytes)}, std::as_bytes(std::span(bytes))};
+}
+
+void write_safetensors(const std::string& path, std::vector<StoredTensor> tensors, const Metadata& metadata) {
+  arrange(tensors);
+  write_file(path, make_header(tensors, metadata), tensors);
+}
+
+void write_package(const std::string& path, std::vector<StoredTensor> tensors) {
+  std::vector<std::uint32_t> checksums(tensors.size() + 1);
+  const auto bytes = std::as_bytes(std::span(checksums));
+  tensors.push_back({std::string(kChecksumsName), DType::uint8, {std::ssize(bytes)}, bytes});
+  arrange(tensors);
+  const std::string header = make_header(tensors, {{"format", "ingot"}, {"version", std::to_string(kFormatVersion)}});
+  auto next = checksums.begin();
+  *next++ = crc32c(std::as_bytes(std::span(header)));
+  for (const StoredTensor& tensor : tensors) {
+    if (tensor.name != kChecksumsName) {
+      *next++ = crc32c(tensor.bytes);
+    }
+  }
+  write_file(path, header, tensors);
+}
+
+} // namespace ingot
