@@ -41,6 +41,7 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 NB_MODULE(_core, module) {
   using namespace ingot::python;
   nb::register_exception_translator(translate);
+  bind_write(module);
   bind_tile(module);
   bind_gpu_kernel(module);
 }
