@@ -26,7 +26,7 @@ _FORWARDING = (
 _INERT = (
     *("arith.cmpi", "tt.print", "tt.assert", "llvm.intr.assume", "tt.get_program_id", "tt.get_num_programs"),
     *("tt.make_range", "scf.yield", "scf.condition", "tt.return", "tt.reduce.return", "tt.scan.return"),
-    "ttg.warp_specialize.partitions",
+    *("tt.func", "ttg.warp_specialize.partitions"),
 )
 # Among a value's origins, beside parameter numbers: a number from elsewhere, which may be any address at all.
 _FOREIGN = -1
