@@ -1,0 +1,160 @@
+#include "schedule/schedule.hpp"
+
+#include <algorithm>
+
+#include "schedule/edges.hpp"
+
+namespace ingot::schedule {
+namespace {
+
+bool calls_library(const Step& step) {
+  const auto* launch = std::get_if<LaunchStep>(&step.action);
+  return launch != nullptr && std::ranges::any_of(launch->alternatives, [](const Alternative& alternative) {
+           return !std::holds_alternative<KernelLaunch>(alternative.call);
+         });
+}
+
+class Builder {
+public:
+  Builder(const Variant& variant, bool libraries)
+      : variant_(variant), libraries_(libraries), polynomials_(to_polynomials(variant)),
+        read_at_(variant.symbols.size()) {}
+
+  Schedule build() && {
+    result_.slots.resize(variant_.buffers.size());
+    result_.phases = split(variant_.steps);
+    result_.stages = ++stage_ + 1;
+    for (std::size_t i = 0; i < variant_.buffers.size(); ++i) {
+      Lifetime& slot = result_.slots[i];
+      if (variant_.buffers[i].kind != Buffer::Kind::temp) {
+        slot = {slot.used && variant_.buffers[i].kind == Buffer::Kind::input, 0, stage_, {}, {}};
+      }
+    }
+    for (const Expr& node : variant_.exprs.nodes()) {
+      std::uint32_t stage = node.op == ExprOp::symbol ? read_at_[static_cast<std::size_t>(node.literal)] : 0;
+      for (const ExprId operand : std::span(node.operands).first(static_cast<std::size_t>(arity_of(node.op)))) {
+        stage = std::max(stage, result_.known_at[operand]);
+      }
+      result_.known_at.push_back(stage);
+    }
+    return std::move(result_);
+  }
+
+private:
+  std::vector<Phase> split(const std::vector<Step>& steps) {
+    std::vector<Phase> phases(1);
+    std::vector<const Step*> open;
+    for (const Step& step : steps) {
+      const auto& action = step.action;
+      if (std::holds_alternative<AssertStep>(action)) {
+        phases.back().asserts.push_back(&step);
+      } else if (std::holds_alternative<LaunchStep>(action) || std::holds_alternative<FillStep>(action) ||
+                 std::holds_alternative<CopyStep>(action)) {
+        if (open.size() == kMaxSegmentSteps) {
+          close_segment(open, phases.back());
+        }
+        open.push_back(&step);
+      } else {
+        close_segment(open, phases.back());
+        ++stage_;
+        for (const Operand& operand : step.operands) {
+          use(operand.buffer);
+        }
+        if (std::holds_alternative<HostStep>(action)) {
+          phases.back().work.push_back({&step, 0});
+        } else {
+          add_control(step, phases.back());
+          phases.emplace_back();
+        }
+      }
+    }
+    close_segment(open, phases.back());
+    return phases;
+  }
+
+  void add_control(const Step& step, Phase& phase) {
+    phase.control = &step;
+    phase.stage = stage_;
+    if (const auto* read = std::get_if<ReadStep>(&step.action)) {
+      for (const std::uint32_t symbol : read->symbols) {
+        read_at_[symbol] = stage_;
+      }
+    } else if (const auto* branch = std::get_if<BranchStep>(&step.action)) {
+      phase.first = split(branch->then_steps);
+      phase.second = split(branch->else_steps);
+    } else {
+      const auto& loop = std::get<LoopStep>(step.action);
+      phase.first = split(loop.test);
+      phase.second = split(loop.body);
+      ++stage_;
+      for (Lifetime& slot : result_.slots) {
+        if (slot.used && slot.last_stage > phase.stage) {
+          slot.last_stage = stage_;
+          slot.last_nodes.clear();
+          if (slot.first_stage > phase.stage) {
+            slot.first_stage = phase.stage;
+            slot.first_nodes.clear();
+          }
+        }
+      }
+    }
+  }
+
+  void close_segment(std::vector<const Step*>& open, Phase& phase) {
+    if (open.empty()) {
+      return;
+    }
+    Segment segment{++stage_, std::move(open), {}, nullptr};
+    open.clear();
+    segment.dag = std::make_shared<const Dag>(derive_edges(segment.steps, polynomials_));
+    for (std::uint32_t node = 0; node < segment.steps.size(); ++node) {
+      for (const Operand& operand : segment.steps[node]->operands) {
+        use_in_segment(operand.buffer, *segment.dag, node);
+      }
+      segment.workspaces.push_back(kNoSlot);
+      if (libraries_ && calls_library(*segment.steps[node])) {
+        segment.workspaces.back() = static_cast<std::uint32_t>(result_.slots.size());
+        result_.slots.emplace_back();
+        use_in_segment(segment.workspaces.back(), *segment.dag, node);
+      }
+    }
+    phase.work.push_back({nullptr, static_cast<std::uint32_t>(result_.segments.size())});
+    result_.segments.push_back(std::move(segment));
+  }
+
+  Lifetime& use(std::uint32_t index) {
+    Lifetime& slot = result_.slots[index];
+    if (!slot.used) {
+      slot.used = true;
+      slot.first_stage = stage_;
+    }
+    if (slot.last_stage != stage_) {
+      slot.last_stage = stage_;
+      slot.last_nodes.clear();
+    }
+    return slot;
+  }
+
+  void use_in_segment(std::uint32_t index, const Dag& dag, std::uint32_t node) {
+    Lifetime& slot = use(index);
+    const auto leads_here = [&](std::uint32_t other) { return other == node || dag.reaches(other, node); };
+    if (slot.first_stage == stage_ && std::ranges::none_of(slot.first_nodes, leads_here)) {
+      slot.first_nodes.push_back(node);
+    }
+    std::erase_if(slot.last_nodes, leads_here);
+    slot.last_nodes.push_back(node);
+  }
+
+  const Variant& variant_;
+  bool libraries_;
+  std::vector<Polynomial> polynomials_;
+  std::vector<std::uint32_t> read_at_;
+  std::uint32_t stage_ = 0;
+  Schedule result_;
+};
+
+} // namespace
+
+Schedule make_schedule(const Variant& variant, bool libraries) { return Builder(variant, libraries).build(); }
+
+} // namespace ingot::schedule
