@@ -1,0 +1,174 @@
+#pragma once
+
+// What the runtime needs of a device. Failures throw Fault::device. A device is thread-safe; an arena, a fence or a
+// graph is for one thread at a time. Everything but destructors and info() needs a Scope on the calling thread.
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "device/launch.hpp"
+#include "device/view.hpp"
+
+namespace ingot::device {
+
+/// With DLPack's codes.
+enum class Kind : std::uint8_t { cpu = 1, cuda = 2 };
+
+struct Id {
+  Kind kind = Kind::cpu;
+  int index = 0;
+  bool operator==(const Id&) const = default;
+};
+
+struct Info {
+  Id id;
+  std::string name;   ///< "cuda:0"
+  std::string target; ///< "sm_90"
+  std::string product;
+  int architecture = 0; ///< 90
+  std::int64_t processors = 0;
+  std::int64_t max_threads = 0;
+  std::int64_t shared_memory = 0; ///< the most that one block can have
+  std::int64_t total_memory = 0;
+};
+
+/// A stream as one call finds it.
+struct Queue {
+  Stream stream = nullptr;
+  std::uint64_t id = 0;      ///< unlike the handle, never that of a destroyed stream; 0 for the default stream
+  std::uint64_t capture = 0; ///< nonzero while the caller captures it, and different for each capture
+};
+
+/// Memory that only grows. On a GPU its address never changes; on the CPU, growing may lose the contents.
+class Arena {
+public:
+  Arena() = default;
+  Arena(const Arena&) = delete;
+  Arena& operator=(const Arena&) = delete;
+  virtual ~Arena() = default;
+
+  virtual void grow(std::int64_t bytes) = 0;
+  [[nodiscard]] const Extent& extent() const { return extent_; }
+
+protected:
+  void set_extent(Extent extent) { extent_ = extent; }
+
+private:
+  Extent extent_;
+};
+
+/// The end of the last work on some resource. The base class is right for a device whose calls block.
+class Fence {
+public:
+  Fence() = default;
+  Fence(const Fence&) = delete;
+  Fence& operator=(const Fence&) = delete;
+  virtual ~Fence() = default;
+
+  /// Moves the fence behind what is now queued.
+  virtual void mark(const Queue& /*queue*/) noexcept {}
+  /// Makes later work on the queue wait for the fence.
+  virtual void order(const Queue& /*queue*/) {}
+  virtual void wait() {}
+  [[nodiscard]] virtual bool passed() { return true; }
+};
+
+struct Edge {
+  std::uint32_t from;
+  std::uint32_t to;
+};
+
+/// An executable graph of launches. A change affects only later launches.
+class Graph {
+public:
+  Graph() = default;
+  Graph(const Graph&) = delete;
+  Graph& operator=(const Graph&) = delete;
+  virtual ~Graph() = default;
+
+  /// Whether update() can turn the node into this launch.
+  [[nodiscard]] virtual bool accepts(std::size_t node, const Launch& launch) const = 0;
+  virtual void update(std::size_t node, const Launch& launch) = 0;
+  virtual void launch(Stream stream) = 0;
+};
+
+struct CopyRange {
+  std::byte* to;
+  const std::byte* from;
+  std::int64_t bytes;
+};
+
+/// A TensorMap of the plan with its numbers filled in.
+struct TensorMapShape {
+  const TensorMap* map = nullptr;
+  std::byte* address = nullptr;
+  std::array<std::int64_t, 5> sizes{};
+  std::array<std::int64_t, 5> strides{};
+};
+
+class Device {
+public:
+  explicit Device(const Info& info) : info_(info) {}
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  [[nodiscard]] const Info& info() const { return info_; }
+  /// The CPU: its memory is the host's, its calls block, and it checks every access.
+  [[nodiscard]] bool is_host() const { return info_.id.kind == Kind::cpu; }
+
+  /// At a multiple of 256 bytes, and never null.
+  virtual std::byte* allocate(std::int64_t bytes) = 0;
+  /// Waits for queued work.
+  virtual void release(std::byte* data) noexcept = 0;
+  virtual std::unique_ptr<Arena> make_arena() = 0;
+  /// `binary` is a cubin, PTX text or a tile program.
+  virtual std::unique_ptr<Function> load(const Kernel& kernel, std::span<const std::byte> binary) = 0;
+
+  virtual void launch(const Launch& launch, Stream stream) = 0;
+  /// Each side is on the host or on this device. Pageable host memory has been read by the time it returns.
+  virtual void copy(const CopyRange& range, Stream stream) = 0;
+  /// Within this device.
+  virtual void copy_many(std::span<const CopyRange> ranges, Stream stream) = 0;
+  virtual void copy_strided(const View& to, const View& from, Stream stream) = 0;
+
+  // The defaults of the rest are right for a device whose calls block.
+
+  virtual Stream create_stream() { return nullptr; }
+  virtual void destroy_stream(Stream /*stream*/) noexcept {}
+  virtual Queue inspect(Stream /*stream*/) { return {}; }
+  virtual void synchronize(Stream /*stream*/) {}
+  virtual std::unique_ptr<Fence> make_fence() { return std::make_unique<Fence>(); }
+  /// Does at load whatever the first fill or copy would otherwise wait for.
+  virtual void warm_up() {}
+  virtual EncodedTensorMap encode(const TensorMapShape& shape);
+  /// Only for a device that is not the host.
+  virtual std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> edges);
+
+private:
+  friend class Scope;
+  /// Never fails: if the device can't be made current, the next operation says so.
+  virtual std::uint64_t enter() noexcept { return 0; }
+  virtual void leave(std::uint64_t /*token*/) noexcept {}
+
+  const Info& info_;
+};
+
+/// Makes a device current on this thread, and then restores what was. Scopes nest.
+class Scope {
+public:
+  explicit Scope(Device& device) : device_(device), token_(device.enter()) {}
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+  ~Scope() { device_.leave(token_); }
+
+private:
+  Device& device_;
+  std::uint64_t token_;
+};
+
+} // namespace ingot::device

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <mutex>
+#include <vector>
+
+#include "device/device.hpp"
+#include "device/gpu/driver.hpp"
+
+namespace ingot::device {
+
+class Builtins;
+
+std::vector<Info> list_gpus(const Driver& driver);
+
+/// One GPU, through its primary context, which it shares with PyTorch and the CUDA runtime and never releases.
+class GpuDevice final : public Device {
+public:
+  GpuDevice(const Driver& driver, const Info& info);
+  GpuDevice(const GpuDevice&) = delete;
+  GpuDevice& operator=(const GpuDevice&) = delete;
+  ~GpuDevice() override;
+
+  [[nodiscard]] const Driver& driver() const { return driver_; }
+  /// Loads them on first use.
+  const Builtins& builtins();
+
+  std::byte* allocate(std::int64_t bytes) override;
+  void release(std::byte* data) noexcept override;
+  std::unique_ptr<Arena> make_arena() override;
+  std::unique_ptr<Function> load(const Kernel& kernel, std::span<const std::byte> binary) override;
+  void launch(const Launch& launch, Stream stream) override;
+  void copy(const CopyRange& range, Stream stream) override;
+  void copy_many(std::span<const CopyRange> ranges, Stream stream) override;
+  void copy_strided(const View& to, const View& from, Stream stream) override;
+  Stream create_stream() override;
+  void destroy_stream(Stream stream) noexcept override;
+  Queue inspect(Stream stream) override;
+  void synchronize(Stream stream) override;
+  std::unique_ptr<Fence> make_fence() override;
+  void warm_up() override { builtins(); }
+  EncodedTensorMap encode(const TensorMapShape& shape) override;
+  std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> edges) override;
+
+private:
+  std::uint64_t enter() noexcept override;
+  void leave(std::uint64_t token) noexcept override;
+
+  const Driver& driver_;
+  cuda::Handle context_ = nullptr;
+  std::mutex builtins_mutex_;
+  std::unique_ptr<Builtins> builtins_;
+};
+
+/// Owns one of the driver's handles, and destroys it with its device current.
+class GpuHandle {
+public:
+  using Destroy = cuda::Result (*)(void*);
+
+  GpuHandle(GpuDevice& device, Destroy destroy) : device_(device), destroy_(destroy) {}
+  GpuHandle(const GpuHandle&) = delete;
+  GpuHandle& operator=(const GpuHandle&) = delete;
+  ~GpuHandle() {
+    if (handle_ != nullptr) {
+      const Scope scope(device_);
+      destroy_(handle_);
+    }
+  }
+
+  [[nodiscard]] cuda::Handle get() const { return handle_; }
+  /// For the call that creates it.
+  cuda::Handle* out() { return &handle_; }
+
+private:
+  GpuDevice& device_;
+  Destroy destroy_;
+  cuda::Handle handle_ = nullptr;
+};
+
+} // namespace ingot::device

@@ -1,0 +1,72 @@
+#include "device/launch.hpp"
+
+#include <limits>
+
+#include "base/error.hpp"
+#include "device/small_float.hpp"
+
+namespace ingot::device {
+namespace {
+
+constexpr std::array<std::int64_t, 3> kGridLimits{(std::int64_t{1} << 31) - 1, 65535, 65535};
+
+bool fits(ParamType type, std::int64_t value) {
+  switch (type) {
+  case ParamType::i8:
+    return std::in_range<std::int8_t>(value);
+  case ParamType::i16:
+    return std::in_range<std::int16_t>(value);
+  case ParamType::i32:
+    return std::in_range<std::int32_t>(value);
+  case ParamType::u8:
+    return std::in_range<std::uint8_t>(value);
+  case ParamType::u16:
+    return std::in_range<std::uint16_t>(value);
+  case ParamType::u32:
+    return std::in_range<std::uint32_t>(value);
+  default:
+    return true;
+  }
+}
+
+} // namespace
+
+void set_grid(Launch& launch, const Function& function, std::array<std::int64_t, 3> grid) {
+  launch.kind = Launch::Kind::nothing;
+  if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) {
+    return;
+  }
+  for (std::size_t axis = 0; axis < 3; ++axis) {
+    const std::int64_t blocks = axis == 0 ? function.kernel().cluster : 1;
+    if (grid[axis] < 0 || grid[axis] > kGridLimits[axis] || grid[axis] * blocks > kGridLimits[axis]) {
+      fail(Fault::input, "kernel '", function.kernel().name, "': expected grid axis ", axis, " to be between 0 and ",
+           kGridLimits[axis] / blocks, ", got ", grid[axis]);
+    }
+    launch.grid[axis] = static_cast<std::uint32_t>(grid[axis] * blocks);
+  }
+  launch.kind = Launch::Kind::kernel;
+  launch.function = &function;
+}
+
+std::uint64_t integer_argument(const Kernel& kernel, std::size_t parameter, std::int64_t value) {
+  if (!fits(kernel.params[parameter], value)) {
+    fail(Fault::input, "kernel '", kernel.name, "': expected argument ", parameter, " to fit ",
+         name_of(kernel.params[parameter]), ", got ", value);
+  }
+  return static_cast<std::uint64_t>(value);
+}
+
+std::uint64_t float_argument(ParamType type, double value) {
+  switch (type) {
+  case ParamType::f16:
+    return encode(kFloat16, value);
+  case ParamType::bf16:
+    return encode(kBFloat16, value);
+  case ParamType::f32:
+    return std::bit_cast<std::uint32_t>(static_cast<float>(value));
+  default:
+    return std::bit_cast<std::uint64_t>(value);
+  }
+}
+
+} // namespace ingot::device

@@ -1,0 +1,85 @@
+#pragma once
+
+// One step with every size and address filled in. The same record is launched directly or becomes a graph's node.
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "plan/plan.hpp"
+
+namespace ingot::device {
+
+/// The vendor's handle; null is the default stream.
+using Stream = void*;
+
+/// A kernel that a device has loaded. Only that device can launch it.
+class Function {
+public:
+  explicit Function(Kernel kernel) : kernel_(std::move(kernel)) {}
+  Function(const Function&) = delete;
+  Function& operator=(const Function&) = delete;
+  virtual ~Function() = default;
+
+  [[nodiscard]] const Kernel& kernel() const { return kernel_; }
+
+private:
+  Kernel kernel_;
+};
+
+/// A library call with everything chosen but its addresses. It queues the same kernels whatever those are, and it can
+/// be captured. Thread-safe.
+class Routine {
+public:
+  Routine() = default;
+  Routine(const Routine&) = delete;
+  Routine& operator=(const Routine&) = delete;
+  virtual ~Routine() = default;
+
+  virtual void enqueue(std::span<const std::uint64_t> args, Stream stream) const = 0;
+};
+
+struct Extent {
+  std::byte* data = nullptr;
+  std::int64_t bytes = 0;
+  bool operator==(const Extent&) const = default;
+};
+
+struct alignas(128) EncodedTensorMap {
+  std::array<std::uint64_t, 16> words{};
+  bool operator==(const EncodedTensorMap&) const = default;
+};
+
+struct Launch {
+  enum class Kind : std::uint8_t { nothing, kernel, fill, copy, library };
+  Kind kind = Kind::nothing;
+  std::array<std::uint32_t, 3> grid{}; ///< in blocks, so already multiplied by the cluster size
+  const Function* function = nullptr;
+  std::shared_ptr<const Routine> routine;
+  /// A kernel's parameters, each in the low bytes of a word; a tensor map's word is its index in `maps`.
+  /// A fill has {to, bytes, value}, and a copy {to, from, bytes}.
+  std::vector<std::uint64_t> args;
+  std::vector<EncodedTensorMap> maps;
+  std::vector<Extent> bounds; ///< for a device that checks accesses: what each parameter may touch
+
+  bool operator==(const Launch&) const = default;
+};
+
+inline std::uint64_t to_word(const void* address) { return std::bit_cast<std::uint64_t>(address); }
+inline std::byte* to_address(std::uint64_t word) { return std::bit_cast<std::byte*>(word); }
+
+/// Sets the kind, the function and the grid. A grid with a zero gives Kind::nothing, and one past the limits of an
+/// axis throws Fault::input.
+void set_grid(Launch& launch, const Function& function, std::array<std::int64_t, 3> grid);
+
+/// The word for a kernel's integer parameter. Throws Fault::input for a value that does not fit.
+std::uint64_t integer_argument(const Kernel& kernel, std::size_t parameter, std::int64_t value);
+/// The word for a floating parameter, rounded to nearest.
+std::uint64_t float_argument(ParamType type, double value);
+
+} // namespace ingot::device

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+
+#include "device/device.hpp"
+
+namespace ingot::device {
+
+/// One allocation on a device. Making one needs a Scope.
+class Memory {
+public:
+  Memory() = default;
+  Memory(Device& device, std::int64_t bytes) : data_(device.allocate(bytes), Release{&device}), bytes_(bytes) {}
+
+  [[nodiscard]] std::byte* data() const { return data_.get(); }
+  [[nodiscard]] std::int64_t bytes() const { return data_ ? bytes_ : 0; }
+  [[nodiscard]] bool is_on(const Device& device) const { return data_ && data_.get_deleter().device == &device; }
+
+private:
+  struct Release {
+    Device* device;
+    void operator()(std::byte* data) const { device->release(data); }
+  };
+  std::unique_ptr<std::byte, Release> data_;
+  std::int64_t bytes_ = 0;
+};
+
+/// Copies between two views of one shape, each on the host or on the device, in the stream's order. It may allocate,
+/// and returns when the copy is done.
+void transfer(Device& device, const View& to, const View& from, Stream stream);
+
+void fill(Device& device, const Extent& extent, std::uint8_t value, Stream stream);
+
+} // namespace ingot::device
