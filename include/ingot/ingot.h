@@ -133,13 +133,14 @@ typedef struct ingot_model ingot_model;
 
 typedef struct ingot_load_options {
   size_t struct_size;
-  const char* device;   /* as for ingot_device_parse; by default the first GPU that the package has a plan for, else "cpu" */
-  const char* weights;  /* the separate weights file, if it is not beside the package */
-  uint64_t no_graphs;   /* nonzero: launch every kernel directly */
-  uint64_t max_graphs;  /* executable graphs that a context keeps for one stretch of steps; 8 by default */
+  const char*
+      device; /* as for ingot_device_parse; by default the first GPU that the package has a plan for, else "cpu" */
+  const char* weights;   /* the separate weights file, if it is not beside the package */
+  uint64_t no_graphs;    /* nonzero: launch every kernel directly */
+  uint64_t max_graphs;   /* executable graphs that a context keeps for one stretch of steps; 8 by default */
   uint64_t max_contexts; /* calls that can be in flight on different streams or threads; 16 by default */
-  uint64_t max_memory;  /* bytes for the temporaries of all contexts; a call that can't fit fails. No bound by default */
-  uint64_t no_reuse;    /* nonzero: temporaries never share memory, which helps to find a kernel's stray access */
+  uint64_t max_memory; /* bytes for the temporaries of all contexts; a call that can't fit fails. No bound by default */
+  uint64_t no_reuse;   /* nonzero: temporaries never share memory, which helps to find a kernel's stray access */
 } ingot_load_options;
 
 INGOT_API ingot_status ingot_model_load(const char* path, const ingot_load_options* options, ingot_model** model);
@@ -162,7 +163,7 @@ typedef struct ingot_entry_info {
   const char* name;
   size_t input_count;
   const char* const* input_names;
-  size_t output_count;   /* the most that any variant returns */
+  size_t output_count; /* the most that any variant returns */
   size_t variant_count;
   const char* signature; /* JSON, as in the package format */
   uint64_t random;       /* nonzero when a call draws random numbers */
@@ -181,8 +182,8 @@ typedef struct ingot_weight_info {
 typedef struct ingot_stats {
   size_t struct_size;
   uint64_t calls;
-  uint64_t graph_replays;   /* graph launches that needed no change */
-  uint64_t graph_patches;   /* graph launches that first changed some nodes */
+  uint64_t graph_replays; /* graph launches that needed no change */
+  uint64_t graph_patches; /* graph launches that first changed some nodes */
   uint64_t graph_builds;
   uint64_t patched_nodes;
   uint64_t direct_launches; /* steps that ran outside a graph */
@@ -207,7 +208,8 @@ INGOT_API ingot_status ingot_model_seed(ingot_model* model, uint64_t seed);
 INGOT_API ingot_status ingot_model_update_weights(ingot_model* model, const char* const* names,
                                                   const ingot_tensor* tensors, size_t count, ingot_stream stream);
 /* The same, from one safetensors file or from the shards of one. */
-INGOT_API ingot_status ingot_model_update_weights_from_files(ingot_model* model, const char* const* paths, size_t count);
+INGOT_API ingot_status ingot_model_update_weights_from_files(ingot_model* model, const char* const* paths,
+                                                             size_t count);
 
 /* Host functions: the ops that were named in `host_ops` at export. */
 
@@ -237,7 +239,8 @@ INGOT_API ingot_status ingot_state_create(ingot_model* model, ingot_state** stat
 INGOT_API void ingot_state_destroy(ingot_state* state);
 /* In these two, a null `state` is the model's default one. Both wait for the state's earlier calls. */
 INGOT_API ingot_status ingot_state_reset(ingot_model* model, ingot_state* state);
-/* Copies any weight, as `state` sees it, into a tensor of its shape and dtype in host memory or on the model's device. */
+/* Copies any weight, as `state` sees it, into a tensor of its shape and dtype in host memory or on the model's device.
+ */
 INGOT_API ingot_status ingot_state_read(ingot_model* model, ingot_state* state, const char* name,
                                         const ingot_tensor* to);
 

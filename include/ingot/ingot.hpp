@@ -16,11 +16,11 @@ namespace ingot {
 inline namespace v1 {
 
 class Exception : public std::runtime_error {
- public:
+public:
   Exception(ingot_status status, const char* message) : std::runtime_error(message), status_(status) {}
   [[nodiscard]] ingot_status status() const { return status_; }
 
- private:
+private:
   ingot_status status_;
 };
 
@@ -31,8 +31,7 @@ inline void check(ingot_status status) {
 }
 
 // A zeroed options or info struct that knows its size.
-template <class Struct>
-Struct sized() {
+template <class Struct> Struct sized() {
   Struct value{};
   value.struct_size = sizeof(Struct);
   return value;
@@ -60,7 +59,8 @@ inline std::size_t byte_size(const ingot_tensor& tensor) {
 // A row-major tensor. It borrows both `data` and `shape`.
 inline ingot_value tensor_value(void* data, ingot_device device, ingot_dtype dtype,
                                 std::span<const std::int64_t> shape) {
-  return {INGOT_TENSOR, {.tensor = {data, device, static_cast<std::int32_t>(shape.size()), dtype, shape.data(), nullptr, 0}}};
+  return {INGOT_TENSOR,
+          {.tensor = {data, device, static_cast<std::int32_t>(shape.size()), dtype, shape.data(), nullptr, 0}}};
 }
 inline ingot_value int_value(std::int64_t value) { return {INGOT_INT, {.integer = value}}; }
 inline ingot_value float_value(double value) { return {INGOT_FLOAT, {.real = value}}; }
@@ -68,7 +68,7 @@ inline ingot_value bool_value(bool value) { return {INGOT_BOOL, {.integer = valu
 inline ingot_value none_value() { return {}; }
 
 class Stream {
- public:
+public:
   explicit Stream(ingot_device device) : handle_(nullptr, {device}) {
     ingot_stream stream = nullptr;
     check(ingot_stream_create(device, &stream));
@@ -77,7 +77,7 @@ class Stream {
   [[nodiscard]] ingot_stream get() const { return handle_.get(); }
   void synchronize() const { check(ingot_stream_synchronize(handle_.get_deleter().device, get())); }
 
- private:
+private:
   struct Destroy {
     ingot_device device;
     void operator()(void* stream) const { ingot_stream_destroy(device, stream); }
@@ -87,7 +87,7 @@ class Stream {
 
 // Memory on a device.
 class Memory {
- public:
+public:
   Memory(ingot_device device, std::size_t bytes) : data_(nullptr, {device}), size_(bytes) {
     void* data = nullptr;
     check(ingot_memory_allocate(device, bytes, &data));
@@ -100,7 +100,7 @@ class Memory {
   [[nodiscard]] void* data() const { return data_.get(); }
   [[nodiscard]] std::size_t size() const { return size_; }
 
- private:
+private:
   struct Free {
     ingot_device device;
     void operator()(void* data) const { ingot_memory_free(device, data); }
@@ -119,7 +119,7 @@ std::vector<Element> to_host(const ingot_tensor& tensor, ingot_stream stream = n
 }
 
 class Results {
- public:
+public:
   Results() {
     ingot_results* results = nullptr;
     check(ingot_results_create(&results));
@@ -138,7 +138,7 @@ class Results {
   [[nodiscard]] std::size_t variant() const { return ingot_results_variant(get()); }
   [[nodiscard]] const char* tree() const { return ingot_results_tree(get()); }
 
- private:
+private:
   struct Destroy {
     void operator()(ingot_results* results) const { ingot_results_destroy(results); }
   };
@@ -146,7 +146,7 @@ class Results {
 };
 
 class State {
- public:
+public:
   explicit State(ingot_model* model) {
     ingot_state* state = nullptr;
     check(ingot_state_create(model, &state));
@@ -154,7 +154,7 @@ class State {
   }
   [[nodiscard]] ingot_state* get() const { return handle_.get(); }
 
- private:
+private:
   struct Destroy {
     void operator()(ingot_state* state) const { ingot_state_destroy(state); }
   };
@@ -162,7 +162,7 @@ class State {
 };
 
 class Model {
- public:
+public:
   explicit Model(const std::string& path, ingot_load_options options = {}) {
     options.struct_size = sizeof(options);
     ingot_model* model = nullptr;
@@ -221,7 +221,7 @@ class Model {
     check(ingot_model_update_weights_from_files(get(), &text, 1));
   }
 
- private:
+private:
   template <class Struct, class Function, class... Arguments>
   Struct query(Function function, Arguments... arguments) const {
     auto result = sized<Struct>();
@@ -235,5 +235,5 @@ class Model {
   std::unique_ptr<ingot_model, Destroy> handle_;
 };
 
-}  // namespace v1
-}  // namespace ingot
+} // namespace v1
+} // namespace ingot

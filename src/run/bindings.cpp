@@ -1,0 +1,213 @@
+#include "run/bindings.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+#include "library/cublaslt.hpp"
+
+namespace ingot::run {
+
+using device::Launch;
+
+namespace {
+
+/// The bytes from the first element of a batch of matrices to its last, or -1 when that is not a size.
+std::int64_t matrix_bytes(std::array<std::int64_t, 3> sizes, std::array<std::int64_t, 3> strides, std::int64_t item) {
+  std::int64_t total = item;
+  for (std::size_t axis = 0; axis < 3; ++axis) {
+    std::int64_t reach = 0;
+    if (sizes[axis] < 1 || strides[axis] < 0 || __builtin_mul_overflow(sizes[axis] - 1, strides[axis], &reach) ||
+        __builtin_mul_overflow(reach, item, &reach) || __builtin_add_overflow(total, reach, &total)) {
+      return -1;
+    }
+  }
+  return total;
+}
+
+} // namespace
+
+Bindings::Bindings(const Program& program, device::Device& device)
+    : program_(program), device_(device), values_(program.variant.exprs, program.variant.symbols.size()),
+      slots_(program.schedule.slots.size()), segments_(program.segments.size()) {
+  for (std::size_t i = 0; i < segments_.size(); ++i) {
+    segments_[i].launches.resize(program.segments[i].nodes.size());
+    segments_[i].made_at.resize(program.segments[i].nodes.size());
+  }
+}
+
+std::byte* Bindings::address(const Operand& operand, std::int64_t bytes, const device::Extent& buffer) const {
+  if (bytes == 0) {
+    return buffer.data;
+  }
+  const std::int64_t offset = values_.integer(operand.offset);
+  if (bytes < 0 || offset < 0 || offset > buffer.bytes || bytes > buffer.bytes - offset) {
+    fail(Fault::package, "expected ", bytes, " bytes at offset ", offset, " to lie inside buffer ", operand.buffer,
+         ", which has ", buffer.bytes);
+  }
+  return buffer.data + offset;
+}
+
+std::uint64_t Bindings::size_key(std::size_t segment) const {
+  std::uint64_t key = 0;
+  for (const std::uint32_t symbol : program_.segments[segment].symbols) {
+    key = (std::rotl(key, 23) ^ static_cast<std::uint64_t>(values_.symbol(symbol))) * 0x9e3779b97f4a7c15U;
+  }
+  return key;
+}
+
+void Bindings::bind(std::size_t segment) {
+  if (changed_.meets(changed_)) {
+    for (BoundSegment& other : segments_) {
+      other.stale |= changed_;
+    }
+    changed_ = {};
+  }
+  BoundSegment& bound = segments_[segment];
+  if (!bound.stale.meets(bound.stale)) {
+    return;
+  }
+  const schedule::Segment& steps = program_.schedule.segments[segment];
+  const std::vector<Sources>& sources = program_.segments[segment].nodes;
+  ++bound.clock;
+  for (std::size_t node = 0; node < sources.size(); ++node) {
+    if (sources[node].meets(bound.stale)) {
+      try {
+        bound.made_at[node] = bound.clock;
+        bind_step(*steps.steps[node], steps.workspaces[node], bound.launches[node]);
+      } catch (const Error& error) {
+        fail(error.fault(), describe(*steps.steps[node]), ": ", error.what());
+      }
+    }
+  }
+  bound.stale = {};
+}
+
+void Bindings::bind_step(const Step& step, std::uint32_t workspace, Launch& launch) const {
+  // Cleared whole, so that records of the same launch compare equal. The vectors keep their memory.
+  launch.kind = Launch::Kind::nothing;
+  launch.grid = {};
+  launch.function = nullptr;
+  launch.routine.reset();
+  launch.args.clear();
+  launch.maps.clear();
+  launch.bounds.clear();
+
+  if (const auto* fill = std::get_if<FillStep>(&step.action)) {
+    if (const std::int64_t bytes = values_.integer(fill->bytes); bytes != 0) {
+      launch.args = {device::to_word(address(step.operands[0], bytes)), static_cast<std::uint64_t>(bytes), fill->value};
+      launch.kind = Launch::Kind::fill;
+    }
+    return;
+  }
+  if (const auto* copy = std::get_if<CopyStep>(&step.action)) {
+    if (const std::int64_t bytes = values_.integer(copy->bytes); bytes != 0) {
+      launch.args = {device::to_word(address(step.operands[1], bytes)),
+                     device::to_word(address(step.operands[0], bytes)), static_cast<std::uint64_t>(bytes)};
+      launch.kind = Launch::Kind::copy;
+    }
+    return;
+  }
+  bool wants_library = false;
+  for (const Alternative& alternative : std::get<LaunchStep>(step.action).alternatives) {
+    if (alternative.when && !values_.holds(*alternative.when)) {
+      continue;
+    }
+    if (const auto* kernel = std::get_if<KernelLaunch>(&alternative.call)) {
+      bind_kernel(step, *kernel, launch);
+      return;
+    }
+    if (bind_matmul(step, std::get<MatmulCall>(alternative.call), workspace, launch)) {
+      return;
+    }
+    wants_library = true;
+  }
+  if (wants_library) {
+    fail(Fault::device, "it needs cuBLASLt, which was not found or has no algorithm for these sizes");
+  }
+  fail(Fault::input, "none of its kernels covers these sizes");
+}
+
+void Bindings::bind_kernel(const Step& step, const KernelLaunch& call, Launch& launch) const {
+  const device::Function& function = *program_.functions[call.kernel];
+  const Kernel& kernel = function.kernel();
+  set_grid(launch, function,
+           {values_.integer(call.grid[0]), values_.integer(call.grid[1]), values_.integer(call.grid[2])});
+  if (launch.kind == Launch::Kind::nothing) {
+    return;
+  }
+  const bool bounded = device_.is_host();
+  launch.args.resize(call.args.size());
+  launch.bounds.resize(bounded ? call.args.size() : 0);
+  for (std::size_t i = 0; i < call.args.size(); ++i) {
+    const std::uint32_t index = call.args[i].index;
+    switch (call.args[i].kind) {
+    case KernelArg::Kind::null:
+      break;
+    case KernelArg::Kind::operand:
+      launch.args[i] = pointer(step.operands[index]);
+      if (bounded) {
+        launch.bounds[i] = slots_[step.operands[index].buffer];
+      }
+      break;
+    case KernelArg::Kind::value:
+      launch.args[i] = is_floating(kernel.params[i]) ? device::float_argument(kernel.params[i], values_.real(index))
+                                                     : device::integer_argument(kernel, i, values_.integer(index));
+      break;
+    case KernelArg::Kind::tensor_map: {
+      const TensorMap& map = call.tensor_maps[index];
+      device::TensorMapShape shape{&map, device::to_address(pointer(step.operands[map.operand]))};
+      for (std::size_t axis = 0; axis < map.sizes.size(); ++axis) {
+        shape.sizes[axis] = values_.integer(map.sizes[axis]);
+        shape.strides[axis] = values_.integer(map.strides[axis]);
+      }
+      launch.args[i] = launch.maps.size();
+      launch.maps.push_back(device_.encode(shape));
+    }
+    }
+  }
+}
+
+bool Bindings::bind_matmul(const Step& step, const MatmulCall& call, std::uint32_t workspace, Launch& launch) const {
+  library::MatmulShape shape{.batch = values_.integer(call.batch),
+                             .m = values_.integer(call.m),
+                             .n = values_.integer(call.n),
+                             .k = values_.integer(call.k),
+                             .dtype = call.dtype,
+                             .tf32 = call.tf32,
+                             .bias = call.bias.has_value(),
+                             .relu = call.activation == Activation::relu,
+                             .alpha = std::bit_cast<std::uint64_t>(call.alpha),
+                             .beta = std::bit_cast<std::uint64_t>(call.c ? call.beta : 0.0)};
+  if (shape.batch == 0 || shape.m == 0 || shape.n == 0) {
+    return true;
+  }
+  if (workspace == schedule::kNoSlot || shape.k == 0) {
+    return false;
+  }
+  const std::int64_t item = size_of(call.dtype);
+  const std::array matrices{&call.a, &call.b, call.c ? &*call.c : &call.out, &call.out};
+  std::array<std::uint64_t, library::kMatmulArgs> args{};
+  for (std::size_t i = 0; i < matrices.size(); ++i) {
+    std::ranges::transform(matrices[i]->strides, shape.strides[i].begin(),
+                           [&](ExprId stride) { return values_.integer(stride); });
+    const std::array sizes{shape.batch, i == library::kB ? shape.k : shape.m, i == library::kA ? shape.k : shape.n};
+    args[i] =
+        device::to_word(address(step.operands[matrices[i]->operand], matrix_bytes(sizes, shape.strides[i], item)));
+  }
+  if (call.bias) {
+    args[library::kBias] =
+        device::to_word(address(step.operands[*call.bias], matrix_bytes({1, 1, shape.n}, {0, 0, 1}, item)));
+  }
+  args[library::kWorkspace] = device::to_word(slots_[workspace].data);
+  for (std::size_t i = 0; i < shape.alignments.size(); ++i) {
+    shape.alignments[i] = 1U << std::countr_zero(args[i] | 16U);
+  }
+  launch.routine = library::find_matmul(device_, shape);
+  if (launch.routine) {
+    launch.kind = Launch::Kind::library;
+    launch.args.assign(args.begin(), args.end());
+  }
+  return launch.routine != nullptr;
+}
+
+} // namespace ingot::run

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <vector>
+
+#include "device/device.hpp"
+#include "run/program.hpp"
+
+namespace ingot::run {
+
+/// The launch records of one segment.
+struct BoundSegment {
+  std::vector<device::Launch> launches;
+  std::vector<std::uint64_t> made_at; ///< for each launch, the value of `clock` when it was last made
+  std::uint64_t clock = 0;
+  Sources stale{~std::uint64_t{0}, ~std::uint64_t{0}};
+};
+
+/// A program's symbols and addresses in one context, and the launch records that follow from them. They last from call
+/// to call, and a record is made again only when something that it depends on has changed.
+class Bindings {
+public:
+  Bindings(const Program& program, device::Device& device);
+
+  [[nodiscard]] Values& values() { return values_; }
+  /// Call it after setting symbols. Returns the mask of those that changed.
+  std::uint64_t update() {
+    const std::uint64_t changed = values_.update();
+    changed_.symbols |= changed;
+    return changed;
+  }
+
+  [[nodiscard]] const device::Extent& slot(std::size_t index) const { return slots_[index]; }
+  void set_slot(std::size_t index, device::Extent extent) {
+    if (slots_[index] != extent) {
+      slots_[index] = extent;
+      changed_.buffers |= program_.slot_bits[index];
+    }
+  }
+
+  /// The operand's address, after checking that `bytes` from there lie inside `buffer`.
+  [[nodiscard]] std::byte* address(const Operand& operand, std::int64_t bytes, const device::Extent& buffer) const;
+  [[nodiscard]] std::byte* address(const Operand& operand, std::int64_t bytes) const {
+    return address(operand, bytes, slots_[operand.buffer]);
+  }
+
+  /// Brings a segment's records up to date, checking grids and arguments. Launches nothing.
+  void bind(std::size_t segment);
+  [[nodiscard]] const BoundSegment& segment(std::size_t index) const { return segments_[index]; }
+  /// A hash of the sizes that the segment depends on.
+  [[nodiscard]] std::uint64_t size_key(std::size_t segment) const;
+
+private:
+  void bind_step(const Step& step, std::uint32_t workspace, device::Launch& launch) const;
+  void bind_kernel(const Step& step, const KernelLaunch& call, device::Launch& launch) const;
+  bool bind_matmul(const Step& step, const MatmulCall& call, std::uint32_t workspace, device::Launch& launch) const;
+  [[nodiscard]] std::uint64_t pointer(const Operand& operand) const {
+    return device::to_word(slots_[operand.buffer].data) + static_cast<std::uint64_t>(values_.integer(operand.offset));
+  }
+
+  const Program& program_;
+  device::Device& device_;
+  Values values_;
+  std::vector<device::Extent> slots_;
+  std::vector<BoundSegment> segments_;
+  Sources changed_;
+};
+
+} // namespace ingot::run

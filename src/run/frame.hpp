@@ -1,0 +1,83 @@
+#pragma once
+
+#include <ingot/ingot.h>
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "run/graph_cache.hpp"
+#include "run/host_functions.hpp"
+#include "run/inputs.hpp"
+#include "run/placement.hpp"
+#include "run/results.hpp"
+
+namespace ingot::run {
+
+/// Each of the manifest's weights on the device.
+struct WeightTable {
+  std::vector<device::Extent> extents;
+  std::uint64_t version = 1; ///< changes whenever an address does
+};
+
+/// What one call brings, besides its inputs.
+struct Call {
+  const ingot_call_options& options;
+  device::Queue queue;
+  const WeightTable& weights;
+  const WeightTable& state; ///< where the weights that the model writes are
+  const HostFunctions& host_functions;
+  std::size_t variant;
+  std::uint64_t seed;
+  Results& results;
+};
+
+/// Runs one program in one context, and remembers all that can spare the next call some work.
+class Frame {
+public:
+  Frame(const Program& program, Environment& environment, const device::Arena& arena, Placement::Reserve reserve);
+  Frame(const Frame&) = delete;
+  Frame& operator=(const Frame&) = delete;
+  ~Frame() = default;
+
+  [[nodiscard]] Bindings& bindings() { return bindings_; }
+
+  /// For inputs that match() has just accepted with this frame's bindings. Whatever can be checked before the first
+  /// read, branch or loop is checked before anything is launched.
+  void run(std::span<const ingot_value> inputs, const Call& call);
+
+private:
+  void set_weights(const Call& call);
+  void set_seeds(std::uint64_t seed);
+  /// Returns whether the size of any temporary changed.
+  bool size_temps(std::uint32_t stage);
+  void place(std::uint32_t stage, bool resized, const Call& call);
+  void choose_at_start();
+  void choose_after_read(std::uint32_t stage, device::Stream stream);
+  void allocate_outputs(std::uint32_t stage, const Call& call);
+
+  void run_phases(const std::vector<schedule::Phase>& phases, const Call& call, bool first_is_bound = false);
+  void bind_phase(const schedule::Phase& phase, const Call& call);
+  void run_segment(std::size_t segment, const Call& call);
+  void run_read(const Step& step, std::uint32_t stage, const Call& call);
+
+  const Program& program_;
+  Environment& environment_;
+  device::Device& device_;
+  const device::Arena& arena_;
+  Placement::Reserve reserve_;
+  bool graphs_;
+
+  Bindings bindings_;
+  Inputs inputs_;
+  Placement placement_;
+  std::vector<GraphCache> caches_;
+  std::vector<std::int64_t> sizes_; ///< of each slot
+  std::shared_ptr<const schedule::Layout> layout_;
+  std::byte* base_ = nullptr; ///< the arena's address when the slots were placed
+  bool placed_ = false;       ///< the slots' addresses agree with `sizes_`
+  std::uint64_t weights_version_ = 0;
+  std::vector<std::byte> scalars_;
+};
+
+} // namespace ingot::run

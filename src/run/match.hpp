@@ -1,0 +1,29 @@
+#pragma once
+
+#include <ingot/ingot.h>
+
+#include <span>
+#include <string>
+
+#include "run/bindings.hpp"
+
+namespace ingot::run {
+
+/// Why a variant does not fit, and how many checks it passed first.
+struct Mismatch {
+  std::string reason;
+  std::size_t progress = 0;
+};
+
+/// Checks a call's inputs, one for each of the variant's, and sets the symbols that they give. Allocates nothing,
+/// unless they do not fit and `mismatch` asks why.
+bool match(const Program& program, device::Id device, std::span<const ingot_value> inputs, Bindings& bindings,
+           Mismatch* mismatch);
+
+/// Whether a symbol's value, or the bits of a float symbol's, lies in its range.
+bool in_range(const Symbol& symbol, std::int64_t bits);
+
+/// Such as " (with batch = 3, n = 8)", for the symbols that an expression uses; empty when it has none.
+std::string print_symbols(const Variant& variant, const Values& values, ExprId id);
+
+} // namespace ingot::run

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <ingot/ingot.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "run/context.hpp"
+#include "run/loader.hpp"
+#include "run/state.hpp"
+#include "run/weights.hpp"
+
+namespace ingot::run {
+
+/// A package loaded on one device. ingot.h states the contracts. Thread-safe.
+///
+/// Locks are taken in this order: the weights' mutex, a state's turn, the pool.
+class Model {
+public:
+  Model(const std::string& path, const Options& options);
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+  ~Model() = default;
+
+  [[nodiscard]] const Manifest& manifest() const { return loaded_.package.manifest(); }
+  [[nodiscard]] const Plan& plan() const { return loaded_.plan; }
+  [[nodiscard]] const Environment& environment() const { return environment_; }
+  [[nodiscard]] HostFunctions& host_functions() { return host_functions_; }
+
+  /// In these three, a null state is the default one.
+  void call(std::size_t entry, std::span<const ingot_value> inputs, const ingot_call_options& options, State* state,
+            Results& results);
+  void reset(State* state);
+  void read(State* state, std::string_view name, const ingot_tensor& to);
+
+  /// It must not outlive the model.
+  std::unique_ptr<State> new_state();
+  void seed(std::uint64_t seed);
+  void update_weights(std::span<const char* const> names, std::span<const ingot_tensor> tensors, device::Stream stream);
+
+private:
+  struct EntryPrograms {
+    std::vector<Program> variants;
+    bool stateful = false;
+  };
+
+  State& checked(State* state);
+  std::size_t select(std::size_t entry, std::span<const ingot_value> inputs, const ContextPool::Lease& context);
+  /// Computes the derived weights of `table` from its others, and waits for that.
+  void derive(const WeightTable& table, device::Stream stream);
+
+  Loaded loaded_;
+  Environment environment_;
+  Functions functions_;
+  HostFunctions host_functions_;
+  std::vector<EntryPrograms> entries_;
+  std::optional<Program> prepare_;
+  std::mutex weights_mutex_;
+  std::optional<Weights> weights_;
+  std::unique_ptr<State> state_;
+  std::atomic<std::uint64_t> next_seed_;
+  ContextPool pool_; ///< last, so that its work is waited for before anything is freed
+};
+
+} // namespace ingot::run

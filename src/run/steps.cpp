@@ -1,0 +1,153 @@
+// How a frame runs its steps.
+
+#include <cstring>
+
+#include "base/error.hpp"
+#include "device/small_float.hpp"
+#include "plan/print.hpp"
+#include "run/frame.hpp"
+#include "run/match.hpp"
+
+namespace ingot::run {
+namespace {
+
+/// One element as a symbol's value: an integer, or the bits of a double.
+std::int64_t decode_element(DType dtype, const std::byte* element) {
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, element, static_cast<std::size_t>(size_of(dtype)));
+  const auto low = static_cast<std::uint32_t>(bits);
+  const auto real = [](double value) { return std::bit_cast<std::int64_t>(value); };
+  switch (dtype) {
+  case DType::boolean:
+    return bits != 0 ? 1 : 0;
+  case DType::int8:
+  case DType::int16:
+  case DType::int32: {
+    const std::int64_t unused = 64 - (8 * size_of(dtype));
+    return static_cast<std::int64_t>(bits << unused) >> unused;
+  }
+  case DType::float16:
+    return real(decode(device::kFloat16, low));
+  case DType::bfloat16:
+    return real(decode(device::kBFloat16, low));
+  case DType::float8_e4m3fn:
+    return real(decode(device::kFloat8E4M3, low));
+  case DType::float8_e5m2:
+    return real(decode(device::kFloat8E5M2, low));
+  case DType::float32:
+    return real(std::bit_cast<float>(low));
+  default:
+    return static_cast<std::int64_t>(bits);
+  }
+}
+
+} // namespace
+
+void Frame::run_phases(const std::vector<schedule::Phase>& phases, const Call& call, bool first_is_bound) {
+  const Values& values = bindings_.values();
+  for (const schedule::Phase& phase : phases) {
+    if (!first_is_bound || &phase != &phases.front()) {
+      bind_phase(phase, call);
+    }
+    for (const schedule::Phase::Work& work : phase.work) {
+      if (work.host != nullptr) {
+        call.host_functions.call(*work.host, bindings_, device_.info().id, call.queue.stream);
+      } else {
+        run_segment(work.segment, call);
+      }
+    }
+    if (phase.control == nullptr) {
+      continue;
+    }
+    if (const auto* branch = std::get_if<BranchStep>(&phase.control->action)) {
+      run_phases(values.holds(branch->condition) ? phase.first : phase.second, call);
+    } else if (const auto* loop = std::get_if<LoopStep>(&phase.control->action)) {
+      for (run_phases(phase.first, call); values.holds(loop->condition); run_phases(phase.first, call)) {
+        run_phases(phase.second, call);
+      }
+    } else {
+      run_read(*phase.control, phase.stage, call);
+    }
+  }
+}
+
+void Frame::bind_phase(const schedule::Phase& phase, const Call& call) {
+  for (const Step* step : phase.asserts) {
+    const auto& check = std::get<AssertStep>(step->action);
+    if (!bindings_.values().holds(check.condition)) {
+      fail(Fault::input, describe(*step), ": expected ", check.text, ", but it does not hold",
+           print_symbols(program_.variant, bindings_.values(), check.condition));
+    }
+  }
+  for (const schedule::Phase::Work& work : phase.work) {
+    if (work.host != nullptr) {
+      call.host_functions.check(*work.host);
+    } else {
+      bindings_.bind(work.segment);
+    }
+  }
+}
+
+void Frame::run_segment(std::size_t segment, const Call& call) {
+  const BoundSegment& bound = bindings_.segment(segment);
+  if (graphs_ && call.queue.capture == 0 &&
+      caches_[segment].launch(environment_, bound, layout_->dags[segment], bindings_.size_key(segment),
+                              call.queue.stream)) {
+    return;
+  }
+  std::int64_t launched = 0;
+  for (std::size_t node = 0; node < bound.launches.size(); ++node) {
+    try {
+      device_.launch(bound.launches[node], call.queue.stream);
+    } catch (const Error& error) {
+      fail(error.fault(), describe(*program_.schedule.segments[segment].steps[node]), ": ", error.what());
+    }
+    launched += bound.launches[node].kind != device::Launch::Kind::nothing ? 1 : 0;
+  }
+  environment_.counters.direct_launches += launched;
+}
+
+void Frame::run_read(const Step& step, std::uint32_t stage, const Call& call) {
+  const auto& read = std::get<ReadStep>(step.action);
+  const Operand& operand = step.operands[0];
+  const Buffer& buffer = program_.variant.buffers[operand.buffer];
+  const std::int64_t item = size_of(read.dtype);
+  const std::int64_t bytes = item * std::ssize(read.symbols);
+
+  const device::Extent host = buffer.kind == Buffer::Kind::input ? inputs_.on_host(buffer.index) : device::Extent{};
+  const std::byte* element = nullptr;
+  if (host.data != nullptr) {
+    element = bindings_.address(operand, bytes, host);
+  } else {
+    if (call.queue.capture != 0) {
+      fail(Fault::argument, describe(step),
+           " waits for a value from the device, which a stream that is being captured ", "can't do");
+    }
+    scalars_.resize(static_cast<std::size_t>(bytes));
+    device_.copy({scalars_.data(), bindings_.address(operand, bytes), bytes}, call.queue.stream);
+    device_.synchronize(call.queue.stream);
+    element = scalars_.data();
+  }
+
+  for (const std::uint32_t index : read.symbols) {
+    const Symbol& symbol = program_.variant.symbols[index];
+    const std::int64_t bits = decode_element(read.dtype, element);
+    element += item;
+    if (read.dtype == DType::uint64 && bits < 0) {
+      fail(Fault::input, describe(step), ": expected ", symbol.name, " to fit int64, got ",
+           static_cast<std::uint64_t>(bits));
+    }
+    if (!in_range(symbol, bits)) {
+      fail(Fault::input, describe(step), ": expected ", print_range(symbol), ", got ", symbol.name, " = ",
+           symbol.is_float ? concat(std::bit_cast<double>(bits)) : concat(bits));
+    }
+    bindings_.values().set_symbol(index, bits);
+  }
+  bindings_.update();
+  if (size_temps(stage)) {
+    place(stage, true, call);
+  }
+  allocate_outputs(stage, call);
+}
+
+} // namespace ingot::run

@@ -1,0 +1,153 @@
+#include "run/weights.hpp"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.hpp"
+#include "run/tensor.hpp"
+
+namespace ingot::run {
+namespace {
+
+std::int64_t aligned(std::int64_t bytes) { return (bytes + 255) / 256 * 256; }
+
+bool all_zero(std::span<const std::byte> bytes) {
+  return bytes.empty() || (bytes[0] == std::byte{} && std::memcmp(bytes.data(), &bytes[0] + 1, bytes.size() - 1) == 0);
+}
+
+} // namespace
+
+Weights::Weights(Environment& environment, const Package& package, const Plan& plan,
+                 std::span<const std::span<const std::byte>> checked)
+    : environment_(environment), package_(package), owned_(package.manifest().weights.size()) {
+  const std::vector<Weight>& weights = package.manifest().weights;
+  std::vector<bool> prepared(weights.size());
+  if (plan.prepare) {
+    for (const Buffer& buffer : plan.prepare->buffers) {
+      if (buffer.kind == Buffer::Kind::weight) {
+        prepared[buffer.index] = true;
+      }
+    }
+  }
+  const auto in_block = [&](const Weight& weight) { return !environment.device.is_host() && !weight.state; };
+  std::int64_t total = 0;
+  for (const Weight& weight : weights) {
+    if (in_block(weight) && __builtin_add_overflow(total, aligned(weight.bytes), &total)) {
+      fail(Fault::package, package.path(), ": its weights are beyond any memory");
+    }
+  }
+  block_ = device::Memory(environment.device, total);
+
+  std::byte* next = block_.data();
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    by_name_.emplace(weights[i].name, i);
+    for (const std::string& alias : weights[i].aliases) {
+      by_name_.emplace(alias, i);
+    }
+    table_.extents.push_back({in_block(weights[i]) ? next : nullptr, weights[i].bytes});
+    next += in_block(weights[i]) ? aligned(weights[i].bytes) : 0;
+    if (weights[i].derived) {
+      load(i, {}, true);
+    } else {
+      load(i, i < checked.size() ? checked[i] : package.weight(i), prepared[i]);
+    }
+    environment.counters.weight_bytes += table_.extents[i].data != nullptr ? weights[i].bytes : 0;
+  }
+}
+
+void Weights::load(std::size_t index, std::span<const std::byte> stored, bool keep_zeros) {
+  const Weight& weight = package_.manifest().weights[index];
+  device::Device& device = environment_.device;
+  std::byte*& data = table_.extents[index].data;
+  auto* mapped = const_cast<std::byte*>(stored.data()); // No step may write a weight where it is mapped.
+  if (weight.state && !keep_zeros && all_zero(stored)) {
+    package_.evict(stored);
+    return;
+  }
+  if (device.is_host() && !weight.derived && weight.row_major &&
+      device::to_word(mapped) % static_cast<std::uint64_t>(size_of(weight.dtype)) == 0) {
+    data = mapped;
+    return;
+  }
+  if (data == nullptr) {
+    owned_[index] = device::Memory(device, weight.bytes);
+    data = owned_[index].data();
+  }
+  if (!weight.derived) {
+    transfer(device, view(index, data),
+             {mapped, true, size_of(weight.dtype), weight.sizes, device::row_major_strides(weight.sizes)}, nullptr);
+    package_.evict(stored);
+  }
+}
+
+std::optional<std::size_t> Weights::find(std::string_view name) const {
+  const auto found = by_name_.find(name);
+  return found == by_name_.end() ? std::nullopt : std::optional(found->second);
+}
+
+device::View Weights::view(std::size_t index, std::byte* data) const {
+  const Weight& weight = package_.manifest().weights[index];
+  return {data, environment_.device.is_host(), size_of(weight.dtype), weight.sizes, weight.strides};
+}
+
+device::View Weights::checked_view(std::size_t index, std::string_view name, const ingot_tensor& tensor) const {
+  const Weight& weight = package_.manifest().weights[index];
+  const device::Info& info = environment_.device.info();
+  if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr) ||
+      (tensor.data == nullptr && weight.bytes != 0)) {
+    fail(Fault::input, "weight '", name, "': expected a tensor with a shape and data, got a null pointer");
+  }
+  if (!has_dtype(tensor, weight.dtype)) {
+    fail(Fault::input, "weight '", name, "': expected dtype ", weight.dtype, ", got ", print(tensor.dtype));
+  }
+  if (!std::ranges::equal(sizes_of(tensor), weight.sizes)) {
+    fail(Fault::input, "weight '", name, "': expected sizes ", print(weight.sizes), ", got ", print(sizes_of(tensor)));
+  }
+  if (!on_host(tensor) && !is_on(tensor, info.id)) {
+    fail(Fault::input, "weight '", name, "': expected it in host memory or on ", info.name, ", got ",
+         print(tensor.device));
+  }
+  return view_of(tensor);
+}
+
+Weights::Staged Weights::stage(std::span<const char* const> names, std::span<const ingot_tensor> tensors,
+                               device::Stream stream) const {
+  const Manifest& manifest = package_.manifest();
+  std::map<std::size_t, device::View> views;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    const std::optional<std::size_t> index = find(names[i]);
+    if (!index) {
+      if (std::ranges::count(manifest.unused_weights, names[i]) == 0) {
+        fail(Fault::input, "the model has no weight named '", names[i], "'");
+      }
+    } else if (manifest.weights[*index].derived) {
+      fail(Fault::input, "weight '", names[i], "' is computed from other weights: update those");
+    } else {
+      views[*index] = checked_view(*index, names[i], tensors[i]);
+    }
+  }
+  Staged staged;
+  for (const auto& [index, from] : views) {
+    staged[index] = device::Memory(environment_.device, manifest.weights[index].bytes);
+    transfer(environment_.device, view(index, staged[index].data()), from, stream);
+  }
+  return staged;
+}
+
+void Weights::commit(Staged& staged, device::Stream stream) {
+  device::Device& device = environment_.device;
+  for (auto& [index, memory] : staged) {
+    device::Extent& extent = table_.extents[index];
+    if (device.is_host() || package_.manifest().weights[index].state) {
+      environment_.counters.weight_bytes += extent.data == nullptr ? extent.bytes : 0;
+      extent.data = memory.data();
+      std::swap(owned_[index], memory);
+      ++table_.version;
+    } else {
+      device.copy({extent.data, memory.data(), extent.bytes}, stream);
+    }
+  }
+  device.synchronize(stream);
+}
+
+} // namespace ingot::run
