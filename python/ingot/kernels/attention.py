@@ -50,7 +50,9 @@ def _attention(
     q, k, v = (x.expand(*lead, *x.shape[-own:]) for x in (q, k, v))
     if grouped:
         for x in (k, v):
-            require(q.shape[-3] % x.shape[-3] == 0, "attention: expected a whole number of query heads for each key head")
+            require(
+                q.shape[-3] % x.shape[-3] == 0, "attention: expected a whole number of query heads for each key head"
+            )
     if mask is not None:
         mask = mask.expand(*q.shape[:-1], k.shape[-2])
 

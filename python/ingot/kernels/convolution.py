@@ -130,7 +130,9 @@ def _by_product(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor, shape: d
     exact = x.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision != "tf32"
     points = out.shape[0] * math.prod(out.shape[2:])
     block_o = block_for(shape["OUTS"], 16, 64)
-    block_k = block_for(shape["INS"] if by_tap else math.prod(w.shape[1:]), 16, 16 if exact else 128 // x.element_size())
+    block_k = block_for(
+        shape["INS"] if by_tap else math.prod(w.shape[1:]), 16, 16 if exact else 128 // x.element_size()
+    )
     blocks_across = shape["GROUPS"] * cdiv(shape["OUTS"], block_o)
     # Wide blocks need enough points to keep every multiprocessor busy; a dynamic batch counts as 8.
     likely = math.prod(size if isinstance(size, int) else 8 for size in (out.shape[0], *out.shape[2:]))

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import pathlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -186,3 +187,13 @@ def accesses(request: Request, target: Target) -> list[str]:
     found = _cached(f"access-{arch}", request, lambda: pointer_access(_front_end(request, arch)))
     expanded = _expand(request, tuple({} for leaf in request.arguments if isinstance(leaf, Descriptor)))
     return [access for leaf, access in zip(expanded, found, strict=True) if not isinstance(leaf, Scalar)]
+
+
+def uses_last_axis(request: Request, target: Target) -> bool:
+    """Whether the kernel could tell that its grid's third axis had changed. Raw assembly could."""
+
+    def look() -> bool:
+        text = _front_end(request, max(target.arch, _HOPPER)).str_nodebug()
+        return bool(re.search(r"tt\.get_(program_id|num_programs) z|inline_asm|make_tensor_descriptor", text))
+
+    return bool(_cached("last-axis", request, look))

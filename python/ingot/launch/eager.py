@@ -25,7 +25,7 @@ _TIMED_RUNS = 5
 _BUSY_CYCLES = 1_000_000
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
@@ -44,6 +44,10 @@ class EagerLauncher(Launcher):
     def launch(self, call: KernelCall) -> None:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
             self._prepare(call)()
+
+    def written(self, call: KernelCall) -> list[torch.Tensor]:
+        pairs = zip(call.pointers(), accesses(specialize(call), self.target), strict=True)
+        return [pointer.base for pointer, access in pairs if "w" in access]
 
     def choose(
         self, tuner: Any, key: tuple[Any, ...], configs: list[Any], calls: Callable[[Any], list[KernelCall]]
@@ -66,12 +70,7 @@ class EagerLauncher(Launcher):
             launches = [self._prepare(call) for call in calls]
             if not self.tune:
                 return 0.0
-            written = [
-                _bytes_of(pointer.base)
-                for call in calls
-                for pointer, access in zip(call.pointers(), accesses(specialize(call), self.target), strict=True)
-                if "w" in access
-            ]
+            written = [bytes_of(tensor) for call in calls for tensor in self.written(call)]
             saved = [tensor.clone() for tensor in written]
             times = []
             for _ in range(_TIMED_RUNS):

@@ -1,0 +1,195 @@
+"""`ingot.export`: from a model and its examples to a validated package."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pathlib
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import rich.console
+
+from ingot.errors import ExportError
+from ingot.launch import targets as known_targets
+from ingot.launch.targets import Target
+from ingot.lower.emit import Contents
+from ingot.lower.program import Program
+from ingot.pipeline import diagnose, entries, reference, summary, tuning, validate as validation, write
+from ingot.pipeline.compare import Difference
+from ingot.pipeline.cover import Cover
+from ingot.pipeline.entries import Entry
+from ingot.pipeline.report import Report
+from ingot.source import blamed_on, failing_line
+
+_LIBRARIES = ("cublaslt",)
+# Tracing patches PyTorch and Triton for the whole process.
+_one_at_a_time = threading.RLock()
+
+Programs = list[tuple[Entry, list[Program]]]
+
+
+@contextlib.contextmanager
+def _status() -> Iterator[Callable[[str], None]]:
+    console = rich.console.Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda text: None
+        return
+    with console.status("ingot") as status:
+        yield lambda text: status.update(rich.markup.escape(f"ingot: {text}"))
+
+
+@dataclasses.dataclass
+class _Export:
+    entries: list[Entry]
+    settings: write.Settings
+    tune: bool
+    progress: Callable[[str], None]
+    notes: list[str] = dataclasses.field(default_factory=list)
+    contents: Contents = dataclasses.field(default_factory=Contents)
+    programs: dict[Target, Programs] = dataclasses.field(default_factory=dict)
+    plans: dict[Target, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    expected: dict[int, reference.Outcome] = dataclasses.field(default_factory=dict)
+    failure: ExportError | None = None
+
+    def run_eagerly(self) -> None:
+        """Gives validation its reference, and lets the model's autotuners measure on real values."""
+        for entry in self.entries:
+            self.progress(f"running {entry.name} eagerly")
+            for example in entry.arguments.examples:
+                try:
+                    with blamed_on(""):
+                        self.expected[id(example)] = reference.run(entry.subject, example)
+                except Exception as error:  # noqa: BLE001 - raised by `check`, unless tracing names the cause better
+                    line = failing_line(error) or "the model"
+                    self.failure = ExportError(
+                        f"{line}: the model fails on its example: {type(error).__name__}: {error}"
+                    )
+                    self.failure.__cause__ = error
+
+    def build(self, target: Target) -> None:
+        def progress(text: str) -> None:
+            self.progress(f"{target.name}: {text}")
+
+        programs = [(entry, self._programs(entry, target, progress)) for entry in self.entries]
+        device = known_targets.device_for(target)
+        measured = self.tune and device is not None and not target.is_cpu
+        cold = any(tuning.outgrows_cache(program) for _, found in programs for program in found)
+        tuner = tuning.ProductTuner(target, str(device), self.settings.library, progress, cold) if measured else None
+        settings = dataclasses.replace(self.settings, tuner=tuner)
+        self.plans[target] = write.plan(programs, target, self.contents, settings, progress)
+        self.programs[target] = programs
+
+    def _programs(self, entry: Entry, target: Target, progress: Callable[[str], None]) -> list[Program]:
+        for built in self.programs.values():
+            found = next(programs for other, programs in built if other is entry)
+            if all(program.trace.portable for program in found):
+                return found
+        launcher = entry.subject.launcher
+        winners = launcher.winners if launcher.target == target else {}
+        cover = Cover(entry.subject, target, winners, self.settings.optimize, progress)
+        cover.run(entry.arguments.examples)
+        self.notes += cover.notes
+        return cover.programs
+
+    def check(self, target: Target, path: str, weights: str | None) -> Difference | None:
+        device = known_targets.device_for(target)
+        if device is None:
+            return None
+        if self.failure is not None:
+            raise self.failure
+        self.progress(f"{target.name}: validating")
+        cases = [
+            validation.Case(entry, example, program.trace, self.expected[id(example)], program.random)
+            for entry, programs in self.programs[target]
+            for example in entry.arguments.examples
+            for program in [next((p for p in programs if p.trace.example.leaves is example.leaves), programs[0])]
+        ]
+        try:
+            return validation.check(path, weights, device, cases, self.notes)
+        except validation.Mismatch as mismatch:
+            self.progress(f"{target.name}: looking for the first step that differs")
+            found = diagnose.first_difference(mismatch.case, target, device, f"{path}.probed", self.settings)
+            raise ExportError(f"{mismatch}. {found}") from None
+
+
+def _targets(names: Sequence[str] | None) -> list[Target]:
+    if names is None:
+        return [*list(known_targets.attached().values())[:1], known_targets.CPU]
+    found = list(dict.fromkeys(map(known_targets.find, [names] if isinstance(names, str) else names)))
+    if not found:
+        raise ExportError("targets is empty; name at least one, or leave it out")
+    return found
+
+
+def export(
+    model: Any,
+    examples: Any,
+    path: str | os.PathLike[str],
+    dynamic_shapes: Any = None,
+    targets: Sequence[str] | None = None,
+    *,
+    tune: bool = True,
+    libraries: Sequence[str] | None = None,
+    host_ops: Collection[Any] = (),
+    weights: str | os.PathLike[str] | None = None,
+    validate: bool = True,
+    optimize: bool = True,
+) -> Report:
+    """Compiles `model`, its Triton kernels included, into the package at `path`.
+
+    Args:
+        model: A module, a function or an `ExportedProgram`; or a dict of them, one for each entry point.
+        examples: A tuple of arguments or a dict of keywords, or a list of these. With entry points, a dict by entry.
+        path: Where to write. A failed export leaves an existing file as it was.
+        dynamic_shapes: The sizes that vary, in `torch.export`'s forms. With entry points, a dict by entry.
+        targets: Such as "sm_90" and "cpu". By default the attached GPU, if any, and the CPU.
+        tune: Measure kernels' configs on the device, where it is present.
+        libraries: The vendor libraries that may be used. By default all; `[]` needs only the GPU's driver.
+        host_ops: Ops, or their names, that the serving program will run.
+        weights: A safetensors file to write the weights to, in place of the package.
+        validate: Compare the package with the model on the examples.
+        optimize: Apply Ingot's own passes.
+    """
+    began = time.perf_counter()
+    destination = pathlib.Path(path)
+    if unknown := sorted(set(libraries or ()) - set(_LIBRARIES)):
+        raise ExportError(f"unknown library {unknown[0]!r}: expected some of {', '.join(_LIBRARIES)}")
+    for file in (destination, pathlib.Path(weights or path)):
+        if not file.parent.is_dir() or file.is_dir() or not os.access(file.parent, os.W_OK):
+            raise ExportError(f"cannot write {file}: it must be a file in an existing, writable folder")
+    wanted = _targets(targets)
+    settings = write.Settings(library=libraries is None or "cublaslt" in libraries, optimize=optimize)
+    with _one_at_a_time, _status() as progress, contextlib.ExitStack() as stack:
+        job = _Export(entries.collect(model, examples, dynamic_shapes, host_ops, tune=tune), settings, tune, progress)
+        if validate or tune:
+            job.run_eagerly()
+        for target in wanted:
+            try:
+                job.build(target)
+            except ExportError as error:
+                if targets is not None or not job.plans:
+                    raise
+                job.notes.append(f"the cpu target was dropped: {error}")
+        every = job.entries[0].subject.weights
+        every.check_states(job.contents.weights)
+        # Files take their place only once they are validated.
+        moves = {
+            file: os.path.join(
+                stack.enter_context(tempfile.TemporaryDirectory(".tmp", ".ingot", file.parent)), file.name
+            )
+            for file in ([pathlib.Path(weights)] if weights else []) + [destination]
+        }
+        separate = (moves[pathlib.Path(weights)], pathlib.Path(weights).name) if weights else None
+        progress("writing")
+        write.package(moves[destination], list(job.plans.values()), job.contents, list(every), separate)
+        errors = {
+            t: job.check(t, moves[destination], separate and separate[0]) if validate else None for t in job.plans
+        }
+        for file, temporary in moves.items():
+            os.replace(temporary, file)
+    return summary.report(destination, job.plans, job.programs, errors, job.notes, time.perf_counter() - began)

@@ -1,0 +1,129 @@
+"""What must be caught above the dispatcher: real tensors, reads of values, control flow and custom ops' bodies."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.attention.flex_attention
+from torch._higher_order_ops.flex_attention import math_attention
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from ingot.capture import builtins, control
+from ingot.capture.recorder import Recorder
+from ingot.capture.rewrite import Rewriter, python_body
+from ingot.errors import ExportError
+from ingot.source import user_line
+
+higher_order = torch.ops.higher_order
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_ALLOCATION_ALIGNMENT = 16
+
+
+def custom_body(function: Any, rewriter: Rewriter) -> Any:
+    """The Python body to run in place of a call of a custom op, if it has one."""
+    if isinstance(function, torch._ops.OpOverloadPacket):
+        function = getattr(function, "default", None)
+    if isinstance(function, torch._ops.OpOverload) and not rewriter.on_host(function):
+        return python_body(function)
+    return None
+
+
+@contextlib.contextmanager
+def plain_python(device_type: str) -> Iterator[None]:
+    """Inside, `torch.compile` does nothing, gradients are off, and autocast applies to the device in use."""
+    make_autocast = torch.autocast.__init__
+
+    def autocast(self: Any, device_type_asked: str = "cuda", *args: Any, **kwargs: Any) -> None:
+        asked = kwargs.pop("device_type", device_type_asked)
+        make_autocast(self, asked, *args, **kwargs)
+        self.device = device_type
+
+    with (
+        torch.no_grad(),
+        torch.compiler.set_stance("force_eager"),
+        mock.patch.object(torch.autocast, "__init__", autocast),
+        mock.patch.object(torch.nn.attention.flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True),
+        mock.patch.object(torch.cuda, "is_available", lambda: True),
+    ):
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class _Address:
+    """What `data_ptr()` gives while tracing: enough to test alignment and identity, which are known."""
+
+    storage: Any
+    offset: Any
+
+    def __mod__(self, alignment: int) -> Any:
+        if _ALLOCATION_ALIGNMENT % alignment:
+            self.__index__()
+        return self.offset % alignment
+
+    def __and__(self, mask: int) -> Any:
+        return self % (mask + 1)
+
+    def __index__(self) -> int:
+        raise ExportError(f"{user_line()}: the model uses a tensor's address as a number, which a package cannot keep")
+
+
+def _nest(items: list[Any], sizes: list[int]) -> Any:
+    if not sizes:
+        return items[0]
+    stride = math.prod(sizes[1:])
+    return [_nest(items[i * stride : (i + 1) * stride], sizes[1:]) for i in range(sizes[0])]
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, recorder: Recorder, rewriter: Rewriter) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._rewriter = rewriter
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        recorder, kwargs = self._recorder, kwargs or {}
+        if function is higher_order.cond or function is higher_order.while_loop:
+            with self:
+                return (control.cond if function is higher_order.cond else control.while_loop)(recorder, *args)
+        if function is higher_order.flex_attention:
+            with self:
+                return math_attention(*args, **kwargs)
+        if body := custom_body(function, self._rewriter):
+            with self:
+                return body(*args, **kwargs)
+        with builtins.suspended():
+            args, kwargs = pytree.tree_map_only(torch.Tensor, recorder.fake, (args, kwargs))
+            return self._call(function, args, kwargs)
+
+    def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function is torch.Tensor.tolist:
+            return _nest(self._recorder.read(args[0]), [int(size) for size in args[0].shape])
+        if function is torch.Tensor.data_ptr:
+            return _Address(self._recorder.storage(args[0]), args[0].storage_offset() * args[0].element_size())
+        if function in (torch.Tensor.cpu, torch.Tensor.cuda, torch.Tensor.pin_memory):
+            return args[0]
+        if function in (torch.Tensor.numpy, torch.Tensor.__array__):
+            raise ExportError(f"{user_line()}: the model hands a tensor to NumPy, which a package cannot do")
+        if function in (torch.tensor, torch.as_tensor) and args and not isinstance(args[0], torch.Tensor):
+            if any(isinstance(leaf, (*_SYMBOLIC, torch.Tensor)) for leaf in pytree.tree_leaves(args[0])):
+                return torch._refs.tensor(*args, **kwargs)
+        if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+            args = (args[0], _read_bounds(args[1]), *args[2:])
+        return function(*args, **kwargs)
+
+
+def _read_bounds(index: Any) -> Any:
+    """Python's slicing would fix a bound that is a tensor to the example's value."""
+    if isinstance(index, tuple):
+        return tuple(map(_read_bounds, index))
+    if isinstance(index, slice):
+        bounds = (index.start, index.stop, index.step)
+        return slice(*(bound.item() if isinstance(bound, torch.Tensor) else bound for bound in bounds))
+    return index

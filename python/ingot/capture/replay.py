@@ -1,0 +1,79 @@
+"""Walks a tape. Subclasses say what a symbolic number and an opaque step become."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from ingot.capture.tape import Op, Step, Storage, Tape, Value, View
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Replay(abc.ABC):
+    def __init__(self, tape: Tape, inputs: Sequence[torch.Tensor]) -> None:
+        self.tape = tape
+        self.tensors: dict[Value, torch.Tensor] = {}
+        # Each needed storage as a row-major tensor. It is taken at birth, as in-place view ops may change the owner.
+        self.memory: dict[Storage, torch.Tensor] = {}
+        self._needed = {s for r in tape.records if isinstance(r, Step) for s in r.storages}
+        self._needed |= {r.storage for r in tape.records if isinstance(r, View)}
+        for storage, tensor in zip(tape.inputs, inputs, strict=True):
+            self._bind(storage.owner, tensor)
+
+    @abc.abstractmethod
+    def number(self, symbolic: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def step(self, step: Step) -> None: ...
+
+    def device(self, device: torch.device) -> torch.device:
+        return device
+
+    def run(self) -> Iterator[Op | View | Step]:
+        """Gives each record just before doing it."""
+        for record in self.tape.records:
+            yield record
+            if isinstance(record, Op):
+                results = record.op(*self.convert(record.args), **self.convert(record.kwargs))
+                for value, tensor in zip(record.results, pytree.tree_leaves(results), strict=True):
+                    if value is not None:
+                        self._bind(value, tensor)
+            elif isinstance(record, View):
+                self._bind(record.result, self.view(record.storage, record.result.layout))
+            else:
+                self.step(record)
+
+    def view(self, storage: Storage, layout: Any) -> torch.Tensor:
+        memory = self.memory[storage].view(-1)
+        if memory.dtype != layout.dtype:
+            memory = memory.view(layout.dtype)
+        return memory.as_strided(*self.convert((layout.sizes, layout.strides, layout.offset)))
+
+    def convert(self, tree: Any) -> Any:
+        def leaf(value: Any) -> Any:
+            if isinstance(value, Value):
+                return self.tensors[value]
+            if isinstance(value, torch.device):
+                return self.device(value)
+            return self.number(value) if isinstance(value, _SYMBOLIC) else value
+
+        return pytree.tree_map(leaf, tree)
+
+    def settle(self, storage: Storage, tensor: torch.Tensor) -> torch.Tensor:
+        """The owner of a needed storage, in the layout that the trace saw."""
+        return tensor
+
+    def _bind(self, value: Value, tensor: torch.Tensor) -> None:
+        storage = self.tape.owned.get(value)
+        if storage is not None and storage in self._needed:
+            tensor = self.settle(storage, tensor)
+            if storage.order is None:
+                self.memory[storage] = tensor.as_strided((self.convert(storage.elements),), (1,), 0)
+            else:
+                self.memory[storage] = tensor.permute(storage.order)
+        self.tensors[value] = tensor

@@ -1,0 +1,175 @@
+"""Decides what becomes of each op: a Triton form of ours, its Python body, a host call, or itself."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._library.custom_ops import OPDEFS
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils import _pytree as pytree
+
+from ingot.capture.recorder import Recorder, written_arguments
+from ingot.capture.tape import HostCall, Layout, Operand
+from ingot.errors import ExportError
+from ingot.kernels.table import FORMS
+from ingot.source import user_line
+
+aten = torch.ops.aten
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+
+
+def _is_composite(op: Any) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE))
+
+
+def python_body(op: Any) -> Callable[..., Any] | None:
+    """The function behind a `torch.library.custom_op`, as a GPU would run it."""
+    definition = OPDEFS.get(op._schema.name)
+    if definition is None:
+        return None
+    bodies = definition._backend_fns
+    body: Callable[..., Any] | None = bodies.get("cuda") or bodies.get(None) or bodies.get("cpu")
+    return body
+
+
+@contextlib.contextmanager
+def composite_forms() -> Iterator[None]:
+    """PyTorch expands a composite op before any mode sees it, so these forms take the place of the expansion."""
+
+    def instead(op: Any, form: Callable[..., Any]) -> Callable[..., Any]:
+        original = op.py_kernels.get(_COMPOSITE) or (lambda *args, **kwargs: op._op_dk(_COMPOSITE, *args, **kwargs))
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            result = form(*args, **kwargs)
+            return original(*args, **kwargs) if result is NotImplemented else result
+
+        return run
+
+    ops = [op for op in FORMS if _is_composite(op)]
+    saved = {op: dict(op.py_kernels) for op in ops}
+    try:
+        for op in ops:
+            op.py_kernels[_COMPOSITE] = instead(op, FORMS[op])
+            op._dispatch_cache.clear()
+        yield
+    finally:
+        for op, kernels in saved.items():
+            op.py_kernels.clear()
+            op.py_kernels.update(kernels)
+            op._dispatch_cache.clear()
+
+
+def _squeeze(recorder: Recorder, op: Any, tensor: torch.Tensor, *dims: Any) -> Any:
+    """The result's rank depends on which sizes are 1, so that is a real condition."""
+    for dim in pytree.tree_leaves(dims) if dims else range(tensor.ndim):
+        if tensor.ndim:
+            bool(tensor.shape[dim] == 1)
+    return NotImplemented
+
+
+def _slice(
+    recorder: Recorder, op: Any, x: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Any:
+    """Clamps bounds that are read at run time here; PyTorch would give the slice a size that nothing defines."""
+    size = x.shape[dim]
+    if not free_unbacked_symbols([n for n in (size, start, end) if n is not None]):
+        return NotImplemented
+
+    def clamp(index: Any) -> Any:
+        return torch.sym_max(index + size, 0) if index < 0 else torch.sym_min(index, size)
+
+    first = 0 if start is None else clamp(start)
+    last = size if end is None or (isinstance(end, int) and end >= 2**62) else clamp(end)
+    length = (torch.sym_max(last - first, 0) + step - 1) // step
+    sizes, strides = list(x.shape), list(x.stride())
+    offset = x.storage_offset() + first * strides[dim]
+    sizes[dim], strides[dim] = length, strides[dim] * step
+    return x.as_strided(sizes, strides, offset)
+
+
+def _select(recorder: Recorder, op: Any, x: torch.Tensor, dim: int, index: Any) -> Any:
+    if free_unbacked_symbols([index, x.shape[dim]]):
+        torch._check(index >= -x.shape[dim] if index < 0 else index < x.shape[dim])
+    return NotImplemented
+
+
+def _check(recorder: Recorder, op: Any, condition: Any, message: str = "") -> None:
+    torch._check(condition, lambda: message)
+
+
+def _constrain(recorder: Recorder, op: Any, size: Any, min: Any = None, max: Any = None) -> None:  # noqa: A002
+    if min is not None or op is aten.sym_constrain_range_for_size.default:
+        torch._check(size >= (min or 0))
+    if max is not None:
+        torch._check(size <= max)
+
+
+_SPECIAL: dict[Any, Callable[..., Any]] = {
+    aten._local_scalar_dense.default: lambda recorder, op, x: recorder.read(x)[0],
+    aten.equal.default: lambda recorder, op, a, b: bool(a.shape == b.shape and (a == b).all().item()),
+    aten.allclose.default: lambda recorder, op, *args, **kwargs: bool(torch.isclose(*args, **kwargs).all().item()),
+    aten._assert_tensor_metadata.default: lambda *args, **kwargs: None,
+    aten._assert_scalar.default: _check,
+    aten.sym_constrain_range.default: _constrain,
+    aten.sym_constrain_range_for_size.default: _constrain,
+    aten.slice.Tensor: _slice,
+    aten.select.int: _select,
+    **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _squeeze),
+    **dict.fromkeys((aten.squeeze_.default, aten.squeeze_.dim, aten.squeeze_.dims), _squeeze),
+}
+
+
+class Rewriter:
+    def __init__(self, host_ops: Collection[Any]) -> None:
+        names = (str(getattr(op, "_qualname", op)).replace("::", ".") for op in host_ops)
+        self._host = {name.removeprefix("torch.ops.") for name in names}
+
+    def on_host(self, op: Any) -> bool:
+        return str(op) in self._host or str(op.overloadpacket) in self._host
+
+    def __call__(self, recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.on_host(op):
+            return _host_call(recorder, op, args, kwargs)
+        if op in _SPECIAL:
+            return _SPECIAL[op](recorder, op, *args, **kwargs)
+        if _is_composite(op):
+            return op.decompose(*args, **kwargs)
+        if function := FORMS.get(op) or python_body(op):
+            return function(*args, **kwargs)
+        return NotImplemented
+
+
+def _host_call(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with recorder.paused():
+        shaped = op(*args, **kwargs)
+    if recorder.env.pending_fresh_unbacked_symbols:
+        raise ExportError(f"{user_line()}: host op {op} gives a result whose size depends on data")
+    given = [t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+    results: list[torch.Tensor] = []
+
+    def allocate(like: Any) -> Any:
+        if like is None or any(like is tensor for tensor in given):
+            return like
+        if not isinstance(like, torch.Tensor) or any(torch._C._is_alias_of(like, tensor) for tensor in given):
+            raise ExportError(f"{user_line()}: host op {op} must return new tensors, not views or numbers")
+        results.append(torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device))
+        return results[-1]
+
+    returned = pytree.tree_map(allocate, shaped)
+    written = [*written_arguments(op, args, kwargs), *results]
+    step = HostCall(user_line(), [], [], op, [], len(results))
+
+    def operand(tensor: torch.Tensor) -> Operand:
+        write = any(tensor is other for other in written)
+        return Operand(step.use(recorder.storage(tensor, write=write), "rw" if write else "r"), Layout.of(tensor))
+
+    rest = op._schema.arguments[len(args) :]
+    step.arguments = pytree.tree_map_only(
+        torch.Tensor, operand, [*args, *(kwargs.get(a.name, a.default_value) for a in rest), *results]
+    )
+    recorder.add(step)
+    return returned

@@ -1,0 +1,247 @@
+"""One trace of the model, at one point of its declared sizes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
+from torch._subclasses import fake_tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ingot.capture import builtins
+from ingot.capture.arguments import Dimension, Example, Input, Size
+from ingot.capture.execute import Execution
+from ingot.capture.functions import Functions, plain_python
+from ingot.capture.launches import Launches
+from ingot.capture.recorder import Recorder
+from ingot.capture.rewrite import Rewriter, composite_forms
+from ingot.capture.tape import Layout, Read
+from ingot.capture.trees import flatten_result
+from ingot.capture.weights import Weight, Weights
+from ingot.errors import ExportError
+from ingot.launch import pretend
+from ingot.launch.eager import EagerLauncher, Winners
+from ingot.launch.intercept import intercept
+from ingot.launch.targets import Target
+from ingot.sizes.env import Condition, SizeEnv
+from ingot.sizes.exprs import expr_of, symbols_of, value_at
+
+
+@dataclasses.dataclass
+class Subject:
+    """What all traces of one entry share. `launcher` runs kernels where the examples' tensors are."""
+
+    function: Callable[..., Any]
+    weights: Weights
+    rewriter: Rewriter
+    launcher: EagerLauncher
+    # The values read while tracing each example, in order, to steer traces at sizes that have no data.
+    readings: dict[int, dict[int, Any]] = dataclasses.field(default_factory=dict)
+
+
+@contextlib.contextmanager
+def without_gpu() -> Iterator[None]:
+    """Fake GPU tensors that never touch a real GPU, so a trace is the same on every machine."""
+    with (
+        mock.patch.object(fake_tensor, "init_gpu_context", lambda device: None),
+        mock.patch.object(fake_tensor.FakeTensorMode, "avoid_device_init", True),
+        mock.patch.object(torch.cuda, "_lazy_init", lambda: None),
+        enable_python_dispatcher(),
+    ):
+        yield
+
+
+def _dense_strides(example: torch.Tensor, sizes: list[Any]) -> tuple[Any, ...]:
+    """Row-major, unless the example's axes lie in another order."""
+    order = list(range(example.ndim))
+    if not example.is_contiguous() and 0 not in example.stride():
+        order = compute_elementwise_output_logical_to_physical_perm(example)[0]
+    strides: list[Any] = [1] * example.ndim
+    step: Any = 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * torch.sym_max(sizes[axis], 1)
+    return tuple(strides)
+
+
+class Trace:
+    """After `run`: `tape` is the program, and `env.conditions` is what it assumes. After a failure, only the latter."""
+
+    def __init__(
+        self, subject: Subject, example: Example, inputs: tuple[Input, ...], point: dict[Dimension, int]
+    ) -> None:
+        self.subject, self.example, self.inputs = subject, example, inputs
+        self.env = SizeEnv()
+        self.recorder = Recorder(self.env, subject.weights, subject.rewriter)
+        self.tape = self.recorder.tape
+        self.symbols: dict[Dimension, sympy.Symbol] = {}
+        self.ranges: dict[Dimension, tuple[int | None, int | None]] = {}
+        # The symbol of each float input, with that input's number.
+        self.floats: dict[sympy.Symbol, int] = {}
+        self.layouts: list[Layout | None] = []
+        self.results: list[Any] = []
+        self.result_tree: Any = None
+        self.portable = True
+        self._numbers: dict[Dimension, Any] = {}
+        self._values: dict[sympy.Symbol, Any] = {}
+        self._declare(point)
+
+    def _declare(self, point: dict[Dimension, int]) -> None:
+        """Size 0 gets traces of its own: allowing for it would put max(1, n) into every stride of the usual one."""
+        empty = any(value == 0 and dimension.is_size for dimension, value in point.items())
+        for index, (dimension, value) in enumerate(point.items()):
+            low, high = dimension.low, dimension.high
+            if dimension.is_size and value == 0:
+                low = high = 0
+            elif dimension.is_size and not empty:
+                low = max(low or 0, 1)
+            number = self.env.declare(f"s{index}", value, low, high)
+            self.symbols[dimension], self.ranges[dimension] = number.node._expr, (low, high)
+            self._numbers[dimension] = value if low is not None and low == high else number
+            self._values[number.node._expr] = self.example.point[dimension]
+
+    def _size(self, size: int | Size) -> Any:
+        return size if isinstance(size, int) else size.scale * self._numbers[size.dimension] + size.offset
+
+    def _leaf(self, index: int, spec: Input, example: Any) -> Any:
+        if spec.kind == "tensor":
+            sizes = [self._size(size) for size in spec.sizes]
+            return self.recorder.add_input(Layout(example.dtype, tuple(sizes), _dense_strides(example, sizes)), index)
+        if spec.kind == "float" and spec.value is None:
+            number = self.env.unknown(real=True)
+            self._values[expr_of(number)], self.floats[expr_of(number)] = example, index
+            self.recorder.add(Read("", [], [], [expr_of(number)]))
+            return number
+        return self._size(spec.value) if isinstance(spec.value, Size) else spec.value
+
+    def run(self, target: Target, winners: Winners) -> None:
+        recorder, subject = self.recorder, self.subject
+        promised = {symbol for dimension, symbol in self.symbols.items() if dimension.promised}
+        self.env.oracle = self._example_value
+        with without_gpu(), pretend.answers(target) as questions, subject.weights.attributes_restored() as tables:
+            leaves = [self._leaf(i, *pair) for i, pair in enumerate(zip(self.inputs, self.example.leaves, strict=True))]
+            self.layouts = [Layout.of(leaf) if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
+            args, kwargs = self.example.arrange(leaves)
+            with (
+                plain_python("cuda"),
+                composite_forms(),
+                intercept(Launches(recorder, questions, promised, winners)),
+                recorder.fake_mode,
+                recorder,
+                Functions(recorder, subject.rewriter),
+            ):
+                with builtins.symbolic():
+                    result = subject.function(*args, **kwargs)
+                self.result_tree = flatten_result(result, self.results)
+                self._keep_assignments(tables)
+                self.tape.outputs = [recorder.value(leaf) for leaf in self.results if isinstance(leaf, torch.Tensor)]
+        self.env.oracle = None
+        self.portable = not questions.asked
+
+    def assumed(self) -> list[Condition]:
+        """What tracing and lowering took for granted."""
+        found = list(self.env.conditions)
+        noted = {condition.expr for condition in found}
+        found += [Condition(guard.expr, "") for guard in self.env.guards if guard.expr not in noted]
+        # PyTorch can narrow the range of a value that is read without recording a check.
+        for symbol in (s for s in self.env.var_to_range if s.is_integer and s not in self.env.point):
+            low, high = self.env.bounds(symbol)
+            ends = ((low, sympy.Ge), (high, sympy.Le))
+            found += [Condition(c, "") for end, rel in ends if end is not None and (c := rel(symbol, end)) not in noted]
+        return found
+
+    def conditions(self) -> list[Condition]:
+        """All that a call must meet: what was assumed, and the limits of launches that cover only some sizes."""
+        limits = [Condition(step.covered, step.source) for step in self.tape.launches() if step.covered is not True]
+        return [*self.assumed(), *limits]
+
+    def admits(self, example: Example) -> bool:
+        numbers: dict[sympy.Symbol, Any] = {s: example.point[dimension] for dimension, s in self.symbols.items()}
+        numbers |= {symbol: example.leaves[index] for symbol, index in self.floats.items()}
+        checks = [c.expr for c in self.conditions() if symbols_of(c.expr) <= numbers.keys()]
+        inside = all(
+            (low is None or low <= example.point[dimension]) and (high is None or example.point[dimension] <= high)
+            for dimension, (low, high) in self.ranges.items()
+        )
+        return inside and all(value_at(check, numbers) for check in checks)
+
+    def _keep_assignments(self, tables: list[tuple[str, dict[str, Any], dict[str, Any]]]) -> None:
+        """`self.total = self.total + x` is state too, if the next call would read the old tensor."""
+        recorder, updates = self.recorder, []
+        read = {storage.origin for storage in self.tape.inputs if isinstance(storage.origin, Weight)}
+        for prefix, table, saved in tables:
+            for name, old in saved.items():
+                new = table.get(name)
+                if not isinstance(old, torch.Tensor) or new is old:
+                    continue
+                with torch._C.DisableTorchFunction(), _disable_current_modes():
+                    if self.subject.weights.locate(old)[0] not in read:
+                        continue
+                kept = recorder.fake(old)
+                if (
+                    not isinstance(new, torch.Tensor)
+                    or new.dtype != kept.dtype
+                    or list(map(expr_of, new.shape)) != list(kept.shape)
+                ):
+                    raise ExportError(
+                        f"forward replaces {prefix + name!r} with a value of another shape or dtype, but a package's "
+                        "state has a fixed size; allocate it once and write into it"
+                    )
+                if recorder.fake(new) is not kept:
+                    self.results[:] = [_detached(leaf, kept) for leaf in self.results]
+                    updates.append((kept, new.clone()))
+        for kept, new in updates:
+            kept.copy_(new)
+
+    def _example_value(self, symbol: sympy.Symbol) -> Any:
+        if symbol in self._values:
+            return self._values[symbol]
+        unknown = sorted((s for s in self.env.var_to_range if s not in self.env.point), key=self._age)
+        known = self.subject.readings.setdefault(id(self.example), {})
+        if unknown.index(symbol) not in known:
+            values = self._execute()
+            known.update({i: values[s] for i, s in enumerate(unknown) if s in values})
+        if unknown.index(symbol) not in known:
+            raise ExportError("a body of torch.cond or torch.while_loop branches on a value that it reads")
+        return known[unknown.index(symbol)]
+
+    def _age(self, symbol: sympy.Symbol) -> int:
+        return list(self.env.var_to_range).index(symbol)
+
+    def real_inputs(self) -> list[torch.Tensor]:
+        """The example's tensor for each input of the tape, copied where the tape writes it."""
+        device = self.subject.launcher.device
+        origins = [(storage, storage.origin) for storage in self.tape.inputs]
+        return [
+            (origin.tensor if isinstance(origin, Weight) else self.example.leaves[origin])
+            .detach()
+            .to(device, copy=s.written)
+            for s, origin in origins
+        ]
+
+    def example_numbers(self) -> dict[sympy.Symbol, Any]:
+        return dict(self._values)
+
+    def _execute(self) -> dict[sympy.Symbol, Any]:
+        with torch._C.DisableTorchFunction(), _disable_current_modes(), builtins.suspended(), really():
+            execution = Execution(self.tape, self.real_inputs(), self.example_numbers(), self.subject.launcher)
+            execution.finish()
+        return execution.numbers
+
+
+def _detached(leaf: Any, kept: torch.Tensor) -> Any:
+    """A result that views the old tensor keeps the old values."""
+    return leaf.clone() if isinstance(leaf, torch.Tensor) and torch._C._is_alias_of(leaf, kept) else leaf
+
+
+@contextlib.contextmanager
+def really() -> Iterator[None]:
+    """Leaves the tracing set-up for a moment, to compute on real tensors."""
+    with torch._C._DisablePythonDispatcher(), torch._C._DisableAutocast(), torch._C._AutoDispatchBelowAutograd():
+        yield

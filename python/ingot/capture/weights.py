@@ -1,0 +1,135 @@
+"""The real tensors that a model uses besides its inputs, under the names that the package gives them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+
+from ingot.errors import ExportError
+
+
+@dataclasses.dataclass(eq=False)
+class Weight:
+    """`named` is false for a tensor that the `state_dict` lacks. A derived weight's `tensor` is only a layout."""
+
+    name: str
+    tensor: torch.Tensor
+    named: bool = True
+    aliases: list[str] = dataclasses.field(default_factory=list)
+    state: bool = False
+    derived: bool = False
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The layout on the device: the tensor's own where that is dense."""
+        if is_non_overlapping_and_dense_or_false(self.tensor):
+            return tuple(self.tensor.stride())
+        return tuple(torch.empty(self.tensor.shape, device="meta").stride())
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return _memory(tensor), tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+def _extent(tensor: torch.Tensor) -> range:
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    begin = int(tensor.storage_offset()) * tensor.element_size()
+    return range(begin, begin + (last + 1) * tensor.element_size() if tensor.numel() else begin)
+
+
+class Weights:
+    def __init__(self, modules: dict[str, torch.nn.Module]) -> None:
+        """`modules` maps a prefix of names to the module that owns them."""
+        self.modules = modules
+        self._known: dict[tuple[Any, ...], Weight] = {}
+        self._by_memory: dict[int, list[Weight]] = {}
+        self._literals: dict[tuple[Any, ...], Weight] = {}
+        for prefix, module in modules.items():
+            saved = module.state_dict(keep_vars=True)
+            every = dict(module.named_parameters(remove_duplicate=False)) | dict(
+                module.named_buffers(remove_duplicate=False)
+            )
+            for name, tensor in every.items():
+                if tensor.is_meta:
+                    raise ExportError(f"weight {name!r} is on the meta device, so it has no values to store")
+                if _identity(tensor) in self._known:
+                    self._known[_identity(tensor)].aliases.append(prefix + name)
+                else:
+                    self._add(Weight(prefix + name, tensor.detach(), named=name in saved))
+
+    def __iter__(self) -> Iterator[Weight]:
+        return iter(self._known.values())
+
+    def _add(self, weight: Weight) -> Weight:
+        self._known[_identity(weight.tensor)] = weight
+        self._by_memory.setdefault(_memory(weight.tensor), []).append(weight)
+        return weight
+
+    def locate(self, tensor: torch.Tensor) -> tuple[Weight, int | None]:
+        """The weight that is this tensor; or one that holds it, with the tensor's offset there in elements."""
+        if weight := self._known.get(_identity(tensor)):
+            return weight, None
+        wanted = _extent(tensor)
+        for weight in self._by_memory.get(_memory(tensor), ()):
+            held = _extent(weight.tensor)
+            inside = held.start <= wanted.start and wanted.stop <= held.stop
+            if inside and weight.tensor.dtype == tensor.dtype and weight.strides == weight.tensor.stride():
+                return weight, (wanted.start - held.start) // tensor.element_size()
+        if tensor._base is not None and _identity(tensor._base) not in self._known and _covers(tensor, tensor._base):
+            self.locate(tensor._base)
+            return self.locate(tensor)
+        return self._add(Weight(f"constant.{len(self._known)}", tensor.detach(), named=False)), None
+
+    def literal(self, tensor: torch.Tensor) -> torch.Tensor:
+        """One tensor for all `torch.tensor(...)` calls with these values, since each trace makes them anew."""
+        content = hashlib.sha256(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()).digest()
+        key = (content, tensor.dtype, tuple(tensor.shape))
+        if key not in self._literals:
+            self._literals[key] = self.locate(tensor.clone())[0]
+        return self._literals[key].tensor
+
+    def check_states(self, used: list[Weight]) -> None:
+        for state in (weight for weight in used if weight.state):
+            for other in self._by_memory[_memory(state.tensor)]:
+                a, b = _extent(state.tensor), _extent(other.tensor)
+                if other is not state and other in used and max(a.start, b.start) < min(a.stop, b.stop):
+                    raise ExportError(
+                        f"the model writes {state.name!r}, which overlaps {other.name!r} in memory; "
+                        "register the whole tensor as one buffer and take views of it in forward"
+                    )
+
+    def _tables(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        for prefix, root in self.modules.items():
+            for name, module in root.named_modules(prefix=prefix.rstrip(".")):
+                for table in (module.__dict__, module._parameters, module._buffers):
+                    yield f"{name}." if name else "", table
+
+    @contextlib.contextmanager
+    def attributes_restored(self) -> Iterator[list[tuple[str, dict[str, Any], dict[str, Any]]]]:
+        """Undoes what forward assigns to the modules. Gives each attribute table's prefix, itself and its copy."""
+        tables = [(prefix, table, dict(table)) for prefix, table in self._tables()]
+        containers = [
+            (value, value.copy()) for _, _, saved in tables for value in saved.values() if type(value) in (list, dict)
+        ]
+        try:
+            yield tables
+        finally:
+            for container, saved in (*containers, *((table, saved) for _, table, saved in tables)):
+                container.clear()
+                container.extend(saved) if isinstance(container, list) else container.update(saved)
+
+
+def _covers(view: torch.Tensor, base: torch.Tensor) -> bool:
+    """Whether storing the base in place of its view costs little, and keeps sibling views coherent."""
+    dense = is_non_overlapping_and_dense_or_false(base)
+    return dense and base.dtype == view.dtype and 0 < base.numel() <= 4 * view.numel()

@@ -1,0 +1,1 @@
+"""From a tape to the steps of a plan, by way of Inductor."""

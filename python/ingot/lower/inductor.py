@@ -1,0 +1,159 @@
+"""Adapter over Inductor's driver: fuses a graph for a GPU that may be absent, and hands over what it would run."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._dynamo import device_interface
+from torch._inductor import config, ir
+from torch._inductor.codegen import common, wrapper
+from torch._inductor.codegen.wrapper_fxir import WrapperFxCodegen
+from torch._inductor.debug import DebugContext
+from torch._inductor.fx_passes.post_grad import post_grad_passes, remove_noop_ops, view_to_reshape
+from torch._inductor.fx_passes.replace_random import replace_random_passes
+from torch._inductor.graph import GraphLowering
+from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.scheduler import Scheduler
+from torch._inductor.virtualized import V
+from torch.utils import _triton
+
+from ingot.launch import pretend
+from ingot.launch.targets import Target
+
+_SETTINGS = {
+    "fx_wrapper": True,
+    # We plan memory ourselves, and kernels must see the strides that they saw in eager.
+    "allow_buffer_reuse": False,
+    "inplace_buffers": False,
+    "comprehensive_padding": False,
+    "layout_optimization": False,
+    # We check sizes, alignment and values ourselves.
+    "size_asserts": False,
+    "alignment_asserts": False,
+    "scalar_asserts": False,
+    "nan_asserts": False,
+    # These make real GPU tensors, measure, or bring in calls of libraries that a package does not have.
+    "pattern_matcher": False,
+    "max_autotune": False,
+    "max_autotune_pointwise": False,
+    "max_autotune_gemm": False,
+    "coordinate_descent_tuning": False,
+    "benchmark_fusion": False,
+    "benchmark_kernel": False,
+    "combo_kernels": False,
+    "fallback_random": False,
+    "graph_partition": False,
+    "autotune_local_cache": False,
+    "autotune_remote_cache": False,
+    "triton.autotune_pointwise": False,
+    "triton.autotune_at_compile_time": False,
+    "triton.cudagraphs": False,
+    "triton.multi_kernel": 0,
+    "triton.cooperative_reductions": False,
+    "triton.mix_order_reduction": False,
+    "triton.unique_kernel_names": True,
+    "compile_threads": 1,
+    # A read of a value must stay ahead of the steps that use it, which no edge of the graph says.
+    "reorder_for_locality": False,
+    "implicit_fallbacks": True,
+}
+
+
+@dataclasses.dataclass
+class Extern(wrapper.WrapperLine):  # type: ignore[misc]
+    node: Any
+
+
+@dataclasses.dataclass
+class Zero(wrapper.WrapperLine):  # type: ignore[misc]
+    name: str
+
+
+@dataclasses.dataclass
+class Origins(wrapper.WrapperLine):  # type: ignore[misc]
+    """The graph nodes that the next kernel was fused from."""
+
+    nodes: list[torch.fx.Node]
+
+
+class _Wrapper(WrapperFxCodegen):  # type: ignore[misc]
+    def add_extern(self, node: Any) -> None:
+        self.writeline(Extern(node))
+
+    def make_zero_buffer(self, name: str) -> Zero:
+        return Zero(name)
+
+    def generate_kernel_call(self, *args: Any, **kwargs: Any) -> None:
+        fused = V.graph.scheduler.current_node.get_nodes()
+        self.writeline(Origins([origin for node in fused for origin in node.node.get_origins()]))
+        super().generate_kernel_call(*args, **kwargs)
+
+    def _generate(self, is_inference: bool) -> tuple[Any, None]:
+        return self, None
+
+
+def _extern_call(scheduler: Any, scheduled: Any) -> None:
+    """Every external node reaches us as itself, never as a line of Python."""
+    with V.set_kernel_handler(common.Kernel(increase_kernel_count=False)):
+        scheduled.mark_run()
+    if not isinstance(scheduled.node, ir.AssertScalar | ir.MultiOutput):
+        V.graph.wrapper_code.add_extern(scheduled.node)
+    scheduler.free_buffers()
+
+
+@contextlib.contextmanager
+def for_target(target: Target) -> Iterator[None]:
+    """Inside, Inductor believes in this GPU. Everything is put back on the way out."""
+    common.init_backend_registration()
+    gpu = pretend.properties(target)
+    described = DeviceProperties("cuda", 0, target.sm_count, target.arch, gpu.major, 65536, 2048, 1024, 32)
+    interface = device_interface.CudaInterface
+    with contextlib.ExitStack() as stack:
+        for patch in (
+            pretend.answers(target),
+            config.patch(_SETTINGS),
+            # Inductor's autotuner would otherwise point Triton's cache elsewhere for the rest of the process.
+            mock.patch.dict(os.environ),
+            mock.patch.object(common.device_codegens["cuda"], "fx_wrapper_codegen", _Wrapper),
+            mock.patch.object(Scheduler, "codegen_extern_call", _extern_call),
+            mock.patch.object(triton_helpers, "set_driver_to_gpu", lambda: None),
+            mock.patch.object(DeviceProperties, "create", lambda device: described),
+            mock.patch.object(interface, "is_available", lambda: True),
+            mock.patch.object(interface, "get_device_properties", lambda device=None: gpu),
+            mock.patch.object(interface, "is_bf16_supported", lambda *args, **kwargs: True),
+            mock.patch.object(interface.Worker, "get_device_properties", lambda device=None: gpu),
+        ):
+            stack.enter_context(patch)
+        for cached in (_triton.has_triton, _triton.triton_backend, _triton.triton_hash_with_backend):
+            cached.cache_clear()
+            stack.callback(cached.cache_clear)
+        yield
+
+
+def fuse(
+    module: torch.fx.GraphModule,
+    inputs: list[torch.Tensor],
+    fake_mode: Any,
+    passes: Callable[[torch.fx.Graph], None],
+    read: Callable[[Any], None],
+) -> None:
+    """Calls `read` with Inductor's wrapper, whose `lines` are the program, while its graph is still current."""
+    tracing = torch._guards.tracing(torch._guards.TracingContext(fake_mode))
+    with torch.no_grad(), tracing, V.set_fake_mode(fake_mode), V.set_debug_handler(DebugContext()):
+        with fake_mode:
+            view_to_reshape(module)
+            remove_noop_ops(module.graph)
+            passes(module.graph)
+        replace_random_passes(module)
+        post_grad_passes(module, True)
+        graph = GraphLowering(module, inputs, fake_mode.shape_env, is_inference=True, fx_wrapper=True)
+        with V.set_graph_handler(graph), V.set_extern_kernel_nodes([]):
+            graph.run(*inputs)
+            read(graph.codegen()[0])

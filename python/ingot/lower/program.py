@@ -1,0 +1,147 @@
+"""Lowers a trace to a program: its steps, over buffers, with the tensors that it returns."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from ingot import passes
+from ingot.capture import tape
+from ingot.capture.trace import Trace, without_gpu
+from ingot.capture.weights import Weight
+from ingot.errors import ExportError
+from ingot.launch.targets import Target
+from ingot.lower import inductor, ops, steps
+from ingot.lower.graph import Outputs, functional_graph
+from ingot.lower.lines import Reader
+from ingot.lower.steps import Buffer, Operand, Sized, dtype_name
+from ingot.sizes.exprs import expr_of
+
+
+@dataclasses.dataclass
+class Program:
+    trace: Trace
+    steps: list[steps.Step]
+    random: bool = False
+
+
+class Unsupported(ExportError):
+    def __init__(self, found: list[tuple[str, str]]) -> None:
+        self.found = list(dict.fromkeys(found))
+        listed = "".join(f"\n  {source or 'unknown line'}: {op}" for op, source in self.found)
+        super().__init__(
+            f"these ops have no form that a package can run:{listed}\n"
+            "Rewrite them with other ops, or name them in host_ops to have the serving program run them."
+        )
+
+
+def _json(argument: Any) -> Any:
+    if isinstance(argument, tape.Operand):
+        layout = argument.layout
+        sizes, strides = ([Sized(expr_of(n)) for n in numbers] for numbers in (layout.sizes, layout.strides))
+        return {"operand": argument.index, "dtype": dtype_name(layout.dtype), "sizes": sizes, "strides": strides}
+    if isinstance(argument, list | tuple):
+        return {"list": [_json(item) for item in argument]}
+    for kind, types in (
+        ("bool", (bool, torch.SymBool)),
+        ("int", (int, torch.SymInt)),
+        ("float", (float, torch.SymFloat)),
+    ):
+        if isinstance(argument, types):
+            return {kind: Sized(expr_of(argument))}
+    return None if argument is None else {"string": str(argument)}
+
+
+class _Lowering:
+    def __init__(self, trace: Trace, optimize: bool) -> None:
+        self.trace = trace
+        self.optimize = optimize
+        self.unsupported = list(trace.recorder.unsupported)
+        self.counter = Buffer("temp", 8)
+
+    def tape(self, recorded: tape.Tape, inputs: list[Operand]) -> list[steps.Step]:
+        fake_mode = self.trace.recorder.fake_mode
+        token = ops.TABLE.set([])
+        deferred: list[tuple[steps.Step, Any, list[Operand]]] = []
+
+        def expand(record: Any, operands: list[Operand]) -> list[steps.Step]:
+            made = self._expand(record, operands)
+            if isinstance(record, tape.Branch | tape.Loop):
+                deferred.append((made[0], record, operands))
+            return made
+
+        try:
+            reader = Reader(inputs, expand, self.unsupported, self.counter)
+            module, tensors = functional_graph(recorded, fake_mode)
+            inductor.fuse(module, tensors, fake_mode, lambda graph: passes.on_graph(graph, self.optimize), reader)
+        finally:
+            ops.TABLE.reset(token)
+        # Inductor handles one graph at a time, so bodies wait until the enclosing one is done.
+        for step, record, operands in deferred:
+            places = dict(zip(record.storages, operands, strict=True))
+            for field in steps.bodies(step):
+                body = getattr(record, field)
+                setattr(step, field, self.tape(body, [places[storage.origin] for storage in body.inputs]))
+        return reader.steps
+
+    def _expand(self, record: Any, operands: list[Operand]) -> list[steps.Step]:
+        if isinstance(record, Outputs):
+            return self._outputs(operands)
+        if isinstance(record, tape.Launch):
+            name = next((call.name for _, call in record.paths if call), "")
+            return [steps.Launch(name, record.source, operands, list(record.paths))]
+        if isinstance(record, tape.Read):
+            dtypes = [storage.owner.layout.dtype for storage in record.storages]
+            return [steps.Read("read", record.source, operands, dtype, record.symbols) for dtype in dtypes]
+        if isinstance(record, tape.Branch):
+            return [steps.Branch("cond", record.source, [], record.condition, [], [])]
+        if isinstance(record, tape.Loop):
+            return [steps.Loop("while_loop", record.source, [], [], record.condition, [])]
+        return [self._host(record, operands)]
+
+    def _host(self, record: tape.HostCall, storages: list[Operand]) -> steps.Step:
+        operands: list[Operand] = []
+
+        def place(view: tape.Operand) -> tape.Operand:
+            whole = storages[view.index]
+            offset = expr_of(whole.offset + expr_of(view.layout.offset * view.layout.dtype.itemsize))
+            operands.append(Operand(whole.buffer, offset, whole.access))
+            return dataclasses.replace(view, index=len(operands) - 1)
+
+        arguments = torch.utils._pytree.tree_map_only(tape.Operand, place, record.arguments)
+        name = f"{record.op._schema.name}.{record.op._overloadname}"
+        return steps.Host(name, record.source, operands, [_json(argument) for argument in arguments], record.results)
+
+    def _outputs(self, operands: list[Operand]) -> list[steps.Step]:
+        """A temporary that is exactly a result becomes the output itself. Any other result is copied."""
+        numbers = [index for index, leaf in enumerate(self.trace.results) if isinstance(leaf, torch.Tensor)]
+        copies: list[steps.Step] = []
+        for number, operand in zip(numbers, operands, strict=True):
+            buffer, region = operand.buffer, operand.region
+            assert region is not None
+            size = expr_of(math.prod(region.sizes) * region.item)
+            if buffer.kind == "temp" and operand.offset == 0 and self.trace.env.equal(buffer.bytes, size):
+                buffer.kind, buffer.origin = "output", number
+            else:
+                target = Operand(Buffer("output", size, number), access="w")
+                copies.append(steps.Copy("output", "", [operand, target], size))
+        return copies
+
+
+def lower(trace: Trace, target: Target, *, optimize: bool = True) -> Program:
+    inputs = [
+        Operand(Buffer("weight" if isinstance(s.origin, Weight) else "input", s.owner.layout.bytes, s.origin))
+        for s in trace.tape.inputs
+    ]
+    lowering = _Lowering(trace, optimize)
+    with without_gpu(), inductor.for_target(target):
+        found = lowering.tape(trace.tape, inputs)
+    if lowering.unsupported:
+        raise Unsupported(lowering.unsupported)
+    random = any(o.buffer is lowering.counter for block in steps.blocks(found) for step in block for o in step.operands)
+    if random:
+        found.insert(0, steps.Fill("zero", "", [Operand(lowering.counter, access="w")], lowering.counter.bytes))
+    return Program(trace, found, random)

@@ -1,0 +1,86 @@
+"""What the caller passed as the model, as named entry points over one set of weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+
+from ingot.capture.arguments import Arguments
+from ingot.capture.rewrite import Rewriter
+from ingot.capture.trace import Subject
+from ingot.capture.weights import Weights
+from ingot.errors import ExportError
+from ingot.launch import targets
+from ingot.launch.eager import EagerLauncher
+
+
+@dataclasses.dataclass
+class Entry:
+    name: str
+    arguments: Arguments
+    subject: Subject
+
+
+def _callable(model: Any) -> Callable[..., Any]:
+    if isinstance(model, torch.export.ExportedProgram):
+        return model.module(check_guards=False)  # type: ignore[no-any-return]
+    model = getattr(model, "_orig_mod", model) if isinstance(model, torch.nn.Module) else model
+    if not callable(model):
+        raise ExportError(f"the model must be a module, a function or an ExportedProgram, not a {type(model).__name__}")
+    return model  # type: ignore[no-any-return]
+
+
+def _owners(function: Callable[..., Any]) -> dict[str, torch.nn.Module]:
+    """The modules whose weights the function may use: itself, its `self`, or those that it refers to by name."""
+    if isinstance(function, functools.partial):
+        return _owners(function.func)
+    owner = getattr(function, "__self__", function)
+    if isinstance(owner, torch.nn.Module):
+        return {"": owner}
+    if not inspect.isfunction(function):
+        return {}
+    seen = inspect.getclosurevars(function)
+    return {name: v for name, v in {**seen.globals, **seen.nonlocals}.items() if isinstance(v, torch.nn.Module)}
+
+
+def _weights(functions: dict[str, Callable[..., Any]]) -> Weights:
+    """One module keeps its own `state_dict` names. Several are told apart by a prefix."""
+    found: dict[torch.nn.Module, str] = {}
+    for entry, function in functions.items():
+        for name, module in _owners(function).items():
+            found.setdefault(module, name or entry)
+    roots = [m for m in found if not any(m is not other and m in other.modules() for other in found)]
+    return Weights({"" if len(roots) == 1 else f"{found[module]}.": module for module in roots})
+
+
+def _launcher(tensors: list[Any], *, tune: bool) -> EagerLauncher:
+    """Kernels run at export where the model's tensors are."""
+    gpu = next((str(t.device) for t in tensors if isinstance(t, torch.Tensor) and not t.is_cpu), None)
+    if gpu is not None and gpu not in targets.attached():
+        raise ExportError(f"the model's tensors are on {gpu}, which Ingot cannot use; move them to the CPU to export")
+    return EagerLauncher(targets.CPU if gpu is None else targets.attached()[gpu], gpu or "cpu", tune=tune)
+
+
+def collect(model: Any, examples: Any, dynamic_shapes: Any, host_ops: Collection[Any], *, tune: bool) -> list[Entry]:
+    if not isinstance(model, Mapping):
+        model, examples, dynamic_shapes = {"forward": model}, {"forward": examples}, {"forward": dynamic_shapes}
+    dynamic_shapes = dynamic_shapes or {}
+    if (
+        not model
+        or not isinstance(examples, Mapping)
+        or examples.keys() != model.keys()
+        or dynamic_shapes.keys() - model.keys()
+    ):
+        raise ExportError(f"with the entries {list(model)}, examples and dynamic_shapes are dicts with those keys")
+    functions = {name: _callable(function) for name, function in model.items()}
+    arguments = {name: Arguments(functions[name], examples[name], dynamic_shapes.get(name)) for name in functions}
+    weights = _weights(functions)
+    leaves = [leaf for found in arguments.values() for example in found.examples for leaf in example.leaves]
+    launcher = _launcher([*(weight.tensor for weight in weights), *leaves], tune=tune)
+    rewriter = Rewriter(host_ops)
+    return [Entry(name, arguments[name], Subject(functions[name], weights, rewriter, launcher)) for name in functions]

@@ -1,0 +1,122 @@
+"""Compiles programs for a target, and writes plans, kernels and weights as one package."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import dataclasses
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+
+import ingot
+from ingot import _core, passes
+from ingot.capture.weights import Weight
+from ingot.launch import pretend
+from ingot.launch.targets import Target
+from ingot.lower import products, steps
+from ingot.lower.binaries import Binaries
+from ingot.lower.emit import Contents, PlanWriter
+from ingot.lower.program import Program
+from ingot.lower.variant import VariantWriter
+from ingot.pipeline.entries import Entry
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    library: bool = True
+    optimize: bool = True
+    tuner: products.Tuner | None = None
+
+
+def compile_pool() -> concurrent.futures.ThreadPoolExecutor:
+    return concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+
+
+def _for_target(block: list[steps.Step], program: Program, target: Target, settings: Settings) -> list[steps.Step]:
+    """A copy of the steps with this target's choices made; the program itself may serve other targets too."""
+    env = program.trace.env
+
+    def convert(step: steps.Step) -> steps.Step:
+        if isinstance(step, steps.Product):
+            return products.choose(step, env, target, library=settings.library, tuner=settings.tuner)
+        nested = {name: _for_target(body, program, target, settings) for name, body in steps.bodies(step).items()}
+        return dataclasses.replace(step, **nested)  # type: ignore[arg-type]
+
+    return passes.on_steps([convert(step) for step in block], env, target, settings.optimize)
+
+
+def plan(
+    programs: list[tuple[Entry, list[Program]]],
+    target: Target,
+    contents: Contents,
+    settings: Settings,
+    progress: Callable[[str], None],
+) -> dict[str, Any]:
+    with pretend.triton_driver(pretend.Questions(target)), compile_pool() as pool:
+        chosen = {id(p): _for_target(p.steps, p, target, settings) for _, found in programs for p in found}
+        writer = PlanWriter(Binaries(target, pool), contents)
+        variants = [
+            (entry, [VariantWriter(writer, p.trace, chosen[id(p)], entry.arguments.names) for p in found])
+            for entry, found in programs
+        ]
+        futures = writer.binaries.futures()
+        for done, _ in enumerate(concurrent.futures.as_completed(futures), 1):
+            progress(f"compiled {done} of {len(futures)} kernels")
+        entries = [
+            {
+                "name": entry.name,
+                "inputs": entry.arguments.names,
+                "signature": {"parameters": entry.arguments.parameters},
+                "variants": [variant.write() for variant in found],
+            }
+            for entry, found in variants
+        ]
+    return {"target": target.name, "kernels": writer.kernels, "entries": entries, "prepare": None}
+
+
+def _record(weight: Weight, *, external: bool) -> dict[str, Any]:
+    tensor = weight.tensor
+    record = {
+        "name": weight.name,
+        "aliases": weight.aliases,
+        "dtype": steps.dtype_name(tensor.dtype),
+        "sizes": list(tensor.shape),
+    }
+    strides = {} if weight.strides == torch.empty(tensor.shape, device="meta").stride() else {"strides": weight.strides}
+    return record | strides | {"state": weight.state, "external": external and weight.named}
+
+
+def _stored(weight: Weight) -> torch.Tensor:
+    return weight.tensor.resolve_conj().resolve_neg().cpu().contiguous()
+
+
+def package(
+    path: str,
+    plans: list[dict[str, Any]],
+    contents: Contents,
+    every: list[Weight],
+    weights_file: tuple[str, str] | None = None,
+) -> None:
+    """`weights_file` is where to write the named weights instead, and the name under which `load` finds them."""
+    records = [_record(weight, external=weights_file is not None) for weight in contents.weights]
+    manifest: dict[str, Any] = {
+        "producer": {"ingot": ingot.__version__, "torch": str(torch.__version__), "triton": triton.__version__},
+        "targets": [plan["target"] for plan in plans],
+        "weights": records,
+        "unused_weights": [n for w in every if w.named and w not in contents.weights for n in (w.name, *w.aliases)],
+    }
+    outside = {w.name: _stored(w) for w, record in zip(contents.weights, records, strict=True) if record["external"]}
+    if weights_file is not None:
+        manifest["weights_file"] = weights_file[1]
+        _core.write_safetensors(weights_file[0], outside)
+    used = {kernel[field] for plan in plans for kernel in plan["kernels"] for field in ("binary", "ptx")}
+    documents = {"manifest": manifest} | {f"plan/{plan['target']}": plan for plan in plans}
+    blobs = {
+        f"__ingot__/{name}": json.dumps(value, separators=(",", ":")).encode() for name, value in documents.items()
+    }
+    blobs |= {f"__ingot__/kernel/{name}": code for name, code in contents.code.items() if name in used}
+    _core.write_package(path, {w.name: _stored(w) for w in contents.weights if w.name not in outside}, blobs)

@@ -1,0 +1,1 @@
+"""Symbolic sizes: their expressions, their ranges, and what tracing assumed about them."""

@@ -1,0 +1,155 @@
+"""Adapter over PyTorch's `ShapeEnv`: makes size symbols, and keeps every assumption that is made about them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, ValueRangesSLoc
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from ingot.sizes.exprs import Expr, symbols_of, value_at
+from ingot.sizes.space import Point
+from ingot.source import user_line
+
+
+@dataclasses.dataclass(frozen=True)
+class Condition:
+    expr: Expr
+    source: str
+
+
+@dataclasses.dataclass
+class Fork:
+    """One path through a launch's own Python: the point that steers it, and what it asked on the way."""
+
+    point: Callable[[sympy.Symbol], Any]
+    taken: list[Expr] = dataclasses.field(default_factory=list)
+
+
+def _holding(expr: Expr, value: Any) -> Expr:
+    if isinstance(value, bool):
+        return expr if value else sympy.Not(expr)
+    return sympy.Eq(expr, value, evaluate=False)
+
+
+class SizeEnv(ShapeEnv):
+    """A size may be 1 without a guard to say so. A value read from a tensor follows the example, and is checked."""
+
+    def __init__(self) -> None:
+        super().__init__(specialize_zero_one=False, duck_shape=False)
+        self.point: Point = {}
+        self.conditions: list[Condition] = []
+        # Gives the example's value of a symbol that is read at run time.
+        self.oracle: Callable[[sympy.Symbol], Any] | None = None
+        self._fork: Fork | None = None
+
+    def declare(self, name: str, hint: int, low: int | None, high: int | None) -> torch.SymInt:
+        signs = {} if low is None or low < 0 else {"positive": True} if low > 0 else {"nonnegative": True}
+        symbol = sympy.Symbol(name, integer=True, **signs)
+        self.point[symbol] = hint
+        self.add_backed_var_to_val(symbol, hint)
+        self.var_to_range[symbol] = ValueRanges(-int_oo if low is None else low, int_oo if high is None else high)
+        self.var_to_range_sloc[symbol] = ValueRangesSLoc(self._get_sloc(), self._get_sloc())
+        self.var_to_sources[symbol] = [ConstantSource(name)]
+        made: torch.SymInt = self.create_symintnode(symbol, hint=hint)
+        return made
+
+    def unknown(self, *, real: bool) -> Any:
+        """A number that only the run will know."""
+        with self.ignore_fresh_unbacked_symbols():
+            return self.create_unbacked_symfloat() if real else self.create_unbacked_symint()
+
+    def bounds(self, expr: Expr) -> tuple[int | None, int | None]:
+        known = self.var_to_range[expr] if expr in self.var_to_range else self.bound_sympy(sympy.sympify(expr))
+        low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in (known.lower, known.upper))
+        return low, high
+
+    def decided(self, expr: Expr) -> Any:
+        """The value that the expression has whatever the sizes are, or None."""
+        if not isinstance(expr, sympy.Basic):
+            return expr
+        value = self._maybe_evaluate_static(expr)
+        return None if value is None else value_at(value, {})
+
+    def equal(self, a: Expr, b: Expr) -> bool:
+        return bool(a == b or self.decided(sympy.Eq(a, b)))
+
+    def example_value(self, symbol: sympy.Symbol) -> Any:
+        if symbol in self.point:
+            return self.point[symbol]
+        assert self.oracle is not None
+        return self.oracle(symbol)
+
+    @contextlib.contextmanager
+    def forked(self, fork: Fork) -> Iterator[None]:
+        """Inside, questions are answered at the fork's point, and assume nothing about the model as a whole."""
+        self._fork = fork
+        try:
+            yield
+        finally:
+            self._fork = None
+
+    def assume(self, condition: Expr) -> None:
+        if symbols_of(condition) <= self.point.keys():
+            self.evaluate_expr(condition)
+        else:
+            self.guard_or_defer_runtime_assert(condition, "")
+
+    def evaluate_expr(
+        self,
+        orig_expr: sympy.Basic,
+        hint: Any = None,
+        fx_node: Any = None,
+        size_oblivious: bool = False,
+        fallback_value: bool | None = None,
+        **kwargs: Any,
+    ) -> sympy.Basic:
+        symbols = symbols_of(orig_expr)
+        backed = symbols <= self.point.keys()
+        if symbols and backed and fallback_value is not None and self._only_asks_for_one(orig_expr, fallback_value):
+            return sympy.sympify(fallback_value)
+        ours = symbols and (self._fork is not None if backed else fallback_value is None and self.oracle is not None)
+        if ours and self.decided(orig_expr) is None:
+            ask = self.example_value if self._fork is None else self._fork.point
+            value = value_at(orig_expr, {symbol: ask(symbol) for symbol in symbols})
+            if self._fork is None:
+                self.guard_or_defer_runtime_assert(_holding(orig_expr, value), "")
+            else:
+                self._fork.taken.append(_holding(orig_expr, value))
+            return sympy.sympify(value)
+        with self._noting():
+            return super().evaluate_expr(orig_expr, hint, fx_node, False, fallback_value, **kwargs)
+
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:
+        before = self.num_deferred_runtime_asserts
+        with self._noting():
+            result: bool = super().guard_or_defer_runtime_assert(orig_expr, msg, fx_node)
+        if self.num_deferred_runtime_asserts > before:
+            self.conditions.append(Condition(orig_expr, user_line()))
+        return result
+
+    @contextlib.contextmanager
+    def _noting(self) -> Iterator[None]:
+        known = len(self.guards)
+        try:
+            yield
+        finally:
+            if len(self.guards) > known:
+                noted = {condition.expr for condition in self.conditions}
+                fresh = [guard.expr for guard in self.guards[known:] if guard.expr not in noted]
+                self.conditions += [Condition(expr, user_line()) for expr in fresh]
+
+    def _only_asks_for_one(self, expr: sympy.Basic, general: bool) -> bool:
+        """PyTorch offers a `general` answer where its code is right either way. For "is it 1?" that saves a variant."""
+        if bool(value_at(expr, self.point)) != general or any(self.point[s] < 2 for s in expr.free_symbols):
+            return False
+        ranges = tuple((s, self.var_to_range[s] & ValueRanges(2, int_oo)) for s in expr.free_symbols)
+        answer = self._maybe_evaluate_static(expr, var_to_range=ranges)
+        return answer is not None and bool(answer) == general

@@ -1,0 +1,206 @@
+"""Turns SymPy expressions into a plan's expression DAG, and evaluates that DAG at many points at once."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+
+from ingot.errors import ExportError
+
+# A Python number or a SymPy expression.
+Expr = Any
+
+_FOLDED = {
+    "Add": "add",
+    "Mul": "mul",
+    "Min": "min",
+    "Max": "max",
+    "And": "and",
+    "Or": "or",
+    "FloorDiv": "floordiv",
+    "CleanDiv": "floordiv",
+    "Mod": "mod",
+    "PythonMod": "mod",
+    "IntTrueDiv": "truediv",
+    "FloatTrueDiv": "truediv",
+    "PowByNatural": "pow",
+    "FloatPow": "pow",
+    "Equality": "eq",
+    "Unequality": "ne",
+    "StrictLessThan": "lt",
+    "LessThan": "le",
+    "BitwiseFn_bitwise_and": "bitand",
+    "BitwiseFn_bitwise_or": "bitor",
+    "BitwiseFn_bitwise_xor": "bitxor",
+}
+_DIRECT = {
+    "Not": "not",
+    "Abs": "abs",
+    "Where": "select",
+    "ITE": "select",
+    "ToFloat": "to_float",
+    "FloorToInt": "floor",
+    "CeilToInt": "ceil",
+    "TruncToInt": "trunc",
+    "RoundToInt": "round",
+    **{f"OpaqueUnaryFn_{name}": name for name in ("sqrt", "log", "log2", "exp", "sin", "cos", "tan", "tanh")},
+}
+_MIRRORED = {"StrictGreaterThan": "lt", "GreaterThan": "le"}
+
+
+def _to_integer(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: np.asarray(rounding(value)).astype(np.int64)
+
+
+def _as_number(condition: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *values: np.asarray(condition(*values)).astype(np.int64)
+
+
+_NUMPY: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "mul": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "pow": lambda base, power: np.power(base, np.maximum(power, 0) if np.asarray(power).dtype.kind == "i" else power),
+    "floordiv": np.floor_divide,
+    "mod": np.mod,
+    "truediv": np.true_divide,
+    "bitand": np.bitwise_and,
+    "bitor": np.bitwise_or,
+    "bitxor": np.bitwise_xor,
+    "eq": _as_number(np.equal),
+    "ne": _as_number(np.not_equal),
+    "lt": _as_number(np.less),
+    "le": _as_number(np.less_equal),
+    "and": _as_number(np.logical_and),
+    "or": _as_number(np.logical_or),
+    "not": _as_number(np.logical_not),
+    "select": np.where,
+    "abs": np.abs,
+    "to_float": lambda value: np.asarray(value, dtype=np.float64),
+    "floor": _to_integer(np.floor),
+    "ceil": _to_integer(np.ceil),
+    "trunc": _to_integer(np.trunc),
+    "round": _to_integer(np.rint),
+    **{name: getattr(np, name) for name in ("sqrt", "log", "log2", "exp", "sin", "cos", "tan", "tanh")},
+}
+
+
+def expr_of(number: Any) -> Expr:
+    """A Python number where the value is fixed, and otherwise a SymPy expression."""
+    if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        number = number.node.expr
+    if isinstance(number, sympy.Integer):
+        return int(number)
+    if isinstance(number, sympy.logic.boolalg.BooleanAtom):
+        return bool(number)
+    return float(number) if isinstance(number, sympy.Float) else number
+
+
+def symbols_of(*exprs: Expr) -> set[sympy.Symbol]:
+    return {symbol for expr in exprs if isinstance(expr, sympy.Basic) for symbol in expr.free_symbols}
+
+
+class Table:
+    """`nodes` is a plan's `exprs`. `symbols` lists the symbols in the order of their indices."""
+
+    def __init__(self, symbols: list[sympy.Symbol] | None = None) -> None:
+        self.nodes: list[tuple[Any, ...]] = []
+        self.symbols = list(symbols or ())
+        self._indices: dict[tuple[Any, ...], int] = {}
+        self._converted: dict[sympy.Basic, int] = {}
+
+    def symbol(self, symbol: sympy.Symbol) -> int:
+        if symbol not in self.symbols:
+            self.symbols.append(symbol)
+        return self.symbols.index(symbol)
+
+    def __call__(self, expr: Expr) -> int:
+        expr = expr_of(expr)
+        if isinstance(expr, int):
+            return self._node("int", int(expr) - 2**64 if expr >= 2**63 else int(expr))
+        if isinstance(expr, float):
+            # The text is part of the key so that 0.0 and -0.0 stay apart.
+            return self._node("float", expr if math.isfinite(expr) else str(expr), key=expr.hex())
+        if expr not in self._converted:
+            self._converted[expr] = self._convert(expr)
+        return self._converted[expr]
+
+    def _node(self, *node: Any, key: str = "") -> int:
+        index = self._indices.setdefault((*node, key), len(self.nodes))
+        if index == len(self.nodes):
+            self.nodes.append(node)
+        return index
+
+    def _convert(self, expr: sympy.Basic) -> int:
+        kind, args = type(expr).__name__, expr.args
+        if isinstance(expr, sympy.Symbol):
+            return self._node("symbol", self.symbol(expr))
+        if kind in ("Infinity", "NegativeInfinity", "NaN") or isinstance(expr, sympy.Rational):
+            return self(float(expr))
+        if kind in ("IntInfinity", "NegativeIntInfinity"):
+            return self(2**63 - 1 if kind == "IntInfinity" else -(2**63))
+        if kind in ("Mul", "Pow", "Add") and _divides(expr):
+            top, bottom = expr.as_numer_denom()
+            whole = all(symbol.is_integer for symbol in expr.free_symbols) and not expr.has(sympy.Float)
+            return self._node("floordiv" if whole and top.is_integer else "truediv", self(top), self(bottom))
+        if kind in _FOLDED or kind == "Pow":
+            return functools.reduce(lambda a, b: self._node(_FOLDED.get(kind, "pow"), a, b), map(self, args))
+        if kind in _DIRECT:
+            return self._node(_DIRECT[kind], *map(self, args))
+        if kind in _MIRRORED:
+            return self._node(_MIRRORED[kind], self(args[1]), self(args[0]))
+        return self._convert_compound(kind, expr)
+
+    def _convert_compound(self, kind: str, expr: sympy.Basic) -> int:
+        args = expr.args
+        if kind == "Identity":
+            return self(args[0])
+        if kind == "ModularIndexing":
+            return self._node("mod", self._node("floordiv", self(args[0]), self(args[1])), self(args[2]))
+        if kind in ("floor", "ceiling"):
+            top, bottom = args[0].as_numer_denom()
+            return self._node("floor" if kind == "floor" else "ceil", self._node("truediv", self(top), self(bottom)))
+        if kind == "TruncToFloat":
+            return self._node("to_float", self._node("trunc", self(args[0])))
+        if kind == "Piecewise":
+            result = self(args[-1].expr)
+            for case in reversed(args[:-1]):
+                result = self._node("select", self(case.cond), self(case.expr), result)
+            return result
+        raise ExportError(f"a package cannot compute {kind} of a size or scalar, as in {expr}")
+
+
+def _divides(expr: sympy.Basic) -> bool:
+    factors = [factor for term in sympy.Add.make_args(expr) for factor in sympy.Mul.make_args(term)]
+    return any((f.is_Rational and not f.is_Integer) or (f.is_Pow and f.exp.is_negative) for f in factors)
+
+
+def evaluate(expr: Expr, points: Mapping[sympy.Symbol, Any]) -> Any:
+    """The value at each point, given an array or a number for each symbol."""
+    table = Table()
+    root = table(expr)
+    values: list[Any] = []
+    with np.errstate(all="ignore"):
+        for op, *args in table.nodes:
+            if op == "symbol":
+                values.append(points[table.symbols[args[0]]])
+            elif op in ("int", "float"):
+                values.append(np.int64(args[0]) if op == "int" else np.float64(args[0]))
+            else:
+                values.append(_NUMPY[op](*(values[i] for i in args)))
+    return values[root]
+
+
+def value_at(expr: Expr, point: Mapping[sympy.Symbol, Any]) -> Any:
+    """The Python number that the expression has at one point."""
+    if not isinstance(expr, sympy.Basic):
+        return expr
+    value = np.asarray(evaluate(expr, point)).item()
+    return bool(value) if expr.is_Boolean and not expr.is_Symbol or expr.is_Relational else value
