@@ -47,6 +47,10 @@ list(FILTER runtime_sources EXCLUDE REGEX "/src/(cli|python)/[^/]+$")
 add_library(ingot_objects OBJECT ${runtime_sources})
 target_link_libraries(ingot_objects PUBLIC ingot_settings)
 target_compile_definitions(ingot_objects PRIVATE INGOT_VERSION="${PROJECT_VERSION}")
+# The tile routines are plain loops, which vectorise only where floats neither trap nor set errno.
+file(GLOB tile_routines CONFIGURE_DEPENDS src/device/cpu/tile/routines/*.cpp)
+set_property(SOURCE ${tile_routines} PROPERTY COMPILE_OPTIONS
+             -fno-math-errno -fno-trapping-math -ffp-contract=fast -fopenmp-simd)
 
 # Reading a plan is allocation and lookup, which -O3 makes no faster, only larger.
 file(GLOB reader_sources CONFIGURE_DEPENDS src/base/*.cpp src/plan/*.cpp src/package/*.cpp)

@@ -1,0 +1,145 @@
+// Runs the programs of a grid. They start in order, so one that waits for an earlier one always makes progress.
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <mutex>
+#include <thread>
+
+#include "base/error.hpp"
+#include "device/cpu/tile/executable.hpp"
+#include "device/cpu/tile/pool.hpp"
+
+namespace ingot::tile {
+namespace {
+
+// In cycles, as Executable::cost guesses them: the least work worth another thread, and the work claimed at a time.
+constexpr uint64_t thread_cost = 30'000;
+constexpr uint64_t claim_cost = 20'000;
+
+constexpr uint32_t polls_before_yield = 16;
+constexpr uint32_t polls_before_help = 4096;
+constexpr size_t max_extra_threads = 1024;
+
+/// This thread's registers. They only grow, so a warm launch allocates nothing.
+std::byte* registers(size_t bytes) {
+  struct alignas(register_alignment) Line {
+    std::array<std::byte, register_alignment> bytes;
+  };
+  thread_local std::vector<Line> lines;
+  if (lines.size() * sizeof(Line) < bytes) {
+    lines = std::vector<Line>(bytes / sizeof(Line) + 1);
+  }
+  return reinterpret_cast<std::byte*>(lines.data());
+}
+
+class Launch {
+public:
+  Launch(const Executable& executable, std::array<int32_t, 3> grid, std::span<const Argument> arguments)
+      : executable_(executable), grid_(grid), arguments_(arguments),
+        programs_(static_cast<uint64_t>(grid[0]) * static_cast<uint64_t>(grid[1]) * static_cast<uint64_t>(grid[2])) {}
+
+  void run() {
+    const uint64_t cost = std::max<uint64_t>(executable_.cost, 1);
+    const uint64_t threads = std::clamp<uint64_t>(programs_ / (thread_cost / cost + 1), 1, thread_count());
+    claim_ = executable_.polls ? 1 : std::clamp<uint64_t>(programs_ / (4 * threads), 1, claim_cost / cost + 1);
+    share(static_cast<int>(threads) - 1, [this] { work(); });
+    while (true) {
+      std::unique_lock lock(mutex_);
+      if (extra_.empty()) {
+        break;
+      }
+      std::thread thread = std::move(extra_.back());
+      extra_.pop_back();
+      lock.unlock();
+      thread.join();
+    }
+    if (error_) {
+      std::rethrow_exception(error_);
+    }
+  }
+
+private:
+  void work() noexcept {
+    Frame frame{nullptr, arguments_, {}, grid_};
+    try {
+      for (uint64_t first = next_.fetch_add(claim_); first < programs_ && !failed_; first = next_.fetch_add(claim_)) {
+        if (frame.registers == nullptr) {
+          frame.registers = registers(executable_.register_bytes);
+          execute(0, executable_.program_start, frame);
+        }
+        for (uint64_t program = first; program < std::min(first + claim_, programs_); ++program) {
+          const uint64_t row = program / grid_[0];
+          frame.id = {static_cast<int32_t>(program % grid_[0]), static_cast<int32_t>(row % grid_[1]),
+                      static_cast<int32_t>(row / grid_[1])};
+          execute(executable_.program_start, executable_.steps.size(), frame);
+        }
+      }
+    } catch (const std::exception& error) {
+      record(frame, error);
+    }
+  }
+
+  void execute(size_t from, size_t to, Frame& frame) {
+    const Step* const steps = executable_.steps.data();
+    uint32_t polls = 0;
+    for (size_t at = from; at < to;) {
+      const Step& step = steps[at++];
+      if (step.flow == Flow::next) [[likely]] {
+        step.routine(step, frame);
+      } else if (step.flow == Flow::jump_unless) {
+        at = *step.input<int32_t>(frame, 0) != 0 ? at : step.target;
+      } else {
+        // A loop may be waiting for the program that failed.
+        at = failed_.load(std::memory_order_relaxed) ? to : step.target;
+        if (step.flow == Flow::poll && ++polls % polls_before_yield == 0) {
+          wait(polls);
+        }
+      }
+    }
+  }
+
+  // A GPU runs many programs at once, so a kernel may wait for a later one, as a barrier across the grid does. A
+  // program that has polled for long therefore gives those that have not started another thread.
+  void wait(uint32_t polls) {
+    std::this_thread::yield();
+    if (polls != polls_before_help || next_ >= programs_) {
+      return;
+    }
+    const std::scoped_lock lock(mutex_);
+    if (extra_.size() < max_extra_threads) {
+      extra_.emplace_back([this] { work(); });
+    }
+  }
+
+  void record(const Frame& frame, const std::exception& error) noexcept {
+    const std::scoped_lock lock(mutex_);
+    if (failed_.exchange(true)) {
+      return;
+    }
+    try {
+      fail(Fault::device, "kernel ", executable_.name, ", program (", frame.id[0], ", ", frame.id[1], ", ", frame.id[2],
+           "): ", error.what());
+    } catch (...) {
+      error_ = std::current_exception();
+    }
+  }
+
+  const Executable& executable_;
+  std::array<int32_t, 3> grid_;
+  std::span<const Argument> arguments_;
+  uint64_t programs_;
+  uint64_t claim_ = 1;
+  std::atomic<bool> failed_ = false;
+  std::mutex mutex_;
+  std::exception_ptr error_;
+  std::vector<std::thread> extra_;
+  alignas(register_alignment) std::atomic<uint64_t> next_ = 0;
+};
+
+} // namespace
+
+void launch(const Executable& executable, std::array<int32_t, 3> grid, std::span<const Argument> arguments) {
+  Launch(executable, grid, arguments).run();
+}
+
+} // namespace ingot::tile

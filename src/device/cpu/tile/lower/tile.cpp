@@ -1,0 +1,151 @@
+#include "device/cpu/tile/lower/tile.hpp"
+
+#include "device/cpu/tile/lower/numbers.hpp"
+
+namespace ingot::tile {
+namespace {
+
+constexpr size_t max_parts = 6;
+
+Value add_term(Builder& builder, const Value& base, const Term& term) {
+  return builder.lanewise(offset_routine(term.index.wide), true,
+                          {base, term.index, builder.constant(term.scale, true)});
+}
+
+Value sum(Builder& builder, Value base, std::span<const Term> terms) {
+  for (const Term& term : terms) {
+    base = add_term(builder, base, term);
+  }
+  return base;
+}
+
+std::vector<Value> factors_of(const Tile& mask) {
+  return mask.factors.empty() ? std::vector{mask.value} : mask.factors;
+}
+
+/// The bits along which pointers or their mask vary.
+uint32_t reach(std::span<const Tile> operands) {
+  uint32_t varying = operands[1].value.varying;
+  for (const Term& term : operands[0].terms) {
+    varying |= term.index.varying;
+  }
+  return varying;
+}
+
+/// Splits an access into rows along the last axis that varies. Fills in `access`, and returns the inputs before
+/// `value`.
+std::vector<Value> address_inputs(Builder& builder, Access& access, const Shape& shape, uint32_t varying,
+                                  std::span<const Tile> operands) {
+  uint32_t columns = 0;
+  for (int axis = shape.rank - 1; axis >= 0 && columns == 0; --axis) {
+    columns = varying & shape.mask(axis);
+  }
+  const uint32_t rows = varying & ~columns;
+  access.rows = 1U << std::popcount(rows);
+  access.columns = 1U << std::popcount(columns);
+  access.item = width(access.element) / 8;
+
+  std::array<std::vector<Term>, 2> terms;
+  for (const Term& term : operands[0].terms) {
+    terms[(term.index.varying & columns) != 0 ? 1 : 0].push_back(term);
+  }
+  const auto& [row_terms, column_terms] = terms;
+  const bool direct = column_terms.size() == 1 && column_terms[0].scale == access.item;
+  // The offsets of the rows seldom depend on the loop or the program, so they are summed apart from the base.
+  const Value zero = builder.constant(0, true);
+  const Value index = direct ? column_terms[0].index : sum(builder, zero, column_terms);
+  const Value& base = operands[0].value;
+  const Value row =
+      row_terms.empty() ? base : apply(builder, "add", Element::i64, {base, sum(builder, zero, row_terms)});
+  access.scale = direct ? access.item : 1;
+  access.wide_index = index.wide;
+
+  const Value always = builder.constant(~uint32_t{0}, false);
+  std::array masks{always, always};
+  for (const Value& factor : factors_of(operands[1])) {
+    Value& mask = masks[(factor.varying & columns) != 0 ? 1 : 0];
+    mask = mask.reg == always.reg ? factor : apply(builder, "and", Element::i1, {mask, factor});
+  }
+  const auto by_column = [&](const Value& value, uint32_t& stride) {
+    stride = (value.varying & rows) != 0 ? access.columns : 0;
+    return builder.expand(value, stride != 0 ? varying : columns);
+  };
+  return {operands[0].origin, builder.expand(row, rows), by_column(index, access.index_stride),
+          builder.expand(masks[0], rows), by_column(masks[1], access.mask_stride)};
+}
+
+} // namespace
+
+Tile view(Builder& builder, Tile tile, const View& view) {
+  tile.value = builder.view(tile.value, view);
+  for (Term& term : tile.terms) {
+    term.index = builder.view(term.index, view);
+  }
+  for (Value& factor : tile.factors) {
+    factor = builder.view(factor, view);
+  }
+  return tile;
+}
+
+Tile conjoin(Builder& builder, const Tile& a, const Tile& b) {
+  Tile result{apply(builder, "and", Element::i1, {a.value, b.value})};
+  std::vector<Value> factors = factors_of(a);
+  std::ranges::copy(factors_of(b), std::back_inserter(factors));
+  if (a.value.varying != b.value.varying || factors.size() > 2) {
+    result.factors = factors.size() <= max_parts ? factors : std::vector<Value>();
+  }
+  return result;
+}
+
+Tile add_offset(Builder& builder, Tile pointers, const Term& term) {
+  if (term.index.varying == 0) {
+    pointers.value = add_term(builder, pointers.value, term);
+    return pointers;
+  }
+  if (pointers.terms.size() == max_parts) {
+    pointers.terms = {{sum(builder, builder.constant(0, true), pointers.terms)}};
+  }
+  pointers.terms.push_back(term);
+  return pointers;
+}
+
+Value addresses(Builder& builder, const Tile& pointers) { return sum(builder, pointers.value, pointers.terms); }
+
+Tile pointers_at(Builder& builder, const Value& addresses, const Value& origin) {
+  return addresses.varying == 0 ? Tile{addresses, origin} : Tile{builder.constant(0, true), origin, {{addresses}}};
+}
+
+Value any_origin(Builder& builder) { return builder.constant(static_cast<uint32_t>(Access::any_origin), false); }
+
+Value load(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands, bool is_volatile) {
+  const Value& other = operands[2].value;
+  const uint32_t varying = reach(operands);
+  std::vector<Value> inputs = address_inputs(builder, access, shape, varying, operands);
+  inputs.push_back(other.varying == 0 ? to_bits(builder, other, access.element) : builder.constant(0, other.wide));
+  const Node node = Builder::node(is_volatile ? Node::Kind::observe : Node::Kind::read, load_routine(access), access);
+  const Value loaded =
+      from_bits(builder, builder.emit(node, {.varying = varying, .wide = other.wide}, inputs), access.element);
+  return other.varying == 0 ? loaded : select(builder, operands[1].value, loaded, other);
+}
+
+void store(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands) {
+  const uint32_t varying = reach(operands) | operands[2].value.varying;
+  std::vector<Value> inputs = address_inputs(builder, access, shape, varying, operands);
+  inputs.push_back(builder.expand(to_bits(builder, operands[2].value, access.element), varying));
+  builder.emit(Builder::node(Node::Kind::write, store_routine(access), access), {.varying = varying}, inputs);
+}
+
+Value atomic(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands) {
+  // Every element takes effect, even where a broadcast made them all the same.
+  const uint32_t varying = shape.mask();
+  std::vector<Value> inputs = address_inputs(builder, access, shape, varying, operands);
+  for (const Tile* value : {&operands[2], &operands.back()}) {
+    inputs.push_back(builder.expand(to_bits(builder, value->value, access.element), varying));
+  }
+  Node node = Builder::node(Node::Kind::exchange, atomic_routine(access), access);
+  node.cost = 20 * (uint64_t{varying} + 1);
+  return from_bits(builder, builder.emit(node, {.varying = varying, .wide = inputs.back().wide}, inputs),
+                   access.element);
+}
+
+} // namespace ingot::tile

@@ -1,0 +1,36 @@
+// Pointers and masks stay unevaluated sums and conjunctions, so that an access can take them a row at a time.
+#pragma once
+
+#include "device/cpu/tile/lower/builder.hpp"
+#include "device/cpu/tile/routines/routines.hpp"
+
+namespace ingot::tile {
+
+struct Term {
+  Value index;
+  uint64_t scale = 1;
+};
+
+/// What a value of the format is lowered to.
+struct Tile {
+  Value value;                ///< the numbers; for pointers, the one address that the terms add to
+  Value origin;               ///< for pointers: the argument that they derive from, or Access::any_origin
+  std::vector<Term> terms;    ///< for pointers
+  std::vector<Value> factors; ///< for a mask: values whose conjunction it is, or none
+};
+
+Tile view(Builder& builder, Tile tile, const View& view);
+Tile conjoin(Builder& builder, const Tile& a, const Tile& b);
+
+Tile add_offset(Builder& builder, Tile pointers, const Term& term);
+/// Between pointers and their addresses as i64.
+Value addresses(Builder& builder, const Tile& pointers);
+Tile pointers_at(Builder& builder, const Value& addresses, const Value& origin);
+Value any_origin(Builder& builder);
+
+/// One load, store or atomic. `access` comes with its element, operation and source.
+Value load(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands, bool is_volatile);
+void store(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands);
+Value atomic(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands);
+
+} // namespace ingot::tile
