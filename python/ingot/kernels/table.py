@@ -47,7 +47,7 @@ FORMS = FormTable()
 
 
 def form(*ops: OpOverload | str, in_place: OpOverload | None = None) -> Callable[[_F], _F]:
-    """Registers the form of `ops`. The op `in_place` gets the same form, with the result copied to its first argument."""
+    """Registers the form of `ops`. The op `in_place` gets it too, with the result copied to its first argument."""
 
     def register(function: _F) -> _F:
         def overwrite(target: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

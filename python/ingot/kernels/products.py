@@ -1,0 +1,62 @@
+"""Products and distances that are a few plain ops."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ingot.kernels.sizes import dense
+from ingot.kernels.table import form
+
+aten = torch.ops.aten
+
+
+@form(aten.addbmm.default, in_place=aten.addbmm_.default)
+def addbmm(x: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
+    (batch, m, k), n = batch1.shape, batch2.shape[2]
+    left, right = dense(batch1.transpose(0, 1)).view(m, batch * k), dense(batch2).view(batch * k, n)
+    return torch.addmm(x, left, right, beta=beta, alpha=alpha)
+
+
+@form(aten._addmm_activation.default)
+def addmm_activation(
+    x: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1, use_gelu: bool = False
+) -> Tensor:
+    out = torch.addmm(x, mat1, mat2, beta=beta, alpha=alpha)
+    return torch.nn.functional.gelu(out, approximate="tanh") if use_gelu else out.relu()
+
+
+@form(aten._trilinear.default)
+def trilinear(
+    i1: Tensor, i2: Tensor, i3: Tensor, expand1: Sequence[int], expand2: Sequence[int], expand3: Sequence[int],
+    sumdim: Sequence[int], unroll_dim: int = 1,
+) -> Tensor:  # fmt: skip
+    rank = i1.dim() + len(expand1)
+    others = [
+        [axis for axis in range(rank) if axis not in {a % rank for a in axes}]
+        for axes in (expand1, expand2, expand3, sumdim)
+    ]
+    return dense(torch.einsum(i1, others[0], i2, others[1], i3, others[2], others[3]))
+
+
+def _norm(difference: Tensor, p: float) -> Tensor:
+    if p == math.inf:
+        # The zero gives a maximum to vectors of no elements.
+        return torch.constant_pad_nd(difference.abs(), [0, 1]).amax(-1)
+    return torch.linalg.vector_norm(difference, p, -1)
+
+
+@form(aten._cdist_forward.default)
+def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
+    return dense(_norm(x1[..., :, None, :] - x2[..., None, :, :], p))
+
+
+@form(aten._pdist_forward.default)
+def pdist(x: Tensor, p: float = 2.0) -> Tensor:
+    rows = x.shape[0]
+    pair = torch.arange(rows * (rows - 1) // 2, device=x.device)
+    # Counted from the end, the pairs of each row follow the triangular numbers.
+    back = pair.shape[0] - 1 - pair
+    later = (((8 * back + 1).double().sqrt() - 1) / 2).long()
+    return _norm(x[rows - 2 - later] - x[rows - 1 - back + later * (later + 1) // 2], p)

@@ -1,0 +1,56 @@
+"""Random ops, built on the uniform draws that Inductor generates."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ingot.kernels.ordering import sorted_order
+from ingot.kernels.sizes import Size, known, require
+from ingot.kernels.table import form
+
+aten = torch.ops.aten
+
+
+def _unit(like: Tensor, shape: Any) -> Tensor:
+    return torch.rand(shape, device=like.device, dtype=torch.promote_types(like.dtype, torch.float32))
+
+
+@form(aten.uniform.default, in_place=aten.uniform_.default)
+def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: torch.Generator | None = None) -> Any:
+    if generator is not None or not x.is_floating_point():
+        return NotImplemented
+    values = (low + (high - low) * _unit(x, x.shape)).to(x.dtype)
+    # Rounding can reach the upper bound, which is excluded.
+    return torch.empty_like(x).copy_(values.masked_fill(values >= high, low))
+
+
+@form(aten.randperm.default)
+def randperm(
+    n: Size, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **_layout: Any
+) -> Tensor:
+    return sorted_order(torch.randint(2**62, (n,), device=device)).to(dtype or torch.int64)
+
+
+@form(aten.multinomial.default)
+def multinomial(
+    x: Tensor, num_samples: Size, replacement: bool = False, *, generator: torch.Generator | None = None
+) -> Any:
+    if generator is not None:
+        return NotImplemented
+    require(num_samples > 0, "multinomial: expected at least one sample")
+    require(x.shape[-1] > 0, "multinomial: expected at least one category")
+    weights = x.to(torch.promote_types(x.dtype, torch.float32))
+    valid = ((weights >= 0) & (weights < torch.inf)).all() & (weights > 0).any(-1).all()
+    torch._assert_async(valid, "multinomial: expected finite weights that are not negative, and not all zero")
+    if replacement and not known(num_samples == 1):
+        # A parallel sum of floats need not be monotonic, and could then choose a category of weight zero.
+        shares = weights.double() / weights.sum(-1, keepdim=True, dtype=torch.float64)
+        ends = (shares * 2**48).ceil().long().cumsum(-1)
+        draws = torch.randint(2**62, (*x.shape[:-1], num_samples), device=x.device) % ends[..., -1:]
+        return torch.searchsorted(ends, draws, right=True)
+    require(num_samples <= x.shape[-1], "multinomial: expected no more samples than categories")
+    # Each category waits for an exponential time at its own rate, and the earliest are drawn.
+    waits = (-torch.log1p(-_unit(x, x.shape))).clamp(min=1e-30)
+    scores = weights.log() - waits.log()
+    return scores.argmax(-1, keepdim=True) if known(num_samples == 1) else sorted_order(scores, True, num_samples)

@@ -1,0 +1,120 @@
+"""Sorting, and the statistics that come from it."""
+
+import torch
+from torch import Tensor
+
+from ingot.kernels.ordering import sorted_order
+from ingot.kernels.scans import running_max_index
+from ingot.kernels.sizes import Size, dense, flat, known, laid_out_like, require
+from ingot.kernels.table import form
+
+aten = torch.ops.aten
+Pair = tuple[Tensor, Tensor]
+
+
+def _scalar(x: Tensor) -> Pair:
+    return x.clone(), torch.zeros_like(x, dtype=torch.int64)
+
+
+def _take(rows: Tensor, index: Tensor, dim: int, keepdim: bool = True) -> Pair:
+    """The values at `index` along the last axis, and `index`, with that axis moved to `dim` or dropped."""
+    values, index = (t.movedim(-1, dim) if keepdim else t.squeeze(-1) for t in (rows.gather(-1, index), index))
+    return dense(values), dense(index)
+
+
+@form(aten.sort.default)
+def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Pair:
+    if x.dim() == 0:
+        return _scalar(x)
+    index = sorted_order(x.movedim(dim, -1), descending).movedim(-1, dim)
+    return laid_out_like(x, x.gather(dim, index)), laid_out_like(x, index)
+
+
+@form(aten.sort.stable)
+def stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Pair:
+    return sort(x, dim, descending)
+
+
+@form(aten.topk.default)
+def topk(x: Tensor, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> Pair:
+    if x.dim() == 0:
+        return _scalar(x)
+    require(k >= 0, "topk: expected k of at least 0")
+    require(k <= x.shape[dim], "topk: expected k of at most the length of the axis")
+    rows = x.movedim(dim, -1)
+    return _take(rows, sorted_order(rows, largest, k), dim)
+
+
+@form(aten.kthvalue.default)
+def kthvalue(x: Tensor, k: Size, dim: int = -1, keepdim: bool = False) -> Pair:
+    if x.dim() == 0:
+        return _scalar(x)
+    require(k >= 1, "kthvalue: expected k of at least 1")
+    require(k <= x.shape[dim], "kthvalue: expected k of at most the length of the axis")
+    rows = x.movedim(dim, -1)
+    return _take(rows, sorted_order(rows, limit=k).narrow(-1, k - 1, 1), dim, keepdim)
+
+
+def _median(x: Tensor, dim: int, keepdim: bool, skip_nan: bool) -> Pair:
+    if x.dim() == 0:
+        return _scalar(x)
+    require(x.shape[dim] > 0, "median: expected an axis that is not empty")
+    rows = x.movedim(dim, -1)
+    # NaNs sort last, so the first of them follows the numbers.
+    numbers = (~rows.isnan()).sum(-1, keepdim=True)
+    rank = (numbers - 1).clamp(min=0) // 2
+    if not skip_nan:
+        rank = torch.where(numbers < rows.shape[-1], numbers, rank)
+    return _take(rows, sorted_order(rows).gather(-1, rank), dim, keepdim)
+
+
+def _median_of_all(x: Tensor, skip_nan: bool) -> Tensor:
+    # The median of nothing is NaN, which for integers eager casts. One more element at the end serves as that answer.
+    values = flat(x)
+    if x.is_floating_point():
+        nothing = values.new_full((1,), torch.nan)
+    else:
+        nothing = values.new_full((1,), torch.iinfo(x.dtype).min if x.element_size() >= 4 else 0)
+    if known(x.numel() == 0):
+        return nothing[0]
+    numbers = (~values.isnan()).sum(0, keepdim=True)
+    rank = (numbers - 1).clamp(min=0) // 2
+    if not skip_nan:
+        rank = torch.where(numbers < x.numel(), numbers, rank)
+    order = torch.cat([sorted_order(values), rank.new_zeros(1)])
+    return torch.cat([values, nothing])[order[rank]][0]
+
+
+@form(aten.median.dim)
+def median(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
+    return _median(x, dim, keepdim, skip_nan=False)
+
+
+@form(aten.nanmedian.dim)
+def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
+    return _median(x, dim, keepdim, skip_nan=True)
+
+
+@form(aten.median.default)
+def median_of_all(x: Tensor) -> Tensor:
+    return _median_of_all(x, skip_nan=False)
+
+
+@form(aten.nanmedian.default)
+def nanmedian_of_all(x: Tensor) -> Tensor:
+    return _median_of_all(x, skip_nan=True)
+
+
+@form(aten.mode.default)
+def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
+    """The smallest of the most frequent values, at its last occurrence."""
+    if x.dim() == 0:
+        return _scalar(x)
+    require(x.shape[dim] > 0, "mode: expected an axis that is not empty")
+    rows = x.movedim(dim, -1)
+    order = sorted_order(rows)
+    values = rows.gather(-1, order)
+    place = torch.arange(rows.shape[-1], device=x.device)
+    starts_run = (values != values[..., (place - 1).clamp(min=0)]) | (place == 0)
+    run_start = running_max_index(starts_run.int())
+    return _take(rows, order.gather(-1, (place - run_start).argmax(-1, keepdim=True)), dim, keepdim)
