@@ -138,17 +138,12 @@ class _Translator:
         return block.results
 
     def _for(self, op: ir.Op, x: list[Value]) -> list[Value]:
-        b, (start, end, step, *carried) = self._b, x
-        with b.inside(self._block_for(op.results)) as block:
-            with b.inside(b.emit("loop", [], [start, *carried]), [start, *carried]) as loop:
-                index, *current = loop.parameters
-                with b.inside(
-                    b.emit("when", [], [b.map("ule" if "unsignedCmp" in op.attributes else "le", end, index)])
-                ):
-                    b.jump(block, current)
-                self._region(
-                    op.regions[0], loop.parameters, lambda out: b.jump(loop, [b.map("add", index, step), *out])
-                )
+        b, (end, step), initial = self._b, x[1:3], [x[0], *x[3:]]
+        with b.inside(self._block_for(op.results)) as block, b.inside(b.emit("loop", [], initial), initial) as loop:
+            index, *current = loop.parameters
+            with b.inside(b.emit("when", [], [b.map("ule" if "unsignedCmp" in op.attributes else "le", end, index)])):
+                b.jump(block, current)
+            self._region(op.regions[0], loop.parameters, lambda out: b.jump(loop, [b.map("add", index, step), *out]))
         return block.results
 
     def _while(self, op: ir.Op, x: list[Value]) -> list[Value]:

@@ -10,8 +10,18 @@ from typing import NamedTuple
 VERSION = 1
 # The element types in the order of their codes, with their widths in bits.
 WIDTHS = {
-    **{"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64},
-    **{"f8e4m3": 8, "f8e5m2": 8, "f16": 16, "bf16": 16, "f32": 32, "f64": 64, "ptr": 64},
+    "i1": 1,
+    "i8": 8,
+    "i16": 16,
+    "i32": 32,
+    "i64": 64,
+    "f8e4m3": 8,
+    "f8e5m2": 8,
+    "f16": 16,
+    "bf16": 16,
+    "f32": 32,
+    "f64": 64,
+    "ptr": 64,
 }
 OPCODES = (
     *("constant", "iota", "program_id", "program_count", "map", "convert", "reshape", "broadcast", "transpose"),

@@ -11,6 +11,7 @@ import tempfile
 from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -155,7 +156,7 @@ def _top_level(text: str) -> Iterator[re.Match[str]]:
 
 def _split(text: str) -> list[str]:
     cuts = [-1, *(token.start() for token in _top_level(text) if token[0] == ","), len(text)]
-    return [item for start, end in zip(cuts, cuts[1:], strict=False) if (item := text[start + 1 : end].strip())]
+    return [item for start, end in pairwise(cuts) if (item := text[start + 1 : end].strip())]
 
 
 def _bracketed(text: str) -> tuple[str, str]:

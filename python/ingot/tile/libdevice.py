@@ -20,10 +20,23 @@ FLOAT_FUNCTIONS = (
 )
 _RENAMED = {
     **{name: name for name in (*FLOAT_FUNCTIONS, "fma", "abs", "clz")},
-    **{"fabs": "abs", "llabs": "abs", "fmod": "rem", "nearbyint": "rint", "powi": "pow", "scalbn": "ldexp"},
-    **{"cyl_bessel_i0": "i0", "cyl_bessel_i1": "i1", "fdivide": "div", "frsqrt_rn": "rsqrt", "clzll": "clz"},
-    **{"popc": "popcount", "popcll": "popcount", "umulhi": "umulhi", "umul64hi": "umulhi"},
-    **{"llrint": "rint", "llround": "round"},
+    "fabs": "abs",
+    "llabs": "abs",
+    "fmod": "rem",
+    "nearbyint": "rint",
+    "powi": "pow",
+    "scalbn": "ldexp",
+    "cyl_bessel_i0": "i0",
+    "cyl_bessel_i1": "i1",
+    "fdivide": "div",
+    "frsqrt_rn": "rsqrt",
+    "clzll": "clz",
+    "popc": "popcount",
+    "popcll": "popcount",
+    "umulhi": "umulhi",
+    "umul64hi": "umulhi",
+    "llrint": "rint",
+    "llround": "round",
 }
 _TO_INTEGER = {"rn": "rint", "rz": "trunc", "rd": "floor", "ru": "ceil"}
 
