@@ -4,13 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ingot.errors import DeviceError, Error, ExportError, InputError, PackageError
+from ingot.model import Model, load
 
 if TYPE_CHECKING:
     from ingot._export import export
     from ingot.launch.eager import on_cpu
 
 __version__ = "0.1.0"
-__all__ = ["DeviceError", "Error", "ExportError", "InputError", "PackageError", "export", "on_cpu"]
+__all__ = ["DeviceError", "Error", "ExportError", "InputError", "Model", "PackageError", "export", "load", "on_cpu"]
 
 # These need PyTorch and Triton, which loading and running a package do not.
 _LAZY = {"export": "ingot._export", "on_cpu": "ingot.launch.eager"}

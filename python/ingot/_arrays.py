@@ -17,6 +17,7 @@ class Library:
     empty: Callable[[Sizes, Sizes, Any], Any] | None = None
     is_neg: Callable[[Any], bool] | None = None
     is_conj: Callable[[Any], bool] | None = None
+    mark_written: Callable[[tuple[Any, ...]], None] | None = None
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -71,7 +72,7 @@ class Torch(Library):
         self.exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
         self.is_neg = torch.Tensor.is_neg
         self.is_conj = torch.Tensor.is_conj
-        self.mark_written = torch.autograd.graph.increment_version
+        self.mark_written = torch._C._increment_version
         # Inductor's allocators skip the dispatcher, which is most of the cost of torch.empty. Unlike DLPack's they
         # give ordinary tensors, which can be resized and for which record_stream works.
         guards = torch._C._dynamo.guards

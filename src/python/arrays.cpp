@@ -65,7 +65,7 @@ const char* name_of_type(nb::handle object) { return object.is_none() ? "None" :
 Library::Library(nb::object adapter, ingot_device device)
     : adapter_(std::move(adapter)), device_(device), capsule_(adapter_.attr("capsule")),
       is_neg_(optional_attribute(adapter_, "is_neg")), is_conj_(optional_attribute(adapter_, "is_conj")),
-      empty_(optional_attribute(adapter_, "empty")) {
+      mark_written_(optional_attribute(adapter_, "mark_written")), empty_(optional_attribute(adapter_, "empty")) {
   const nb::object exchange = adapter_.attr("exchange");
   if (PyCapsule_IsValid(exchange.ptr(), dlpack::kExchangeCapsule) != 0) {
     const auto* api = static_cast<dlpack::ExchangeApi*>(PyCapsule_GetPointer(exchange.ptr(), dlpack::kExchangeCapsule));
@@ -115,6 +115,12 @@ View Library::view(nb::handle array, std::string_view name, std::vector<nb::obje
     fail(Fault::input, "'", name, "': expected a dense array in memory, got a ", name_of_type(array), " with no data");
   }
   return view;
+}
+
+void Library::mark_written(nb::handle array) const {
+  if (mark_written_.is_valid()) {
+    call(mark_written_, nb::make_tuple(array));
+  }
 }
 
 std::pair<nb::object, void*> Library::allocate(const ingot_tensor& like) const {

@@ -40,6 +40,9 @@ public:
   /// view.
   View view(nb::handle array, std::string_view name, std::vector<nb::object>& keep) const;
 
+  /// Tells autograd that an array's contents change behind its back.
+  void mark_written(nb::handle array) const;
+
   /// Whether the library can make arrays on the device. Otherwise results go through adapter().wrap.
   [[nodiscard]] bool can_allocate() const { return empty_.is_valid(); }
   /// A new row-major array with the dtype and shape of `like`, and its address.
@@ -58,6 +61,7 @@ private:
   nb::object capsule_;
   nb::object is_neg_;
   nb::object is_conj_;
+  nb::object mark_written_;
   nb::object empty_;
   std::array<nb::object, kDTypes.size()> dtypes_;
 };

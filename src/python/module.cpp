@@ -1,6 +1,7 @@
-#include <cstring>
+#include <ingot/ingot.hpp>
 
 #include "base/error.hpp"
+#include "base/text.hpp"
 #include "python/bindings.hpp"
 
 namespace nb = nanobind;
@@ -8,30 +9,37 @@ namespace nb = nanobind;
 namespace ingot::python {
 namespace {
 
-const char* class_name(Fault fault) {
-  switch (fault) {
-  case Fault::package:
-    return "PackageError";
-  case Fault::input:
-  case Fault::argument:
-    return "InputError";
-  case Fault::device:
-    return "DeviceError";
-  case Fault::internal:
-    break;
+Fault fault_of(ingot_status status) {
+  switch (status) {
+  case INGOT_ERROR_PACKAGE:
+    return Fault::package;
+  case INGOT_ERROR_INPUT:
+  case INGOT_ERROR_ARGUMENT:
+    return Fault::input;
+  case INGOT_ERROR_DEVICE:
+    return Fault::device;
+  default:
+    return Fault::internal;
   }
-  return "Error";
+}
+
+void set_error(Fault fault, const char* text) {
+  const char* name = fault == Fault::package    ? "PackageError"
+                     : fault == Fault::device   ? "DeviceError"
+                     : fault == Fault::internal ? "Error"
+                                                : "InputError";
+  const nb::object type = nb::module_::import_("ingot.errors").attr(name);
+  // A message may quote a damaged file.
+  PyErr_SetString(type.ptr(), plain_text(text, Newlines::keep).c_str());
 }
 
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
-    // A message may quote a damaged file, so it need not be UTF-8.
-    const auto size = static_cast<Py_ssize_t>(std::strlen(error.what()));
-    const nb::object message = nb::steal(PyUnicode_DecodeUTF8(error.what(), size, "backslashreplace"));
-    const nb::object type = nb::module_::import_("ingot.errors").attr(class_name(error.fault()));
-    PyErr_SetObject(type.ptr(), message.ptr());
+    set_error(error.fault(), error.what());
+  } catch (const Exception& error) {
+    set_error(fault_of(error.status()), error.what());
   }
 }
 
@@ -41,6 +49,11 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 NB_MODULE(_core, module) {
   using namespace ingot::python;
   nb::register_exception_translator(translate);
+  // A model that lives until the interpreter exits is no leak.
+  nb::set_leak_warnings(false);
+  bind_plain_array(module);
+  bind_runtime(module);
+  bind_entry(module);
   bind_write(module);
   bind_tile(module);
   bind_gpu_kernel(module);

@@ -1,0 +1,248 @@
+// The path of a call from Python. A warm one runs no Python code when its arrays are PyTorch's.
+
+#include <memory>
+#include <optional>
+
+#include "base/error.hpp"
+#include "python/bindings.hpp"
+#include "python/plain_array.hpp"
+#include "python/runtime.hpp"
+#include "python/tree.hpp"
+
+namespace ingot::python {
+namespace {
+
+/// The scratch space of one call in flight.
+struct Frame {
+  std::vector<nb::object> leaves;
+  std::vector<ingot_value> inputs;
+  std::vector<nb::object> keep;
+  std::vector<nb::object> outputs;
+  Results results;
+};
+
+/// What a call's arrays decide between them.
+struct Arrays {
+  const Library* library = nullptr; ///< of the results: that of the first array on the model's device, else of any
+  bool library_on_device = false;
+  const Library* torch = nullptr;
+  bool foreign_on_gpu = false; ///< some GPU array is ordered on the default stream, not on PyTorch's
+};
+
+std::optional<ingot_value> to_scalar(nb::handle value, const char* name) {
+  if (PyBool_Check(value.ptr())) {
+    return bool_value(value.is(Py_True));
+  }
+  if (PyLong_Check(value.ptr())) {
+    int overflow = 0;
+    const std::int64_t integer = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
+    if (overflow != 0) {
+      fail(Fault::input, "input '", name, "': expected an integer of at most 64 bits, got a larger one");
+    }
+    return int_value(integer);
+  }
+  return PyFloat_Check(value.ptr()) ? std::optional(float_value(PyFloat_AS_DOUBLE(value.ptr()))) : std::nullopt;
+}
+
+void* allocate_output(void* user, std::size_t index, const ingot_tensor* like) {
+  const nb::gil_scoped_acquire locked;
+  ActiveCall& active = ActiveCall::current();
+  nb::object& output = static_cast<Frame*>(user)->outputs[index];
+  try {
+    if (active.library().can_allocate()) {
+      auto [array, data] = active.library().allocate(*like);
+      output = std::move(array);
+      return data;
+    }
+    const PlainArray array = PlainArray::allocate(*like);
+    output = nb::cast(array);
+    return array.tensor().data;
+  } catch (nb::python_error& error) {
+    try {
+      if (!error.matches(PyExc_Exception)) {
+        throw;
+      }
+      fail(Fault::device, "cannot allocate output ", index, ": ", nb::str(error.value()).c_str());
+    } catch (...) {
+      active.keep_exception();
+    }
+  } catch (...) {
+    active.keep_exception();
+  }
+  return nullptr;
+}
+
+/// ingot._core.Entry: an entry point of a model, on one state.
+class Entry {
+public:
+  Entry(const nb::object& runtime, std::size_t index, const nb::object& state)
+      : runtime_object_(runtime), state_object_(state), runtime_(nb::cast<Runtime*>(runtime)),
+        state_(state.is_none() ? nullptr : nb::cast<State&>(state).get()), index_(index),
+        info_(runtime_->model().entry(index)),
+        signature_(info_.name, info_.signature, {info_.input_names, info_.input_count}), trees_(info_.variant_count) {}
+  Entry(const Entry&) = delete;
+  Entry& operator=(const Entry&) = delete;
+  ~Entry() = default;
+
+  nb::object call(const nb::args& args, const nb::kwargs& kwargs) {
+    const Lease frame(*this);
+    signature_.bind(args, kwargs, frame->leaves);
+    Arrays arrays;
+    for (std::size_t i = 0; i < info_.input_count; ++i) {
+      frame->inputs[i] = to_value(i, *frame, arrays);
+    }
+    const Library& library = arrays.library != nullptr ? *arrays.library : runtime_->libraries().fallback();
+    run(*frame, arrays, library);
+    return collect(*frame, library);
+  }
+
+private:
+  /// Lends a frame for the length of a call. The GIL guards the idle ones.
+  class Lease {
+  public:
+    explicit Lease(Entry& entry) : entry_(entry) {
+      if (entry.idle_.empty()) {
+        const ingot_entry_info& info = entry.info_;
+        frame_ = std::make_unique<Frame>();
+        frame_->leaves.resize(info.input_count);
+        frame_->inputs.resize(info.input_count);
+        frame_->outputs.resize(info.output_count);
+        entry.idle_.reserve(++entry.frame_count_);
+      } else {
+        frame_ = std::move(entry.idle_.back());
+        entry.idle_.pop_back();
+      }
+    }
+    Lease(const Lease&) = delete;
+    Lease& operator=(const Lease&) = delete;
+    ~Lease() {
+      std::ranges::fill(frame_->leaves, nb::object());
+      std::ranges::fill(frame_->outputs, nb::object());
+      frame_->keep.clear();
+      entry_.idle_.push_back(std::move(frame_));
+    }
+    Frame* operator->() const { return frame_.get(); }
+    Frame& operator*() const { return *frame_; }
+
+  private:
+    Entry& entry_;
+    std::unique_ptr<Frame> frame_;
+  };
+
+  ingot_value to_value(std::size_t index, Frame& frame, Arrays& arrays) const {
+    const nb::handle leaf = frame.leaves[index];
+    const char* name = info_.input_names[index];
+    if (!leaf.is_valid() || leaf.is_none()) {
+      return none_value();
+    }
+    if (PyLong_Check(leaf.ptr()) || PyFloat_CheckExact(leaf.ptr())) {
+      return *to_scalar(leaf, name);
+    }
+    const Library* library = runtime_->libraries().find(leaf);
+    if (library == nullptr) {
+      const nb::object plain = nb::module_::import_("ingot._arrays").attr("plain_scalar")(leaf);
+      if (const auto scalar = to_scalar(plain.is_none() ? leaf : plain, name)) {
+        return *scalar;
+      }
+      fail(Fault::input, "input '", name, "': expected an array, a number or None, got ", name_of_type(leaf));
+    }
+    const View view = library->view(leaf, name, frame.keep);
+    if (info_.input_written[index] != 0) {
+      if (!view.writable) {
+        fail(Fault::input, "input '", name, "': the model writes it, but this ", name_of_type(leaf), " is read-only",
+             library->is_torch() ? ", being a lazily negated or conjugated view" : "");
+      }
+      library->mark_written(leaf);
+    }
+    const bool on_device = is_on(view.tensor, runtime_->device());
+    if (arrays.library == nullptr || (on_device && !arrays.library_on_device)) {
+      arrays.library = library;
+      arrays.library_on_device = on_device;
+    }
+    arrays.torch = library->is_torch() ? library : arrays.torch;
+    arrays.foreign_on_gpu |= on_device && !library->is_torch() && view.tensor.device.type != INGOT_DEVICE_CPU;
+    return {INGOT_TENSOR, {.tensor = view.tensor}};
+  }
+
+  void run(Frame& frame, const Arrays& arrays, const Library& library) const {
+    const Library* torch = library.is_torch() ? &library : arrays.torch;
+    ingot_call_options options{.struct_size = sizeof(options),
+                               .stream = torch != nullptr ? torch->current_stream() : nullptr,
+                               .state = state_,
+                               .allocator = allocate_output,
+                               .allocator_user = &frame};
+    std::uint64_t seed = 0;
+    if (info_.random != 0 && torch != nullptr && !runtime_->seeded()) {
+      seed = nb::cast<std::uint64_t>(torch->adapter().attr("draw_seed")());
+      options.seed = &seed;
+    }
+    // Only PyTorch tells us its stream. Another library may use the results, or free the inputs, on any.
+    const ingot_device device = runtime_->device();
+    const bool blocking = arrays.foreign_on_gpu || (device.type != INGOT_DEVICE_CPU && !library.is_torch());
+    ActiveCall active(library);
+    ingot_status status = INGOT_OK;
+    {
+      const nb::gil_scoped_release unlocked;
+      if (blocking && options.stream != nullptr) {
+        check(ingot_stream_synchronize(device, nullptr));
+      }
+      status = ingot_model_call(runtime_->model().get(), index_, frame.inputs.data(), frame.inputs.size(), &options,
+                                frame.results.get());
+      if (blocking && status == INGOT_OK) {
+        status = ingot_stream_synchronize(device, options.stream);
+      }
+    }
+    active.rethrow();
+    check(status);
+  }
+
+  nb::object collect(Frame& frame, const Library& library) {
+    const std::span<const ingot_value> values = frame.results.values();
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      nb::object& output = frame.outputs[i];
+      if (values[i].kind == INGOT_INT) {
+        output = nb::int_(values[i].as.integer);
+      } else if (values[i].kind == INGOT_FLOAT) {
+        output = nb::float_(values[i].as.real);
+      } else if (values[i].kind == INGOT_BOOL) {
+        output = nb::bool_(values[i].as.integer != 0);
+      } else if (!output.is_valid()) {
+        fail(Fault::internal, "output ", i, " of '", info_.name, "' was never allocated");
+      } else if (!library.can_allocate()) {
+        output = library.adapter().attr("wrap")(output);
+      }
+    }
+    std::unique_ptr<const Tree>& tree = trees_[frame.results.variant()];
+    if (!tree) {
+      const JsonDocument document(frame.results.tree(), concat("the result of ", info_.name));
+      auto parsed = std::make_unique<const Tree>(document.root(), values.size(), "result");
+      // Another thread may have got here first, while parsing ran Python code.
+      if (!tree) {
+        tree = std::move(parsed);
+      }
+    }
+    return tree->build(frame.outputs);
+  }
+
+  nb::object runtime_object_;
+  nb::object state_object_;
+  Runtime* runtime_;
+  ingot_state* state_;
+  std::size_t index_;
+  ingot_entry_info info_;
+  Signature signature_;
+  std::vector<std::unique_ptr<const Tree>> trees_; ///< of each variant's result, once it has run
+  std::vector<std::unique_ptr<Frame>> idle_;       ///< has room for every frame, so that returning one cannot fail
+  std::size_t frame_count_ = 0;
+};
+
+} // namespace
+
+void bind_entry(nb::module_& module) {
+  using nb::literals::operator""_a;
+  nb::class_<Entry>(module, "Entry")
+      .def(nb::init<const nb::object&, std::size_t, const nb::object&>(), "runtime"_a, "index"_a, "state"_a.none())
+      .def("__call__", &Entry::call);
+}
+
+} // namespace ingot::python
