@@ -1,1 +1,79 @@
-int main() { return 2; }
+#include <ingot/ingot.hpp>
+
+#include <algorithm>
+#include <array>
+#include <iomanip>
+#include <iostream>
+
+#include "base/error.hpp"
+#include "base/text.hpp"
+#include "cli/options.hpp"
+
+namespace ingot::cli {
+namespace {
+
+enum ExitCode : std::uint8_t { kSuccess = 0, kOther = 1, kUsage = 2, kPackage = 3, kInput = 4, kDevice = 5 };
+
+constexpr auto kCommands = std::to_array<Command>({
+    {"inspect", "Show a package's inputs, steps, kernels and weights", " target entry sizes json ", inspect},
+    {"run", "Call the model once, from one safetensors file to another",
+     " inputs outputs device entry weights no-graphs seed ", run},
+    {"bench", "Measure the latency of a call", " inputs device entry weights no-graphs seed warmup iterations json ",
+     bench},
+    {"verify", "Check every checksum and every plan", " weights ", verify},
+});
+
+void print_help(std::ostream& out) {
+  out << "Usage: ingot COMMAND PACKAGE [OPTION]...\n\n";
+  for (const Command& command : kCommands) {
+    out << "  " << std::left << std::setw(10) << command.name << command.summary << '\n';
+  }
+  out << "\n'ingot COMMAND --help' lists a command's options, and 'ingot --version' prints the version.\n";
+}
+
+ExitCode dispatch(std::span<char*> arguments) {
+  if (arguments.empty()) {
+    print_help(std::cerr);
+    return kUsage;
+  }
+  const std::string_view name = arguments[0];
+  const auto* command = std::ranges::find(kCommands, name, &Command::name);
+  if (name == "--help" || name == "-h" || name == "help") {
+    print_help(std::cout);
+  } else if (name == "--version") {
+    std::cout << "ingot " << ingot_version() << '\n';
+  } else if (command == kCommands.end()) {
+    fail(Fault::argument, "there is no command '", name, "'");
+  } else if (const Options options = parse_options(*command, arguments); options.help) {
+    std::cout << help_text(*command);
+  } else {
+    command->run(options);
+  }
+  if (!std::cout.flush()) {
+    fail(Fault::internal, "cannot write to standard output");
+  }
+  return kSuccess;
+}
+
+ExitCode report(const std::exception& error, ExitCode code) {
+  std::cerr << "ingot: " << plain_text(error.what()) << '\n' << (code == kUsage ? "Try 'ingot --help'.\n" : "");
+  return code;
+}
+
+} // namespace
+} // namespace ingot::cli
+
+int main(int argc, char** argv) {
+  using namespace ingot::cli;
+  // In the order of Fault, and of ingot_status after INGOT_OK.
+  constexpr std::array kCodes{kPackage, kInput, kDevice, kUsage, kOther};
+  try {
+    return dispatch(std::span(argv, static_cast<std::size_t>(argc)).subspan(argc == 0 ? 0 : 1));
+  } catch (const ingot::Error& error) {
+    return report(error, kCodes[static_cast<std::size_t>(error.fault())]);
+  } catch (const ingot::Exception& error) {
+    return report(error, kCodes[static_cast<std::size_t>(error.status()) - 1]);
+  } catch (const std::exception& error) {
+    return report(error, kOther);
+  }
+}

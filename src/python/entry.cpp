@@ -46,7 +46,7 @@ std::optional<ingot_value> to_scalar(nb::handle value, const char* name) {
 
 void* allocate_output(void* user, std::size_t index, const ingot_tensor* like) {
   const nb::gil_scoped_acquire locked;
-  ActiveCall& active = ActiveCall::current();
+  ActiveCall& active = *ActiveCall::current();
   nb::object& output = static_cast<Frame*>(user)->outputs[index];
   try {
     if (active.library().can_allocate()) {

@@ -83,8 +83,11 @@ Runtime::Runtime(const std::string& path, const ingot_load_options& options, nb:
 }
 
 const char* Runtime::call_host(void* runtime, const ingot_host_call* call) {
+  if (ActiveCall::current() == nullptr) {
+    return "Python serves host functions only during a call";
+  }
+  ActiveCall& active = *ActiveCall::current();
   const nb::gil_scoped_acquire locked;
-  ActiveCall& active = ActiveCall::current();
   try {
     const ingot_value list{INGOT_LIST, {.list = {call->arguments, call->argument_count}}};
     static_cast<Runtime*>(runtime)->host_()(call->name, to_python(list), call->result_count, active.library().adapter(),

@@ -48,7 +48,8 @@ public:
   ActiveCall& operator=(const ActiveCall&) = delete;
   ~ActiveCall() { current_ = outer_; }
 
-  static ActiveCall& current() { return *current_; }
+  /// Null outside a call.
+  static ActiveCall* current() { return current_; }
   /// The library whose arrays the call returns.
   [[nodiscard]] const Library& library() const { return *library_; }
 

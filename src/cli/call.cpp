@@ -1,0 +1,174 @@
+#include "cli/call.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <iostream>
+
+#include "base/json.hpp"
+#include "base/text.hpp"
+#include "package/package.hpp"
+
+namespace ingot::cli {
+namespace {
+
+template <class Number> Number element(const StoredTensor& tensor) {
+  Number value{};
+  std::memcpy(&value, tensor.bytes.data(), sizeof(value));
+  return value;
+}
+
+ingot_value to_scalar(const StoredTensor& tensor) {
+  switch (tensor.dtype) {
+  case DType::boolean:
+    return bool_value(element<std::uint8_t>(tensor) != 0);
+  case DType::int32:
+    return int_value(element<std::int32_t>(tensor));
+  case DType::int64:
+    return int_value(element<std::int64_t>(tensor));
+  case DType::float32:
+    return float_value(element<float>(tensor));
+  case DType::float64:
+    return float_value(element<double>(tensor));
+  default:
+    fail(Fault::input, "input '", tensor.name, "': expected a scalar as bool, int32, int64, float32 or float64, got ",
+         tensor.dtype);
+  }
+}
+
+ingot_value to_scalar(const Json& json) {
+  if (json.is_null()) {
+    return none_value();
+  }
+  if (json.is_bool()) {
+    return bool_value(json.boolean());
+  }
+  return json.is_integer() ? int_value(json.integer()) : float_value(json.real());
+}
+
+void list_leaves(const Json& tree, std::size_t count, std::vector<std::size_t>& leaves) {
+  if (tree.is_integer()) {
+    leaves.push_back(static_cast<std::size_t>(tree.integer(0, static_cast<std::int64_t>(count) - 1)));
+    return;
+  }
+  for (const std::string_view key : {"tuple", "list", "dict", "object"}) {
+    if (const auto children = tree.find(key)) {
+      for (const Json& child : children->items()) {
+        list_leaves(key == "tuple" || key == "list" ? child : child.items(2, 2)[1], count, leaves);
+      }
+    }
+  }
+}
+
+/// What each input is when the file lacks it.
+std::vector<ingot_value> default_inputs(const Entry& entry) {
+  std::vector<ingot_value> inputs(entry.inputs.size(), none_value());
+  const JsonDocument signature(entry.signature, "the signature of " + entry.name);
+  if (signature.root().is_null()) {
+    return inputs;
+  }
+  for (const Json& parameter : signature.root().at("parameters").items()) {
+    if (const auto defaults = parameter.find("default"); defaults && !parameter.flag("required")) {
+      std::vector<std::size_t> leaves;
+      list_leaves(parameter.at("tree"), inputs.size(), leaves);
+      const std::vector<Json> values = defaults->items(leaves.size(), leaves.size());
+      for (std::size_t i = 0; i < leaves.size(); ++i) {
+        inputs[leaves[i]] = to_scalar(values[i]);
+      }
+    }
+  }
+  return inputs;
+}
+
+template <class Test> bool any_variant(const Entry& entry, std::size_t input, Test test) {
+  return std::ranges::any_of(entry.variants, [&](const Variant& variant) { return test(variant.inputs[input]); });
+}
+
+std::string input_list(const Entry& entry) {
+  std::string list;
+  for (const std::string& name : entry.inputs) {
+    list += (list.empty() ? "" : ", ") + name;
+  }
+  return concat(entry.name, '(', list, ')');
+}
+
+} // namespace
+
+Model load_model(const Options& options) {
+  Model model(options.package, {.device = options.device.empty() ? nullptr : options.device.c_str(),
+                                .weights = options.weights.empty() ? nullptr : options.weights.c_str(),
+                                .no_graphs = options.no_graphs ? 1U : 0U});
+  if (options.seed) {
+    model.seed(*options.seed);
+  }
+  return model;
+}
+
+Call::Call(const Model& model, const Options& options) : model_(model), device_(model.device()), stream_(device_) {
+  if (!options.entry.empty()) {
+    entry_ = model.find_entry(options.entry);
+  } else if (ingot_model_find_entry(model.get(), "forward", &entry_) != INGOT_OK) {
+    entry_ = 0;
+  }
+  entry_name_ = model.entry(entry_).name;
+  if (!options.inputs.empty()) {
+    try {
+      file_.emplace(options.inputs);
+    } catch (const Error& error) {
+      fail(Fault::input, "--inputs: ", error.what());
+    }
+  }
+  // Only the plan says which inputs are scalars, and which may stay on the host.
+  read_inputs(Package(options.package).read_plan(model.info().target).entries.at(entry_));
+}
+
+void Call::read_inputs(const Entry& entry) {
+  inputs_ = default_inputs(entry);
+  bool complete = true;
+  for (std::size_t i = 0; i < inputs_.size(); ++i) {
+    if (const StoredTensor* tensor = file_ ? file_->find(entry.inputs[i]) : nullptr) {
+      inputs_[i] = place(*tensor, entry, i);
+      continue;
+    }
+    complete = false;
+    if (inputs_[i].kind == INGOT_NONE &&
+        !any_variant(entry, i, [](const Input& input) { return input.kind == ValueKind::none; })) {
+      fail(Fault::input, input_list(entry), " needs the input '", entry.inputs[i], "', ",
+           file_ ? "which is not in " + file_->path() : "but there is no --inputs file");
+    }
+  }
+  for (const StoredTensor& tensor : file_ ? std::span(file_->tensors()) : std::span<const StoredTensor>()) {
+    if (std::ranges::find(entry.inputs, tensor.name) == entry.inputs.end()) {
+      const std::string message = concat(input_list(entry), " has no input '", tensor.name, "'");
+      // It may be the misspelt name of the input that would be left at its default.
+      if (!complete) {
+        fail(Fault::input, file_->path(), ": ", message);
+      }
+      std::cerr << "ingot: warning: " << plain_text(message) << '\n';
+    }
+  }
+}
+
+ingot_value Call::place(const StoredTensor& tensor, const Entry& entry, std::size_t index) {
+  const auto is_scalar = [](const Input& input) {
+    return input.kind != ValueKind::tensor && input.kind != ValueKind::none;
+  };
+  const auto is_like = [&](const Input& input) {
+    return input.kind == ValueKind::tensor && input.dtype == tensor.dtype && input.sizes.empty();
+  };
+  if (tensor.sizes.empty() && any_variant(entry, index, is_scalar) && !any_variant(entry, index, is_like)) {
+    return to_scalar(tensor);
+  }
+  const auto needs_device = [](const Input& input) { return input.kind == ValueKind::tensor && !input.host; };
+  const ingot_device device = any_variant(entry, index, needs_device) ? device_ : host;
+  // A copy on the CPU too: the model may write it, and the file need not align it.
+  const Memory& memory = memory_.emplace_back(device, tensor.bytes);
+  const ingot_dtype dtype{info_of(tensor.dtype).dlpack_code, static_cast<std::uint8_t>(8 * size_of(tensor.dtype)), 1};
+  return tensor_value(memory.data(), device, dtype, tensor.sizes);
+}
+
+void Call::run() {
+  model_.call(entry_, inputs_, results_, {.stream = stream_.get()});
+  stream_.synchronize();
+}
+
+} // namespace ingot::cli

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <ingot/ingot.hpp>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "cli/options.hpp"
+#include "package/safetensors.hpp"
+#include "plan/plan.hpp"
+
+namespace ingot::cli {
+
+/// The model that the options name, loaded on their device.
+Model load_model(const Options& options);
+
+/// One call of a model, with inputs from a file, ready to be made any number of times.
+class Call {
+public:
+  Call(const Model& model, const Options& options);
+
+  /// Returns when the device has finished.
+  void run();
+
+  [[nodiscard]] const std::string& entry() const { return entry_name_; }
+  [[nodiscard]] const Results& results() const { return results_; }
+
+private:
+  void read_inputs(const Entry& entry);
+  ingot_value place(const StoredTensor& tensor, const Entry& entry, std::size_t index);
+
+  const Model& model_;
+  ingot_device device_;
+  Stream stream_;
+  std::size_t entry_ = 0;
+  std::string entry_name_;
+  std::optional<SafetensorsFile> file_;
+  std::vector<Memory> memory_;
+  std::vector<ingot_value> inputs_;
+  Results results_;
+};
+
+} // namespace ingot::cli

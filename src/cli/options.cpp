@@ -1,0 +1,122 @@
+#include "cli/options.hpp"
+
+#include <getopt.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <iomanip>
+#include <vector>
+
+#include "base/error.hpp"
+
+namespace ingot::cli {
+namespace {
+
+std::uint64_t parse_count(std::string_view option, std::string_view text, std::uint64_t min, std::uint64_t max) {
+  std::uint64_t value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() || value < min || value > max) {
+    fail(Fault::argument, option, ": expected a whole number from ", min, " to ", max, ", got '", text, "'");
+  }
+  return value;
+}
+
+void parse_sizes(Options& options, const char* text) {
+  std::istringstream list(text);
+  for (std::string item; std::getline(list, item, ',');) {
+    const std::size_t equals = item.rfind('=');
+    if (equals == std::string::npos) {
+      fail(Fault::argument, "--sizes: expected NAME=N, got '", item, "'");
+    }
+    options.sizes[item.substr(0, equals)] = item.substr(equals + 1);
+  }
+}
+
+template <std::string Options::*Field> void set_text(Options& options, const char* text) { options.*Field = text; }
+template <bool Options::*Field> void set_flag(Options& options, const char* /*text*/) { options.*Field = true; }
+
+constexpr std::uint64_t kMaxCalls = 100'000'000;
+
+struct Flag {
+  const char* name;
+  std::string_view value; ///< empty when it takes none
+  std::string_view help;
+  void (*set)(Options&, const char*);
+};
+
+constexpr auto kFlags = std::to_array<Flag>({
+    {"inputs", "FILE", "safetensors file with each input under its name", set_text<&Options::inputs>},
+    {"outputs", "FILE", "safetensors file to write output0, output1, ... to", set_text<&Options::outputs>},
+    {"device", "DEVICE", "cpu, cuda or cuda:N (default: the best one present)", set_text<&Options::device>},
+    {"target", "TARGET", "show only this target's plan", set_text<&Options::target>},
+    {"entry", "NAME", "the entry point", set_text<&Options::entry>},
+    {"weights", "FILE", "safetensors file of weights to use", set_text<&Options::weights>},
+    {"no-graphs", "", "launch each kernel by itself, not in CUDA graphs", set_flag<&Options::no_graphs>},
+    {"seed", "N", "seed of the model's random numbers",
+     [](Options& options, const char* text) { options.seed = parse_count("--seed", text, 0, UINT64_MAX); }},
+    {"warmup", "N", "calls before the timed ones (default: 10)",
+     [](Options& options, const char* text) { options.warmup = parse_count("--warmup", text, 0, kMaxCalls); }},
+    {"iterations", "N", "timed calls (default: a second's worth, and at least 10)",
+     [](Options& options, const char* text) { options.iterations = parse_count("--iterations", text, 1, kMaxCalls); }},
+    {"sizes", "NAME=N,...", "show what runs at these values of the symbols", parse_sizes},
+    {"json", "", "print JSON", set_flag<&Options::json>},
+    {"help", "", "print this help", set_flag<&Options::help>},
+});
+
+bool takes(const Command& command, const Flag& flag) {
+  return flag.name == std::string_view("help") || command.options.find(concat(' ', flag.name, ' ')) != std::string::npos;
+}
+
+} // namespace
+
+Options parse_options(const Command& command, std::span<char*> arguments) {
+  constexpr int kFirstCode = 256;
+  std::vector<option> table;
+  for (std::size_t i = 0; i < kFlags.size(); ++i) {
+    if (takes(command, kFlags[i])) {
+      const int argument = kFlags[i].value.empty() ? no_argument : required_argument;
+      table.push_back({kFlags[i].name, argument, nullptr, kFirstCode + static_cast<int>(i)});
+    }
+  }
+  table.push_back({});
+
+  Options options;
+  const auto count = static_cast<int>(arguments.size());
+  opterr = 0;
+  for (int code = 0; (code = getopt_long(count, arguments.data(), ":h", table.data(), nullptr)) != -1;) {
+    if (code == 'h') {
+      options.help = true;
+    } else if (code == '?' && optopt > 0 && optopt < kFirstCode) {
+      fail(Fault::argument, command.name, " has no option -", static_cast<char>(optopt));
+    } else if (code == '?') {
+      fail(Fault::argument, command.name, " has no option ", arguments[static_cast<std::size_t>(optind - 1)]);
+    } else {
+      const Flag& flag = kFlags[static_cast<std::size_t>((code == ':' ? optopt : code) - kFirstCode)];
+      if (code == ':' || (optarg != nullptr && *optarg == '\0')) {
+        fail(Fault::argument, "--", flag.name, " needs a value");
+      }
+      flag.set(options, optarg);
+    }
+  }
+  if (!options.help) {
+    if (count - optind != 1) {
+      fail(Fault::argument, command.name, " takes one package, got ", count - optind);
+    }
+    options.package = arguments.back();
+  }
+  return options;
+}
+
+std::string help_text(const Command& command) {
+  std::ostringstream text;
+  text << "Usage: ingot " << command.name << " PACKAGE [OPTION]...\n" << command.summary << ".\n\n";
+  for (const Flag& flag : kFlags) {
+    if (takes(command, flag)) {
+      text << "  " << std::left << std::setw(21) << concat("--", flag.name, ' ', flag.value) << flag.help << '\n';
+    }
+  }
+  return text.str();
+}
+
+} // namespace ingot::cli

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace ingot::cli {
+
+struct Options {
+  std::string package;
+  std::string inputs;
+  std::string outputs;
+  std::string device;
+  std::string entry;
+  std::string target;
+  std::string weights;
+  std::map<std::string, std::string> sizes; ///< a symbol's name and its value
+  std::optional<std::uint64_t> seed;
+  std::optional<std::uint64_t> iterations;
+  std::uint64_t warmup = 10;
+  bool no_graphs = false;
+  bool json = false;
+  bool help = false;
+};
+
+struct Command {
+  std::string_view name;
+  std::string_view summary;
+  std::string_view options; ///< the long options that it takes, with a space around each
+  void (*run)(const Options&);
+};
+
+/// `arguments` start with the command's name. Throws Fault::argument for a wrong command line.
+Options parse_options(const Command& command, std::span<char*> arguments);
+
+std::string help_text(const Command& command);
+
+// The commands. Each prints to standard output, or throws.
+void inspect(const Options& options);
+void run(const Options& options);
+void bench(const Options& options);
+void verify(const Options& options);
+
+} // namespace ingot::cli

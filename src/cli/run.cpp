@@ -1,0 +1,44 @@
+#include <cstring>
+
+#include "base/error.hpp"
+#include "cli/call.hpp"
+#include "package/write.hpp"
+
+namespace ingot::cli {
+namespace {
+
+/// Fills in the tensor's dtype and sizes, and returns its bytes. A scalar becomes a tensor with no axes.
+std::vector<std::byte> download(const ingot_value& value, StoredTensor& stored) {
+  if (value.kind == INGOT_TENSOR) {
+    const ingot_tensor& tensor = value.as.tensor;
+    stored.dtype = dtype_from_dlpack(tensor.dtype.code, tensor.dtype.bits).value();
+    stored.sizes.assign(tensor.shape, tensor.shape + tensor.ndim);
+    return to_host(tensor);
+  }
+  stored.dtype = value.kind == INGOT_FLOAT ? DType::float64 : value.kind == INGOT_INT ? DType::int64 : DType::boolean;
+  std::vector<std::byte> bytes(static_cast<std::size_t>(size_of(stored.dtype)));
+  std::memcpy(bytes.data(), &value.as, bytes.size());
+  return bytes;
+}
+
+} // namespace
+
+void run(const Options& options) {
+  if (options.outputs.empty()) {
+    fail(Fault::argument, "run needs --outputs");
+  }
+  const Model model = load_model(options);
+  Call call(model, options);
+  call.run();
+
+  std::vector<std::vector<std::byte>> bytes;
+  std::vector<StoredTensor> outputs;
+  for (const ingot_value& value : call.results().values()) {
+    StoredTensor stored{.name = concat("output", outputs.size())};
+    stored.bytes = bytes.emplace_back(download(value, stored));
+    outputs.push_back(std::move(stored));
+  }
+  write_safetensors(options.outputs, std::move(outputs));
+}
+
+} // namespace ingot::cli
