@@ -59,7 +59,7 @@ public:
     }
   }
 
-  [[nodiscard]] Description describe(const std::vector<std::string>& input_names) const {
+  [[nodiscard]] Description describe_all(const std::vector<std::string>& input_names) const {
     Description variant;
     if (sized_) {
       variant["fits"] = misfit_.empty();
@@ -98,7 +98,8 @@ private:
 
   /// A number where the value is known, else a formula.
   [[nodiscard]] Description expr(ExprId id) const {
-    const bool known = values_.valid(id) && !values_.is_float(id) && (misfit_.empty() || variant_.exprs[id].symbols == 0);
+    const bool known =
+        values_.valid(id) && !values_.is_float(id) && (misfit_.empty() || variant_.exprs[id].symbols == 0);
     return known ? Description(values_.integer(id)) : Description(print_expr(variant_, id));
   }
 
@@ -121,7 +122,8 @@ private:
       item["host"] = input.host;
       item["written"] = input.written;
     } else if (input.int_value) {
-      item["value"] = input.kind == ValueKind::boolean ? Description(*input.int_value != 0) : Description(*input.int_value);
+      item["value"] =
+          input.kind == ValueKind::boolean ? Description(*input.int_value != 0) : Description(*input.int_value);
     } else if (input.float_value) {
       item["value"] = *input.float_value;
     }
@@ -201,20 +203,22 @@ Description describe_plan(const Package& package, const Plan& plan, const Option
   for (const Entry& entry : plan.entries) {
     if (options.entry.empty() || options.entry == entry.name) {
       const auto variant = [&](const Variant& item) {
-        return VariantDescriber(plan, item, options).describe(entry.inputs);
+        return VariantDescriber(plan, item, options).describe_all(entry.inputs);
       };
-      entries.push_back({{"name", entry.name}, {"inputs", entry.inputs}, {"variants", describe_each(entry.variants, variant)}});
+      entries.push_back(
+          {{"name", entry.name}, {"inputs", entry.inputs}, {"variants", describe_each(entry.variants, variant)}});
     }
   }
   const auto kernel = [&](const Kernel& item) {
-    const std::size_t bytes = package.kernel(item.binary).size() + (item.ptx.empty() ? 0 : package.kernel(item.ptx).size());
+    const std::size_t bytes =
+        package.kernel(item.binary).size() + (item.ptx.empty() ? 0 : package.kernel(item.ptx).size());
     return Description{{"name", item.name},     {"config", item.config},   {"threads", item.threads},
                        {"shared", item.shared}, {"cluster", item.cluster}, {"ptx", !item.ptx.empty()},
                        {"bytes", bytes}};
   };
   return {{"target", plan.target},
           {"entries", std::move(entries)},
-          {"prepare", plan.prepare ? VariantDescriber(plan, *plan.prepare, {}).describe({}) : Description()},
+          {"prepare", plan.prepare ? VariantDescriber(plan, *plan.prepare, {}).describe_all({}) : Description()},
           {"kernels", describe_each(plan.kernels, kernel)}};
 }
 

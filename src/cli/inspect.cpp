@@ -62,7 +62,8 @@ void print_alternatives(const Description& alternatives, int depth) {
       line(depth, mark, condition, field(item, "library"), ' ', field(item, "name"), ", ", field(item, "dtype"),
            ", batch m n k ", field(item, "sizes"));
     } else {
-      line(depth, mark, condition, field(item, "name"), field(item, "config", " (", ")"), ", grid ", field(item, "grid"));
+      line(depth, mark, condition, field(item, "name"), field(item, "config", " (", ")"), ", grid ",
+           field(item, "grid"));
     }
   }
 }
@@ -124,7 +125,8 @@ void print_plan(const Description& plan) {
   line(1, "kernels: ", plan["kernels"].size());
   for (const Description& kernel : plan["kernels"]) {
     const std::string resources =
-        plan["target"] == "cpu" ? "" : concat(field(kernel, "threads"), " threads, ", bytes(kernel["shared"]), " shared, ");
+        plan["target"] == "cpu" ? ""
+                                : concat(field(kernel, "threads"), " threads, ", bytes(kernel["shared"]), " shared, ");
     line(2, field(kernel, "name"), field(kernel, "config", " (", ")"), ": ", resources, bytes(kernel["bytes"]),
          flags(kernel, {"ptx"}));
   }
@@ -140,8 +142,8 @@ void inspect(const Options& options) {
   }
   const Description& sizes = package["bytes"];
   line(0, options.package, ": format version ", field(package, "version"), ", targets ", joined(package["targets"]));
-  line(1, bytes(sizes["file"]), ": weights ", bytes(sizes["weights"]), ", kernels ", bytes(sizes["kernels"]), ", plans ",
-       bytes(sizes["plans"]));
+  line(1, bytes(sizes["file"]), ": weights ", bytes(sizes["weights"]), ", kernels ", bytes(sizes["kernels"]),
+       ", plans ", bytes(sizes["plans"]));
   Description programs = Description::array();
   for (const auto& program : package["producer"].items()) {
     programs.push_back(program.key() + " " + text(program.value()));

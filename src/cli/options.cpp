@@ -33,8 +33,8 @@ void parse_sizes(Options& options, const char* text) {
   }
 }
 
-template <std::string Options::*Field> void set_text(Options& options, const char* text) { options.*Field = text; }
-template <bool Options::*Field> void set_flag(Options& options, const char* /*text*/) { options.*Field = true; }
+template <std::string Options::* Field> void set_text(Options& options, const char* text) { options.*Field = text; }
+template <bool Options::* Field> void set_flag(Options& options, const char* /*text*/) { options.*Field = true; }
 
 constexpr std::uint64_t kMaxCalls = 100'000'000;
 
@@ -65,7 +65,8 @@ constexpr auto kFlags = std::to_array<Flag>({
 });
 
 bool takes(const Command& command, const Flag& flag) {
-  return flag.name == std::string_view("help") || command.options.find(concat(' ', flag.name, ' ')) != std::string::npos;
+  return flag.name == std::string_view("help") ||
+         command.options.find(concat(' ', flag.name, ' ')) != std::string::npos;
 }
 
 } // namespace

@@ -36,7 +36,7 @@ nb::object to_python(const ingot_value& value) {
     for (const ingot_value& item : std::span(value.as.list.items, value.as.list.count)) {
       items.append(to_python(item));
     }
-    return std::move(items);
+    return items;
   }
   default:
     return nb::none();

@@ -75,7 +75,8 @@ void Tree::flatten_node(nb::handle value, std::span<nb::object> leaves) const {
   if (kind_ == Kind::constant) {
     const bool same_text = PyUnicode_CheckExact(value.ptr()) && value.equal(value_);
     if (!value.is(value_) && !same_text && !results_module().attr("same_constant")(value_, value).is(Py_True)) {
-      fail(Fault::input, "'", path_, "' was fixed at export: expected ", nb::repr(value_).c_str(), ", got ", show(value));
+      fail(Fault::input, "'", path_, "' was fixed at export: expected ", nb::repr(value_).c_str(), ", got ",
+           show(value));
     }
   } else if (value.is_none()) {
     return;
@@ -93,8 +94,9 @@ void Tree::flatten_sequence(nb::handle value, std::span<nb::object> leaves) cons
   for (std::size_t i = 0;; ++i) {
     // Checked at each element, since flattening one may run Python code that changes a list.
     if (!sequence || PySequence_Fast_GET_SIZE(value.ptr()) != std::ssize(children_)) {
-      fail(Fault::input, "'", path_, "': expected a ", kind_ == Kind::tuple ? "tuple" : "list", " of ", children_.size(),
-           ", got ", sequence ? concat("a ", name_of_type(value), " of ", nb::len(value)) : show(value));
+      fail(Fault::input, "'", path_, "': expected a ", kind_ == Kind::tuple ? "tuple" : "list", " of ",
+           children_.size(), ", got ",
+           sequence ? concat("a ", name_of_type(value), " of ", nb::len(value)) : show(value));
     }
     if (i == children_.size()) {
       return;
@@ -130,7 +132,8 @@ void Tree::flatten_fields(nb::handle value, std::span<nb::object> leaves) const 
   for (std::size_t i = 0; i < keys_.size(); ++i) {
     const nb::object field = nb::getattr(value, keys_[i], nb::handle());
     if (!field.is_valid()) {
-      fail(Fault::input, "'", path_, "': expected an object with the field '", text_of(keys_[i]), "', got ", show(value));
+      fail(Fault::input, "'", path_, "': expected an object with the field '", text_of(keys_[i]), "', got ",
+           show(value));
     }
     children_[i].flatten(field, leaves);
   }
@@ -148,7 +151,7 @@ nb::object Tree::build(std::span<const nb::object> leaves) const {
     for (std::size_t i = 0; i < keys_.size(); ++i) {
       dict[keys_[i]] = children_[i].build(leaves);
     }
-    return std::move(dict);
+    return dict;
   }
   nb::object tuple = nb::steal(PyTuple_New(std::ssize(children_)));
   if (!tuple.is_valid()) {
@@ -229,7 +232,9 @@ void Signature::bind(const nb::args& args, const nb::kwargs& kwargs, std::span<n
 
 void Signature::reject_keywords(const nb::kwargs& kwargs) const {
   for (const auto& item : kwargs) {
-    const auto takes = [&](const Parameter& parameter) { return parameter.keyword && parameter.name.equal(item.first); };
+    const auto takes = [&](const Parameter& parameter) {
+      return parameter.keyword && parameter.name.equal(item.first);
+    };
     if (std::ranges::none_of(parameters_, takes)) {
       fail(Fault::input, describe(), " has no keyword argument '", text_of(item.first), "'");
     }
