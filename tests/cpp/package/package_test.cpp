@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstring>
 #include <filesystem>
@@ -23,7 +24,9 @@ constexpr std::string_view kPlan = R"({"target": "cpu", "kernels": [{"name": "k"
 constexpr std::string_view kWeight = "0123456789ab";
 
 std::span<const std::byte> bytes_of(std::string_view text) { return std::as_bytes(std::span(text)); }
-std::string text_of(std::span<const std::byte> bytes) { return {reinterpret_cast<const char*>(bytes.data()), bytes.size()}; }
+std::string text_of(std::span<const std::byte> bytes) {
+  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
+}
 StoredTensor floats(const char* name, std::string_view data = kWeight) {
   return {name, DType::float32, {std::ssize(data) / 4}, bytes_of(data)};
 }
@@ -122,7 +125,8 @@ TEST_F(Files, TensorsComeBackAligned) {
 
 TEST_F(Files, OffsetsPass4GiB) {
   write_raw(R"({"big": {"dtype": "U8", "shape": [5000000000], "data_offsets": [0, 5000000000]},
-                "last": {"dtype": "U8", "shape": [3], "data_offsets": [5000000000, 5000000003]}})", "");
+                "last": {"dtype": "U8", "shape": [3], "data_offsets": [5000000000, 5000000003]}})",
+            "");
   fs::resize_file(path, fs::file_size(path) + 5'000'000'000);
   std::ofstream(path, std::ios::binary | std::ios::app) << "end";
   EXPECT_EQ(text_of(SafetensorsFile(path).find("last")->bytes), "end");
@@ -131,7 +135,8 @@ TEST_F(Files, OffsetsPass4GiB) {
 TEST_F(Files, ABadContainerIsRefused) {
   const auto open = [&] { return SafetensorsFile(path); };
   const auto with_second = [&](const char* fields) {
-    write_raw(concat(R"({"a": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}, "b": {)", fields, "}}"), "12345678");
+    write_raw(concat(R"({"a": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}, "b": {)", fields, "}}"),
+              "12345678");
     return refusal(open);
   };
   EXPECT_TRUE(mentions(refusal(open), "No such file"));
@@ -142,7 +147,8 @@ TEST_F(Files, ABadContainerIsRefused) {
   EXPECT_TRUE(mentions(with_second(R"("dtype": "U8", "shape": [2], "data_offsets": [4, 6])"), "2 stray byte"));
   EXPECT_TRUE(mentions(with_second(R"("dtype": "U8", "shape": [5], "data_offsets": [4, 9])"), "truncated"));
   EXPECT_TRUE(mentions(with_second(R"("dtype": "U8", "shape": [4], "data_offsets": [8, 4])"), "do not fit"));
-  EXPECT_TRUE(mentions(with_second(R"("dtype": "F32", "shape": [4611686018427387905], "data_offsets": [4, 8])"), "do not fit"));
+  EXPECT_TRUE(
+      mentions(with_second(R"("dtype": "F32", "shape": [4611686018427387905], "data_offsets": [4, 8])"), "do not fit"));
   EXPECT_TRUE(mentions(with_second(R"("dtype": "F4", "shape": [8], "data_offsets": [4, 8])"), "F4 is not supported"));
   replace("PK\x03\x04 a zip archive");
   EXPECT_TRUE(mentions(refusal(open), "no JSON header"));
@@ -185,7 +191,8 @@ TEST_F(Files, OtherVersionsFormatsAndTargetsAreNamed) {
     write_safetensors(path, {floats("w")}, metadata);
     return refusal([&] { return Package(path); });
   };
-  EXPECT_TRUE(mentions(with({{"format", "ingot"}, {"version", "2"}}), "version 2, but this runtime reads up to version 1"));
+  EXPECT_TRUE(
+      mentions(with({{"format", "ingot"}, {"version", "2"}}), "version 2, but this runtime reads up to version 1"));
   EXPECT_TRUE(mentions(with({{"format", "ingot"}, {"version", "1x"}}), "version is '1x'"));
   EXPECT_TRUE(mentions(with({{"format", "ingot"}, {"version", "1"}}), "checksums' is missing"));
   EXPECT_TRUE(mentions(with({{"format", "pt"}}), "not an Ingot package"));
