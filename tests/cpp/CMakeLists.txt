@@ -1,6 +1,14 @@
 find_package(GTest QUIET)
 if(NOT GTest_FOUND)
-  message(FATAL_ERROR "The C++ tests need GoogleTest: install libgtest-dev (Debian, Ubuntu) or gtest-devel (Fedora)")
+  # Where `make test` puts the sources when the system has no GoogleTest.
+  find_path(GTEST_SOURCES src/gtest-all.cc PATHS ${PROJECT_SOURCE_DIR}/.venv/src/gtest_vendor NO_DEFAULT_PATH)
+  if(NOT GTEST_SOURCES)
+    message(FATAL_ERROR "The C++ tests need GoogleTest: install libgtest-dev or gtest-devel, or run `make test`")
+  endif()
+  add_library(gtest_main STATIC ${GTEST_SOURCES}/src/gtest-all.cc ${GTEST_SOURCES}/src/gtest_main.cc)
+  target_include_directories(gtest_main SYSTEM PUBLIC ${GTEST_SOURCES}/include PRIVATE ${GTEST_SOURCES})
+  target_compile_options(gtest_main PRIVATE -O0)
+  add_library(GTest::gtest_main ALIAS gtest_main)
 endif()
 include(GoogleTest)
 
