@@ -167,6 +167,8 @@ typedef struct ingot_entry_info {
   size_t variant_count;
   const char* signature; /* JSON, as in the package format */
   uint64_t random;       /* nonzero when a call draws random numbers */
+  /* For each input, nonzero when some variant writes it. */
+  const uint8_t* input_written;
 } ingot_entry_info;
 
 typedef struct ingot_weight_info {

@@ -15,6 +15,7 @@
 struct ingot_model {
   std::shared_ptr<ingot::run::Model> model;
   std::vector<std::vector<const char*>> input_names;
+  std::vector<std::vector<std::uint8_t>> input_written;
 };
 
 struct ingot_state {

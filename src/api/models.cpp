@@ -46,6 +46,11 @@ ingot_status ingot_model_load(const char* path, const ingot_load_options* option
     handle->model = std::make_shared<run::Model>(&required(path, "path"), options_of(read_options(options)));
     for (const Entry& entry : handle->model->plan().entries) {
       std::ranges::transform(entry.inputs, std::back_inserter(handle->input_names.emplace_back()), &std::string::c_str);
+      std::vector<std::uint8_t>& written = handle->input_written.emplace_back(entry.inputs.size());
+      for (const Variant& variant : entry.variants) {
+        std::ranges::transform(variant.inputs, written, written.begin(),
+                               [](const Input& input, std::uint8_t before) { return input.written || before != 0; });
+      }
     }
     *model = handle.release();
   });
@@ -74,7 +79,8 @@ ingot_status ingot_model_entry(const ingot_model* model, size_t index, ingot_ent
                            .input_count = entry.inputs.size(),
                            .input_names = model->input_names[index].data(),
                            .variant_count = entry.variants.size(),
-                           .signature = entry.signature.c_str()};
+                           .signature = entry.signature.c_str(),
+                           .input_written = model->input_written[index].data()};
     for (const Variant& variant : entry.variants) {
       found.output_count = std::max(found.output_count, variant.outputs.size());
       found.random |= std::ranges::count(variant.symbols, Symbol::Source::seed, &Symbol::source) != 0 ? 1U : 0U;
