@@ -76,4 +76,8 @@ def same_constant(expected: Any, given: Any) -> bool:
         fits = isinstance(given, Mapping) and given.keys() == expected.keys()
         return fits and all(same_constant(value, given[key]) for key, value in expected.items())
     accepted = (int, float) if isinstance(expected, float) else type(expected)
-    return isinstance(given, accepted) and isinstance(given, bool) == isinstance(expected, bool) and bool(given == expected)
+    return (
+        isinstance(given, accepted)
+        and isinstance(given, bool) == isinstance(expected, bool)
+        and bool(given == expected)
+    )

@@ -79,7 +79,9 @@ class Model(_Entry):
             return
         paths = weights if isinstance(weights, list | tuple) else [weights]
         if not all(isinstance(path, str | os.PathLike) for path in paths):
-            raise InputError(f"update_weights: expected a mapping, a path or a list of paths, got {type(weights).__name__}")
+            raise InputError(
+                f"update_weights: expected a mapping, a path or a list of paths, got {type(weights).__name__}"
+            )
         self._runtime.update_weights_from_files(paths)
 
     def manual_seed(self, seed: int) -> None:

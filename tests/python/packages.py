@@ -88,7 +88,9 @@ class Entry:
         """Adds the output `function(source, *arguments)`."""
         view = {"dtype": source["dtype"], "sizes": [source["size"]], "strides": [self.expr("int", 1)]}
         arguments = [{"operand": 0, **view}, *arguments, {"operand": 1, **view}]
-        self.step("host", [(source, "r"), (self.output(source), "w")], function=function, arguments=arguments, results=1)
+        self.step(
+            "host", [(source, "r"), (self.output(source), "w")], function=function, arguments=arguments, results=1
+        )
 
     def record(self):
         parameters = self.parameters or [parameter(name, index) for index, name in enumerate(self.names)]

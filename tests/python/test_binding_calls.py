@@ -222,7 +222,9 @@ def test_results_get_their_own_class(path):
 
     assert returning(path, f"{__name__}:Box", "dataclass") == Box(1, "b")
     assert type(returning(path, f"{__name__}:Pair", "namedtuple")) is Pair
-    assert type(returning(path, "torch.return_types:max", "namedtuple", ("values", "indices"))) is torch.return_types.max
+    assert (
+        type(returning(path, "torch.return_types:max", "namedtuple", ("values", "indices"))) is torch.return_types.max
+    )
     name, fields = f"{BaseModelOutput.__module__}:BaseModelOutput", ("last_hidden_state", "attentions")
     assert returning(path, name, "mapping", fields) == BaseModelOutput(last_hidden_state=1, attentions="b")
 

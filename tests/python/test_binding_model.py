@@ -161,7 +161,12 @@ def test_a_failing_host_function_leaves_the_model_working(path):
     x = torch.ones(2)
     functions = [lambda: 1 / 0, lambda: x[:1], x.double, lambda: (x, x), lambda: exec("raise KeyboardInterrupt"), x.neg]
     model = ingot.load(calling(path, "f"), "cpu", host_ops={"f": lambda *_: functions.pop(0)()})
-    for message, cause in ("division", ZeroDivisionError), (r"\(1,\)", ValueError), ("float64", ValueError), ("got 2", ValueError):
+    for message, cause in (
+        ("division", ZeroDivisionError),
+        (r"\(1,\)", ValueError),
+        ("float64", ValueError),
+        ("got 2", ValueError),
+    ):
         with pytest.raises(ingot.DeviceError, match=message) as caught:
             model(x)
         assert type(caught.value.__cause__) is cause
