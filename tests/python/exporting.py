@@ -1,0 +1,40 @@
+"""Exports a model for one device and compares the package with a reference."""
+
+import json
+
+import safetensors
+import torch
+from torch.export import Dim
+
+import ingot
+
+
+def target(device):
+    return "cpu" if device == "cpu" else "sm_{}{}".format(*torch.cuda.get_device_capability())
+
+
+def compiled(model, examples, folder, device, shapes=None, **options):
+    path = folder / "model.ingot"
+    ingot.export(model, examples, path, shapes, [target(device)], **({"tune": False} | options))
+    return ingot.load(path, device)
+
+
+def agree(got, expected, tolerance=1e-4):
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def dim(name="n", low=1, high=4096):
+    return Dim(name, min=low, max=high)
+
+
+def plan_of(path, name):
+    with safetensors.safe_open(path, "np") as package:
+        return json.loads(package.get_tensor(f"__ingot__/plan/{name}").tobytes())
+
+
+def variants(folder, device):
+    return plan_of(folder / "model.ingot", target(device))["entries"][0]["variants"]
+
+
+def kernels(folder, device):
+    return plan_of(folder / "model.ingot", target(device))["kernels"]

@@ -1,0 +1,64 @@
+"""The example ranker, exported once, from Python, from the command and from C++."""
+
+import subprocess
+
+import pytest
+import ranker
+import torch
+import vector_add
+from exporting import target
+from packages import command
+from programs import example_program
+from safetensors.torch import load_file, save_file
+
+import ingot
+
+CONFIG = ranker.Config(rows=500)
+
+
+@pytest.fixture(scope="module", params=["cpu", "cuda"])
+def exported(request, tmp_path_factory):
+    device = request.param
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("no CUDA GPU is attached")
+    torch.manual_seed(0)
+    model = ranker.Ranker(CONFIG).to(device, torch.bfloat16).eval()
+    path = tmp_path_factory.mktemp("ranker") / "ranker.ingot"
+    example = ranker.request(CONFIG, 32, torch.bfloat16, device)
+    ingot.export(model, example, path, ranker.dynamic_shapes(CONFIG), [target(device)])
+    return device, path, ranker.reference(model, CONFIG).requires_grad_(False)
+
+
+def check(got, reference, dense, ids, offsets):
+    expected = reference(dense.float(), ids, offsets).cpu()
+    errors = (got.float().cpu() - expected).flatten(1).norm(dim=1) / expected.flatten(1).norm(dim=1)
+    assert errors.max() < 0.03
+
+
+@pytest.mark.parametrize("graphs", [True, False])
+def test_matches_pytorch_from_python_and_from_the_command(exported, tmp_path, graphs):
+    device, path, reference = exported
+    if device == "cpu" and not graphs:
+        pytest.skip("the CPU device has no graphs to turn off")
+    package = ingot.load(path, device, graphs=graphs)
+    for batch in (1, 2, 17, 32, 4096):
+        for _ in range(1 if device == "cpu" else 4):
+            dense, ids, offsets = ranker.request(CONFIG, batch, torch.bfloat16, device)
+            check(package(dense, ids, offsets), reference, dense, ids, offsets)
+        files = ["--inputs", tmp_path / "in.safetensors", "--outputs", tmp_path / "out.safetensors"]
+        save_file({"dense": dense, "ids": ids, "offsets": offsets}, files[1])
+        done = command("run", path, *files, "--device", device, *([] if graphs else ["--no-graphs"]))
+        assert done.returncode == 0, done.stderr
+        check(load_file(files[3])["output0"], reference, dense, ids, offsets)
+    assert (package.stats()["graph_replays"] > 0) == (graphs and device == "cuda")
+
+
+def test_the_cpp_example_scores_a_batch(exported):
+    done = subprocess.run([example_program("run_ranker"), exported[1], "5"], capture_output=True, text=True)
+    assert done.stdout.startswith("scores: 5 x 4 x 8, starting"), done.stderr
+    assert all(0 < abs(float(word)) < 10 for word in done.stdout.split()[-4:])
+
+
+def test_vector_add(capsys):
+    vector_add.main()
+    assert "matches PyTorch: True" in capsys.readouterr().out
