@@ -25,6 +25,30 @@ def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: torch.
     return torch.empty_like(x).copy_(values.masked_fill(values >= high, low))
 
 
+@form(aten.normal_functional.default, in_place=aten.normal_.default)
+def normal_like(x: Tensor, mean: Any = 0.0, std: Any = 1.0, *, generator: torch.Generator | None = None) -> Any:
+    if generator is not None or not x.is_floating_point():
+        return NotImplemented
+    if isinstance(std, Tensor):
+        torch._assert_async((std >= 0).all(), "normal: expected deviations that are not negative")
+    else:
+        require(std >= 0, "normal: expected a deviation that is not negative")
+    draws = torch.randn(x.shape, device=x.device, dtype=torch.promote_types(x.dtype, torch.float32))
+    return torch.empty_like(x).copy_(draws * std + mean)
+
+
+@form(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
+def normal(mean: Any, std: Any = 1.0, *, generator: torch.Generator | None = None) -> Any:
+    tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
+    out = tensors[0].new_empty(torch.broadcast_shapes(*(tensor.shape for tensor in tensors)))
+    return normal_like(out, mean, std, generator=generator)
+
+
+@form(aten.normal.float_float)
+def normal_of_size(mean: float, std: float, size: Any, *, generator: torch.Generator | None = None, **kind: Any) -> Any:
+    return normal_like(torch.empty(size, **kind), mean, std, generator=generator)
+
+
 @form(aten.randperm.default)
 def randperm(
     n: Size, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **_layout: Any

@@ -1,4 +1,4 @@
-"""Ops whose result's size depends on data: nonzero, masks as indices, repeats and unique values."""
+"""Ops that pick elements by their values: nonzero, masks as indices, repeats, membership and unique values."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ingot.kernels.ordering import sorted_order
+from ingot.kernels.ordering import sort_keys, sorted_order
 from ingot.kernels.sizes import Size, dense, flat, known, require
 from ingot.kernels.table import form
 
 aten = torch.ops.aten
 Indices = Sequence[Tensor | None]
+_FEW_TESTS = 64
 
 
 def read_size(value: Tensor, most: Size = None) -> Size:
@@ -97,6 +98,20 @@ def repeat_interleave(repeats: Tensor, *, output_size: Size = None) -> Tensor:
     else:
         torch._assert_async(total == output_size, "repeat_interleave: expected repeats that add up to output_size")
     return _owners(repeats, output_size).to(repeats.dtype)
+
+
+@form(aten.isin.Tensor_Tensor)
+def isin(elements: Tensor, test_elements: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    dtype = torch.result_type(elements, test_elements)
+    elements, tests = elements.to(dtype), flat(test_elements).to(dtype)
+    if known(tests.shape[0] <= _FEW_TESTS):
+        found = (elements[..., None] == tests).any(-1)
+    else:
+        keys = sort_keys(tests)
+        keys, sought = keys[sorted_order(keys)], flat(sort_keys(elements))
+        found = torch.searchsorted(keys, sought) != torch.searchsorted(keys, sought, right=True)
+        found = found.view(elements.shape) & ~elements.isnan()
+    return dense(~found if invert else found)
 
 
 def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:

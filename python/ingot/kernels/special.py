@@ -18,6 +18,7 @@ _BLOCK = 256
 # The Bernoulli numbers B2, B4, ... of the Euler-Maclaurin formula, and the terms summed before it takes over.
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)
 _HEAD = 10
+_NODES = 128
 
 
 def _real_type(x: Tensor) -> torch.dtype:
@@ -74,6 +75,20 @@ def _i0e(x: Tensor) -> Tensor:
 @_elementwise(aten.special_i1e.default)
 def _i1e(x: Tensor) -> Tensor:
     return _scaled_bessel(x, 1, torch.special.i1) * x.sign()
+
+
+def _scaled_bessel_k(x: Tensor, order: int) -> Tensor:
+    """exp(x) K(x), as the integral of exp(x - x cosh t) cosh(order t). The trapezoid rule converges geometrically."""
+    step = 2 * (20 / x).sqrt().asinh() / _NODES
+    t = step[..., None] * torch.arange(_NODES, device=x.device)
+    total = ((-2 * x[..., None] * (t / 2).sinh() ** 2).exp() * (order * t).cosh()).sum(-1)
+    return ((total - 0.5) * step).masked_fill(x == 0, math.inf).masked_fill(x == math.inf, 0)
+
+
+_elementwise(aten.special_scaled_modified_bessel_k0.default)(lambda x: _scaled_bessel_k(x, 0))
+_elementwise(aten.special_scaled_modified_bessel_k1.default)(lambda x: _scaled_bessel_k(x, 1))
+_elementwise(aten.special_modified_bessel_k0.default)(lambda x: _scaled_bessel_k(x, 0) * (-x).exp())
+_elementwise(aten.special_modified_bessel_k1.default)(lambda x: _scaled_bessel_k(x, 1) * (-x).exp())
 
 
 @_elementwise(aten.digamma.default, in_place=aten.digamma_.default)
