@@ -118,7 +118,9 @@ def library_of(array_type: type, on_gpu: bool, index: int) -> Library | None:
     """The library of a type of array, for a model on the given device. None when the type is no array."""
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if torch is not None and issubclass(array_type, torch.Tensor):
-        return Torch(on_gpu, index)
+        # A subclass with its own dispatch, such as DTensor, does not keep its values where DLPack would look.
+        plain = array_type.__torch_dispatch__ is torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+        return Torch(on_gpu, index) if plain else None
     if numpy is not None and issubclass(array_type, numpy.ndarray):
         return NumPy(on_gpu)
     if hasattr(array_type, "__dlpack__"):

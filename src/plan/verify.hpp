@@ -18,9 +18,12 @@ enum class Role : std::uint8_t { entry, prepare };
 /// - each buffer is a distinct tensor input, tensor output or weight, or a temporary;
 /// - an entry writes only the weights that are state, and `prepare` only those that are derived;
 /// - `prepare` has no inputs or outputs;
-/// - one step at most reads each symbol, and every expression is used only where its symbols have values. That covers
-///   the size of a temporary or an output at each step that touches it.
+/// - verify_read_order() holds.
 void verify_variant(const Variant& variant, const Manifest& manifest, Role role);
+
+/// Guarantees that one step at most reads each symbol, and that every expression is used only where its symbols have
+/// values. That covers the size of a temporary or an output at each step that touches it.
+void verify_read_order(const Variant& variant);
 
 /// Guarantees that `prepare` writes each derived weight that a variant uses.
 void verify_derived_weights(const Plan& plan, const Manifest& manifest);

@@ -144,7 +144,7 @@ private:
       if (const auto scalar = to_scalar(plain.is_none() ? leaf : plain, name)) {
         return *scalar;
       }
-      fail(Fault::input, "input '", name, "': expected an array, a number or None, got ", name_of_type(leaf));
+      fail(Fault::input, "input '", name, "': expected a plain array, a number or None, got ", name_of_type(leaf));
     }
     const View view = library->view(leaf, name, frame.keep);
     if (info_.input_written[index] != 0) {

@@ -14,6 +14,7 @@ import packages
 import pytest
 import torch
 from packages import Entry, parameter
+from torch.testing._internal.two_tensor import TwoTensor
 
 import ingot
 
@@ -113,8 +114,20 @@ def test_what_is_no_plain_array_is_refused_by_name(path):
     x = torch.ones(3)
     with torch._subclasses.FakeTensorMode():
         fake = torch.ones(3)
+    wrapper = TwoTensor(torch.ones(4)[1:], torch.ones(4)[1:])
     others = x.to_sparse(), x.to("meta"), fake, torch._efficientzerotensor(3), x.to(torch.complex128), x.double()
-    for given in *others, x[None], torch.ones(65), np.ones(3, ">f4"), np.array(["a"]), [1.0], "text", 1.0, None:
+    for given in (
+        *others,
+        wrapper,
+        x[None],
+        torch.ones(65),
+        np.ones(3, ">f4"),
+        np.array(["a"]),
+        [1.0],
+        "text",
+        1.0,
+        None,
+    ):
         with refused("'x'"):
             model(given)
     assert torch.equal(model(x), x)
