@@ -9,12 +9,24 @@ from ingot.model import Model, load
 if TYPE_CHECKING:
     from ingot._export import export
     from ingot.launch.eager import on_cpu
+    from ingot.pipeline.report import Report
 
 __version__ = "0.1.0"
-__all__ = ["DeviceError", "Error", "ExportError", "InputError", "Model", "PackageError", "export", "load", "on_cpu"]
+__all__ = [
+    "DeviceError",
+    "Error",
+    "ExportError",
+    "InputError",
+    "Model",
+    "PackageError",
+    "Report",
+    "export",
+    "load",
+    "on_cpu",
+]
 
 # These need PyTorch and Triton, which loading and running a package do not.
-_LAZY = {"export": "ingot._export", "on_cpu": "ingot.launch.eager"}
+_LAZY = {"Report": "ingot.pipeline.report", "export": "ingot._export", "on_cpu": "ingot.launch.eager"}
 
 
 def __getattr__(name: str) -> Any:

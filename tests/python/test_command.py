@@ -7,6 +7,7 @@ import subprocess
 import packages
 import pytest
 import torch
+from exporting import agree, compiled, dim
 from packages import Entry, command
 from safetensors.torch import load_file, save_file
 
@@ -35,6 +36,30 @@ def test_run_reads_tensors_scalars_and_defaults(path, device):
     inputs = {"x": x[:0], "count": torch.tensor(1).int(), "scale": torch.tensor(0.25), "flag": torch.tensor(False)}
     _, outputs = run(path, inputs, "--device", device, "--no-graphs")
     assert [outputs[f"output{i}"].tolist() for i in range(4)] == [[], 1, 0.25, False]
+
+
+def test_run_agrees_with_an_exported_model(path, tmp_path, device):
+    class Scorer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.bias = torch.nn.Parameter(torch.randn(8))
+
+        def forward(self, batch, shift=2):
+            scores = batch["x"] * batch["gates"][0] + self.bias + shift
+            return {"scores": scores, "total": scores.sum(), "rows": scores.shape[0]}
+
+    def batch(rows):
+        return {"x": torch.randn(rows, 8, device=device), "gates": [torch.randn(8, device=device)]}
+
+    scorer = Scorer().to(device)
+    shapes = {"batch": {"x": {0: dim(low=2)}, "gates": [None]}}
+    model = compiled(scorer, (batch(4), 3), tmp_path, device, shapes)
+    given = batch(17)
+    done, outputs = run(path, {"batch.x": given["x"], "batch.gates.0": given["gates"][0]}, "--device", device)
+    assert done.stderr == ""
+    agree(model(batch=given), expected := scorer(given))
+    agree(outputs, {f"output{i}": torch.as_tensor(value).cpu() for i, value in enumerate(expected.values())})
+    assert "input   batch.x: float32[17, 8]" in command("inspect", path, "--sizes", "n=17").stdout
 
 
 def test_run_takes_an_entry_weights_and_a_seed(path, tmp_path):
