@@ -122,7 +122,8 @@ Value load(Builder& builder, Access access, const Shape& shape, std::span<const 
   const uint32_t varying = reach(operands);
   std::vector<Value> inputs = address_inputs(builder, access, shape, varying, operands);
   inputs.push_back(other.varying == 0 ? to_bits(builder, other, access.element) : builder.constant(0, other.wide));
-  const Node node = Builder::node(is_volatile ? Node::Kind::observe : Node::Kind::read, load_routine(access), access);
+  const Routine routine = load_routine(access);
+  const Node node = Builder::node(is_volatile ? Node::Kind::observe : Node::Kind::read, routine, access);
   const Value loaded =
       from_bits(builder, builder.emit(node, {.varying = varying, .wide = other.wide}, inputs), access.element);
   return other.varying == 0 ? loaded : select(builder, operands[1].value, loaded, other);
@@ -132,7 +133,8 @@ void store(Builder& builder, Access access, const Shape& shape, std::span<const 
   const uint32_t varying = reach(operands) | operands[2].value.varying;
   std::vector<Value> inputs = address_inputs(builder, access, shape, varying, operands);
   inputs.push_back(builder.expand(to_bits(builder, operands[2].value, access.element), varying));
-  builder.emit(Builder::node(Node::Kind::write, store_routine(access), access), {.varying = varying}, inputs);
+  const Routine routine = store_routine(access);
+  builder.emit(Builder::node(Node::Kind::write, routine, access), {.varying = varying}, inputs);
 }
 
 Value atomic(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands) {

@@ -66,7 +66,7 @@ template <class Item> void update(const Step& step, Frame& frame) {
                                               : step.input<int32_t>(frame, Access::index)[slot];
       const uint64_t address =
           step.input<uint64_t>(frame, Access::row)[row] + static_cast<uint64_t>(index) * access.scale;
-      bounds.check(address);
+      bounds.check(address, sizeof(Item));
       if (address % sizeof(Item) != 0) {
         fail(Fault::device, "misaligned atomic", at_source(access.source),
              ": expected an address that is a multiple of ", sizeof(Item));

@@ -22,15 +22,13 @@ public:
   }
 
   /// Throws Fault::device unless the element at `address` may be touched.
-  void check(uint64_t address) {
-    if (!holds(address, access_.item)) [[unlikely]] {
+  void check(uint64_t address, uint64_t item) {
+    if (!holds(address, item)) [[unlikely]] {
       use(search(access_, arguments_, verb_, origin_, address));
     }
   }
 
-  template <class T> static T* pointer(uint64_t address) {
-    return reinterpret_cast<T*>(address); // NOLINT(performance-no-int-to-ptr): kernels compute their addresses
-  }
+  template <class T> static T* pointer(uint64_t address) { return reinterpret_cast<T*>(address); }
 
 private:
   void use(const Argument& argument) {

@@ -59,7 +59,7 @@ private:
     constexpr size_t length = bytes / sizeof(T);
     const size_t columns = dot.columns;
     const size_t depth = dot.depth;
-    // NOLINTNEXTLINE(*-avoid-c-arrays): a template argument would lose the vector attribute
+    // A template argument would lose the vector attribute, hence the plain array.
     Vector sums[height * vectors];
 #pragma GCC unroll 16
     for (size_t i = 0; i < height * vectors; ++i) {

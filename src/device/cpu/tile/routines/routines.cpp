@@ -23,7 +23,7 @@ int supported_vector_bytes() {
 
 int vector_bytes() {
   static const int bytes = [] {
-    const char* text = std::getenv("INGOT_CPU_VECTOR_BITS"); // NOLINT(concurrency-mt-unsafe): we never set it
+    const char* text = std::getenv("INGOT_CPU_VECTOR_BITS");
     const std::string_view limit = text != nullptr ? text : "";
     if (limit == "128") {
       return 16;

@@ -102,6 +102,9 @@ struct Dot {
 };
 Routine dot_routine(Element element);
 
+struct Segment;
+struct Transfer;
+
 /// A load, a store or an atomic, on a tile seen as rows. Element (r, c) is at `row[r] + index[r][c] * scale`, and is
 /// touched when both its masks hold. Values travel as their bits, zero-extended.
 struct Access {
@@ -113,13 +116,15 @@ struct Access {
   uint32_t item = 1;                          ///< an element's bytes in memory
   uint32_t scale = 1;                         ///< `item` or 1
   bool wide_index = false;
+  bool stores = false;
   Element element = Element::i32;
   Atomic operation = Atomic::exchange;
   std::string source;
+  void (*move)(Transfer&, std::span<const Segment>) = nullptr;
 };
-/// A load's `value` is the single value of what is masked off.
-Routine load_routine(const Access& access);
-Routine store_routine(const Access& access);
+/// Both set `stores` and `move`. A load's `value` is the single value of what is masked off.
+Routine load_routine(Access& access);
+Routine store_routine(Access& access);
 Routine atomic_routine(const Access& access);
 
 /// The settings of an assertion or a print, whose input is dense. A print's floats arrive as f64, and the rest as i64.

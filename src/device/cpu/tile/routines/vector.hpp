@@ -15,27 +15,29 @@ namespace ingot::tile {
 /// The bytes of the widest vectors in use: 16, 32 (AVX2) or 64 (AVX-512). INGOT_CPU_VECTOR_BITS lowers it.
 int vector_bytes();
 
-template <class Body> [[gnu::flatten]] void run_baseline(const Step& step, Frame& frame) {
-  Body::template run<16>(step, frame);
+template <class Body, class... Args> [[gnu::flatten]] void run_baseline(Args... args) {
+  Body::template run<16>(args...);
 }
 
 #if defined(__x86_64__)
-template <class Body> [[gnu::flatten, gnu::target("avx2,fma,bmi,bmi2")]] void run_avx2(const Step& step, Frame& frame) {
-  Body::template run<32>(step, frame);
+template <class Body, class... Args> [[gnu::flatten, gnu::target("avx2,fma,bmi,bmi2")]] void run_avx2(Args... args) {
+  Body::template run<32>(args...);
 }
 
-template <class Body>
-[[gnu::flatten, gnu::target("avx2,fma,bmi,bmi2,avx512f,avx512dq,avx512bw,avx512vl")]] void run_avx512(const Step& step,
-                                                                                                      Frame& frame) {
-  Body::template run<64>(step, frame);
+template <class Body, class... Args>
+[[gnu::flatten, gnu::target("avx2,fma,bmi,bmi2,avx512f,avx512dq,avx512bw,avx512vl")]] void run_avx512(Args... args) {
+  Body::template run<64>(args...);
 }
 #endif
 
-/// `Body` has `template <int VectorBytes> static void run(const Step&, Frame&)`.
-template <class Body> Routine vectorised() {
+/// `Body` has `template <int VectorBytes> static void run(...)`, with the parameters of `Pointer`.
+template <class Body, class Pointer = Routine> Pointer vectorised() {
 #if defined(__x86_64__)
-  if (vector_bytes() > 16) {
-    return vector_bytes() == 64 ? run_avx512<Body> : run_avx2<Body>;
+  if (vector_bytes() == 64) {
+    return run_avx512<Body>;
+  }
+  if (vector_bytes() == 32) {
+    return run_avx2<Body>;
   }
 #endif
   return run_baseline<Body>;

@@ -1,0 +1,186 @@
+#include <limits>
+#include <type_traits>
+
+#include "device/cpu/tile/routines/transfer.hpp"
+#include "device/cpu/tile/routines/vector.hpp"
+
+namespace ingot::tile {
+namespace {
+
+using Kind = Segment::Kind;
+
+/// ORs `bits(i)` over `count` elements, which is a multiple of the lanes.
+template <class T, class Bits> T any_bits(size_t count, const Bits& bits) {
+  T all = 0;
+#pragma omp simd reduction(| : all)
+  for (size_t at = 0; at < count / lanes * lanes; ++at) {
+    all |= bits(at);
+  }
+  return all;
+}
+
+bool all_active(const uint32_t* mask, size_t count) {
+  return any_bits<uint32_t>(count, [=](size_t at) { return ~mask[at]; }) == 0;
+}
+
+template <class Index> class Segmenter {
+public:
+  template <int> static void run(const Step& step, Frame& frame) {
+    const auto& access = step.get<Access>();
+    Transfer transfer{step, frame, access, {step, frame, access.stores ? "store" : "load"}};
+    Batch batch;
+    Segmenter(transfer, batch).all();
+  }
+
+private:
+  using Unsigned = std::make_unsigned_t<Index>;
+  using Batch = std::array<Segment, 32>;
+
+  Segmenter(Transfer& transfer, Batch& batch)
+      : transfer_(transfer), batch_(batch), rows_(transfer.access.rows), columns_(transfer.access.columns),
+        index_stride_(transfer.access.index_stride), mask_stride_(transfer.access.mask_stride),
+        item_(transfer.access.item), scale_(transfer.access.scale), unit_(scale_ == 1 ? item_ : 1),
+        row_(transfer.step.input<uint64_t>(transfer.frame, Access::row)),
+        index_(transfer.step.input<Index>(transfer.frame, Access::index)),
+        row_mask_(transfer.step.input<uint32_t>(transfer.frame, Access::row_mask)),
+        mask_(transfer.step.input<uint32_t>(transfer.frame, Access::mask)) {}
+
+  void all() {
+    if (columns_ < lanes) {
+      for (size_t row = 0; row < rows_; ++row) {
+        add(row_mask_[row] != 0 ? Kind::scattered : Kind::masked, row_[row], row * columns_, columns_);
+      }
+    } else if (const bool unmasked = all_active(mask_, mask_stride_ == 0 ? columns_ : rows_ * columns_);
+               !by_columns(unmasked)) {
+      by_rows(unmasked);
+    }
+    flush();
+  }
+
+  void by_rows(bool unmasked) {
+    bool whole = false;
+    for (size_t row = 0; row < rows_; ++row) {
+      if (row == 0 || index_stride_ != 0) {
+        whole = advances(index_ + row * index_stride_, columns_, unit_);
+      }
+      const uint64_t start = address(row, 0);
+      if (row_mask_[row] == 0) {
+        add(Kind::masked, 0, row * columns_, columns_);
+      } else if (whole && (unmasked || all_active(mask_ + row * mask_stride_, columns_)) &&
+                 transfer_.bounds.holds(start, columns_ * item_)) {
+        prefetch(start, columns_ * item_);
+        add(Kind::run, start, row * columns_, columns_);
+      } else {
+        by_groups(row, unmasked, whole);
+      }
+    }
+  }
+
+  /// Finds what a ragged edge, a remainder or a quotient of the index leaves of the runs.
+  void by_groups(size_t row, bool unmasked, bool whole) {
+    for (size_t column = 0; column < columns_; column += lanes) {
+      const uint32_t* mask = mask_ + row * mask_stride_ + column;
+      const Index* index = index_ + row * index_stride_ + column;
+      const uint64_t start = address(row, column);
+      const size_t at = row * columns_ + column;
+      const bool active = unmasked || ((mask[0] & mask[lanes - 1]) != 0 && all_active(mask, lanes));
+      if (active && (whole || advances(index, lanes, unit_)) && transfer_.bounds.holds(start, lanes * item_)) {
+        add(Kind::run, start, at, lanes);
+      } else if (active && advances(index, lanes, 0) && transfer_.bounds.holds(start, item_)) {
+        add(Kind::repeated, start, at, lanes);
+      } else if (mask[0] == 0 && any_bits<uint32_t>(lanes, [=](size_t lane) { return mask[lane]; }) == 0) {
+        add(Kind::masked, 0, at, lanes);
+      } else {
+        add(Kind::scattered, row_[row], at, lanes);
+      }
+    }
+  }
+
+  /// Takes a tile whose columns are the runs, as a transposed matrix's are, if it is one. Row by row, each element
+  /// would come from another cache line, and with a stride that is a power of two those lines evict each other.
+  bool by_columns(bool unmasked) {
+    if (!unmasked || rows_ < lanes || address(1, 0) - address(0, 0) != item_ || !all_active(row_mask_, rows_)) {
+      return false;
+    }
+    for (size_t row = 0; row < rows_; ++row) {
+      if (address(row, 0) != address(0, 0) + row * item_ || (index_stride_ != 0 && !is_first_row_shifted(row))) {
+        return false;
+      }
+    }
+    for (size_t column = 0; column < columns_; ++column) {
+      if (!transfer_.bounds.holds(address(0, column), rows_ * item_)) {
+        return false;
+      }
+    }
+    for (size_t column = 0; column < columns_; ++column) {
+      prefetch(address(0, column), rows_ * item_);
+      add(Kind::column, address(0, column), column, rows_);
+    }
+    return true;
+  }
+
+  /// Negative indices don't count, since they may have wrapped.
+  [[nodiscard]] bool is_first_row_shifted(size_t row) const {
+    const auto* top = reinterpret_cast<const Unsigned*>(index_);
+    const Unsigned* here = top + row * index_stride_;
+    const Unsigned shift = here[0] - top[0];
+    return any_bits<Unsigned>(columns_, [=](size_t at) {
+             return (here[at] ^ (top[at] + shift)) | ((here[at] | top[at]) >> (8 * sizeof(Index) - 1));
+           }) == 0;
+  }
+
+  /// Whether each index is `step` above the one before, without wrapping.
+  static bool advances(const Index* index, size_t count, Unsigned step) {
+    const auto first = static_cast<Unsigned>(index[0]);
+    if (index[count - 1] < index[0] || static_cast<Unsigned>(index[count - 1]) - first != (count - 1) * step) {
+      return false;
+    }
+    Unsigned differs = 0;
+    Unsigned expected = first;
+#pragma omp simd reduction(| : differs) linear(expected : step)
+    for (size_t at = 0; at < count / lanes * lanes; ++at) {
+      differs |= static_cast<Unsigned>(index[at]) ^ expected;
+      expected += step;
+    }
+    return differs == 0;
+  }
+
+  [[nodiscard]] uint64_t address(size_t row, size_t column) const {
+    return row_[row] + static_cast<uint64_t>(index_[row * index_stride_ + column]) * scale_;
+  }
+
+  /// Rows are too short and too far apart for the processor to see them coming.
+  static void prefetch(uint64_t start, size_t bytes) {
+    constexpr size_t line = 64;
+    for (size_t offset = 0; offset < std::min(bytes, 8 * line); offset += line) {
+      __builtin_prefetch(Bounds::pointer<std::byte>(start + offset), 0, 2);
+    }
+  }
+
+  void add(Kind kind, uint64_t start, size_t at, size_t count) {
+    if (size_ == batch_.size()) {
+      flush();
+    }
+    batch_[size_++] = {start, static_cast<uint32_t>(at), static_cast<uint32_t>(count), kind};
+  }
+
+  void flush() { transfer_.access.move(transfer_, std::span(batch_).first(std::exchange(size_, 0))); }
+
+  Transfer& transfer_;
+  Batch& batch_;
+  size_t size_ = 0;
+  size_t rows_, columns_, index_stride_, mask_stride_;
+  uint64_t item_, scale_;
+  Unsigned unit_; ///< what an index gains from one element of a run to the next
+  const uint64_t* row_;
+  const Index* index_;
+  const uint32_t *row_mask_, *mask_;
+};
+
+} // namespace
+
+Routine segmenting_routine(bool wide_index) {
+  return wide_index ? vectorised<Segmenter<int64_t>>() : vectorised<Segmenter<int32_t>>();
+}
+
+} // namespace ingot::tile

@@ -1,0 +1,37 @@
+// Loads and stores, in two halves. Addresses are arbitrary, but most form runs, which take one bounds check and a
+// vector copy each. segments.cpp finds the runs, whatever the elements; transfer.cpp moves them, whatever the indices.
+#pragma once
+
+#include "device/cpu/tile/routines/bounds.hpp"
+
+namespace ingot::tile {
+
+/// Some elements of one row, or for `column` of one column. Only those of a `scattered` one are not yet checked.
+struct Segment {
+  enum class Kind : uint8_t {
+    run,       ///< neighbours in memory
+    repeated,  ///< all at one address
+    masked,    ///< not touched
+    scattered, ///< anything else; `address` is the row's
+    column,    ///< a whole column that is a run; these come in groups of `column_group` neighbours
+  };
+  static constexpr size_t column_group = 8;
+
+  uint64_t address;
+  uint32_t at; ///< the first element's index in the tile
+  uint32_t count;
+  Kind kind;
+};
+
+/// One load or store in progress.
+struct Transfer {
+  const Step& step;
+  const Frame& frame;
+  const Access& access;
+  Bounds bounds;
+};
+
+/// The routine that cuts an access into segments, and hands them to `Access::move`.
+Routine segmenting_routine(bool wide_index);
+
+} // namespace ingot::tile
