@@ -139,8 +139,11 @@ Values::Slot Values::compute_rare(const Expr& node) const {
   if (node.is_float || node.float_operands) [[unlikely]] {
     return compute_rare(node);
   }
-  const auto [a, a_valid] = slots_[node.operands[0]];
-  const auto [b, b_valid] = slots_[node.operands[1]];
+  // Field by field: loading a whole slot just after its flag was stored stalls the processor.
+  const std::int64_t a = slots_[node.operands[0]].bits;
+  const std::int64_t b = slots_[node.operands[1]].bits;
+  const bool a_valid = slots_[node.operands[0]].valid;
+  const bool b_valid = slots_[node.operands[1]].valid;
   const bool valid = a_valid && b_valid;
   std::int64_t result = 0;
   bool overflow = false;
@@ -214,7 +217,9 @@ std::uint64_t Values::recompute() {
   const Expr* nodes = exprs_->nodes().data();
   for (const ExprId id : varying_) {
     if ((nodes[id].symbols & changed) != 0) {
-      slots_[id] = compute(nodes[id]);
+      const Slot slot = compute(nodes[id]);
+      slots_[id].bits = slot.bits;
+      slots_[id].valid = slot.valid;
     }
   }
   return changed;
