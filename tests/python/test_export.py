@@ -182,6 +182,19 @@ def test_written_inputs_and_aliased_outputs(tmp_path, device):
     agree(results, (x + y, x + y, (x + y)[1:], x, y.view(2, 3).T))
 
 
+def test_inputs_can_be_swapped_and_transposed_in_place(tmp_path, device):
+    def model(x, y, square):
+        kept = x.clone()
+        x.copy_(y)
+        y.copy_(kept)
+        square.copy_(square.T.clone())
+
+    given = tuple(torch.randn(70, 70, device=device) for _ in range(3))
+    expected = given[1].clone(), given[0].clone(), given[2].T.clone()
+    compiled(model, given, tmp_path, device)(*given)
+    agree(given, expected, 0)
+
+
 @pytest.mark.parametrize(
     "convert", [lambda m, x: torch.export.export(m, (x,)), lambda m, x: torch.fx.symbolic_trace(m)]
 )

@@ -129,7 +129,7 @@ def test_derived_and_tied_sizes_are_checked(tmp_path, device):
     package = compiled(lambda x, y: x + y[1::2], example, tmp_path, device, ({0: n}, {0: 2 * n + 1}))
     x, y = torch.randn(10, device=device), torch.randn(21, device=device)
     agree(package(x, y), x + y[1::2])
-    with pytest.raises(ingot.InputError, match=r"(?s)y.*21.*20|y.*20.*21"):
+    with pytest.raises(ingot.InputError, match=r"y.*n = 10.*20"):
         package(x, y[:20])
 
 

@@ -160,7 +160,7 @@ def test_every_length_keeps_memory_bounded(tmp_path, device):
     for length in random.Random(0).sample(range(1, 1501), 1500) * 2:
         assert (package(x[:length]) - expected[:length]).abs().max() < 1e-4
     stats = package.stats()
-    assert stats["bytes_held"] < 16 << 20
+    assert stats["arena_bytes"] < 16 << 20
     assert stats["graph_builds"] <= 32
 
 

@@ -47,7 +47,7 @@ class Input:
     value: Any = None
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Example:
     """`arrange` puts other leaves where this example has its own, as arguments and keywords."""
 

@@ -117,11 +117,11 @@ def _log2(value: Any) -> Any:
 
 def _bit_length(value: Any) -> Any:
     # Exact below 2**47, where a double still tells 2n + 1 from the next power of two.
-    return torch.sym_int(_log2(2 * abs(value) + 1))
+    return torch.sym_max(torch.sym_int(_log2(2 * abs(value) + 1)), 0)
 
 
 def _next_power_of_2(value: Any) -> Any:
-    return torch.sym_min(value, 1) * 2 ** torch.sym_max(_bit_length(torch.sym_max(value - 1, 0)), 0)
+    return torch.sym_min(value, 1) * 2 ** _bit_length(torch.sym_max(value - 1, 0))
 
 
 def _either(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:

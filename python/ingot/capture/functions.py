@@ -107,7 +107,7 @@ class Functions(TorchFunctionMode):
             return _nest(self._recorder.read(args[0]), [int(size) for size in args[0].shape])
         if function is torch.Tensor.data_ptr:
             return _Address(self._recorder.storage(args[0]), args[0].storage_offset() * args[0].element_size())
-        if function in (torch.Tensor.cpu, torch.Tensor.cuda, torch.Tensor.pin_memory):
+        if function in (torch.Tensor.cpu, torch.Tensor.cuda, torch.Tensor.pin_memory, torch.Tensor.record_stream):
             return args[0]
         if function in (torch.Tensor.numpy, torch.Tensor.__array__):
             raise ExportError(f"{user_line()}: the model hands a tensor to NumPy, which a package cannot do")
@@ -115,7 +115,7 @@ class Functions(TorchFunctionMode):
             if any(isinstance(leaf, (*_SYMBOLIC, torch.Tensor)) for leaf in pytree.tree_leaves(args[0])):
                 return torch._refs.tensor(*args, **kwargs)
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
-            args = (args[0], _read_bounds(args[1]), *args[2:])
+            args = (*_selected(args[0], _read_bounds(args[1])), *args[2:])
         return function(*args, **kwargs)
 
 
@@ -127,3 +127,27 @@ def _read_bounds(index: Any) -> Any:
         bounds = (index.start, index.stop, index.step)
         return slice(*(bound.item() if isinstance(bound, torch.Tensor) else bound for bound in bounds))
     return index
+
+
+def _selected(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
+    """Applies the symbolic integers of an index, which Python's indexing would fix too, and gives the rest."""
+
+    def is_integer(item: Any) -> bool:
+        is_scalar = isinstance(item, torch.Tensor) and item.ndim == 0 and item.dtype in (torch.int32, torch.int64)
+        return is_scalar or isinstance(item, torch.SymInt)
+
+    def axes(item: Any) -> int:
+        if isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8):
+            return item.ndim
+        return 0 if item is None or item is Ellipsis or isinstance(item, bool) else 1
+
+    items = list(index) if isinstance(index, tuple) else [index]
+    if not any(map(is_integer, items)):
+        return tensor, index
+    skipped = tensor.ndim - sum(map(axes, items))
+    for position, item in reversed(list(enumerate(items))):
+        if is_integer(item):
+            axis = sum(skipped if before is Ellipsis else axes(before) for before in items[:position])
+            tensor = tensor.select(axis, item.item() if isinstance(item, torch.Tensor) else item)
+            del items[position]
+    return tensor, tuple(items) or Ellipsis

@@ -73,6 +73,9 @@ class _Scope:
         self.tape = Tape()
         self.values: dict[int, tuple[Value, torch.Tensor]] = {}
         self.storages: dict[int, Storage] = {}
+        # The op that made each view, with which a nested tape makes it again.
+        self.viewed: dict[Value, tuple[Op, torch.Tensor]] = {}
+        self.reshaped: set[Value] = set()
 
     def define(self, tensor: torch.Tensor, origin: Any = None) -> Value:
         value = Value(Layout.of(tensor))
@@ -86,6 +89,26 @@ class _Scope:
         self.storages[memory] = self.tape.owned[storage.owner] = storage
         if storage.origin is not None:
             self.tape.inputs.append(storage)
+
+    def find(self, tensor: torch.Tensor) -> Value | None:
+        """The tensor's value on this tape. One from an enclosing tape is remade here from its storage."""
+        if id(tensor) in self.values:
+            return self.values[id(tensor)][0]
+        outer = self.parent and self.parent.find(tensor)
+        if self.parent is None or outer is None:
+            return None
+        storage = self.storage(_memory(tensor))
+        if outer is storage.origin.owner and outer not in self.parent.reshaped:
+            self.values[id(tensor)] = storage.owner, tensor
+            return storage.owner
+        op, viewed = self.parent.viewed.get(outer, (None, tensor))
+        if op is None or outer in self.parent.reshaped or (base := self.find(viewed)) is None:
+            return None
+        value = self.define(tensor)
+        results = [value if result is outer else None for result in op.results]
+        self.tape.records.append(again := Op(op.op, (base, *op.args[1:]), op.kwargs, results, op.source))
+        self.viewed[value] = again, viewed
+        return value
 
     def storage(self, memory: int) -> Storage:
         if memory not in self.storages:
@@ -174,11 +197,10 @@ class Recorder(TorchDispatchMode):
 
     def value(self, tensor: torch.Tensor) -> Value:
         tensor = self.fake(tensor)
-        if id(tensor) not in self._scope.values:
-            storage = self.storage(tensor)
-            with torch._C.DisableTorchFunction():
-                self.tape.records.append(View(storage, self._scope.define(tensor), user_line()))
-        return self._scope.values[id(tensor)][0]
+        with torch._C.DisableTorchFunction():
+            if (value := self._scope.find(tensor)) is None:
+                self.tape.records.append(View(self.storage(tensor), value := self._scope.define(tensor), user_line()))
+        return value
 
     def add(self, step: Step) -> None:
         self.tape.records.append(step)
@@ -221,7 +243,11 @@ class Recorder(TorchDispatchMode):
         leaves = pytree.tree_leaves(result)
         fresh = [isinstance(leaf, torch.Tensor) and id(leaf) not in self._scope.values for leaf in leaves]
         results = [self._scope.define(leaf) if new else None for leaf, new in zip(leaves, fresh, strict=True)]
-        self.tape.records.append(Op(op, named_args, named_kwargs, results, user_line()))
+        self.tape.records.append(record := Op(op, named_args, named_kwargs, results, user_line()))
+        if torch.Tag.inplace_view in op.tags:
+            self._scope.reshaped.add(named_args[0])
+        elif op.is_view:
+            self._scope.viewed.update({value: (record, args[0]) for value in results if value})
         return result
 
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._prims_common import make_contiguous_strides_for
 from torch.utils import _pytree as pytree
 
 from ingot.capture.tape import Op, Step, Storage, Tape, Value, View
@@ -52,7 +54,12 @@ class Replay(abc.ABC):
         memory = self.memory[storage].view(-1)
         if memory.dtype != layout.dtype:
             memory = memory.view(layout.dtype)
-        return memory.as_strided(*self.convert((layout.sizes, layout.strides, layout.offset)))
+        sizes, strides, offset = self.convert((layout.sizes, layout.strides, layout.offset))
+        static = all(isinstance(number, int) for number in (*sizes, *strides, offset))
+        # PyTorch cannot compile a write through `as_strided`, so that is the last resort.
+        if static and strides == make_contiguous_strides_for(sizes):
+            return memory[offset : offset + math.prod(sizes)].view(sizes)
+        return memory.as_strided(sizes, strides, offset)
 
     def convert(self, tree: Any) -> Any:
         def leaf(value: Any) -> Any:

@@ -84,11 +84,11 @@ def _slice(
 
     first = 0 if start is None else clamp(start)
     last = size if end is None or (isinstance(end, int) and end >= 2**62) else clamp(end)
-    length = (torch.sym_max(last - first, 0) + step - 1) // step
-    sizes, strides = list(x.shape), list(x.stride())
-    offset = x.storage_offset() + first * strides[dim]
-    sizes[dim], strides[dim] = length, strides[dim] * step
-    return x.as_strided(sizes, strides, offset)
+    last = torch.sym_max(last, first)
+    for fact in (first >= 0, first <= size, last >= 0, last >= first, last <= size):
+        torch._check(fact)
+    with recorder.paused():
+        return recorder.record(op, (x, dim, first, last, step), {})
 
 
 def _select(recorder: Recorder, op: Any, x: torch.Tensor, dim: int, index: Any) -> Any:

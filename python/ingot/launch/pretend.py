@@ -59,9 +59,18 @@ def _triton_properties(target: Target) -> dict[str, int]:
     }
 
 
-class _AnyDevice(contextlib.nullcontext):  # type: ignore[type-arg]
-    def __init__(self, device: Any = None) -> None:
-        super().__init__()
+class _Inert(contextlib.nullcontext):  # type: ignore[type-arg]
+    """A device guard, a stream or an event. Work is recorded in program order, and the runtime places it."""
+
+    cuda_stream = 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(self)
+
+    def _nothing(self, *args: Any, **kwargs: Any) -> _Inert:
+        return self
+
+    wait_stream = wait_event = record_event = record = wait = synchronize = _nothing
 
 
 @contextlib.contextmanager
@@ -93,8 +102,7 @@ def answers(target: Target) -> Iterator[Questions]:
         "set_device": lambda device: None,
         "synchronize": lambda device=None: None,
         "is_current_stream_capturing": lambda: False,
-        "device": _AnyDevice,
-        "device_of": _AnyDevice,
+        **dict.fromkeys(("device", "device_of", "stream", "Stream", "Event", "current_stream", "default_stream"), _Inert),
     }
     with triton_driver(questions), mock.patch.multiple(torch.cuda, **replaced):
         yield questions

@@ -65,7 +65,7 @@ def _replay(tape: Tape, inputs: Sequence[torch.Tensor]) -> None:
             for record in replay.run():
                 source = record.source
                 fx_traceback.set_stack_trace([source])
-        except NotImplementedError as error:
+        except RuntimeError as error:
             raise ExportError(f"{source}: PyTorch cannot compile this op: {error}") from error
         if tape.outputs:
             ops.observe(ops.enter(Outputs()), [replay.tensors[value] for value in tape.outputs])

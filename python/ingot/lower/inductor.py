@@ -62,6 +62,9 @@ _SETTINGS = {
     "compile_threads": 1,
     # A read of a value must stay ahead of the steps that use it, which no edge of the graph says.
     "reorder_for_locality": False,
+    # With these, `x.copy_(x.T.clone())` becomes one kernel that reads what it has already overwritten.
+    "loop_ordering_after_fusion": False,
+    "loop_index_inversion_in_fusion": False,
     "implicit_fallbacks": True,
 }
 

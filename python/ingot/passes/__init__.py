@@ -6,12 +6,13 @@ import torch
 
 from ingot.launch.targets import Target
 from ingot.lower.steps import Step
-from ingot.passes import epilogues, merge, products
+from ingot.passes import epilogues, merge, products, updates
 from ingot.sizes.env import SizeEnv
 
 
 def on_graph(graph: torch.fx.Graph, optimize: bool) -> None:
     """Runs on the functional graph, under its fake mode, before Inductor fuses it."""
+    updates.read_before_writing(graph)
     products.claim(graph)
     if optimize:
         epilogues.fuse(graph)

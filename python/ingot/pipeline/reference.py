@@ -127,6 +127,7 @@ _ANSWERS: dict[Any, Callable[[torch.Tensor], Any]] = {
     torch.Tensor.is_cpu.__get__: lambda tensor: False,  # type: ignore[attr-defined]
     torch.Tensor.device.__get__: lambda tensor: DEVICE,  # type: ignore[attr-defined]
     torch.Tensor.get_device: lambda tensor: 0,
+    torch.Tensor.record_stream: lambda tensor: None,
     torch.Tensor.cuda: lambda tensor: tensor,
     torch.Tensor.pin_memory: lambda tensor: tensor,
 }
