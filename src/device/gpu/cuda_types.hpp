@@ -14,7 +14,6 @@ using Handle = void*;
 
 inline constexpr Result kSuccess = 0;
 inline constexpr Result kErrorOutOfMemory = 2;
-inline constexpr Result kErrorNoDevice = 100;
 inline constexpr Result kErrorNotReady = 600;
 
 inline constexpr int kDeviceMaxThreadsPerBlock = 1;

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace ingot::fake {
+
+/// What a test can see and steer of the fake driver, from its function ingot_fake_control().
+struct Control {
+  /// Makes the next call of one function fail.
+  void fail(const std::string& function, int result) {
+    failing = function;
+    failure = result;
+  }
+
+  std::vector<std::string> calls; ///< the latest, by symbol
+  int handles = 0;                ///< allocations, modules, graphs and so on that are alive
+  int queued = 0;                 ///< work that has not run yet
+  std::string failing;
+  int failure = 0;
+};
+
+} // namespace ingot::fake

@@ -1,0 +1,124 @@
+#include <algorithm>
+#include <bit>
+#include <fstream>
+
+#include "fake_cuda/machine.hpp"
+
+namespace ingot::fake {
+namespace {
+
+// A node's handle is its index plus one, in a graph and in its executables alike.
+Node& node_of(void* graph, void* handle) {
+  return static_cast<Graph*>(graph)->at(std::bit_cast<std::size_t>(handle) - 1);
+}
+
+int add(void** handle, void* graph, Node node) {
+  static_cast<Graph*>(graph)->push_back(std::move(node));
+  *handle = std::bit_cast<void*>(static_cast<Graph*>(graph)->size());
+  return 0;
+}
+
+void run(const Graph& graph) {
+  std::vector<bool> done(graph.size());
+  const std::function<void(std::size_t)> visit = [&](std::size_t index) {
+    if (done[index]) {
+      return;
+    }
+    done[index] = true;
+    std::ranges::for_each(graph[index].parents, visit);
+    if (graph[index].enabled) {
+      graph[index].work();
+    }
+  };
+  for (std::size_t index = graph.size(); index-- > 0;) {
+    visit(index);
+  }
+}
+
+Work as_work(void* graph) {
+  return [copy = *static_cast<Graph*>(graph)] { run(copy); };
+}
+
+} // namespace
+
+FAKE_API cuGraphCreate(void** graph, unsigned /*flags*/) {
+  return enter(__func__, [&] { return create(graph, Graph()); });
+}
+
+FAKE_API cuGraphDestroy(void* graph) {
+  return enter(__func__, [&] { return destroy<Graph>(graph); });
+}
+
+FAKE_API cuGraphAddKernelNode_v2(void** node, void* graph, void* const* /*parents*/, std::size_t /*count*/,
+                                 const cuda::KernelNodeParams* params) {
+  return enter(__func__, [&] {
+    const Work work = bind_kernel(*params);
+    return work ? add(node, graph, {work, static_cast<Function*>(params->function)}) : kInvalidValue;
+  });
+}
+
+FAKE_API cuGraphAddChildGraphNode(void** node, void* graph, void* const* /*parents*/, std::size_t /*count*/,
+                                  void* child) {
+  return enter(__func__, [&] { return add(node, graph, {as_work(child)}); });
+}
+
+FAKE_API cuGraphAddDependencies_v2(void* graph, void* const* from, void* const* to, const cuda::EdgeData* data,
+                                   std::size_t /*count*/) {
+  return enter(__func__, [&] {
+    Node& node = node_of(graph, *to);
+    node.parents.push_back(std::bit_cast<std::size_t>(*from) - 1);
+    node.starts_early |= data != nullptr;
+    const bool kernels = node.function != nullptr && node_of(graph, *from).function != nullptr;
+    return data == nullptr || (kernels && node.function->waits) ? 0 : kInvalidValue;
+  });
+}
+
+FAKE_API cuGraphKernelNodeSetAttribute(void* /*node*/, int /*which*/, const void* /*value*/) {
+  return enter(__func__, [] { return 0; });
+}
+
+FAKE_API cuGraphDebugDotPrint(void* graph, const char* path, unsigned /*flags*/) {
+  std::ofstream file(path);
+  file << "digraph { /* " << static_cast<Graph*>(graph)->size() << " nodes */ }\n";
+  return file ? 0 : kInvalidValue;
+}
+
+FAKE_API cuGraphInstantiateWithFlags(void** exec, void* graph, std::uint64_t /*flags*/) {
+  return enter(__func__, [&] { return create(exec, *static_cast<Graph*>(graph)); });
+}
+
+FAKE_API cuGraphExecDestroy(void* exec) {
+  return enter(__func__, [&] { return destroy<Graph>(exec); });
+}
+
+FAKE_API cuGraphExecKernelNodeSetParams_v2(void* exec, void* handle, const cuda::KernelNodeParams* params) {
+  return enter(__func__, [&] {
+    Node& node = node_of(exec, handle);
+    const Work work = bind_kernel(*params);
+    if (!work || node.function == nullptr || (node.starts_early && !static_cast<Function*>(params->function)->waits)) {
+      return kInvalidValue;
+    }
+    node.work = work;
+    return 0;
+  });
+}
+
+FAKE_API cuGraphExecChildGraphNodeSetParams(void* exec, void* handle, void* child) {
+  return enter(__func__, [&] {
+    Node& node = node_of(exec, handle);
+    return node.function == nullptr ? (node.work = as_work(child), 0) : kInvalidValue;
+  });
+}
+
+FAKE_API cuGraphNodeSetEnabled(void* exec, void* handle, unsigned enabled) {
+  return enter(__func__, [&] {
+    Node& node = node_of(exec, handle);
+    return node.function != nullptr ? (node.enabled = enabled != 0, 0) : kInvalidValue;
+  });
+}
+
+FAKE_API cuGraphLaunch(void* exec, void* stream) {
+  return enter(__func__, [&] { return machine().stream(stream).enqueue(as_work(exec)), 0; });
+}
+
+} // namespace ingot::fake

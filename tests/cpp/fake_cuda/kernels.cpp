@@ -1,0 +1,171 @@
+// Modules and launches. A kernel's PTX gives its parameters, and its name picks a C++ function that does the same.
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <list>
+
+#include "fake_cuda/machine.hpp"
+
+namespace ingot::fake {
+namespace {
+
+using Words = std::vector<std::uint64_t>;
+
+struct Module {
+  std::string text;
+  std::list<Function> functions;
+};
+
+struct Launch {
+  std::array<unsigned, 3> grid;
+  std::vector<Words> parameters;
+  std::size_t last_size;
+};
+
+template <class Type = std::byte> Type* at(std::uint64_t word) { return std::bit_cast<Type*>(word); }
+
+void combine(const Launch& launch) {
+  const auto& p = launch.parameters;
+  const auto [columns, rows, layers] = launch.grid;
+  for (std::size_t i = 0; i < std::size_t{columns} * rows; ++i) {
+    at<std::uint32_t>(p[0][0])[(i / columns * p[4][0]) + (i % columns)] =
+        static_cast<std::uint32_t>((at<std::uint32_t>(p[1][0])[i] * p[3][0]) + at<std::uint32_t>(p[2][0])[i]);
+  }
+}
+
+void store(const Launch& launch) {
+  std::memcpy(at(launch.parameters[0][0]), launch.parameters[1].data(), launch.last_size);
+}
+
+void fetch(const Launch& launch) {
+  const Words& map = launch.parameters[0];
+  for (std::size_t row = 0; row < 4; ++row) {
+    std::memcpy(at(launch.parameters[1][0]) + (16 * row), at(map[0]) + (row * map[1]), 16);
+  }
+}
+
+void fill(const Launch& launch) {
+  const Words& words = launch.parameters[0];
+  std::fill_n(at(words[0]), words[1], static_cast<std::byte>(words[2]));
+}
+
+void copy(const Launch& launch) {
+  const Words& words = launch.parameters[0];
+  for (std::size_t i = 0; i < 3 * std::size_t{launch.grid[1]}; i += 3) {
+    std::copy_n(at(words[i + 1]), words[i + 2], at(words[i]));
+  }
+}
+
+void gather(const Launch& launch) {
+  const Words& words = launch.parameters[0];
+  for (std::uint64_t unit = 0; unit < words[2]; ++unit) {
+    std::uint64_t to = words[0];
+    std::uint64_t from = words[1];
+    std::uint64_t rest = unit;
+    for (std::size_t axis = 5; axis < 5 + (3 * words[4]); axis += 3) {
+      to += rest % words[axis] * words[axis + 1];
+      from += rest % words[axis] * words[axis + 2];
+      rest /= words[axis];
+    }
+    if ((to | from) % words[3] == 0) {
+      std::memcpy(at(to), at(from), words[3]);
+    }
+  }
+}
+
+const std::map<std::string, void (*)(const Launch&)> kKernels{{"combine", combine}, {"store", store},
+                                                              {"fetch", fetch},     {"ingot_fill", fill},
+                                                              {"ingot_copy", copy}, {"ingot_gather", gather}};
+
+/// From ".param .b32 p" or ".param .align 8 .b8 p[24]".
+std::vector<std::size_t> parameter_sizes(const std::string& list) {
+  std::vector<std::size_t> sizes;
+  for (std::size_t type = list.find(" .b"); type != std::string::npos; type = list.find(" .b", type + 1)) {
+    const std::size_t bits = std::stoul(list.substr(type + 3));
+    sizes.push_back(bits == 8 ? std::stoul(list.substr(list.find('[', type) + 1)) : bits / 8);
+  }
+  return sizes;
+}
+
+} // namespace
+
+Work bind_kernel(const cuda::KernelNodeParams& params) {
+  const Function& function = *static_cast<Function*>(params.function);
+  if (std::ranges::count(params.grid, 0U) != 0 || params.grid[1] > 65535 || params.shared < function.needs_shared ||
+      params.shared > function.allowed_shared || function.context != contexts().back()) {
+    return {};
+  }
+  Launch launch{params.grid, {}, function.parameters.back()};
+  for (std::size_t i = 0; i < function.parameters.size(); ++i) {
+    Words& words = launch.parameters.emplace_back((function.parameters[i] + 7) / 8);
+    std::memcpy(words.data(), params.parameters[i], function.parameters[i]);
+  }
+  return [run = kKernels.at(function.name), launch] { run(launch); };
+}
+
+FAKE_API cuModuleLoadData(void** module, const void* image) {
+  return enter(__func__, [&] { return create(module, Module{static_cast<const char*>(image), {}}); });
+}
+
+FAKE_API cuModuleUnload(void* module) {
+  return enter(__func__, [&] { return destroy<Module>(module); });
+}
+
+FAKE_API cuModuleGetFunction(void** function, void* module, const char* name) {
+  return enter(__func__, [&] {
+    auto& [text, functions] = *static_cast<Module*>(module);
+    const std::size_t entry = text.find(std::string(".entry ") + name + "(");
+    if (entry == std::string::npos) {
+      return kInvalidValue;
+    }
+    const std::size_t room = text.find("[room+");
+    *function = &functions.emplace_back(
+        Function{.name = name,
+                 .parameters = parameter_sizes(text.substr(entry, text.find(')', entry) - entry)),
+                 .needs_shared = room == std::string::npos ? 0U : std::stoi(text.substr(room + 6)) + 4U,
+                 .waits = text.find("griddepcontrol.wait") != std::string::npos,
+                 .context = contexts().back()});
+    return 0;
+  });
+}
+
+FAKE_API cuFuncGetAttribute(int* value, int which, void* /*function*/) {
+  *value = which == cuda::kFunctionMaxThreadsPerBlock ? 1024 : 0;
+  return 0;
+}
+
+FAKE_API cuFuncSetAttribute(void* function, int which, int value) {
+  if (which == cuda::kFunctionMaxDynamicSharedSizeBytes) {
+    static_cast<Function*>(function)->allowed_shared = static_cast<unsigned>(value);
+  }
+  return 0;
+}
+
+FAKE_API cuFuncGetParamInfo(void* function, std::size_t index, std::size_t* /*offset*/, std::size_t* bytes) {
+  const std::vector<std::size_t>& sizes = static_cast<Function*>(function)->parameters;
+  return index < sizes.size() ? (*bytes = sizes[index], 0) : kInvalidValue;
+}
+
+FAKE_API cuLaunchKernelEx(const cuda::LaunchConfig* config, void* function, void** parameters, void** /*extra*/) {
+  return enter(__func__, [&] {
+    Work work = bind_kernel({function, config->grid, config->block, config->shared, parameters});
+    for (unsigned i = 0; i < config->attribute_count; ++i) {
+      const cuda::LaunchAttribute& attribute = config->attributes[i];
+      if ((attribute.id == cuda::kLaunchClusterDimension && config->grid[0] % attribute.value[0] != 0) ||
+          (attribute.id == cuda::kLaunchProgrammaticStreamSerialization && !static_cast<Function*>(function)->waits)) {
+        work = {};
+      }
+    }
+    return work ? (machine().stream(config->stream).enqueue(std::move(work)), 0) : kInvalidValue;
+  });
+}
+
+FAKE_API cuTensorMapEncodeTiled(std::uint64_t* map, int /*type*/, unsigned /*rank*/, std::uint64_t address,
+                                const std::uint64_t* /*sizes*/, const std::uint64_t* strides, ...) {
+  map[0] = address;
+  map[1] = strides[0];
+  return (address | strides[0]) % 16 == 0 ? 0 : kInvalidValue;
+}
+
+} // namespace ingot::fake

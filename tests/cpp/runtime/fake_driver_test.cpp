@@ -1,0 +1,129 @@
+// What only the fake driver can show: its two GPUs, its record of calls, and faults on demand.
+
+#include <dlfcn.h>
+
+#include "device/gpu/driver.hpp"
+#include "device/registry.hpp"
+#include "fake_cuda/control.hpp"
+#include "runtime/fixture.hpp"
+
+namespace ingot::test {
+namespace {
+
+class FakeDriver : public Gpu {
+protected:
+  void SetUp() override {
+    void* library = dlopen("libcuda.so.1", RTLD_NOW);
+    void* symbol = library != nullptr ? dlsym(library, "ingot_fake_control") : nullptr;
+    if (symbol == nullptr) {
+      GTEST_SKIP() << "needs the fake driver";
+    }
+    fake = std::bit_cast<fake::Control* (*)()>(symbol)();
+    Gpu::SetUp();
+  }
+
+  fake::Control* fake = nullptr;
+};
+
+TEST_F(FakeDriver, AWarmCallIsOneGraphLaunch) {
+  const Model model = load(chain(20));
+  const Tensor input(device, random(9));
+  const std::array<ingot_value, 1> inputs{input};
+  Results results;
+  for (int i = 0; i < 5; ++i) {
+    fake->calls.clear();
+    model.call(0, inputs, results);
+  }
+  std::erase(fake->calls, "cuThreadExchangeStreamCaptureMode");
+  std::erase_if(fake->calls, [](const std::string& name) { return name.starts_with("cuCtx"); });
+  EXPECT_EQ(fake->calls, Texts{"cuGraphLaunch"});
+}
+
+TEST_F(FakeDriver, ANewSizeStartsTheGpuBeforeAllNodesArePatched) {
+  const Model model = load(chain(100));
+  call(model, {Tensor(device, random(9))});
+  const Tensor input(device, random(10));
+  fake->calls.clear();
+  call(model, {input});
+  const auto launch = std::ranges::find(fake->calls, "cuGraphLaunch");
+  EXPECT_LT(std::count(fake->calls.begin(), launch, "cuGraphExecKernelNodeSetParams_v2"), 20);
+  EXPECT_EQ(model.stats().patched_nodes, 100);
+}
+
+TEST_F(FakeDriver, AContextWaitsForItsLastUseOnAnotherStream) {
+  const Model model = load(chain(5), {.max_contexts = 1});
+  const Stream stream(device);
+  const Tensor input(device, random(9));
+  const std::array<ingot_value, 1> inputs{input};
+  std::array<Results, 2> results;
+  for (const auto& [first, second] : {std::pair<void*, void*>{stream.get(), nullptr}, {nullptr, stream.get()}}) {
+    model.call(0, inputs, results[0], {.stream = first});
+    model.call(0, inputs, results[1], {.stream = second});
+    check(ingot_stream_synchronize(device, second));
+    EXPECT_EQ(fake->queued, 0);
+  }
+}
+
+TEST_F(FakeDriver, CallsOnOtherStreamsDoNotWait) {
+  const Model model = load(chain(5));
+  const std::array streams{Stream(device), Stream(device)};
+  const Tensor input(device, random(9));
+  const std::array<ingot_value, 1> inputs{input};
+  const Results first = model(inputs, {.stream = streams[0].get()});
+  const Results second = model(inputs, {.stream = streams[1].get()});
+  streams[1].synchronize();
+  EXPECT_GT(fake->queued, 0);
+}
+
+TEST_F(FakeDriver, UsesAnyGpuAndLeavesTheCurrentOneAlone) {
+  PackageBuilder package;
+  package.entry("forward", {chain(4)});
+  const std::string path = package.write({info.target});
+  const device::Driver driver = device::open_cuda_driver();
+  const device::Scope scope(device::open({device::Kind::cuda, 0}));
+  void* before = nullptr;
+  void* after = nullptr;
+  driver.context_current(&before);
+  const std::array models{Model(path, {.device = "cuda:0"}), Model(path, {.device = "cuda:1"})};
+  const Ints values = random(9);
+  for (int i = 0; i < 4; ++i) {
+    EXPECT_EQ(ints(call(models[i % 2], {Tensor({INGOT_DEVICE_CUDA, i % 2}, values)})), chained(values, 4));
+  }
+  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"cuda:1", "cuda:0"}, [&] { call(models[1], {Tensor(device, values)}); }));
+  driver.context_current(&after);
+  EXPECT_EQ(before, after);
+}
+
+TEST_F(FakeDriver, SaysWhenTheContextIsLost) {
+  const Model model = load(chain(4));
+  const Tensor input(device, random(9));
+  fake->fail("cuGraphLaunch", 700);
+  EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"context is lost"}, [&] { call(model, {input}); }));
+}
+
+TEST_F(FakeDriver, RecoversFromAnyFailedDriverCallAndLeaksNothing) {
+  const Ints values = random(9);
+  const Ints longer = random(11);
+  const Tensor first(device, values);
+  const Tensor second(device, longer);
+  call(load(chain(4)), {first});
+  const int handles = fake->handles;
+  for (const char* name : {"cuMemAddressReserve", "cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemAlloc_v2",
+                           "cuGraphCreate", "cuGraphAddKernelNode_v2", "cuGraphAddDependencies_v2",
+                           "cuGraphInstantiateWithFlags", "cuGraphLaunch", "cuGraphExecKernelNodeSetParams_v2"}) {
+    {
+      const Model model = load(chain(4));
+      fake->fail(name, 2);
+      EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"out of memory"}, [&] {
+        call(model, {first});
+        call(model, {second});
+      })) << name;
+      EXPECT_EQ(ints(call(model, {second})), chained(longer, 4)) << name;
+      EXPECT_EQ(ints(call(model, {first})), chained(values, 4)) << name;
+    }
+    EXPECT_EQ(fake->handles, handles) << name;
+  }
+}
+
+} // namespace
+} // namespace ingot::test

@@ -1,0 +1,217 @@
+#include <filesystem>
+#include <numeric>
+
+#include "device/gpu/driver.hpp"
+#include "device/registry.hpp"
+#include "runtime/fixture.hpp"
+
+namespace ingot::test {
+namespace {
+
+/// Calls a chain on prefixes of one tensor and into one buffer, so that only the size ever changes.
+class Prefixes {
+public:
+  Prefixes(const Model& model, Ints values, int steps)
+      : model_(model), expected_(chained(values, steps)), input_(model.device(), values),
+        output_(model.device(), values) {}
+
+  void check(int size) {
+    const ingot_buffer buffer{output_.get().data, 4 * expected_.size()};
+    const Results results = call(model_, {input_.view(0, {size}, {1})}, {.buffers = &buffer, .buffer_count = 1});
+    ASSERT_EQ(ints(results), Ints(expected_.begin(), expected_.begin() + size));
+  }
+
+private:
+  const Model& model_;
+  Ints expected_;
+  Tensor input_;
+  Tensor output_;
+};
+
+TEST_F(Gpu, ReplaysOneSizeAndTwoThatAlternate) {
+  const Model model = load(chain(30));
+  Prefixes prefixes(model, random(64), 30);
+  for (int i = 0; i < 4; ++i) {
+    prefixes.check(20);
+  }
+  EXPECT_EQ(model.stats().graph_builds + model.stats().graph_replays, 4);
+  for (int i = 0; i < 8; ++i) {
+    prefixes.check(i % 2 == 0 ? 33 : 64);
+  }
+  const ingot_stats before = model.stats();
+  for (int i = 0; i < 20; ++i) {
+    prefixes.check(i % 2 == 0 ? 33 : 64);
+  }
+  EXPECT_EQ(model.stats().graph_replays - before.graph_replays, 20);
+  EXPECT_EQ(model.stats().direct_launches, 0);
+}
+
+TEST_F(Gpu, ManySizesPatchOneGraphInBoundedMemory) {
+  const Model model = load(chain(4));
+  Prefixes prefixes(model, random(1500), 4);
+  std::vector<int> sizes(1500);
+  std::iota(sizes.begin(), sizes.end(), 1);
+  for (int pass = 0; pass < 2; ++pass) {
+    std::ranges::shuffle(sizes, engine);
+    for (const int size : sizes) {
+      prefixes.check(size);
+    }
+  }
+  EXPECT_EQ(model.stats().graph_builds, 1);
+  EXPECT_EQ(model.stats().direct_launches, 0);
+  EXPECT_LE(model.stats().arena_bytes, 2U << 20U);
+}
+
+TEST_F(Gpu, KeepsNoMoreGraphsThanAsked) {
+  const Model model = load(chain(4), {.max_graphs = 2});
+  Prefixes prefixes(model, random(64), 4);
+  for (int i = 0; i < 60; ++i) {
+    prefixes.check(1 + (i % 5));
+  }
+  EXPECT_EQ(model.stats().graphs, 2);
+  EXPECT_EQ(model.stats().graph_builds, 2);
+}
+
+TEST_F(Gpu, FreshTensorsPatchOnlyTheNodeThatWritesTheOutput) {
+  const Model model = load(chain(10));
+  std::vector<Tensor> inputs;
+  std::vector<Results> outputs;
+  ingot_stats before{};
+  for (int i = 0; i < 8; ++i) {
+    before = model.stats();
+    const Ints values = random(50);
+    outputs.push_back(call(model, {inputs.emplace_back(device, values)}));
+    EXPECT_EQ(ints(outputs.back()), chained(values, 10));
+  }
+  EXPECT_EQ(model.stats().patched_nodes - before.patched_nodes, 1);
+}
+
+TEST_F(Gpu, PatchesSwapKernelsAndSwitchNodesOff) {
+  VariantBuilder v;
+  const E n = v.size("n", 0, 0);
+  const Ref a = v.input({n});
+  const Ref out = v.output({n});
+  v.add(
+      v.launch(out, a, a, {v.combine_call(n, 1, 2, 0, kCombine, n < 10), v.combine_call(n, 1, 4, 0, kCombineShared)}));
+  v.add(v.launch(out, out, a, {v.combine_call(n, E("mod", {n, 2}), 5, 0)}));
+  v.add(v.combine(out, out, a, n, 7));
+  const Model model = load(v);
+  for (const int size : {4, 11, 5, 12, 0, 3}) {
+    const Ints values = random(size);
+    const Ints first = combined(values, size < 10 ? 2 : 4, values);
+    EXPECT_EQ(ints(call(model, {Tensor(device, values)})),
+              combined(size % 2 == 1 ? combined(first, 5, values) : first, 7, values));
+  }
+  EXPECT_EQ(model.stats().graph_builds, 1);
+}
+
+TEST_F(Gpu, LaunchAttributesHoldOnBothPaths) {
+  if (std::stoi(info.target + 3) < 90) {
+    GTEST_SKIP() << "needs sm_90 or later";
+  }
+  // Only a cluster of two covers all of the elements with half the blocks.
+  VariantBuilder v;
+  const E n = v.size("n", 0, 0);
+  const Ref a = v.input({n});
+  const Ref out = v.output({n});
+  v.add(v.combine(out, a, a, n, 3, kCombineShared));
+  v.add(v.launch(out, out, a,
+                 {v.combine_call(E("floordiv", {n, 2}), 1, 3, 0, kCombineCluster, E("eq", {E("mod", {n, 2}), 0})),
+                  v.combine_call(n, 1, 3, 0, kCombineEarly, n < 50), v.combine_call(n, 1, 3, 0)}));
+  v.add(v.combine(out, out, a, n, 3, kCombineCooperative));
+  for (const std::uint64_t no_graphs : {0, 1}) {
+    const Model model = load(v, {.no_graphs = no_graphs});
+    const Model early = load(chain(30, {kCombineEarly, kCombineEarly, kCombine}), {.no_graphs = no_graphs});
+    for (const int size : {7, 8, 61, 9, 0, 64, 7}) {
+      const Ints values = random(size);
+      EXPECT_EQ(ints(call(model, {Tensor(device, values)})), chained(values, 3));
+      EXPECT_EQ(ints(call(early, {Tensor(device, values)})), chained(values, 30));
+    }
+  }
+}
+
+TEST_F(Gpu, EncodesTensorMapsAfreshForNewAddresses) {
+  if (std::stoi(info.target + 3) < 90) {
+    GTEST_SKIP() << "needs sm_90 or later";
+  }
+  VariantBuilder v;
+  const E n = v.size("n", 0, 1);
+  const Ref a = v.input({4, n});
+  const Ref box = v.temp(16);
+  v.add(v.fill(box, 64, 0));
+  v.add(v.step("launch", {v.operand(a, "r"), v.operand(box, "w")},
+               concat("'alternatives': [{'kernel': ", int{kFetch}, ", 'grid': ", v.ids({1, 1, 1}),
+                      ", 'args': [{'operand': 0, 'sizes': ", v.ids({4, n}), ", 'strides': ", v.ids({n, 1}),
+                      ", 'box': [4, 4], 'item': 4, 'type': 3, 'swizzle': 0}, {'operand': 1}]}]")));
+  v.add(v.copy(v.output({16}), box, 64));
+  for (const std::uint64_t no_graphs : {0, 1}) {
+    const Model model = load(v, {.no_graphs = no_graphs});
+    std::vector<Tensor> inputs;
+    for (const int width : {8, 8, 20}) {
+      const Ints values = random(4 * width);
+      const Ints got = ints(call(model, {inputs.emplace_back(device, values, Sizes{4, width})}));
+      for (int i = 0; i < 16; ++i) {
+        EXPECT_EQ(got[i], values[(i / 4 * width) + (i % 4)]);
+      }
+    }
+  }
+}
+
+TEST_F(Gpu, RunsInsideTheCallersCapture) {
+  const Model model = load(chain(6));
+  const Stream stream(device);
+  const Tensor input(device, random(30));
+  const device::Driver driver = device::open_cuda_driver();
+  const device::Scope scope(device::open({device::Kind::cuda, 0}));
+  void* graph = nullptr;
+  void* exec = nullptr;
+  Results results;
+  driver.check(driver.capture_begin(stream.get(), 0), "capture");
+  model.call(0, std::array<ingot_value, 1>{input}, results, {.stream = stream.get()});
+  driver.check(driver.capture_end(stream.get(), &graph), "capture");
+  driver.check(driver.instantiate(&exec, graph, 0), "instantiate");
+  for (int i = 0; i < 2; ++i) {
+    const Ints values = random(30);
+    const Ints others = random(3000);
+    check(ingot_memory_copy(device, input.get().data, values.data(), 120, stream.get()));
+    driver.check(driver.exec_launch(exec, stream.get()), "launch");
+    EXPECT_EQ(ints(call(model, {Tensor(device, others)})), chained(others, 6));
+    EXPECT_EQ(ints(results, 0, stream.get()), chained(values, 6));
+  }
+  EXPECT_EQ(model.stats().contexts, 2);
+  driver.exec_destroy(exec);
+  driver.graph_destroy(graph);
+}
+
+TEST_F(Gpu, RefusesAKernelThatTheDeviceCannotRun) {
+  PackageBuilder package;
+  package.entry("forward", {chain(1)});
+  package.combine_fields = "'threads': 32, 'shared': 900000";
+  EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"combine", "900000", concat(info.shared_memory)}, [&] { load(package); }));
+  package.combine_fields = "'threads': 2048";
+  EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"combine", "2048", "1024"}, [&] { load(package); }));
+}
+
+TEST_F(Gpu, ChoosesTheBestTargetOrListsThem) {
+  PackageBuilder package;
+  package.entry("forward", {chain(3)});
+  EXPECT_STREQ(Model(package.write({"cpu", "sm_75", info.target})).info().target, info.target);
+  const Model older(package.write({"cpu", "sm_75"}));
+  const Ints values = random(9);
+  EXPECT_EQ(ints(call(older, {Tensor(device, values)})), chained(values, 3));
+  EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {info.target, "cpu, sm_999"}, [&] {
+    (void)Model(package.write({"cpu", "sm_999"}), {.device = "cuda"});
+  }));
+}
+
+TEST_F(Gpu, DumpsEachGraph) {
+  const std::filesystem::path folder = temporary_path();
+  std::filesystem::create_directory(folder);
+  setenv("INGOT_DUMP_GRAPHS", folder.c_str(), 1);
+  call(load(chain(3)), {Tensor(device, random(4))});
+  unsetenv("INGOT_DUMP_GRAPHS");
+  EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder), {}), 1);
+}
+
+} // namespace
+} // namespace ingot::test

@@ -1,0 +1,190 @@
+#include <atomic>
+#include <thread>
+
+#include "package/write.hpp"
+#include "runtime/fixture.hpp"
+
+namespace ingot::test {
+namespace {
+
+const Ints kFirst{1, 2, 3, 4, 5, 6};
+const Ints kSecond{10, 20, 30, 40, 50, 60};
+
+/// out = 2 * (first, as stored by columns) + 3 * second, where the last term is a derived weight.
+PackageBuilder layer(bool external = false) {
+  PackageBuilder package;
+  package.manifest_fields = "'unused_weights': ['spare'], ";
+  package.weight("first", {2, 3}, kFirst, "'strides': [1, 2], 'aliases': ['tied']");
+  package.weight("second", {6}, external ? Ints() : kSecond, external ? "'external': true" : "");
+  package.weight("folded", {6}, {}, "'derived': true");
+  VariantBuilder prepare;
+  const Ref second = prepare.weight(1);
+  prepare.add(prepare.combine(prepare.weight(2), second, second, 6, 2));
+  package.prepare = prepare.json();
+  VariantBuilder v;
+  const Ref left = v.temp(6);
+  const Ref right = v.temp(6);
+  v.add(v.copy(left, v.weight(0), 24));
+  v.add(v.copy(right, v.weight(2), 24));
+  v.add(v.combine(v.output({6}), left, right, 6, 2));
+  package.entry("forward", {v});
+  return package;
+}
+
+Ints layer_result(const Ints& first, const Ints& second) {
+  return combined({first[0], first[3], first[1], first[4], first[2], first[5]}, 2, combined(second, 2, second));
+}
+
+std::string write_second(const Ints& values) {
+  const std::string path = temporary_path();
+  write_safetensors(path, {{"second", DType::int32, {6}, std::as_bytes(std::span(values))}});
+  return path;
+}
+
+TEST_P(Conformance, LaysOutDerivesAndUpdatesWeights) {
+  const Model model = load(layer());
+  EXPECT_EQ(ints(call(model, {})), layer_result(kFirst, kSecond));
+  for (const ingot_device home : {host, device}) {
+    const Ints first = random(6);
+    const Ints second = random(12);
+    const Tensor matrix(home, first, {2, 3});
+    Tensor vector(home, second);
+    model.update_weights(std::array{"tied", "second", "spare"},
+                         std::array{matrix.get(), vector.view(1, {6}, {2}).as.tensor, vector.get()});
+    EXPECT_EQ(ints(call(model, {})),
+              layer_result(first, {second[1], second[3], second[5], second[7], second[9], second[11]}));
+    const Tensor back(home, Ints(6), {2, 3});
+    model.read("first", back.get());
+    EXPECT_EQ(to_host<std::int32_t>(back.get()), first);
+  }
+}
+
+TEST_P(Conformance, ABadUpdateChangesNothing) {
+  const Model model = load(layer());
+  const Tensor vector(host, random(6));
+  const Tensor floats(host, random(6), {2, 3}, float32);
+  for (const auto& [name, tensor, text] : {std::tuple{"third", vector.get(), "no weight named 'third'"},
+                                           {"first", vector.get(), "expected sizes [2, 3], got [6]"},
+                                           {"first", floats.get(), "expected dtype int32, got float32"},
+                                           {"folded", vector.get(), "computed from other weights"}}) {
+    const std::array names{"second", name};
+    const std::array tensors{vector.get(), tensor};
+    EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {text}, [&] { model.update_weights(names, tensors); }));
+  }
+  EXPECT_EQ(ints(call(model, {})), layer_result(kFirst, kSecond));
+}
+
+TEST_P(Conformance, TakesWeightsFromOtherFiles) {
+  const Ints loaded = random(6);
+  const Ints updated = random(6);
+  const std::string path = write_second(loaded);
+  PackageBuilder package = layer(true);
+  package.manifest_fields += "'weights_file': 'elsewhere.safetensors', ";
+  EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {"elsewhere.safetensors"}, [&] { load(package); }));
+  const Model model = load(package, {.weights = path.c_str()});
+  EXPECT_EQ(ints(call(model, {})), layer_result(kFirst, loaded));
+  model.update_weights(write_second(updated));
+  EXPECT_EQ(ints(call(model, {})), layer_result(kFirst, updated));
+}
+
+TEST_P(Conformance, EachCallSeesAllOldOrAllNewWeights) {
+  const Model model = load(layer());
+  const std::array firsts{kFirst, random(6)};
+  const std::array seconds{kSecond, random(6)};
+  std::atomic<int> running = 3;
+  std::vector<std::jthread> threads(3);
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
+      const Stream stream(device);
+      Results results;
+      for (int i = 0; i < 200; ++i) {
+        model.call(0, {}, results, {.stream = stream.get()});
+        const Ints got = ints(results, 0, stream.get());
+        EXPECT_TRUE(got == layer_result(firsts[0], seconds[0]) || got == layer_result(firsts[1], seconds[1]));
+      }
+      --running;
+    });
+  }
+  for (int i = 1; running != 0; ++i) {
+    const Tensor first(host, firsts[i % 2], {2, 3});
+    const Tensor second(host, seconds[i % 2]);
+    model.update_weights(std::array{"first", "second"}, std::array{first.get(), second.get()});
+    std::this_thread::yield();
+  }
+}
+
+TEST_P(Conformance, ThreadsGetTheirOwnAnswersFromBoundedContexts) {
+  const Model model = load(chain(5), {.max_contexts = 4});
+  std::vector<std::jthread> threads;
+  for (int tag = 1; tag <= 6; ++tag) {
+    threads.emplace_back([&, tag] {
+      const Stream stream(device);
+      const Ints values(static_cast<std::size_t>(tag) * 7, tag);
+      const Tensor input(device, values);
+      Results results;
+      for (int i = 0; i < 300; ++i) {
+        model.call(0, std::array<ingot_value, 1>{input}, results, {.stream = stream.get()});
+        EXPECT_EQ(ints(results, 0, stream.get()), chained(values, 5));
+      }
+    });
+  }
+  threads.clear();
+  EXPECT_EQ(model.stats().calls, 1800);
+  EXPECT_LE(model.stats().contexts, 4);
+}
+
+/// "step" does total = 2 * total + a and count += a; "peek" returns total.
+PackageBuilder accumulator() {
+  PackageBuilder package;
+  package.weight("total", {2}, {1, 2}, "'state': true");
+  package.weight("count", {2}, {0, 0}, "'state': true");
+  VariantBuilder step;
+  const Ref a = step.input({2});
+  const Ref total = step.weight(0);
+  const Ref count = step.weight(1);
+  const Ref next = step.temp(2);
+  step.add(step.combine(next, total, a, 2, 2));
+  step.add(step.copy(total, next, 8));
+  step.add(step.combine(count, count, a, 2, 1));
+  VariantBuilder peek;
+  peek.add(peek.copy(peek.output({2}), peek.weight(0), 8));
+  package.entry("step", {step});
+  package.entry("peek", {peek});
+  return package;
+}
+
+TEST_P(Conformance, StatesAreSeparateAndOrderTheirCallsAcrossStreams) {
+  const Model model = load(accumulator());
+  const State other = model.new_state();
+  const std::array streams{Stream(device), Stream(device)};
+  const Tensor a(device, Ints{5, 7});
+  const Tensor b(device, Ints{1, 1});
+  const auto read = [&](const char* name, ingot_state* state) {
+    const Tensor to(host, Ints(2));
+    model.read(name, to.get(), state);
+    return to_host<std::int32_t>(to.get());
+  };
+  Results results;
+  model.call(0, std::array<ingot_value, 1>{a}, results, {.stream = streams[0].get()});
+  model.call(0, std::array<ingot_value, 1>{b}, results);
+  model.call(0, std::array<ingot_value, 1>{b}, results, {.stream = streams[0].get(), .state = other.get()});
+  model.call(model.find_entry("peek"), {}, results, {.stream = streams[1].get()});
+  EXPECT_EQ(ints(results, 0, streams[1].get()), (Ints{15, 23}));
+  EXPECT_EQ(read("count", nullptr), (Ints{6, 8}));
+  EXPECT_EQ(read("total", other.get()), (Ints{3, 5}));
+
+  model.reset_state();
+  EXPECT_EQ(read("total", nullptr), (Ints{1, 2}));
+  EXPECT_EQ(read("count", nullptr), (Ints{0, 0}));
+  model.update_weights(std::array{"count"}, std::array{a.get()});
+  EXPECT_EQ(read("count", nullptr), (Ints{5, 7}));
+  EXPECT_EQ(read("count", other.get()), (Ints{1, 1}));
+  model.reset_state(other.get());
+  EXPECT_EQ(read("count", other.get()), (Ints{5, 7}));
+  EXPECT_EQ(model.stats().state_bytes, 32);
+  EXPECT_TRUE(
+      fails(INGOT_ERROR_ARGUMENT, {"another"}, [&] { call(load(accumulator()), {a}, {.state = other.get()}); }));
+}
+
+} // namespace
+} // namespace ingot::test
