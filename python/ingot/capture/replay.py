@@ -79,7 +79,10 @@ class Replay(abc.ABC):
         storage = self.tape.owned.get(value)
         if storage is not None and storage in self._needed:
             tensor = self.settle(storage, tensor)
-            if storage.order is None:
+            if any(isinstance(size, int) and size == 0 for size in storage.owner.layout.sizes):
+                # An empty tensor may have a stride of 0, which Inductor takes for a broadcast.
+                self.memory[storage] = tensor.new_empty(0)
+            elif storage.order is None:
                 self.memory[storage] = tensor.as_strided((self.convert(storage.elements),), (1,), 0)
             else:
                 self.memory[storage] = tensor.permute(storage.order)

@@ -16,12 +16,13 @@ Indices = Sequence[Tensor | None]
 _FEW_TESTS = 64
 
 
-def read_size(value: Tensor, most: Size = None) -> Size:
+def _read_count(value: Tensor, most: Size) -> Size:
     """Brings a count to the host."""
+    if known(most == 0):
+        return 0
     size = value.item()
     require(size >= 0, "expected a count that is not negative")
-    if most is not None:
-        require(size <= most, "expected a count of at most the number of elements")
+    require(size <= most, "expected a count of at most the number of elements")
     return size
 
 
@@ -34,7 +35,7 @@ def _owners(counts: Tensor, total: Size) -> Tensor:
 
 def _true_places(mask: Tensor) -> Tensor:
     """The row-major positions at which `mask` is true."""
-    return _owners(flat(mask), 0 if known(mask.numel() == 0) else read_size(mask.sum(), mask.numel()))
+    return _owners(flat(mask), _read_count(mask.sum(), mask.numel()))
 
 
 def _coordinates(places: Tensor, shape: Sequence[Size]) -> list[Tensor]:
@@ -90,6 +91,8 @@ def index(x: Tensor, indices: Indices) -> Any:
 
 @form(aten.repeat_interleave.Tensor)
 def repeat_interleave(repeats: Tensor, *, output_size: Size = None) -> Tensor:
+    if known(repeats.shape[0] == 0) and output_size is None:
+        return repeats.new_empty(0)
     # A negative repeat spoils the total, so that one check covers both faults.
     total = torch.where((repeats < 0).any(), -1, repeats.sum())
     if output_size is None:
@@ -120,10 +123,10 @@ def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     place = torch.arange(length, device=rows.device)
     differs = rows != rows[(place - 1).clamp(min=0)]
     starts_run = (differs.any(tuple(range(1, rows.dim()))) if rows.dim() > 1 else differs) | (place == 0)
-    count = 0 if known(length == 0) else read_size(starts_run.sum(), length)
-    bounds = _owners(starts_run, count + 1)
-    starts = bounds.narrow(0, 0, count)
-    return starts, starts_run.cumsum(0) - 1, bounds.narrow(0, 1, count) - starts
+    count = _read_count(starts_run.sum(), length)
+    bounds, run = _owners(starts_run, count + 1), torch.arange(count, device=rows.device)
+    starts = bounds[run]
+    return starts, starts_run.cumsum(0) - 1, bounds[run + 1] - starts
 
 
 def _unique(x: Tensor, dim: int | None, sort: bool, inverse: bool, counts: bool) -> Any:
