@@ -44,7 +44,7 @@ def layouts(dtype):
 @pytest.mark.parametrize("form", ["apart", "summed", "wide"])
 def test_every_layout_and_mask(dtype, form):
     for (top, m, left, n), source, target in itertools.product(
-        [(0, 32, 0, 64), (2, 29, 3, 50), (0, 32, 0, 0)], range(4), range(4)
+        [(0, 32, 0, 64), (2, 29, 3, 50), (0, 32, 5, 41), (0, 32, 0, 0)], range(4), range(4)
     ):
         x, out = layouts(dtype)[source], layouts(dtype)[target]
         tile, expected = torch.full_like(x, 7), out.clone()

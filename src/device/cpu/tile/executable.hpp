@@ -68,7 +68,7 @@ struct Step {
 };
 
 struct Executable {
-  std::string name;
+  std::vector<std::string> strings; ///< the kernel's name, then the others that steps point into
   std::vector<std::string> params;
   std::vector<Step> steps;
   uint32_t program_start = 0; ///< the steps before it depend on no program, and run once on each thread

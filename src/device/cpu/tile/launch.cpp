@@ -4,6 +4,7 @@
 #include <exception>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "base/error.hpp"
 #include "device/cpu/tile/executable.hpp"
@@ -72,6 +73,9 @@ private:
           frame.id = {static_cast<int32_t>(program % grid_[0]), static_cast<int32_t>(row % grid_[1]),
                       static_cast<int32_t>(row / grid_[1])};
           execute(executable_.program_start, executable_.steps.size(), frame);
+          if (executable_.polls) {
+            ++finished_;
+          }
         }
       }
     } catch (const std::exception& error) {
@@ -81,7 +85,8 @@ private:
 
   void execute(size_t from, size_t to, Frame& frame) {
     const Step* const steps = executable_.steps.data();
-    uint32_t polls = 0;
+    uint64_t polls = 0;
+    uint64_t finished = 0;
     for (size_t at = from; at < to;) {
       const Step& step = steps[at++];
       if (step.flow == Flow::next) [[likely]] {
@@ -92,21 +97,21 @@ private:
         // A loop may be waiting for the program that failed.
         at = failed_.load(std::memory_order_relaxed) ? to : step.target;
         if (step.flow == Flow::poll && ++polls % polls_before_yield == 0) {
-          wait(polls);
+          wait(polls, finished);
         }
       }
     }
   }
 
-  // A GPU runs many programs at once, so a kernel may wait for a later one, as a barrier across the grid does. A
-  // program that has polled for long therefore gives those that have not started another thread.
-  void wait(uint32_t polls) {
+  // A GPU runs many programs at once, so a kernel may wait for a later one, as a barrier across the grid does. When no
+  // program has finished for a long spell of polling, those that have not started therefore get another thread.
+  void wait(uint64_t polls, uint64_t& finished_before) {
     std::this_thread::yield();
-    if (polls != polls_before_help || next_ >= programs_) {
+    if (polls % polls_before_help != 0 || std::exchange(finished_before, finished_) != finished_) {
       return;
     }
     const std::scoped_lock lock(mutex_);
-    if (extra_.size() < max_extra_threads) {
+    if (next_ < programs_ && extra_.size() < std::min<uint64_t>(programs_, max_extra_threads)) {
       extra_.emplace_back([this] { work(); });
     }
   }
@@ -117,8 +122,8 @@ private:
       return;
     }
     try {
-      fail(Fault::device, "kernel ", executable_.name, ", program (", frame.id[0], ", ", frame.id[1], ", ", frame.id[2],
-           "): ", error.what());
+      fail(Fault::device, "kernel ", executable_.strings.front(), ", program (", frame.id[0], ", ", frame.id[1], ", ",
+           frame.id[2], "): ", error.what());
     } catch (...) {
       error_ = std::current_exception();
     }
@@ -134,6 +139,7 @@ private:
   std::exception_ptr error_;
   std::vector<std::thread> extra_;
   alignas(register_alignment) std::atomic<uint64_t> next_ = 0;
+  std::atomic<uint64_t> finished_ = 0; ///< counted only for kernels that poll
 };
 
 } // namespace

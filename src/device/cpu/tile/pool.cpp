@@ -9,6 +9,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <cstdlib>
+#include <fstream>
 #include <mutex>
 #include <string_view>
 #include <system_error>
@@ -120,11 +121,20 @@ int usable_cores() {
   return static_cast<int>(std::thread::hardware_concurrency());
 }
 
+/// A container may see every core of its host and yet be allowed the time of only a few.
+int allowed_cores() {
+  std::ifstream limit("/sys/fs/cgroup/cpu.max");
+  int64_t quota = 0;
+  int64_t period = 0;
+  const bool limited = limit >> quota >> period && quota > 0 && period > 0;
+  return limited ? static_cast<int>(std::min<int64_t>((quota - 1) / period + 1, max_threads)) : max_threads;
+}
+
 int read_thread_count() {
   const char* variable = std::getenv("INGOT_NUM_THREADS");
   const std::string_view text = variable != nullptr ? variable : "";
   if (text.empty()) {
-    return std::clamp(usable_cores(), 1, max_threads);
+    return std::clamp(usable_cores(), 1, allowed_cores());
   }
   int count = 0;
   const char* end = text.data() + text.size();

@@ -11,12 +11,12 @@ namespace ingot::tile {
 Program::Program(std::shared_ptr<const Executable> executable) : executable_(std::move(executable)) {}
 
 Program Program::parse(std::span<const std::byte> binary) {
-  const Kernel kernel = read(binary);
+  Kernel kernel = read(binary);
   verify(kernel);
-  return Program(std::make_shared<const Executable>(Lowering::lower(kernel)));
+  return Program(std::make_shared<const Executable>(Lowering::lower(std::move(kernel))));
 }
 
-const std::string& Program::name() const { return executable_->name; }
+const std::string& Program::name() const { return executable_->strings.front(); }
 
 const std::vector<std::string>& Program::params() const { return executable_->params; }
 

@@ -7,10 +7,10 @@ namespace ingot::tile {
 Lowering::Lowering(const Kernel& kernel)
     : kernel_(kernel), tiles_(kernel.values.size()), makers_(kernel.values.size()), rigid_(kernel.values.size()) {}
 
-Executable Lowering::lower(const Kernel& kernel) {
+Executable Lowering::lower(Kernel kernel) {
   Lowering lowering(kernel);
   Builder& builder = lowering.builder_;
-  Executable executable{kernel.strings[0]};
+  Executable executable;
   for (const uint32_t parameter : kernel.parameters) {
     const Element element = kernel.values[parameter].element;
     const bool wide = width(element) == 64;
@@ -25,6 +25,7 @@ Executable Lowering::lower(const Kernel& kernel) {
   lowering.body(kernel.body);
   builder.place(lowering.targets_.back().label);
   assemble(builder.finish(), executable);
+  executable.strings = std::move(kernel.strings);
   return executable;
 }
 

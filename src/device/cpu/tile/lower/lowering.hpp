@@ -7,7 +7,7 @@ namespace ingot::tile {
 /// Turns a verified kernel into steps. Throws Fault::package when it is too large to run.
 class Lowering {
 public:
-  static Executable lower(const Kernel& kernel);
+  static Executable lower(Kernel kernel);
 
 private:
   /// A block or a loop that is being lowered.

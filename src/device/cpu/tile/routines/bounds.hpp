@@ -49,6 +49,6 @@ private:
 };
 
 /// " at file.py:12", or nothing.
-inline std::string at_source(const std::string& source) { return source.empty() ? "" : " at " + source; }
+inline std::string at_source(std::string_view source) { return source.empty() ? "" : " at " + std::string(source); }
 
 } // namespace ingot::tile

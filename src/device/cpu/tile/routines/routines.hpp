@@ -1,7 +1,6 @@
 // The routines that steps run, each already chosen for this processor. `wide` means elements of 8 bytes, not 4.
 #pragma once
 
-#include <string>
 #include <string_view>
 #include <vector>
 
@@ -119,7 +118,7 @@ struct Access {
   bool stores = false;
   Element element = Element::i32;
   Atomic operation = Atomic::exchange;
-  std::string source;
+  std::string_view source;
   void (*move)(Transfer&, std::span<const Segment>) = nullptr;
 };
 /// Both set `stores` and `move`. A load's `value` is the single value of what is masked off.
@@ -129,7 +128,7 @@ Routine atomic_routine(const Access& access);
 
 /// The settings of an assertion or a print, whose input is dense. A print's floats arrive as f64, and the rest as i64.
 struct Message {
-  std::string text, source;
+  std::string_view text, source;
   Shape shape;
   Element element = Element::i1;
   Notation notation = Notation::decimal;

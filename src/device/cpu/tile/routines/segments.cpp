@@ -99,7 +99,9 @@ private:
   /// Takes a tile whose columns are the runs, as a transposed matrix's are, if it is one. Row by row, each element
   /// would come from another cache line, and with a stride that is a power of two those lines evict each other.
   bool by_columns(bool unmasked) {
-    if (!unmasked || rows_ < lanes || address(1, 0) - address(0, 0) != item_ || !all_active(row_mask_, rows_)) {
+    // A load may have whole columns masked. Those read another column, and are then overwritten.
+    if (rows_ < lanes || (!unmasked && (mask_stride_ != 0 || transfer_.access.stores)) ||
+        address(1, 0) - address(0, 0) != item_ || !all_active(row_mask_, rows_)) {
       return false;
     }
     for (size_t row = 0; row < rows_; ++row) {
@@ -107,14 +109,28 @@ private:
         return false;
       }
     }
+    size_t stand_in = columns_;
     for (size_t column = 0; column < columns_; ++column) {
-      if (!transfer_.bounds.holds(address(0, column), rows_ * item_)) {
-        return false;
+      if (mask_[column] != 0) {
+        if (!transfer_.bounds.holds(address(0, column), rows_ * item_)) {
+          return false;
+        }
+        stand_in = column;
       }
     }
+    if (stand_in == columns_) {
+      return false;
+    }
     for (size_t column = 0; column < columns_; ++column) {
-      prefetch(address(0, column), rows_ * item_);
-      add(Kind::column, address(0, column), column, rows_);
+      const uint64_t start = address(0, mask_[column] != 0 ? column : stand_in);
+      prefetch(start, rows_ * item_);
+      add(Kind::column, start, column, rows_);
+    }
+    flush();
+    for (size_t column = 0; column < columns_; ++column) {
+      if (mask_[column] == 0) {
+        add(Kind::masked_column, 0, column, rows_);
+      }
     }
     return true;
   }
@@ -164,7 +180,11 @@ private:
     batch_[size_++] = {start, static_cast<uint32_t>(at), static_cast<uint32_t>(count), kind};
   }
 
-  void flush() { transfer_.access.move(transfer_, std::span(batch_).first(std::exchange(size_, 0))); }
+  void flush() {
+    if (size_ > 0) {
+      transfer_.access.move(transfer_, std::span(batch_).first(std::exchange(size_, 0)));
+    }
+  }
 
   Transfer& transfer_;
   Batch& batch_;

@@ -34,6 +34,10 @@ public:
         Data& last = tile[segment.at + segment.count - 1];
         move(last, Bounds::pointer<std::byte>(segment.address));
         fill(tile + segment.at, segment.count, last);
+      } else if (segment.kind == Kind::masked_column) {
+        for (size_t row = 0; row < segment.count; ++row) {
+          fill(tile + segment.at + row * transfer.access.columns, 1, other(transfer));
+        }
       } else {
         fill(tile + segment.at, segment.count, other(transfer));
       }

@@ -6,7 +6,7 @@
 
 namespace ingot::tile {
 
-/// Some elements of one row, or for `column` of one column. Only those of a `scattered` one are not yet checked.
+/// Some elements of one row, or of one column. Only those of a `scattered` one are not yet checked.
 struct Segment {
   enum class Kind : uint8_t {
     run,       ///< neighbours in memory
@@ -14,6 +14,7 @@ struct Segment {
     masked,    ///< not touched
     scattered, ///< anything else; `address` is the row's
     column,    ///< a whole column that is a run; these come in groups of `column_group` neighbours
+    masked_column,
   };
   static constexpr size_t column_group = 8;
 
