@@ -50,7 +50,7 @@ def test_matches_pytorch_from_python_and_from_the_command(exported, tmp_path, gr
         done = command("run", path, *files, "--device", device, *([] if graphs else ["--no-graphs"]))
         assert done.returncode == 0, done.stderr
         check(load_file(files[3])["output0"], reference, dense, ids, offsets)
-    assert (package.stats()["graph_replays"] > 0) == (graphs and device == "cuda")
+    assert (package.stats()["graph_patches"] > 0) == (graphs and device == "cuda")
 
 
 def test_the_cpp_example_scores_a_batch(exported):

@@ -74,6 +74,11 @@ class _Address:
         raise ExportError(f"{user_line()}: the model uses a tensor's address as a number, which a package cannot keep")
 
 
+def _is_plain_tensor(value: Any) -> bool:
+    """Under `vmap` a tensor is a wrapper, and what it wraps reaches the recorder later."""
+    return isinstance(value, torch.Tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+
+
 def _nest(items: list[Any], sizes: list[int]) -> Any:
     if not sizes:
         return items[0]
@@ -99,7 +104,7 @@ class Functions(TorchFunctionMode):
             with self:
                 return body(*args, **kwargs)
         with builtins.suspended():
-            args, kwargs = pytree.tree_map_only(torch.Tensor, recorder.fake, (args, kwargs))
+            args, kwargs = pytree.tree_map_only(_is_plain_tensor, recorder.fake, (args, kwargs))
             return self._call(function, args, kwargs)
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -133,7 +138,7 @@ def _selected(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     """Applies the symbolic integers of an index, which Python's indexing would fix too, and gives the rest."""
 
     def is_integer(item: Any) -> bool:
-        is_scalar = isinstance(item, torch.Tensor) and item.ndim == 0 and item.dtype in (torch.int32, torch.int64)
+        is_scalar = _is_plain_tensor(item) and item.ndim == 0 and item.dtype in (torch.int32, torch.int64)
         return is_scalar or isinstance(item, torch.SymInt)
 
     def axes(item: Any) -> int:
