@@ -32,10 +32,10 @@ def _source(
     return source.to(tl.int64), found
 
 
-@triton.jit(do_not_specialize=["points", "depth", "height", "width"])
+@triton.jit(do_not_specialize=["points", "depth", "height", "width", "out_h", "out_w"])
 def convolve_by_product(
     x: Ptr, w: Ptr, bias: Ptr, out: Ptr, xn: Int, xc: Int, xd: Int, xh: Int, xw: Int, on: Int, oc: Int, op: Int,
-    points: Int, depth: Int, height: Int, width: Int, out_d: Int, out_h: Int, out_w: Int,
+    points: Int, depth: Int, height: Int, width: Int, volume: Int, out_h: Int, out_w: Int,
     INS: tl.constexpr, OUTS: tl.constexpr, GROUPS: tl.constexpr, KD: tl.constexpr, KH: tl.constexpr, KW: tl.constexpr,
     SD: tl.constexpr, SH: tl.constexpr, SW: tl.constexpr, PD: tl.constexpr, PH: tl.constexpr, PW: tl.constexpr,
     GD: tl.constexpr, GH: tl.constexpr, GW: tl.constexpr, TRANSPOSED: tl.constexpr, BY_TAP: tl.constexpr,
@@ -50,17 +50,18 @@ def convolve_by_product(
     PER_TAP: tl.constexpr = (INS + BLOCK_K - 1) // BLOCK_K
     group = tl.program_id(0) // PER_GROUP % GROUPS
     output = tl.program_id(0) % PER_GROUP * BLOCK_O + tl.arange(0, BLOCK_O)
-    point = (tl.program_id(0) // (PER_GROUP * GROUPS)).to(tl.int64) * BLOCK_P + tl.arange(0, BLOCK_P)
-    volume = tl.cast(out_d, tl.int64) * out_h * out_w
-    item, place = point // volume, point % volume
-    z = (place // out_w // out_h).to(tl.int32)[None, :]
-    y = (place // out_w % out_h).to(tl.int32)[None, :]
-    column = (place % out_w).to(tl.int32)[None, :]
+    # Division is far cheaper in 32 bits, so the points are numbered in the type that their count came in.
+    point = (tl.program_id(0) // (PER_GROUP * GROUPS)).to(points.dtype) * BLOCK_P + tl.arange(0, BLOCK_P)
+    item, place = (point // volume).to(tl.int64), point % volume
+    z = (place // out_w // out_h).to(tl.int32)[:, None]
+    y = (place // out_w % out_h).to(tl.int32)[:, None]
+    column = (place % out_w).to(tl.int32)[:, None]
     channel = (group * OUTS + output).to(tl.int64)
-    x += item[None, :] * xn + group.to(tl.int64) * INS * xc
-    w += channel[:, None] * (INS * TAPS)
+    x += item[:, None] * xn + group.to(tl.int64) * INS * xc
+    w += channel[None, :] * (INS * TAPS)
 
-    acc = tl.zeros([BLOCK_O, BLOCK_P], tl.float32)
+    # Where Triton can prove no axis contiguous, it lays threads along the first. For row-major images, that is points.
+    acc = tl.zeros([BLOCK_P, BLOCK_O], tl.float32)
     for step in range(TAPS * PER_TAP if BY_TAP else (INS * TAPS + BLOCK_K - 1) // BLOCK_K):
         if BY_TAP:
             tap = step // PER_TAP
@@ -68,18 +69,18 @@ def convolve_by_product(
             term = tap * INS + source
         else:
             term = step * BLOCK_K + tl.arange(0, BLOCK_K)
-            source, tap = term // TAPS, (term % TAPS)[:, None]
+            source, tap = term // TAPS, (term % TAPS)[None, :]
         d, has_d = _source(z, tap // (KH * KW), depth, SD, PD, GD, TRANSPOSED)
         h, has_h = _source(y, tap // KW % KH, height, SH, PH, GH, TRANSPOSED)
         c, has_c = _source(column, tap % KW, width, SW, PW, GW, TRANSPOSED)
-        found = has_d & has_h & has_c & (point < points)[None, :] & (source < INS)[:, None]
-        patch = tl.load(x + (d * xd + h * xh + c * xw) + source[:, None].to(tl.int64) * xc, found, 0.0)
-        weights = tl.load(w + term[None, :], (output < OUTS)[:, None] & (source < INS)[None, :], 0.0)
-        acc = tl.dot(weights, patch, acc, input_precision=PRECISION)
+        found = has_d & has_h & has_c & (point < points)[:, None] & (source < INS)[None, :]
+        patch = tl.load(x + (d * xd + h * xh + c * xw) + source[None, :].to(tl.int64) * xc, found, 0.0)
+        weights = tl.load(w + term[:, None], (output < OUTS)[None, :] & (source < INS)[:, None], 0.0)
+        acc = tl.dot(patch, weights, acc, input_precision=PRECISION)
     if bias is not None:
-        acc += tl.load(bias + channel, output < OUTS, 0.0).to(tl.float32)[:, None]
-    out += channel[:, None] * oc + (item * on + place * op)[None, :]
-    tl.store(out, acc, (output < OUTS)[:, None] & (point < points)[None, :])
+        acc += tl.load(bias + channel, output < OUTS, 0.0).to(tl.float32)[None, :]
+    out += channel[None, :] * oc + (item * on + place.to(tl.int64) * op)[:, None]
+    tl.store(out, acc, (output < OUTS)[None, :] & (point < points)[:, None])
 
 
 @triton.jit(do_not_specialize=["count", "depth", "height", "width", "out_d", "out_h", "out_w"])
@@ -93,16 +94,16 @@ def convolve_directly(
 ) -> None:  # fmt: skip
     """One lane for each element of `out`, in memory order. `w` is dense: [input, tap, output]."""
     CHANNELS: tl.constexpr = OUTS * GROUPS
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(count.dtype) * BLOCK + tl.arange(0, BLOCK)
     live = at < count
-    volume = tl.cast(out_d, tl.int64) * out_h * out_w
+    volume = out_d.to(count.dtype) * out_h * out_w
     if CHANNELS_LAST:
         item, channel, place = at // CHANNELS // volume, at % CHANNELS, at // CHANNELS % volume
     else:
         item, channel, place = at // volume // CHANNELS, at // volume % CHANNELS, at % volume
     line = (place // out_w).to(tl.int32)
     z, y, column = line // out_h, line % out_h, (place % out_w).to(tl.int32)
-    x += item * xn + channel // OUTS * INS * xc
+    x += item.to(tl.int64) * xn + (channel // OUTS).to(tl.int64) * INS * xc
 
     acc = tl.zeros([BLOCK], SUM)
     for row in range(INS * KD * KH):
@@ -128,19 +129,21 @@ def _by_product(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor, shape: d
         # Inductor folds this change of layout into the kernel that makes `x`.
         x, w = dense(x.movedim(1, -1)).movedim(-1, 1), w.movedim(1, -1)
     exact = x.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision != "tf32"
-    points = out.shape[0] * math.prod(out.shape[2:])
+    volume = math.prod(out.shape[2:])
+    points = out.shape[0] * volume
     block_o = block_for(shape["OUTS"], 16, 64)
-    block_k = block_for(
-        shape["INS"] if by_tap else math.prod(w.shape[1:]), 16, 16 if exact else 128 // x.element_size()
-    )
+    deepest = (128 if by_tap else 64) // x.element_size()
+    block_k = block_for(shape["INS"] if by_tap else math.prod(w.shape[1:]), 16, 16 if exact else deepest)
     blocks_across = shape["GROUPS"] * cdiv(shape["OUTS"], block_o)
     # Wide blocks need enough points to keep every multiprocessor busy; a dynamic batch counts as 8.
     likely = math.prod(size if isinstance(size, int) else 8 for size in (out.shape[0], *out.shape[2:]))
     block_p = 128 if by_tap and not exact and likely * blocks_across >= 128 * 256 else 64
+    warps = 8 if block_p == 128 else 4
     convolve_by_product[(cdiv(points, block_p) * blocks_across,)](
         x, dense(w), bias, out, *x.stride()[:2], *_three(x.stride()[2:], 0), *out.stride()[:2], out.stride(-1),
-        points, *_three(x.shape[2:], 1), *_three(out.shape[2:], 1), **shape, BY_TAP=by_tap,
-        PRECISION="ieee" if exact else "tf32", BLOCK_P=block_p, BLOCK_O=block_o, BLOCK_K=block_k, num_stages=3,
+        points, *_three(x.shape[2:], 1), volume, *_three(out.shape[2:], 1)[1:], **shape, BY_TAP=by_tap,
+        PRECISION="ieee" if exact else "tf32", BLOCK_P=block_p, BLOCK_O=block_o, BLOCK_K=block_k,
+        num_warps=warps, num_stages=3,
     )  # fmt: skip
 
 

@@ -82,3 +82,11 @@ def embedding_bag(
     )  # fmt: skip
     positions = torch.arange(count, device=indices.device, dtype=offsets.dtype)
     return out, (torch.searchsorted(offsets, positions, right=True) - 1).to(indices.dtype), sizes, winners
+
+
+@form(aten.embedding_renorm.default, in_place=aten.embedding_renorm_.default)
+def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    """The `max_norm` of embeddings and their bags. An index that repeats writes the same row again."""
+    rows = weight[indices]
+    norms = torch.linalg.vector_norm(rows, norm_type, -1, keepdim=True)
+    return weight.index_put((indices,), torch.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows))

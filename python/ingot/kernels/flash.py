@@ -105,13 +105,15 @@ def flash_attention(
     if CAUSAL:
         clear = tl.minimum(end, first_row // PACK + diagonal + 1)
         end = tl.minimum(end, (first_row + BLOCK_M - 1) // PACK + diagonal + 1)
-    clear = tl.maximum(clear // BLOCK_N * BLOCK_N, begin)
+    # Full float32 products compile to long code, so they get the one loop that can do everything.
+    ONE_LOOP: tl.constexpr = query.dtype == tl.float32 and PRECISION == "ieee"
+    clear = begin if ONE_LOOP else tl.maximum(clear // BLOCK_N * BLOCK_N, begin)
 
     acc = tl.zeros([BLOCK_M, BLOCK_DV], tl.float32)
     top = tl.full([BLOCK_M], float("-inf"), tl.float32)
     total = tl.zeros([BLOCK_M], tl.float32)
     scale = scale if NATURAL else scale * _LOG2_E
-    for edge in tl.static_range(2):
+    for edge in tl.static_range(1 if ONE_LOOP else 0, 2):
         acc, top, total = _attend(
             acc, top, total, query, k, v, mask, k3, v3, m4, clear if edge else begin, end if edge else clear,
             position + diagonal, scale, seed, row_id * k_len, dropout, D, DV, BLOCK_N, edge, CAUSAL, NATURAL, PRECISION,
@@ -151,7 +153,7 @@ def join_attention(
 def _tiling(q: Tensor, width: int, rows: Any, masked: bool) -> dict[str, int]:
     """Block sizes that keep the kernel within 100 KB of shared memory."""
     if q.dtype == torch.float32:
-        block_m, block_n, stages = (64, 32, 2) if width <= 64 else (32, 32 if width <= 128 else 16, 2)
+        block_m, block_n, stages = 32, 32 if width <= 64 else 16, 2
     elif width <= 64:
         block_m, block_n, stages = 64 if masked or known(rows <= 512) else 128, 64, 3
     else:

@@ -38,10 +38,10 @@ def from_sort_keys(keys: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(keys < 0, -size, size).to(dtype)
 
 
-@triton.jit(do_not_specialize=["rows", "length", "limit", "span", "fan", "steps"])
+@triton.jit(do_not_specialize=["lanes", "length", "limit", "span", "fan", "steps"])
 def merge_runs(
     keys: Ptr, origins: Ptr, next_keys: Ptr, next_origins: Ptr, order: Ptr,
-    rows: Int, length: Int, limit: Int, span: Int, fan: Int, steps: Int, BLOCK: tl.constexpr,
+    lanes: Int, length: Int, limit: Int, span: Int, fan: Int, steps: Int, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each `span` elements of a row are a sorted run, of which only the first `limit` are kept.
 
@@ -49,28 +49,30 @@ def merge_runs(
     """
     span = span.to(tl.int64)
     runs, width = tl.cdiv(length, span), tl.minimum(limit, span)
-    lane = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    row, run, place = lane // width // runs, lane // width % runs, lane % width
+    # Division is far cheaper in 32 bits, so the lanes are numbered in the type that their count came in.
+    lane = tl.program_id(0).to(lanes.dtype) * BLOCK + tl.arange(0, BLOCK)
+    runs, width = runs.to(lanes.dtype), width.to(lanes.dtype)
+    row, run, place = (lane // width // runs).to(tl.int64), lane // width % runs, lane % width
     at = run * span + place
-    live = (row < rows) & (at < length)
+    live = (lane < lanes) & (at < length)
     key = tl.load(keys + row * length + at, live, 0)
     first = run // fan * fan
 
-    ahead = tl.zeros([4, BLOCK], tl.int32)
+    ahead = tl.zeros([BLOCK, 4], tl.int32)
     for chunk in range(0, tl.minimum(runs, fan), 4):
-        other = first[None, :] + chunk + tl.arange(0, 4)[:, None]
+        other = first[:, None] + chunk + tl.arange(0, 4)[None, :]
         size = tl.minimum(width, length - other * span).to(tl.int32)
-        size = tl.where(live[None, :] & (other != run[None, :]), size, 0)
-        before_run = keys + row[None, :] * length + other * span - 1
-        wins_ties = other < run[None, :]
-        count = tl.zeros([4, BLOCK], tl.int32)
+        size = tl.where(live[:, None] & (other != run[:, None]), size, 0)
+        before_run = keys + row[:, None] * length + other * span - 1
+        wins_ties = other < run[:, None]
+        count = tl.zeros([BLOCK, 4], tl.int32)
         for step in range(steps):
             probe = count + (1 << (steps - 1 - step))
             rival = tl.load(before_run + probe, probe <= size, 0)
-            precedes = (rival < key[None, :]) | (wins_ties & (rival == key[None, :]))
+            precedes = (rival < key[:, None]) | (wins_ties & (rival == key[:, None]))
             count = tl.where((probe <= size) & precedes, probe, count)
         ahead += count
-    rank = place + tl.sum(ahead.to(tl.int64), 0)
+    rank = place + tl.sum(ahead.to(tl.int64), 1)
 
     origin = at if origins is None else tl.load(origins + row * length + at, live, 0)
     kept = live & (rank < limit)
@@ -96,9 +98,10 @@ def sorted_order(x: Tensor, descending: bool = False, limit: Size = None) -> Ten
         width = torch.sym_min(limit, span)
         # A pass over rows that are already one run gets an empty grid.
         needed = 1 if span == 1 else torch.sym_min(length // (span + 1), 1)
-        merge_runs[(cdiv(rows * cdiv(length, span) * width, _BLOCK) * needed,)](
+        lanes = rows * cdiv(length, span) * width
+        merge_runs[(cdiv(lanes, _BLOCK) * needed,)](
             keys, origins, None if last else next_keys, next_origins, order,
-            rows, length, limit, span, fan, (width if isinstance(width, int) else span).bit_length(), BLOCK=_BLOCK,
+            lanes, length, limit, span, fan, (width if isinstance(width, int) else span).bit_length(), BLOCK=_BLOCK,
         )  # fmt: skip
         if last:
             break

@@ -49,6 +49,18 @@ def normal_of_size(mean: float, std: float, size: Any, *, generator: torch.Gener
     return normal_like(torch.empty(size, **kind), mean, std, generator=generator)
 
 
+@form(aten.rrelu_with_noise.default, in_place=aten.rrelu_with_noise_.default)
+def rrelu(
+    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False,
+    generator: torch.Generator | None = None,
+) -> Any:  # fmt: skip
+    if generator is not None:
+        return NotImplemented
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+    return x * noise.copy_(uniform(x, lower, upper).masked_fill(x > 0, 1))
+
+
 @form(aten.randperm.default)
 def randperm(
     n: Size, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **_layout: Any

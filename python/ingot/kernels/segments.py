@@ -22,9 +22,9 @@ def reduce_ranges(
     count: Int, length: Int, segments: Int, inner: Int, bounds_step: Int, HOW: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """`x` is [outer, length, inner] and `out` is [outer, segments, inner], with a lane for each of its elements."""
-    lane = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    lane = tl.program_id(0).to(count.dtype) * BLOCK + tl.arange(0, BLOCK)
     live = lane < count
-    outer, segment = lane // inner // segments, lane // inner % segments
+    outer, segment = (lane // inner // segments).to(tl.int64), lane // inner % segments
     begin = tl.load(begins + outer * bounds_step + segment, live, 0).to(tl.int64)
     end = tl.load(ends + outer * bounds_step + segment, live, 0).to(tl.int64)
     tl.device_assert((begin >= 0) & (begin <= end) & (end <= length), "a segment's bounds are out of order or range")
