@@ -221,6 +221,8 @@ class _Translator:
             if last.name == "cf.cond_br":
                 condition = self._values[last.operands[0]]
                 paths = [b.map("and", reached, condition), b.map("and", reached, b.map("xor", condition, 1))]
-            for taken, (target, passed) in zip(paths, last.branches() or [(None, last.operands)], strict=True):
+            if not last.successors:
+                arrive(None, reached, self._get(last.operands))
+            for taken, (target, passed) in zip(paths, last.branches()):
                 arrive(target, taken, self._get(passed))
         return list(arrivals[None][1])

@@ -36,7 +36,7 @@ def inline(b: Builder, op: ir.Op, operands: list[Value]) -> Value:
     numbers = [int(number) - 1 for number in re.findall(r"\d+", parsed[5])]
     if len(numbers) != _ARITIES.get(name) or not all(0 <= number < len(operands) for number in numbers):
         raise missing
-    if any(WIDTHS[value.element] != WIDTHS[element] for value in (*operands, result)):
+    if {WIDTHS[result.element], *(WIDTHS[value.element] for value in operands)} != {WIDTHS[element]}:
         raise missing
     value = _compute(b, name, modifiers, [b.bitcast(operands[number], element) for number in numbers])
     if value is None:

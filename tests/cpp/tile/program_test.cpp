@@ -132,15 +132,11 @@ TEST(TileProgram, ServesSeveralCallers) {
 
 TEST(TileProgram, NamesAFaultAndStillRuns) {
   const Program program = Program::parse(total());
-  EXPECT_EQ(error_of(Fault::device,
-                     [&] {
-                       run(program, {1, 1, 1}, 31, 32);
-                     }),
+  EXPECT_EQ(error_of(Fault::device, [&] { run(program, {1, 1, 1}, 31, 32); }),
             "kernel total, program (0, 0, 0): load out of bounds at total.py:7: 4 bytes at offset 124 of argument 1, "
             "which reaches from offset 0 to 124");
-  EXPECT_PRED_FORMAT2(testing::IsSubstring, "expected 3 arguments, got 0", error_of(Fault::argument, [&] {
-                        program.run({1, 1, 1}, {});
-                      }));
+  EXPECT_PRED_FORMAT2(testing::IsSubstring, "expected 3 arguments, got 0",
+                      error_of(Fault::argument, [&] { program.run({1, 1, 1}, {}); }));
   EXPECT_EQ(run(program, {1, 1, 1}, 3, 3), 6);
 }
 
