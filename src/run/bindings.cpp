@@ -50,7 +50,7 @@ std::byte* Bindings::address(const Operand& operand, std::int64_t bytes, const d
 std::uint64_t Bindings::size_key(std::size_t segment) const {
   std::uint64_t key = 0;
   for (const std::uint32_t symbol : program_.segments[segment].symbols) {
-    key = (std::rotl(key, 23) ^ static_cast<std::uint64_t>(values_.symbol(symbol))) * 0x9e3779b97f4a7c15U;
+    key = extend_hash(key, ~static_cast<std::uint64_t>(values_.symbol(symbol)));
   }
   return key;
 }

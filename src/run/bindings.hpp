@@ -1,11 +1,16 @@
 #pragma once
 
+#include <bit>
 #include <vector>
 
 #include "device/device.hpp"
 #include "run/program.hpp"
 
 namespace ingot::run {
+
+constexpr std::uint64_t extend_hash(std::uint64_t hash, std::uint64_t word) {
+  return (std::rotl(hash, 23) ^ word) * 0x9e3779b97f4a7c15U;
+}
 
 /// The launch records of one segment.
 struct BoundSegment {
@@ -46,7 +51,7 @@ public:
   /// Brings a segment's records up to date, checking grids and arguments. Launches nothing.
   void bind(std::size_t segment);
   [[nodiscard]] const BoundSegment& segment(std::size_t index) const { return segments_[index]; }
-  /// A hash of the sizes that the segment depends on.
+  /// A hash of the sizes that the segment depends on; 0 when there are none.
   [[nodiscard]] std::uint64_t size_key(std::size_t segment) const;
 
 private:

@@ -16,7 +16,7 @@ Context::~Context() {
   const device::Scope scope(environment_.device);
   try {
     fence_->wait();
-  } catch (const Error&) { // NOLINT(bugprone-empty-catch): a lost context has no work left.
+  } catch (...) { // NOLINT(bugprone-empty-catch): a lost context has no work left.
   }
   environment_.counters.arena_bytes -= arena_->extent().bytes;
   --environment_.counters.contexts;

@@ -1,86 +1,131 @@
 #include "run/graph_cache.hpp"
 
 #include <algorithm>
+#include <tuple>
 
 namespace ingot::run {
 namespace {
 
-/// Launching a graph costs about as much as launching this many steps.
+/// Up to this many steps, a graph saves too little to pay for building it.
 constexpr std::size_t kDirectSteps = 2;
+/// With this many hits, a graph's size counts as one that will come again.
+constexpr std::uint64_t kSettledHits = 3;
 
 bool calls_library(const BoundSegment& segment) {
   return std::ranges::count(segment.launches, device::Launch::Kind::library, &device::Launch::kind) != 0;
 }
 
+/// A hash of all that is dear to patch.
+std::uint64_t grid_key_of(const BoundSegment& segment) {
+  std::uint64_t key = 0;
+  for (const device::Launch& launch : segment.launches) {
+    const std::uint64_t code = device::to_word(launch.function) + device::to_word(launch.routine.get());
+    const std::uint64_t grid =
+        launch.grid[0] + (std::uint64_t{launch.grid[1]} << 32U) + (std::uint64_t{launch.grid[2]} << 48U);
+    key = extend_hash(extend_hash(key, code), grid);
+  }
+  return key;
+}
+
 } // namespace
 
-bool GraphCache::knows(std::uint64_t key) const { return std::ranges::count(entries_, key, &Entry::key) != 0; }
-
-bool GraphCache::note_miss(std::uint64_t key) {
-  const bool frequent = std::ranges::count(std::span(misses_).first(std::min(miss_count_, misses_.size())), key) >= 2;
-  misses_[miss_count_++ % misses_.size()] = key;
+bool GraphCache::Misses::note(std::uint64_t key) {
+  const bool frequent = std::ranges::count(std::span(keys_).first(std::min(count_, keys_.size())), key) >= 2;
+  keys_[count_++ % keys_.size()] = key;
   return frequent;
 }
 
-GraphCache::Entry* GraphCache::choose_to_patch(const BoundSegment& segment, const schedule::Dag& dag) {
-  const auto rank = [](const Entry& entry) { return std::pair(entry.kept, entry.used); };
+bool GraphCache::knows(std::uint64_t size_key) const {
+  return std::ranges::count(entries_, size_key, &Entry::size_key) != 0;
+}
+
+bool GraphCache::launch(Environment& environment, const BoundSegment& segment,
+                        const std::shared_ptr<const schedule::Dag>& dag, std::uint64_t size_key,
+                        device::Stream stream) {
+  if (segment.launches.size() <= kDirectSteps) {
+    return false;
+  }
+  const Request request{environment, segment, dag, size_key, stream};
+  const auto found = std::ranges::find_if(
+      entries_, [&](const Entry& entry) { return entry.size_key == size_key && entry.graph->accepts(segment, *dag); });
+  if (found == entries_.end()) {
+    return launch_new_size(request);
+  }
+  // One whole graph replays faster than pieces, which go back to serving the sizes that pass.
+  if (++found->hits >= kSettledHits && found->graph->in_pieces() && entries_.size() < environment.options.max_graphs) {
+    found->size_key = ~size_key;
+    found->hits = 0;
+    build(request, true);
+  } else {
+    patch(request, *found);
+  }
+  return true;
+}
+
+bool GraphCache::launch_new_size(const Request& request) {
+  std::erase_if(entries_, [](const Entry& entry) { return entry.graph->obsolete(); });
+  const std::uint64_t grid_key = grid_key_of(request.segment);
+  Entry* entry = choose_to_patch(request, grid_key);
+  const bool frequent_size = sizes_.note(request.size_key);
+  const bool frequent_grids = (entry == nullptr || entry->grid_key != grid_key) && grids_.note(grid_key);
+  const bool frequent = frequent_size || frequent_grids;
+  const bool room = entries_.size() < request.environment.options.max_graphs;
+  if (entry != nullptr && !(frequent && room)) {
+    entry->size_key = request.size_key;
+    entry->grid_key = grid_key;
+    entry->hits = frequent_size ? kSettledHits : 0;
+    patch(request, *entry);
+    return true;
+  }
+  // A library picks other kernels for other sizes, so a graph with its calls serves only its own size.
+  const bool library = calls_library(request.segment);
+  if (!frequent && !entries_.empty() && (!room || library)) {
+    return false;
+  }
+  build(request, frequent_size || library || request.size_key == 0);
+  return true;
+}
+
+GraphCache::Entry* GraphCache::choose_to_patch(const Request& request, std::uint64_t grid_key) {
+  const auto rank = [&](const Entry& entry) {
+    return std::tuple(entry.grid_key != grid_key, entry.hits >= kSettledHits, entry.used);
+  };
   Entry* best = nullptr;
   for (Entry& entry : entries_) {
-    if ((best == nullptr || rank(entry) < rank(*best)) && entry.graph->accepts(segment, dag)) {
+    if ((best == nullptr || rank(entry) < rank(*best)) && entry.graph->accepts(request.segment, *request.dag)) {
       best = &entry;
     }
   }
   return best;
 }
 
-std::size_t GraphCache::run(Entry& entry, const BoundSegment& segment, device::Stream stream) {
+void GraphCache::build(const Request& request, bool for_one_size) {
+  Entry built{std::make_unique<SegmentGraph>(request.environment, request.segment, request.dag, !for_one_size),
+              request.size_key, grid_key_of(request.segment), 0, for_one_size ? kSettledHits : 0};
+  if (entries_.size() >= request.environment.options.max_graphs) {
+    entries_.erase(std::ranges::min_element(entries_, {}, &Entry::used));
+  }
+  run(request, entries_.emplace_back(std::move(built)));
+}
+
+void GraphCache::patch(const Request& request, Entry& entry) {
+  Counters& counters = request.environment.counters;
+  if (const std::size_t patched = run(request, entry); patched == 0) {
+    ++counters.graph_replays;
+  } else {
+    ++counters.graph_patches;
+    counters.patched_nodes += static_cast<std::int64_t>(patched);
+  }
+}
+
+std::size_t GraphCache::run(const Request& request, Entry& entry) {
   entry.used = ++clock_;
   try {
-    return entry.graph->launch(segment, stream);
+    return entry.graph->launch(request.segment, request.stream);
   } catch (...) {
     entries_.erase(entries_.begin() + (&entry - entries_.data()));
     throw;
   }
-}
-
-bool GraphCache::launch(Environment& environment, const BoundSegment& segment,
-                        const std::shared_ptr<const schedule::Dag>& dag, std::uint64_t key, device::Stream stream) {
-  if (segment.launches.size() <= kDirectSteps) {
-    return false;
-  }
-  const auto found = std::ranges::find_if(
-      entries_, [&](const Entry& entry) { return entry.key == key && entry.graph->accepts(segment, *dag); });
-  Entry* entry = found != entries_.end() ? &*found : nullptr;
-  if (entry != nullptr) {
-    entry->kept = true;
-  } else {
-    const bool frequent = note_miss(key);
-    const bool room = entries_.size() < environment.options.max_graphs;
-    entry = frequent && room ? nullptr : choose_to_patch(segment, *dag);
-    if (entry == nullptr) {
-      // A library picks other kernels for other sizes, so a graph with its calls serves only its own size.
-      if (!frequent && !entries_.empty() && (!room || calls_library(segment))) {
-        return false;
-      }
-      const bool in_pieces = !frequent && key != 0 && !calls_library(segment);
-      Entry built{std::make_unique<SegmentGraph>(environment, segment, dag, in_pieces), key, 0, frequent};
-      if (!room) {
-        entries_.erase(std::ranges::min_element(entries_, {}, &Entry::used));
-      }
-      run(entries_.emplace_back(std::move(built)), segment, stream);
-      return true;
-    }
-    entry->key = key;
-    entry->kept = frequent;
-  }
-  const std::size_t patched = run(*entry, segment, stream);
-  if (patched == 0) {
-    ++environment.counters.graph_replays;
-  } else {
-    ++environment.counters.graph_patches;
-    environment.counters.patched_nodes += static_cast<std::int64_t>(patched);
-  }
-  return true;
 }
 
 } // namespace ingot::run

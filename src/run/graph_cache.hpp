@@ -10,34 +10,56 @@ namespace ingot::run {
 
 /// The graphs of one segment in one context.
 ///
-/// Building costs several times as much as patching, so sizes that come and go all patch one graph, and only a size
-/// that keeps coming back gets a graph of its own. Keys only steer that choice: a graph is always compared with the
-/// records themselves, so two sizes with one key are merely slower.
+/// Building a node costs several times as much as patching its grid or kernel, and that several times as much as
+/// patching only its arguments. So sizes that come and go patch a graph that is there, if possible one with their grids
+/// and kernels, and only a size or a set of grids that keeps coming back gets a graph of its own. Keys only steer that
+/// choice: a graph is always compared with the records themselves, so two sizes with one key are merely slower.
 class GraphCache {
 public:
   /// Runs the segment, or returns false, having launched nothing, when direct launches are the cheaper way.
   bool launch(Environment& environment, const BoundSegment& segment, const std::shared_ptr<const schedule::Dag>& dag,
-              std::uint64_t key, device::Stream stream);
+              std::uint64_t size_key, device::Stream stream);
 
   /// Whether some graph last ran with this key.
-  [[nodiscard]] bool knows(std::uint64_t key) const;
+  [[nodiscard]] bool knows(std::uint64_t size_key) const;
 
 private:
   struct Entry {
     std::unique_ptr<SegmentGraph> graph;
-    std::uint64_t key = 0;
+    std::uint64_t size_key = 0;
+    std::uint64_t grid_key = 0;
     std::uint64_t used = 0;
-    bool kept = false; ///< its key has come back, so other sizes patch it only as a last resort
+    std::uint64_t hits = 0; ///< since its size last changed
   };
 
-  /// Notes a key that had no graph, and says whether it is a frequent one.
-  bool note_miss(std::uint64_t key);
-  Entry* choose_to_patch(const BoundSegment& segment, const schedule::Dag& dag);
-  std::size_t run(Entry& entry, const BoundSegment& segment, device::Stream stream);
+  /// The last few keys that had no graph.
+  class Misses {
+  public:
+    /// Notes one, and says whether it is frequent.
+    bool note(std::uint64_t key);
+
+  private:
+    std::array<std::uint64_t, 16> keys_{};
+    std::size_t count_ = 0;
+  };
+
+  struct Request {
+    Environment& environment;
+    const BoundSegment& segment;
+    const std::shared_ptr<const schedule::Dag>& dag;
+    std::uint64_t size_key;
+    device::Stream stream;
+  };
+
+  bool launch_new_size(const Request& request);
+  Entry* choose_to_patch(const Request& request, std::uint64_t grid_key);
+  void build(const Request& request, bool for_one_size);
+  void patch(const Request& request, Entry& entry);
+  std::size_t run(const Request& request, Entry& entry);
 
   std::vector<Entry> entries_;
-  std::array<std::uint64_t, 16> misses_{};
-  std::size_t miss_count_ = 0;
+  Misses sizes_;
+  Misses grids_;
   std::uint64_t clock_ = 0;
 };
 

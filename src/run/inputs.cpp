@@ -10,8 +10,8 @@ namespace ingot::run {
 namespace {
 
 constexpr std::int64_t kMaxStagedBytes = std::int64_t{512} << 10;
-/// One launch that copies costs about as much as two patches.
-constexpr std::uint32_t kMinStagedUses = 3;
+/// One launch that copies costs about as much as patching the arguments of this many nodes.
+constexpr std::uint32_t kMinStagedUses = 16;
 constexpr unsigned kCalmCalls = 8;
 
 } // namespace
@@ -68,7 +68,7 @@ void Inputs::take_tensor(std::size_t index, const ingot_tensor& source) {
   if (changed) {
     const auto [low, high] = expected.span();
     if (low < 0) {
-      fail(Fault::package, "the plan gives it the strides ", print(expected.strides));
+      fail(Fault::package, "the plan gives it the strides ", print_shape(expected.strides));
     }
     tensor.bytes = high;
   }
@@ -86,7 +86,7 @@ void Inputs::take_tensor(std::size_t index, const ingot_tensor& source) {
     tensor.route = tensor.bytes == 0 || (tensor.laid_out && aligned) ? Route::direct : Route::strided;
   }
   if (!tensor.laid_out && expected.may_overlap_itself()) {
-    fail(Fault::input, "expected strides ", print(expected.strides), ", got ", print(given.strides));
+    fail(Fault::input, "expected strides ", print_shape(expected.strides), ", got ", print_shape(given.strides));
   }
   tensor.stageable = tensor.route == Route::direct && !input.written && tensor.bytes <= kMaxStagedBytes;
   tensor.host = {};
@@ -96,7 +96,8 @@ void Inputs::check_written(std::size_t index) const {
   const Tensor& tensor = tensors_[index];
   if (tensor.given.may_overlap_itself()) {
     fail(Fault::input, "input '", program_.input_names[index], "': the model writes it, so expected elements that do ",
-         "not overlap, got sizes ", print(tensor.given.sizes), " with strides ", print(tensor.given.strides));
+         "not overlap, got sizes ", print_shape(tensor.given.sizes), " with strides ",
+         print_shape(tensor.given.strides));
   }
   for (const std::uint32_t i : used_) {
     const Tensor& other = tensors_[i];
@@ -120,7 +121,7 @@ bool Inputs::size_slots(std::span<std::int64_t> sizes, bool graphs, bool may_sta
   for (const std::uint32_t i : used_) {
     if (graphs && tensors_[i].stageable) {
       uses += program_.inputs[i].steps;
-      addresses = (addresses * 0x9e3779b97f4a7c15U) + device::to_word(tensors_[i].given.data);
+      addresses = extend_hash(addresses, device::to_word(tensors_[i].given.data));
     }
   }
   restless_ = addresses_ != 0 && addresses != addresses_ ? kCalmCalls : restless_ - std::min(restless_, 1U);

@@ -113,7 +113,7 @@ private:
     if (std::cmp_not_equal(tensor.ndim, wanted.sizes.size())) {
       return refuse(i, [&] {
         return concat("rank ", wanted.sizes.size(), " with sizes ", print_sizes(variant_, wanted.sizes), ", got rank ",
-                      tensor.ndim, " with sizes ", print(sizes_of(tensor)));
+                      tensor.ndim, " with sizes ", print_shape(sizes_of(tensor)));
       });
     }
     if (!has_dtype(tensor, wanted.dtype)) {
@@ -123,7 +123,7 @@ private:
       return refuse(i, [&] { return concat("device ", print(to_api(device_)), ", got ", print(tensor.device)); });
     }
     if (std::ranges::any_of(sizes_of(tensor), [](std::int64_t size) { return size < 0; })) {
-      return refuse(i, [&] { return concat("sizes that are not negative, got ", print(sizes_of(tensor))); });
+      return refuse(i, [&] { return concat("sizes that are not negative, got ", print_shape(sizes_of(tensor))); });
     }
     if (tensor.data == nullptr && std::ranges::count(sizes_of(tensor), 0) == 0) {
       return refuse(i, [] { return "a tensor with data, got a null pointer"; });
@@ -152,7 +152,7 @@ private:
       if (!values_.valid(sizes[axis]) || values_.integer(sizes[axis]) != tensor.shape[axis]) {
         return refuse(i, [&] {
           return concat("sizes ", print_sizes(variant_, sizes), print_symbols(variant_, values_, sizes[axis]), ", got ",
-                        print(sizes_of(tensor)), ", which differs on axis ", axis);
+                        print_shape(sizes_of(tensor)), ", which differs on axis ", axis);
         });
       }
     }
@@ -166,10 +166,10 @@ private:
       return true;
     }
     return refuse(symbol.input, [&] {
-      return concat(
-          print_range(symbol), ", got ", symbol.name, " = ", print_symbol(symbol, values_.symbol(i)),
-          is_size ? concat(" from axis ", symbol.axis, " of sizes ", print(sizes_of(inputs_[symbol.input].as.tensor)))
-                  : "");
+      return concat(print_range(symbol), ", got ", symbol.name, " = ", print_symbol(symbol, values_.symbol(i)),
+                    is_size ? concat(" from axis ", symbol.axis, " of sizes ",
+                                     print_shape(sizes_of(inputs_[symbol.input].as.tensor)))
+                            : "");
     });
   }
 

@@ -60,7 +60,7 @@ std::byte* Results::find_memory(std::size_t index, std::int64_t bytes, device::D
   if (index < options.buffer_count && options.buffers[index].data != nullptr) {
     if (std::cmp_less(options.buffers[index].bytes, bytes)) {
       fail(Fault::input, "output ", index, ": expected a buffer of ", bytes, " bytes for sizes ",
-           print(sizes_of(values_[index].as.tensor)), ", got ", options.buffers[index].bytes);
+           print_shape(sizes_of(values_[index].as.tensor)), ", got ", options.buffers[index].bytes);
     }
     return static_cast<std::byte*>(options.buffers[index].data);
   }

@@ -3,7 +3,9 @@
 namespace ingot::run {
 namespace {
 
-constexpr std::uint32_t kFirstPiece = 12;
+constexpr std::uint32_t kFirstPiece = 6;
+/// Each parallel lane adds about a microsecond to a graph's launch, and more than these gain nothing.
+constexpr std::size_t kMaxLanes = 8;
 
 /// Where a piece that should have `length` nodes ends: at a node that waits for all before it anyway.
 std::uint32_t piece_end(const schedule::Dag& dag, std::uint32_t begin, std::uint32_t length) {
@@ -18,14 +20,15 @@ std::uint32_t piece_end(const schedule::Dag& dag, std::uint32_t begin, std::uint
 } // namespace
 
 SegmentGraph::SegmentGraph(Environment& environment, const BoundSegment& segment,
-                           std::shared_ptr<const schedule::Dag> dag, bool in_pieces)
-    : environment_(environment), dag_(std::move(dag)), launches_(segment.launches), clock_(segment.clock) {
+                           const std::shared_ptr<const schedule::Dag>& dag, bool in_pieces)
+    : environment_(environment), dag_(dag), launches_(segment.launches), clock_(segment.clock) {
+  const schedule::Dag order = bound_lanes(*dag, kMaxLanes);
   std::vector<device::Edge> edges;
-  for (std::uint32_t begin = 0; begin < dag_->size(); begin = pieces_.back().end) {
-    const std::uint32_t end = in_pieces ? piece_end(*dag_, begin, begin + kFirstPiece) : dag_->size();
+  for (std::uint32_t begin = 0; begin < order.size(); begin = pieces_.back().end) {
+    const std::uint32_t end = in_pieces ? piece_end(order, begin, begin + kFirstPiece) : order.size();
     edges.clear();
     for (std::uint32_t node = begin; node < end; ++node) {
-      for (const std::uint32_t parent : dag_->parents(node)) {
+      for (const std::uint32_t parent : order.parents(node)) {
         if (parent >= begin) {
           edges.push_back({parent - begin, node - begin});
         }
@@ -41,7 +44,7 @@ SegmentGraph::SegmentGraph(Environment& environment, const BoundSegment& segment
 SegmentGraph::~SegmentGraph() { --environment_.counters.graphs; }
 
 bool SegmentGraph::accepts(const BoundSegment& segment, const schedule::Dag& dag) const {
-  if (&dag != dag_.get()) {
+  if (&dag != dag_.lock().get()) {
     return false;
   }
   for (const auto& [begin, end, graph] : pieces_) {

@@ -14,7 +14,7 @@ namespace ingot::run {
 /// while the host patches the next, so a new size delays the call by the first piece's patches alone.
 class SegmentGraph {
 public:
-  SegmentGraph(Environment& environment, const BoundSegment& segment, std::shared_ptr<const schedule::Dag> dag,
+  SegmentGraph(Environment& environment, const BoundSegment& segment, const std::shared_ptr<const schedule::Dag>& dag,
                bool in_pieces);
   SegmentGraph(const SegmentGraph&) = delete;
   SegmentGraph& operator=(const SegmentGraph&) = delete;
@@ -27,6 +27,8 @@ public:
   std::size_t launch(const BoundSegment& segment, device::Stream stream);
 
   [[nodiscard]] bool in_pieces() const { return pieces_.size() > 1; }
+  /// Its edges were those of a layout that has been replaced.
+  [[nodiscard]] bool obsolete() const { return dag_.expired(); }
 
 private:
   struct Piece {
@@ -36,7 +38,7 @@ private:
   };
 
   Environment& environment_;
-  std::shared_ptr<const schedule::Dag> dag_;
+  std::weak_ptr<const schedule::Dag> dag_;
   std::vector<device::Launch> launches_;
   std::uint64_t clock_; ///< the segment's, when the two last agreed
   std::vector<Piece> pieces_;

@@ -48,12 +48,4 @@ std::string print(ingot_device device) {
   }
 }
 
-std::string print(std::span<const std::int64_t> sizes) {
-  std::string text = "[";
-  for (const std::int64_t size : sizes) {
-    text += concat(text.size() > 1 ? ", " : "", size);
-  }
-  return text + "]";
-}
-
 } // namespace ingot::run

@@ -9,6 +9,7 @@
 #include <string>
 
 #include "base/dtype.hpp"
+#include "base/shape.hpp"
 #include "device/device.hpp"
 
 namespace ingot::run {
@@ -46,6 +47,5 @@ bool may_overlap(const device::View& a, const device::View& b);
 // For messages.
 std::string print(ingot_dtype dtype);
 std::string print(ingot_device device);
-std::string print(std::span<const std::int64_t> sizes);
 
 } // namespace ingot::run

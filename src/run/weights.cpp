@@ -101,7 +101,8 @@ device::View Weights::checked_view(std::size_t index, std::string_view name, con
     fail(Fault::input, "weight '", name, "': expected dtype ", weight.dtype, ", got ", print(tensor.dtype));
   }
   if (!std::ranges::equal(sizes_of(tensor), weight.sizes)) {
-    fail(Fault::input, "weight '", name, "': expected sizes ", print(weight.sizes), ", got ", print(sizes_of(tensor)));
+    fail(Fault::input, "weight '", name, "': expected sizes ", print_shape(weight.sizes), ", got ",
+         print_shape(sizes_of(tensor)));
   }
   if (!on_host(tensor) && !is_on(tensor, info.id)) {
     fail(Fault::input, "weight '", name, "': expected it in host memory or on ", info.name, ", got ",

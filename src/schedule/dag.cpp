@@ -32,4 +32,30 @@ bool Dag::joins_all(std::uint32_t node) const {
   return count == node;
 }
 
+Dag bound_lanes(const Dag& dag, std::size_t lanes) {
+  Dag result;
+  std::vector<std::uint32_t> tails; // The last node of each lane.
+  std::vector<std::uint32_t> depths;
+  const auto depth_of = [&](std::uint32_t node) { return depths[node]; };
+  for (std::uint32_t node = 0; node < dag.size(); ++node) {
+    std::vector<std::uint32_t> earlier(dag.parents(node).begin(), dag.parents(node).end());
+    const auto is_done = [&](std::uint32_t tail) {
+      return std::ranges::any_of(earlier,
+                                 [&](std::uint32_t other) { return other == tail || result.reaches(tail, other); });
+    };
+    // The deepest lane that costs no edge, which leaves the shallow ones to nodes that could start sooner.
+    std::ranges::sort(tails, std::greater{}, depth_of);
+    auto lane = std::ranges::find_if(tails, is_done);
+    if (lane == tails.end() && tails.size() < lanes) {
+      lane = tails.insert(lane, node);
+    } else if (lane == tails.end()) {
+      earlier.push_back(*--lane);
+    }
+    *lane = node;
+    depths.push_back(earlier.empty() ? 0 : depth_of(std::ranges::max(earlier, {}, depth_of)) + 1);
+    result.add_node(std::move(earlier));
+  }
+  return result;
+}
+
 } // namespace ingot::schedule

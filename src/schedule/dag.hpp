@@ -26,4 +26,7 @@ private:
   std::vector<std::vector<std::uint64_t>> ancestors_;
 };
 
+/// The same order, with edges added where needed so that at most `lanes` nodes can run at once.
+Dag bound_lanes(const Dag& dag, std::size_t lanes);
+
 } // namespace ingot::schedule

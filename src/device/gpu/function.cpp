@@ -40,19 +40,16 @@ GpuFunction::GpuFunction(GpuDevice& device, const Kernel& kernel, std::span<cons
   configure(device);
 }
 
+// The driver can't say how many parameters there are, except by failing for one more, which compute-sanitizer reports.
 void GpuFunction::check_parameters(const Driver& driver) const {
   const auto& params = kernel().params;
-  for (std::size_t i = 0; i <= params.size(); ++i) {
+  for (std::size_t i = 0; i < params.size(); ++i) {
     std::size_t offset = 0;
     std::size_t bytes = 0;
     const bool present = driver.function_parameter(handle_, i, &offset, &bytes) == cuda::kSuccess;
-    if (present != (i < params.size())) {
-      fail(Fault::package, "kernel '", kernel().name, "': expected ", params.size(), " parameters, but its code takes ",
-           present ? "more" : "fewer");
-    }
-    if (present && bytes != size_of(params[i])) {
+    if (!present || bytes != size_of(params[i])) {
       fail(Fault::package, "kernel '", kernel().name, "': expected parameter ", i, " to be ", name_of(params[i]),
-           ", but its code takes ", bytes, " bytes");
+           ", but its code takes ", present ? concat(bytes, " bytes") : "no such parameter");
     }
   }
 }
@@ -136,6 +133,7 @@ void KernelCall::set_kernel(const Launch& launch) {
     }
     pointers[i] = const_cast<void*>(value); // NOLINT(*-const-cast): the driver only reads it.
   }
+  pointers.push_back(nullptr); // For the driver to refuse, should the code take more than the plan says.
   name_ = kernel.name;
   node_.function = static_cast<const GpuFunction*>(launch.function)->handle();
   node_.grid = launch.grid;

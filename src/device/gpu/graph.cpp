@@ -33,7 +33,8 @@ public:
       return launch.kind == Launch::Kind::library && launch.routine == node.routine;
     }
     if (launch.kind == Launch::Kind::nothing) {
-      return !node.starts_early && !node.lets_start_early;
+      // A graph with a disabled cooperative node faults the context (seen on driver 580).
+      return !node.starts_early && !node.lets_start_early && node.traits == LaunchTraits{};
     }
     return traits_of(launch) == node.traits && (!node.starts_early || starts_early(launch));
   }

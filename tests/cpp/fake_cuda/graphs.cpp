@@ -12,7 +12,10 @@ Node& node_of(void* graph, void* handle) {
   return static_cast<Graph*>(graph)->at(std::bit_cast<std::size_t>(handle) - 1);
 }
 
+thread_local void* building = nullptr; ///< the graph that last got a node
+
 int add(void** handle, void* graph, Node node) {
+  building = graph;
   static_cast<Graph*>(graph)->push_back(std::move(node));
   *handle = std::bit_cast<void*>(static_cast<Graph*>(graph)->size());
   return 0;
@@ -73,8 +76,8 @@ FAKE_API cuGraphAddDependencies_v2(void* graph, void* const* from, void* const* 
   });
 }
 
-FAKE_API cuGraphKernelNodeSetAttribute(void* /*node*/, int /*which*/, const void* /*value*/) {
-  return enter(__func__, [] { return 0; });
+FAKE_API cuGraphKernelNodeSetAttribute(void* node, int which, const void* /*value*/) {
+  return enter(__func__, [&] { return node_of(building, node).cooperative |= which == cuda::kLaunchCooperative, 0; });
 }
 
 FAKE_API cuGraphDebugDotPrint(void* graph, const char* path, unsigned /*flags*/) {
@@ -113,7 +116,8 @@ FAKE_API cuGraphExecChildGraphNodeSetParams(void* exec, void* handle, void* chil
 FAKE_API cuGraphNodeSetEnabled(void* exec, void* handle, unsigned enabled) {
   return enter(__func__, [&] {
     Node& node = node_of(exec, handle);
-    return node.function != nullptr ? (node.enabled = enabled != 0, 0) : kInvalidValue;
+    // The real driver accepts a cooperative node here, and then faults in the launch.
+    return node.function != nullptr && !node.cooperative ? (node.enabled = enabled != 0, 0) : kInvalidValue;
   });
 }
 

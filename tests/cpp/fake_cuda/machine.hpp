@@ -41,6 +41,7 @@ struct Node {
   const Function* function = nullptr;
   std::vector<std::size_t> parents;
   bool starts_early = false;
+  bool cooperative = false;
   bool enabled = true;
 };
 

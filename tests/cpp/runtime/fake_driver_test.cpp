@@ -26,7 +26,7 @@ protected:
 };
 
 TEST_F(FakeDriver, AWarmCallIsOneGraphLaunch) {
-  const Model model = load(chain(20));
+  const Model model = load(chain(40));
   const Tensor input(device, random(9));
   const std::array<ingot_value, 1> inputs{input};
   Results results;

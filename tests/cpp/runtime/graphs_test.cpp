@@ -35,7 +35,7 @@ TEST_F(Gpu, ReplaysOneSizeAndTwoThatAlternate) {
     prefixes.check(20);
   }
   EXPECT_EQ(model.stats().graph_builds + model.stats().graph_replays, 4);
-  for (int i = 0; i < 8; ++i) {
+  for (int i = 0; i < 16; ++i) {
     prefixes.check(i % 2 == 0 ? 33 : 64);
   }
   const ingot_stats before = model.stats();
@@ -62,6 +62,24 @@ TEST_F(Gpu, ManySizesPatchOneGraphInBoundedMemory) {
   EXPECT_LE(model.stats().arena_bytes, 2U << 20U);
 }
 
+TEST_F(Gpu, SizesWithTheSameGridsShareAGraph) {
+  VariantBuilder v;
+  v.scalar_input("{'kind': 'int'}");
+  const E n = v.symbol("n", "'kind': 'scalar', 'input': 0");
+  const Ref a = v.input({8});
+  const Ref out = v.output({8});
+  v.add(v.copy(out, a, 32));
+  v.add(v.combine(out, out, a, 4 + (4 * E("mod", {n, 2})), n));
+  v.add(v.combine(out, out, a, 8, 1));
+  const Model model = load(v);
+  const Tensor ones(device, Ints(8, 1));
+  for (int n = 0; n < 40; ++n) {
+    const Ints got = ints(call(model, {int_value(n), ones}));
+    EXPECT_EQ(std::pair(got[0], got[7]), std::pair(n + 2, n % 2 == 0 ? 2 : n + 2));
+  }
+  EXPECT_EQ(model.stats().graph_builds, 2);
+}
+
 TEST_F(Gpu, KeepsNoMoreGraphsThanAsked) {
   const Model model = load(chain(4), {.max_graphs = 2});
   Prefixes prefixes(model, random(64), 4);
@@ -73,7 +91,7 @@ TEST_F(Gpu, KeepsNoMoreGraphsThanAsked) {
 }
 
 TEST_F(Gpu, FreshTensorsPatchOnlyTheNodeThatWritesTheOutput) {
-  const Model model = load(chain(10));
+  const Model model = load(chain(20));
   std::vector<Tensor> inputs;
   std::vector<Results> outputs;
   ingot_stats before{};
@@ -81,7 +99,7 @@ TEST_F(Gpu, FreshTensorsPatchOnlyTheNodeThatWritesTheOutput) {
     before = model.stats();
     const Ints values = random(50);
     outputs.push_back(call(model, {inputs.emplace_back(device, values)}));
-    EXPECT_EQ(ints(outputs.back()), chained(values, 10));
+    EXPECT_EQ(ints(outputs.back()), chained(values, 20));
   }
   EXPECT_EQ(model.stats().patched_nodes - before.patched_nodes, 1);
 }
@@ -199,9 +217,8 @@ TEST_F(Gpu, ChoosesTheBestTargetOrListsThem) {
   const Model older(package.write({"cpu", "sm_75"}));
   const Ints values = random(9);
   EXPECT_EQ(ints(call(older, {Tensor(device, values)})), chained(values, 3));
-  EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {info.target, "cpu, sm_999"}, [&] {
-    (void)Model(package.write({"cpu", "sm_999"}), {.device = "cuda"});
-  }));
+  EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {info.target, "cpu, sm_999"},
+                    [&] { (void)Model(package.write({"cpu", "sm_999"}), {.device = "cuda"}); }));
 }
 
 TEST_F(Gpu, DumpsEachGraph) {

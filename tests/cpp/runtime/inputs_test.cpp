@@ -86,12 +86,10 @@ TEST_P(Conformance, AWrittenInputMayInterleaveButNotOverlap) {
   const Ints values = random(64);
   Tensor all(device, values);
   const ingot_value left = all.view(0, {5, 4}, {8, 1});
-  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"input 'a'", "overlaps input 'b'"}, [&] {
-    call(model, {left, all.view(3, {5, 4}, {8, 1})});
-  }));
-  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"input 'a'", "strides [2, 1]"}, [&] {
-    call(model, {all.view(44, {5, 4}, {2, 1}), left});
-  }));
+  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"input 'a'", "overlaps input 'b'"},
+                    [&] { call(model, {left, all.view(3, {5, 4}, {8, 1})}); }));
+  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"input 'a'", "strides [2, 1]"},
+                    [&] { call(model, {all.view(44, {5, 4}, {2, 1}), left}); }));
   call(model, {left, all.view(4, {5, 4}, {8, 1})});
   EXPECT_EQ(gather(to_host<std::int32_t>(all.get()), 0, 5, 8, 1),
             combined(gather(values, 0, 5, 8, 1), 2, gather(values, 4, 5, 8, 1)));
@@ -129,12 +127,10 @@ TEST_P(Conformance, RunsTheFirstVariantThatFits) {
     EXPECT_EQ(results.variant(), variant);
     EXPECT_EQ(ints(results), combined(a, variant, a));
   }
-  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"input 'a'", "n <= 8"}, [&] {
-    call(model, {Tensor(device, random(9)), none_value()});
-  }));
-  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"input 'b'", "True", "False"}, [&] {
-    call(model, {Tensor(device, random(2)), bool_value(false)});
-  }));
+  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"input 'a'", "n <= 8"},
+                    [&] { call(model, {Tensor(device, random(9)), none_value()}); }));
+  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"input 'b'", "True", "False"},
+                    [&] { call(model, {Tensor(device, random(2)), bool_value(false)}); }));
 }
 
 TEST_P(Conformance, PutsOutputsWhereTheCallerSays) {

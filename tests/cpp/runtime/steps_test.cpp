@@ -39,9 +39,8 @@ TEST_P(Conformance, FillsAndCopiesExactRangesAtAnyAlignment) {
       EXPECT_EQ(to_host(call(model, {input, int_value(offset), int_value(count)}).tensor(0)), expected);
     }
   }
-  EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {"copy_2", "2401 bytes"}, [&] {
-    call(model, {input, int_value(0), int_value(2401)});
-  }));
+  EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {"copy_2", "2401 bytes"},
+                    [&] { call(model, {input, int_value(0), int_value(2401)}); }));
 }
 
 TEST_P(Conformance, RoundsFloatArgumentsToTheirWidth) {
@@ -73,12 +72,10 @@ TEST_P(Conformance, RefusesGridsAndScalarsThatDoNotFitBeforeAnyLaunch) {
   const Model model = load(v);
   const Tensor tall(device, Ints(65536, 1));
   const Tensor legal(device, Ints(65535, 1));
-  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"combine", "axis 1", "65535", "65536", "model.py:12"}, [&] {
-    call(model, {tall, int_value(2)});
-  }));
-  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"combine", "i32", "2147483648"}, [&] {
-    call(model, {legal, int_value(std::int64_t{1} << 31)});
-  }));
+  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"combine", "axis 1", "65535", "65536", "model.py:12"},
+                    [&] { call(model, {tall, int_value(2)}); }));
+  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"combine", "i32", "2147483648"},
+                    [&] { call(model, {legal, int_value(std::int64_t{1} << 31)}); }));
   EXPECT_EQ(to_host<std::int32_t>(tall.get())[0], 1);
   EXPECT_EQ(to_host<std::int32_t>(legal.get())[0], 1);
   call(model, {legal, int_value(2)});
@@ -114,12 +111,10 @@ TEST_P(Conformance, SizesTemporariesAndOutputsFromReads) {
     const Results results = call(model, {input, Tensor(device, pair)});
     EXPECT_EQ(ints(results), Ints(whole.begin(), whole.begin() + pair[1]));
     EXPECT_EQ(results[1].as.integer, pair[0] + pair[1]);
-    EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"0 <= first <= 50000", "first = -1"}, [&] {
-      call(model, {input, Tensor(device, Ints{-1, 0})});
-    }));
-    EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"second <= first", "second = 9"}, [&] {
-      call(model, {input, Tensor(device, Ints{1, 9})});
-    }));
+    EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"0 <= first <= 50000", "first = -1"},
+                      [&] { call(model, {input, Tensor(device, Ints{-1, 0})}); }));
+    EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"second <= first", "second = 9"},
+                      [&] { call(model, {input, Tensor(device, Ints{1, 9})}); }));
   }
 }
 

@@ -184,6 +184,40 @@ TEST(Edges, AreExactlyTheReducedConflicts) {
   }
 }
 
+TEST(Lanes, KeepTheOrderAndBoundTheWidth) {
+  std::mt19937 engine(6);
+  for (int round = 0; round < 100; ++round) {
+    Dag dag;
+    dag.add_node({});
+    while (dag.size() < 14) {
+      std::vector<std::uint32_t> earlier(engine() % 3);
+      std::ranges::generate(earlier, [&] { return engine() % dag.size(); });
+      dag.add_node(earlier);
+    }
+    const Dag bounded = bound_lanes(dag, 2);
+    EXPECT_EQ(edge_count(bound_lanes(dag, 14)), edge_count(dag));
+    for (std::uint32_t c = 0; c < dag.size(); ++c) {
+      for (std::uint32_t b = 0; b < c; ++b) {
+        ASSERT_TRUE(bounded.reaches(b, c) || !dag.reaches(b, c));
+        for (std::uint32_t a = 0; a < b; ++a) {
+          ASSERT_TRUE(bounded.reaches(a, b) || bounded.reaches(b, c) || bounded.reaches(a, c));
+        }
+      }
+    }
+  }
+}
+
+TEST(Lanes, ShareIndependentNodesEvenly) {
+  Dag fan;
+  while (fan.size() < 24) {
+    fan.add_node({});
+  }
+  const Dag bounded = bound_lanes(fan, 8);
+  for (std::uint32_t node = 8; node < 24; ++node) {
+    EXPECT_EQ(bounded.parents(node).front() / 8, (node / 8) - 1);
+  }
+}
+
 TEST(Layout, RandomPlansPassTheVerifierAndBrokenOnesDoNot) {
   std::mt19937 engine(5);
   std::array<std::int64_t, 3> totals{};
