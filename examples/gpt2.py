@@ -42,7 +42,9 @@ class Generator(nn.Module):
         config = model.config
         shape = (1, config.n_head, length, config.n_embd // config.n_head)
         like = {"dtype": model.dtype, "device": model.device}
-        self.keys, self.values = (nn.ParameterList(torch.zeros(shape, **like) for _ in range(config.n_layer)) for _ in "kv")
+        self.keys, self.values = (
+            nn.ParameterList(torch.zeros(shape, **like) for _ in range(config.n_layer)) for _ in "kv"
+        )
         self.length = length
         self.requires_grad_(False)
 
@@ -53,7 +55,9 @@ class Generator(nn.Module):
         places = torch.arange(tokens.shape[1], device=tokens.device) + position
         visible = torch.arange(self.length, device=tokens.device) <= places[:, None]
         cache = _Slots(self.keys, self.values, position)
-        result = self.model(tokens, cache, attention_mask=visible[None, None], position_ids=places[None], logits_to_keep=1)
+        result = self.model(
+            tokens, cache, attention_mask=visible[None, None], position_ids=places[None], logits_to_keep=1
+        )
         return result.logits.argmax(-1), result.logits[0, 0]
 
 

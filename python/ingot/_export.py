@@ -19,7 +19,8 @@ from ingot.launch import targets as known_targets
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
 from ingot.lower.program import Program
-from ingot.pipeline import diagnose, entries, reference, summary, tuning, validate as validation, write
+from ingot.pipeline import diagnose, entries, reference, summary, tuning, write
+from ingot.pipeline import validate as validation
 from ingot.pipeline.compare import Difference
 from ingot.pipeline.cover import Cover
 from ingot.pipeline.entries import Entry
@@ -64,7 +65,7 @@ class _Export:
                 try:
                     with blamed_on(""):
                         self.expected[id(example)] = reference.run(entry.subject, example)
-                except Exception as error:  # noqa: BLE001 - raised by `check`, unless tracing names the cause better
+                except Exception as error:
                     line = failing_line(error) or "the model"
                     self.failure = ExportError(
                         f"{line}: the model fails on its example: {type(error).__name__}: {error}"

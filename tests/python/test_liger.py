@@ -52,7 +52,9 @@ def test_rope(tmp_path, device):
 
     batch, length = dim("batch", 1, 8), dim("length", 1, 512)
     shapes = ({0: batch, 2: length}, {0: batch, 2: length}, {1: length}, {1: length})
-    package = compiled(lambda q, k, cos, sin: liger.liger_rotary_pos_emb(q, k, cos, sin), inputs(2, 5), tmp_path, device, shapes)
+    package = compiled(
+        lambda q, k, cos, sin: liger.liger_rotary_pos_emb(q, k, cos, sin), inputs(2, 5), tmp_path, device, shapes
+    )
     for size in ((1, 1), (3, 17), (1, 64)):
         q, k, cos, sin = inputs(*size)
         expected = rotated(q, cos, sin), rotated(k, cos, sin)

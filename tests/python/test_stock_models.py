@@ -31,7 +31,10 @@ def test_bert(tmp_path, device):
 
     def inputs(batch, length):
         mask = torch.arange(length) < torch.randint(1, length + 1, (batch, 1))
-        return {"input_ids": torch.randint(1000, 2000, (batch, length)).to(device), "attention_mask": mask.long().to(device)}
+        return {
+            "input_ids": torch.randint(1000, 2000, (batch, length)).to(device),
+            "attention_mask": mask.long().to(device),
+        }
 
     axes = {0: dim("batch", 1, 32), 1: dim("length", 1, 512)}
     package = compiled(model, inputs(2, 9), tmp_path, device, {"input_ids": axes, "attention_mask": axes})
@@ -43,7 +46,9 @@ def test_bert(tmp_path, device):
 
 
 def check_classifier(model, side, tmp_path, device):
-    package = compiled(model, (torch.randn(2, 3, side, side, device=device),), tmp_path, device, ({0: dim("batch", 1, 64)},))
+    package = compiled(
+        model, (torch.randn(2, 3, side, side, device=device),), tmp_path, device, ({0: dim("batch", 1, 64)},)
+    )
     for batch in (1, 3):
         images = torch.randn(batch, 3, side, side, device=device)
         got, expected = package(images), model(images)
@@ -51,7 +56,9 @@ def check_classifier(model, side, tmp_path, device):
 
 
 def test_vit(tmp_path, device):
-    model = build(transformers.ViTForImageClassification, "google/vit-base-patch16-224", SMALL | {"image_size": 48}, device)
+    model = build(
+        transformers.ViTForImageClassification, "google/vit-base-patch16-224", SMALL | {"image_size": 48}, device
+    )
     check_classifier(model, model.config.image_size, tmp_path, device)
 
 
@@ -66,7 +73,15 @@ def test_resnet_18(tmp_path, device):
 
 
 def test_gpt2_generates_from_cpp(tmp_path, device):
-    small = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 256, "initializer_range": 0.3, "eos_token_id": None, "bos_token_id": None}
+    small = {
+        "n_embd": 32,
+        "n_layer": 2,
+        "n_head": 2,
+        "vocab_size": 256,
+        "initializer_range": 0.3,
+        "eos_token_id": None,
+        "bos_token_id": None,
+    }
     model = build(transformers.GPT2LMHeadModel, "openai-community/gpt2", small, device)
     path, vocabulary = tmp_path / "gpt2.ingot", tmp_path / "gpt2.vocab"
     gpt2.export(model, path, 48, targets=[target(device)], tune=False)
@@ -81,6 +96,8 @@ def test_gpt2_generates_from_cpp(tmp_path, device):
     for prompt in ("A", "The meaning of life is"):
         ids = torch.tensor([encode(prompt)], device=device)
         expected = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=16, do_sample=False)
-        done = subprocess.run([example_program("generate"), path, vocabulary, prompt, "16"], capture_output=True, text=True)
+        done = subprocess.run(
+            [example_program("generate"), path, vocabulary, prompt, "16"], capture_output=True, text=True
+        )
         print(done.stdout)
         assert done.stdout == decode(expected[0].tolist()) + "\n", done.stderr

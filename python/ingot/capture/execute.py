@@ -76,7 +76,7 @@ class Execution(Replay):
     def _host(self, step: HostCall) -> None:
         real: Callable[[Operand], torch.Tensor] = lambda operand: self.view(
             step.storages[operand.index], operand.layout
-        )  # noqa: E731
+        )
         values = self.convert(pytree.tree_map_only(Operand, real, step.arguments))
         given, targets = values[: len(values) - step.results], values[len(values) - step.results :]
         named = {argument.name: value for argument, value in zip(step.op._schema.arguments, given, strict=True)}

@@ -177,7 +177,7 @@ def _is_size(value: Any) -> bool:
 def _comparable(seen: tuple[Any, ...], key: tuple[Any, ...]) -> bool:
     pairs = zip(seen, key, strict=False)
     return len(seen) == len(key) and all(
-        _is_size(a) and _is_size(b) or isinstance(a, torch.Tensor) or a == b for a, b in pairs
+        (_is_size(a) and _is_size(b)) or isinstance(a, torch.Tensor) or a == b for a, b in pairs
     )
 
 

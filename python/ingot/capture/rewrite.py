@@ -101,7 +101,7 @@ def _check(recorder: Recorder, op: Any, condition: Any, message: str = "") -> No
     torch._check(condition, lambda: message)
 
 
-def _constrain(recorder: Recorder, op: Any, size: Any, min: Any = None, max: Any = None) -> None:  # noqa: A002
+def _constrain(recorder: Recorder, op: Any, size: Any, min: Any = None, max: Any = None) -> None:
     if min is not None or op is aten.sym_constrain_range_for_size.default:
         torch._check(size >= (min or 0))
     if max is not None:

@@ -102,7 +102,9 @@ def answers(target: Target) -> Iterator[Questions]:
         "set_device": lambda device: None,
         "synchronize": lambda device=None: None,
         "is_current_stream_capturing": lambda: False,
-        **dict.fromkeys(("device", "device_of", "stream", "Stream", "Event", "current_stream", "default_stream"), _Inert),
+        **dict.fromkeys(
+            ("device", "device_of", "stream", "Stream", "Event", "current_stream", "default_stream"), _Inert
+        ),
     }
     with triton_driver(questions), mock.patch.multiple(torch.cuda, **replaced):
         yield questions

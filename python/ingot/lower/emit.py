@@ -233,8 +233,8 @@ class _Printer(sympy.printing.StrPrinter):  # type: ignore[misc]
         super().__init__()
         self._names = names
 
-    def _print_Symbol(self, symbol: sympy.Symbol) -> str:  # noqa: N802
+    def _print_Symbol(self, symbol: sympy.Symbol) -> str:
         return str(self._names[symbol].name)
 
-    def _print_Relational(self, relation: Any) -> str:  # noqa: N802
+    def _print_Relational(self, relation: Any) -> str:
         return f"{self._print(relation.lhs)} {relation.rel_op} {self._print(relation.rhs)}"

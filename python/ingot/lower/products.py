@@ -74,7 +74,7 @@ def default_tiling(shape: Shape, dtype: torch.dtype, target: Target) -> Tiling:
         return Tiling(fit(shape.m, 64) if shape.m <= 16 else 64, 64, 64)
     wide = dtype.itemsize > 2
     for m, n in ((64, 64), (32, 32), (16, 16)) if wide else ((128, 128), (64, 128), (64, 64), (32, 32), (32, 16)):
-        m, n = fit(shape.m, m), fit(shape.n, n)  # noqa: PLW2901
+        m, n = fit(shape.m, m), fit(shape.n, n)
         if shape.batch * -(-shape.m // m) * -(-shape.n // n) >= target.sm_count * 3 // 4:
             break
     depth = fit(shape.k, 32 if wide else 64 if m * n > 1024 else 128)

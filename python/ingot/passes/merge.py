@@ -72,7 +72,7 @@ def _wrapper(kernel: Any, members: int, kinds: tuple[str, ...]) -> Any:
     filename = f"<merged {name} {kernel.cache_key[:8]} {''.join(kind[0] for kind in kinds)}>"
     linecache.cache[filename] = (0, None, lines, filename)
     scope = {"tl": tl, "kernel": kernel, "__name__": __name__}
-    exec(compile("".join(lines), filename, "exec"), scope)  # noqa: S102
+    exec(compile("".join(lines), filename, "exec"), scope)
     return triton.jit(scope[name])
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,6 +33,32 @@ class Fork:
 
     point: Callable[[sympy.Symbol], Any]
     taken: list[Expr] = dataclasses.field(default_factory=list)
+
+
+# Functions of PyTorch's that only work out strides or broadcasts, by module.
+_LAYOUT_CODE = {
+    "torch._prims_common": {"__lt__", "ge", "should_swap", "check_contiguous_sizes_strides", "eval_eager"},
+    "torch._prims": {"_collapse_view_helper", "_broadcast_in_dim_meta"},
+    "torch._refs": {
+        "should_expand",
+        "_broadcast_shapes",
+        "_reshape_view_helper",
+        "_reshape_view_helper_core_alg",
+        "expand",
+    },
+    "torch._subclasses.fake_impls": {"_compute_stride", "infer_size"},
+    "torch._meta_registrations": {"meta_copy_"},
+    "torch._decomp.decompositions": {"should_fold"},
+}
+_MESSENGERS = ("torch.fx.experimental.", "ingot.sizes.")
+
+
+def _asked_by_layout_code() -> bool:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        module = frame.f_globals.get("__name__", "")
+        if module != "torch" and not module.startswith(_MESSENGERS):
+            return frame.f_code.co_name in _LAYOUT_CODE.get(module, ())
+    return False
 
 
 def _holding(expr: Expr, value: Any) -> Expr:
@@ -113,8 +141,8 @@ class SizeEnv(ShapeEnv):
     ) -> sympy.Basic:
         symbols = symbols_of(orig_expr)
         backed = symbols <= self.point.keys()
-        if symbols and backed and fallback_value is not None and self._only_asks_for_one(orig_expr, fallback_value):
-            return sympy.sympify(fallback_value)
+        if symbols and backed and (answer := self._as_if_larger(orig_expr, fallback_value)) is not None:
+            return answer
         ours = symbols and (self._fork is not None if backed else fallback_value is None and self.oracle is not None)
         if ours and self.decided(orig_expr) is None:
             ask = self.example_value if self._fork is None else self._fork.point
@@ -146,10 +174,16 @@ class SizeEnv(ShapeEnv):
                 fresh = [guard.expr for guard in self.guards[known:] if guard.expr not in noted]
                 self.conditions += [Condition(expr, user_line()) for expr in fresh]
 
-    def _only_asks_for_one(self, expr: sympy.Basic, general: bool) -> bool:
-        """PyTorch offers a `general` answer where its code is right either way. For "is it 1?" that saves a variant."""
-        if bool(value_at(expr, self.point)) != general or any(self.point[s] < 2 for s in expr.free_symbols):
-            return False
+    def _as_if_larger(self, expr: sympy.Basic, general: bool | None) -> sympy.Basic | None:
+        """The answer for sizes of 2 and more, where the code that follows it is right for 1 too. That saves a variant.
+
+        PyTorch offers a `general` answer where its code is right either way, and its layout code always is.
+        """
+        if (not expr.is_Boolean and not expr.is_Relational) or expr.is_Symbol:
+            return None
+        if any(self.point[symbol] < 2 for symbol in expr.free_symbols):
+            return None
+        if value_at(expr, self.point) != general and not _asked_by_layout_code():
+            return None
         ranges = tuple((s, self.var_to_range[s] & ValueRanges(2, int_oo)) for s in expr.free_symbols)
-        answer = self._maybe_evaluate_static(expr, var_to_range=ranges)
-        return answer is not None and bool(answer) == general
+        return self._maybe_evaluate_static(expr, var_to_range=ranges)

@@ -203,4 +203,4 @@ def value_at(expr: Expr, point: Mapping[sympy.Symbol, Any]) -> Any:
     if not isinstance(expr, sympy.Basic):
         return expr
     value = np.asarray(evaluate(expr, point)).item()
-    return bool(value) if expr.is_Boolean and not expr.is_Symbol or expr.is_Relational else value
+    return bool(value) if (expr.is_Boolean and not expr.is_Symbol) or expr.is_Relational else value
