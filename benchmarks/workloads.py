@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import random
 import sys
@@ -10,9 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.export import Dim
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
+import decoder
 import ranker
 
 Request = tuple[torch.Tensor, ...]
@@ -59,4 +62,43 @@ def _ranker() -> Workload:
     )
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {"ranker": _ranker}
+def _decoder() -> Workload:
+    config = decoder.Config()
+    return Workload(
+        model=lambda: decoder.Decoder(config),
+        reference=lambda model: decoder.reference(model, config),
+        request=lambda tokens: (torch.randn(tokens, config.width).to("cuda", torch.bfloat16),),
+        dynamic_shapes={"x": {0: Dim("tokens", min=2, max=config.max_tokens)}},
+        small=32,
+        large=4096,
+        mixed=lambda sizes: sizes.randint(2, 256),
+        kernels=decoder,
+    )
+
+
+class _Encoder(torch.nn.Module):
+    """BERT-base, unchanged. This only picks the one tensor that is compared."""
+
+    def __init__(self) -> None:
+        import transformers  # slow to import, and only this workload needs it
+
+        super().__init__()
+        self.bert = transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.bert(tokens).last_hidden_state
+
+
+def _encoder() -> Workload:
+    return Workload(
+        model=_Encoder,
+        reference=lambda model: copy.deepcopy(model).float(),
+        request=lambda size: (torch.randint(30_000, size).cuda(),),
+        dynamic_shapes={"tokens": {0: Dim("batch", min=1, max=32), 1: Dim("length", min=2, max=512)}},
+        small=(1, 32),
+        large=(32, 512),
+        mixed=lambda sizes: (1, sizes.randint(8, 256)),
+    )
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {"ranker": _ranker, "decoder": _decoder, "encoder": _encoder}
