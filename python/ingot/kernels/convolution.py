@@ -128,7 +128,7 @@ def _by_product(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor, shape: d
     if by_tap:
         # Inductor folds this change of layout into the kernel that makes `x`.
         x, w = dense(x.movedim(1, -1)).movedim(-1, 1), w.movedim(1, -1)
-    exact = x.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision != "tf32"
+    exact = x.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision != "tf32"  # type: ignore[attr-defined]
     volume = math.prod(out.shape[2:])
     points = out.shape[0] * volume
     block_o = block_for(shape["OUTS"], 16, 64)

@@ -1,12 +1,13 @@
-"""Products and distances that are a few plain ops."""
+"""Products, norms and distances that are a few plain ops."""
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ingot.kernels.sizes import dense
+from ingot.kernels.sizes import dense, require
 from ingot.kernels.table import form
 
 aten = torch.ops.aten
@@ -38,6 +39,16 @@ def trilinear(
         for axes in (expand1, expand2, expand3, sumdim)
     ]
     return dense(torch.einsum(i1, others[0], i2, others[1], i3, others[2], others[3]))
+
+
+@form(aten.linalg_vector_norm.default)
+def vector_norm(x: Tensor, ord: float = 2, dim: Sequence[int] | None = None, *args: Any, **kwargs: Any) -> Any:
+    """PyTorch's own decomposition fails to drop an axis of size 1 that is counted from the end."""
+    if x.dim() == 0 or all(axis >= 0 for axis in dim or ()):
+        return NotImplemented
+    axes = [axis + x.dim() if -x.dim() <= axis < 0 else axis for axis in dim or ()]
+    require(min(axes) >= 0, f"vector_norm: expected axes of a tensor of rank {x.dim()}, got {dim}")
+    return aten.linalg_vector_norm.default(x, ord, axes, *args, **kwargs)
 
 
 def _norm(difference: Tensor, p: float) -> Tensor:

@@ -1,0 +1,59 @@
+"""Compares the forms of ingot.kernels with PyTorch's own ops: at once on the CPU device, or through a package."""
+
+import torch
+from exporting import compiled
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import ingot
+from ingot.kernels.table import FORMS
+
+
+class UseForms(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.used = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op in FORMS:
+            with self:
+                result = FORMS[op](*args, **(kwargs or {}))
+            if result is not NotImplemented:
+                self.used += 1
+                return result
+        return op(*args, **(kwargs or {}))
+
+
+def by_forms(function, *args, **kwargs):
+    with ingot.on_cpu(), UseForms() as mode:
+        result = function(*args, **kwargs)
+    assert mode.used, "no form ran"
+    return result
+
+
+def layout(x):
+    return [stride for size, stride in zip(x.shape, x.stride()) if size > 1] if x.numel() else []
+
+
+def check(function, *args, tolerance=None, **kwargs):
+    """Values, dtypes and strides must be eager's."""
+    got, expected = by_forms(function, *args, **kwargs), function(*args, **kwargs)
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    assert [layout(x) for x in tree_leaves(got)] == [layout(x) for x in tree_leaves(expected)]
+
+
+def exported(function, example, dynamic_shapes, device, folder):
+    """The function as a package on that device, taking and returning CPU tensors."""
+
+    def move(tree, to):
+        return tree_map_only(torch.Tensor, lambda x: x.to(to), tree)
+
+    model = compiled(function, move(example, device), folder, device, dynamic_shapes, validate=False)
+    return lambda *args: move(model(*move(args, device)), "cpu")
+
+
+def check_exported(function, inputs, dynamic_shapes, device, folder, tolerance=None):
+    """Exports with the first of the inputs, and compares with eager on all of them."""
+    model = exported(function, inputs[0], dynamic_shapes, device, folder)
+    for args in inputs:
+        torch.testing.assert_close(model(*args), function(*args), rtol=tolerance, atol=tolerance, equal_nan=True)

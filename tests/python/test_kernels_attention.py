@@ -1,0 +1,114 @@
+import pytest
+import torch
+from forms import check_exported, layout
+from torch.export import Dim
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+import ingot
+from ingot.kernels.table import FORMS
+
+aten = torch.ops.aten
+
+
+def run(op, *args, **kwargs):
+    with ingot.on_cpu():
+        return FORMS[op](*args, **kwargs)
+
+
+def check(q, k, v, mask=None, tolerance=2e-5, **options):
+    got = run(aten.scaled_dot_product_attention.default, q, k, v, mask, **options)
+    wide = mask.double() if mask is not None and mask.is_floating_point() else mask
+    expected = sdpa(q.double(), k.double(), v.double(), wide, **options).to(q.dtype)
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+    return got
+
+
+def qkv(q_len, k_len, lead=(2, 3), width=24, value_width=24, dtype=torch.float32):
+    shapes = (q_len, width), (k_len, width), (k_len, value_width)
+    return [torch.randn(*lead, *shape, dtype=dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_unequal_lengths(causal):
+    for q_len, k_len in [(70, 70), (65, 131), (131, 33), (70, 0), (0, 5)]:
+        check(*qkv(q_len, k_len), is_causal=causal)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "tolerance"),
+    [(torch.float16, 128, 3e-3), (torch.bfloat16, 40, 2e-2), (torch.float32, 300, 2e-5), (torch.float64, 8, 1e-12)],
+)
+def test_types_and_widths(dtype, width, tolerance):
+    check(*qkv(150, 140, (1, 2), width, 7, dtype), tolerance=tolerance, is_causal=True, scale=0.11)
+
+
+def test_masks_broadcast_and_may_hide_whole_rows():
+    for shape in [(70, 45), (2, 1, 1, 45), (2, 3, 70, 45)]:
+        allowed = torch.rand(shape) > 0.6
+        allowed[1] = False
+        check(*qkv(70, 45), allowed)
+        check(*qkv(70, 45), torch.randn(shape).masked_fill(~allowed, -torch.inf))
+
+
+def test_a_row_masked_by_the_lowest_float_is_uniform():
+    for q_len, k_len in [(70, 45), (1, 700)]:
+        mask = torch.zeros(2, 1, 1, k_len)
+        mask[0] = torch.finfo(torch.float32).min
+        check(*qkv(q_len, k_len), mask)
+
+
+def test_grouped_heads_in_prefill_and_decode():
+    for q_len, k_len in [(70, 70), (1, 40), (1, 1300), (5, 9000)]:
+        q, (_, k, v) = torch.randn(2, 6, q_len, 24), qkv(0, k_len, (2, 2))
+        check(q, k, v, enable_gqa=True, is_causal=q_len > 1)
+        check(q, k, v, torch.rand(2, 6, 1, k_len) > 0.5, enable_gqa=True)
+
+
+def test_other_ranks_and_broadcast_batches():
+    for lead in [(), (3,), (2, 2, 3), (2, 2, 1, 3)]:
+        check(*qkv(70, 45, lead))
+    check(torch.randn(2, 3, 70, 24), *qkv(0, 45, (1, 1))[1:])
+
+
+def test_views_of_one_buffer_give_eagers_layout():
+    q, k, v = torch.randn(2, 70, 3, 4, 24).permute(2, 0, 3, 1, 4)
+    assert layout(check(q, k, v)) == layout(sdpa(q, k, v))
+    check(*(x.mT.contiguous().mT for x in (q, k, v)))
+
+
+def test_dropout_zeroes_its_share_and_scales_the_rest():
+    q, k, v = *qkv(70, 24)[:2], torch.eye(24).expand(2, 3, 24, 24)
+    first, second = (run(aten.scaled_dot_product_attention.default, q, k, v, dropout_p=0.25) for _ in range(2))
+    kept = first != 0
+    torch.testing.assert_close(first[kept], sdpa(q, k, v)[kept] / 0.75)
+    assert abs(kept.float().mean() - 0.75) < 0.02
+    assert not torch.equal(kept, second != 0)
+    assert not torch.equal(kept[0, 0], kept[0, 1])
+
+
+def test_the_ops_of_back_ends():
+    q, k, v = qkv(70, 90)
+    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=True)
+    got = run(aten._scaled_dot_product_flash_attention_for_cpu.default, q, k, v, is_causal=True)
+    torch.testing.assert_close(got, (out, lse), check_stride=True)
+    got = run(aten._scaled_dot_product_efficient_attention.default, q, k, v, None, True, is_causal=True)
+    torch.testing.assert_close((got[0], got[1][..., :70]), (out, lse))
+    got = run(aten._scaled_dot_product_cudnn_attention.default, q, k, v, None, True, is_causal=True)
+    torch.testing.assert_close((got[0], got[1][..., 0]), (out, lse))
+    got = run(aten._scaled_dot_product_flash_attention.default, q, k, v, is_causal=True)
+    torch.testing.assert_close(got[0], sdpa(q, k, v, torch.ones(70, 90, dtype=torch.bool).tril(20)))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 3e-3), (torch.float32, 2e-5)])
+def test_exported_at_dynamic_sizes(device, tmp_path, dtype, tolerance):
+    def attend(x, step, keep):
+        q, k, v = x.permute(2, 0, 3, 1, 4)
+        return sdpa(q, k, v, is_causal=True), sdpa(q, k, v, keep[:, None, None]), sdpa(step, k, v, enable_gqa=True)
+
+    inputs = [
+        (torch.randn(batch, n, 3, 2, 32).to(dtype), torch.randn(batch, 6, 1, 32).to(dtype), torch.rand(batch, n) > 0.3)
+        for batch, n in [(2, 48), (1, 1), (3, 131), (1, 600)]
+    ]
+    batch, n = Dim("batch", min=1, max=8), Dim("n", min=1, max=1024)
+    shapes = {0: batch, 1: n}, {0: batch}, {0: batch, 1: n}
+    check_exported(attend, inputs, shapes, device, tmp_path, tolerance)
