@@ -11,7 +11,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <mutex>
-#include <string_view>
+#include <string>
 #include <system_error>
 #include <thread>
 #include <vector>
@@ -132,7 +132,7 @@ int allowed_cores() {
 
 int read_thread_count() {
   const char* variable = std::getenv("INGOT_NUM_THREADS");
-  const std::string_view text = variable != nullptr ? variable : "";
+  const std::string text = variable != nullptr ? variable : "";
   if (text.empty()) {
     return std::clamp(usable_cores(), 1, allowed_cores());
   }

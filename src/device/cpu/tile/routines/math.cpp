@@ -98,8 +98,10 @@ template <class T> T ratio(T a, T b) { return a / b; }
 using Unary = double (*)(double);
 using Binary = double (*)(double, double);
 
-template <Unary function> float in_double(float x) { return static_cast<float>(function(x)); }
-template <Binary function> float in_double2(float a, float b) { return static_cast<float>(function(a, b)); }
+template <Unary function> float in_double(float x) { return static_cast<float>(function(double{x})); }
+template <Binary function> float in_double2(float a, float b) {
+  return static_cast<float>(function(double{a}, double{b}));
+}
 template <Unary function> double forward(double x) { return function(x); }
 template <Binary function> double forward2(double a, double b) { return function(a, b); }
 
