@@ -18,7 +18,7 @@ protected:
     if (symbol == nullptr) {
       GTEST_SKIP() << "needs the fake driver";
     }
-    fake = std::bit_cast<fake::Control* (*)()>(symbol)();
+    fake = reinterpret_cast<fake::Control* (*)()>(symbol)();
     Gpu::SetUp();
   }
 

@@ -11,7 +11,7 @@ namespace {
 /// Calls a chain on prefixes of one tensor and into one buffer, so that only the size ever changes.
 class Prefixes {
 public:
-  Prefixes(const Model& model, Ints values, int steps)
+  Prefixes(const Model& model, const Ints& values, int steps)
       : model_(model), expected_(chained(values, steps)), input_(model.device(), values),
         output_(model.device(), values) {}
 
