@@ -1,8 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from forms import by_forms, check, check_exported
+from forms import by_forms, check, check_exported, exported
 from torch.export import Dim
+
+from ingot.kernels.convolution import round_to_tf32
 
 CASES = {
     "1-d": (F.conv1d, (2, 5, 37), (7, 5, 3), {"stride": 2, "padding": 3, "dilation": 2}),
@@ -41,6 +43,23 @@ def test_convolution(name):
 def test_convolution_types(dtype, tolerance):
     x, w = (torch.randn(shape).mul(2).to(dtype) for shape in [(2, 16, 6, 12), (8, 16, 3, 3)])
     check(F.conv2d, x[..., ::2], w, tolerance=tolerance, padding=1)
+
+
+def test_tf32_operands_are_rounded_to_the_nearest():
+    # Within its range, float16 has the same ten bits of fraction.
+    x = torch.cat([torch.randn(500).sign() * (torch.rand(500) + 0.5), torch.tensor([0, torch.inf, torch.nan])])
+    torch.testing.assert_close(round_to_tf32(x), x.half().float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_exported_on_tensor_cores(device, tmp_path):
+    def layers(x, w):
+        return F.conv2d(x, w, padding=1), F.conv2d(x.half(), w.half(), stride=2).float()
+
+    torch.backends.cudnn.conv.fp32_precision = "tf32"
+    x, w = torch.rand(2, 64, 14, 14), torch.rand(96, 64, 3, 3) / 100
+    got, expected = exported(layers, (x, w), None, device, tmp_path)(x, w), layers(x, w)
+    torch.testing.assert_close(got, expected, rtol=2e-3, atol=0)
+    assert abs((got[0] / expected[0]).mean() - 1) < 1e-4
 
 
 def test_convolution_refuses_other_channels():

@@ -27,6 +27,23 @@ def test_grouped_mm():
     torch.testing.assert_close(got, torch.cat([rows @ w for rows, w in zip(a.split(counts), b)]), rtol=1e-4, atol=1e-4)
 
 
+def test_exported_scaled_and_grouped_products(device, tmp_path):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8 products")
+
+    def multiply(a, w, scale, ends):
+        left, right = a.to(torch.float8_e4m3fn), w[0].to(torch.float8_e4m3fn).t()
+        scaled = torch._scaled_mm(left, right, scale, torch.ones_like(w[:1, :, 0]).float(), out_dtype=torch.bfloat16)
+        return scaled, torch._grouped_mm(a, w.mT, ends)
+
+    # Small whole numbers make every sum exact.
+    a, w = (torch.randint(-2, 3, shape).bfloat16() for shape in [(200, 160), (3, 144, 160)])
+    inputs = a, w, torch.rand(200, 1), torch.tensor([70, 70, 200], dtype=torch.int32)
+    scaled, grouped = exported(multiply, inputs, None, device, tmp_path)(*inputs)
+    torch.testing.assert_close(scaled, (a.float() @ w[0].float().T * inputs[2]).bfloat16())
+    torch.testing.assert_close(grouped, torch.cat([a[:70] @ w[0].T, a[70:] @ w[2].T]))
+
+
 def test_recurrent_cells():
     x, h, c = torch.randn(3, 5, 4)
     lstm, gru = torch.nn.LSTMCell(4, 4).requires_grad_(False), torch.nn.GRUCell(4, 4).requires_grad_(False)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ingot.kernels.signature import Int, Ptr, Tile
 from ingot.kernels.sizes import block_for, cdiv, dense, empty_image, is_channels_last, known, require
 from ingot.kernels.table import form
+from ingot.launch.targets import CPU
 
 aten = torch.ops.aten
 _DIRECT_BLOCK = 512
@@ -123,12 +124,25 @@ def _three(values: Sequence[Any], fill: int) -> list[Any]:
     return [fill] * (3 - len(values)) + list(values)
 
 
+def _takes_tf32(x: Tensor) -> bool:
+    """The CPU device has no such type, though its plans are traced as for a GPU."""
+    allowed = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    return allowed and x.is_cuda and torch.cuda.get_device_name() != CPU.product
+
+
+def round_to_tf32(x: Tensor) -> Tensor:
+    """Tensor cores cut off the low bits. That shrinks every product, and the loss adds up from layer to layer."""
+    return torch.where(x.isnan(), x, ((x.view(torch.int32) + 0x1000) & -0x2000).view(torch.float32))
+
+
 def _by_product(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor, shape: dict[str, Any]) -> None:
+    exact = x.dtype == torch.float32 and not _takes_tf32(x)
+    if x.dtype == torch.float32 and not exact:
+        x, w = round_to_tf32(x), round_to_tf32(w)
     by_tap = shape["INS"] >= 16
     if by_tap:
         # Inductor folds this change of layout into the kernel that makes `x`.
         x, w = dense(x.movedim(1, -1)).movedim(-1, 1), w.movedim(1, -1)
-    exact = x.dtype == torch.float32 and torch.backends.cudnn.conv.fp32_precision != "tf32"  # type: ignore[attr-defined]
     volume = math.prod(out.shape[2:])
     points = out.shape[0] * volume
     block_o = block_for(shape["OUTS"], 16, 64)
