@@ -269,7 +269,7 @@ def test_a_mismatch_names_the_first_step_that_differs(tmp_path):
     line = inconsistent.__code__.co_firstlineno + 2
     with pytest.raises(
         ingot.ExportError,
-        match=rf"output 0 differs.*first step that differs is aten.add.* at test_export.py:{line}: the largest error is 1",
+        match=rf"output 0 .*first step that differs is aten.add.* at test_export.py:{line}: the largest error is 1",
     ):
         ingot.export(inconsistent, (torch.randn(8),), tmp_path / "m.ingot", targets=["cpu"])
     assert not list(tmp_path.iterdir())

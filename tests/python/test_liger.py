@@ -8,6 +8,8 @@ import transformers
 from exporting import agree, compiled, dim, kernels
 from torch.nn import functional
 
+import ingot
+
 liger = pytest.importorskip("liger_kernel.transformers")
 ops = pytest.importorskip("liger_kernel.transformers.functional")
 
@@ -72,7 +74,7 @@ def test_cross_entropy(tmp_path, device):
     for count in (1, 2, 16, 41):
         logits, labels = inputs(count)
         agree(package(logits, labels), functional.cross_entropy(logits, labels))
-    with pytest.raises(Exception, match="cross_entropy.py"):
+    with pytest.raises(ingot.InputError, match=r"cross_entropy\.py"):
         package(logits, labels + 500)
 
 

@@ -180,7 +180,8 @@ class Arguments:
         ]
         if None in shapes and len({type(value) for value in present}) == 1 and not isinstance(present[0], str):
             raise ExportError(
-                f"input {path!r} is a {type(present[0]).__name__}; a package takes tensors, numbers, None and containers of them"
+                f"input {path!r} is a {type(present[0]).__name__}; "
+                "a package takes tensors, numbers, None and containers of them"
             )
         if None in shapes or any(shape != shapes[0] for shape in shapes):
             raise ExportError(f"the examples differ in the structure of {path!r}; export them as separate entries")

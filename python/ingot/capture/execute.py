@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -74,9 +74,9 @@ class Execution(Replay):
             self._launcher.launch(call.mapped(real, self._value))
 
     def _host(self, step: HostCall) -> None:
-        real: Callable[[Operand], torch.Tensor] = lambda operand: self.view(
-            step.storages[operand.index], operand.layout
-        )
+        def real(operand: Operand) -> torch.Tensor:
+            return self.view(step.storages[operand.index], operand.layout)
+
         values = self.convert(pytree.tree_map_only(Operand, real, step.arguments))
         given, targets = values[: len(values) - step.results], values[len(values) - step.results :]
         named = {argument.name: value for argument, value in zip(step.op._schema.arguments, given, strict=True)}

@@ -79,6 +79,11 @@ def _is_plain_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(value)
 
 
+def _holds_symbols(data: Any) -> bool:
+    leaves = () if isinstance(data, torch.Tensor) else pytree.tree_leaves(data)
+    return any(isinstance(leaf, (*_SYMBOLIC, torch.Tensor)) for leaf in leaves)
+
+
 def _nest(items: list[Any], sizes: list[int]) -> Any:
     if not sizes:
         return items[0]
@@ -116,9 +121,8 @@ class Functions(TorchFunctionMode):
             return args[0]
         if function in (torch.Tensor.numpy, torch.Tensor.__array__):
             raise ExportError(f"{user_line()}: the model hands a tensor to NumPy, which a package cannot do")
-        if function in (torch.tensor, torch.as_tensor) and args and not isinstance(args[0], torch.Tensor):
-            if any(isinstance(leaf, (*_SYMBOLIC, torch.Tensor)) for leaf in pytree.tree_leaves(args[0])):
-                return torch._refs.tensor(*args, **kwargs)
+        if function in (torch.tensor, torch.as_tensor) and args and _holds_symbols(args[0]):
+            return torch._refs.tensor(*args, **kwargs)
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             args = (*_selected(args[0], _read_bounds(args[1])), *args[2:])
         return function(*args, **kwargs)

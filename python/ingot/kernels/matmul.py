@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
+from ingot.kernels.signature import Int, Ptr, Tile
+
 
 @triton.jit
-def _activate(x, ACTIVATION: tl.constexpr):
+def _activate(x: Tile, ACTIVATION: tl.constexpr) -> Tile:
     if ACTIVATION == "relu":
         x = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
     elif ACTIVATION == "gelu":
@@ -22,34 +24,12 @@ def _activate(x, ACTIVATION: tl.constexpr):
 
 @triton.jit
 def matmul(
-    a,
-    b,
-    out,
-    c,
-    m,
-    n,
-    k,
-    a_batch,
-    a_row,
-    a_column,
-    b_batch,
-    b_row,
-    b_column,
-    out_batch,
-    out_row,
-    out_column,
-    c_batch,
-    c_row,
-    c_column,
-    ALPHA: tl.constexpr,
-    BETA: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    PRECISION: tl.constexpr,
-    WHOLE_K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-):
+    a: Ptr, b: Ptr, out: Ptr, c: Ptr, m: Int, n: Int, k: Int,
+    a_batch: Int, a_row: Int, a_column: Int, b_batch: Int, b_row: Int, b_column: Int,
+    out_batch: Int, out_row: Int, out_column: Int, c_batch: Int, c_row: Int, c_column: Int,
+    ALPHA: tl.constexpr, BETA: tl.constexpr, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
+    WHOLE_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
+) -> None:  # fmt: skip
     # Programs sweep bands of 8 row blocks, so that those running together share operands in the L2 cache.
     down, across = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
     matrix = (tl.program_id(0) // (down * across)).to(tl.int64)

@@ -3,9 +3,11 @@
 import triton
 import triton.language as tl
 
+from ingot.kernels.signature import Int, Ptr
+
 
 @triton.jit
-def draw_seeds(out, counter, seed, count):
+def draw_seeds(out: Ptr, counter: Ptr, seed: Int, count: Int) -> None:
     first = tl.load(counter)
     for start in range(0, count, 64):
         index = start + tl.arange(0, 64)

@@ -18,6 +18,7 @@ from ingot.capture.replay import Replay
 from ingot.capture.tape import Step, Storage, Tape
 from ingot.errors import ExportError
 from ingot.lower import ops
+from ingot.passes.epilogues import KEPT_WHOLE
 from ingot.sizes.exprs import expr_of
 
 
@@ -87,6 +88,7 @@ def functional_graph(tape: Tape, fake_mode: FakeTensorMode) -> tuple[torch.fx.Gr
         return ()
 
     with torch.no_grad(), fake_mode, fx_traceback.preserve_node_meta():
-        module = make_fx(program, select_decomp_table(), tracing_mode="symbolic")(*inputs)
+        table = {op: function for op, function in select_decomp_table().items() if op not in KEPT_WHOLE}
+        module = make_fx(program, table, tracing_mode="symbolic")(*inputs)
     module.graph.eliminate_dead_code()
     return module, inputs

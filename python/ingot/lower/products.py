@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,8 @@ _BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
 _UNTUNED_BUCKETS = (32, 256, 4096)
 # Untuned, the library takes over at this many multiply-adds. Opening it costs far more than a small product saves.
 _LIBRARY_WORK = 1 << 30
+# Up to here requests tend to differ in size, and a graph that holds a library call serves only one.
+FEW_ROWS = 256
 _UNKNOWN_SIZE = 256
 
 
@@ -158,8 +161,8 @@ def choose(step: Product, env: SizeEnv, target: Target, *, library: bool, tuner:
         # The last range has no end, so it is measured at the example's size where that is larger.
         example = value_at(rows, {s: env.point.get(s, 1) for s in symbols_of(rows)})
         point = _point(rows, max(bucket, example) if bucket == limits[-1] else bucket, numbers, env)
-        shape = Shape(*(value_at(size, point) for size in (batch, m, n, k)))
-        large = vendor is not None and math.prod(dataclasses.astuple(shape)) >= _LIBRARY_WORK
+        shape = Shape(*(value_at(size, point) for size in (batch * step.siblings, m, n, k)))
+        large = vendor is not None and bucket > FEW_ROWS and math.prod(dataclasses.astuple(shape)) >= _LIBRARY_WORK
         choice = tuner(step, point, shape) if tuner else Choice(default_tiling(shape, step.dtype, target), large)
         if choices and choices[-1][1] == choice:
             choices.pop()
@@ -171,3 +174,11 @@ def choose(step: Product, env: SizeEnv, target: Target, *, library: bool, tuner:
             paths.append((when, vendor))
         paths.append((when, kernel_call(step, choice.tiling)))
     return Launch(step.name, step.source, step.operands, paths)
+
+
+def before_library(step: Launch) -> tuple[Expr, Launch]:
+    """The condition under which one of the paths ahead of any library call runs, and the step with only those."""
+    paths = list(itertools.takewhile(lambda path: not isinstance(path[1], Library), step.paths))
+    if len(paths) == len(step.paths) or not paths:
+        return bool(paths), step
+    return paths[-1][0], dataclasses.replace(step, paths=[*paths[:-1], (True, paths[-1][1])])

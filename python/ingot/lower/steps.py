@@ -80,6 +80,8 @@ class Product(Step):
     beta: float
     activation: str
     tf32: bool
+    # How many products like this one, itself included, can run as one launch.
+    siblings: int = 1
 
 
 @dataclasses.dataclass(eq=False)

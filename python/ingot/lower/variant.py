@@ -12,7 +12,8 @@ from ingot.capture.trace import Trace
 from ingot.lower import steps
 from ingot.lower.emit import PlanWriter, StepWriter
 from ingot.lower.steps import SEED, dtype_name
-from ingot.sizes.exprs import Table, expr_of, symbols_of
+from ingot.sizes.env import Condition
+from ingot.sizes.exprs import Expr, Table, expr_of, symbols_of
 
 _ALIGNMENT = 16
 _KINDS = (("bool", (bool, torch.SymBool)), ("int", (int, torch.SymInt)), ("float", (float, torch.SymFloat)))
@@ -32,7 +33,8 @@ def _source(dimension: Dimension, inputs: tuple[Input, ...]) -> dict[str, Any]:
 
 
 class VariantWriter:
-    def __init__(self, plan: PlanWriter, trace: Trace, found: list[steps.Step], names: list[str]) -> None:
+    def __init__(self, plan: PlanWriter, names: list[str], trace: Trace, when: Expr, found: list[steps.Step]) -> None:
+        self._when = [] if when is True else [Condition(when, "")]
         self._trace = trace
         self._names = names
         self._table = Table([*trace.symbols.values(), *trace.floats])
@@ -42,7 +44,7 @@ class VariantWriter:
         trace, table = self._trace, self._table
         names = {symbol: sympy.Symbol(dimension.name) for dimension, symbol in trace.symbols.items()}
         names |= {symbol: sympy.Symbol(self._names[index]) for symbol, index in trace.floats.items()}
-        conditions = trace.conditions()
+        conditions = trace.conditions() + self._when
         guards = [condition for condition in conditions if symbols_of(condition.expr) <= names.keys()]
         written = self._steps.write([condition for condition in conditions if condition not in guards], names)
         record = {

@@ -6,7 +6,7 @@ import torch
 
 from ingot.launch.targets import Target
 from ingot.lower.steps import Step
-from ingot.passes import epilogues, merge, products, updates
+from ingot.passes import early_launch, epilogues, merge, products, updates
 from ingot.sizes.env import SizeEnv
 
 
@@ -16,9 +16,13 @@ def on_graph(graph: torch.fx.Graph, optimize: bool) -> None:
     products.claim(graph)
     if optimize:
         epilogues.fuse(graph)
+    epilogues.expand_activations(graph)
     graph.eliminate_dead_code()
 
 
 def on_steps(block: list[Step], env: SizeEnv, target: Target, optimize: bool) -> list[Step]:
     """Runs on one list of steps, once its products have become launches."""
-    return merge.launches(block, env, target) if optimize else block
+    if not optimize:
+        return block
+    block = merge.launches(block, env, target)
+    return list(map(early_launch.apply, block)) if target.arch >= early_launch.FIRST_ARCH else block

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import torch
@@ -12,6 +14,9 @@ from ingot.lower import ops
 from ingot.passes.products import insert
 
 aten = torch.ops.aten
+_convert = torch.ops.prims.convert_element_type.default
+# Inductor would split these before a product could take them.
+KEPT_WHOLE = (aten.gelu.default, aten.silu.default)
 ACTIVATIONS = {
     aten.relu.default: "relu",
     aten.gelu.default: "gelu",
@@ -73,3 +78,22 @@ def fuse(graph: Graph) -> None:
         )
         graph.erase_node(user)
         pending.append(fused)
+
+
+def expand_activations(graph: Graph) -> None:
+    """Spells out, in fp32 at least, the activations that were kept whole and that no product took."""
+    for node in [node for node in graph.nodes if node.target in KEPT_WHOLE]:
+        dtype = node.meta["val"].dtype
+        at = functools.partial(insert, node)
+        x = at(_convert, node.args[0], torch.promote_types(dtype, torch.float32))
+        if node.target is aten.silu.default:
+            gate = at(aten.sigmoid.default, x)
+        else:
+            if node.kwargs.get("approximate", "none") == "none":
+                step = at(aten.erf.default, at(aten.mul.Tensor, x, math.sqrt(0.5)))
+            else:
+                cubic = at(aten.add.Tensor, x, at(aten.mul.Tensor, at(aten.pow.Tensor_Scalar, x, 3), 0.044715))
+                step = at(aten.tanh.default, at(aten.mul.Tensor, cubic, math.sqrt(2 / math.pi)))
+            gate = at(aten.mul.Tensor, at(aten.add.Tensor, step, 1), 0.5)
+        node.replace_all_uses_with(at(_convert, at(aten.mul.Tensor, x, gate), dtype))
+        graph.erase_node(node)

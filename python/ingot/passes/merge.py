@@ -7,20 +7,15 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 import itertools
-import linecache
 from typing import Any
-
-import triton
-import triton.language as tl
 
 from ingot.launch.call import Constant, KernelCall, Pointer, Scalar, specialize
 from ingot.launch.compiler import uses_last_axis
 from ingot.launch.targets import Target
 from ingot.lower.binaries import always_multiple
-from ingot.lower.steps import Copy, Fill, Launch, Step
-from ingot.passes import order
+from ingot.lower.steps import Copy, Fill, Launch, Product, Step
+from ingot.passes import order, wrap
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import symbols_of, value_at
 
@@ -29,7 +24,6 @@ _PARAMETERS = 400
 _MEMBERS = 64
 # Members' results all live at once, so large launches stay apart; launching costs them little anyway.
 _BYTES = 64 << 20
-_PLAIN_OPTIONS = {"num_warps", "num_stages", "debug", "sanitize_overflow", "enable_fp_fusion", "enable_reflect_ftz"}
 
 
 def _likeness(step: Step) -> Any:
@@ -38,9 +32,7 @@ def _likeness(step: Step) -> Any:
         return None
     found = []
     for condition, call in step.paths:
-        if not isinstance(call, KernelCall) or call.grid[2] != 1 or call.options.keys() - _PLAIN_OPTIONS:
-            return None
-        if call.kernel.is_gluon() or not all(isinstance(arg, Constant | Scalar | Pointer) for arg in call.args):
+        if not isinstance(call, KernelCall) or call.grid[2] != 1 or not wrap.can_wrap(call):
             return None
 
         def aligned(leaf: Scalar | Pointer) -> bool:
@@ -53,39 +45,22 @@ def _likeness(step: Step) -> Any:
     return tuple(found)
 
 
-@functools.cache
-def _wrapper(kernel: Any, members: int, kinds: tuple[str, ...]) -> Any:
-    """`kinds` has "constant", "shared" or "each" for each of the kernel's parameters."""
-    name = f"{kernel.__name__}_x{members}"
-    parameters, body = [], ["member = tl.program_id(2)"]
-    for index, kind in enumerate(kinds):
-        if kind == "each":
-            parameters += [f"a{index}_{member}" for member in range(members)]
-            body.append(f"a{index} = a{index}_0")
-            body += [f"a{index} = tl.where(member == {m}, a{index}_{m}, a{index})" for m in range(1, members)]
-        else:
-            parameters.append(f"a{index}" if kind == "shared" else f"{kernel.arg_names[index]}_: tl.constexpr")
-    names = (f"{kernel.arg_names[index]}_" if kind == "constant" else f"a{index}" for index, kind in enumerate(kinds))
-    body.append(f"kernel({', '.join(names)})")
-    lines = [f"def {name}({', '.join(parameters)}):\n", *(f"    {line}\n" for line in body)]
-    # Triton reads a kernel's source back through `inspect`.
-    filename = f"<merged {name} {kernel.cache_key[:8]} {''.join(kind[0] for kind in kinds)}>"
-    linecache.cache[filename] = (0, None, lines, filename)
-    scope = {"tl": tl, "kernel": kernel, "__name__": __name__}
-    exec(compile("".join(lines), filename, "exec"), scope)
-    return triton.jit(scope[name])
-
-
 def _merged_call(calls: list[KernelCall]) -> KernelCall:
-    kinds, args = [], []
-    for column in zip(*(call.args for call in calls), strict=True):
-        shared = isinstance(column[0], Constant) or all(leaf == column[0] for leaf in column)
-        kinds.append("constant" if isinstance(column[0], Constant) else "shared" if shared else "each")
-        args += column[:1] if shared else column
-    first = calls[0]
-    return KernelCall(
-        _wrapper(first.kernel, len(calls), tuple(kinds)), tuple(args), first.options, (*first.grid[:2], len(calls))
-    )
+    kernel, count = calls[0].kernel, len(calls)
+    parameters, names, args = [], [], []
+    first = ["member = tl.program_id(2)"]
+    for index, column in enumerate(zip(*(call.args for call in calls))):
+        constant = isinstance(column[0], Constant)
+        names.append(name := wrap.parameter(kernel, index, constant=constant))
+        if constant or all(leaf == column[0] for leaf in column):
+            parameters.append(f"{name}: tl.constexpr" if constant else name)
+            args.append(column[0])
+        else:
+            parameters += [name, *(f"{name}_{member}" for member in range(1, count))]
+            first += [f"{name} = tl.where(member == {member}, {name}_{member}, {name})" for member in range(1, count)]
+            args += column
+    merged = wrap.wrapper(kernel, f"{kernel.__name__}_x{count}", tuple(parameters), tuple(first), tuple(names))
+    return KernelCall(merged, tuple(args), calls[0].options, (*calls[0].grid[:2], count))
 
 
 def _merged(members: list[Any]) -> Launch:
@@ -138,3 +113,17 @@ def launches(block: list[Step], env: SizeEnv, target: Target) -> list[Step]:
     """Nothing moves across a read, a branch, a loop or a host call."""
     runs = itertools.groupby(block, key=lambda step: isinstance(step, Launch | Fill | Copy))
     return [step for movable, run in runs for step in (_within(list(run), env, target) if movable else run)]
+
+
+def count_siblings(block: list[Step]) -> list[Step]:
+    """Tells each product how many it may be merged with, which is what its tiling should suit."""
+    depths = order.depths(order.predecessors(block))
+    keys = [
+        isinstance(step, Product) and (depth, step.dtype, step.activation, *(o.region for o in step.operands))
+        for step, depth in zip(block, depths)
+    ]
+    counts = collections.Counter(keys)
+    return [
+        dataclasses.replace(step, siblings=min(counts[key], _MEMBERS)) if isinstance(step, Product) else step
+        for step, key in zip(block, keys)
+    ]

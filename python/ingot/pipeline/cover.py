@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 
+import numpy as np
 import sympy
 
 from ingot.capture.arguments import Dimension, Example, Input, Size
@@ -14,7 +15,7 @@ from ingot.errors import ExportError
 from ingot.launch.eager import Winners
 from ingot.launch.targets import Target
 from ingot.lower.program import Program, Unsupported, lower
-from ingot.sizes.exprs import Expr, symbols_of
+from ingot.sizes.exprs import Expr, evaluate, symbols_of
 from ingot.sizes.space import OPEN_LIMIT, Range, Space
 from ingot.source import blamed_on, failing_line
 
@@ -130,16 +131,13 @@ class Cover:
 
 def _fixes_a_size(trace: Trace) -> bool:
     """Whether the trace's conditions hold a size to the one value, of 2 or more, at which it was made."""
-    for condition in (c.expr for c in trace.assumed() if isinstance(c.expr, sympy.Eq)):
-        symbols = symbols_of(condition)
-        if (
-            len(symbols) == 1
-            and (symbol := symbols.pop()) in trace.env.point
-            and (value := trace.env.point[symbol]) > 1
-        ):
-            if not any(condition.xreplace({symbol: sympy.Integer(value + step)}) for step in range(-1, 65) if step):
-                return True
-    return False
+    equalities = [condition.expr for condition in trace.assumed() if isinstance(condition.expr, sympy.Eq)]
+    return any(
+        not evaluate(equality, {symbol: value + np.arange(1, 65)}).any()
+        for symbol, value in trace.env.point.items()
+        for equality in equalities
+        if value > 1 and symbols_of(equality) == {symbol}
+    )
 
 
 def _explained(error: Exception, trace: Trace, where: str) -> ExportError:

@@ -77,7 +77,8 @@ def first_difference(case: Case, target: Target, device: str, path: str, setting
     results = validate.call(ingot.load(path, device), case.entry, case.example, device).results
     for (visit, (name, _)), got in zip(visits.last.items(), results, strict=True):
         expected = eager.last.get(visit, ("", None))[1]
-        if expected is not None and (expected.numel(), expected.dtype) == (got.numel(), got.dtype):
-            if problem := difference(got.flatten(), expected.flatten(), tolerance(case.trace.tape)).problem:
-                return f"The first step that differs is {name} at {visit[0]}: {problem}."
+        if expected is None or (expected.numel(), expected.dtype) != (got.numel(), got.dtype):
+            continue
+        if problem := difference(got.flatten(), expected.flatten(), tolerance(case.trace.tape)).problem:
+            return f"The first step that differs is {name} at {visit[0]}: {problem}."
     return "No single line differs when each one's result is kept, so the difference comes from fusing them."

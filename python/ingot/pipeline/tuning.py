@@ -18,6 +18,7 @@ import torch
 from triton.runtime.cache import get_cache_manager
 
 import ingot
+from ingot import passes
 from ingot.errors import ExportError
 from ingot.launch.targets import Target
 from ingot.lower import products
@@ -54,7 +55,7 @@ _BUSY_CYCLES = 400_000
 # Weights that are read from memory in the model must not sit in the L2 cache here.
 _BEYOND_CACHE = 96 << 20
 # The library must win clearly: opening it costs a third of a second, and each new size costs a query.
-_LIBRARY_FACTOR, _LIBRARY_MICROSECONDS = 1.03, 1.5
+_LIBRARY_FACTOR, _FEW_ROWS_FACTOR, _LIBRARY_MICROSECONDS = 1.03, 2.0, 1.5
 # A tiling already in use is kept when it is this close, which saves kernels and changes of kernel.
 _FAMILIAR = 1.04
 
@@ -104,17 +105,8 @@ class ProductTuner:
         if 0 in dataclasses.astuple(shape):
             return Choice(products.default_tiling(shape, step.dtype, self.target))
         cold = self.cold_weights and step.operands[1].buffer.kind == "weight"
-        facts = (
-            self.target,
-            products.matmul.cache_key,
-            regions,
-            step.dtype,
-            step.activation,
-            step.tf32,
-            tilings,
-            cold,
-            self.library,
-        )
+        product = (regions, step.dtype, step.activation, step.tf32, step.siblings, cold)
+        facts = (self.target, products.matmul.cache_key, product, tilings, self.library)
         cache = get_cache_manager(hashlib.sha256(repr(facts).encode()).hexdigest())
         if path := cache.get_file("ingot-times.json"):
             *times, vendor = json.loads(pathlib.Path(path).read_text())
@@ -126,36 +118,37 @@ class ProductTuner:
             zip(times, tilings, strict=True), key=lambda p: p[0] / (_FAMILIAR if p[1] in self._used else 1)
         )
         self._used.add(tiling)
-        return Choice(tiling, vendor * _LIBRARY_FACTOR + _LIBRARY_MICROSECONDS < time)
+        factor = _FEW_ROWS_FACTOR if shape.batch * shape.m <= products.FEW_ROWS * step.siblings else _LIBRARY_FACTOR
+        return Choice(tiling, vendor * factor + _LIBRARY_MICROSECONDS < time)
 
     def _measure(self, step: Product, regions: list[Region], tilings: list[Tiling], *, cold: bool) -> list[float]:
-        """Microseconds for each tiling, and then for the library."""
-        weight_bytes = _elements(regions[1]) * regions[1].item
-        copies = min(-(-_BEYOND_CACHE // weight_bytes), 64) if cold else 1
-        counts = [_elements(region) * (copies if index == 1 else 1) for index, region in enumerate(regions)]
-        buffers = [Buffer("input", count * regions[0].item, index) for index, count in enumerate(counts)]
+        """Microseconds for each tiling, and then for the library. Siblings are timed together."""
+        sizes = [_elements(region) * region.item for region in regions]
+        group = step.siblings
+        rounds = min(-(-_BEYOND_CACHE // (sizes[1] * group)), 48) if cold else 1
+        counts = (1, rounds * group, group, 1)
+        buffers = [Buffer("input", size * count, index) for index, (size, count) in enumerate(zip(sizes, counts))]
+        repeats = max(_REPEATS, rounds)
 
-        def chain(call: Callable[[Product], Any]) -> list[Step]:
+        def chain(tiling: Tiling, *, library: bool) -> list[Step]:
             found: list[Step] = []
-            for repeat in range(max(_REPEATS, copies)):
-                offsets = (0, repeat % copies * weight_bytes, 0, 0)
+            for repeat, member in itertools.product(range(repeats), range(group)):
+                offsets = (0, (repeat % rounds * group + member) * sizes[1], member * sizes[2], 0)
                 operands = list(map(Operand, buffers, offsets, ("r", "r", "w", "r"), regions))
                 placed = dataclasses.replace(step, operands=operands)
-                calls = [call(placed), products.kernel_call(placed, tilings[-1])]
-                found.append(
-                    Launch(
-                        "matmul", "", operands, [(True, c) for c in calls[: 2 if call is products.library_call else 1]]
-                    )
-                )
-            return found
+                calls = [*([products.library_call(placed)] if library else []), products.kernel_call(placed, tiling)]
+                found.append(Launch("matmul", "", operands, [(True, call) for call in calls]))
+            return passes.on_steps(found, SizeEnv(), self.target, optimize=True)
 
-        chains = [chain(lambda placed, tiling=tiling: products.kernel_call(placed, tiling)) for tiling in tilings]  # type: ignore[misc]
+        chains = [chain(tiling, library=False) for tiling in tilings]
         if self.library and products.library_call(step) is not None:
-            chains.append(chain(products.library_call))
+            chains.append(chain(tilings[-1], library=True))
         with torch.cuda.device(self.device), torch.random.fork_rng([self.device]):
-            inputs = [torch.randn(count, device=self.device, dtype=step.dtype) for count in counts]
+            inputs = [
+                torch.randn(b.bytes // step.dtype.itemsize, device=self.device, dtype=step.dtype) for b in buffers
+            ]
             times = time_steps(chains, inputs, self.target)
-        return [*(time / len(chains[0]) for time in times), math.inf][: len(tilings) + 1]
+        return [*(time / repeats for time in times), math.inf][: len(tilings) + 1]
 
 
 def time_steps(chains: list[list[Step]], inputs: list[torch.Tensor], target: Target) -> list[float]:

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 import triton
 
@@ -22,7 +23,10 @@ from ingot.lower.binaries import Binaries
 from ingot.lower.emit import Contents, PlanWriter
 from ingot.lower.program import Program
 from ingot.lower.variant import VariantWriter
+from ingot.passes import merge
 from ingot.pipeline.entries import Entry
+from ingot.sizes.env import SizeEnv
+from ingot.sizes.exprs import Expr, expr_of, symbols_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,17 +40,32 @@ def compile_pool() -> concurrent.futures.ThreadPoolExecutor:
     return concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)))
 
 
-def _for_target(block: list[steps.Step], program: Program, target: Target, settings: Settings) -> list[steps.Step]:
+def _chosen(block: list[steps.Step], env: SizeEnv, target: Target, settings: Settings) -> list[steps.Step]:
     """A copy of the steps with this target's choices made; the program itself may serve other targets too."""
-    env = program.trace.env
 
     def convert(step: steps.Step) -> steps.Step:
         if isinstance(step, steps.Product):
             return products.choose(step, env, target, library=settings.library, tuner=settings.tuner)
-        nested = {name: _for_target(body, program, target, settings) for name, body in steps.bodies(step).items()}
-        return dataclasses.replace(step, **nested)  # type: ignore[arg-type]
+        nested: dict[str, Any] = {
+            name: passes.on_steps(_chosen(body, env, target, settings), env, target, settings.optimize)
+            for name, body in steps.bodies(step).items()
+        }
+        return dataclasses.replace(step, **nested)
 
-    return passes.on_steps([convert(step) for step in block], env, target, settings.optimize)
+    return list(map(convert, merge.count_siblings(block) if settings.optimize else block))
+
+
+def _versions(program: Program, target: Target, settings: Settings) -> list[tuple[Expr, list[steps.Step]]]:
+    """Products that may call a library cannot merge. So the sizes at which none does get a variant of their own."""
+    env = program.trace.env
+    chosen = _chosen(program.steps, env, target, settings)
+    general = passes.on_steps(chosen, env, target, settings.optimize)
+    parts = [products.before_library(step) if isinstance(step, steps.Launch) else (True, step) for step in chosen]
+    small = expr_of(sympy.And(*(condition for condition, _ in parts)))
+    if isinstance(small, bool) or not symbols_of(small) <= env.point.keys():
+        return [(True, general)]
+    merged = passes.on_steps([step for _, step in parts], env, target, settings.optimize)
+    return [(small, merged), (True, general)] if len(merged) < len(general) else [(True, general)]
 
 
 def plan(
@@ -57,11 +76,13 @@ def plan(
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
     with pretend.triton_driver(pretend.Questions(target)), compile_pool() as pool:
-        chosen = {id(p): _for_target(p.steps, p, target, settings) for _, found in programs for p in found}
+        # Tuning comes first, so that compiling does not disturb its timing.
+        versions = [
+            (entry, [(p.trace, *v) for p in found for v in _versions(p, target, settings)]) for entry, found in programs
+        ]
         writer = PlanWriter(Binaries(target, pool), contents)
         variants = [
-            (entry, [VariantWriter(writer, p.trace, chosen[id(p)], entry.arguments.names) for p in found])
-            for entry, found in programs
+            (entry, [VariantWriter(writer, entry.arguments.names, *v) for v in found]) for entry, found in versions
         ]
         futures = writer.binaries.futures()
         for done, _ in enumerate(concurrent.futures.as_completed(futures), 1):
