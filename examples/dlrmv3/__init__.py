@@ -1,0 +1,20 @@
+"""DLRMv3, the ranking model of MLPerf Inference: an HSTU transducer over each user's history and candidates."""
+
+from dlrmv3 import kernels
+from dlrmv3.config import Config
+from dlrmv3.model import DLRMv3
+from dlrmv3.plain import reference
+from dlrmv3.requests import LARGE, SMALL, dynamic_shapes, mixed, request, row_shapes
+
+__all__ = [
+    "LARGE",
+    "SMALL",
+    "Config",
+    "DLRMv3",
+    "dynamic_shapes",
+    "kernels",
+    "mixed",
+    "reference",
+    "request",
+    "row_shapes",
+]
