@@ -3,6 +3,7 @@
 from dlrmv3 import kernels
 from dlrmv3.config import Config
 from dlrmv3.model import DLRMv3
+from dlrmv3.package import export, save_tables
 from dlrmv3.plain import reference
 from dlrmv3.requests import LARGE, SMALL, dynamic_shapes, mixed, request, row_shapes
 
@@ -12,9 +13,11 @@ __all__ = [
     "Config",
     "DLRMv3",
     "dynamic_shapes",
+    "export",
     "kernels",
     "mixed",
     "reference",
     "request",
     "row_shapes",
+    "save_tables",
 ]

@@ -45,18 +45,19 @@ def request(config: Config, lengths: Lengths, device: str = "cpu") -> tuple[torc
     return tuple(tensor.to(device) for tensor in tensors)
 
 
-def _shapes(config: Config, forward: Callable[..., Any]) -> dict[str, Any]:
+def _shapes(config: Config, forward: Callable[..., Any], least: int) -> dict[str, Any]:
     most = config.max_batch * config.max_length
     users = Dim("users", min=1, max=config.max_batch)
-    events, candidates = Dim("events", min=0, max=most), Dim("candidates", min=1, max=most)
+    events, candidates = Dim("events", min=least, max=most), Dim("candidates", min=max(least, 1), max=most)
     sizes = [users, users, *[events] * 4, users, *[candidates] * 3]
     return {name: {0: size} for name, size in zip(list(inspect.signature(forward).parameters)[1:], sizes)}
 
 
-def dynamic_shapes(config: Config) -> dict[str, Any]:
-    return _shapes(config, DLRMv3.forward)
+def dynamic_shapes(config: Config, least: int = 0) -> dict[str, Any]:
+    """Every batch with a candidate. With `least=2`, export is spared the batches with under 2 events or candidates."""
+    return _shapes(config, DLRMv3.forward, least)
 
 
-def row_shapes(config: Config) -> dict[str, Any]:
+def row_shapes(config: Config, least: int = 0) -> dict[str, Any]:
     """The same for `DLRMv3.dense`, which takes rows that were looked up already."""
-    return _shapes(config, Dense.forward)
+    return _shapes(config, Dense.forward, least)
