@@ -1,11 +1,12 @@
 # make demo     export a model, run it with the C++ command, and compare it with PyTorch
 # make test     the linters, the type checker, and the C++ and Python tests
 # make lint     only the linters and the type checker
+# make sweep    compare each of PyTorch's OpInfo entries with eager; SWEEP takes options, such as --device cuda
 # make format   rewrite the sources in the project's style
 # make install  build, and install the package and the command into .venv; demo, test and lint start with this
 # make dev      rebuild in place, for use with PYTHONPATH=python; TARGETS names CMake targets
 
-.PHONY: demo test lint format install install-for-tests dev
+.PHONY: demo test sweep lint format install install-for-tests dev
 .NOTPARALLEL:
 
 SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))
@@ -26,6 +27,9 @@ demo: install
 test: lint
 	.venv/bin/ctest --test-dir build -j $(JOBS) --output-on-failure --no-tests=error --progress
 	$(IN_VENV) python -m pytest -n 2
+
+sweep: install
+	.venv/bin/python tests/opinfo/sweep.py --jobs $(JOBS) $(SWEEP)
 
 lint: install-for-tests
 	.venv/bin/ruff check .
