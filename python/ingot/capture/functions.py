@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -18,6 +18,7 @@ from torch.utils import _pytree as pytree
 from ingot.capture import builtins, control
 from ingot.capture.recorder import Recorder
 from ingot.capture.rewrite import Rewriter, python_body
+from ingot.capture.strided import StridedViews
 from ingot.errors import ExportError
 from ingot.source import user_line
 
@@ -51,6 +52,8 @@ def plain_python(device_type: str) -> Iterator[None]:
         mock.patch.object(torch.autocast, "__init__", autocast),
         mock.patch.object(torch.nn.attention.flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True),
         mock.patch.object(torch.cuda, "is_available", lambda: True),
+        # The original takes only plain numbers.
+        mock.patch.object(torch.nn.functional, "_infer_size", torch.broadcast_shapes),
     ):
         yield
 
@@ -92,10 +95,11 @@ def _nest(items: list[Any], sizes: list[int]) -> Any:
 
 
 class Functions(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, rewriter: Rewriter) -> None:
+    def __init__(self, recorder: Recorder, rewriter: Rewriter, examples: Sequence[Any]) -> None:
         super().__init__()
         self._recorder = recorder
         self._rewriter = rewriter
+        self._strided = StridedViews(recorder, examples)
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
@@ -110,6 +114,7 @@ class Functions(TorchFunctionMode):
                 return body(*args, **kwargs)
         with builtins.suspended():
             args, kwargs = pytree.tree_map_only(_is_plain_tensor, recorder.fake, (args, kwargs))
+            self._strided.check(function, args, kwargs)
             return self._call(function, args, kwargs)
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

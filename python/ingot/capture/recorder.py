@@ -8,7 +8,13 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
+from torch._subclasses.fake_tensor import (
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+    unset_fake_temporarily,
+)
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -236,7 +242,13 @@ class Recorder(TorchDispatchMode):
         named_args, named_kwargs = pytree.tree_map_only(torch.Tensor, self.value, (args, kwargs))
         for tensor in written_arguments(op, args, kwargs):
             self.storage(tensor, write=True)
-        result = op(*args, **kwargs)
+        try:
+            result = op(*args, **kwargs)
+        except (UnsupportedOperatorException, DynamicOutputShapeException):
+            raise ExportError(
+                f"{user_line()}: {op} has no form that a package can run. It cannot be a host op either, since "
+                "PyTorch cannot tell the shape of its result; rewrite it with other ops."
+            ) from None
         if self.env.pending_fresh_unbacked_symbols:
             self.env.pending_fresh_unbacked_symbols.clear()
             self.unsupported.append((f"{op} (the size of its result depends on data)", user_line()))

@@ -52,6 +52,8 @@ def without_gpu() -> Iterator[None]:
     with (
         mock.patch.object(fake_tensor, "init_gpu_context", lambda device: None),
         mock.patch.object(fake_tensor.FakeTensorMode, "avoid_device_init", True),
+        # It prints each error that it raises, also those of sizes that are only being tried.
+        mock.patch.object(fake_tensor.log, "disabled", True),
         mock.patch.object(torch.cuda, "_lazy_init", lambda: None),
         enable_python_dispatcher(),
     ):
@@ -134,7 +136,7 @@ class Trace:
                 intercept(Launches(recorder, questions, promised, winners)),
                 recorder.fake_mode,
                 recorder,
-                Functions(recorder, subject.rewriter),
+                Functions(recorder, subject.rewriter, self.example.leaves),
             ):
                 with builtins.symbolic():
                     result = subject.function(*args, **kwargs)

@@ -3,6 +3,7 @@
 from ingot.kernels import (
     attention,
     convolution,
+    corners,
     counting,
     embedding_bag,
     experts,
@@ -24,6 +25,7 @@ from ingot.kernels import (
 __all__ = [
     "attention",
     "convolution",
+    "corners",
     "counting",
     "embedding_bag",
     "experts",

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ingot.capture.recorder import DEVICE
 from ingot.capture.replay import Replay
-from ingot.capture.tape import Step, Storage, Tape
+from ingot.capture.tape import Step, Storage, Tape, Value
 from ingot.errors import ExportError
 from ingot.lower import ops
 from ingot.passes.epilogues import KEPT_WHOLE
@@ -47,6 +47,17 @@ class _Functional(Replay):
         # A decomposition chose another layout than the op itself had.
         sizes, strides = self.convert((layout.sizes, layout.strides))
         return torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=DEVICE).copy_(tensor)
+
+    def _bind(self, value: Value, tensor: torch.Tensor) -> None:
+        """A faulty decomposition must not become a wrong result. Symbolic sizes may be spelled in other ways."""
+        layout = value.layout
+        pairs = zip(map(expr_of, layout.sizes), map(expr_of, tensor.shape), strict=False)
+        differ = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+        if differ or (layout.dtype, len(layout.sizes)) != (tensor.dtype, tensor.ndim):
+            raise RuntimeError(
+                f"it would give {tensor.dtype} {list(tensor.shape)} in place of {layout.dtype} {list(layout.sizes)}"
+            )
+        super()._bind(value, tensor)
 
     def step(self, step: Step) -> None:
         pairs = list(zip(step.storages, step.access, strict=True))

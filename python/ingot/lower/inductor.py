@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 from torch._dynamo import device_interface
 from torch._inductor import config, ir
+from torch._inductor.bounds import ValueRangeAnalysis
 from torch._inductor.codegen import common, wrapper
 from torch._inductor.codegen.wrapper_fxir import WrapperFxCodegen
 from torch._inductor.debug import DebugContext
@@ -23,6 +24,7 @@ from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 from torch.utils import _triton
+from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
 from ingot.launch import pretend
 from ingot.launch.targets import Target
@@ -111,6 +113,12 @@ def _extern_call(scheduler: Any, scheduled: Any) -> None:
     scheduler.free_buffers()
 
 
+def _bounds_of_equality(a: Any, b: Any) -> Any:
+    """Inductor's own fails on two truth values."""
+    a, b = ValueRanges.wrap(a), ValueRanges.wrap(b)
+    return ValueRanges.unknown_bool() if a.is_bool or b.is_bool else SymPyValueRangeAnalysis.eq(a, b)
+
+
 @contextlib.contextmanager
 def for_target(target: Target) -> Iterator[None]:
     """Inside, Inductor believes in this GPU. Everything is put back on the way out."""
@@ -125,6 +133,9 @@ def for_target(target: Target) -> Iterator[None]:
             # Inductor's autotuner would otherwise point Triton's cache elsewhere for the rest of the process.
             mock.patch.dict(os.environ),
             mock.patch.object(common.device_codegens["cuda"], "fx_wrapper_codegen", _Wrapper),
+            # A graph with no tensor in it counts as the CPU's.
+            mock.patch.object(common.device_codegens["cpu"], "fx_wrapper_codegen", _Wrapper),
+            mock.patch.object(ValueRangeAnalysis, "eq", staticmethod(_bounds_of_equality)),
             mock.patch.object(Scheduler, "codegen_extern_call", _extern_call),
             mock.patch.object(triton_helpers, "set_driver_to_gpu", lambda: None),
             mock.patch.object(DeviceProperties, "create", lambda device: described),

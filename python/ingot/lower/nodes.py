@@ -68,7 +68,10 @@ class Product(ir.ExternKernelOut):  # type: ignore[misc]
 
 
 def _row_major(tensor: Any) -> Any:
-    return ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(tensor))
+    # A size of 0 would make strides of 0, which Inductor takes for a broadcast.
+    sizes = [1 if V.graph.sizevars.statically_known_equals(size, 0) else size for size in tensor.get_size()]
+    strides = ir.FlexibleLayout.contiguous_strides(sizes)
+    return ir.ExternKernel.require_exact_strides(ir.ExternKernel.realize_input(tensor), strides)
 
 
 def _lower_step(index: int, reads: list[Any], writes: list[Any] = ()) -> None:  # type: ignore[assignment]

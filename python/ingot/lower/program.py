@@ -55,6 +55,19 @@ def _json(argument: Any) -> Any:
     return None if argument is None else {"string": str(argument)}
 
 
+def _complex_ops(recorded: tape.Tape) -> list[tuple[str, str]]:
+    """Inductor has no kernels for complex numbers. It would fail, or name ops that the model never called."""
+    return [
+        (f"{record.op} (on complex numbers)", record.source)
+        for record in recorded.records
+        if isinstance(record, tape.Op)
+        and any(
+            isinstance(value, tape.Value) and value.layout.dtype.is_complex
+            for value in torch.utils._pytree.tree_leaves((record.args, record.results))
+        )
+    ]
+
+
 class _Lowering:
     def __init__(self, trace: Trace, optimize: bool) -> None:
         self.trace = trace
@@ -63,6 +76,8 @@ class _Lowering:
         self.counter = Buffer("temp", 8)
 
     def tape(self, recorded: tape.Tape, inputs: list[Operand]) -> list[steps.Step]:
+        if found := _complex_ops(recorded):
+            raise Unsupported([*self.unsupported, *found])
         fake_mode = self.trace.recorder.fake_mode
         token = ops.TABLE.set([])
         deferred: list[tuple[steps.Step, Any, list[Operand]]] = []

@@ -148,7 +148,9 @@ def _explained(error: Exception, trace: Trace, where: str) -> ExportError:
         )
     if isinstance(error, ExportError):
         return ExportError(f"{error}{where and f' (found{where})'}")
-    return ExportError(f"{failing_line(error) or 'the model'}: tracing fails{where}: {type(error).__name__}: {error}")
+    # An error from PyTorch's C++ ends with a dump of the native stack.
+    reason = str(error).partition("\nException raised from")[0]
+    return ExportError(f"{failing_line(error) or 'the model'}: tracing fails{where}: {type(error).__name__}: {reason}")
 
 
 def _region(trace: Trace, names: dict[Dimension, sympy.Symbol]) -> Expr:

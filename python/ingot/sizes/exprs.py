@@ -150,6 +150,9 @@ class Table:
             top, bottom = expr.as_numer_denom()
             whole = all(symbol.is_integer for symbol in expr.free_symbols) and not expr.has(sympy.Float)
             return self._node("floordiv" if whole and top.is_integer else "truediv", self(top), self(bottom))
+        if expr.is_Relational and any(map(_exceeds_int64, args)) and all(side.is_integer for side in args):
+            # Every number that a package can hold lies on the same side of such a bound as 0 does.
+            return self(expr.func(*(side if _exceeds_int64(side) else 0 for side in args)))
         if kind in _FOLDED or kind == "Pow":
             return functools.reduce(lambda a, b: self._node(_FOLDED.get(kind, "pow"), a, b), map(self, args))
         if kind in _DIRECT:
@@ -175,6 +178,10 @@ class Table:
                 result = self._node("select", self(case.cond), self(case.expr), result)
             return result
         raise ExportError(f"a package cannot compute {kind} of a size or scalar, as in {expr}")
+
+
+def _exceeds_int64(expr: sympy.Basic) -> bool:
+    return bool(expr.is_Integer and not -(2**63) <= expr < 2**63)
 
 
 def _divides(expr: sympy.Basic) -> bool:

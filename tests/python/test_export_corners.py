@@ -1,0 +1,101 @@
+"""One case of each kind of fault that the sweep of PyTorch's OpInfo samples has found."""
+
+import pytest
+import torch
+from exporting import agree, compiled, dim
+from torch._inductor.decomposition import select_decomp_table
+from torch.export import Dim
+from torch.nn import functional
+
+import ingot
+
+
+def test_results_may_be_empty_behind_their_first_axis(tmp_path, device):
+    def model(x, start):
+        return x.new_ones(2, 0), x[:, :0].flip(0), x @ x.new_ones(5, 0), x.narrow(1, start, 0)
+
+    inputs = torch.randn(3, 5, device=device), torch.tensor(2)
+    agree(compiled(model, inputs, tmp_path, device)(*inputs), model(*inputs))
+
+
+def test_a_model_may_hold_no_tensor_op(tmp_path, device):
+    assert compiled(lambda n: 2 * n + 1, (3,), tmp_path, device)(20) == 41
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_the_mean_of_nothing_is_nan(tmp_path, device):
+    def model(x):
+        return torch.var_mean(x[x > 0]), torch.std_mean(x[:0])
+
+    x = torch.randn(20, device=device)
+    package = compiled(model, (x,), tmp_path, device)
+    for given in (x, -x.abs()):
+        agree(package(given), model(given))
+
+
+def test_slices_of_an_open_size_run(tmp_path, device):
+    x = torch.randn(5, device=device)
+    package = compiled(lambda y: torch.trapezoid(y), (x,), tmp_path, device, ({0: Dim.AUTO(min=3)},))
+    agree(package(x), torch.trapezoid(x))
+
+
+def test_masks_made_from_positions_can_be_compared(tmp_path, device):
+    def model(x):
+        at = torch.arange(x.shape[0], device=x.device)
+        return x * ((at > 2) == (at % 2 == 0))
+
+    x = torch.randn(8, device=device)
+    agree(compiled(model, (x,), tmp_path, device)(x), model(x))
+
+
+def test_rare_arguments_of_common_ops(tmp_path, device):
+    def model(x, index, cuts):
+        rows = functional.embedding(index, x, sparse=True)
+        return x.take(index), rows, x.tensor_split(cuts), functional.binary_cross_entropy(x, 1 - x, weight=x)
+
+    def inputs(rows, index, cuts):
+        return torch.rand(rows, 3, device=device), torch.tensor(index, device=device), torch.tensor(cuts)
+
+    package = compiled(model, inputs(6, 2, [1, 3]), tmp_path, device, ({0: dim(low=2)}, None, None))
+    other = inputs(9, 7, [4, 6])
+    agree(package(*other), model(*other))
+
+
+def test_as_strided_stays_inside_its_tensor(tmp_path, device):
+    def model(x):
+        return x.as_strided((2, 2), (1, 2), 3) * 2
+
+    x = torch.randn(20, device=device)
+    for view in (x[5:15], x[::2]):
+        with pytest.raises(ingot.ExportError, match=r"corners.py:\d+: as_strided depends on where an input lies"):
+            compiled(model, (view,), tmp_path, device, validate=False)
+    package = compiled(model, (x,), tmp_path, device, ({0: Dim.AUTO},))
+    agree(package(x[:7]), model(x[:7]))
+    with pytest.raises(ingot.InputError):
+        package(x[:6].clone())
+
+
+def test_as_strided_may_follow_an_inputs_own_layout(tmp_path, device):
+    def model(x):
+        return x.as_strided((3, 2), (x.stride(0), x.stride(0)), x.storage_offset() + x.stride(0)) * 2
+
+    x = torch.randn(20, device=device)[3::2]
+    agree(compiled(model, (x,), tmp_path, device)(x), model(x))
+
+
+def test_a_decomposition_that_changes_the_shape_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(select_decomp_table(), torch.ops.aten.tril.default, lambda x, diagonal=0: x[None] * 1)
+    with pytest.raises(ingot.ExportError, match=r"corners.py:\d+: .* \[1, 3, 3\] in place of torch.float32 \[3, 3\]"):
+        compiled(lambda x: x.tril(), (torch.randn(3, 3),), tmp_path, "cpu", validate=False)
+
+
+@pytest.mark.parametrize(
+    ("model", "named"),
+    [
+        (lambda x: torch.fft.fft(x, dim=0), r"aten._fft_r2c.default \(on complex numbers\)"),
+        (lambda x: torch.geqrf(x), "aten.geqrf.default has no form"),
+    ],
+)
+def test_a_refusal_names_the_op_and_its_line(tmp_path, model, named):
+    with pytest.raises(ingot.ExportError, match=rf"corners.py:\d+: {named}"):
+        compiled(model, (torch.randn(3, 4),), tmp_path, "cpu")
