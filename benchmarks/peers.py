@@ -13,10 +13,11 @@ import triton
 from workloads import Request, Workload
 
 import ingot
+from ingot.pipeline import tuning
 
 Function = Callable[..., torch.Tensor]
 # Held while the GPU is in use, so that no measurement, a tuner's included, shares it.
-Alone = Callable[[], contextlib.AbstractContextManager[Any]]
+Alone = Callable[[], Any]
 
 
 def _in_graph(function: Function, request: Request, alone: Alone) -> Function:
@@ -101,8 +102,9 @@ def ingot_package(
 ) -> dict[str, Function]:
     """One package serves every row."""
     path = os.path.join(folder, "model.ingot")
-    with alone():
+    with mock.patch.object(tuning, "time_calls", alone()(tuning.time_calls)):
         print(ingot.export(model, request, path, workload.dynamic_shapes, [ingot_target()]), flush=True)
+    with alone():
         return {"Ingot": ingot.load(path, "cuda"), "Ingot, graphs off": ingot.load(path, "cuda", graphs=False)}
 
 

@@ -61,8 +61,7 @@ def _measure(
     return {row: statistics.median(times)}
 
 
-def _contender(name: str, job: int, lock: Any, pipe: Any) -> None:
-    maker, rows = peers.JOBS[job]
+def _contender(name: str, maker: Any, rows: list[str], lock: Any, pipe: Any) -> None:
 
     @contextlib.contextmanager
     def alone() -> Iterator[None]:
@@ -71,7 +70,8 @@ def _contender(name: str, job: int, lock: Any, pipe: Any) -> None:
             torch.cuda.synchronize()
 
     type(benchmarker).benchmark_gpu = alone()(type(benchmarker).benchmark_gpu)
-    torch._inductor.config.compile_threads = 3
+    torch._inductor.config.compile_threads = 4 if maker is peers.tuned_inductor else 1
+    began = time.monotonic()
     results: dict[str, dict[str, float]] = {}
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder
@@ -82,6 +82,7 @@ def _contender(name: str, job: int, lock: Any, pipe: Any) -> None:
                 reference = workload.reference(model)
                 first = {row: workload.requests("small" if row == "mixed" else row)[0] for row in rows}
             functions = maker(model, workload, rows[0], first[rows[0]], folder, alone)
+            print(f"ready: {maker.__name__} ({', '.join(rows)}) after {time.monotonic() - began:.0f} s", flush=True)
             pipe.send(None)
             pipe.recv()
             for row in rows:
@@ -96,13 +97,13 @@ def _contender(name: str, job: int, lock: Any, pipe: Any) -> None:
             pipe.send(results)
 
 
-def race(name: str, jobs: list[int]) -> dict[str, Any]:
+def race(name: str, jobs: list[tuple[Any, list[str]]]) -> dict[str, Any]:
     context = multiprocessing.get_context("spawn")
     lock = context.RLock()
     started = []
     for job in jobs:
         ours, theirs = context.Pipe()
-        started.append((context.Process(target=_contender, args=(name, job, lock, theirs)), ours))
+        started.append((context.Process(target=_contender, args=(name, *job, lock, theirs)), ours))
         started[-1][0].start()
         theirs.close()
     latency: dict[str, dict[str, float]] = {}
@@ -140,6 +141,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"some of {', '.join(WORKLOADS)}")
     parser.add_argument("--json", type=Path, help="write the figures here too")
     parser.add_argument("--no-peers", action="store_true", help="time Ingot alone")
+    parser.add_argument("--rows", nargs="+", choices=peers.ROWS, default=peers.ROWS)
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
@@ -149,8 +151,10 @@ def main() -> None:
         "triton": triton.__version__,
     }
     print(", ".join(f"{key} {value}" for key, value in results.items()))
+    chosen = peers.JOBS[:1] if options.no_peers else peers.JOBS
+    jobs = [(maker, [row for row in rows if row in options.rows]) for maker, rows in chosen]
     for name in options.workloads:
-        results[name] = race(name, [0] if options.no_peers else list(range(len(peers.JOBS))))
+        results[name] = race(name, [job for job in jobs if job[1]])
         print(table(name, results[name]), flush=True)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))

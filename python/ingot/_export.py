@@ -19,7 +19,7 @@ from ingot.launch import targets as known_targets
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
 from ingot.lower.program import Program
-from ingot.pipeline import diagnose, entries, reference, summary, tuning, write
+from ingot.pipeline import diagnose, early, entries, reference, summary, tuning, write
 from ingot.pipeline import validate as validation
 from ingot.pipeline.compare import Difference
 from ingot.pipeline.cover import Cover
@@ -80,10 +80,24 @@ class _Export:
         device = known_targets.device_for(target)
         measured = self.tune and device is not None and not target.is_cpu
         cold = any(tuning.outgrows_cache(program) for _, found in programs for program in found)
-        tuner = tuning.ProductTuner(target, str(device), self.settings.library, progress, cold) if measured else None
-        settings = dataclasses.replace(self.settings, tuner=tuner)
-        self.plans[target] = write.plan(programs, target, self.contents, settings, progress)
-        self.programs[target] = programs
+
+        def planned(*, early_launch: bool) -> dict[str, Any]:
+            tuner = (
+                tuning.ProductTuner(target, str(device), self.settings.library, progress, cold) if measured else None
+            )
+            settings = dataclasses.replace(self.settings, tuner=tuner, early_launch=early_launch)
+            return write.plan(programs, target, self.contents, settings, progress)
+
+        plan = planned(early_launch=False)
+        if (
+            measured
+            and self.settings.optimize
+            and self.failure is None
+            and early.worth_trying(plan, target, self.contents)
+        ):
+            trial = planned(early_launch=True)
+            plan = trial if early.is_faster(trial, plan, self.contents, self.entries, str(device)) else plan
+        self.plans[target], self.programs[target] = plan, programs
 
     def _programs(self, entry: Entry, target: Target, progress: Callable[[str], None]) -> list[Program]:
         for built in self.programs.values():

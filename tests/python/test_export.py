@@ -182,6 +182,37 @@ def test_written_inputs_and_aliased_outputs(tmp_path, device):
     agree(results, (x + y, x + y, (x + y)[1:], x, y.view(2, 3).T))
 
 
+def test_foreach_ops(tmp_path, device):
+    def model(x, y, z):
+        return torch._foreach_add([x, y, z, y * 2], [x, y.cos(), z, y], alpha=2)
+
+    def inputs(n):
+        return torch.randn(n, device=device), torch.randn(3, 1500, device=device), torch.randn(7, device=device)
+
+    package, given = compiled(model, inputs(5), tmp_path, device, ({0: dim()}, None, None)), inputs(3000)
+    agree(package(*given), model(*given))
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_activations_and_residuals_after_products(tmp_path, device, optimize):
+    first, second, third = (nn.Linear(520, 520).to(device).requires_grad_(False) for _ in range(3))
+
+    def model(x):
+        y = (
+            nn.functional.gelu(first(x))
+            + nn.functional.silu(second(x))
+            + nn.functional.gelu(third(x), approximate="tanh")
+        )
+        return x + y @ first.weight, nn.functional.silu(y)
+
+    package = compiled(
+        model, (torch.randn(2, 3, 520, device=device),), tmp_path, device, ({1: dim()},), optimize=optimize
+    )
+    for rows in (1, 40 if device == "cpu" else 3000):
+        x = torch.randn(2, rows, 520, device=device)
+        agree(package(x), model(x))
+
+
 def test_inputs_can_be_swapped_and_transposed_in_place(tmp_path, device):
     def model(x, y, square):
         kept = x.clone()

@@ -246,3 +246,15 @@ def test_a_package_is_not_tied_to_the_build_gpu(tmp_path, gpu):
     ingot.export(scale, (x,), tmp_path / "m.ingot", targets=[other])
     with pytest.raises(ingot.Error, match=other):
         ingot.load(tmp_path / "m.ingot", gpu)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_every_gpu_works(tmp_path):
+    x = torch.randn(100)
+    ingot.export(lambda x: scale(x).cos(), (x,), tmp_path / "m.ingot", targets=[target("cuda")])
+    packages = {name: ingot.load(tmp_path / "m.ingot", name) for name in ("cuda:0", "cuda:1")}
+    for name, package in [*packages.items()] * 2:
+        agree(package(x.to(name)), (x * 2).cos().to(name))
+        assert torch.cuda.current_device() == 0
+    with pytest.raises(ingot.InputError, match="cuda:1"):
+        packages["cuda:1"](x.to("cuda:0"))

@@ -11,7 +11,8 @@ import torch
 from torch._prims_common import make_contiguous_strides_for
 from torch.utils import _pytree as pytree
 
-from ingot.capture.tape import Op, Step, Storage, Tape, Value, View
+from ingot.capture.tape import Layout, Op, Step, Storage, Tape, Value, View
+from ingot.errors import ExportError
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -44,6 +45,7 @@ class Replay(abc.ABC):
                 results = record.op(*self.convert(record.args), **self.convert(record.kwargs))
                 for value, tensor in zip(record.results, pytree.tree_leaves(results), strict=True):
                     if value is not None:
+                        _check_like(record, value.layout, tensor)
                         self._bind(value, tensor)
             elif isinstance(record, View):
                 self._bind(record.result, self.view(record.storage, record.result.layout))
@@ -87,3 +89,13 @@ class Replay(abc.ABC):
             else:
                 self.memory[storage] = tensor.permute(storage.order)
         self.tensors[value] = tensor
+
+
+def _check_like(record: Op, traced: Layout, tensor: torch.Tensor) -> None:
+    """A decomposition can get an op's result wrong, and all that follows would then be built on it."""
+    fixed = [(a, b) for a, b in zip(traced.sizes, tensor.shape) if isinstance(a, int) and isinstance(b, int)]
+    if traced.dtype != tensor.dtype or len(traced.sizes) != tensor.ndim or any(a != b for a, b in fixed):
+        raise ExportError(
+            f"{record.source}: {record.op} gives {traced.dtype} {list(traced.sizes)}, but PyTorch's compiler makes "
+            f"{tensor.dtype} {list(tensor.shape)} of it"
+        )

@@ -63,3 +63,23 @@ def matmul(
         total += tl.full((), BETA, total.dtype) * added.to(total.dtype)
     result = _activate(total, ACTIVATION).to(out.dtype.element_ty)
     tl.store(out + matrix * out_batch + rows * out_row + columns * out_column, result, mask=in_rows & in_columns)
+
+
+@triton.jit
+def activate(
+    out: Ptr,
+    m: Int,
+    n: Int,
+    out_batch: Int,
+    out_row: Int,
+    out_column: Int,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Applies the activation in place, to a product that a library computed without it."""
+    across = tl.cdiv(n, BLOCK)
+    row = (tl.program_id(0) // across).to(tl.int64)
+    columns = tl.program_id(0) % across * BLOCK + tl.arange(0, BLOCK)
+    out += row // m * out_batch + row % m * out_row + columns.to(tl.int64) * out_column
+    x = tl.load(out, mask=columns < n)
+    tl.store(out, _activate(x.to(tl.float64 if x.dtype == tl.float64 else tl.float32), ACTIVATION), mask=columns < n)

@@ -172,12 +172,16 @@ class StepWriter:
                 found.append(
                     (condition, {"library": call.library, "call": call.call, "params": self._json(call.params)})
                 )
-            elif call is not None:
-                made = [(f.when, self._kernel(step, call, f, operands)) for f in self._forms[id(call)]]
+            elif call is None:
+                found.append((condition, {}))
+            else:
+                made = [(form.when, self._kernel(step, call, form, operands)) for form in self._forms[id(call)]]
                 found += [(sympy.And(condition, when), fields) for when, fields in made if fields]
-        idle = [condition for condition, call in step.paths if call is None]
-        if found and idle:
-            found.insert(0, (sympy.Or(*idle), next(f for _, f in found if "grid" in f) | {"grid": [self.table(0)] * 3}))
+        any_kernel = next((fields for _, fields in found if "grid" in fields), None)
+        if any_kernel is None:
+            return []
+        # A path with nothing to launch keeps its place in the order, as some kernel on an empty grid.
+        found = [(when, fields or any_kernel | {"grid": [self.table(0)] * 3}) for when, fields in found]
         return [fields if expr_of(when) is True else fields | {"when": self.table(when)} for when, fields in found]
 
     def _kernel(self, step: steps.Launch, call: KernelCall, form: Form, operands: list[Operand]) -> dict[str, Any]:

@@ -46,7 +46,23 @@ def _blocks(count: Expr, block: Expr) -> Expr:
     return expr_of(FloorDiv(count + block - 1, block))
 
 
-def _grid(kind: str, counts: dict[str, Expr], blocks: dict[str, Any]) -> tuple[Expr, ...]:
+def _combined_grid(
+    kind: str, parts: dict[str, Any], counts: dict[str, Expr], blocks: dict[str, Any]
+) -> tuple[Expr, ...]:
+    """One kernel for a list of tensors, as `torch._foreach_add` gives. A count that is fixed is not an argument."""
+    blocks = (parts["default_config"] or {}) | blocks
+    numbers = range(parts["num_kernels"])
+    sizes = {name: count or counts[name] for name, count in parts.items() if name[1:].startswith("numel_")}
+    across = [_blocks(sizes[f"xnumel_{n}"], 1 if parts[f"no_x_dim_{n}"] else blocks["XBLOCK"]) for n in numbers]
+    programs = sum(across) if kind.startswith("Sequential") else Max(*across) * len(across)
+    down = _blocks(Max(1, *(size for name, size in sizes.items() if name[0] == "y")), blocks.get("YBLOCK", 1))
+    layers = _blocks(down, _GRID_Y_LIMIT)
+    return expr_of(Max(programs, parts["min_blocks"] or 0)), _blocks(down, layers), layers
+
+
+def _grid(meta: dict[str, Any], counts: dict[str, Expr], blocks: dict[str, Any]) -> tuple[Expr, ...]:
+    kind = meta["grid_type"]
+
     def along(axis: str) -> Expr:
         return _blocks(counts.get(f"{axis}numel", 1), blocks.get(f"{axis.upper()}BLOCK", 1))
 
@@ -57,6 +73,8 @@ def _grid(kind: str, counts: dict[str, Expr], blocks: dict[str, Any]) -> tuple[E
         return along("x"), _blocks(along("y"), Max(layers, 1)), layers
     if kind == "SplitScanGrid":
         return along("r0_"), counts["xnumel"], 1
+    if kind in ("SequentialComboKernelGrid", "RoundRobinComboKernelGrid"):
+        return _combined_grid(kind, meta["combo_grid_meta"], counts, blocks)
     raise ExportError(f"Inductor made a kernel with a grid of kind {kind}, which Ingot does not know")
 
 
@@ -73,7 +91,7 @@ def call(tuner: Any, arguments: tuple[Any, ...], pointer: Callable[[str, str], i
             leaves.append(Pointer(pointer(given[name], "r" if name.startswith("in_ptr") else "rw"), kind))
         else:
             leaves.append(Scalar(size(given[name]), kind, align=kind.startswith("i")))
-    counts = {name: size(value) for name, value in given.items() if name.endswith("numel")}
+    counts = {name: size(value) for name, value in given.items() if "numel" in name}
     options = {
         "num_warps": chosen.num_warps,
         "num_stages": chosen.num_stages,
@@ -83,4 +101,4 @@ def call(tuner: Any, arguments: tuple[Any, ...], pointer: Callable[[str, str], i
         "enable_fp_fusion": meta.get("enable_fp_fusion", True),
         "enable_reflect_ftz": not meta.get("disable_ftz", False),
     }
-    return KernelCall(kernel, tuple(leaves), options, _grid(tuner.inductor_meta["grid_type"], counts, chosen.kwargs))
+    return KernelCall(kernel, tuple(leaves), options, _grid(tuner.inductor_meta, counts, chosen.kwargs))

@@ -12,21 +12,23 @@ import sympy
 import torch
 from triton._utils import canonicalize_dtype
 
-from ingot.kernels.matmul import matmul
+from ingot.kernels.matmul import activate, matmul
 from ingot.launch.call import Constant, KernelCall, Pointer, Scalar
 from ingot.launch.targets import Target
-from ingot.lower.steps import Launch, Library, Product, Region, Sized, dtype_name
+from ingot.lower.steps import Launch, Library, Product, Region, Sized, Step, dtype_name
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import Expr, expr_of, symbols_of, value_at
 
 # Upper ends of the ranges of row counts. The last also serves all above it.
-_BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096)
+_BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 4096, 16384)
 _UNTUNED_BUCKETS = (32, 256, 4096)
 # Untuned, the library takes over at this many multiply-adds. Opening it costs far more than a small product saves.
 _LIBRARY_WORK = 1 << 30
 # Up to here requests tend to differ in size, and a graph that holds a library call serves only one.
 FEW_ROWS = 256
 _UNKNOWN_SIZE = 256
+_LIBRARY_ACTIVATIONS = ("", "relu")
+_ACTIVATION_BLOCK = 1024
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -118,7 +120,7 @@ def library_call(step: Product) -> Library | None:
     def plain(region: Region) -> bool:
         return 1 in region.strides[1:] and 0 not in region.strides[1:]
 
-    if step.activation not in ("", "relu") or not all(map(plain, matrices)) or k == 0:
+    if not all(map(plain, matrices)) or k == 0:
         return None
     operands: list[Any] = [{"operand": i, "strides": list(map(Sized, r.strides))} for i, r in enumerate(matrices)]
     params = {
@@ -129,7 +131,7 @@ def library_call(step: Product) -> Library | None:
         "alpha": step.alpha,
         "beta": step.beta if len(matrices) > 3 else 0.0,
         "bias": 3 if is_bias else None,
-        "activation": step.activation or None,
+        "activation": "relu" if step.activation == "relu" else None,
     }
     return Library("cublaslt", "matmul", params)
 
@@ -145,40 +147,75 @@ def _point(rows: Expr, bucket: int, others: list[Expr], env: SizeEnv) -> dict[sy
     return point
 
 
-def choose(step: Product, env: SizeEnv, target: Target, *, library: bool, tuner: Tuner | None) -> Launch:
+def _choices(
+    step: Product, env: SizeEnv, target: Target, *, library: bool, tuner: Tuner | None
+) -> list[tuple[Expr, Choice]]:
     batch, m, n, k = _sizes(step)
     rows = expr_of(batch * m)
     low, high = env.bounds(rows)
-    low, high = low or 0, math.inf if high is None else high  # type: ignore[assignment]
     limits = _BUCKETS if tuner else _UNTUNED_BUCKETS
-    buckets = [
-        b for before, b in zip((-1, *limits), limits, strict=False) if before < high and (b >= low or b == limits[-1])
-    ]
-    vendor = library_call(step) if library and not target.is_cpu else None
     numbers = [n for region in regions(step) for n in (*region.sizes, *region.strides)]
-    choices: list[tuple[int, Choice]] = []
-    for bucket in buckets:
-        # The last range has no end, so it is measured at the example's size where that is larger.
-        example = value_at(rows, {s: env.point.get(s, 1) for s in symbols_of(rows)})
-        point = _point(rows, max(bucket, example) if bucket == limits[-1] else bucket, numbers, env)
+    found: list[tuple[Expr, Choice]] = []
+    for before, bucket in zip((-1, *limits), limits):
+        if (high is not None and before >= high) or (bucket < (low or 0) and bucket != limits[-1]):
+            continue
+        point = _point(rows, bucket, numbers, env)
         shape = Shape(*(value_at(size, point) for size in (batch * step.siblings, m, n, k)))
-        large = vendor is not None and bucket > FEW_ROWS and math.prod(dataclasses.astuple(shape)) >= _LIBRARY_WORK
+        large = library and bucket > FEW_ROWS and math.prod(dataclasses.astuple(shape)) >= _LIBRARY_WORK
         choice = tuner(step, point, shape) if tuner else Choice(default_tiling(shape, step.dtype, target), large)
-        if choices and choices[-1][1] == choice:
-            choices.pop()
-        choices.append((bucket, choice))
+        if found and found[-1][1] == choice:
+            found.pop()
+        found.append((sympy.Le(rows, bucket), choice))
+    return [*found[:-1], (True, found[-1][1])]
+
+
+def launches(step: Product, choices: list[tuple[Expr, Choice]]) -> list[Launch]:
+    """The product; and, where the library runs it but lacks its activation, a step that applies that in place."""
+    bare = step if step.activation in _LIBRARY_ACTIVATIONS else dataclasses.replace(step, activation="")
+    vendor = library_call(step)
     paths: list[tuple[Expr, KernelCall | Library | None]] = []
-    for index, (bucket, choice) in enumerate(choices):
-        when = True if index == len(choices) - 1 else sympy.Le(rows, bucket)
-        if choice.library and vendor is not None:
+    for when, choice in choices:
+        if choice.library:
             paths.append((when, vendor))
-        paths.append((when, kernel_call(step, choice.tiling)))
-    return Launch(step.name, step.source, step.operands, paths)
+        paths.append((when, kernel_call(bare if choice.library else step, choice.tiling)))
+    found = [Launch(step.name, step.source, step.operands, paths)]
+    if bare is not step and any(choice.library for _, choice in choices):
+        out = dataclasses.replace(step.operands[2], access="rw")
+        after = [(when, _activation_call(step) if choice.library else None) for when, choice in choices]
+        found.append(Launch(step.activation, step.source, [out], list(after), generated=True, follows_library=True))
+    return found
 
 
-def before_library(step: Launch) -> tuple[Expr, Launch]:
-    """The condition under which one of the paths ahead of any library call runs, and the step with only those."""
-    paths = list(itertools.takewhile(lambda path: not isinstance(path[1], Library), step.paths))
-    if len(paths) == len(step.paths) or not paths:
-        return bool(paths), step
-    return paths[-1][0], dataclasses.replace(step, paths=[*paths[:-1], (True, paths[-1][1])])
+def _activation_call(step: Product) -> KernelCall:
+    batch, m, n, _ = _sizes(step)
+    out = Pointer(0, "*" + canonicalize_dtype(step.dtype))
+    numbers = (
+        Scalar(m, specialize=False, align=False),
+        Scalar(n, specialize=False),
+        *map(Scalar, regions(step)[2].strides),
+    )
+    programs = expr_of(batch * m * ((n + _ACTIVATION_BLOCK - 1) // _ACTIVATION_BLOCK))
+    return KernelCall(
+        activate, (out, *numbers, Constant(step.activation), Constant(_ACTIVATION_BLOCK)), {}, (programs, 1, 1)
+    )
+
+
+def choose(step: Product, env: SizeEnv, target: Target, *, library: bool, tuner: Tuner | None) -> list[Launch]:
+    usable = library and not target.is_cpu and library_call(step) is not None
+    return launches(step, _choices(step, env, target, library=usable, tuner=tuner))
+
+
+def before_library(block: list[Step]) -> tuple[Expr, list[Step]]:
+    """The condition under which every launch takes a path ahead of any library call, and the steps with only those."""
+    conditions: list[Expr] = []
+    found: list[Step] = []
+    for step in block:
+        if isinstance(step, Launch) and any(isinstance(call, Library) for _, call in step.paths):
+            paths = list(itertools.takewhile(lambda path: not isinstance(path[1], Library), step.paths))
+            if not paths:
+                return False, []
+            conditions.append(paths[-1][0])
+            found.append(dataclasses.replace(step, paths=[*paths[:-1], (True, paths[-1][1])]))
+        elif not (isinstance(step, Launch) and step.follows_library):
+            found.append(step)
+    return expr_of(sympy.And(*conditions)), found

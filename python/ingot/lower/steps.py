@@ -69,6 +69,8 @@ class Launch(Step):
 
     paths: list[tuple[Expr, KernelCall | Library | None]]
     generated: bool = False
+    # It only completes the library call of the step before.
+    follows_library: bool = False
 
 
 @dataclasses.dataclass(eq=False)

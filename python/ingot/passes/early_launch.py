@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 
 from ingot.launch.call import Constant, KernelCall
 from ingot.lower.steps import Launch, Step
@@ -17,14 +16,11 @@ def _waiting(call: KernelCall) -> KernelCall:
     constant = [isinstance(arg, Constant) for arg in call.args]
     names = tuple(wrap.parameter(kernel, index, constant=c) for index, c in enumerate(constant))
     parameters = tuple(f"{name}: tl.constexpr" if c else name for name, c in zip(names, constant))
-    first = ("_wait()", "_release()") if os.environ.get("PDL") == "early" else ("_wait()",)
-    wrapped = wrap.wrapper(kernel, kernel.__name__, parameters, first, names)
+    wrapped = wrap.wrapper(kernel, kernel.__name__, parameters, ("_wait()",), names)
     return KernelCall(wrapped, call.args, call.options | {"launch_pdl": True}, call.grid)
 
 
 def apply(step: Step) -> Step:
-    if os.environ.get("PDL", "off") == "off":
-        return step
     if not isinstance(step, Launch) or not all(wrap.can_wrap(c) for _, c in step.paths if isinstance(c, KernelCall)):
         return step
     paths = [(when, _waiting(call) if isinstance(call, KernelCall) else call) for when, call in step.paths]

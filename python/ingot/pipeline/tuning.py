@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import itertools
 import json
@@ -18,7 +19,6 @@ import torch
 from triton.runtime.cache import get_cache_manager
 
 import ingot
-from ingot import passes
 from ingot.errors import ExportError
 from ingot.launch.targets import Target
 from ingot.lower import products
@@ -26,7 +26,8 @@ from ingot.lower.binaries import Binaries
 from ingot.lower.emit import Contents, PlanWriter, StepWriter
 from ingot.lower.products import Choice, Shape, Tiling
 from ingot.lower.program import Program
-from ingot.lower.steps import Buffer, Launch, Operand, Product, Region, Step, blocks, dtype_name
+from ingot.lower.steps import Buffer, Operand, Product, Region, Step, blocks, dtype_name
+from ingot.passes import merge
 from ingot.pipeline import write
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import Table, value_at
@@ -136,9 +137,8 @@ class ProductTuner:
                 offsets = (0, (repeat % rounds * group + member) * sizes[1], member * sizes[2], 0)
                 operands = list(map(Operand, buffers, offsets, ("r", "r", "w", "r"), regions))
                 placed = dataclasses.replace(step, operands=operands)
-                calls = [*([products.library_call(placed)] if library else []), products.kernel_call(placed, tiling)]
-                found.append(Launch("matmul", "", operands, [(True, call) for call in calls]))
-            return passes.on_steps(found, SizeEnv(), self.target, optimize=True)
+                found += products.launches(placed, [(True, Choice(tiling, library))])
+            return merge.launches(found, SizeEnv(), self.target)
 
         chains = [chain(tiling, library=False) for tiling in tilings]
         if self.library and products.library_call(step) is not None:
@@ -152,8 +152,9 @@ class ProductTuner:
 
 
 def time_steps(chains: list[list[Step]], inputs: list[torch.Tensor], target: Target) -> list[float]:
-    """Microseconds for each list of steps, by making it an entry of a package. One that does not compile is infinite."""
-    contents, entries = Contents(), []
+    """Microseconds for each list of steps, run as an entry of a package; infinite where it does not compile."""
+    contents = Contents()
+    entries: list[dict[str, Any]] = []
     with write.compile_pool() as pool:
         plan = PlanWriter(Binaries(target, pool), contents)
         env = SizeEnv()
@@ -185,19 +186,20 @@ def time_steps(chains: list[list[Step]], inputs: list[torch.Tensor], target: Tar
         write.package(path, [{"target": target.name, "kernels": plan.kernels, "entries": entries}], contents, [])
         model = ingot.load(path, str(inputs[0].device))
         for entry in entries:
-            times[int(entry["name"][1:])] = _time(model.entry(entry["name"]), inputs)
+            times[int(entry["name"][1:])] = time_calls(functools.partial(model.entry(entry["name"]), *inputs))
     return times
 
 
-def _time(function: Callable[..., Any], inputs: list[torch.Tensor]) -> float:
+def time_calls(function: Callable[[], Any]) -> float:
+    """Microseconds that the GPU takes for one call."""
     for _ in range(3):
-        function(*inputs)
+        function()
     events = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMED_RUNS + 1)]
     # Behind a busy GPU every call is queued in time, so host delays don't count.
     torch.cuda._sleep(_BUSY_CYCLES)
     events[0].record()
     for event in events[1:]:
-        function(*inputs)
+        function()
         event.record()
     events[-1].synchronize()
     return 1000 * min(float(start.elapsed_time(end)) for start, end in itertools.pairwise(events))

@@ -9,12 +9,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-import sympy
 import torch
 import triton
 
 import ingot
-from ingot import _core, passes
+from ingot import _core
 from ingot.capture.weights import Weight
 from ingot.launch import pretend
 from ingot.launch.targets import Target
@@ -23,16 +22,17 @@ from ingot.lower.binaries import Binaries
 from ingot.lower.emit import Contents, PlanWriter
 from ingot.lower.program import Program
 from ingot.lower.variant import VariantWriter
-from ingot.passes import merge
+from ingot.passes import early_launch, merge
 from ingot.pipeline.entries import Entry
 from ingot.sizes.env import SizeEnv
-from ingot.sizes.exprs import Expr, expr_of, symbols_of
+from ingot.sizes.exprs import Expr, symbols_of
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
     library: bool = True
     optimize: bool = True
+    early_launch: bool = False
     tuner: products.Tuner | None = None
 
 
@@ -40,31 +40,35 @@ def compile_pool() -> concurrent.futures.ThreadPoolExecutor:
     return concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)))
 
 
+def _finished(block: list[steps.Step], env: SizeEnv, target: Target, settings: Settings) -> list[steps.Step]:
+    block = merge.launches(block, env, target) if settings.optimize else block
+    return list(map(early_launch.apply, block)) if settings.early_launch else block
+
+
 def _chosen(block: list[steps.Step], env: SizeEnv, target: Target, settings: Settings) -> list[steps.Step]:
     """A copy of the steps with this target's choices made; the program itself may serve other targets too."""
-
-    def convert(step: steps.Step) -> steps.Step:
+    found: list[steps.Step] = []
+    for step in merge.count_siblings(block) if settings.optimize else block:
         if isinstance(step, steps.Product):
-            return products.choose(step, env, target, library=settings.library, tuner=settings.tuner)
+            found += products.choose(step, env, target, library=settings.library, tuner=settings.tuner)
+            continue
         nested: dict[str, Any] = {
-            name: passes.on_steps(_chosen(body, env, target, settings), env, target, settings.optimize)
+            name: _finished(_chosen(body, env, target, settings), env, target, settings)
             for name, body in steps.bodies(step).items()
         }
-        return dataclasses.replace(step, **nested)
-
-    return list(map(convert, merge.count_siblings(block) if settings.optimize else block))
+        found.append(dataclasses.replace(step, **nested))
+    return found
 
 
 def _versions(program: Program, target: Target, settings: Settings) -> list[tuple[Expr, list[steps.Step]]]:
     """Products that may call a library cannot merge. So the sizes at which none does get a variant of their own."""
     env = program.trace.env
     chosen = _chosen(program.steps, env, target, settings)
-    general = passes.on_steps(chosen, env, target, settings.optimize)
-    parts = [products.before_library(step) if isinstance(step, steps.Launch) else (True, step) for step in chosen]
-    small = expr_of(sympy.And(*(condition for condition, _ in parts)))
+    general = _finished(chosen, env, target, settings)
+    small, without = products.before_library(chosen)
     if isinstance(small, bool) or not symbols_of(small) <= env.point.keys():
         return [(True, general)]
-    merged = passes.on_steps([step for _, step in parts], env, target, settings.optimize)
+    merged = _finished(without, env, target, settings)
     return [(small, merged), (True, general)] if len(merged) < len(general) else [(True, general)]
 
 
