@@ -20,6 +20,9 @@ from ingot.lower.lines import Reader
 from ingot.lower.steps import Buffer, Operand, Sized, dtype_name
 from ingot.sizes.exprs import expr_of
 
+# What a host op's results are made with.
+_ONLY_MEMORY = (torch.ops.aten.empty_strided.default, torch.ops.aten.detach.default)
+
 
 @dataclasses.dataclass
 class Program:
@@ -61,6 +64,7 @@ def _complex_ops(recorded: tape.Tape) -> list[tuple[str, str]]:
         (f"{record.op} (on complex numbers)", record.source)
         for record in recorded.records
         if isinstance(record, tape.Op)
+        and record.op not in _ONLY_MEMORY
         and any(
             isinstance(value, tape.Value) and value.layout.dtype.is_complex
             for value in torch.utils._pytree.tree_leaves((record.args, record.results))
