@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import json
 import os
 import queue
@@ -139,6 +140,9 @@ def run(system: System, scenario: Any, rate: float, seconds: float) -> dict[str,
 def measure(system: System, seconds: float, searches: int) -> dict[str, float]:
     """Offline's rate, and the highest that LoadGen finds valid for Server, by bisection below the former."""
     system.warm_up()
+    # A full collection of all that PyTorch has imported would take longer than the bound.
+    gc.collect()
+    gc.freeze()
     guess = run(system, loadgen.TestScenario.Offline, 1, 0)["result_samples_per_second"]
     offline = run(system, loadgen.TestScenario.Offline, guess, seconds)["result_samples_per_second"]
     found = {"offline": offline, "server": 0.0, "p99_ms": float("nan")}
@@ -171,6 +175,7 @@ def main() -> None:
     parser.add_argument("--searches", type=int, default=5, help="Server runs for each contender")
     parser.add_argument("--batch", type=int, default=4, help="the most requests in a batch")
     parser.add_argument("--items", type=int, default=dlrmv3.Config.items, help="rows of the item table")
+    parser.add_argument("--no-tune", action="store_true", help="export sooner, with default configs")
     parser.add_argument("--json", type=Path, help="write the figures here too")
     options = parser.parse_args()
     if not torch.cuda.is_available():
@@ -187,7 +192,8 @@ def main() -> None:
     samples = [dlrmv3.request(config, [(sizes.randint(6400, 7000), CANDIDATES)]) for _ in range(SAMPLES)]
     with tempfile.TemporaryDirectory() as folder:
         path, target = Path(folder, "dlrmv3.ingot"), "sm_{}{}".format(*torch.cuda.get_device_capability())
-        print(ingot.export(model, joined(samples[:2]), path, dlrmv3.dynamic_shapes(config, least=2), [target]))
+        shapes = dlrmv3.dynamic_shapes(config, least=2)
+        print(ingot.export(model, joined(samples[:2]), path, shapes, [target], tune=not options.no_tune))
         package = ingot.load(path, "cuda")
 
     results = {}

@@ -163,12 +163,12 @@ def _silu_of_twice(half):
 
 @triton.autotune(
     [
-        triton.Config({"BLOCK_M": 64, "BLOCK_N": 64}, num_warps=4, num_stages=2),
-        triton.Config({"BLOCK_M": 128, "BLOCK_N": 64}, num_warps=8, num_stages=3),
+        triton.Config({"BLOCK_M": 64, "BLOCK_N": 64}, num_warps=4, num_stages=3),
+        triton.Config({"BLOCK_M": 64, "BLOCK_N": 32}, num_warps=4, num_stages=4),
     ],
-    key=["size_class", "HEADS", "WIDTH"],
+    key=["HEADS", "WIDTH"],
 )
-@triton.jit(do_not_specialize=["users", "size_class"])
+@triton.jit(do_not_specialize=["users"])
 def attention_kernel(
     uvqk,
     scale,
@@ -176,7 +176,6 @@ def attention_kernel(
     history_offsets,
     candidate_offsets,
     users,
-    size_class,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -228,8 +227,7 @@ def attention(uvqk: torch.Tensor, scale: torch.Tensor, offsets: Offsets, heads: 
     def grid(meta: dict[str, Any]) -> tuple[int]:
         return (_tiles(rows, users, meta["BLOCK_M"]) * heads,)
 
-    size_class = torch.sym_min(rows // 4096, 1)
-    attention_kernel[grid](uvqk.contiguous(), scale, out, *offsets, users, size_class, HEADS=heads, WIDTH=width)
+    attention_kernel[grid](uvqk.contiguous(), scale, out, *offsets, users, HEADS=heads, WIDTH=width)
     return out
 
 
