@@ -61,6 +61,17 @@ def test_rare_arguments_of_common_ops(tmp_path, device):
     agree(package(*other), model(*other))
 
 
+def test_windows(tmp_path, device):
+    def model(x):
+        windows = torch.hann_window, torch.hamming_window
+        return [
+            x * window(n, periodic, device=x.device) for window in windows for n in (1, 6) for periodic in (False, True)
+        ]
+
+    x = torch.randn(6, device=device)
+    agree(compiled(model, (x,), tmp_path, device)(x), model(x))
+
+
 def test_as_strided_stays_inside_its_tensor(tmp_path, device):
     def model(x):
         return x.as_strided((2, 2), (1, 2), 3) * 2
@@ -85,14 +96,14 @@ def test_as_strided_may_follow_an_inputs_own_layout(tmp_path, device):
 
 def test_a_decomposition_that_changes_the_shape_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(select_decomp_table(), torch.ops.aten.tril.default, lambda x, diagonal=0: x[None] * 1)
-    with pytest.raises(ingot.ExportError, match=r"corners.py:\d+: .* \[1, 3, 3\] in place of torch.float32 \[3, 3\]"):
+    with pytest.raises(ingot.ExportError, match=r"corners.py:\d+: aten.tril.* makes torch.float32 \[1, 3, 3\]"):
         compiled(lambda x: x.tril(), (torch.randn(3, 3),), tmp_path, "cpu", validate=False)
 
 
 @pytest.mark.parametrize(
     ("model", "named"),
     [
-        (lambda x: torch.fft.fft(x, dim=0), r"aten._fft_r2c.default \(on complex numbers\)"),
+        (lambda x: torch.fft.fft(x, dim=0), r"aten._fft_r2c.default \(on torch.complex64\)"),
         (lambda x: torch.geqrf(x), "aten.geqrf.default has no form"),
     ],
 )

@@ -180,6 +180,11 @@ class Recorder(TorchDispatchMode):
             with torch._C.DisableTorchFunction(), _disable_current_modes():
                 if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
                     raise ExportError(f"only dense, plain tensors can be stored, not this {type(tensor).__name__}")
+                if tensor.is_conj() or tensor.is_neg():
+                    raise ExportError(
+                        f"{user_line()}: a lazily conjugated or negated tensor cannot be stored; "
+                        "use its resolve_conj() or resolve_neg()"
+                    )
                 weight, offset = self.weights.locate(tensor)
                 whole = Layout(weight.tensor.dtype, tuple(weight.tensor.shape), weight.strides)
                 sizes, strides = tensor.shape, tensor.stride()

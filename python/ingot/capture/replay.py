@@ -37,18 +37,24 @@ class Replay(abc.ABC):
     def device(self, device: torch.device) -> torch.device:
         return device
 
+    def layout(self, value: Value) -> Layout:
+        return value.layout
+
+    def apply(self, record: Op) -> Any:
+        return record.op(*self.convert(record.args), **self.convert(record.kwargs))
+
     def run(self) -> Iterator[Op | View | Step]:
         """Gives each record just before doing it."""
         for record in self.tape.records:
             yield record
             if isinstance(record, Op):
-                results = record.op(*self.convert(record.args), **self.convert(record.kwargs))
+                results = self.apply(record)
                 for value, tensor in zip(record.results, pytree.tree_leaves(results), strict=True):
                     if value is not None:
-                        _check_like(record, value.layout, tensor)
+                        _check_like(record, self.layout(value), tensor)
                         self._bind(value, tensor)
             elif isinstance(record, View):
-                self._bind(record.result, self.view(record.storage, record.result.layout))
+                self._bind(record.result, self.view(record.storage, self.layout(record.result)))
             else:
                 self.step(record)
 
@@ -85,9 +91,11 @@ class Replay(abc.ABC):
                 # An empty tensor may have a stride of 0, which Inductor takes for a broadcast.
                 self.memory[storage] = tensor.new_empty(0)
             elif storage.order is None:
-                self.memory[storage] = tensor.as_strided((self.convert(storage.elements),), (1,), 0)
+                count = storage.elements * (value.layout.dtype.itemsize // tensor.element_size())
+                self.memory[storage] = tensor.as_strided((self.convert(count),), (1,), 0)
             else:
-                self.memory[storage] = tensor.permute(storage.order)
+                # A complex tensor may be replayed with one more axis.
+                self.memory[storage] = tensor.permute((*storage.order, *range(len(storage.order), tensor.ndim)))
         self.tensors[value] = tensor
 
 

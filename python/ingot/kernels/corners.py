@@ -1,4 +1,4 @@
-"""Corners of ordinary ops, where PyTorch's compiler fails or differs from eager."""
+"""Corners of ordinary ops, where PyTorch's compiler fails, declines or differs from eager."""
 
 import math
 from collections.abc import Sequence
@@ -45,3 +45,20 @@ def tensor_split(x: Tensor, where: Tensor, dim: int = 0) -> Any:
     if where.dim() == 0:
         return aten.tensor_split.sections(x, int(where.item()), dim)
     return aten.tensor_split.indices(x, [index.item() for index in where.unbind()], dim)
+
+
+def _window(length: int, periodic: bool, alpha: float, beta: float, options: dict[str, Any]) -> Tensor:
+    at = torch.arange(length, dtype=torch.float64, device=options.get("device"))
+    steps = at.new_full((), length if periodic else length - 1)
+    window = torch.where(at.new_full((), length) == 1, 1, alpha - beta * (2 * math.pi * at / steps).cos())
+    return window.to(options.get("dtype") or torch.get_default_dtype())
+
+
+@form(aten.hann_window.default, aten.hann_window.periodic)
+def hann_window(length: int, periodic: bool = True, **options: Any) -> Tensor:
+    return _window(length, periodic, 0.5, 0.5, options)
+
+
+@form(aten.hamming_window.default, aten.hamming_window.periodic)
+def hamming_window(length: int, periodic: bool = True, **options: Any) -> Tensor:
+    return _window(length, periodic, 0.54, 0.46, options)

@@ -15,9 +15,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ingot.capture.recorder import DEVICE
 from ingot.capture.replay import Replay
-from ingot.capture.tape import Step, Storage, Tape, Value
+from ingot.capture.tape import Layout, Op, Step, Storage, Tape, Value
 from ingot.errors import ExportError
 from ingot.lower import ops
+from ingot.lower.pairs import apply_to_pairs, as_real, complex_types
 from ingot.passes.epilogues import KEPT_WHOLE
 from ingot.sizes.exprs import expr_of
 
@@ -38,8 +39,14 @@ class _Functional(Replay):
             return self.number(torch.sym_ite(symbolic, 1, 0)) == 1
         return (ops.integer if isinstance(symbolic, torch.SymInt) else ops.real)(ops.enter(symbolic))
 
+    def apply(self, record: Op) -> Any:
+        return apply_to_pairs(record, self.convert, DEVICE) if complex_types(record) else super().apply(record)
+
+    def layout(self, value: Value) -> Layout:
+        return as_real(value.layout)
+
     def settle(self, storage: Storage, tensor: torch.Tensor) -> torch.Tensor:
-        layout = storage.owner.layout
+        layout = self.layout(storage.owner)
         pairs = zip(layout.sizes, layout.strides, tensor.stride(), strict=True)
         same = all(expr_of(size) in (0, 1) or expr_of(a) == expr_of(b) for size, a, b in pairs)
         if storage.origin is not None or (same and expr_of(tensor.storage_offset()) == 0):
@@ -47,17 +54,6 @@ class _Functional(Replay):
         # A decomposition chose another layout than the op itself had.
         sizes, strides = self.convert((layout.sizes, layout.strides))
         return torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=DEVICE).copy_(tensor)
-
-    def _bind(self, value: Value, tensor: torch.Tensor) -> None:
-        """A faulty decomposition must not become a wrong result. Symbolic sizes may be spelled in other ways."""
-        layout = value.layout
-        pairs = zip(map(expr_of, layout.sizes), map(expr_of, tensor.shape), strict=False)
-        differ = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
-        if differ or (layout.dtype, len(layout.sizes)) != (tensor.dtype, tensor.ndim):
-            raise RuntimeError(
-                f"it would give {tensor.dtype} {list(tensor.shape)} in place of {layout.dtype} {list(layout.sizes)}"
-            )
-        super()._bind(value, tensor)
 
     def step(self, step: Step) -> None:
         pairs = list(zip(step.storages, step.access, strict=True))
@@ -91,7 +87,7 @@ def _replay(tape: Tape, inputs: Sequence[torch.Tensor]) -> None:
 def functional_graph(tape: Tape, fake_mode: FakeTensorMode) -> tuple[torch.fx.GraphModule, list[torch.Tensor]]:
     """The graph returns nothing: its results go to an `observe` step, and it ends by copying into written inputs."""
     with fake_mode:
-        layouts = [storage.owner.layout for storage in tape.inputs]
+        layouts = [as_real(storage.owner.layout) for storage in tape.inputs]
         inputs = [torch.empty_strided(x.sizes, x.strides, dtype=x.dtype, device=DEVICE) for x in layouts]
 
     def program(*tensors: torch.Tensor) -> tuple[()]:

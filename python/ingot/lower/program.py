@@ -14,14 +14,11 @@ from ingot.capture.trace import Trace, without_gpu
 from ingot.capture.weights import Weight
 from ingot.errors import ExportError
 from ingot.launch.targets import Target
-from ingot.lower import inductor, ops, steps
+from ingot.lower import inductor, ops, pairs, steps
 from ingot.lower.graph import Outputs, functional_graph
 from ingot.lower.lines import Reader
 from ingot.lower.steps import Buffer, Operand, Sized, dtype_name
 from ingot.sizes.exprs import expr_of
-
-# What a host op's results are made with.
-_ONLY_MEMORY = (torch.ops.aten.empty_strided.default, torch.ops.aten.detach.default)
 
 
 @dataclasses.dataclass
@@ -58,20 +55,6 @@ def _json(argument: Any) -> Any:
     return None if argument is None else {"string": str(argument)}
 
 
-def _complex_ops(recorded: tape.Tape) -> list[tuple[str, str]]:
-    """Inductor has no kernels for complex numbers. It would fail, or name ops that the model never called."""
-    return [
-        (f"{record.op} (on complex numbers)", record.source)
-        for record in recorded.records
-        if isinstance(record, tape.Op)
-        and record.op not in _ONLY_MEMORY
-        and any(
-            isinstance(value, tape.Value) and value.layout.dtype.is_complex
-            for value in torch.utils._pytree.tree_leaves((record.args, record.results))
-        )
-    ]
-
-
 class _Lowering:
     def __init__(self, trace: Trace, optimize: bool) -> None:
         self.trace = trace
@@ -80,7 +63,7 @@ class _Lowering:
         self.counter = Buffer("temp", 8)
 
     def tape(self, recorded: tape.Tape, inputs: list[Operand]) -> list[steps.Step]:
-        if found := _complex_ops(recorded):
+        if found := pairs.unsupported(recorded):
             raise Unsupported([*self.unsupported, *found])
         fake_mode = self.trace.recorder.fake_mode
         token = ops.TABLE.set([])
