@@ -267,7 +267,7 @@ def test_random_ops_draw_afresh_and_repeat_under_a_seed(tmp_path, device):
 
 def two_unsupported(x):
     values = torch.linalg.eigvalsh(x)
-    return values + torch.linalg.det(x)
+    return values + torch.linalg.svdvals(x)
 
 
 def test_unsupported_ops_are_all_listed_and_the_old_file_stays(tmp_path):
@@ -275,7 +275,7 @@ def test_unsupported_ops_are_all_listed_and_the_old_file_stays(tmp_path):
     path.write_bytes(b"the old package")
     line = two_unsupported.__code__.co_firstlineno
     with pytest.raises(
-        ingot.ExportError, match=rf"(?s)test_export.py:{line + 1}: .*eigh.*test_export.py:{line + 2}: .*det"
+        ingot.ExportError, match=rf"(?s)test_export.py:{line + 1}: .*eigh.*test_export.py:{line + 2}: .*svd"
     ):
         ingot.export(two_unsupported, (torch.randn(3, 3),), path, targets=["cpu"])
     assert path.read_bytes() == b"the old package"
@@ -285,7 +285,7 @@ def test_unsupported_ops_are_all_listed_and_the_old_file_stays(tmp_path):
 def test_host_ops_are_served_from_torch(tmp_path, device):
     x = torch.randn(3, 3, device=device)
     package = compiled(
-        two_unsupported, (x,), tmp_path, device, host_ops=["aten::_linalg_eigh", torch.ops.aten._linalg_det]
+        two_unsupported, (x,), tmp_path, device, host_ops=["aten::_linalg_eigh", torch.ops.aten._linalg_svd]
     )
     agree(package(x * 2), two_unsupported(x * 2))
 
