@@ -156,6 +156,8 @@ typedef struct ingot_model_info {
   size_t weight_count;
   size_t host_function_count;
   const char* const* host_functions; /* the names that the plan calls */
+  const char* const* host_schemas;   /* for each of them, its PyTorch schema, or "" */
+  const char* torch_version;         /* of the PyTorch that exported the package, or "" */
 } ingot_model_info;
 
 typedef struct ingot_entry_info {

@@ -35,11 +35,11 @@ class HostFunctions:
 
     def _torch_op(self, name: str) -> Callable[..., Any]:
         if name not in self._torch_ops:
-            self._torch_ops[name] = _find_torch_op(name)
+            self._torch_ops[name] = _find_torch_op(name, self.device)
         return self._torch_ops[name]
 
 
-def _find_torch_op(name: str) -> Callable[..., Any]:
+def _find_torch_op(name: str, device: str) -> Callable[..., Any]:
     namespace, _, rest = name.partition("::")
     op_name, _, overload = rest.partition(".")
     try:
@@ -52,7 +52,20 @@ def _find_torch_op(name: str) -> Callable[..., Any]:
         raise LookupError(f"it is not registered; {hint}") from None
     positional = sum(not parameter.kwarg_only for parameter in parameters)
     keywords = [parameter.name for parameter in parameters[positional:]]
-    return lambda *arguments: op(*arguments[:positional], **dict(zip(keywords, arguments[positional:])))
+    types = [str(parameter.real_type).removeprefix("Optional[").removesuffix("]") for parameter in parameters]
+
+    def decode(value: Any, kind: str) -> Any:
+        if isinstance(value, str) and kind == "Device":
+            return torch.device(device)
+        if isinstance(value, str) and kind in ("ScalarType", "Layout", "MemoryFormat"):
+            return getattr(torch, value)
+        return value
+
+    def call(*given: Any) -> Any:
+        arguments = [*map(decode, given, types), *given[len(types) :]]
+        return op(*arguments[:positional], **dict(zip(keywords, arguments[positional:])))
+
+    return call
 
 
 def _wrap(value: Any, library: Library) -> Any:

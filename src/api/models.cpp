@@ -62,13 +62,17 @@ ingot_status ingot_model_describe(const ingot_model* model, ingot_model_info* in
   return guarded("model_describe", [&] {
     run::Model& loaded = model_of(model);
     const device::Info& device = loaded.environment().device.info();
+    const auto& producer = loaded.manifest().producer;
+    const auto torch = std::ranges::find_if(producer, [](const auto& program) { return program.first == "torch"; });
     write_info(info, {.device = run::to_api(device.id),
                       .device_name = device.name.c_str(),
                       .target = loaded.plan().target.c_str(),
                       .entry_count = loaded.plan().entries.size(),
                       .weight_count = loaded.manifest().weights.size(),
                       .host_function_count = loaded.host_functions().names().size(),
-                      .host_functions = loaded.host_functions().names().data()});
+                      .host_functions = loaded.host_functions().names().data(),
+                      .host_schemas = loaded.host_functions().schemas().data(),
+                      .torch_version = torch != producer.end() ? torch->second.c_str() : ""});
   });
 }
 

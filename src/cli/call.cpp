@@ -1,5 +1,7 @@
 #include "cli/call.hpp"
 
+#include <ingot/ingot_torch.h>
+
 #include <algorithm>
 #include <cstring>
 #include <iostream>
@@ -91,6 +93,21 @@ std::string input_list(const Entry& entry) {
   return concat(entry.name, '(', list, ')');
 }
 
+void serve_host_ops(const Model& model, const Options& options) {
+  if (options.libtorch.empty()) {
+    if (!options.extensions.empty()) {
+      fail(Fault::argument, "--extension needs --libtorch");
+    }
+    return;
+  }
+  std::vector<const char*> extensions(options.extensions.size());
+  std::ranges::transform(options.extensions, extensions.begin(), [](const std::string& path) { return path.c_str(); });
+  const ingot_torch_options bridge{sizeof(bridge), options.libtorch.c_str(), extensions.data(), extensions.size()};
+  if (const ingot_status status = ingot_torch_register(model.get(), &bridge); status != INGOT_OK) {
+    throw Exception(status, ingot_torch_last_error());
+  }
+}
+
 } // namespace
 
 Model load_model(const Options& options) {
@@ -100,6 +117,7 @@ Model load_model(const Options& options) {
   if (options.seed) {
     model.seed(*options.seed);
   }
+  serve_host_ops(model, options);
   return model;
 }
 

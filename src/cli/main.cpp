@@ -17,9 +17,9 @@ enum ExitCode : std::uint8_t { kSuccess = 0, kOther = 1, kUsage = 2, kPackage = 
 constexpr auto kCommands = std::to_array<Command>({
     {"inspect", "Show a package's inputs, steps, kernels and weights", " target entry sizes json ", inspect},
     {"run", "Call the model once, from one safetensors file to another",
-     " inputs outputs device entry weights no-graphs seed ", run},
-    {"bench", "Measure the latency of a call", " inputs device entry weights no-graphs seed warmup iterations json ",
-     bench},
+     " inputs outputs device entry weights libtorch extension no-graphs seed ", run},
+    {"bench", "Measure the latency of a call",
+     " inputs device entry weights libtorch extension no-graphs seed warmup iterations json ", bench},
     {"verify", "Check every checksum and every plan", " weights ", verify},
 });
 

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace ingot::cli {
 
@@ -17,6 +18,8 @@ struct Options {
   std::string entry;
   std::string target;
   std::string weights;
+  std::string libtorch;
+  std::vector<std::string> extensions;
   std::map<std::string, std::string> sizes; ///< a symbol's name and its value
   std::optional<std::uint64_t> seed;
   std::optional<std::uint64_t> iterations;

@@ -187,7 +187,7 @@ private:
   }
 
   [[nodiscard]] HostStep host_step(const Json& json, Operands operands) const {
-    HostStep step{.function = read_name(json.at("function"))};
+    HostStep step{.function = read_name(json.at("function")), .schema = json.text("schema")};
     step.arguments = json.at("arguments").map([&](const Json& item) { return host_arg(item, operands, 0); });
     if (const auto results = json.find("results")) {
       step.results = static_cast<std::uint32_t>(results->integer(0, std::ssize(step.arguments)));
@@ -213,6 +213,9 @@ private:
     case StepOp::launch:
       step.action = LaunchStep{
           json.at("alternatives").map([&](const Json& item) { return alternative(item, step.operands); }, 1)};
+      if (const auto flops = json.find("flops")) {
+        std::get<LaunchStep>(step.action).flops = read_number_expr(*flops, variant_.exprs);
+      }
       break;
     case StepOp::fill:
       expect_operands(json, step.operands, {Access::write});

@@ -104,6 +104,7 @@ struct Step;
 
 struct LaunchStep {
   std::vector<Alternative> alternatives; ///< at least one
+  std::optional<ExprId> flops;
 };
 
 struct FillStep {
@@ -141,6 +142,7 @@ struct HostStep {
   std::string function;
   std::vector<HostArg> arguments;
   std::uint32_t results = 0; ///< the last so many arguments, all tensors
+  std::string schema;        ///< PyTorch's, or empty
 };
 
 struct Step {

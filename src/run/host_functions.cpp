@@ -72,17 +72,20 @@ private:
 } // namespace
 
 HostFunctions::HostFunctions(const Plan& plan) {
+  std::map<std::string, const char*> schemas;
   for (const Entry& entry : plan.entries) {
     for (const Variant& variant : entry.variants) {
       for_each_step(variant.steps, [&](const Step& step) {
         if (const auto* host = std::get_if<HostStep>(&step.action)) {
           functions_.try_emplace(host->function);
+          schemas.try_emplace(host->function, host->schema.c_str());
         }
       });
     }
   }
   for (const auto& [name, function] : functions_) {
     names_.push_back(name.c_str());
+    schemas_.push_back(schemas.at(name));
   }
 }
 

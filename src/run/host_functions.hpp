@@ -17,6 +17,7 @@ public:
   explicit HostFunctions(const Plan& plan);
 
   [[nodiscard]] const std::vector<const char*>& names() const { return names_; }
+  [[nodiscard]] const std::vector<const char*>& schemas() const { return schemas_; }
 
   /// A null function unregisters. Throws Fault::argument for a name that the plan does not call.
   void set(const std::string& name, ingot_host_function function, void* user);
@@ -36,6 +37,7 @@ private:
   mutable std::mutex mutex_;
   std::map<std::string, Registered> functions_;
   std::vector<const char*> names_;
+  std::vector<const char*> schemas_; ///< into the plan
 };
 
 } // namespace ingot::run

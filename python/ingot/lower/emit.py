@@ -118,7 +118,8 @@ class StepWriter:
         table = self.table
         if isinstance(step, steps.Launch):
             alternatives = self._alternatives(step, operands)
-            return {"op": "launch", "alternatives": alternatives} if alternatives else {}
+            work = {} if step.flops is None else {"flops": table(step.flops)}
+            return {"op": "launch", "alternatives": alternatives, **work} if alternatives else {}
         if isinstance(step, steps.Fill):
             return {"op": "fill", "bytes": table(step.bytes), "value": 0}
         if isinstance(step, steps.Copy):
@@ -137,7 +138,8 @@ class StepWriter:
                 "body": self._block(step.body, inner),
             }
         assert isinstance(step, steps.Host)
-        return {"op": "host", "function": step.name, "arguments": self._json(step.arguments), "results": step.results}
+        call = {"function": step.name, "schema": step.schema, "arguments": self._json(step.arguments)}
+        return {"op": "host", **call, "results": step.results}
 
     def _json(self, value: Any) -> Any:
         if isinstance(value, dict):

@@ -178,7 +178,7 @@ def launches(step: Product, choices: list[tuple[Expr, Choice]]) -> list[Launch]:
         if choice.library:
             paths.append((when, vendor))
         paths.append((when, kernel_call(bare if choice.library else step, choice.tiling)))
-    found = [Launch(step.name, step.source, step.operands, paths)]
+    found = [Launch(step.name, step.source, step.operands, paths, flops=expr_of(2 * math.prod(_sizes(step))))]
     if bare is not step and any(choice.library for _, choice in choices):
         out = dataclasses.replace(step.operands[2], access="rw")
         after = [(when, _activation_call(step) if choice.library else None) for when, choice in choices]

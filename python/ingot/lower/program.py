@@ -52,6 +52,8 @@ def _json(argument: Any) -> Any:
     ):
         if isinstance(argument, types):
             return {kind: Sized(expr_of(argument))}
+    if isinstance(argument, torch.dtype | torch.layout | torch.memory_format):
+        return {"string": str(argument).removeprefix("torch.")}
     return None if argument is None else {"string": str(argument)}
 
 
@@ -115,7 +117,9 @@ class _Lowering:
 
         arguments = torch.utils._pytree.tree_map_only(tape.Operand, place, record.arguments)
         name = f"{record.op._schema.name}.{record.op._overloadname}"
-        return steps.Host(name, record.source, operands, [_json(argument) for argument in arguments], record.results)
+        return steps.Host(
+            name, record.source, operands, list(map(_json, arguments)), record.results, str(record.op._schema)
+        )
 
     def _outputs(self, operands: list[Operand]) -> list[steps.Step]:
         """A temporary that is exactly a result becomes the output itself. Any other result is copied."""

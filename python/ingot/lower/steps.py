@@ -71,6 +71,7 @@ class Launch(Step):
     generated: bool = False
     # It only completes the library call of the step before.
     follows_library: bool = False
+    flops: Expr | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -122,6 +123,7 @@ class Host(Step):
 
     arguments: list[Any]
     results: int
+    schema: str
 
 
 def bodies(step: Step) -> dict[str, list[Step]]:

@@ -75,7 +75,8 @@ def _merged(members: list[Any]) -> Launch:
         (condition, _merged_call([moved(step, step.paths[index][1]) for step in members]))
         for index, (condition, _) in enumerate(first.paths)
     ]
-    return Launch(f"{first.name} x{len(members)}", first.source, operands, paths, first.generated)
+    flops = None if first.flops is None else sum(step.flops or 0 for step in members)
+    return Launch(f"{first.name} x{len(members)}", first.source, operands, paths, first.generated, flops=flops)
 
 
 def _written(step: Step, env: SizeEnv) -> int:
