@@ -13,7 +13,7 @@ import triton
 from workloads import Request, Workload
 
 import ingot
-from ingot.pipeline import tuning
+from ingot.pipeline import timing
 
 Function = Callable[..., torch.Tensor]
 # Held while the GPU is in use, so that no measurement, a tuner's included, shares it.
@@ -102,7 +102,7 @@ def ingot_package(
 ) -> dict[str, Function]:
     """One package serves every row."""
     path = os.path.join(folder, "model.ingot")
-    with mock.patch.object(tuning, "time_calls", alone()(tuning.time_calls)):
+    with mock.patch.object(timing, "time_calls", alone()(timing.time_calls)):
         print(ingot.export(model, request, path, workload.dynamic_shapes, [ingot_target()]), flush=True)
     with alone():
         return {"Ingot": ingot.load(path, "cuda"), "Ingot, graphs off": ingot.load(path, "cuda", graphs=False)}

@@ -71,6 +71,8 @@ def _contender(name: str, maker: Any, rows: list[str], lock: Any, pipe: Any) -> 
 
     type(benchmarker).benchmark_gpu = alone()(type(benchmarker).benchmark_gpu)
     torch._inductor.config.compile_threads = 4 if maker is peers.tuned_inductor else 1
+    # Probing the CPU takes AOTInductor a minute, and has no bearing on what runs on the GPU.
+    torch._inductor.config.cpp.vec_isa_ok = True
     began = time.monotonic()
     results: dict[str, dict[str, float]] = {}
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
@@ -97,7 +99,7 @@ def _contender(name: str, maker: Any, rows: list[str], lock: Any, pipe: Any) -> 
             pipe.send(results)
 
 
-def race(name: str, jobs: list[tuple[Any, list[str]]]) -> dict[str, Any]:
+def race(name: str, jobs: list[tuple[Any, list[str]]], patience: float) -> dict[str, Any]:
     context = multiprocessing.get_context("spawn")
     lock = context.RLock()
     started = []
@@ -108,7 +110,15 @@ def race(name: str, jobs: list[tuple[Any, list[str]]]) -> dict[str, Any]:
         theirs.close()
     latency: dict[str, dict[str, float]] = {}
     failures = []
-    for (process, pipe), failure in zip(started, [pipe.recv() for _, pipe in started], strict=True):
+    deadline = time.monotonic() + patience
+
+    def prepared(maker: Any, process: Any, pipe: Any) -> str | None:
+        if pipe.poll(max(deadline - time.monotonic(), 0)):
+            return pipe.recv()
+        process.kill()
+        return f"{maker.__name__}: not ready after {patience:.0f} s"
+
+    for (process, pipe), failure in zip(started, [prepared(job[0], *pair) for job, pair in zip(jobs, started)]):
         if failure is None:
             pipe.send(None)
         result = failure or pipe.recv()
@@ -142,6 +152,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write the figures here too")
     parser.add_argument("--no-peers", action="store_true", help="time Ingot alone")
     parser.add_argument("--rows", nargs="+", choices=peers.ROWS, default=peers.ROWS)
+    parser.add_argument("--patience", type=float, default=1800, help="seconds that contenders get to prepare")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
@@ -154,7 +165,7 @@ def main() -> None:
     chosen = peers.JOBS[:1] if options.no_peers else peers.JOBS
     jobs = [(maker, [row for row in rows if row in options.rows]) for maker, rows in chosen]
     for name in options.workloads:
-        results[name] = race(name, [job for job in jobs if job[1]])
+        results[name] = race(name, [job for job in jobs if job[1]], options.patience)
         print(table(name, results[name]), flush=True)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))

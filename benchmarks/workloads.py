@@ -16,6 +16,7 @@ from torch.export import Dim
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
 import decoder
+import dlrmv3
 import ranker
 
 Request = tuple[torch.Tensor, ...]
@@ -101,4 +102,23 @@ def _encoder() -> Workload:
     )
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {"ranker": _ranker, "decoder": _decoder, "encoder": _encoder}
+def _dlrmv3() -> Workload:
+    config = dlrmv3.Config()
+    return Workload(
+        model=lambda: dlrmv3.DLRMv3(config),
+        reference=dlrmv3.reference,
+        request=lambda lengths: dlrmv3.request(config, lengths, "cuda"),
+        dynamic_shapes=dlrmv3.dynamic_shapes(config),
+        small=dlrmv3.SMALL,
+        large=dlrmv3.LARGE,
+        mixed=dlrmv3.mixed,
+        kernels=dlrmv3.kernels,
+    )
+
+
+WORKLOADS: dict[str, Callable[[], Workload]] = {
+    "ranker": _ranker,
+    "decoder": _decoder,
+    "encoder": _encoder,
+    "dlrmv3": _dlrmv3,
+}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import pathlib
 import tempfile
@@ -15,6 +16,7 @@ from typing import Any
 import rich.console
 
 from ingot.errors import ExportError
+from ingot.launch import pretend
 from ingot.launch import targets as known_targets
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
@@ -79,15 +81,19 @@ class _Export:
         programs = [(entry, self._programs(entry, target, progress)) for entry in self.entries]
         device = known_targets.device_for(target)
         measured = self.tune and device is not None and not target.is_cpu
-        cold = any(tuning.outgrows_cache(program) for _, found in programs for program in found)
+        every = [program for _, found in programs for program in found]
+        cold = any(map(tuning.outgrows_cache, every))
+        new_tuner = functools.partial(tuning.ProductTuner, target, str(device), self.settings.library, progress, cold)
 
         def planned(*, early_launch: bool) -> dict[str, Any]:
-            tuner = (
-                tuning.ProductTuner(target, str(device), self.settings.library, progress, cold) if measured else None
-            )
+            tuner = new_tuner() if measured else None
             settings = dataclasses.replace(self.settings, tuner=tuner, early_launch=early_launch)
             return write.plan(programs, target, self.contents, settings, progress)
 
+        if measured:
+            progress("compiling candidates")
+            with pretend.triton_driver(pretend.Questions(target)), new_tuner().compiling_ahead() as start:
+                write.ask_tuner(every, target, dataclasses.replace(self.settings, tuner=start))
         plan = planned(early_launch=False)
         if (
             measured

@@ -15,7 +15,7 @@ from ingot.capture.trees import open_node
 from ingot.errors import ExportError
 
 Parameter = inspect.Parameter
-_KINDS = {Parameter.POSITIONAL_ONLY: "positional", Parameter.KEYWORD_ONLY: "keyword"}
+_KINDS: dict[Any, str] = {Parameter.POSITIONAL_ONLY: "positional", Parameter.KEYWORD_ONLY: "keyword"}
 _ABSENT = object()
 
 

@@ -112,7 +112,7 @@ class _Injector:
 
 
 def _log2(value: Any) -> Any:
-    return torch._sym_log2(torch.sym_float(value))
+    return torch.sym_float(value).__sym_log2__()
 
 
 def _bit_length(value: Any) -> Any:
@@ -145,7 +145,7 @@ def suspended() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def symbolic() -> Iterator[None]:
-    functions = {
+    functions: dict[str, Any] = {
         "sqrt": _either(math.sqrt, lambda value: torch.sym_sqrt(torch.sym_float(value))),
         "log2": _either(math.log2, _log2),
         "log": _either(math.log, lambda value, base=math.e: _log2(value) / math.log2(base)),

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -162,6 +162,6 @@ def _selected(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, Any]:
     for position, item in reversed(list(enumerate(items))):
         if is_integer(item):
             axis = sum(skipped if before is Ellipsis else axes(before) for before in items[:position])
-            tensor = tensor.select(axis, item.item() if isinstance(item, torch.Tensor) else item)
+            tensor = tensor.select(axis, cast(int, item.item()) if isinstance(item, torch.Tensor) else item)
             del items[position]
     return tensor, tuple(items) or Ellipsis

@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ingot.capture.tape import Layout, Op, Read, Step, Storage, Tape, Value, View
-from ingot.capture.weights import Weight, Weights
+from ingot.capture.weights import Weight, Weights, memory_of
 from ingot.errors import ExportError
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import expr_of
@@ -33,8 +33,8 @@ DEVICE = torch.device("cuda", 0)
 Rewrite = Callable[["Recorder", Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def _memory(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return memory_of(a) == memory_of(b)
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -86,9 +86,9 @@ class _Scope:
     def define(self, tensor: torch.Tensor, origin: Any = None) -> Value:
         value = Value(Layout.of(tensor))
         self.values[id(tensor)] = value, tensor
-        if _memory(tensor) not in self.storages:
+        if memory_of(tensor) not in self.storages:
             elements = tensor.untyped_storage().nbytes() // tensor.element_size()
-            self._own(_memory(tensor), Storage(value, _dense_order(value.layout), elements, origin))
+            self._own(memory_of(tensor), Storage(value, _dense_order(value.layout), elements, origin))
         return value
 
     def _own(self, memory: int, storage: Storage) -> None:
@@ -100,15 +100,17 @@ class _Scope:
         """The tensor's value on this tape. One from an enclosing tape is remade here from its storage."""
         if id(tensor) in self.values:
             return self.values[id(tensor)][0]
-        outer = self.parent and self.parent.find(tensor)
+        outer = self.parent.find(tensor) if self.parent else None
         if self.parent is None or outer is None:
             return None
-        storage = self.storage(_memory(tensor))
+        storage = self.storage(memory_of(tensor))
         if outer is storage.origin.owner and outer not in self.parent.reshaped:
             self.values[id(tensor)] = storage.owner, tensor
             return storage.owner
-        op, viewed = self.parent.viewed.get(outer, (None, tensor))
-        if op is None or outer in self.parent.reshaped or (base := self.find(viewed)) is None:
+        if outer not in self.parent.viewed or outer in self.parent.reshaped:
+            return None
+        op, viewed = self.parent.viewed[outer]
+        if (base := self.find(viewed)) is None:
             return None
         value = self.define(tensor)
         results = [value if result is outer else None for result in op.results]
@@ -199,7 +201,7 @@ class Recorder(TorchDispatchMode):
 
     def storage(self, tensor: torch.Tensor, *, write: bool = False) -> Storage:
         with torch._C.DisableTorchFunction():
-            storage = self._scope.storage(_memory(self.fake(tensor)))
+            storage = self._scope.storage(memory_of(self.fake(tensor)))
         outer: Any = storage
         while write and isinstance(outer, Storage):
             outer.written = True

@@ -12,7 +12,7 @@ from torch._library.custom_ops import OPDEFS
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from ingot.capture.recorder import Recorder, written_arguments
+from ingot.capture.recorder import Recorder, shares_memory, written_arguments
 from ingot.capture.tape import HostCall, Layout, Operand
 from ingot.errors import ExportError
 from ingot.kernels.table import FORMS
@@ -154,7 +154,7 @@ def _host_call(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[
     def allocate(like: Any) -> Any:
         if like is None or any(like is tensor for tensor in given):
             return like
-        if not isinstance(like, torch.Tensor) or any(torch._C._is_alias_of(like, tensor) for tensor in given):
+        if not isinstance(like, torch.Tensor) or any(shares_memory(like, tensor) for tensor in given):
             raise ExportError(f"{user_line()}: host op {op} must return new tensors, not views or numbers")
         results.append(torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device))
         return results[-1]

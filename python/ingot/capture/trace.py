@@ -20,7 +20,7 @@ from ingot.capture.arguments import Dimension, Example, Input, Size
 from ingot.capture.execute import Execution
 from ingot.capture.functions import Functions, plain_python
 from ingot.capture.launches import Launches
-from ingot.capture.recorder import Recorder
+from ingot.capture.recorder import Recorder, shares_memory
 from ingot.capture.rewrite import Rewriter, composite_forms
 from ingot.capture.tape import Layout, Read
 from ingot.capture.trees import flatten_result
@@ -239,7 +239,7 @@ class Trace:
 
 def _detached(leaf: Any, kept: torch.Tensor) -> Any:
     """A result that views the old tensor keeps the old values."""
-    return leaf.clone() if isinstance(leaf, torch.Tensor) and torch._C._is_alias_of(leaf, kept) else leaf
+    return leaf.clone() if isinstance(leaf, torch.Tensor) and shares_memory(leaf, kept) else leaf
 
 
 @contextlib.contextmanager

@@ -33,12 +33,12 @@ class Weight:
         return tuple(torch.empty(self.tensor.shape, device="meta").stride())
 
 
-def _memory(tensor: torch.Tensor) -> int:
+def memory_of(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return _memory(tensor), tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype
+    return memory_of(tensor), tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype
 
 
 def _extent(tensor: torch.Tensor) -> range:
@@ -72,7 +72,7 @@ class Weights:
 
     def _add(self, weight: Weight) -> Weight:
         self._known[_identity(weight.tensor)] = weight
-        self._by_memory.setdefault(_memory(weight.tensor), []).append(weight)
+        self._by_memory.setdefault(memory_of(weight.tensor), []).append(weight)
         return weight
 
     def locate(self, tensor: torch.Tensor) -> tuple[Weight, int | None]:
@@ -80,7 +80,7 @@ class Weights:
         if weight := self._known.get(_identity(tensor)):
             return weight, None
         wanted = _extent(tensor)
-        for weight in self._by_memory.get(_memory(tensor), ()):
+        for weight in self._by_memory.get(memory_of(tensor), ()):
             held = _extent(weight.tensor)
             inside = held.start <= wanted.start and wanted.stop <= held.stop
             if inside and weight.tensor.dtype == tensor.dtype and weight.strides == weight.tensor.stride():
@@ -100,7 +100,7 @@ class Weights:
 
     def check_states(self, used: list[Weight]) -> None:
         for state in (weight for weight in used if weight.state):
-            for other in self._by_memory[_memory(state.tensor)]:
+            for other in self._by_memory[memory_of(state.tensor)]:
                 a, b = _extent(state.tensor), _extent(other.tensor)
                 if other is not state and other in used and max(a.start, b.start) < min(a.stop, b.stop):
                     raise ExportError(

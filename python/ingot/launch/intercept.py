@@ -57,10 +57,8 @@ def _fixed(value: Any) -> Any:
         return rebuild(value, [_fixed(item) for item in value])
     if isinstance(value, tl.constexpr):
         return _fixed(value.value)
-    for symbolic, plain in ((torch.SymBool, bool), (torch.SymInt, int), (torch.SymFloat, float)):
-        if isinstance(value, symbolic):
-            return plain(value)
-    return value
+    plain: Any = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}.get(type(value))
+    return plain(value) if plain else value
 
 
 def _leaf(value: Any, param: Any) -> Any:

@@ -93,7 +93,7 @@ def triton_driver(questions: Questions) -> Iterator[None]:
 def answers(target: Target) -> Iterator[Questions]:
     """Inside, `torch.cuda` and Triton's driver describe `target`."""
     questions = Questions(target)
-    replaced = {
+    replaced: dict[str, Any] = {
         "get_device_properties": questions.about(properties),
         "get_device_capability": questions.about(lambda target: target.capability),
         "get_device_name": questions.about(lambda target: target.product),

@@ -234,7 +234,7 @@ def _pointed(pointer: Pointer, operands: list[Operand]) -> int:
     return operands.index(inner)
 
 
-class _Printer(sympy.printing.StrPrinter):  # type: ignore[misc]
+class _Printer(sympy.printing.StrPrinter):
     def __init__(self, names: dict[sympy.Symbol, sympy.Symbol]) -> None:
         super().__init__()
         self._names = names

@@ -72,31 +72,29 @@ _SETTINGS = {
 
 
 @dataclasses.dataclass
-class Extern(wrapper.WrapperLine):  # type: ignore[misc]
+class Extern(wrapper.WrapperLine):
     node: Any
 
 
 @dataclasses.dataclass
-class Zero(wrapper.WrapperLine):  # type: ignore[misc]
+class Zero(wrapper.WrapperLine):
     name: str
 
 
 @dataclasses.dataclass
-class Origins(wrapper.WrapperLine):  # type: ignore[misc]
+class Origins(wrapper.WrapperLine):
     """The graph nodes that the next kernel was fused from."""
 
     nodes: list[torch.fx.Node]
 
 
-class _Wrapper(WrapperFxCodegen):  # type: ignore[misc]
-    def add_extern(self, node: Any) -> None:
-        self.writeline(Extern(node))
-
+class _Wrapper(WrapperFxCodegen):
     def make_zero_buffer(self, name: str) -> Zero:
         return Zero(name)
 
     def generate_kernel_call(self, *args: Any, **kwargs: Any) -> None:
-        fused = V.graph.scheduler.current_node.get_nodes()
+        current: Any = V.graph.scheduler.current_node
+        fused = current.get_nodes()
         self.writeline(Origins([origin for node in fused for origin in node.node.get_origins()]))
         super().generate_kernel_call(*args, **kwargs)
 
@@ -109,7 +107,7 @@ def _extern_call(scheduler: Any, scheduled: Any) -> None:
     with V.set_kernel_handler(common.Kernel(increase_kernel_count=False)):
         scheduled.mark_run()
     if not isinstance(scheduled.node, ir.AssertScalar | ir.MultiOutput):
-        V.graph.wrapper_code.add_extern(scheduled.node)
+        V.graph.wrapper_code.writeline(Extern(scheduled.node))
     scheduler.free_buffers()
 
 

@@ -110,7 +110,7 @@ class Reader:
         operands: list[Operand] = []
 
         def pointer(name: str, access: str) -> int:
-            buffer = None if name in self._places else V.graph.get_buffer(name)
+            buffer: Any = None if name in self._places else V.graph.get_buffer(name)
             if buffer is not None and isinstance(buffer.layout, ir.NonOwningLayout):
                 operands.append(self._operand(buffer, access))
             else:

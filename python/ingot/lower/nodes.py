@@ -6,7 +6,7 @@ from typing import Any
 
 import sympy
 from torch._inductor import ir
-from torch._inductor.lowering import lowerings, mutate_to, register_lowering
+from torch._inductor.lowering import mutate_to, register_lowering
 from torch._inductor.virtualized import V
 from torch.utils._ordered_set import OrderedSet
 
@@ -26,7 +26,7 @@ def _mentioned(step: Any) -> set[sympy.Symbol]:
     return set()
 
 
-class Opaque(ir.ExternKernel):  # type: ignore[misc]
+class Opaque(ir.ExternKernel):
     """`inputs` are the storages that the step only reads, then those that it writes."""
 
     def __init__(self, meaning: Any, reads: list[Any], writes: list[Any]) -> None:
@@ -52,19 +52,13 @@ class Opaque(ir.ExternKernel):  # type: ignore[misc]
         ours = sorted((symbol for symbol in self.needs if symbol not in backed), key=str)
         return OrderedSet([*super().get_free_symbol_uses(unbacked_only), *ours])
 
-    def codegen(self, wrapper: Any) -> None:
-        wrapper.add_extern(self)
 
-
-class Product(ir.ExternKernelOut):  # type: ignore[misc]
+class Product(ir.ExternKernelOut):
     def __init__(self, operands: list[Any], alpha: float, beta: float, activation: str) -> None:
         a, b = operands[:2]
         layout = ir.FlexibleLayout(a.get_device(), a.get_dtype(), [*a.get_size()[:-1], b.get_size()[-1]])
         super().__init__(layout, [self.realize_input(x) for x in operands])
         self.alpha, self.beta, self.activation = alpha, beta, activation
-
-    def codegen(self, wrapper: Any) -> None:
-        wrapper.add_extern(self)
 
 
 def _row_major(tensor: Any) -> Any:
@@ -93,12 +87,12 @@ def _lower_number(index: int) -> Any:
     return sympy.sympify(expr_of(ops.TABLE.get()[index]))
 
 
-for _op, _lowering in (
-    (ops.step, _lower_step),
-    (ops.observe, _lower_step),
-    (ops.product, _lower_product),
-    (ops.integer, _lower_number),
-    (ops.real, _lower_number),
-):
-    if _op not in lowerings:
-        register_lowering(_op, type_promotion_kind=None)(_lowering)
+_LOWERINGS: dict[Any, Any] = {
+    ops.step: _lower_step,
+    ops.observe: _lower_step,
+    ops.product: _lower_product,
+    ops.integer: _lower_number,
+    ops.real: _lower_number,
+}
+for _op, _lowering in _LOWERINGS.items():
+    register_lowering(_op, type_promotion_kind=None)(_lowering)

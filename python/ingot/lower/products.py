@@ -66,7 +66,7 @@ def regions(step: Product) -> list[Region]:
 
 def _sizes(step: Product) -> tuple[Expr, Expr, Expr, Expr]:
     a, _, out = regions(step)[:3]
-    return (*out.sizes, a.sizes[2])  # type: ignore[return-value]
+    return (*out.sizes, a.sizes[2])
 
 
 def fit(size: int, largest: int) -> int:

@@ -64,7 +64,7 @@ class _Lowering:
         self.unsupported = list(trace.recorder.unsupported)
         self.counter = Buffer("temp", 8)
 
-    def tape(self, recorded: tape.Tape, inputs: list[Operand]) -> list[steps.Step]:
+    def of(self, recorded: tape.Tape, inputs: list[Operand]) -> list[steps.Step]:
         if found := pairs.unsupported(recorded):
             raise Unsupported([*self.unsupported, *found])
         fake_mode = self.trace.recorder.fake_mode
@@ -88,7 +88,7 @@ class _Lowering:
             places = dict(zip(record.storages, operands, strict=True))
             for field in steps.bodies(step):
                 body = getattr(record, field)
-                setattr(step, field, self.tape(body, [places[storage.origin] for storage in body.inputs]))
+                setattr(step, field, self.of(body, [places[storage.origin] for storage in body.inputs]))
         return reader.steps
 
     def _expand(self, record: Any, operands: list[Operand]) -> list[steps.Step]:
@@ -144,7 +144,7 @@ def lower(trace: Trace, target: Target, *, optimize: bool = True) -> Program:
     ]
     lowering = _Lowering(trace, optimize)
     with without_gpu(), inductor.for_target(target):
-        found = lowering.tape(trace.tape, inputs)
+        found = lowering.of(trace.tape, inputs)
     if lowering.unsupported:
         raise Unsupported(lowering.unsupported)
     random = any(o.buffer is lowering.counter for block in steps.blocks(found) for step in block for o in step.operands)

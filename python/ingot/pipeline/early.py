@@ -13,7 +13,7 @@ import ingot
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
 from ingot.passes.early_launch import FIRST_ARCH
-from ingot.pipeline import tuning, write
+from ingot.pipeline import timing, write
 from ingot.pipeline.entries import Entry
 from ingot.pipeline.reference import copy_of
 
@@ -48,7 +48,7 @@ def _time(plan: dict[str, Any], contents: Contents, entries: list[Entry], device
         for entry in entries:
             example = entry.arguments.examples[0]
             args, kwargs = example.arrange([copy_of(leaf, torch.device(device)) for leaf in example.leaves])
-            total += tuning.time_calls(functools.partial(model.entry(entry.name), *args, **kwargs))
+            total += timing.time_calls(functools.partial(model.entry(entry.name), *args, **kwargs))
         return total
 
 

@@ -28,11 +28,11 @@ class Entry:
 
 def _callable(model: Any) -> Callable[..., Any]:
     if isinstance(model, torch.export.ExportedProgram):
-        return model.module(check_guards=False)  # type: ignore[no-any-return]
+        return model.module(check_guards=False)
     model = getattr(model, "_orig_mod", model) if isinstance(model, torch.nn.Module) else model
     if not callable(model):
         raise ExportError(f"the model must be a module, a function or an ExportedProgram, not a {type(model).__name__}")
-    return model  # type: ignore[no-any-return]
+    return model
 
 
 def _owners(function: Callable[..., Any]) -> dict[str, torch.nn.Module]:

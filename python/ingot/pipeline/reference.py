@@ -70,7 +70,7 @@ class _Guarded(Launcher):
     def __init__(self, launcher: EagerLauncher, undo: _Undo) -> None:
         self._launcher, self._undo = launcher, undo
 
-    def choose(self, *args: Any) -> Any:  # type: ignore[override]
+    def choose(self, *args: Any) -> Any:
         return self._launcher.choose(*args)
 
     def launch(self, call: KernelCall) -> None:
@@ -125,7 +125,7 @@ _CONTROL: dict[Any, Callable[..., Any]] = {
 _ANSWERS: dict[Any, Callable[[torch.Tensor], Any]] = {
     torch.Tensor.is_cuda.__get__: lambda tensor: True,  # type: ignore[attr-defined]
     torch.Tensor.is_cpu.__get__: lambda tensor: False,  # type: ignore[attr-defined]
-    torch.Tensor.device.__get__: lambda tensor: DEVICE,  # type: ignore[attr-defined]
+    torch.Tensor.device.__get__: lambda tensor: DEVICE,
     torch.Tensor.get_device: lambda tensor: 0,
     torch.Tensor.record_stream: lambda tensor: None,
     torch.Tensor.cuda: lambda tensor: tensor,

@@ -72,6 +72,12 @@ def _versions(program: Program, target: Target, settings: Settings) -> list[tupl
     return [(small, merged), (True, general)] if len(merged) < len(general) else [(True, general)]
 
 
+def ask_tuner(programs: list[Program], target: Target, settings: Settings) -> None:
+    """Puts every question to the tuner that `plan` will."""
+    for program in programs:
+        _chosen(program.steps, program.trace.env, target, settings)
+
+
 def plan(
     programs: list[tuple[Entry, list[Program]]],
     target: Target,

@@ -155,7 +155,7 @@ class SizeEnv(ShapeEnv):
         with self._noting():
             return super().evaluate_expr(orig_expr, hint, fx_node, False, fallback_value, **kwargs)
 
-    def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:  # type: ignore[override]
         before = self.num_deferred_runtime_asserts
         with self._noting():
             result: bool = super().guard_or_defer_runtime_assert(orig_expr, msg, fx_node)
