@@ -72,7 +72,7 @@ def _contender(name: str, maker: Any, rows: list[str], lock: Any, pipe: Any) -> 
     type(benchmarker).benchmark_gpu = alone()(type(benchmarker).benchmark_gpu)
     torch._inductor.config.compile_threads = 4 if maker is peers.tuned_inductor else 1
     # Probing the CPU takes AOTInductor a minute, and has no bearing on what runs on the GPU.
-    torch._inductor.config.cpp.vec_isa_ok = True
+    torch._inductor.config.cpp.vec_isa_ok = False
     began = time.monotonic()
     results: dict[str, dict[str, float]] = {}
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
