@@ -7,6 +7,7 @@
 #include "base/json.hpp"
 #include "base/text.hpp"
 #include "cli/call.hpp"
+#include "cli/units.hpp"
 
 namespace ingot::cli {
 namespace {
@@ -40,12 +41,6 @@ std::vector<double> time_calls(Call& call, const Options& options) {
 /// By nearest rank, so that it is a time which some call took.
 double percentile(const std::vector<double>& sorted, std::size_t percent) {
   return sorted[(sorted.size() * percent + 99) / 100 - 1];
-}
-
-std::string with_unit(double microseconds) {
-  const bool small = microseconds < 1000;
-  return concat(std::fixed, std::setprecision(small ? 1 : 2), small ? microseconds : microseconds / 1000,
-                small ? " us" : " ms");
 }
 
 } // namespace
@@ -92,7 +87,7 @@ void bench(const Options& options) {
             << '\n';
   for (const Figure& figure : figures) {
     std::cout << "  " << std::left << std::setw(11) << figure.label << std::right << std::setw(12)
-              << with_unit(figure.microseconds) << '\n';
+              << print_time(figure.microseconds) << '\n';
   }
 }
 

@@ -24,6 +24,7 @@ public:
   void run();
 
   [[nodiscard]] const std::string& entry() const { return entry_name_; }
+  [[nodiscard]] ingot_stream stream() const { return stream_.get(); }
   [[nodiscard]] const Results& results() const { return results_; }
 
 private:

@@ -163,9 +163,7 @@ private:
 
   [[nodiscard]] Description describe(const std::vector<Step>& steps) const {
     return describe_each(steps, [&](const Step& step) {
-      constexpr std::array kOps{"launch", "fill", "copy", "read", "assert", "branch", "loop", "host"};
-      static_assert(kOps.size() == std::variant_size_v<decltype(step.action)>);
-      Description item{{"op", kOps[step.action.index()]}, {"name", step.name}, {"source", step.source}};
+      Description item{{"op", op_name(step)}, {"name", step.name}, {"source", step.source}};
       if (const auto* launch = std::get_if<LaunchStep>(&step.action)) {
         item["alternatives"] = describe(*launch);
       } else if (const auto* fill = std::get_if<FillStep>(&step.action)) {

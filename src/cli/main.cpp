@@ -20,6 +20,10 @@ constexpr auto kCommands = std::to_array<Command>({
      " inputs outputs device entry weights libtorch extension no-graphs seed ", run},
     {"bench", "Measure the latency of a call",
      " inputs device entry weights libtorch extension no-graphs seed warmup iterations json ", bench},
+    {"profile", "Time each step of a call",
+     " inputs device entry weights libtorch extension no-graphs seed warmup iterations trace json ", profile},
+    {"graph", "Draw the steps and their critical path, as Graphviz text",
+     " target entry variant inputs device weights libtorch extension seed warmup iterations ", graph},
     {"verify", "Check every checksum and every plan", " weights ", verify},
 });
 

@@ -18,11 +18,13 @@ struct Options {
   std::string entry;
   std::string target;
   std::string weights;
+  std::string trace;
   std::string libtorch;
   std::vector<std::string> extensions;
   std::map<std::string, std::string> sizes; ///< a symbol's name and its value
   std::optional<std::uint64_t> seed;
   std::optional<std::uint64_t> iterations;
+  std::optional<std::uint64_t> variant;
   std::uint64_t warmup = 10;
   bool no_graphs = false;
   bool json = false;
@@ -45,6 +47,8 @@ std::string help_text(const Command& command);
 void inspect(const Options& options);
 void run(const Options& options);
 void bench(const Options& options);
+void profile(const Options& options);
+void graph(const Options& options);
 void verify(const Options& options);
 
 } // namespace ingot::cli

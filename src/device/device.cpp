@@ -1,6 +1,7 @@
 #include "device/device.hpp"
 
 #include "base/error.hpp"
+#include "device/timer.hpp"
 
 namespace ingot::device {
 
@@ -11,5 +12,7 @@ EncodedTensorMap Device::encode(const TensorMapShape& /*shape*/) {
 std::unique_ptr<Graph> Device::build_graph(std::span<const Launch> /*nodes*/, std::span<const Edge> /*edges*/) {
   fail(Fault::internal, "device ", info_.name, " has no graphs");
 }
+
+std::unique_ptr<Timer> Device::make_timer() { return std::make_unique<Timer>(); }
 
 } // namespace ingot::device

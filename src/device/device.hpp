@@ -110,6 +110,8 @@ struct TensorMapShape {
   std::array<std::int64_t, 5> strides{};
 };
 
+class Timer;
+
 class Device {
 public:
   explicit Device(const Info& info) : info_(info) {}
@@ -143,6 +145,7 @@ public:
   virtual Queue inspect(Stream /*stream*/) { return {}; }
   virtual void synchronize(Stream /*stream*/) {}
   virtual std::unique_ptr<Fence> make_fence() { return std::make_unique<Fence>(); }
+  virtual std::unique_ptr<Timer> make_timer();
   /// Does at load whatever the first fill or copy would otherwise wait for.
   virtual void warm_up() {}
   virtual EncodedTensorMap encode(const TensorMapShape& shape);

@@ -144,4 +144,10 @@ std::string print_range(const Symbol& symbol) {
   return concat(min, min.empty() ? "" : " <= ", symbol.name, max.empty() ? "" : " <= ", max);
 }
 
+std::string_view op_name(const Step& step) {
+  constexpr std::array kNames{"launch", "fill", "copy", "read", "assert", "branch", "loop", "host"};
+  static_assert(kNames.size() == std::variant_size_v<decltype(step.action)>);
+  return kNames[step.action.index()];
+}
+
 } // namespace ingot

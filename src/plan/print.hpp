@@ -16,4 +16,7 @@ std::string print_sizes(const Variant& variant, std::span<const ExprId> sizes);
 /// Such as `1 <= batch <= 4096`; only the name when there are no bounds.
 std::string print_range(const Symbol& symbol);
 
+/// A step's `op` in the format.
+std::string_view op_name(const Step& step);
+
 } // namespace ingot

@@ -37,11 +37,14 @@ struct Counters {
   Counter arena_bytes;
 };
 
+class Profiler;
+
 /// What all parts of one model share.
 struct Environment {
   device::Device& device;
   Options options;
   Counters counters;
+  Profiler* profiler = nullptr;
 };
 
 } // namespace ingot::run

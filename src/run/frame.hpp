@@ -58,6 +58,8 @@ private:
 
   void run_phases(const std::vector<schedule::Phase>& phases, const Call& call, bool first_is_bound = false);
   void bind_phase(const schedule::Phase& phase, const Call& call);
+  /// Runs a step inside its NVTX range, and times it for a profiler.
+  template <class Body> void watch(const Step& step, const device::Launch* launch, const Call& call, Body body);
   void run_segment(std::size_t segment, const Call& call);
   void run_read(const Step& step, std::uint32_t stage, const Call& call);
 

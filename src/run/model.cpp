@@ -5,6 +5,7 @@
 #include <random>
 
 #include "base/error.hpp"
+#include "device/nvtx.hpp"
 #include "run/match.hpp"
 #include "run/tensor.hpp"
 
@@ -80,6 +81,7 @@ void Model::call(std::size_t entry, std::span<const ingot_value> inputs, const i
              "' is held by the results that this call overwrites: ", "alternate between two results handles");
       }
     }
+    const device::nvtx::Range range([&] { return declared.name; });
     State& own = checked(state);
     const device::Scope scope(environment_.device);
     const device::Queue queue = environment_.device.inspect(options.stream);

@@ -31,6 +31,8 @@ public:
   [[nodiscard]] const Plan& plan() const { return loaded_.plan; }
   [[nodiscard]] const Environment& environment() const { return environment_; }
   [[nodiscard]] HostFunctions& host_functions() { return host_functions_; }
+  /// While no call is in progress. Null ends profiling.
+  void set_profiler(Profiler* profiler) { environment_.profiler = profiler; }
 
   /// In these three, a null state is the default one.
   void call(std::size_t entry, std::span<const ingot_value> inputs, const ingot_call_options& options, State* state,

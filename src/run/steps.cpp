@@ -3,10 +3,12 @@
 #include <cstring>
 
 #include "base/error.hpp"
+#include "device/nvtx.hpp"
 #include "device/small_float.hpp"
 #include "plan/print.hpp"
 #include "run/frame.hpp"
 #include "run/match.hpp"
+#include "run/profiler.hpp"
 
 namespace ingot::run {
 namespace {
@@ -43,6 +45,18 @@ std::int64_t decode_element(DType dtype, const std::byte* element) {
 
 } // namespace
 
+template <class Body> void Frame::watch(const Step& step, const device::Launch* launch, const Call& call, Body body) {
+  const device::nvtx::Range range([&] { return step.name + (step.source.empty() ? "" : " (" + step.source + ")"); });
+  Profiler* profiler = environment_.profiler;
+  if (profiler != nullptr) [[unlikely]] {
+    profiler->begin(step, launch, bindings_, call.queue.stream);
+  }
+  body();
+  if (profiler != nullptr) [[unlikely]] {
+    profiler->end(call.queue.stream);
+  }
+}
+
 void Frame::run_phases(const std::vector<schedule::Phase>& phases, const Call& call, bool first_is_bound) {
   const Values& values = bindings_.values();
   for (const schedule::Phase& phase : phases) {
@@ -51,7 +65,8 @@ void Frame::run_phases(const std::vector<schedule::Phase>& phases, const Call& c
     }
     for (const schedule::Phase::Work& work : phase.work) {
       if (work.host != nullptr) {
-        call.host_functions.call(*work.host, bindings_, device_.info().id, call.queue.stream);
+        watch(*work.host, nullptr, call,
+              [&] { call.host_functions.call(*work.host, bindings_, device_.info().id, call.queue.stream); });
       } else {
         run_segment(work.segment, call);
       }
@@ -66,7 +81,7 @@ void Frame::run_phases(const std::vector<schedule::Phase>& phases, const Call& c
         run_phases(phase.second, call);
       }
     } else {
-      run_read(*phase.control, phase.stage, call);
+      watch(*phase.control, nullptr, call, [&] { run_read(*phase.control, phase.stage, call); });
     }
   }
 }
@@ -90,19 +105,28 @@ void Frame::bind_phase(const schedule::Phase& phase, const Call& call) {
 
 void Frame::run_segment(std::size_t segment, const Call& call) {
   const BoundSegment& bound = bindings_.segment(segment);
-  if (graphs_ && call.queue.capture == 0 &&
+  const std::vector<const Step*>& steps = program_.schedule.segments[segment].steps;
+  const device::nvtx::Range range([&] { return concat("segment ", segment); });
+  if (graphs_ && call.queue.capture == 0 && environment_.profiler == nullptr &&
       caches_[segment].launch(environment_, bound, layout_->dags[segment], bindings_.size_key(segment),
                               call.queue.stream)) {
     return;
   }
   std::int64_t launched = 0;
   for (std::size_t node = 0; node < bound.launches.size(); ++node) {
-    try {
-      device_.launch(bound.launches[node], call.queue.stream);
-    } catch (const Error& error) {
-      fail(error.fault(), describe(*program_.schedule.segments[segment].steps[node]), ": ", error.what());
+    const device::Launch& launch = bound.launches[node];
+    if (launch.kind == device::Launch::Kind::nothing) {
+      continue;
     }
-    launched += bound.launches[node].kind != device::Launch::Kind::nothing ? 1 : 0;
+    try {
+      watch(*steps[node], &launch, call, [&] { device_.launch(launch, call.queue.stream); });
+    } catch (const Error& error) {
+      fail(error.fault(), describe(*steps[node]), ": ", error.what());
+    }
+    ++launched;
+  }
+  if (environment_.profiler != nullptr) {
+    environment_.profiler->flush();
   }
   environment_.counters.direct_launches += launched;
 }

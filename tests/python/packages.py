@@ -1,6 +1,7 @@
 """Small packages written by hand, from copies, fills and host calls, so that their tests need no compiler."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,12 @@ ITEM_BYTES = {"bool": 1, "float8_e4m3fn": 1, "bfloat16": 2, "float32": 4, "int64
 
 def command(*arguments):
     return subprocess.run([COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120)
+
+
+def build(source, language, output, *options):
+    compiler = os.environ.get("CXX", "c++")
+    subprocess.run([compiler, "-x", language, "-", "-o", output, *options], input=source, text=True, check=True)
+    return output
 
 
 def parameter(name, tree, kind="either", default=None):

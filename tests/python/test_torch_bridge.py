@@ -1,13 +1,12 @@
 """Host ops served by libtorch, in processes that have no Python."""
 
-import os
 import subprocess
 from pathlib import Path
 
 import pytest
 import torch
 from exporting import agree, compiled, dim
-from packages import LIBRARY, ROOT, Entry, command, write
+from packages import LIBRARY, ROOT, Entry, build, command, write
 from safetensors.torch import load_file, save_file
 
 TORCH = Path(torch.__file__).parent
@@ -70,12 +69,6 @@ int main(int argc, char** argv) {
   printf("%g %g %g\\n", y[0], y[1], y[2]);
 }
 """
-
-
-def build(source, language, output, *options):
-    compiler = os.environ.get("CXX", "c++")
-    subprocess.run([compiler, "-x", language, "-", "-o", output, *options], input=source, text=True, check=True)
-    return output
 
 
 @pytest.fixture(scope="session")

@@ -47,6 +47,8 @@ namespace ingot::device {
   X(event_record, cuEventRecord, (void*, void*))                                                                       \
   X(event_query, cuEventQuery, (void*))                                                                                \
   X(event_synchronize, cuEventSynchronize, (void*))                                                                    \
+  X(event_elapsed, cuEventElapsedTime, (float*, void*, void*))                                                         \
+  X(launch_host, cuLaunchHostFunc, (void*, void (*)(void*), void*))                                                    \
   X(module_load, cuModuleLoadData, (void**, const void*))                                                              \
   X(module_unload, cuModuleUnload, (void*))                                                                            \
   X(module_function, cuModuleGetFunction, (void**, void*, const char*))                                                \

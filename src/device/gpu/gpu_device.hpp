@@ -37,6 +37,7 @@ public:
   Queue inspect(Stream stream) override;
   void synchronize(Stream stream) override;
   std::unique_ptr<Fence> make_fence() override;
+  std::unique_ptr<Timer> make_timer() override;
   void warm_up() override { builtins(); }
   EncodedTensorMap encode(const TensorMapShape& shape) override;
   std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> edges) override;

@@ -205,6 +205,22 @@ FAKE_API cuEventSynchronize(void* event) {
   return enter(__func__, [&] { return static_cast<Event*>(event)->wait(), 0; });
 }
 
+// Each piece of work takes a microsecond.
+FAKE_API cuEventElapsedTime(float* milliseconds, void* start, void* end) {
+  return enter(__func__, [&] {
+    const Event& first = *static_cast<Event*>(start);
+    const Event& last = *static_cast<Event*>(end);
+    if (first.stream == nullptr || first.stream != last.stream || last.stream->done < last.count) {
+      return kInvalidValue;
+    }
+    return give(milliseconds, static_cast<float>(last.count - first.count) / 1000);
+  });
+}
+
+FAKE_API cuLaunchHostFunc(void* stream, void (*function)(void*), void* user) {
+  return enter(__func__, [&] { return machine().stream(stream).enqueue([=] { function(user); }), 0; });
+}
+
 FAKE_API cuStreamWaitEvent(void* stream, void* event, unsigned /*flags*/) {
   return enter(__func__, [&] {
     machine().stream(stream).enqueue([found = *static_cast<Event*>(event)] { found.wait(); });
