@@ -98,11 +98,11 @@ def _results(tasks, workers, options):
 def _options():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("ops", nargs="*", default=["*"], help="OpInfo names, with wildcards (default: all)")
+    add("ops", nargs="*", default=["*"], help="OpInfo names, with wildcards, in the order to run (default: all)")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--jobs", type=int, default=os.cpu_count())
-    add("--samples", type=int, default=12, help="the most samples of one op")
-    add("--dynamic", type=int, default=100, metavar="N", help="also export N of the ops with Dim.AUTO on every axis")
+    add("--samples", type=int, default=10, help="the most samples of one op")
+    add("--dynamic", type=int, default=200, metavar="N", help="also export N of the ops with Dim.AUTO on every axis")
     add("--seed", type=int, default=0, help="picks the samples, and the ops for --dynamic")
     add("--budget", type=float, default=300, metavar="SECONDS", help="the time for one op")
     add("--results", type=pathlib.Path, default="build/sweep.jsonl", help="gets a line of JSON as each op ends")
@@ -123,7 +123,8 @@ def main():
     random.Random(options.seed).shuffle(names)
     results = list(map(json.loads, options.results.read_text().splitlines())) if options.resume else []
     done = {(result["op"], result["dynamic"]) for result in results}
-    tasks = [(name, False) for name in names] + [(name, True) for name in names[: options.dynamic]]
+    ordered = sorted(names, key=lambda name: [not fnmatch.fnmatchcase(name, pattern) for pattern in options.ops])
+    tasks = [(name, False) for name in ordered] + [(name, True) for name in names[: options.dynamic]]
     options.results.parent.mkdir(parents=True, exist_ok=True)
     with options.results.open("a" if options.resume else "w") as file:
         for result in _results([task for task in tasks if task not in done], workers, options):

@@ -17,8 +17,8 @@ _ROWS = {
 }
 # By the text of the refusal. The first that fits counts.
 _FAMILIES = {
-    "Complex numbers and FFTs": r"complex",
     "Matrix factorisations and solvers": r"aten\._?(linalg|cholesky|lu_|geqrf|ormqr|triangular)",
+    "Complex numbers and FFTs": r"complex",
     "Sparse tensors": r"sparse|dense tensor",
     "Others": r"",
 }

@@ -4,6 +4,7 @@ import pytest
 import torch
 from exporting import agree, compiled, dim
 from torch._inductor.decomposition import select_decomp_table
+from torch.cuda import jiterator
 from torch.export import Dim
 from torch.nn import functional
 
@@ -105,6 +106,7 @@ def test_a_decomposition_that_changes_the_shape_is_refused(tmp_path, monkeypatch
     [
         (lambda x: torch.fft.fft(x, dim=0), r"aten._fft_r2c.default \(on torch.complex64\)"),
         (lambda x: torch.geqrf(x), "aten.geqrf.default has no form"),
+        (lambda x: jiterator._create_jit_fn("template <typename T> T same(T x) { return x; }")(x), "a jiterator"),
     ],
 )
 def test_a_refusal_names_the_op_and_its_line(tmp_path, model, named):

@@ -32,6 +32,7 @@ from ingot.launch.intercept import intercept
 from ingot.launch.targets import Target
 from ingot.sizes.env import Condition, SizeEnv
 from ingot.sizes.exprs import expr_of, symbols_of, value_at
+from ingot.source import user_line
 
 
 @dataclasses.dataclass
@@ -46,6 +47,10 @@ class Subject:
     readings: dict[int, dict[int, Any]] = dataclasses.field(default_factory=dict)
 
 
+def _refuse_jiterator(*args: Any) -> None:
+    raise ExportError(f"{user_line()}: a jiterator kernel cannot be packaged; write it in Triton")
+
+
 @contextlib.contextmanager
 def without_gpu() -> Iterator[None]:
     """Fake GPU tensors that never touch a real GPU, so a trace is the same on every machine."""
@@ -54,6 +59,8 @@ def without_gpu() -> Iterator[None]:
         mock.patch.object(fake_tensor.FakeTensorMode, "avoid_device_init", True),
         # It prints each error that it raises, also those of sizes that are only being tried.
         mock.patch.object(fake_tensor.log, "disabled", True),
+        # It passes by the dispatcher, and would launch on tensors that have no memory.
+        mock.patch.object(torch._C, "_cuda_jiterator_compile_and_launch_kernel", _refuse_jiterator, create=True),
         mock.patch.object(torch.cuda, "_lazy_init", lambda: None),
         enable_python_dispatcher(),
     ):
