@@ -187,7 +187,8 @@ def export(
     settings = write.Settings(library=libraries is None or "cublaslt" in libraries, optimize=optimize)
     with _one_at_a_time, _status() as progress, contextlib.ExitStack() as stack:
         job = _Export(entries.collect(model, examples, dynamic_shapes, host_ops, tune=tune), settings, tune, progress)
-        if validate or tune:
+        here = job.entries[0].subject.launcher.target
+        if (validate and any(map(known_targets.device_for, wanted))) or (tune and here in wanted):
             job.run_eagerly()
         for target in wanted:
             try:

@@ -290,6 +290,26 @@ def test_host_ops_are_served_from_torch(tmp_path, device):
     agree(package(x * 2), two_unsupported(x * 2))
 
 
+class Remembering(nn.Module):
+    def __init__(self, *, matters):
+        super().__init__()
+        self.calls, self.table, self.matters = 0, None, matters
+
+    def forward(self, x):
+        self.calls += 1
+        if self.table is None:
+            self.table = torch.arange(4.0, device=x.device)
+        return x * self.table * (self.calls if self.matters else 1)
+
+
+def test_state_in_python_is_refused_where_results_depend_on_it(tmp_path, device):
+    x, model = torch.randn(4, device=device), Remembering(matters=False)
+    agree(compiled(model, (x,), tmp_path, device)(x), x * torch.arange(4.0, device=device))
+    assert (model.calls, model.table) == (0, None)
+    with pytest.raises(ingot.ExportError, match=r"state in Python \(calls"):
+        compiled(Remembering(matters=True), (x,), tmp_path, device)
+
+
 def inconsistent(x):
     y = x.sin()
     z = y + (1 if type(x) is torch.Tensor else 2)

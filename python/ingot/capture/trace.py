@@ -24,7 +24,7 @@ from ingot.capture.recorder import Recorder, shares_memory
 from ingot.capture.rewrite import Rewriter, composite_forms
 from ingot.capture.tape import Layout, Read
 from ingot.capture.trees import flatten_result
-from ingot.capture.weights import Weight, Weights
+from ingot.capture.weights import Tables, Weight, Weights
 from ingot.errors import ExportError
 from ingot.launch import pretend
 from ingot.launch.eager import EagerLauncher, Winners
@@ -180,7 +180,7 @@ class Trace:
         )
         return inside and all(value_at(check, numbers) for check in checks)
 
-    def _keep_assignments(self, tables: list[tuple[str, dict[str, Any], dict[str, Any]]]) -> None:
+    def _keep_assignments(self, tables: Tables) -> None:
         """`self.total = self.total + x` is state too, if the next call would read the old tensor."""
         recorder, updates = self.recorder, []
         read = {storage.origin for storage in self.tape.inputs if isinstance(storage.origin, Weight)}

@@ -13,6 +13,9 @@ from torch._prims_common import is_non_overlapping_and_dense_or_false
 
 from ingot.errors import ExportError
 
+# For each table of attributes of each module: the prefix of its names, the table, and a copy from before the call.
+Tables = list[tuple[str, dict[str, Any], dict[str, Any]]]
+
 
 @dataclasses.dataclass(eq=False)
 class Weight:
@@ -115,8 +118,8 @@ class Weights:
                     yield f"{name}." if name else "", table
 
     @contextlib.contextmanager
-    def attributes_restored(self) -> Iterator[list[tuple[str, dict[str, Any], dict[str, Any]]]]:
-        """Undoes what forward assigns to the modules. Gives each attribute table's prefix, itself and its copy."""
+    def attributes_restored(self) -> Iterator[Tables]:
+        """Undoes what forward assigns to the modules."""
         tables = [(prefix, table, dict(table)) for prefix, table in self._tables()]
         containers = [
             (value, value.copy()) for _, _, saved in tables for value in saved.values() if type(value) in (list, dict)

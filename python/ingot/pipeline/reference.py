@@ -18,13 +18,18 @@ from ingot.capture.functions import custom_body, higher_order, plain_python
 from ingot.capture.recorder import DEVICE, written_arguments
 from ingot.capture.trace import Subject
 from ingot.capture.trees import flatten_result
+from ingot.capture.weights import Tables, memory_of
+from ingot.errors import ExportError
 from ingot.launch import pretend
 from ingot.launch.call import KernelCall
 from ingot.launch.eager import EagerLauncher, bytes_of
 from ingot.launch.intercept import Launcher, intercept
+from ingot.pipeline.compare import difference
 
 # Sees each new or changed tensor, with the name of the op or kernel that made it.
 Observer = Callable[[str, torch.Tensor], None]
+# Atomics make two runs differ in their last bits, which a 16-bit float magnifies.
+_REPEAT_TOLERANCE = 1e-3
 
 
 @dataclasses.dataclass
@@ -47,7 +52,7 @@ class _Undo(TorchDispatchMode):
 
     def before_write(self, tensor: torch.Tensor) -> None:
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            memory = tensor.untyped_storage()._cdata
+            memory = memory_of(tensor)
             if memory not in self._fresh and memory not in self.saved:
                 self.saved[memory] = bytes_of(tensor), bytes_of(tensor).clone()
 
@@ -60,7 +65,7 @@ class _Undo(TorchDispatchMode):
             all(returned.alias_info is None for returned in op._schema.returns)
             and op is not torch.ops.aten._unsafe_view.default
         ):
-            self._fresh.update(tensor.untyped_storage()._cdata for tensor in made)
+            self._fresh.update(memory_of(tensor) for tensor in made)
         if self.observe and made and not op.is_view and "empty" not in str(op):
             self.observe(str(op), made[0])
         return result
@@ -150,26 +155,49 @@ def _surroundings(launcher: EagerLauncher) -> Iterator[None]:
         yield
 
 
-def run(subject: Subject, example: Example, observe: Observer | None = None) -> Outcome:
+def _once(subject: Subject, example: Example, tables: Tables, observe: Observer | None) -> Outcome:
+    """Puts back every tensor, written or replaced. Other attributes keep what the model gave them."""
     undo = _Undo(observe)
     inputs = [copy_of(leaf) for leaf in example.leaves]
     args, kwargs = example.arrange(inputs)
+    try:
+        with _surroundings(subject.launcher), intercept(_Guarded(subject.launcher, undo)), undo, _AsOnGpu(subject):
+            result = subject.function(*args, **kwargs)
+        leaves: list[Any] = []
+        flatten_result(result, leaves)
+        state = {weight.name: weight.tensor for weight in subject.weights if memory_of(weight.tensor) in undo.saved}
+        for prefix, table, saved in tables:
+            for name, old in saved.items():
+                if isinstance(old, torch.Tensor) and table.get(name) is not old:
+                    state[prefix + name], table[name] = table.get(name), old
+        return Outcome(
+            list(map(copy_of, leaves)), list(map(copy_of, inputs)), {n: copy_of(t) for n, t in state.items()}
+        )
+    finally:
+        for memory, saved_bytes in undo.saved.values():
+            memory.copy_(saved_bytes)
+
+
+def _summary(tables: Tables) -> dict[str, Any]:
+    """Each attribute, in a form that shows a change: a number itself, a container's length, or else an identity."""
+
+    def brief(value: Any) -> Any:
+        return value if isinstance(value, int | str) else len(value) if type(value) in (list, dict) else id(value)
+
+    return {prefix + name: brief(value) for prefix, table, _ in tables for name, value in table.items()}
+
+
+def run(subject: Subject, example: Example, observe: Observer | None = None) -> Outcome:
     with subject.weights.attributes_restored() as tables:
-        try:
-            with _surroundings(subject.launcher), intercept(_Guarded(subject.launcher, undo)), undo, _AsOnGpu(subject):
-                result = subject.function(*args, **kwargs)
-            leaves: list[Any] = []
-            flatten_result(result, leaves)
-            state = {w.name: w.tensor for w in subject.weights if w.tensor.untyped_storage()._cdata in undo.saved}
-            for prefix, table, saved in tables:
-                state |= {
-                    prefix + n: new
-                    for n, new in table.items()
-                    if isinstance(new, torch.Tensor) and new is not saved.get(n)
-                }
-            return Outcome(
-                list(map(copy_of, leaves)), list(map(copy_of, inputs)), {n: copy_of(t) for n, t in state.items()}
-            )
-        finally:
-            for memory, saved_bytes in undo.saved.values():
-                memory.copy_(saved_bytes)
+        before = _summary(tables)
+        outcome = _once(subject, example, tables, observe)
+        changed = [name for name, value in _summary(tables).items() if before.get(name) != value]
+        if changed:
+            again = _once(subject, example, tables, None).results
+            pairs = zip(again, outcome.results)
+            if len(again) != len(outcome.results) or any(difference(a, b, _REPEAT_TOLERANCE).problem for a, b in pairs):
+                raise ExportError(
+                    f"a second call gives another result, because forward keeps state in Python ({', '.join(changed)}); "
+                    "a package's state must be tensors that exist before the call, such as buffers"
+                )
+        return outcome
