@@ -1,6 +1,5 @@
 """Exports an op's samples, and compares the package with eager PyTorch. Export's own validation is off."""
 
-import contextlib
 import dataclasses
 import pathlib
 import tempfile
@@ -59,24 +58,10 @@ def _compare(got, expected, exact):
             torch.testing.assert_close(ours, theirs, rtol=bound, atol=bound, equal_nan=True, check_device=False)
 
 
-def _is_as_accurate(case, got):
-    """Whether a badly conditioned result is about as near to float64's as eager's own, which must be near itself."""
-    tensors = [t.double() if t.dtype == torch.float32 else t for t in case.sample.fresh()]
-    for ours, theirs, best in zip(got, case.expected, pytree.tree_leaves((case.sample(tensors), tensors)), strict=True):
-        size, own_error = best.double().norm(), (theirs.double() - best).norm()
-        alike = (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        if not (alike and own_error <= size / 100 and (ours.double() - best).norm() <= 4 * own_error + size * 1e-6):
-            return False
-    return True
-
-
 def _judge(case, got):
     try:
         _compare(got, case.expected, case.exact)
     except (AssertionError, TypeError) as error:
-        with contextlib.suppress(Exception):
-            if _is_as_accurate(case, got):
-                return case.verdict("match", f"as accurate as eager, but {error}")
         return case.verdict("wrong", str(error))
     return case.verdict("match")
 
