@@ -15,6 +15,7 @@ from typing import Any
 
 import rich.console
 
+from ingot.capture.weights import Weight
 from ingot.errors import ExportError
 from ingot.launch import pretend
 from ingot.launch import targets as known_targets
@@ -44,6 +45,15 @@ def _status() -> Iterator[Callable[[str], None]]:
         return
     with console.status("ingot") as status:
         yield lambda text: status.update(rich.markup.escape(f"ingot: {text}"))
+
+
+def _mark_states(programs: Programs) -> bool:
+    """Marks the weights that some program writes. True if another had folded one, and so must be made again."""
+    every = [program for _, found in programs for program in found]
+    for storage in (storage for program in every for storage in program.trace.tape.inputs):
+        if storage.written and isinstance(storage.origin, Weight):
+            storage.origin.state = True
+    return any(weight.state for program in every if program.folded for weight in program.folded.sources)
 
 
 @dataclasses.dataclass
@@ -79,6 +89,8 @@ class _Export:
             self.progress(f"{target.name}: {text}")
 
         programs = [(entry, self._programs(entry, target, progress)) for entry in self.entries]
+        if _mark_states(programs):
+            programs = [(entry, self._programs(entry, target, progress)) for entry in self.entries]
         device = known_targets.device_for(target)
         measured = self.tune and device is not None and not target.is_cpu
         every = [program for _, found in programs for program in found]

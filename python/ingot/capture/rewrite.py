@@ -53,7 +53,8 @@ def composite_forms() -> Iterator[None]:
     saved = {op: dict(op.py_kernels) for op in ops}
     try:
         for op in ops:
-            op.py_kernels[_COMPOSITE] = instead(op, FORMS[op])
+            keys = {_COMPOSITE} | (op.py_kernels.keys() & {DispatchKey.Autograd})
+            op.py_kernels.update(dict.fromkeys(keys, instead(op, FORMS[op])))
             op._dispatch_cache.clear()
         yield
     finally:

@@ -56,6 +56,8 @@ class Weights:
         self.modules = modules
         self._known: dict[tuple[Any, ...], Weight] = {}
         self._by_memory: dict[int, list[Weight]] = {}
+        # What is computed from the weights at load, by a hash of the computation.
+        self.derived: dict[str, Weight] = {}
         self._literals: dict[tuple[Any, ...], Weight] = {}
         for prefix, module in modules.items():
             saved = module.state_dict(keep_vars=True)

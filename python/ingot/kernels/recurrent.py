@@ -1,7 +1,10 @@
-"""The fused cells that `LSTMCell` and `GRUCell` call on a GPU. The last result of each is for the backward pass."""
+"""`LSTM`, and the fused cells that `LSTMCell` and `GRUCell` call on a GPU, whose last result is for backward."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._decomp.decompositions import lstm_impl
 
 from ingot.kernels.table import form
 
@@ -33,3 +36,10 @@ def gru_cell(
     reset, keep = (given[0] + held[0]).sigmoid(), (given[1] + held[1]).sigmoid()
     new = (given[2] + reset * held[2]).tanh()
     return tuple(t.to(hx.dtype) for t in (new + keep * (hx - new), torch.cat([reset, keep, new, hx, held[2]], 1)))
+
+
+@form(aten.lstm.input)
+def lstm(sequence: Tensor, start: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """PyTorch's own decomposition leaves an extra axis in the final states, unless the batch is 1."""
+    out, hidden, cell = lstm_impl(sequence, start, *rest)
+    return out, hidden.reshape(start[0].shape), cell.reshape(start[1].shape)

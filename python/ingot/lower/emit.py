@@ -61,7 +61,7 @@ class StepWriter:
         self.read: list[sympy.Symbol] = []
         self._plan = plan
         self._steps = found
-        self._indices: dict[Buffer, int] = {}
+        self._indices: dict[Buffer | Weight, int] = {}
         self._forms: dict[int, list[Form]] = {}
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
         self._pending: list[Condition] = []
@@ -76,6 +76,12 @@ class StepWriter:
         """Each of `checks` is asserted as soon as the last value that it needs is read."""
         self._pending, self._names = list(checks), names
         return self._block(self._steps, set(self.table.symbols))
+
+    def write_alone(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        """A whole variant, for steps of fixed sizes that return nothing."""
+        written = self.write([], {})
+        parts = {"exprs": self.table.nodes, "inputs": inputs, "buffers": self.buffers, "steps": written}
+        return parts | {"symbols": [], "guards": [], "outputs": [], "result": {"const": None}}
 
     def text(self, condition: Expr) -> str:
         named = {
@@ -149,18 +155,17 @@ class StepWriter:
         return self.table(value.expr) if isinstance(value, steps.Sized) else value
 
     def buffer(self, buffer: Buffer) -> int:
-        if buffer not in self._indices:
-            self._indices[buffer] = len(self.buffers)
+        key = buffer.origin if buffer.kind == "weight" else buffer
+        if key not in self._indices:
+            self._indices[key] = len(self.buffers)
             if buffer.kind == "temp":
                 self.buffers.append({"kind": "temp", "bytes": self.table(buffer.bytes)})
             else:
                 index = self._plan.contents.weight(buffer.origin) if buffer.kind == "weight" else buffer.origin
                 self.buffers.append({"kind": buffer.kind, "index": index})
-        return self._indices[buffer]
+        return self._indices[key]
 
     def _operand(self, operand: Operand) -> dict[str, Any]:
-        if operand.buffer.kind == "weight" and "w" in operand.access and not operand.buffer.origin.derived:
-            operand.buffer.origin.state = True
         record = {"buffer": self.buffer(operand.buffer), "offset": self.table(operand.offset), "access": operand.access}
         if region := operand.region:
             sizes, strides = list(map(self.table, region.sizes)), list(map(self.table, region.strides))

@@ -16,9 +16,19 @@ from ingot.errors import ExportError
 from ingot.launch.targets import Target
 from ingot.lower import inductor, ops, pairs, steps
 from ingot.lower.graph import Outputs, functional_graph
-from ingot.lower.lines import Reader
+from ingot.lower.lines import Expand, Reader
 from ingot.lower.steps import Buffer, Operand, Sized, dtype_name
+from ingot.passes import fold
 from ingot.sizes.exprs import expr_of
+
+
+@dataclasses.dataclass
+class Prepare:
+    """Steps that compute `results` from `sources`, ahead of any call."""
+
+    sources: list[Weight]
+    results: list[Weight]
+    steps: list[steps.Step]
 
 
 @dataclasses.dataclass
@@ -26,6 +36,7 @@ class Program:
     trace: Trace
     steps: list[steps.Step]
     random: bool = False
+    folded: Prepare | None = None
 
 
 class Unsupported(ExportError):
@@ -57,12 +68,17 @@ def _json(argument: Any) -> Any:
     return None if argument is None else {"string": str(argument)}
 
 
+def _whole(weight: Weight) -> Operand:
+    return Operand(Buffer("weight", weight.tensor.numel() * weight.tensor.itemsize, weight))
+
+
 class _Lowering:
     def __init__(self, trace: Trace, optimize: bool) -> None:
         self.trace = trace
         self.optimize = optimize
         self.unsupported = list(trace.recorder.unsupported)
         self.counter = Buffer("temp", 8)
+        self.folded: Prepare | None = None
 
     def of(self, recorded: tape.Tape, inputs: list[Operand]) -> list[steps.Step]:
         if found := pairs.unsupported(recorded):
@@ -78,9 +94,11 @@ class _Lowering:
             return made
 
         try:
-            reader = Reader(inputs, expand, self.unsupported, self.counter)
             module, tensors = functional_graph(recorded, fake_mode)
-            inductor.fuse(module, tensors, fake_mode, lambda graph: passes.on_graph(graph, self.optimize), reader)
+            if self.optimize and recorded is self.trace.tape:
+                inputs = [*inputs, *self._fold(module)]
+                tensors = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+            found = self._fuse(module, tensors, inputs, expand)
         finally:
             ops.TABLE.reset(token)
         # Inductor handles one graph at a time, so bodies wait until the enclosing one is done.
@@ -89,11 +107,37 @@ class _Lowering:
             for field in steps.bodies(step):
                 body = getattr(record, field)
                 setattr(step, field, self.of(body, [places[storage.origin] for storage in body.inputs]))
+        return found
+
+    def _fuse(
+        self, module: Any, tensors: list[torch.Tensor], inputs: list[Operand], expand: Expand
+    ) -> list[steps.Step]:
+        reader = Reader(inputs, expand, self.unsupported, self.counter)
+        fake_mode = self.trace.recorder.fake_mode
+        inductor.fuse(module, tensors, fake_mode, lambda graph: passes.on_graph(graph, self.optimize), reader)
         return reader.steps
+
+    def _fold(self, module: torch.fx.GraphModule) -> list[Operand]:
+        """Takes what depends only on weights out of the graph, and gives the inputs that stand in for it."""
+        given = zip(module.graph.find_nodes(op="placeholder"), self.trace.tape.inputs, strict=True)
+        fixed = {n: s.origin for n, s in given if isinstance(s.origin, Weight) and not (s.written or s.origin.state)}
+        with self.trace.recorder.fake_mode:
+            folded = fold.split(module.graph, fixed, self.trace.subject.weights.derived, Outputs())
+        if folded is None:
+            return []
+
+        def expand(record: Any, operands: list[Operand]) -> list[steps.Step]:
+            return self._hand_over(operands, "weight", folded.results)
+
+        tensors = [node.meta["val"] for node in folded.graph.find_nodes(op="placeholder")]
+        made = self._fuse(torch.fx.GraphModule({}, folded.graph), tensors, list(map(_whole, folded.sources)), expand)
+        self.folded = Prepare(folded.sources, folded.results, made)
+        return list(map(_whole, folded.results))
 
     def _expand(self, record: Any, operands: list[Operand]) -> list[steps.Step]:
         if isinstance(record, Outputs):
-            return self._outputs(operands)
+            numbers = [index for index, leaf in enumerate(self.trace.results) if isinstance(leaf, torch.Tensor)]
+            return self._hand_over(operands, "output", numbers)
         if isinstance(record, tape.Launch):
             name = next((call.name for _, call in record.paths if call), "")
             return [steps.Launch(name, record.source, operands, list(record.paths))]
@@ -121,19 +165,18 @@ class _Lowering:
             name, record.source, operands, list(map(_json, arguments)), record.results, str(record.op._schema)
         )
 
-    def _outputs(self, operands: list[Operand]) -> list[steps.Step]:
-        """A temporary that is exactly a result becomes the output itself. Any other result is copied."""
-        numbers = [index for index, leaf in enumerate(self.trace.results) if isinstance(leaf, torch.Tensor)]
+    def _hand_over(self, operands: list[Operand], kind: str, origins: list[Any]) -> list[steps.Step]:
+        """A temporary that is exactly a result becomes the output, or the weight, itself. Any other is copied."""
         copies: list[steps.Step] = []
-        for number, operand in zip(numbers, operands, strict=True):
+        for origin, operand in zip(origins, operands, strict=True):
             buffer, region = operand.buffer, operand.region
             assert region is not None
             size = expr_of(math.prod(region.sizes) * region.item)
             if buffer.kind == "temp" and operand.offset == 0 and self.trace.env.equal(buffer.bytes, size):
-                buffer.kind, buffer.origin = "output", number
+                buffer.kind, buffer.origin = kind, origin
             else:
-                target = Operand(Buffer("output", size, number), access="w")
-                copies.append(steps.Copy("output", "", [operand, target], size))
+                target = Operand(Buffer(kind, size, origin), access="w")
+                copies.append(steps.Copy(kind, "", [operand, target], size))
         return copies
 
 
@@ -150,4 +193,4 @@ def lower(trace: Trace, target: Target, *, optimize: bool = True) -> Program:
     random = any(o.buffer is lowering.counter for block in steps.blocks(found) for step in block for o in step.operands)
     if random:
         found.insert(0, steps.Fill("zero", "", [Operand(lowering.counter, access="w")], lowering.counter.bytes))
-    return Program(trace, found, random)
+    return Program(trace, found, random, lowering.folded)

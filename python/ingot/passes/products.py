@@ -10,6 +10,7 @@ from torch.fx import Graph, Node
 from ingot.lower import ops
 
 aten = torch.ops.aten
+PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -31,7 +32,7 @@ def _by_summing(node: Node, a: Node, b: Node) -> Node:
 
 def claim(graph: Graph) -> None:
     for node in list(graph.nodes):
-        if node.target not in (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default):
+        if node.target not in PRODUCTS:
             continue
         *added, a, b = node.args
         alpha, beta = node.kwargs.get("alpha", 1), node.kwargs.get("beta", 1)

@@ -197,7 +197,7 @@ def run(subject: Subject, example: Example, observe: Observer | None = None) -> 
             pairs = zip(again, outcome.results)
             if len(again) != len(outcome.results) or any(difference(a, b, _REPEAT_TOLERANCE).problem for a, b in pairs):
                 raise ExportError(
-                    f"a second call gives another result, because forward keeps state in Python ({', '.join(changed)}); "
+                    f"a second call gives another result, as forward keeps state in Python ({', '.join(changed)}); "
                     "a package's state must be tensors that exist before the call, such as buffers"
                 )
         return outcome

@@ -34,22 +34,12 @@ def time_steps(chains: list[list[Step]], inputs: list[torch.Tensor], target: Tar
         plan = PlanWriter(Binaries(target, pool), contents)
         env = SizeEnv()
         for index, writer in enumerate([StepWriter(plan, env, chain, Table()) for chain in chains]):
+            layouts = ({"sizes": [writer.table(len(x))], "strides": [writer.table(1)]} for x in inputs)
+            specs = [{"kind": "tensor", "dtype": dtype_name(inputs[0].dtype), "alignment": 16} | x for x in layouts]
             try:
-                steps, table = writer.write([], {}), writer.table
+                variant = writer.write_alone(specs)
             except ExportError:
                 continue
-            specs = [
-                {
-                    "kind": "tensor",
-                    "dtype": dtype_name(x.dtype),
-                    "sizes": [table(len(x))],
-                    "strides": [table(1)],
-                    "alignment": 16,
-                }
-                for x in inputs
-            ]
-            variant = {"symbols": [], "exprs": table.nodes, "guards": [], "inputs": specs, "buffers": writer.buffers}
-            variant |= {"steps": steps, "outputs": [], "result": {"const": None}}
             names = [f"x{number}" for number in range(len(inputs))]
             parameters = [{"name": n, "kind": "positional", "tree": i, "required": True} for i, n in enumerate(names)]
             entries.append(

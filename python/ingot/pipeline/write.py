@@ -19,13 +19,13 @@ from ingot.launch import pretend
 from ingot.launch.targets import Target
 from ingot.lower import products, steps
 from ingot.lower.binaries import Binaries
-from ingot.lower.emit import Contents, PlanWriter
+from ingot.lower.emit import Contents, PlanWriter, StepWriter
 from ingot.lower.program import Program
 from ingot.lower.variant import VariantWriter
 from ingot.passes import early_launch, merge
 from ingot.pipeline.entries import Entry
 from ingot.sizes.env import SizeEnv
-from ingot.sizes.exprs import Expr, symbols_of
+from ingot.sizes.exprs import Expr, Table, symbols_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +94,10 @@ def plan(
         variants = [
             (entry, [VariantWriter(writer, entry.arguments.names, *v) for v in found]) for entry, found in versions
         ]
+        folded = {tuple(p.folded.results): p.folded.steps for _, found in programs for p in found if p.folded}
+        untuned = dataclasses.replace(settings, tuner=None, library=False)
+        ahead = _chosen([step for found in folded.values() for step in found], SizeEnv(), target, untuned)
+        prepare = StepWriter(writer, SizeEnv(), ahead, Table())
         futures = writer.binaries.futures()
         for done, _ in enumerate(concurrent.futures.as_completed(futures), 1):
             progress(f"compiled {done} of {len(futures)} kernels")
@@ -106,7 +110,8 @@ def plan(
             }
             for entry, found in variants
         ]
-    return {"target": target.name, "kernels": writer.kernels, "entries": entries, "prepare": None}
+        prepared = prepare.write_alone([]) if ahead else None
+    return {"target": target.name, "kernels": writer.kernels, "entries": entries, "prepare": prepared}
 
 
 def _record(weight: Weight, *, external: bool) -> dict[str, Any]:
@@ -118,7 +123,7 @@ def _record(weight: Weight, *, external: bool) -> dict[str, Any]:
         "sizes": list(tensor.shape),
     }
     strides = {} if weight.strides == torch.empty(tensor.shape, device="meta").stride() else {"strides": weight.strides}
-    return record | strides | {"state": weight.state, "external": external and weight.named}
+    return record | strides | {"state": weight.state, "derived": weight.derived, "external": external and weight.named}
 
 
 def _stored(weight: Weight) -> torch.Tensor:
@@ -150,4 +155,6 @@ def package(
         f"__ingot__/{name}": json.dumps(value, separators=(",", ":")).encode() for name, value in documents.items()
     }
     blobs |= {f"__ingot__/kernel/{name}": code for name, code in contents.code.items() if name in used}
-    _core.write_package(path, {w.name: _stored(w) for w in contents.weights if w.name not in outside}, blobs)
+    _core.write_package(
+        path, {w.name: _stored(w) for w in contents.weights if not (w.derived or w.name in outside)}, blobs
+    )

@@ -1,17 +1,19 @@
-"""The example ranker, exported once, from Python, from the command and from C++."""
+"""The examples. The ranker is exported once, and run from Python, from the command and from C++."""
 
 import subprocess
 
+import decoder
 import pytest
 import ranker
 import torch
 import vector_add
-from exporting import target
+from exporting import agree, compiled, dim, kernels, target
 from packages import command
 from programs import example_program
 from safetensors.torch import load_file, save_file
 
 import ingot
+from ingot.pipeline import early
 
 CONFIG = ranker.Config(rows=500)
 
@@ -62,3 +64,20 @@ def test_the_cpp_example_scores_a_batch(exported):
 def test_vector_add(capsys):
     vector_add.main()
     assert "matches PyTorch: True" in capsys.readouterr().out
+
+
+def test_the_decoder_with_and_without_early_launch(tmp_path, device, monkeypatch):
+    config = decoder.Config(layers=3, width=64, heads=2, hidden=96, max_tokens=40)
+    model = decoder.Decoder(config).to(device, torch.bfloat16).requires_grad_(False)
+    reference = decoder.reference(model, config).requires_grad_(False)
+    measure, verdicts = early.is_faster, []
+    # The trial runs, but its plan is kept whatever it measures.
+    monkeypatch.setattr(early, "is_faster", lambda *args: verdicts.append(measure(*args)) or True)
+    example = (torch.randn(8, 64, device=device).bfloat16(),)
+    for tune in (False, True) if device == "cuda" else (False,):
+        package = compiled(model, example, tmp_path, device, ({0: dim("tokens", 2, 40)},), tune=tune)
+        assert any(kernel.get("pdl") for kernel in kernels(tmp_path, device)) == bool(verdicts)
+        for tokens in (2, 17, 40, 17, 17):
+            x = torch.randn(tokens, 64, device=device).bfloat16()
+            agree(package(x).float(), reference(x.float()), 0.08)
+    assert len(verdicts) == (device == "cuda" and torch.cuda.get_device_capability()[0] >= 9)
