@@ -27,7 +27,7 @@ const char* serve(void* op, const ingot_host_call* call) noexcept {
 }
 
 /// Of text such as "2.11.0+cu130".
-std::uint64_t parse_version(std::string_view text, std::uint64_t otherwise) {
+std::uint64_t parse_version(const std::string& text, std::uint64_t otherwise) {
   std::uint8_t major = 0;
   std::uint8_t minor = 0;
   const char* end = text.data() + text.size();

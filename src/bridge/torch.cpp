@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 
-#include <bit>
 #include <map>
 #include <mutex>
 
@@ -23,7 +22,7 @@ void* open_library(const char* what, const char* path, int flags) {
 }
 
 template <class Signature> void find(void* library, const char* symbol, Signature*& function) {
-  function = std::bit_cast<Signature*>(dlsym(library, symbol));
+  function = reinterpret_cast<Signature*>(dlsym(library, symbol));
 }
 
 } // namespace

@@ -22,7 +22,8 @@ inline std::string print_rate(double amount, double microseconds, std::string_vi
   }
   std::string_view prefixes = "MGTP";
   double rate = amount / microseconds;
-  for (; rate >= 1000 && prefixes.size() > 1; rate /= 1000) {
+  while (rate >= 1000 && prefixes.size() > 1) {
+    rate /= 1000;
     prefixes.remove_prefix(1);
   }
   return concat(std::fixed, std::setprecision(rate < 10 ? 2 : 1), rate, ' ', prefixes.front(), unit);

@@ -3,7 +3,6 @@
 #include <dlfcn.h>
 
 #include <array>
-#include <bit>
 #include <cstdint>
 #include <cstdlib>
 
@@ -72,7 +71,7 @@ bool attach() {
   void* start = tool != nullptr ? dlsym(tool, "InitializeInjectionNvtx2")
                                 : dlsym(RTLD_DEFAULT, "InitializeInjectionNvtx2Preinject");
   const auto& core = modules[kCoreModule].slots;
-  return start != nullptr && std::bit_cast<int (*)(decltype(&export_table))>(start)(export_table) != 0 &&
+  return start != nullptr && reinterpret_cast<int (*)(decltype(&export_table))>(start)(export_table) != 0 &&
          core[kRangePush] != nullptr && core[kRangePop] != nullptr;
 }
 
@@ -84,9 +83,9 @@ bool attached() {
 }
 
 void push(const std::string& name) {
-  std::bit_cast<int (*)(const char*)>(modules[kCoreModule].slots[kRangePush])(plain_text(name).c_str());
+  reinterpret_cast<int (*)(const char*)>(modules[kCoreModule].slots[kRangePush])(plain_text(name).c_str());
 }
 
-void pop() noexcept { std::bit_cast<int (*)()>(modules[kCoreModule].slots[kRangePop])(); }
+void pop() noexcept { reinterpret_cast<int (*)()>(modules[kCoreModule].slots[kRangePop])(); }
 
 } // namespace ingot::device::nvtx
