@@ -18,7 +18,9 @@ constexpr std::int64_t kDenseFeatures = 16;
 constexpr std::int64_t kMostIds = 39;
 
 // A bfloat16 is the upper half of a float.
-std::uint16_t to_bfloat16(float value) { return static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(value) >> 16U); }
+std::uint16_t to_bfloat16(float value) {
+  return static_cast<std::uint16_t>(std::bit_cast<std::uint32_t>(value) >> 16U);
+}
 float from_bfloat16(std::uint16_t bits) { return std::bit_cast<float>(static_cast<std::uint32_t>(bits) << 16U); }
 
 struct Request {
