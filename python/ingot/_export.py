@@ -28,7 +28,7 @@ from ingot.pipeline.compare import Difference
 from ingot.pipeline.cover import Cover
 from ingot.pipeline.entries import Entry
 from ingot.pipeline.report import Report
-from ingot.source import blamed_on, failing_line
+from ingot.source import failing_line, outside_model
 
 _LIBRARIES = ("cublaslt",)
 # Tracing patches PyTorch and Triton for the whole process.
@@ -75,7 +75,7 @@ class _Export:
             self.progress(f"running {entry.name} eagerly")
             for example in entry.arguments.examples:
                 try:
-                    with blamed_on(""):
+                    with outside_model():
                         self.expected[id(example)] = reference.run(entry.subject, example)
                 except Exception as error:
                     line = failing_line(error) or "the model"

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from types import FrameType
 
 _LIBRARIES = frozenset({"torch", "triton", "sympy", "numpy", "mpmath", "ingot", *sys.stdlib_module_names}) - {
     "__main__"
@@ -26,31 +28,34 @@ def _format(filename: str, line: int | None) -> str:
 
 
 @contextlib.contextmanager
-def blamed_on(line: str) -> Iterator[None]:
-    """Inside, work that no user code is doing belongs to `line`. The search for user code stops here."""
+def outside_model() -> Iterator[None]:
+    """Marks the caller as no part of the model, so that the search for the model's line stops short of it."""
     previous = getattr(_state, "floor", None)
-    _state.floor = (sys._getframe(2), line)
+    _state.floor = sys._getframe(2)
     try:
         yield
     finally:
         _state.floor = previous
 
 
-def user_line() -> str:
-    """The innermost line of user code that is running, as "model.py:12"."""
-    floor, default = getattr(_state, "floor", None) or (None, "")
-    for frame, line in traceback.walk_stack(sys._getframe(1)):
-        if frame is floor:
-            break
-        if not is_library(frame.f_globals.get("__name__") or "torch"):
+def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The first line of user code; for a model made only of PyTorch's layers, the first line of one of those."""
+    layer = ""
+    for frame, line in frames:
+        module = frame.f_globals.get("__name__") or "torch"
+        if not is_library(module):
             return _format(frame.f_code.co_filename, line)
-    return str(default)
+        if module.startswith("torch.nn.modules.") and frame.f_code.co_name == "forward":
+            layer = layer or _format(frame.f_code.co_filename, line)
+    return layer
+
+
+def user_line() -> str:
+    """The innermost line of the model that is running, as "model.py:12"."""
+    floor = getattr(_state, "floor", None)
+    return _innermost(itertools.takewhile(lambda item: item[0] is not floor, traceback.walk_stack(sys._getframe(1))))
 
 
 def failing_line(error: BaseException) -> str:
     """The innermost line of user code that the error passed through."""
-    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-    found = (
-        _format(f.f_code.co_filename, n) for f, n in frames if not is_library(f.f_globals.get("__name__") or "torch")
-    )
-    return next(found, "")
+    return _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))

@@ -126,6 +126,26 @@ def test_examples_may_differ_in_dtype_and_none(tmp_path, device):
         package(x.double())
 
 
+def test_a_default_that_one_example_leaves_out_still_varies(tmp_path, device):
+    x = torch.randn(3, device=device)
+    package = compiled(lambda x, gain=2.0: x * gain, [(x,), (x, 2.0)], tmp_path, device)
+    agree((package(x), package(x, gain=5.0)), (x * 2, x * 5))
+
+
+def automatically(x):
+    found = torch.export.AdditionalInputs()
+    found.add((x, x))
+    found.add((x[1:], x[1:]))
+    return found
+
+
+@pytest.mark.parametrize("shapes", [lambda x: (({0: dim()},) * 2,), lambda x: ({0: dim()},) * 2, automatically])
+def test_forms_of_dynamic_shapes_for_starred_arguments(tmp_path, device, shapes):
+    x = torch.randn(9, device=device)
+    package = compiled(lambda *xs: xs[0] - xs[1], (x[:4], x[4:8]), tmp_path, device, shapes(x[:4]))
+    agree(package(x, x * 3), x * -2)
+
+
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()
@@ -280,6 +300,15 @@ def test_unsupported_ops_are_all_listed_and_the_old_file_stays(tmp_path):
         ingot.export(two_unsupported, (torch.randn(3, 3),), path, targets=["cpu"])
     assert path.read_bytes() == b"the old package"
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_every_kind_of_unsupported_op_is_listed_together(tmp_path):
+    def model(x):
+        return torch.linalg.eigvalsh(torch.fft.irfft(torch.fft.rfft(torch.linalg.svdvals(x)) * 2, 3).expand(3, 3))
+
+    with pytest.raises(ingot.ExportError) as refusal:
+        ingot.export(model, (torch.randn(3, 3),), tmp_path / "m.ingot", targets=["cpu"])
+    assert all(name in str(refusal.value) for name in ("svd", "fft_r2c", "fft_c2r", "eigh"))
 
 
 def test_host_ops_are_served_from_torch(tmp_path, device):

@@ -16,12 +16,13 @@ from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ingot.capture import builtins
-from ingot.capture.arguments import Dimension, Example, Input, Size
+from ingot.capture.arguments import Example
 from ingot.capture.execute import Execution
 from ingot.capture.functions import Functions, plain_python
 from ingot.capture.launches import Launches
 from ingot.capture.recorder import Recorder, shares_memory
 from ingot.capture.rewrite import Rewriter, composite_forms
+from ingot.capture.shapes import Dimension, Input, Size
 from ingot.capture.tape import Layout, Read
 from ingot.capture.trees import flatten_result
 from ingot.capture.weights import Tables, Weight, Weights

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from ingot.capture.recorder import DEVICE
 from ingot.capture.tape import Layout, Op, Tape, Value
 
 aten = torch.ops.aten
@@ -97,14 +98,24 @@ def _has_form(record: Op) -> bool:
     return known and not to_truth and complex_types(record) == {torch.complex64}
 
 
-def unsupported(tape: Tape) -> list[tuple[str, str]]:
-    """Each op on complex numbers that has no form here, with its line."""
-    stored = {storage.owner.layout.dtype for storage in tape.inputs} - {torch.complex64}
-    return [(f"an input or weight of {dtype}", "") for dtype in stored if dtype.is_complex] + [
-        (f"{record.op} (on {', '.join(sorted(map(str, types)))})", record.source)
-        for record in tape.records
-        if isinstance(record, Op) and (types := complex_types(record)) and not _has_form(record)
-    ]
+def without_unsupported(tape: Tape, found: list[tuple[str, str]]) -> Tape:
+    """Adds each op on complex numbers that has no form to `found`, with its line.
+
+    In the tape that is returned, such an op is a hole with its operands as outputs, so that lowering finds the rest.
+    """
+    rest = dataclasses.replace(tape, records=[], outputs=list(tape.outputs))
+    for record in tape.records:
+        if not isinstance(record, Op) or not (types := complex_types(record)) or _has_form(record):
+            rest.records.append(record)
+            continue
+        found.append((f"{record.op} (on {', '.join(sorted(map(str, types)))})", record.source))
+        operands = torch.utils._pytree.tree_leaves((record.args, record.kwargs))
+        rest.outputs += [value for value in operands if isinstance(value, Value)]
+        for value in filter(None, record.results):
+            like = {"dtype": value.layout.dtype, "device": DEVICE}
+            hole = Op(torch.ops.aten.zeros.default, (value.layout.sizes,), like, [value], record.source)
+            rest.records.append(hole)
+    return rest if found else tape
 
 
 def apply_to_pairs(record: Op, convert: Callable[[Any], Any], device: torch.device) -> Tensor:

@@ -81,8 +81,9 @@ class _Lowering:
         self.folded: Prepare | None = None
 
     def of(self, recorded: tape.Tape, inputs: list[Operand]) -> list[steps.Step]:
-        if found := pairs.unsupported(recorded):
-            raise Unsupported([*self.unsupported, *found])
+        stored = {storage.owner.layout.dtype for storage in recorded.inputs} - {torch.complex64}
+        self.unsupported += [(f"an input or weight of {dtype}", "") for dtype in stored if dtype.is_complex]
+        recorded = pairs.without_unsupported(recorded, self.unsupported)
         fake_mode = self.trace.recorder.fake_mode
         token = ops.TABLE.set([])
         deferred: list[tuple[steps.Step, Any, list[Operand]]] = []
@@ -135,6 +136,8 @@ class _Lowering:
         return list(map(_whole, folded.results))
 
     def _expand(self, record: Any, operands: list[Operand]) -> list[steps.Step]:
+        if isinstance(record, Outputs) and self.unsupported:
+            return []
         if isinstance(record, Outputs):
             numbers = [index for index, leaf in enumerate(self.trace.results) if isinstance(leaf, torch.Tensor)]
             return self._hand_over(operands, "output", numbers)
@@ -187,7 +190,12 @@ def lower(trace: Trace, target: Target, *, optimize: bool = True) -> Program:
     ]
     lowering = _Lowering(trace, optimize)
     with without_gpu(), inductor.for_target(target):
-        found = lowering.of(trace.tape, inputs)
+        try:
+            found = lowering.of(trace.tape, inputs)
+        except Exception:
+            # Past an op that has no form, lowering goes on only to list the others.
+            if not lowering.unsupported:
+                raise
     if lowering.unsupported:
         raise Unsupported(lowering.unsupported)
     random = any(o.buffer is lowering.counter for block in steps.blocks(found) for step in block for o in step.operands)

@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 
-from ingot.capture.arguments import Dimension, Input, Size
+from ingot.capture.shapes import Dimension, Input, Size
 from ingot.capture.trace import Trace
 from ingot.lower import steps
 from ingot.lower.emit import PlanWriter, StepWriter

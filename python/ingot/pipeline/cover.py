@@ -8,8 +8,9 @@ from collections.abc import Callable
 import numpy as np
 import sympy
 
-from ingot.capture.arguments import Dimension, Example, Input, Size
+from ingot.capture.arguments import Example
 from ingot.capture.launches import Uncovered
+from ingot.capture.shapes import Dimension, Input, Size
 from ingot.capture.trace import Subject, Trace
 from ingot.errors import ExportError
 from ingot.launch.eager import Winners
@@ -17,7 +18,7 @@ from ingot.launch.targets import Target
 from ingot.lower.program import Program, Unsupported, lower
 from ingot.sizes.exprs import Expr, evaluate, symbols_of
 from ingot.sizes.space import OPEN_LIMIT, Range, Space
-from ingot.source import blamed_on, failing_line
+from ingot.source import failing_line, outside_model
 
 _VARIANT_LIMIT = 64
 # Where the range is open, this many further traces are tried.
@@ -63,7 +64,7 @@ class Cover:
 
     def _build(self, trace: Trace) -> None:
         sizes = _show({dimension: trace.env.point[symbol] for dimension, symbol in trace.symbols.items()})
-        with blamed_on(""):
+        with outside_model():
             self.progress(f"tracing {sizes}")
             trace.run(self.target, self.winners)
             self.progress(f"lowering {sizes}")

@@ -17,7 +17,7 @@ from ingot.lower.program import lower
 from ingot.pipeline import reference, validate, write
 from ingot.pipeline.compare import difference, tolerance
 from ingot.pipeline.validate import Case
-from ingot.source import blamed_on, user_line
+from ingot.source import outside_model, user_line
 
 
 class _Visits:
@@ -62,7 +62,7 @@ def _with_probes(tape: Tape) -> tuple[Tape, _Visits]:
 
 def first_difference(case: Case, target: Target, device: str, path: str, settings: write.Settings) -> str:
     eager = _Visits()
-    with blamed_on(""):
+    with outside_model():
         reference.run(
             case.entry.subject, case.example, lambda name, t: eager.note(user_line(), name, t.detach().clone())
         )
