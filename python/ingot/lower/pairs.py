@@ -113,7 +113,9 @@ def without_unsupported(tape: Tape, found: list[tuple[str, str]]) -> Tape:
         rest.outputs += [value for value in operands if isinstance(value, Value)]
         for value in filter(None, record.results):
             like = {"dtype": value.layout.dtype, "device": DEVICE}
-            hole = Op(torch.ops.aten.zeros.default, (value.layout.sizes,), like, [value], record.source)
+            hole = Op(
+                aten.empty_strided.default, (value.layout.sizes, value.layout.strides), like, [value], record.source
+            )
             rest.records.append(hole)
     return rest if found else tape
 

@@ -165,7 +165,9 @@ def _once(subject: Subject, example: Example, tables: Tables, observe: Observer 
             result = subject.function(*args, **kwargs)
         leaves: list[Any] = []
         flatten_result(result, leaves)
-        state = {weight.name: weight.tensor for weight in subject.weights if memory_of(weight.tensor) in undo.saved}
+        state: dict[str, Any] = {
+            weight.name: weight.tensor for weight in subject.weights if memory_of(weight.tensor) in undo.saved
+        }
         for prefix, table, saved in tables:
             for name, old in saved.items():
                 if isinstance(old, torch.Tensor) and table.get(name) is not old:
