@@ -182,3 +182,15 @@ def test_cond_and_while_loop(tmp_path, device):
     for rows, sign, limit in ((1, 1, 0), (7, -1, 3), (2, 1, 5)):
         given = sign * torch.rand(rows, 3, device=device), torch.tensor(limit, device=device)
         agree(package(*given), reference(*given))
+
+
+@pytest.mark.parametrize("same_at_one", [lambda x: x.T.contiguous(), lambda x: x[:, :2].reshape(-1)])
+def test_a_copy_that_is_a_view_at_size_one(tmp_path, device, same_at_one):
+    def model(x):
+        same_at_one(x).add_(1)
+        return x * 2
+
+    package = compiled(model, (torch.randn(5, 3, device=device),), tmp_path, device, ({0: dim()},))
+    for rows in (1, 2):
+        x = torch.randn(rows, 3, device=device)
+        agree(package(x.clone()), model(x.clone()))
