@@ -319,6 +319,14 @@ def test_host_ops_are_served_from_torch(tmp_path, device):
     agree(package(x * 2), two_unsupported(x * 2))
 
 
+def test_an_op_that_pytorch_has_only_on_gpus(tmp_path, device):
+    def model(experts):
+        return torch.histc(experts if experts.is_cuda else experts.float(), bins=4, min=0, max=3)
+
+    experts = torch.randint(4, (50,), dtype=torch.int32, device=device)
+    agree(compiled(model, (experts,), tmp_path, device)(experts), experts.bincount(minlength=4).int())
+
+
 class Remembering(nn.Module):
     def __init__(self, *, matters):
         super().__init__()

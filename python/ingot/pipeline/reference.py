@@ -20,6 +20,7 @@ from ingot.capture.trace import Subject
 from ingot.capture.trees import flatten_result
 from ingot.capture.weights import Tables, memory_of
 from ingot.errors import ExportError
+from ingot.kernels.table import FORMS
 from ingot.launch import pretend
 from ingot.launch.call import KernelCall
 from ingot.launch.eager import EagerLauncher, bytes_of
@@ -41,6 +42,16 @@ class Outcome:
     state: dict[str, torch.Tensor]
 
 
+def _apply(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Believing itself on a GPU, the model may ask the CPU for what PyTorch has only there. Our form then serves."""
+    try:
+        return op(*args, **kwargs)
+    except NotImplementedError:
+        if op not in FORMS or (result := FORMS[op](*args, **kwargs)) is NotImplemented:
+            raise
+        return result
+
+
 class _Undo(TorchDispatchMode):
     """Copies memory that existed before the run, just ahead of the first write to it."""
 
@@ -59,7 +70,7 @@ class _Undo(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         for tensor in written_arguments(op, args, kwargs or {}):
             self.before_write(tensor)
-        result = op(*args, **(kwargs or {}))
+        result = _apply(op, args, kwargs or {})
         made = [t for t in pytree.tree_leaves(result) if isinstance(t, torch.Tensor) and t.layout == torch.strided]
         if (
             all(returned.alias_info is None for returned in op._schema.returns)
