@@ -1,5 +1,6 @@
 import pytest
 import torch
+from exporting import agree, compiled
 from forms import check_exported, layout
 from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -112,3 +113,15 @@ def test_exported_at_dynamic_sizes(device, tmp_path, dtype, tolerance):
     batch, n = Dim("batch", min=1, max=8), Dim("n", min=1, max=1024)
     shapes = {0: batch, 1: n}, {0: batch}, {0: batch, 1: n}
     check_exported(attend, inputs, shapes, device, tmp_path, tolerance)
+
+
+def test_exported_dropout_draws_afresh(device, tmp_path):
+    def weights(q):
+        return F.scaled_dot_product_attention(q, q, torch.eye(64, device=q.device).expand_as(q), dropout_p=0.25)
+
+    q = torch.randn(1, 4, 64, 64, device=device) / 4
+    package = compiled(weights, (q,), tmp_path, device)
+    first, second = package(q), package(q)
+    assert not torch.equal(first, second)
+    assert 0.23 < (first == 0).float().mean() < 0.27
+    agree(first, (q @ q.mT / 8).softmax(-1) / 0.75 * (first != 0))

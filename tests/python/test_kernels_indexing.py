@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from exporting import agree, compiled
 from forms import by_forms, check, check_exported
 from torch.export import Dim
 
@@ -155,3 +156,18 @@ def test_exported_at_dynamic_sizes(device, tmp_path):
     inputs.append((torch.zeros(3, 4), torch.zeros(3, dtype=torch.int64), torch.randn(6, 4)))
     n = Dim("n", max=1024)
     check_exported(select, inputs, ({0: n}, {0: n}, None), device, tmp_path)
+
+
+def test_fbgemms_complete_cumsum_exports(device, tmp_path):
+    def offsets(lengths):
+        return F.pad(lengths.cumsum(0, dtype=lengths.dtype), [1, 0])
+
+    with torch.library._scoped_library("fbgemm", "FRAGMENT") as library:
+        if not hasattr(torch.ops.fbgemm, "asynchronous_complete_cumsum"):
+            library.define("asynchronous_complete_cumsum(Tensor t_in) -> Tensor")
+            library.impl("asynchronous_complete_cumsum", offsets, "CompositeExplicitAutograd")
+        lengths = torch.randint(9, (20_000,), dtype=torch.int32, device=device)
+        op = torch.ops.fbgemm.asynchronous_complete_cumsum
+        package = compiled(lambda x: op(x), (lengths[:5],), tmp_path, device, ({0: Dim("n", max=20_000)},))
+    for count in (0, 1, 20_000):
+        agree(package(lengths[:count]), offsets(lengths[:count]))
