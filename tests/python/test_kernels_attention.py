@@ -117,7 +117,9 @@ def test_exported_at_dynamic_sizes(device, tmp_path, dtype, tolerance):
 
 def test_exported_dropout_draws_afresh(device, tmp_path):
     def weights(q):
-        return F.scaled_dot_product_attention(q, q, torch.eye(64, device=q.device).expand_as(q), dropout_p=0.25)
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, q, torch.eye(64, device=q.device).expand_as(q), dropout_p=0.25
+        )
 
     q = torch.randn(1, 4, 64, 64, device=device) / 4
     package = compiled(weights, (q,), tmp_path, device)
