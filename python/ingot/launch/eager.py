@@ -144,7 +144,7 @@ class _CpuLauncher(EagerLauncher):
         return all(tensor.is_cpu for tensor in tensors if isinstance(tensor, torch.Tensor))
 
 
-_cpu = _CpuLauncher(targets.CPU, "cpu")
+CPU_LAUNCHER = _CpuLauncher(targets.CPU, "cpu")
 
 
 @contextlib.contextmanager
@@ -157,5 +157,5 @@ def on_cpu() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not torch.cuda.is_available():
             stack.enter_context(pretend.answers(targets.CPU))
-        stack.enter_context(intercept(_cpu, all_threads=True))
+        stack.enter_context(intercept(CPU_LAUNCHER, all_threads=True))
         yield

@@ -198,3 +198,17 @@ def intercept(launcher: Launcher, *, all_threads: bool = False) -> Iterator[None
             _users -= 1
             if _users == 0:
                 _patches.close()
+
+
+def is_taken_over(usual: Launcher) -> bool:
+    """Whether this thread's launches go to a launcher other than `usual`."""
+    return _route.launcher is not None and _route.launcher is not usual
+
+
+def run_on(launcher: Launcher, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """One launch. A kernel with no autotuner or heuristics needs no patch of Triton."""
+    if type(kernel) is JITFunction:
+        _run_kernel(launcher, kernel, *args, grid=grid, warmup=False, **kwargs)
+    else:
+        with intercept(launcher):
+            kernel[grid](*args, **kwargs)
