@@ -13,7 +13,7 @@ import triton
 from workloads import Request, Workload
 
 import ingot
-from ingot.pipeline import timing
+from ingot.tuning import timing
 
 Function = Callable[..., torch.Tensor]
 # Held while the GPU is in use, so that no measurement, a tuner's included, shares it.

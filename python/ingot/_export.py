@@ -4,31 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import os
 import pathlib
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import rich.console
 
 from ingot.capture.weights import Weight
 from ingot.errors import ExportError
-from ingot.launch import pretend
 from ingot.launch import targets as known_targets
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
 from ingot.lower.program import Program
-from ingot.pipeline import diagnose, early, entries, reference, summary, tuning, write
+from ingot.pipeline import diagnose, entries, reference, summary, write
 from ingot.pipeline import validate as validation
 from ingot.pipeline.compare import Difference
 from ingot.pipeline.cover import Cover
 from ingot.pipeline.entries import Entry
 from ingot.pipeline.report import Report
 from ingot.source import failing_line, outside_model
+from ingot.tuning.plan import tuned_plan
+from ingot.tuning.records import Records, TuningFile
 
 _LIBRARIES = ("cublaslt",)
 # Tracing patches PyTorch and Triton for the whole process.
@@ -60,7 +60,7 @@ def _mark_states(programs: Programs) -> bool:
 class _Export:
     entries: list[Entry]
     settings: write.Settings
-    tune: bool
+    full_tuning: bool
     progress: Callable[[str], None]
     notes: list[str] = dataclasses.field(default_factory=list)
     contents: Contents = dataclasses.field(default_factory=Contents)
@@ -84,37 +84,22 @@ class _Export:
                     )
                     self.failure.__cause__ = error
 
-    def build(self, target: Target) -> None:
+    def build(self, target: Target, records: Records | None) -> None:
+        """`records` is None for a target that is not tuned."""
+
         def progress(text: str) -> None:
             self.progress(f"{target.name}: {text}")
 
         programs = [(entry, self._programs(entry, target, progress)) for entry in self.entries]
         if _mark_states(programs):
             programs = [(entry, self._programs(entry, target, progress)) for entry in self.entries]
-        device = known_targets.device_for(target)
-        measured = self.tune and device is not None and not target.is_cpu
-        every = [program for _, found in programs for program in found]
-        cold = any(map(tuning.outgrows_cache, every))
-        new_tuner = functools.partial(tuning.ProductTuner, target, str(device), self.settings.library, progress, cold)
-
-        def planned(*, early_launch: bool) -> dict[str, Any]:
-            tuner = new_tuner() if measured else None
-            settings = dataclasses.replace(self.settings, tuner=tuner, early_launch=early_launch)
-            return write.plan(programs, target, self.contents, settings, progress)
-
-        if measured:
-            progress("compiling candidates")
-            with pretend.triton_driver(pretend.Questions(target)), new_tuner().compiling_ahead() as start:
-                write.ask_tuner(every, target, dataclasses.replace(self.settings, tuner=start))
-        plan = planned(early_launch=False)
-        if (
-            measured
-            and self.settings.optimize
-            and self.failure is None
-            and early.worth_trying(plan, target, self.contents)
-        ):
-            trial = planned(early_launch=True)
-            plan = trial if early.is_faster(trial, plan, self.contents, self.entries, str(device)) else plan
+        if records is None:
+            plan = write.plan(programs, target, self.contents, self.settings, progress)
+        else:
+            options = {"full": self.full_tuning, "runnable": self.failure is None}
+            plan = tuned_plan(programs, records, self.contents, self.settings, progress, **options)
+            if records.missed:
+                self.notes.append(f"{len(records.missed)} choices for {target.name} are not in the tuning file")
         self.plans[target], self.programs[target] = plan, programs
 
     def _programs(self, entry: Entry, target: Target, progress: Callable[[str], None]) -> list[Program]:
@@ -159,6 +144,12 @@ def _targets(names: Sequence[str] | None) -> list[Target]:
     return found
 
 
+def _records(target: Target, tuning: TuningFile, *, cpu: bool) -> Records | None:
+    """A target is tuned where its device is here, or from the file. Beside a GPU, the CPU is not worth the wait."""
+    device = known_targets.device_for(target) if cpu or not target.is_cpu else None
+    return tuning.records(target, device) if device or tuning.has(target) else None
+
+
 def export(
     model: Any,
     examples: Any,
@@ -166,12 +157,13 @@ def export(
     dynamic_shapes: Any = None,
     targets: Sequence[str] | None = None,
     *,
-    tune: bool = True,
+    tune: bool | Literal["full"] = True,
     libraries: Sequence[str] | None = None,
     host_ops: Collection[Any] = (),
     weights: str | os.PathLike[str] | None = None,
     validate: bool = True,
     optimize: bool = True,
+    tuning_file: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Compiles `model`, its Triton kernels included, into the package at `path`.
 
@@ -181,34 +173,42 @@ def export(
         path: Where to write. A failed export leaves an existing file as it was.
         dynamic_shapes: The sizes that vary, in `torch.export`'s forms. With entry points, a dict by entry.
         targets: Such as "sm_90" and "cpu". By default the attached GPU, if any, and the CPU.
-        tune: Measure kernels' configs on the device, where it is present.
+        tune: Measure kernels' configs on the device, where it is present. "full" measures every kernel at every
+            power of two, and takes longer.
         libraries: The vendor libraries that may be used. By default all; `[]` needs only the GPU's driver.
         host_ops: Ops, or their names, that the serving program will run.
         weights: A safetensors file to write the weights to, in place of the package.
         validate: Compare the package with the model on the examples.
         optimize: Apply Ingot's own passes.
+        tuning_file: Where full tuning finds and keeps its results, so that a machine with no GPU can use them.
     """
     began = time.perf_counter()
     destination = pathlib.Path(path)
     if unknown := sorted(set(libraries or ()) - set(_LIBRARIES)):
         raise ExportError(f"unknown library {unknown[0]!r}: expected some of {', '.join(_LIBRARIES)}")
+    full = tune == "full" or tuning_file is not None
+    if (isinstance(tune, str) and tune != "full") or (full and not tune):
+        raise ExportError(f"tune is {tune!r}: expected True, 'full', or, with no tuning_file, False")
     for file in (destination, pathlib.Path(weights or path)):
         if not file.parent.is_dir() or file.is_dir() or not os.access(file.parent, os.W_OK):
             raise ExportError(f"cannot write {file}: it must be a file in an existing, writable folder")
-    wanted = _targets(targets)
+    tuning = TuningFile(tuning_file)
+    wanted = [target if known_targets.device_for(target) else tuning.card(target) for target in _targets(targets)]
     settings = write.Settings(library=libraries is None or "cublaslt" in libraries, optimize=optimize)
     with _one_at_a_time, _status() as progress, contextlib.ExitStack() as stack:
-        job = _Export(entries.collect(model, examples, dynamic_shapes, host_ops, tune=tune), settings, tune, progress)
+        found = entries.collect(model, examples, dynamic_shapes, host_ops, tune=bool(tune), defer=full)
+        job = _Export(found, settings, full, progress)
         here = job.entries[0].subject.launcher.target
         if (validate and any(map(known_targets.device_for, wanted))) or (tune and here in wanted):
             job.run_eagerly()
         for target in wanted:
             try:
-                job.build(target)
+                job.build(target, _records(target, tuning, cpu=full and len(wanted) == 1) if tune else None)
             except ExportError as error:
                 if targets is not None or not job.plans:
                     raise
                 job.notes.append(f"the cpu target was dropped: {error}")
+        tuning.save()
         every = job.entries[0].subject.weights
         every.check_states(job.contents.weights)
         # Files take their place only once they are validated.

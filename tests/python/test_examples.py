@@ -13,7 +13,7 @@ from programs import example_program
 from safetensors.torch import load_file, save_file
 
 import ingot
-from ingot.pipeline import early
+from ingot.tuning import early
 
 CONFIG = ranker.Config(rows=500)
 
@@ -73,6 +73,7 @@ def test_the_decoder_with_and_without_early_launch(tmp_path, device, monkeypatch
     measure, verdicts = early.is_faster, []
     # The trial runs, but its plan is kept whatever it measures.
     monkeypatch.setattr(early, "is_faster", lambda *args: verdicts.append(measure(*args)) or True)
+    monkeypatch.setattr(early, "facts", lambda *args: tmp_path)
     example = (torch.randn(8, 64, device=device).bfloat16(),)
     for tune in (False, True) if device == "cuda" else (False,):
         package = compiled(model, example, tmp_path, device, ({0: dim("tokens", 2, 40)},), tune=tune)

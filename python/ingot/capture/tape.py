@@ -97,10 +97,12 @@ class Launch(Step):
     """Each path is a condition and the call made under it, where a pointer's base is an index into `storages`.
 
     A path with no call launches nothing. `covered` is what the paths leave runnable, if not everything.
+    `rivals` has, by path, the calls that an autotuner's other configs would make, each with its own condition.
     """
 
     paths: list[tuple[Expr, KernelCall | None]]
     covered: Expr = True
+    rivals: dict[int, list[tuple[Expr, KernelCall]]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(eq=False)

@@ -29,7 +29,6 @@ from ingot.capture.weights import Tables, Weight, Weights
 from ingot.errors import ExportError
 from ingot.launch import pretend
 from ingot.launch.eager import EagerLauncher, Winners
-from ingot.launch.intercept import intercept
 from ingot.launch.targets import Target
 from ingot.sizes.env import Condition, SizeEnv
 from ingot.sizes.exprs import expr_of, symbols_of, value_at
@@ -141,7 +140,7 @@ class Trace:
             with (
                 plain_python("cuda"),
                 composite_forms(),
-                intercept(Launches(recorder, questions, promised, winners)),
+                Launches(recorder, questions, promised, winners, offer=subject.launcher.defer).recording(),
                 recorder.fake_mode,
                 recorder,
                 Functions(recorder, subject.rewriter, self.example.leaves),

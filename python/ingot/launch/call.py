@@ -64,6 +64,15 @@ class KernelCall:
     def leaves(self) -> Iterator[tuple[Path, Leaf]]:
         return _leaves(self.args, ())
 
+    def named(self) -> dict[str, Any]:
+        return dict(zip(self.kernel.arg_names, self.args, strict=True))
+
+    def retiled(self, config: dict[str, Any], grid: tuple[Any, ...]) -> KernelCall:
+        """The same call with other constants and options."""
+        named = self.named()
+        args = tuple(Constant(config[name]) if name in config else leaf for name, leaf in named.items())
+        return KernelCall(self.kernel, args, self.options | {k: v for k, v in config.items() if k not in named}, grid)
+
     def pointers(self) -> list[Pointer]:
         found = (leaf.pointer if isinstance(leaf, Descriptor) else leaf for _, leaf in self.leaves())
         return [leaf for leaf in found if isinstance(leaf, Pointer)]

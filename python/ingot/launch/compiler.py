@@ -25,6 +25,7 @@ from ingot import tile
 from ingot.errors import ExportError
 from ingot.launch.call import Descriptor, Pointer, Request, Scalar
 from ingot.launch.targets import Target
+from ingot.tile import steering
 from ingot.tile.access import pointer_access
 
 # What rules out one config of a kernel without ruling out the others.
@@ -187,6 +188,13 @@ def accesses(request: Request, target: Target) -> list[str]:
     found = _cached(f"access-{arch}", request, lambda: pointer_access(_front_end(request, arch)))
     expanded = _expand(request, tuple({} for leaf in request.arguments if isinstance(leaf, Descriptor)))
     return [access for leaf, access in zip(expanded, found, strict=True) if not isinstance(leaf, Scalar)]
+
+
+def is_steered(request: Request) -> bool:
+    """Whether values in memory decide where the kernel reads and writes, or how long it runs."""
+    if request.kernel.is_gluon():
+        return True
+    return bool(_cached("steered", request, lambda: steering.is_steered(_front_end(request, _HOPPER))))
 
 
 def uses_last_axis(request: Request, target: Target) -> bool:

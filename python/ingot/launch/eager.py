@@ -15,7 +15,7 @@ from ingot import _core
 from ingot.launch import pretend, targets
 from ingot.launch.call import KernelCall, Pointer, Request, Scalar, specialize
 from ingot.launch.compiler import UNFIT, Argument, Binary, Scratch, TensorMap, accesses, compile_kernel
-from ingot.launch.intercept import Launcher, intercept
+from ingot.launch.intercept import Launcher, has_hooks, intercept
 from ingot.launch.targets import Target
 
 # For each autotuner, the config that measured fastest under each key.
@@ -34,10 +34,12 @@ def _is_multiple(leaf: Scalar | Pointer) -> bool:
 
 
 class EagerLauncher(Launcher):
-    def __init__(self, target: Target, device: str, *, tune: bool = False) -> None:
+    def __init__(self, target: Target, device: str, *, tune: bool = False, defer: bool = False) -> None:
+        """With `defer`, the autotuners that have no hooks are left for export to measure inside the plan."""
         self.target = target
         self.device = torch.device(device)
         self.tune = tune
+        self.defer = defer
         self.winners: Winners = {}
         self._loaded: dict[str, tuple[Binary, Any]] = {}
 
@@ -55,20 +57,21 @@ class EagerLauncher(Launcher):
         known = self.winners.setdefault(tuner, {})
         if key not in known:
             times: dict[int, float] = {}
+            timed = self.tune and (has_hooks(tuner) or not self.defer)
             for index, config in enumerate(configs):
                 with contextlib.suppress(*UNFIT):
-                    times[index] = self._measure(calls(config))
-                if times and not self.tune:
+                    times[index] = self._measure(calls(config), timed)
+                if times and not timed:
                     break
             # When no config fits, launching the first raises the reason.
             known[key] = configs[min(times, key=times.__getitem__, default=0)]
         return known[key]
 
-    def _measure(self, calls: list[KernelCall]) -> float:
+    def _measure(self, calls: list[KernelCall], timed: bool) -> float:
         """Times the launches on their real operands, and puts back what they write."""
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
             launches = [self._prepare(call) for call in calls]
-            if not self.tune:
+            if not timed:
                 return 0.0
             written = [bytes_of(tensor) for call in calls for tensor in self.written(call)]
             saved = [tensor.clone() for tensor in written]

@@ -28,6 +28,9 @@ class Launcher(abc.ABC):
         """Runs one whole `kernel[grid](...)`: its heuristics, its autotuner and its hooks."""
         run()
 
+    def see_grid(self, grid: Any) -> None:  # noqa: B027
+        """Is shown each launch's grid as the user gave it."""
+
     @abc.abstractmethod
     def choose(
         self, tuner: Autotuner, key: tuple[Any, ...], configs: list[Any], calls: Callable[[Any], list[KernelCall]]
@@ -119,11 +122,20 @@ def _run_kernel(launcher: Launcher, kernel: JITFunction, *args: Any, grid: Any, 
         return
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
+    launcher.see_grid(grid)
     call = bind(kernel, grid, args, kwargs)
     if _route.collected is None:
         launcher.launch(call)
     else:
         _route.collected.append(call)
+
+
+def has_hooks(tuner: Autotuner) -> bool:
+    """Whether trying one of its configs may do more than make a call."""
+    kernel = tuner
+    while not isinstance(kernel, JITFunction):
+        kernel = kernel.fn
+    return bool(kernel.pre_run_hooks) or any(config.pre_hook is not None for config in tuner.configs)
 
 
 def _run_autotuner(launcher: Launcher, tuner: Autotuner, *args: Any, **kwargs: Any) -> None:

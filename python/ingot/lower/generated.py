@@ -9,14 +9,19 @@ from typing import Any
 
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.wrapper import SymbolicCallArg
+from torch._inductor.runtime import triton_heuristics
 from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import FloorDiv, Max
+from torch.utils._sympy.functions import Max
 
 from ingot.errors import ExportError
 from ingot.launch.call import Constant, KernelCall, Pointer, Scalar
-from ingot.sizes.exprs import Expr, expr_of
+from ingot.lower.steps import Path, Rivals
+from ingot.sizes.exprs import Expr, blocks_of, expr_of, value_at
 
 _GRID_Y_LIMIT = 65535
+# With these grids any power of two is a valid block, whatever the sizes.
+_FREE_GRIDS = ("Grid1D", "Grid2D", "Grid2DWithYZOverflow")
+_MOST_RIVALS = 6
 
 
 @functools.lru_cache(maxsize=512)
@@ -42,10 +47,6 @@ def size(value: Any) -> Expr:
     return expr_of(sizes.shape_env.replace(value))
 
 
-def _blocks(count: Expr, block: Expr) -> Expr:
-    return expr_of(FloorDiv(count + block - 1, block))
-
-
 def _combined_grid(
     kind: str, parts: dict[str, Any], counts: dict[str, Expr], blocks: dict[str, Any]
 ) -> tuple[Expr, ...]:
@@ -53,24 +54,24 @@ def _combined_grid(
     blocks = (parts["default_config"] or {}) | blocks
     numbers = range(parts["num_kernels"])
     sizes = {name: count or counts[name] for name, count in parts.items() if name[1:].startswith("numel_")}
-    across = [_blocks(sizes[f"xnumel_{n}"], 1 if parts[f"no_x_dim_{n}"] else blocks["XBLOCK"]) for n in numbers]
+    across = [blocks_of(sizes[f"xnumel_{n}"], 1 if parts[f"no_x_dim_{n}"] else blocks["XBLOCK"]) for n in numbers]
     programs = sum(across) if kind.startswith("Sequential") else Max(*across) * len(across)
-    down = _blocks(Max(1, *(size for name, size in sizes.items() if name[0] == "y")), blocks.get("YBLOCK", 1))
-    layers = _blocks(down, _GRID_Y_LIMIT)
-    return expr_of(Max(programs, parts["min_blocks"] or 0)), _blocks(down, layers), layers
+    down = blocks_of(Max(1, *(size for name, size in sizes.items() if name[0] == "y")), blocks.get("YBLOCK", 1))
+    layers = blocks_of(down, _GRID_Y_LIMIT)
+    return expr_of(Max(programs, parts["min_blocks"] or 0)), blocks_of(down, layers), layers
 
 
 def _grid(meta: dict[str, Any], counts: dict[str, Expr], blocks: dict[str, Any]) -> tuple[Expr, ...]:
     kind = meta["grid_type"]
 
     def along(axis: str) -> Expr:
-        return _blocks(counts.get(f"{axis}numel", 1), blocks.get(f"{axis.upper()}BLOCK", 1))
+        return blocks_of(counts.get(f"{axis}numel", 1), blocks.get(f"{axis.upper()}BLOCK", 1))
 
     if kind in ("Grid1D", "Grid2D", "Grid3D"):
         return along("x"), along("y"), along("z")
     if kind == "Grid2DWithYZOverflow":
-        layers = _blocks(along("y"), _GRID_Y_LIMIT)
-        return along("x"), _blocks(along("y"), Max(layers, 1)), layers
+        layers = blocks_of(along("y"), _GRID_Y_LIMIT)
+        return along("x"), blocks_of(along("y"), Max(layers, 1)), layers
     if kind == "SplitScanGrid":
         return along("r0_"), counts["xnumel"], 1
     if kind in ("SequentialComboKernelGrid", "RoundRobinComboKernelGrid"):
@@ -102,3 +103,34 @@ def call(tuner: Any, arguments: tuple[Any, ...], pointer: Callable[[str, str], i
         "enable_reflect_ftz": not meta.get("disable_ftz", False),
     }
     return KernelCall(kernel, tuple(leaves), options, _grid(tuner.inductor_meta, counts, chosen.kwargs))
+
+
+def _configs(tuner: Any, hints: dict[str, int]) -> list[Any]:
+    """What Inductor would try for this kernel under `max_autotune`, had it been made for these sizes."""
+    kind = tuner.heuristic_type.name.lower()
+    meta = tuner.inductor_meta | {"autotune_pointwise": True, "max_autotune_pointwise": True}
+    reduction = {} if kind == "pointwise" else {"reduction_hint": meta["reduction_hint"]}
+    heuristic = getattr(triton_heuristics, kind)
+    return heuristic(hints, triton_meta=tuner.triton_meta, inductor_meta=meta, return_configs=True, **reduction)
+
+
+def rivals(tuner: Any, own: KernelCall) -> Rivals | None:
+    meta, given = tuner.inductor_meta, own.named()
+    if meta["grid_type"] not in _FREE_GRIDS or not tuner.size_hints:
+        return None
+    counts = {name: leaf.value for name, leaf in given.items() if "numel" in name}
+
+    def at(index: int, point: dict[Any, Any]) -> list[Path]:
+        sizes = {axis: value_at(counts[f"{axis}numel"], point) for axis in tuner.size_hints}
+        hints = {axis: 1 << max(size - 1, 0).bit_length() for axis, size in sizes.items()}
+        if tuner.heuristic_type.name == "PERSISTENT_REDUCTION":
+            # Its block along the reduction is fixed in the source.
+            hints |= {axis: hint for axis, hint in tuner.size_hints.items() if axis.startswith("r")}
+        configs = [c for c in _configs(tuner, hints) if c.kwargs.keys() == tuner.configs[0].kwargs.keys()]
+        return [
+            (True, own.retiled(c.kwargs | options, _grid(meta, counts, c.kwargs)))
+            for c in configs[:_MOST_RIVALS]
+            for options in [{"num_warps": c.num_warps, "num_stages": c.num_stages}]
+        ]
+
+    return at

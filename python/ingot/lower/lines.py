@@ -118,8 +118,10 @@ class Reader:
                 operands.append(dataclasses.replace(place, access=access, region=None))
             return len(operands) - 1
 
-        call = generated.call(self._kernels[line.kernel_name], line.call_args, pointer)
-        self.steps.append(steps.Launch(call.name, self._source, operands, [(True, call)], generated=True))
+        tuner = self._kernels[line.kernel_name]
+        call = generated.call(tuner, line.call_args, pointer)
+        rivals = generated.rivals(tuner, call)
+        self.steps.append(steps.Launch(call.name, self._source, operands, [(True, call)], True, rivals=rivals))
 
     def _extern(self, node: Any) -> None:
         source = _source(node.get_origins())

@@ -56,8 +56,8 @@ class Shape:
     k: int
 
 
-# Measures the candidates for a product at given sizes, and gives the best.
-Tuner = Callable[[Product, dict[sympy.Symbol, int], Shape], Choice]
+# Measures the candidates for a product at given sizes, and gives the best, or None if it cannot.
+Tuner = Callable[[Product, dict[sympy.Symbol, int], Shape], Choice | None]
 
 
 def regions(step: Product) -> list[Region]:
@@ -136,8 +136,8 @@ def library_call(step: Product) -> Library | None:
     return Library("cublaslt", "matmul", params)
 
 
-def _point(rows: Expr, bucket: int, others: list[Expr], env: SizeEnv) -> dict[sympy.Symbol, int]:
-    """Sizes near the examples' at which the product has about `bucket` rows."""
+def point_near(rows: Expr, bucket: int, others: list[Expr], env: SizeEnv) -> dict[sympy.Symbol, int]:
+    """Sizes near the examples' at which `rows` is about `bucket`."""
     start = {s: max(env.point.get(s, _UNKNOWN_SIZE), 1) for s in symbols_of(rows, *others)}
     point = dict(start)
     for symbol in sorted(symbols_of(rows), key=lambda s: (start[s], str(s)), reverse=True):
@@ -159,10 +159,11 @@ def _choices(
     for before, bucket in zip((-1, *limits), limits):
         if (high is not None and before >= high) or (bucket < (low or 0) and bucket != limits[-1]):
             continue
-        point = _point(rows, bucket, numbers, env)
+        point = point_near(rows, bucket, numbers, env)
         shape = Shape(*(value_at(size, point) for size in (batch * step.siblings, m, n, k)))
         large = library and bucket > FEW_ROWS and math.prod(dataclasses.astuple(shape)) >= _LIBRARY_WORK
-        choice = tuner(step, point, shape) if tuner else Choice(default_tiling(shape, step.dtype, target), large)
+        measured = tuner(step, point, shape) if tuner else None
+        choice = measured or Choice(default_tiling(shape, step.dtype, target), large)
         if found and found[-1][1] == choice:
             found.pop()
         found.append((sympy.Le(rows, bucket), choice))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
@@ -60,6 +60,11 @@ class Sized:
     expr: Expr
 
 
+Path = tuple[Expr, KernelCall | Library | None]
+# Given a path's index and some sizes: the other calls that could stand for that path's, each under a condition.
+Rivals = Callable[[int, dict[sympy.Symbol, Any]], list[Path]]
+
+
 @dataclasses.dataclass(eq=False)
 class Launch(Step):
     """The first path whose condition holds runs. A pointer's base is an index into `operands`.
@@ -67,11 +72,12 @@ class Launch(Step):
     `generated` marks Inductor's kernels, whose alignment is not worth a second compiled form.
     """
 
-    paths: list[tuple[Expr, KernelCall | Library | None]]
+    paths: list[Path]
     generated: bool = False
     # It only completes the library call of the step before.
     follows_library: bool = False
     flops: Expr | None = None
+    rivals: Rivals | None = None
 
 
 @dataclasses.dataclass(eq=False)

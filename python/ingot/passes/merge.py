@@ -14,7 +14,7 @@ from ingot.launch.call import Constant, KernelCall, Pointer, Scalar, specialize
 from ingot.launch.compiler import uses_last_axis
 from ingot.launch.targets import Target
 from ingot.lower.binaries import always_multiple
-from ingot.lower.steps import Copy, Fill, Launch, Product, Step
+from ingot.lower.steps import Copy, Fill, Launch, Path, Product, Step
 from ingot.passes import order, wrap
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import symbols_of, value_at
@@ -70,13 +70,26 @@ def _merged(members: list[Any]) -> Launch:
     def moved(step: Launch, call: KernelCall) -> KernelCall:
         return call.mapped(lambda pointer: dataclasses.replace(pointer, base=number[step.operands[pointer.base]]))
 
+    def rivals(index: int, point: dict[Any, Any]) -> list[Path]:
+        """Those that every member has alike."""
+        offered = [
+            {_likeness(dataclasses.replace(step, paths=[path])): path for path in step.rivals(index, point)}
+            for step in members
+        ]
+        return [
+            (when, _merged_call([moved(step, found[key][1]) for step, found in zip(members, offered)]))
+            for key, (when, _) in offered[0].items()
+            if key and all(key in found for found in offered)
+        ]
+
     first = members[0]
     paths: list[Any] = [
         (condition, _merged_call([moved(step, step.paths[index][1]) for step in members]))
         for index, (condition, _) in enumerate(first.paths)
     ]
     flops = None if first.flops is None else sum(step.flops or 0 for step in members)
-    return Launch(f"{first.name} x{len(members)}", first.source, operands, paths, first.generated, flops=flops)
+    name, others = f"{first.name} x{len(members)}", rivals if all(step.rivals for step in members) else None
+    return Launch(name, first.source, operands, paths, first.generated, flops=flops, rivals=others)
 
 
 def _written(step: Step, env: SizeEnv) -> int:

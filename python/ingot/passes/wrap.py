@@ -19,7 +19,9 @@ _PLAIN_OPTIONS = {"num_warps", "num_stages", "debug", "sanitize_overflow", "enab
 def can_wrap(call: object) -> bool:
     if not isinstance(call, KernelCall) or call.kernel.is_gluon() or call.kernel.noinline:
         return False
-    return call.options.keys() <= _PLAIN_OPTIONS and all(isinstance(a, Constant | Scalar | Pointer) for a in call.args)
+    # An autotuner always names `num_ctas`.
+    options = {name for name, value in call.options.items() if (name, value) != ("num_ctas", 1)}
+    return options <= _PLAIN_OPTIONS and all(isinstance(a, Constant | Scalar | Pointer) for a in call.args)
 
 
 def parameter(kernel: Any, index: int, *, constant: bool) -> str:

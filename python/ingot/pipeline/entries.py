@@ -58,15 +58,18 @@ def _weights(functions: dict[str, Callable[..., Any]]) -> Weights:
     return Weights({"" if len(roots) == 1 else f"{found[module]}.": module for module in roots})
 
 
-def _launcher(tensors: list[Any], *, tune: bool) -> EagerLauncher:
+def _launcher(tensors: list[Any], *, tune: bool, defer: bool) -> EagerLauncher:
     """Kernels run at export where the model's tensors are."""
     gpu = next((str(t.device) for t in tensors if isinstance(t, torch.Tensor) and not t.is_cpu), None)
     if gpu is not None and gpu not in targets.attached():
         raise ExportError(f"the model's tensors are on {gpu}, which Ingot cannot use; move them to the CPU to export")
-    return EagerLauncher(targets.CPU if gpu is None else targets.attached()[gpu], gpu or "cpu", tune=tune)
+    target = targets.CPU if gpu is None else targets.attached()[gpu]
+    return EagerLauncher(target, gpu or "cpu", tune=tune, defer=defer)
 
 
-def collect(model: Any, examples: Any, dynamic_shapes: Any, host_ops: Collection[Any], *, tune: bool) -> list[Entry]:
+def collect(
+    model: Any, examples: Any, dynamic_shapes: Any, host_ops: Collection[Any], *, tune: bool, defer: bool = False
+) -> list[Entry]:
     if not isinstance(model, Mapping):
         model, examples, dynamic_shapes = {"forward": model}, {"forward": examples}, {"forward": dynamic_shapes}
     dynamic_shapes = dynamic_shapes or {}
@@ -81,6 +84,6 @@ def collect(model: Any, examples: Any, dynamic_shapes: Any, host_ops: Collection
     arguments = {name: Arguments(functions[name], examples[name], dynamic_shapes.get(name)) for name in functions}
     weights = _weights(functions)
     leaves = [leaf for found in arguments.values() for example in found.examples for leaf in example.leaves]
-    launcher = _launcher([*(weight.tensor for weight in weights), *leaves], tune=tune)
+    launcher = _launcher([*(weight.tensor for weight in weights), *leaves], tune=tune, defer=defer)
     rewriter = Rewriter(host_ops)
     return [Entry(name, arguments[name], Subject(functions[name], weights, rewriter, launcher)) for name in functions]

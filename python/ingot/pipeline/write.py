@@ -27,6 +27,9 @@ from ingot.pipeline.entries import Entry
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import Expr, Table, symbols_of
 
+# Gives the steps that stand for a launch with rivals. The flag says that it is inside a branch or a loop.
+LaunchTuner = Callable[[steps.Launch, SizeEnv, bool], list[steps.Step]]
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -34,14 +37,21 @@ class Settings:
     optimize: bool = True
     early_launch: bool = False
     tuner: products.Tuner | None = None
+    launch_tuner: LaunchTuner | None = None
+    # Those that may serve launches other than products.
+    libraries: frozenset[str] = frozenset()
 
 
 def compile_pool() -> concurrent.futures.ThreadPoolExecutor:
     return concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)))
 
 
-def _finished(block: list[steps.Step], env: SizeEnv, target: Target, settings: Settings) -> list[steps.Step]:
+def _finished(
+    block: list[steps.Step], env: SizeEnv, target: Target, settings: Settings, *, nested: bool = False
+) -> list[steps.Step]:
     block = merge.launches(block, env, target) if settings.optimize else block
+    if tune := settings.launch_tuner:
+        block = [x for s in block for x in (tune(s, env, nested) if isinstance(s, steps.Launch) and s.rivals else [s])]
     return list(map(early_launch.apply, block)) if settings.early_launch else block
 
 
@@ -53,7 +63,7 @@ def _chosen(block: list[steps.Step], env: SizeEnv, target: Target, settings: Set
             found += products.choose(step, env, target, library=settings.library, tuner=settings.tuner)
             continue
         nested: dict[str, Any] = {
-            name: _finished(_chosen(body, env, target, settings), env, target, settings)
+            name: _finished(_chosen(body, env, target, settings), env, target, settings, nested=True)
             for name, body in steps.bodies(step).items()
         }
         found.append(dataclasses.replace(step, **nested))

@@ -118,11 +118,11 @@ class SizeEnv(ShapeEnv):
     @contextlib.contextmanager
     def forked(self, fork: Fork) -> Iterator[None]:
         """Inside, questions are answered at the fork's point, and assume nothing about the model as a whole."""
-        self._fork = fork
+        outer, self._fork = self._fork, fork
         try:
             yield
         finally:
-            self._fork = None
+            self._fork = outer
 
     def assume(self, condition: Expr) -> None:
         if symbols_of(condition) <= self.point.keys():

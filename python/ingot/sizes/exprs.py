@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
+from torch.utils._sympy.functions import FloorDiv
 
 from ingot.errors import ExportError
 
@@ -101,6 +102,11 @@ def expr_of(number: Any) -> Expr:
     if isinstance(number, sympy.logic.boolalg.BooleanAtom):
         return bool(number)
     return float(number) if isinstance(number, sympy.Float) else number
+
+
+def blocks_of(count: Expr, block: Expr) -> Expr:
+    """How many blocks hold `count` elements."""
+    return expr_of(FloorDiv(count + block - 1, block))
 
 
 def symbols_of(*exprs: Expr) -> set[sympy.Symbol]:

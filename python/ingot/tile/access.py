@@ -8,7 +8,7 @@ from typing import Any
 from ingot.tile import ir
 
 # What each memory op does through the pointers or descriptors among its operands.
-_ACCESS = {
+ACCESS = {
     **dict.fromkeys(("tt.load", "tt.descriptor_load", "tt.descriptor_gather"), "r"),
     **dict.fromkeys(("ttg.async_copy_global_to_local", "ttng.async_tma_copy_global_to_local"), "r"),
     **dict.fromkeys(("ttng.async_tma_gather", "amdg.buffer_load", "amdg.buffer_load_to_local"), "r"),
@@ -39,7 +39,7 @@ def pointer_access(module: Any) -> list[str]:
     a pointer of unknown origin counts against every pointer parameter.
     """
     parsed = ir.parse(module)
-    flow = _Flow(parsed)
+    flow = Flow(parsed)
     origins = flow.origins()
     letters: list[set[str]] = [set() for _ in parsed.parameters]
     for value, access in flow.accesses:
@@ -56,13 +56,13 @@ def _exits(region: list[ir.Block]) -> list[list[ir.Value]]:
     return [block.ops[-1].operands for block in region if not block.ops[-1].successors]
 
 
-class _Flow:
+class Flow:
     """A graph of where each value may flow, whatever the order of execution."""
 
     def __init__(self, module: ir.Module) -> None:
         self.accesses: list[tuple[ir.Value, str]] = []
         self._module = module
-        self._edges: dict[ir.Value, list[ir.Value]] = defaultdict(list)
+        self.edges: dict[ir.Value, list[ir.Value]] = defaultdict(list)
         self._foreign = [value for value in module.parameters if not _is_pointer(value)]
         self._casts: list[tuple[ir.Value, ir.Value]] = []
         for function in module.functions.values():
@@ -80,7 +80,7 @@ class _Flow:
                 # An offset from elsewhere leaves a pointer inside its own tensor.
                 if new := arrived - found[value] - ({_FOREIGN} if _is_pointer(value) else set()):
                     found[value] |= new
-                    pending += [(target, new) for target in self._edges[value]]
+                    pending += [(target, new) for target in self.edges[value]]
 
         pointers = {index for index, value in enumerate(self._module.parameters) if _is_pointer(value)}
         for index in pointers:
@@ -94,11 +94,11 @@ class _Flow:
     def _pair(self, sources: list[ir.Value], *targets: list[ir.Value]) -> None:
         for values in targets:
             for source, target in zip(sources, values, strict=True):
-                self._edges[source].append(target)
+                self.edges[source].append(target)
 
     def _mix(self, sources: list[ir.Value], targets: list[ir.Value]) -> None:
         for source in sources:
-            self._edges[source] += targets
+            self.edges[source] += targets
 
     def _control(self, op: ir.Op) -> bool:
         """Adds the edges of an op that passes values to other blocks, and says whether it is one."""
@@ -141,8 +141,8 @@ class _Flow:
             self._mix(op.operands, op.results)
         elif op.name.startswith(_FORWARDING):
             self._mix(op.operands, op.results)
-        elif op.name in _ACCESS:
-            self.accesses += [(value, _ACCESS[op.name]) for value in op.operands if _is_pointer(value)]
+        elif op.name in ACCESS:
+            self.accesses += [(value, ACCESS[op.name]) for value in op.operands if _is_pointer(value)]
             if op.name in _STORED_OPERAND:
                 self.accesses.append((op.operands[_STORED_OPERAND[op.name]], "rw"))
             self._foreign += op.results

@@ -13,9 +13,10 @@ import ingot
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
 from ingot.passes.early_launch import FIRST_ARCH
-from ingot.pipeline import timing, write
+from ingot.pipeline import write
 from ingot.pipeline.entries import Entry
 from ingot.pipeline.reference import copy_of
+from ingot.tuning import timing
 
 # The trial compiles every kernel again and writes the weights twice, which only a long chain can repay.
 _FEWEST_STEPS = 24
@@ -39,6 +40,17 @@ def worth_trying(plan: dict[str, Any], target: Target, contents: Contents) -> bo
     return target.arch >= FIRST_ARCH and long and light and repeatable
 
 
+def facts(plan: dict[str, Any], entries: list[Entry]) -> Any:
+    """What the verdict depends on. The kernels' code is left out, since it holds the paths of their sources."""
+    leaves = [leaf for entry in entries for leaf in entry.arguments.examples[0].leaves]
+    variants = [variant for entry in plan["entries"] for variant in entry["variants"]]
+    return (
+        [tuple(leaf.shape) for leaf in leaves if isinstance(leaf, torch.Tensor)],
+        [(kernel["name"], kernel["config"]) for kernel in plan["kernels"]],
+        [(variant["exprs"], [step["name"] for step in variant["steps"]]) for variant in variants],
+    )
+
+
 def _time(plan: dict[str, Any], contents: Contents, entries: list[Entry], device: str) -> float:
     with tempfile.TemporaryDirectory() as folder, torch.cuda.device(device):
         write.package(path := os.path.join(folder, "trial.ingot"), [plan], contents, [])
@@ -48,7 +60,7 @@ def _time(plan: dict[str, Any], contents: Contents, entries: list[Entry], device
         for entry in entries:
             example = entry.arguments.examples[0]
             args, kwargs = example.arrange([copy_of(leaf, torch.device(device)) for leaf in example.leaves])
-            total += timing.time_calls(functools.partial(model.entry(entry.name), *args, **kwargs))
+            total += timing.time_calls(functools.partial(model.entry(entry.name), *args, **kwargs), device)
         return total
 
 

@@ -1,20 +1,17 @@
-"""Measures the ways to run a product on the attached GPU, and keeps the times on disk."""
+"""Measures the ways to run a product on the device."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import itertools
-import json
 import math
-import pathlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import sympy
 import torch
-from triton.runtime.cache import get_cache_manager
 
 from ingot.launch.targets import Target
 from ingot.lower import products
@@ -24,9 +21,11 @@ from ingot.lower.products import Choice, Shape, Tiling
 from ingot.lower.program import Program
 from ingot.lower.steps import Buffer, Operand, Product, Region, Step, blocks
 from ingot.passes import merge
-from ingot.pipeline import timing, write
+from ingot.pipeline import write
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import Table, value_at
+from ingot.tuning import timing
+from ingot.tuning.records import Records
 
 _TILINGS = tuple(
     Tiling(*fields)
@@ -48,7 +47,6 @@ _TILINGS = tuple(
 _CANDIDATES = 5
 _REPEATS = 8
 _MOST_ROUNDS = 48
-_TIMES = "ingot-times.json"
 # Weights that are read from memory in the model must not sit in the L2 cache here.
 _BEYOND_CACHE = 96 << 20
 # The library must win clearly: opening it costs a third of a second, and each new size costs a query.
@@ -97,11 +95,10 @@ class _Trial:
     library: bool
 
     @property
-    def key(self) -> str:
+    def facts(self) -> Any:
         step = self.step
         product = (self.regions, step.dtype, step.activation, step.tf32, step.siblings, self.cold)
-        facts = (self.target, products.matmul.cache_key, product, self.tilings, self.library)
-        return hashlib.sha256(repr(facts).encode()).hexdigest()
+        return products.matmul.cache_key, product, tuple(self.tilings), self.library
 
     @functools.cached_property
     def _sizes(self) -> list[int]:
@@ -129,28 +126,27 @@ class _Trial:
         choices = [*map(Choice, self.tilings), *([Choice(self.tilings[-1], library=True)] if self.library else [])]
         return [self._chain(choice, repeats) for choice in choices]
 
-    def recalled(self) -> list[float] | None:
-        path = get_cache_manager(self.key).get_file(_TIMES)
-        return json.loads(pathlib.Path(path).read_text()) if path else None
-
-    def measure(self, device: str) -> list[float]:
+    def measure(self, device: str) -> list[float | None]:
+        """None stands for a way that does not run."""
         repeats, dtype = max(_REPEATS, self._rounds), self.step.dtype
-        with torch.cuda.device(device), torch.random.fork_rng([device]):
-            inputs = [torch.randn(b.bytes // dtype.itemsize, device=device, dtype=dtype) for b in self._buffers]
-            totals = timing.time_steps(self.chains(repeats), inputs, self.target)
-        times = [*(total / repeats for total in totals), math.inf][: len(self.tilings) + 1]
-        get_cache_manager(self.key).put(json.dumps(times), _TIMES, binary=False)
-        return times
+        draw = functools.partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
+        inputs = [draw(buffer.bytes // dtype.itemsize, dtype=dtype) for buffer in self._buffers]
+        functions = timing.load_steps(self.chains(repeats), inputs, self.target)
+        times = [None if f is None else round(timing.time_calls(f, device) / repeats, 3) for f in functions]
+        return [*times, None][: len(self.tilings) + 1]
 
 
 @dataclasses.dataclass
 class ProductTuner:
-    target: Target
-    device: str
+    records: Records
     library: bool
     progress: Callable[[str], None]
     cold_weights: bool = False
     _used: set[Tiling] = dataclasses.field(default_factory=set)
+
+    @property
+    def target(self) -> Target:
+        return self.records.target
 
     def _trial(self, step: Product, point: dict[sympy.Symbol, int], shape: Shape) -> _Trial:
         regions = tuple(
@@ -164,26 +160,30 @@ class ProductTuner:
     @contextlib.contextmanager
     def compiling_ahead(self) -> Iterator[products.Tuner]:
         """Gives a stand-in that only starts compiling each candidate, so that all of them compile side by side."""
-        seen: set[str] = set()
+        seen: set[Any] = set()
         with write.compile_pool() as pool:
             plan = PlanWriter(Binaries(self.target, pool), Contents())
 
             def start(step: Product, point: dict[sympy.Symbol, int], shape: Shape) -> Choice:
                 trial = self._trial(step, point, shape)
-                if 0 not in dataclasses.astuple(shape) and trial.key not in seen and trial.recalled() is None:
-                    seen.add(trial.key)
+                if 0 not in dataclasses.astuple(shape) and not (trial.facts in seen or self.records.get(trial.facts)):
+                    seen.add(trial.facts)
                     for chain in trial.chains(repeats=1):
                         StepWriter(plan, SizeEnv(), chain, Table())
                 return Choice(trial.tilings[-1])
 
             yield start
 
-    def __call__(self, step: Product, point: dict[sympy.Symbol, int], shape: Shape) -> Choice:
+    def __call__(self, step: Product, point: dict[sympy.Symbol, int], shape: Shape) -> Choice | None:
         trial = self._trial(step, point, shape)
         if 0 in dataclasses.astuple(shape):
             return Choice(trial.tilings[-1])
-        self.progress(f"tuning a {shape.m} x {shape.k} x {shape.n} product")
-        *times, vendor = trial.recalled() or trial.measure(self.device)
+        if (found := self.records.get(trial.facts)) is None:
+            if self.records.device is None:
+                return None
+            self.progress(f"tuning a {shape.m} x {shape.k} x {shape.n} product")
+            found = self.records.put(trial.facts, trial.measure(self.records.device))
+        *times, vendor = (math.inf if time is None else time for time in found)
         time, tiling = min(zip(times, trial.tilings), key=lambda p: p[0] / (_FAMILIAR if p[1] in self._used else 1))
         self._used.add(tiling)
         factor = _FEW_ROWS_FACTOR if shape.batch * shape.m <= products.FEW_ROWS * step.siblings else _LIBRARY_FACTOR

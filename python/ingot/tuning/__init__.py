@@ -1,0 +1,1 @@
+"""Chooses among the ways to run a step by measuring them on the device."""

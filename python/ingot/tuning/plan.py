@@ -1,0 +1,58 @@
+"""Writes one target's plan with each choice that can be measured, or that is on record, made by its result."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from ingot.launch import pretend
+from ingot.lower.emit import Contents
+from ingot.lower.program import Program
+from ingot.pipeline import write
+from ingot.pipeline.entries import Entry
+from ingot.tuning import early, products
+from ingot.tuning.launches import LaunchTuner
+from ingot.tuning.records import Records
+
+
+def tuned_plan(
+    programs: list[tuple[Entry, list[Program]]],
+    records: Records,
+    contents: Contents,
+    settings: write.Settings,
+    progress: Callable[[str], None],
+    *,
+    full: bool,
+    runnable: bool,
+) -> dict[str, Any]:
+    """`full` tunes other launches beside the products. Unless the model is `runnable`, its examples are not run."""
+    target, entries = records.target, [entry for entry, _ in programs]
+    every = [program for _, found in programs for program in found]
+    cold = any(map(products.outgrows_cache, every))
+    launches = LaunchTuner(records, entries, settings.libraries, progress) if full else None
+
+    def product_tuner() -> products.ProductTuner:
+        return products.ProductTuner(records, settings.library and not target.is_cpu, progress, cold)
+
+    def planned(tuner: write.LaunchTuner | None, into: Contents, *, early_launch: bool = False) -> dict[str, Any]:
+        chosen = dataclasses.replace(settings, tuner=product_tuner(), launch_tuner=tuner, early_launch=early_launch)
+        return write.plan(programs, target, into, chosen, progress)
+
+    if records.device is not None:
+        progress("compiling candidates")
+        with pretend.triton_driver(pretend.Questions(target)):
+            with product_tuner().compiling_ahead() as start:
+                write.ask_tuner(every, target, dataclasses.replace(settings, tuner=start))
+            if launches and runnable:
+                launches.measure(planned)
+    plan = planned(launches, contents)
+    if not (settings.optimize and runnable and early.worth_trying(plan, target, contents)):
+        return plan
+    facts = early.facts(plan, entries)
+    if (faster := records.get(facts)) is False or (faster is None and records.device is None):
+        return plan
+    trial = planned(launches, contents, early_launch=True)
+    if faster is None:
+        faster = records.put(facts, early.is_faster(trial, plan, contents, entries, str(records.device)))
+    return trial if faster else plan
