@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ingot import _versions
 from ingot.errors import DeviceError, Error, ExportError, InputError, PackageError
 from ingot.model import Model, load
 
@@ -32,10 +33,11 @@ _LAZY = {"Report": "ingot.pipeline.report", "export": "ingot._export", "on_cpu":
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'ingot' has no attribute {name!r}")
+    _versions.require(f"ingot.{name}")
     try:
         module = importlib.import_module(_LAZY[name])
     except ModuleNotFoundError as error:
-        if error.name not in ("torch", "triton", "rich", "sympy"):
+        if error.name not in ("rich", "sympy"):
             raise
         hint = f"ingot.{name} needs {error.name}: pip install 'torch-ingot[export]'"
         raise ModuleNotFoundError(hint, name=error.name) from error

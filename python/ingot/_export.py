@@ -14,6 +14,7 @@ from typing import Any, Literal
 
 import rich.console
 
+from ingot import _versions
 from ingot.capture.weights import Weight
 from ingot.errors import ExportError
 from ingot.launch import targets as known_targets
@@ -182,6 +183,7 @@ def export(
         optimize: Apply Ingot's own passes.
         tuning_file: Where full tuning finds and keeps its results, so that a machine with no GPU can use them.
     """
+    _versions.require("ingot.export")
     began = time.perf_counter()
     destination = pathlib.Path(path)
     if unknown := sorted(set(libraries or ()) - set(_LIBRARIES)):

@@ -13,6 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.extra.cuda import libdevice
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ingot import _core, tile
 from ingot.tile import ir
@@ -95,6 +96,10 @@ def escaping(table, stored, assembled):
     tl.inline_asm_elementwise("st.global.u32 [$1], 0;", "=r,l", [assembled], tl.int32, False, 1)
 
 
+# Where a descriptor is not a tensor map, it has a parameter for each of its settings.
+FLAGS = 2 if hasattr(TensorDescriptor, "round_f32_to_tf32") else 1
+
+
 @triton.jit
 def described(block, made, summed, host, n):
     tile = tl.load(tl.make_block_ptr(block, (n, n), (n, 1), (0, 0), (16, 16), (1, 0))) + host.load([0, 0])
@@ -117,7 +122,7 @@ def laid_out(source, target, unused):
         (indirect, {"table": "*i64"}, ["rw", "w"]),
         (escaping, {"table": "*i64"}, ["w", "rw", "rw"]),
         (described, {"host": "tensordesc<fp32[16,16]>", "arch": 90}, ["r", "w", "rw", "r"] + [""] * 5),
-        (described, {"host": "tensordesc<fp32[16,16]>"}, ["r", "w", "rw", "r"] + [""] * 10),
+        (described, {"host": "tensordesc<fp32[16,16]>"}, ["r", "w", "rw", "r"] + [""] * (9 + FLAGS)),
         (laid_out, {"arch": 90}, ["r", "w", ""]),
     ],
 )

@@ -52,8 +52,8 @@ def plain_python(device_type: str) -> Iterator[None]:
         mock.patch.object(torch.autocast, "__init__", autocast),
         mock.patch.object(torch.nn.attention.flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True),
         mock.patch.object(torch.cuda, "is_available", lambda: True),
-        # The original takes only plain numbers.
-        mock.patch.object(torch.nn.functional, "_infer_size", torch.broadcast_shapes),
+        # The original takes only plain numbers. PyTorch 2.13 no longer has it.
+        mock.patch.object(torch.nn.functional, "_infer_size", torch.broadcast_shapes, create=True),
     ):
         yield
 

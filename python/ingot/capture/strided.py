@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ingot._compat import is_dense
 from ingot.capture.recorder import Recorder
 from ingot.errors import ExportError
 from ingot.source import user_line
@@ -38,7 +39,7 @@ class StridedViews:
         if isinstance(storage.origin, int):
             example = self.examples[storage.origin]
             shifted = offset is not None and example.storage_offset() and torch.Tensor.storage_offset not in self.asked
-            gapped = not torch._prims_common.is_non_overlapping_and_dense_or_false(example)
+            gapped = not is_dense(example)
             if shifted or (gapped and torch.Tensor.stride not in self.asked):
                 raise ExportError(
                     f"{user_line()}: as_strided depends on where an input lies in a larger tensor, which a package "

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 
+from ingot._compat import is_dense
 from ingot.errors import ExportError
 
 # For each table of attributes of each module: the prefix of its names, the table, and a copy from before the call.
@@ -31,7 +31,7 @@ class Weight:
     @property
     def strides(self) -> tuple[int, ...]:
         """The layout on the device: the tensor's own where that is dense."""
-        if is_non_overlapping_and_dense_or_false(self.tensor):
+        if is_dense(self.tensor):
             return tuple(self.tensor.stride())
         return tuple(torch.empty(self.tensor.shape, device="meta").stride())
 
@@ -136,5 +136,5 @@ class Weights:
 
 def _covers(view: torch.Tensor, base: torch.Tensor) -> bool:
     """Whether storing the base in place of its view costs little, and keeps sibling views coherent."""
-    dense = is_non_overlapping_and_dense_or_false(base)
+    dense = is_dense(base)
     return dense and base.dtype == view.dtype and 0 < base.numel() <= 4 * view.numel()

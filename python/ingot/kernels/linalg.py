@@ -150,9 +150,13 @@ def cholesky_ex(a: Tensor, *, upper: bool = False, check_errors: bool = False) -
     return _by_columns(lower.mT if upper else lower), _checked(info, check_errors)
 
 
-@_small_form(aten.cholesky.default)
 def cholesky(a: Tensor, upper: bool = False) -> Any:
     return cholesky_ex(a, upper=upper, check_errors=True)[0]
+
+
+# PyTorch 2.14 removed it.
+if hasattr(aten, "cholesky"):
+    _small_form(aten.cholesky.default)(cholesky)
 
 
 @_small_form(aten.cholesky_solve.default, matrix=1)

@@ -43,6 +43,7 @@ class Descriptor:
     sizes: tuple[Any, ...]
     strides: tuple[Any, ...]
     nan_fill: bool
+    tf32: bool = False
 
 
 Leaf = Constant | Scalar | Pointer | Descriptor

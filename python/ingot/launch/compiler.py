@@ -23,6 +23,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from ingot import tile
 from ingot.errors import ExportError
+from ingot.launch import abi
 from ingot.launch.call import Descriptor, Pointer, Request, Scalar
 from ingot.launch.targets import Target
 from ingot.tile import steering
@@ -76,10 +77,10 @@ def _expand(request: Request, tensor_maps: tuple[dict[str, Any], ...]) -> list[A
             result.append(leaf)
             continue
         if tensor_maps:
-            result.append(TensorMap(leaf, next(layouts)))
+            result.append(TensorMap(leaf, abi.tensor_map_layout(leaf, next(layouts))))
         else:
             result += [leaf.pointer, *(Scalar(n, "i64") for n in (*leaf.sizes, *leaf.strides))]
-            result.append(Scalar(leaf.nan_fill, "u1"))
+            result += abi.descriptor_flags(leaf)
         result += [*(Scalar(n, "i32") for n in leaf.sizes), *(Scalar(n, "i64") for n in leaf.strides)]
     return result
 
@@ -173,6 +174,7 @@ def _for_gpu(request: Request, target: Target) -> Binary:
         "pdl": bool(meta.launch_pdl),
         "config": request.describe(),
     }
+    abi.check(meta, compiled.asm["ptx"], fields["params"])
     # From sm_90 on, Triton's PTX names one exact architecture, and would be of no use on a later card.
     ptx = compiled.asm["ptx"].encode() if target.arch < _HOPPER else None
     return Binary(fields, compiled.asm["cubin"], ptx, tensor_maps, trailing)

@@ -82,12 +82,13 @@ def _leaf(value: Any, param: Any) -> Any:
     if isinstance(value, int | torch.SymInt) and not declared.startswith("*"):
         return Scalar(value, declared, specialize, align)
     if hasattr(value, "block_shape"):
+        if getattr(value, "mode", "tiled") != "tiled":
+            raise TypeError(f"kernel parameter {param.name!r} takes a tiled descriptor, not one of mode {value.mode}")
         layout = f",{value.layout!r}" if hasattr(value, "layout") else ""
         block = list(_fixed(tuple(value.block_shape)))
         kind = f"tensordesc<{canonicalize_dtype(value.base.dtype)}{block}{layout}>"
-        return Descriptor(
-            _leaf(value.base, param), kind, tuple(value.shape), tuple(value.strides), value.padding == "nan"
-        )
+        flags = value.padding == "nan", getattr(value, "round_f32_to_tf32", False)
+        return Descriptor(_leaf(value.base, param), kind, tuple(value.shape), tuple(value.strides), *flags)
     raise TypeError(
         f"kernel parameter {param.name!r} takes a tensor, number, tuple or None, not {type(value).__name__}"
     )

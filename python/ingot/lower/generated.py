@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.wrapper import SymbolicCallArg
 from torch._inductor.runtime import triton_heuristics
@@ -47,6 +48,11 @@ def size(value: Any) -> Expr:
     return expr_of(sizes.shape_env.replace(value))
 
 
+def _largest(*values: Expr) -> Expr:
+    # In PyTorch 2.10, `Max` fails on a plain number.
+    return expr_of(Max(*map(sympy.sympify, values)))
+
+
 def _combined_grid(
     kind: str, parts: dict[str, Any], counts: dict[str, Expr], blocks: dict[str, Any]
 ) -> tuple[Expr, ...]:
@@ -55,10 +61,14 @@ def _combined_grid(
     numbers = range(parts["num_kernels"])
     sizes = {name: count or counts[name] for name, count in parts.items() if name[1:].startswith("numel_")}
     across = [blocks_of(sizes[f"xnumel_{n}"], 1 if parts[f"no_x_dim_{n}"] else blocks["XBLOCK"]) for n in numbers]
-    programs = sum(across) if kind.startswith("Sequential") else Max(*across) * len(across)
-    down = blocks_of(Max(1, *(size for name, size in sizes.items() if name[0] == "y")), blocks.get("YBLOCK", 1))
+    programs = sum(across) if kind.startswith("Sequential") else _largest(*across) * len(across)
+    down = blocks_of(_largest(1, *(size for name, size in sizes.items() if name[0] == "y")), blocks.get("YBLOCK", 1))
+    programs = _largest(programs, parts["min_blocks"] or 0)
+    # Only PyTorch 2.10 combines kernels of three axes.
+    if depths := [size for name, size in sizes.items() if name[0] == "z"]:
+        return programs, down, blocks_of(_largest(*depths), blocks.get("ZBLOCK", 1))
     layers = blocks_of(down, _GRID_Y_LIMIT)
-    return expr_of(Max(programs, parts["min_blocks"] or 0)), blocks_of(down, layers), layers
+    return programs, blocks_of(down, layers), layers
 
 
 def _grid(meta: dict[str, Any], counts: dict[str, Expr], blocks: dict[str, Any]) -> tuple[Expr, ...]:
@@ -71,7 +81,7 @@ def _grid(meta: dict[str, Any], counts: dict[str, Expr], blocks: dict[str, Any])
         return along("x"), along("y"), along("z")
     if kind == "Grid2DWithYZOverflow":
         layers = blocks_of(along("y"), _GRID_Y_LIMIT)
-        return along("x"), blocks_of(along("y"), Max(layers, 1)), layers
+        return along("x"), blocks_of(along("y"), _largest(layers, 1)), layers
     if kind == "SplitScanGrid":
         return along("r0_"), counts["xnumel"], 1
     if kind in ("SequentialComboKernelGrid", "RoundRobinComboKernelGrid"):

@@ -13,7 +13,7 @@ import torch
 from torch._dynamo import device_interface
 from torch._inductor import config, ir
 from torch._inductor.bounds import ValueRangeAnalysis
-from torch._inductor.codegen import common, wrapper
+from torch._inductor.codegen import common, triton, triton_utils, wrapper
 from torch._inductor.codegen.wrapper_fxir import WrapperFxCodegen
 from torch._inductor.debug import DebugContext
 from torch._inductor.fx_passes.post_grad import post_grad_passes, remove_noop_ops, view_to_reshape
@@ -69,6 +69,17 @@ _SETTINGS = {
     "loop_index_inversion_in_fusion": False,
     "implicit_fallbacks": True,
 }
+# Only some releases have these.
+_NEWER_SETTINGS = {
+    "loop_reindexing_after_fusion": False,
+    # These bring kinds of kernels, grids or arguments that we do not read.
+    "combo_kernel_per_subkernel_blocks": False,
+    "combo_kernel_compile_time_autotune": False,
+    "triton.enable_host_side_tma": False,
+    "triton.nested_reduction": False,
+}
+_SETTINGS |= {name: value for name, value in _NEWER_SETTINGS.items() if name in config._config}
+_FLOAT8_AS_BYTES = "use_uint8_triton_storage_for_cuda_float8_e4m3fn"
 
 
 @dataclasses.dataclass
@@ -143,6 +154,11 @@ def for_target(target: Target) -> Iterator[None]:
             mock.patch.object(interface.Worker, "get_device_properties", lambda device=None: gpu),
         ):
             stack.enter_context(patch)
+        # From PyTorch 2.13 on, float8 is read as bytes below sm_89. That would tie a lowering to its target, and it
+        # fails on a value that the kernel has just made.
+        for module in (triton, triton_utils):
+            if hasattr(module, _FLOAT8_AS_BYTES):
+                stack.enter_context(mock.patch.object(module, _FLOAT8_AS_BYTES, lambda *args, **kwargs: False))
         for cached in (_triton.has_triton, _triton.triton_backend, _triton.triton_hash_with_backend):
             cached.cache_clear()
             stack.callback(cached.cache_clear)

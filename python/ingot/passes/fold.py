@@ -8,9 +8,9 @@ import operator
 from typing import Any
 
 import torch
-from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Graph, Node
 
+from ingot._compat import is_dense
 from ingot.capture.weights import Weight
 from ingot.lower import ops
 from ingot.passes.products import PRODUCTS
@@ -59,7 +59,7 @@ def _constants(graph: Graph, weights: dict[Node, Weight]) -> dict[Node, _Constan
 
 def _worth_keeping(node: Node, constant: _Constant, *, written_out: bool) -> bool:
     value = node.meta["val"]
-    if not isinstance(value, torch.Tensor) or not value.numel() or not is_non_overlapping_and_dense_or_false(value):
+    if not isinstance(value, torch.Tensor) or not value.numel() or not is_dense(value):
         return False
     held = sum(source.meta["val"].nbytes for source in constant.sources)
     return bool(value.nbytes <= _SMALL_BYTES or (written_out and value.nbytes <= _GROWTH * held))

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, ValueRangesSLoc
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from ingot._compat import either
 from ingot.sizes.exprs import Expr, symbols_of, value_at
 from ingot.sizes.space import Point
 from ingot.source import user_line
@@ -82,7 +83,7 @@ class SizeEnv(ShapeEnv):
         signs = {} if low is None or low < 0 else {"positive": True} if low > 0 else {"nonnegative": True}
         symbol = sympy.Symbol(name, integer=True, **signs)
         self.point[symbol] = hint
-        self.add_backed_var_to_val(symbol, hint)
+        either(self, "add_backed_var_to_val", "add_var_to_val")(symbol, hint)
         self.var_to_range[symbol] = ValueRanges(-int_oo if low is None else low, int_oo if high is None else high)
         self.var_to_range_sloc[symbol] = ValueRangesSLoc(self._get_sloc(), self._get_sloc())
         self.var_to_sources[symbol] = [ConstantSource(name)]

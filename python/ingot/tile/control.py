@@ -14,7 +14,7 @@ from ingot.tile.format import Instruction, Value, encode
 from ingot.tile.graph import BlockGraph
 
 # One thread runs a whole program, so a barrier has nothing to wait for.
-_IGNORED = ("gpu.barrier", "ttg.local_barrier", "llvm.intr.assume")
+_IGNORED = ("gpu.barrier", "ttg.barrier", "ttg.local_barrier", "llvm.intr.assume")
 
 # Ends the current body, given the values that a region returns.
 _Exit = Callable[[list[Value]], None]
