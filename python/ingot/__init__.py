@@ -4,11 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ingot import _versions
+from ingot._switches import use_torch_custom_ops_enabled
 from ingot.errors import DeviceError, Error, ExportError, InputError, PackageError
 from ingot.model import Model, load
 
 if TYPE_CHECKING:
     from ingot._export import export
+    from ingot.custom.op import op
     from ingot.launch.eager import on_cpu
     from ingot.pipeline.report import Report
 
@@ -24,10 +26,17 @@ __all__ = [
     "export",
     "load",
     "on_cpu",
+    "op",
+    "use_torch_custom_ops_enabled",
 ]
 
 # These need PyTorch and Triton, which loading and running a package do not.
-_LAZY = {"Report": "ingot.pipeline.report", "export": "ingot._export", "on_cpu": "ingot.launch.eager"}
+_LAZY = {
+    "Report": "ingot.pipeline.report",
+    "export": "ingot._export",
+    "on_cpu": "ingot.launch.eager",
+    "op": "ingot.custom.op",
+}
 
 
 def __getattr__(name: str) -> Any:

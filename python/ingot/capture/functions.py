@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, cast
@@ -16,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from ingot.capture import builtins, control
+from ingot.capture.address import Address
 from ingot.capture.recorder import Recorder
 from ingot.capture.rewrite import Rewriter, python_body
 from ingot.capture.strided import StridedViews
@@ -24,7 +24,6 @@ from ingot.source import user_line
 
 higher_order = torch.ops.higher_order
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_ALLOCATION_ALIGNMENT = 16
 
 
 def custom_body(function: Any, rewriter: Rewriter) -> Any:
@@ -56,25 +55,6 @@ def plain_python(device_type: str) -> Iterator[None]:
         mock.patch.object(torch.nn.functional, "_infer_size", torch.broadcast_shapes, create=True),
     ):
         yield
-
-
-@dataclasses.dataclass(frozen=True)
-class _Address:
-    """What `data_ptr()` gives while tracing: enough to test alignment and identity, which are known."""
-
-    storage: Any
-    offset: Any
-
-    def __mod__(self, alignment: int) -> Any:
-        if _ALLOCATION_ALIGNMENT % alignment:
-            self.__index__()
-        return self.offset % alignment
-
-    def __and__(self, mask: int) -> Any:
-        return self % (mask + 1)
-
-    def __index__(self) -> int:
-        raise ExportError(f"{user_line()}: the model uses a tensor's address as a number, which a package cannot keep")
 
 
 def _is_plain_tensor(value: Any) -> bool:
@@ -121,7 +101,7 @@ class Functions(TorchFunctionMode):
         if function is torch.Tensor.tolist:
             return _nest(self._recorder.read(args[0]), [int(size) for size in args[0].shape])
         if function is torch.Tensor.data_ptr:
-            return _Address(self._recorder.storage(args[0]), args[0].storage_offset() * args[0].element_size())
+            return Address(self._recorder.storage(args[0]), args[0].storage_offset() * args[0].element_size())
         if function in (torch.Tensor.cpu, torch.Tensor.cuda, torch.Tensor.pin_memory, torch.Tensor.record_stream):
             return args[0]
         if function in (torch.Tensor.numpy, torch.Tensor.__array__):

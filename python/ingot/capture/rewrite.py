@@ -14,6 +14,7 @@ from torch.utils import _pytree as pytree
 
 from ingot.capture.recorder import Recorder, shares_memory, written_arguments
 from ingot.capture.tape import HostCall, Layout, Operand
+from ingot.custom.definition import DEFINITIONS
 from ingot.errors import ExportError
 from ingot.kernels.table import FORMS
 from ingot.source import user_line
@@ -27,7 +28,9 @@ def _is_composite(op: Any) -> bool:
 
 
 def python_body(op: Any) -> Callable[..., Any] | None:
-    """The function behind a `torch.library.custom_op`, as a GPU would run it."""
+    """The function behind a `torch.library.custom_op` or an `ingot.op`, as a GPU would run it."""
+    if op._schema.name in DEFINITIONS:
+        return DEFINITIONS[op._schema.name].traced_body
     definition = OPDEFS.get(op._schema.name)
     if definition is None:
         return None
@@ -130,6 +133,8 @@ class Rewriter:
         self._host = {name.removeprefix("torch.ops.") for name in names}
 
     def on_host(self, op: Any) -> bool:
+        if isinstance(op, str):
+            return op.replace("::", ".") in self._host
         return str(op) in self._host or str(op.overloadpacket) in self._host
 
     def __call__(self, recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -26,6 +26,7 @@ from ingot.capture.shapes import Dimension, Input, Size
 from ingot.capture.tape import Layout, Read
 from ingot.capture.trees import flatten_result
 from ingot.capture.weights import Tables, Weight, Weights
+from ingot.custom.definition import traced_through
 from ingot.errors import ExportError
 from ingot.launch import pretend
 from ingot.launch.eager import EagerLauncher, Winners
@@ -141,6 +142,7 @@ class Trace:
                 plain_python("cuda"),
                 composite_forms(),
                 Launches(recorder, questions, promised, winners, offer=subject.launcher.defer).recording(),
+                traced_through(subject.rewriter.on_host),
                 recorder.fake_mode,
                 recorder,
                 Functions(recorder, subject.rewriter, self.example.leaves),

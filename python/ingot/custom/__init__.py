@@ -1,0 +1,1 @@
+"""`ingot.op`: any function as one op of PyTorch's compiler."""

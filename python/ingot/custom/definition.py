@@ -1,0 +1,245 @@
+"""Adapter over PyTorch's dispatcher: one function as an op, and every way into it but the plain eager call."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._functorch import compile_utils
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+from torch.utils import _pytree as pytree
+
+from ingot import _switches
+from ingot.capture.weights import memory_of
+from ingot.custom import dynamo, fake, gradient, objects
+from ingot.custom.schema import Schema, Unregistrable
+from ingot.custom.values import tensors_in
+from ingot.errors import ExportError, InputError
+from ingot.source import failing_line
+
+DEFINITIONS: dict[str, Definition] = {}
+PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
+# While Ingot traces a model: tells whether an op is to be a host step.
+_on_host: contextvars.ContextVar[Callable[[Any], bool] | None] = contextvars.ContextVar("on_host", default=None)
+
+
+@contextlib.contextmanager
+def traced_through(on_host: Callable[[Any], bool] | None) -> Iterator[None]:
+    token = _on_host.set(on_host)
+    try:
+        yield
+    finally:
+        _on_host.reset(token)
+
+
+def _tensors(flat: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(flat) if isinstance(leaf, torch.Tensor)]
+
+
+def _unaliased(result: Any, given: list[torch.Tensor]) -> Any:
+    """The compiler takes every result for new memory, which it may overwrite."""
+    taken = set(map(memory_of, given))
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.clone() if memory_of(tensor) in taken else tensor
+        taken.add(memory_of(tensor))
+        return tensor
+
+    return own(result) if isinstance(result, torch.Tensor) else pytree.tree_map_only(torch.Tensor, own, result)
+
+
+class Definition:
+    """If `problem` is empty, the function is registered as `overload`. Arguments are lists, one for each parameter."""
+
+    def __init__(
+        self, name: str, body: Callable[..., Any], mutates: Sequence[str], host: Sequence[str], tags: Sequence[Any]
+    ) -> None:
+        self.name, self.body = name, body
+        self.parameters = list(inspect.signature(body).parameters.values())
+        names = [parameter.name for parameter in self.parameters]
+        self.mutated, self.host = [names.index(n) for n in mutates], [names.index(n) for n in host]
+        self.formula = gradient.Formula(name, tuple(p.name for p in self.parameters if p.kind is p.KEYWORD_ONLY))
+        self._variadic = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self.parameters)
+        self.fake: Callable[..., Any] | None = None
+        self.problem = ""
+        self.overload: Any = None
+        self._library: torch.library.Library | None = None
+        if earlier := DEFINITIONS.pop(name, None):
+            earlier._withdraw("another function has since been given its name")
+        try:
+            if _switches.use_torch_custom_ops_enabled():
+                self._register(mutates, tags)
+            else:
+                self._withdraw(f"{_switches.CUSTOM_OPS} turns registration off; unset it, or set it to 1")
+        except Unregistrable as error:
+            self._withdraw(str(error))
+            warnings.warn(f"{self.problem}. It still runs eagerly.", stacklevel=3)
+
+    def _register(self, mutates: Sequence[str], tags: Sequence[Any]) -> None:
+        self.schema = Schema(self.body, mutates)
+        namespace, _, name = self.name.partition("::")
+        every = [torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides, *tags]
+        every += [torch.Tag.cudagraph_unsafe] * bool(self.host)
+        every += [torch.Tag.nondeterministic_seeded] * any("generator" in p.holds for p in self.schema.parameters)
+        self._library = library = torch.library.Library(namespace, "FRAGMENT")
+        try:
+            for suffix, text in self.schema.texts.items():
+                library.define(name + suffix + text, tags=every)
+        except RuntimeError as error:
+            raise Unregistrable(f"PyTorch refuses it: {str(error).splitlines()[0]}") from None
+        packet = getattr(getattr(torch.ops, namespace), name)
+        self.overload, self._with_objects = packet.default, getattr(packet, "objects", None)
+        for suffix in self.schema.texts:
+            library.impl(name + suffix, torch.compiler.disable(self._kernel), "CompositeExplicitAutograd")
+            library.impl(name + suffix, self._autograd_kernel, "Autograd", with_keyset=True)
+            torch.library.register_fake(self.name + suffix, self._fake_kernel, lib=library)
+        # Any body may draw random numbers, and PyTorch merges equal calls of all ops but those on this list.
+        compile_utils.rand_ops.append(packet)
+        if mutates and auto_functionalized_v2 not in compile_utils.rand_ops:
+            compile_utils.rand_ops.append(auto_functionalized_v2)
+        DEFINITIONS[self.name] = self
+
+    def _withdraw(self, reason: str) -> None:
+        self.problem = f"op {self.name} cannot be compiled: {reason}"
+        if self.overload is not None:
+            compile_utils.rand_ops.remove(self.overload.overloadpacket)
+        if self._library is not None:
+            self._library._destroy()
+        self._library = self.overload = None
+
+    def dispatch(self, *arguments: Any) -> Any:
+        """What Dynamo traces."""
+        if self.problem:
+            dynamo.refuse(self.problem)
+        flat = arguments if self.schema.is_native else self.schema.flatten(arguments)
+        return self.schema.from_dispatcher(self._form(flat)(*flat))
+
+    def _form(self, flat: Sequence[Any]) -> Any:
+        return self.overload if len(flat) == self.schema.width else self._with_objects
+
+    def call(self, *arguments: Any) -> Any:
+        """An eager call that needs more than the bare function: a gradient, a mode, or a tensor subclass."""
+        on_host = _on_host.get()
+        if on_host is not None and not on_host(self.overload or self.name):
+            return self._trace(arguments)
+        tensors = tensors_in(list(arguments))
+        if on_host is not None and (self.problem or self.schema.refers_to_objects(self.schema.flatten(arguments))):
+            raise ExportError(self.problem or f"host op {self.name} is given an object, which a package cannot hold")
+        special = torch._C._len_torch_dispatch_stack() or any(type(t) not in PLAIN_TENSORS for t in tensors)
+        if special and (not self.problem or objects.are_fake(tensors)):
+            return self.dispatch(*arguments)
+        written = tensors_in([arguments[index] for index in self.mutated])
+        needy = self._needing_gradients(tensors, written)
+        torch.autograd.graph.increment_version(written)
+        if needy:
+            return gradient.record(self.formula, arguments, lambda: self._run(arguments), needy)
+        return self._run(arguments)
+
+    def _needing_gradients(self, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> list[torch.Tensor]:
+        if not torch.is_grad_enabled():
+            return []
+        if any(tensor.requires_grad for tensor in written):
+            raise InputError(f"op {self.name} writes a tensor that needs a gradient; call it under torch.no_grad()")
+        return [tensor for tensor in tensors if tensor.requires_grad]
+
+    def _apply(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        count = len(arguments) - len(self.formula.keywords)
+        args, kwargs = list(arguments[:count]), dict(zip(self.formula.keywords, arguments[count:]))
+        if self._variadic:
+            named = {parameter.name: value for parameter, value in zip(self.parameters, arguments)}
+            bound = inspect.BoundArguments(inspect.Signature(self.parameters), named)  # type: ignore[arg-type]
+            args, kwargs = list(bound.args), bound.kwargs
+        with torch._C._DisableAutocast():
+            return function(*args, **kwargs)
+
+    def _run(self, arguments: Sequence[Any]) -> Any:
+        placed = list(arguments)
+        for index in self.host:
+            placed[index] = pytree.tree_map_only(torch.Tensor, torch.Tensor.cpu, arguments[index])
+        result = self._apply(self.body, placed)
+        for index in set(self.host) & set(self.mutated):
+            for original, copy in zip(tensors_in(arguments[index]), tensors_in(placed[index])):
+                if copy is not original:
+                    original.copy_(copy)
+        return result
+
+    def _trace(self, arguments: Sequence[Any]) -> Any:
+        try:
+            with fake.no_extensions():
+                return self._apply(self.body, arguments)
+        except Exception as error:
+            if self.fake is None and not isinstance(error, fake.Opaque):
+                raise
+            raise fake.Opaque(
+                f"{failing_line(error)}: the body of op {self.name} cannot be traced: {error}. To have the serving "
+                "program run it, give it a register_fake and name it in host_ops"
+            ) from error
+
+    def traced_body(self, *args: Any, **kwargs: Any) -> Any:
+        """The body, for Ingot's tracer, with the signature of the op."""
+        flat = [*args, *(kwargs[argument.name] for argument in self.overload._schema.arguments[len(args) :])]
+        if _on_host.get() is None:
+            return self._kernel(*flat)
+        if self.schema.refers_to_objects(flat):
+            raise fake.Opaque(f"op {self.name} is given an object, whose state only Python can follow")
+        return self.schema.to_dispatcher(self._trace(self.schema.assemble(flat, fake=False)[0]))
+
+    def _kernel(self, *flat: Any) -> Any:
+        arguments, assembly = self.schema.assemble(flat, fake=False)
+        with assembly:
+            result = self.schema.to_dispatcher(self._run(arguments))
+        return None if result is None else _unaliased(result, tensors_in(list(flat)))
+
+    def _fake_kernel(self, *flat: Any) -> Any:
+        arguments, assembly = self.schema.assemble(flat, fake=True)
+        with traced_through(None):
+            if self.fake is not None:
+                result = self._apply(self.fake, arguments)
+            else:
+                result = self._derived(flat, arguments, runnable=not assembly.shares_objects)
+        return _unaliased(self.schema.to_dispatcher(result), _tensors(flat))
+
+    def _derived(self, flat: Sequence[Any], arguments: list[Any], *, runnable: bool) -> Any:
+        watch = fake.Watch()
+        result = None
+        try:
+            if not runnable:
+                raise fake.Opaque("it takes an object that cannot be copied")
+            result = fake.derive(lambda: self._apply(self.body, arguments), watch)
+        except Exception as error:
+            # With no result there is nothing to work out, and the real call will raise any real error.
+            if self.schema.results:
+                raise ExportError(
+                    f"op {self.name} fails on fake tensors: {type(error).__name__}: {error}. If its body cannot be "
+                    "traced, give the shapes of its results with register_fake"
+                ) from error
+        declared = set(map(memory_of, self.schema.written(flat)))
+        for argument, value in zip(self._form(flat)._schema.arguments, flat):
+            if set(map(memory_of, _tensors(value))) & (watch.written - declared):
+                raise ExportError(f"op {self.name} writes {argument.name!r}, so mutates must name it")
+        if watch.random and torch.Tag.nondeterministic_seeded not in self.overload.tags:
+            # Recomputation, as in a checkpoint, restores the generator only for ops with this tag.
+            self.overload._tags = [*self.overload.tags, torch.Tag.nondeterministic_seeded]
+        return result
+
+    def _autograd_kernel(self, keys: Any, *flat: Any) -> Any:
+        def run() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return self._form(flat).redispatch(keys & torch._C._after_autograd_keyset, *flat)
+
+        tensors, written = tensors_in(list(flat)), self.schema.written(flat)
+        needy = self._needing_gradients(tensors, written)
+        torch.autograd.graph.increment_version(written)
+        if not needy:
+            return run()
+        arguments, assembly = self.schema.assemble(flat, fake=self.schema.takes_objects and objects.are_fake(tensors))
+        assembly.close()
+        result = gradient.record(
+            self.formula, arguments, lambda: self.schema.from_dispatcher(run()), needy, assembly.recalled
+        )
+        return self.schema.to_dispatcher(result)

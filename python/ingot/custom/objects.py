@@ -1,0 +1,121 @@
+"""Generators and stateful objects, which reach an op's body as themselves.
+
+A graph holds only tensors and numbers. So an object travels as a handle, a host tensor whose value names it, and its
+own tensors travel beside that, where the compiler sees them being read and written.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import enum
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ingot.errors import InputError
+
+_serials = itertools.count(1)
+_lock = threading.Lock()
+# An object lives as long as the memory of its handle, which may be saved for a backward pass.
+_handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+# The objects that graphs were traced with, by number.
+_traced: list[Callable[[], Any]] = []
+
+
+def new_handle(value: Any) -> torch.Tensor:
+    with _disable_current_modes():
+        handle = torch.tensor(serial := next(_serials), device="cpu")
+    storage: Any = handle.untyped_storage()
+    storage.held, _handles[serial] = value, storage
+    return handle
+
+
+def new_token() -> torch.Tensor:
+    """Each call that is given an object claims to write this, so the compiler keeps them all, and in order."""
+    with _disable_current_modes():
+        return torch.zeros((), dtype=torch.int64, device="cpu")
+
+
+def held_by(handle: torch.Tensor) -> Any:
+    return _handles[int(handle)].held
+
+
+def number_of(value: Any) -> int:
+    """Names the object for as long as it lives."""
+    with _lock:
+        number = next((number for number, known in enumerate(_traced) if known() is value), None)
+        if number is None:
+            number = len(_traced)
+            try:
+                _traced.append(weakref.ref(value))
+            except TypeError:
+                _traced.append(lambda: value)
+        return number
+
+
+def numbered(number: int) -> Any:
+    value = _traced[number]() if number < len(_traced) else None
+    if value is None:
+        raise InputError("an object that was passed to an ingot.op while this graph was traced no longer exists")
+    return value
+
+
+def attribute_names(value: Any) -> tuple[str, ...]:
+    names = list(getattr(value, "__dict__", ()))
+    if isinstance(value, torch.nn.Module):
+        names = [*(name for name in names if not name.startswith("_")), *value._parameters, *value._buffers]
+    return tuple(names)
+
+
+def is_setting(value: Any) -> bool:
+    """Whether an attribute may decide the form of a result. Numbers are taken for state, and cause no recompile."""
+    return value is None or isinstance(value, (bool, str, torch.dtype, enum.Enum))
+
+
+def _put(value: Any, name: str, tensor: torch.Tensor) -> None:
+    tables = [value._parameters, value._buffers] if isinstance(value, torch.nn.Module) else []
+    next((table for table in tables if name in table), vars(value))[name] = tensor
+
+
+@contextlib.contextmanager
+def holding(value: Any, tensors: dict[str, torch.Tensor]) -> Iterator[Any]:
+    """The object with the graph's versions of its tensors. One that the body replaces is written in place instead."""
+    own = {name: getattr(value, name) for name in tensors}
+    for name, tensor in tensors.items():
+        _put(value, name, tensor)
+    try:
+        yield value
+        for name, tensor in tensors.items():
+            now = getattr(value, name)
+            if now is tensor:
+                continue
+            if not isinstance(now, torch.Tensor) or (now.shape, now.dtype) != (tensor.shape, tensor.dtype):
+                raise InputError(
+                    f"the op replaces {type(value).__name__}.{name} with a value of another shape or dtype, which a "
+                    "compiled graph cannot follow; allocate it once and write into it"
+                )
+            tensor.copy_(now)
+    finally:
+        for name, tensor in own.items():
+            _put(value, name, tensor)
+
+
+def stand_in(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """A copy with fake tensors, which tracing may change at will. An object that has no copy stands for itself."""
+    try:
+        with _disable_current_modes():
+            copied = copy.deepcopy(value, {id(getattr(value, name)): tensor for name, tensor in tensors.items()})
+    except (TypeError, RuntimeError, copy.Error):
+        return value
+    return copied
+
+
+def are_fake(tensors: list[torch.Tensor]) -> bool:
+    return any(isinstance(tensor, FakeTensor) or torch._subclasses.fake_tensor.is_fake(tensor) for tensor in tensors)
