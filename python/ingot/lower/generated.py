@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
-import sympy
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.wrapper import SymbolicCallArg
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.virtualized import V
-from torch.utils._sympy.functions import Max
 
 from ingot.errors import ExportError
 from ingot.launch.call import Constant, KernelCall, Pointer, Scalar
 from ingot.lower.steps import Path, Rivals
-from ingot.sizes.exprs import Expr, blocks_of, expr_of, value_at
+from ingot.sizes.exprs import Expr, blocks_of, expr_of, largest, value_at
 
 _GRID_Y_LIMIT = 65535
 # With these grids any power of two is a valid block, whatever the sizes.
@@ -48,11 +48,6 @@ def size(value: Any) -> Expr:
     return expr_of(sizes.shape_env.replace(value))
 
 
-def _largest(*values: Expr) -> Expr:
-    # In PyTorch 2.10, `Max` fails on a plain number.
-    return expr_of(Max(*map(sympy.sympify, values)))
-
-
 def _combined_grid(
     kind: str, parts: dict[str, Any], counts: dict[str, Expr], blocks: dict[str, Any]
 ) -> tuple[Expr, ...]:
@@ -61,12 +56,12 @@ def _combined_grid(
     numbers = range(parts["num_kernels"])
     sizes = {name: count or counts[name] for name, count in parts.items() if name[1:].startswith("numel_")}
     across = [blocks_of(sizes[f"xnumel_{n}"], 1 if parts[f"no_x_dim_{n}"] else blocks["XBLOCK"]) for n in numbers]
-    programs = sum(across) if kind.startswith("Sequential") else _largest(*across) * len(across)
-    down = blocks_of(_largest(1, *(size for name, size in sizes.items() if name[0] == "y")), blocks.get("YBLOCK", 1))
-    programs = _largest(programs, parts["min_blocks"] or 0)
+    programs = sum(across) if kind.startswith("Sequential") else largest(*across) * len(across)
+    down = blocks_of(largest(1, *(size for name, size in sizes.items() if name[0] == "y")), blocks.get("YBLOCK", 1))
+    programs = largest(programs, parts["min_blocks"] or 0)
     # Only PyTorch 2.10 combines kernels of three axes.
     if depths := [size for name, size in sizes.items() if name[0] == "z"]:
-        return programs, down, blocks_of(_largest(*depths), blocks.get("ZBLOCK", 1))
+        return programs, down, blocks_of(largest(*depths), blocks.get("ZBLOCK", 1))
     layers = blocks_of(down, _GRID_Y_LIMIT)
     return programs, blocks_of(down, layers), layers
 
@@ -81,7 +76,7 @@ def _grid(meta: dict[str, Any], counts: dict[str, Expr], blocks: dict[str, Any])
         return along("x"), along("y"), along("z")
     if kind == "Grid2DWithYZOverflow":
         layers = blocks_of(along("y"), _GRID_Y_LIMIT)
-        return along("x"), blocks_of(along("y"), _largest(layers, 1)), layers
+        return along("x"), blocks_of(along("y"), largest(layers, 1)), layers
     if kind == "SplitScanGrid":
         return along("r0_"), counts["xnumel"], 1
     if kind in ("SequentialComboKernelGrid", "RoundRobinComboKernelGrid"):
@@ -120,8 +115,14 @@ def _configs(tuner: Any, hints: dict[str, int]) -> list[Any]:
     kind = tuner.heuristic_type.name.lower()
     meta = tuner.inductor_meta | {"autotune_pointwise": True, "max_autotune_pointwise": True}
     reduction = {} if kind == "pointwise" else {"reduction_hint": meta["reduction_hint"]}
-    heuristic = getattr(triton_heuristics, kind)
-    return heuristic(hints, triton_meta=tuner.triton_meta, inductor_meta=meta, return_configs=True, **reduction)
+    # The autotuner has replaced the description of the device with its index.
+    described = tuner.triton_meta | {"device": tuner.device_props}
+    heuristic = functools.partial(getattr(triton_heuristics, kind), triton_meta=described, inductor_meta=meta)
+    if "return_configs" in inspect.signature(heuristic).parameters:
+        return heuristic(hints, return_configs=True, **reduction)
+    # PyTorch 2.10 only hands them on.
+    with mock.patch.object(triton_heuristics, "cached_autotune", lambda size_hints, configs, **rest: configs):
+        return heuristic(hints, **reduction)
 
 
 def rivals(tuner: Any, own: KernelCall) -> Rivals | None:

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import sympy
-from torch.utils._sympy.functions import FloorDiv, Max
+from torch.utils._sympy.functions import FloorDiv
 
 from ingot.capture import tape
 from ingot.kernels.convolution import convolve_by_product
 from ingot.kernels.flash import flash_attention
 from ingot.launch.call import KernelCall
 from ingot.lower.steps import Path, Rivals
-from ingot.sizes.exprs import blocks_of, expr_of
+from ingot.sizes.exprs import blocks_of, expr_of, largest
 
 # BLOCK_M, BLOCK_N, warps and stages. Those that outgrow the shared memory drop out when they compile.
 _ATTENTION = (
@@ -34,7 +34,7 @@ def _attention(call: KernelCall) -> list[KernelCall]:
     if given["q"].type == "*fp32":
         return []
     rows = given["q_len"].value * given["PACK"].value
-    heads = FloorDiv(sympy.sympify(call.grid[0]), Max(blocks_of(rows, given["BLOCK_M"].value), 1))
+    heads = FloorDiv(sympy.sympify(call.grid[0]), largest(blocks_of(rows, given["BLOCK_M"].value), 1))
     return [
         call.retiled(
             {"BLOCK_M": m, "BLOCK_N": n, "num_warps": warps, "num_stages": stages},

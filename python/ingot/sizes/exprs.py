@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv
+from torch.utils._sympy.functions import FloorDiv, Max
 
 from ingot.errors import ExportError
 
@@ -102,6 +102,11 @@ def expr_of(number: Any) -> Expr:
     if isinstance(number, sympy.logic.boolalg.BooleanAtom):
         return bool(number)
     return float(number) if isinstance(number, sympy.Float) else number
+
+
+def largest(*values: Expr) -> Expr:
+    # In PyTorch 2.10, `Max` fails on a plain number.
+    return expr_of(Max(*map(sympy.sympify, values)))
 
 
 def blocks_of(count: Expr, block: Expr) -> Expr:
