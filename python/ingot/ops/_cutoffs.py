@@ -1,0 +1,134 @@
+"""Finds where top-k or top-p cuts a row, with no sort, and writes the row as cut.
+
+One program reads a row in blocks. Element i belongs to lane i % BLOCK, so that a pass over the row needs no exchange
+between threads until its end. NaN counts as minus infinity.
+"""
+
+import triton
+import triton.language as tl
+
+from ingot.kernels.signature import Float, Int, Ptr, Tile
+
+LOWEST = tl.constexpr(float("-inf"))
+STAGES = tl.constexpr(4)
+
+
+@triton.jit
+def of_row(value: Ptr, row: Int) -> Tile:
+    """A setting that is either one number, or a tensor with one for each row."""
+    if value.dtype.is_ptr():
+        value = tl.load(value + row)
+    return value
+
+
+@triton.jit
+def read(x: Ptr, at: Tile, width: Int) -> Tile:
+    value = tl.load(x + at, at < width, LOWEST).to(tl.float32)
+    return tl.where(value == value, value, LOWEST)
+
+
+@triton.jit
+def _rank(value: Float) -> Int:
+    """An integer that orders floats, and in which neighbouring floats are neighbours."""
+    bits = value.to(tl.int32, bitcast=True)
+    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.int64)
+
+
+@triton.jit
+def _unrank(rank: Int) -> Float:
+    bits = rank.to(tl.int32)
+    return (bits ^ ((bits >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _measure(value: Tile, pivot: Float, BY_MASS: tl.constexpr) -> Tile:
+    return tl.where(value >= pivot, tl.maximum(value, 0.0), 0.0) if BY_MASS else (value >= pivot).to(tl.int32)
+
+
+@triton.jit
+def largest(x: Ptr, width: Int, BLOCK: tl.constexpr) -> Float:
+    top = tl.full([BLOCK], LOWEST, tl.float32)
+    for start in tl.range(0, width, BLOCK, num_stages=STAGES):
+        top = tl.maximum(top, read(x, start + tl.arange(0, BLOCK), width))
+    return tl.max(top, 0)
+
+
+@triton.jit
+def _bisect_row(x: Ptr, width: Int, low: Int, high: Int, goal: Tile, BY_MASS: tl.constexpr, BLOCK: tl.constexpr) -> Int:
+    """Each pass halves the range of ranks, and then draws its new end in to a value that the row holds."""
+    while low < high:
+        middle = (low + high + 1) >> 1
+        pivot = _unrank(middle)
+        sums = tl.zeros([BLOCK], goal.dtype)
+        above, below = tl.full([BLOCK], -LOWEST, tl.float32), tl.full([BLOCK], LOWEST, tl.float32)
+        for start in tl.range(0, width, BLOCK, num_stages=STAGES):
+            value = read(x, start + tl.arange(0, BLOCK), width)
+            sums += _measure(value, pivot, BY_MASS)
+            above = tl.where(value >= pivot, tl.minimum(above, value), above)
+            below = tl.where(value < pivot, tl.maximum(below, value), below)
+        reached = tl.sum(sums, 0)
+        if reached >= goal:
+            low = tl.maximum(middle, _rank(tl.min(above, 0)))
+            high = tl.where(reached == goal, low, high)
+        else:
+            high = tl.minimum(middle - 1, _rank(tl.max(below, 0)))
+    return low
+
+
+@triton.jit
+def cutoff(x: Ptr, width: Int, limit: Tile, BY_MASS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[Float, Float]:
+    """The floor of the fewest largest values that reach `limit`, a count or a share of the mass; and the largest.
+
+    One pass keeps the two largest values of each lane, and a search among those gives a floor. That is the answer
+    unless some lane's third value reaches it, which is rare while few values are kept.
+    """
+    first = tl.full([BLOCK], LOWEST, tl.float32)
+    second, third, mass = first, first, tl.zeros([BLOCK], tl.float32)
+    for start in tl.range(0, width, BLOCK, num_stages=STAGES):
+        value = read(x, start + tl.arange(0, BLOCK), width)
+        mass += tl.maximum(value, 0.0)
+        third = tl.maximum(third, tl.minimum(second, value))
+        second = tl.maximum(second, tl.minimum(first, value))
+        first = tl.maximum(first, value)
+    top = tl.max(first, 0)
+    if BY_MASS:
+        goal, cuts = limit.to(tl.float32) * tl.sum(mass, 0), limit < 1
+    else:
+        goal, cuts = limit.to(tl.int32), (limit > 0) & (limit < width)
+    low = _rank(tl.full([], LOWEST, tl.float32))
+    if cuts:
+        high = _rank(top)
+        while low < high:
+            middle = (low + high + 1) >> 1
+            pivot = _unrank(middle)
+            reached = tl.sum(_measure(first, pivot, BY_MASS) + _measure(second, pivot, BY_MASS), 0)
+            low = tl.where(reached >= goal, middle, low)
+            high = tl.where(reached > goal, high, tl.where(reached == goal, middle, middle - 1))
+        missed = tl.max(third, 0)
+        if missed >= _unrank(low):
+            # Above `missed` the lanes had every value. Two ranks get past it even where it is -0.
+            low = _bisect_row(x, width, low, tl.minimum(_rank(missed) + 2, _rank(top)), goal, BY_MASS, BLOCK)
+    return _unrank(low), top
+
+
+@triton.jit(do_not_specialize=["limit"])
+def cut_rows(
+    x: Ptr, out: Ptr, limit: Ptr, stride: Int, width: Int,
+    BY_MASS: tl.constexpr, LOGITS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Logits below the cut become minus infinity. Probabilities below it become 0, and the others sum to 1."""
+    row = tl.program_id(0).to(tl.int64)
+    x += row * stride
+    floor, _ = cutoff(x, width, of_row(limit, row), BY_MASS, BLOCK)
+    if not LOGITS:
+        sums = tl.zeros([BLOCK], tl.float32)
+        for start in tl.range(0, width, BLOCK, num_stages=STAGES):
+            sums += _measure(read(x, start + tl.arange(0, BLOCK), width), floor, True)
+        total = tl.sum(sums, 0)
+        total = tl.where(total > 0, total, 1.0)
+    for start in tl.range(0, width, BLOCK, num_stages=STAGES):
+        at = start + tl.arange(0, BLOCK)
+        # NaN stays, so that a later check_nan still finds it.
+        value = tl.load(x + at, at < width, 0.0).to(tl.float32)
+        value = tl.where(value < floor, LOWEST, value) if LOGITS else tl.where(value < floor, 0.0, value / total)
+        tl.store(out + row * width + at, value, at < width)
