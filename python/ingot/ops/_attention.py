@@ -184,7 +184,7 @@ def attend(
     group, block_d = heads // kv_heads, block_over(width, 16)
     # Up to 32 rows, Triton multiplies with mma.sync, which the calls of the assertions do not slow as they do wgmma.
     block_g = min(block_over(group, 16), 32 if block_d <= 128 else 16)
-    block_n = min(max(_BLOCK_BYTES // (block_d * q.element_size()), 16), 128)
+    block_n = min(max(_BLOCK_BYTES // (block_d * q.element_size()), 16), 256 // q.element_size())
     split = not known(spare == 0)
     places = batch + spare
     part_out = q.new_empty((places if split else 1, heads, width), dtype=torch.float32)

@@ -30,13 +30,13 @@ def _append_pages(
     HEADS: tl.constexpr, PAGE: tl.constexpr, D: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row is one head of one token."""
-    row = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)[:, None]
-    d = tl.arange(0, BLOCK_D)[None, :]
+    row = tl.program_id(0) * BLOCK_R + tl.arange(0, BLOCK_R)
     live = row < rows
     token, head = (row // HEADS).to(tl.int64), (row % HEADS).to(tl.int64)
+    d, wanted = tl.arange(0, BLOCK_D).to(tl.int64)[None, :], (tl.arange(0, BLOCK_D) < D)[None, :]
     # These go first, so that they are under way during the three look-ups that depend on each other.
-    keys = tl.load(new_k + token * a0 + head * a1 + d.to(tl.int64) * a2, live & (d < D))
-    values = tl.load(new_v + token * b0 + head * b1 + d.to(tl.int64) * b2, live & (d < D))
+    keys = tl.load(new_k + (token * a0 + head * a1)[:, None] + d * a2, live[:, None] & wanted)
+    values = tl.load(new_v + (token * b0 + head * b1)[:, None] + d * b2, live[:, None] & wanted)
 
     sequence, position = tl.load(sequences + token, live, 0), tl.load(positions + token, live, 0)
     found = live & (sequence >= 0) & (sequence < batch) & (position >= 0)
@@ -45,8 +45,8 @@ def _append_pages(
     page = tl.load(indices + entry, found, 0).to(tl.int64)
     found &= (page >= 0) & (page < pages)
     slot = (position % PAGE).to(tl.int64)
-    tl.store(k + page * k0 + slot * k1 + head * k2 + d.to(tl.int64) * k3, keys, found & (d < D))
-    tl.store(v + page * v0 + slot * v1 + head * v2 + d.to(tl.int64) * v3, values, found & (d < D))
+    tl.store(k + (page * k0 + slot * k1 + head * k2)[:, None] + d * k3, keys, found[:, None] & wanted)
+    tl.store(v + (page * v0 + slot * v1 + head * v2)[:, None] + d * v3, values, found[:, None] & wanted)
     tl.device_assert(found == live, "append_paged_kv_cache: a batch index, a position or a page is out of range")
 
 
