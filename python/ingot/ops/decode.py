@@ -201,7 +201,7 @@ class BatchDecodeWithPagedKVCacheWrapper:
         plan = None if self.is_cuda_graph_enabled else self._plan_info
         result, sums = _decode(
             q, cache, values, *tables, plan, self._by_head, problem.split, problem.window, scale, problem.cap,
-            1.0 if v_scale is None else float(v_scale), problem.o_dtype,
+            1.0 if v_scale is None else 1.0 * v_scale, problem.o_dtype,
         )  # fmt: skip
         result = result if out is None else out.copy_(result)
         sums = sums if lse is None else lse.copy_(sums)

@@ -41,18 +41,20 @@ def _parted(where: str, name: str, value: Any, kind: type) -> tuple[Tensor | Non
     """An op's schema has one parameter for a tensor and another for a number."""
     if isinstance(value, Tensor):
         return value.detach(), None
-    if isinstance(value, numbers.Integral | torch.SymInt):
-        return None, kind(value)
-    if kind is float and isinstance(value, numbers.Real | torch.SymFloat):
+    if isinstance(value, torch.SymInt) or (kind is float and isinstance(value, torch.SymFloat)):
+        return None, value if kind is int else torch.sym_float(value)
+    if isinstance(value, numbers.Integral if kind is int else numbers.Real):
         return None, kind(value)
     raise TypeError(f"{where}: expected {name} to be a tensor or of type {kind.__name__}, got {type(value).__name__}")
 
 
 def _signed(where: str, name: str, key: Key) -> tuple[Tensor | None, int | None]:
     each, number = _parted(where, name, key, int)
-    if number is not None and not -(2**63) <= number < 2**64:
+    if not isinstance(number, int):
+        return each, number
+    if not -(2**63) <= number < 2**64:
         raise ValueError(f"{where}: expected {name} to fit 64 bits, got {number}")
-    return each, number - 2**64 if number is not None and number >= 2**63 else number
+    return each, number - 2**64 if number >= 2**63 else number
 
 
 def _draw(
