@@ -36,7 +36,8 @@ struct Sequence {
 // One of the step's int32 vectors, in device memory that is allocated once.
 class Input {
 public:
-  Input(ingot_device device, std::size_t capacity) : device_(device), memory_(device, capacity * sizeof(std::int32_t)) {}
+  Input(ingot_device device, std::size_t capacity)
+      : device_(device), memory_(device, capacity * sizeof(std::int32_t)) {}
 
   ingot_value hold(const Numbers& numbers) {
     const std::span bytes = std::as_bytes(std::span(numbers));

@@ -29,7 +29,9 @@ class Table:
 
     def gather(self, cache, sequence):
         """One sequence's tokens, from a cache of [page, slot, head, channel]."""
-        return cache[self.order[self.starts[sequence] : self.starts[sequence + 1]]].flatten(0, 1)[: self.lengths[sequence]]
+        return cache[self.order[self.starts[sequence] : self.starts[sequence + 1]]].flatten(0, 1)[
+            : self.lengths[sequence]
+        ]
 
 
 def ints(values, device):
@@ -46,9 +48,9 @@ def arranged(keys, values, layout, joint):
 
 def dense_attention(q, keys, values, table, window=-1, cap=None, scale=None):
     """The result, and the base-2 log of the sum of exponentials, in float64."""
-    outs, sums = [], []
+    outs, sums, keys, values = [], [], keys.double(), values.double()
     for sequence, query in enumerate(q.double()):
-        k, v = (table.gather(cache.double(), sequence)[0 if window < 0 else -window - 1 :] for cache in (keys, values))
+        k, v = (table.gather(cache, sequence)[0 if window < 0 else -window - 1 :] for cache in (keys, values))
         k, v = (x.repeat_interleave(len(query) // x.shape[1], 1) for x in (k, v))
         scores = torch.einsum("hd,nhd->hn", query, k) * (scale or query.shape[1] ** -0.5)
         scores = cap * torch.tanh(scores / cap) if cap else scores

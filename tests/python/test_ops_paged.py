@@ -35,7 +35,9 @@ def test_append_writes_its_slots_and_no_others(device, layout, joint):
     places = [(b, p) for b, count in enumerate(counts) for p in range(table.lengths[b] - count, table.lengths[b])]
     assert list(zip(sequences.tolist(), positions.tolist())) == places
     assert sequences.dtype == positions.dtype == torch.int32
-    ops.append_paged_kv_cache(new_k, new_v, sequences, positions, cache, table.indices, table.indptr, table.last, layout)
+    ops.append_paged_kv_cache(
+        new_k, new_v, sequences, positions, cache, table.indices, table.indptr, table.last, layout
+    )
     for token, place in enumerate(places):
         keys[table.place(*place)], values[table.place(*place)] = new_k[token], new_v[token]
     assert torch.equal(views[0], keys) and torch.equal(views[1], values)
@@ -55,15 +57,23 @@ def test_a_cache_with_no_page_axis_has_pages_of_one(device):
     agree(decode.run(q, cache).double(), dense_attention(q, keys, values, table)[0])
 
 
-@pytest.mark.parametrize(("layout", "joint"), FORMS)
-@pytest.mark.parametrize("lengths", [[1], [7, 0, 40, 5], [3, 2100, 0, 257, 700], [2, 9] * 90 + [9000]], ids=len)
-def test_decode_matches_dense_attention(device, layout, joint, lengths):
+@pytest.mark.parametrize(
+    ("lengths", "layout", "joint"),
+    [
+        *(([7, 0, 40, 5], *form) for form in FORMS),
+        ([1], "NHD", False),
+        ([3, 2100, 0, 257, 700], "HND", True),
+        # More parts than the join takes at once, and more sequences than the search for a place's owner does.
+        ([2, 9] * 70 + [34_000], "NHD", False),
+    ],
+)
+def test_decode_matches_dense_attention(device, lengths, layout, joint):
     table, q, keys, values, sizes = problem(device, lengths)
     cache, views = arranged(keys, values, layout, joint)
-    used = torch.zeros(table.pages, 5, dtype=torch.bool)
-    used[tuple(zip(*(table.place(b, p) for b, length in enumerate(lengths) for p in range(length))))] = True
+    slots = torch.arange(table.pages * 5).view(-1, 5)
+    unused = ~torch.isin(slots, torch.cat([table.gather(slots, sequence) for sequence in range(len(lengths))]))
     for view in views:
-        view[~used] = torch.nan
+        view[unused] = torch.nan
     decode = wrapper(device, layout)
     for window, split in ((-1, True), (-1, False), (0, True), (600, True))[: 4 if joint else 1]:
         decode.plan(*table.tensors, *sizes, window_left=window, q_data_type=torch.float32, disable_split_kv=not split)

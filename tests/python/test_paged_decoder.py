@@ -24,7 +24,9 @@ def test_cpp_generates_what_plain_pytorch_allows(device, tmp_path):
 
     def run(*options):
         words = [",".join(map(str, prompt)) for prompt in prompts]
-        return subprocess.run([example_program("generate_paged"), path, *options, *words], capture_output=True, text=True)
+        return subprocess.run(
+            [example_program("generate_paged"), path, *options, *words], capture_output=True, text=True
+        )
 
     def generated(top_k, top_p, seed):
         done = run("20", str(top_k), str(top_p), str(seed))

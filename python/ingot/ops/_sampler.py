@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import ingot
+from ingot.custom.op import op
 from ingot.kernels.sizes import Size, cdiv, dense, known
 from ingot.launch.anywhere import launch
 from ingot.ops import _arguments as check
@@ -33,7 +33,9 @@ def _setting(where: str, name: str, each: Tensor | None, common: Any, count: Siz
         if name != "top_k" and common is not None and not 0 <= common <= 1:
             raise ValueError(f"{where}: expected {name} from 0 to 1, got {common}")
         return common
-    check.expect_dtype(where, name, each, *((torch.int32, torch.int64) if name == "top_k" else (*_FLOATS, torch.double)))
+    check.expect_dtype(
+        where, name, each, *((torch.int32, torch.int64) if name == "top_k" else (*_FLOATS, torch.double))
+    )
     each = each.expand(count) if each.dim() == 0 else each
     check.expect_shape(where, name, each, [count])
     return dense(each.to(device))
@@ -51,14 +53,15 @@ def _key(where: str, name: str, each: Tensor | None, common: Any, count: Size, d
     return each, each.stride(0)
 
 
-@ingot.op("ingot::random_key")
+@op("ingot::random_key")
 def random_key(like: Tensor, generator: torch.Generator | None) -> Tensor:
     """A seed, on the device of `like`. PyTorch's own draw is one that a CUDA graph renews at each replay."""
-    source = like.device if generator is None else generator.device
-    return torch.randint(2**63 - 1, (1,), generator=generator, device=source).to(like.device)
+    if generator is None:
+        return torch.randint(2**62, (1,), device=like.device)
+    return torch.randint(2**62, (1,), generator=generator, device=generator.device).to(like.device)
 
 
-@ingot.op("ingot::sample")
+@op("ingot::sample")
 def sample(
     x: Tensor, indices: Tensor | None, top_ks: Tensor | None, top_k: int | None, top_ps: Tensor | None,
     top_p: float | None, min_ps: Tensor | None, min_p: float | None, seeds: Tensor | None, seed: int | None,
@@ -88,7 +91,7 @@ def _samples(x: Tensor, indices: Tensor | None, *rest: Any) -> tuple[Tensor, Ten
     return x.new_empty(shape, dtype=dtype), x.new_empty(shape, dtype=torch.bool)
 
 
-@ingot.op("ingot::cut_rows")
+@op("ingot::cut_rows")
 def cut(
     x: Tensor, limits: Tensor | None, top_k: int | None, top_p: float | None, by_mass: bool, logits: bool, where: str
 ) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import ingot
+from ingot.custom.op import op
 from ingot.ops import _arguments as check
 from ingot.ops import _tables
 from ingot.ops._arguments import PagedCache
@@ -22,7 +22,7 @@ _CACHED = _WIDE | {"float8_e4m3fn": torch.float8_e4m3fn, "float8_e5m2": torch.fl
 DType = str | torch.dtype | None
 
 
-@ingot.op("ingot::paged_decode")
+@op("ingot::paged_decode", host=("plan",))
 def _decode(
     q: Tensor, cache: Tensor, values: Tensor | None, indptr: Tensor, indices: Tensor, last: Tensor, plan: Tensor | None,
     by_head: bool, split: bool, window: int, scale: float, cap: float | None, v_scale: float, dtype: torch.dtype,
@@ -139,9 +139,8 @@ class BatchDecodeWithPagedKVCacheWrapper:
             fixed_split_size=(fixed_split_size, None), window_right=(window_right, 0), q_len_per_req=(q_len_per_req, 1),
         )  # fmt: skip
         if num_kv_heads < 1 or num_qo_heads < 1 or num_qo_heads % num_kv_heads:
-            raise ValueError(
-                f"{_PLAN}: expected num_qo_heads to be a multiple of num_kv_heads, got {num_qo_heads} and {num_kv_heads}"
-            )
+            got = f"{num_qo_heads} and {num_kv_heads}"
+            raise ValueError(f"{_PLAN}: expected num_qo_heads to be a multiple of num_kv_heads, got {got}")
         if not 1 <= head_dim <= MAX_HEAD:
             raise ValueError(f"{_PLAN}: expected head_dim from 1 to {MAX_HEAD}, got {head_dim}")
         for name, value, least in (
@@ -153,8 +152,8 @@ class BatchDecodeWithPagedKVCacheWrapper:
         problem = _Problem(
             num_qo_heads, num_kv_heads, head_dim, page_size, q_dtype,
             _dtype("kv_data_type", kv_data_type or data_type or q_dtype, _CACHED),
-            _dtype("o_data_type", o_data_type or q_dtype, _WIDE),
-            window_left, head_dim**-0.5 if sm_scale is None else sm_scale, logits_soft_cap or None, not disable_split_kv,
+            _dtype("o_data_type", o_data_type or q_dtype, _WIDE), window_left,
+            head_dim**-0.5 if sm_scale is None else sm_scale, logits_soft_cap or None, not disable_split_kv,
         )  # fmt: skip
         tables = (indptr, indices, last_page_len)
         _tables.check_shapes(_PLAN, tables)

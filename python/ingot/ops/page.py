@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-import ingot
+from ingot.custom.op import op
 from ingot.kernels.signature import Int, Ptr
 from ingot.kernels.sizes import cdiv
 from ingot.launch.anywhere import launch
@@ -70,7 +70,7 @@ def _locate_tokens(
     tl.device_assert(covered == live, "get_batch_indices_positions: append_indptr does not cover nnz tokens")
 
 
-@ingot.op("ingot::append_paged_kv_cache", mutates=("cache", "values"))
+@op("ingot::append_paged_kv_cache", mutates=("cache", "values"))
 def _append(
     new_k: Tensor, new_v: Tensor, sequences: Tensor, positions: Tensor, cache: Tensor, values: Tensor | None,
     indices: Tensor, indptr: Tensor, last_page_len: Tensor, by_head: bool,
@@ -101,7 +101,7 @@ def _append(
     )  # fmt: skip
 
 
-@ingot.op("ingot::get_batch_indices_positions")
+@op("ingot::get_batch_indices_positions")
 def _locate(indptr: Tensor, lengths: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
     device = indptr.device
     lengths = check.index_vector(_LOCATE, "seq_lens", lengths.to(device), "batch", device)
