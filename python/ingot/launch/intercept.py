@@ -24,6 +24,10 @@ class Launcher(abc.ABC):
         """False leaves the launch to Triton."""
         return True
 
+    def take(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """True if the launcher has dealt with the whole of `kernel.run(*args, **kwargs)` itself."""
+        return False
+
     def enclose(self, run: Callable[[], None]) -> None:
         """Runs one whole `kernel[grid](...)`: its heuristics, its autotuner and its hooks."""
         run()
@@ -175,6 +179,8 @@ def _routed(original: Callable[..., Any], ours: Callable[..., None]) -> Callable
         if _route.inside:
             return ours(launcher, kernel, *args, **kwargs)
         with mock.patch.object(_route, "inside", True):
+            if launcher.take(kernel, args, kwargs):
+                return None
             return launcher.enclose(lambda: ours(launcher, kernel, *args, **kwargs))
 
     return run

@@ -1,0 +1,150 @@
+"""One call of a model as flat tensors, and all else that a trace of it depends on."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import inspect
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from ingot.errors import InputError
+from ingot.joint import internals
+from ingot.joint.calling import Form
+from ingot.joint.internals import pytree
+
+CONSTANTS = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, torch.Size)
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_layout = operator.attrgetter("shape", "dtype", "device")
+
+
+class State:
+    """Where a model keeps its tensors: parameters, buffers, and plain attributes that need no gradient."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.model = model
+        self.paths = {module: path for path, module in model.named_modules()}
+        self.slots: list[tuple[str, dict[str, Any], str]] = []
+        for module, path in self.paths.items():
+            parameters, buffers, _ = internals.tables(module)
+            plain = [k for k, v in vars(module).items() if isinstance(v, torch.Tensor) and not v.requires_grad]
+            for table, keys in ((parameters, parameters), (buffers, buffers), (vars(module), plain)):
+                self.slots += [(f"{path}.{key}" if path else key, table, key) for key in keys]
+        self._tables = [table for module in self.paths for table in internals.tables(module)]
+        self._children = self._tables[2::3]
+        self._outline = self._outline_now()
+
+    def _outline_now(self) -> tuple[list[int], list[Any]]:
+        return list(map(len, self._tables)), [child for table in self._children for child in table.values()]
+
+    def is_current(self) -> bool:
+        """False once a submodule has been replaced, or a parameter or buffer has come or gone."""
+        return self._outline == self._outline_now()
+
+
+def _key_of(tensor: Any) -> Hashable:
+    if type(tensor) in _PLAIN:
+        return _layout(tensor), tensor.stride(), tensor.requires_grad
+    if isinstance(tensor, DTensor):
+        return internals.spec_of(tensor), _key_of(internals.local(tensor)), tensor.requires_grad
+    return _key_of(internals.local(tensor)) if isinstance(tensor, internals.PendingTensor) else type(tensor)
+
+
+def _key_of_leaf(leaf: Any) -> Hashable:
+    if isinstance(leaf, torch.Tensor):
+        return None
+    if isinstance(leaf, torch.Generator):
+        return f"a generator on {leaf.device.type}"
+    if isinstance(leaf, CONSTANTS):
+        # Unlike the values, their text tells 1 from 1.0 and True, and finds NaN equal to itself.
+        return repr(leaf)
+    raise InputError(
+        f"a compiled step takes tensors, generators, numbers, strings and containers of them, not a "
+        f"{type(leaf).__name__}; register a container with torch.utils._pytree"
+    )
+
+
+def _autocast() -> tuple[tuple[str, torch.dtype], ...]:
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
+
+
+@dataclasses.dataclass
+class Call:
+    """`tensors` has each tensor of the state once, then the arguments'. `tied` gives each slot's index in it."""
+
+    state: State
+    tensors: list[torch.Tensor]
+    tied: tuple[int | None, ...]
+    leaves: list[Any]
+    structure: Any
+
+    @staticmethod
+    def of(state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        if kwargs:
+            bound = inspect.signature(state.model.forward).bind(*args, **kwargs)
+            args, kwargs = bound.args, dict(sorted(bound.kwargs.items()))
+        leaves, structure = pytree.tree_flatten((args, kwargs))
+        held = [table.get(key) for _, table, key in state.slots]
+        unique = {id(tensor): tensor for tensor in held if isinstance(tensor, torch.Tensor)}
+        order = dict(zip(unique, range(len(unique))))
+        tensors = [*unique.values(), *(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))]
+        return Call(state, tensors, tuple(map(order.get, map(id, held))), leaves, structure)
+
+    def key(self) -> Hashable:
+        """Equal for two calls that one step serves. This runs at every call, so it formats nothing."""
+        return (
+            tuple(map(_key_of, self.tensors)),
+            self.tied,
+            tuple(map(_key_of_leaf, self.leaves)),
+            self.structure,
+            tuple([module.training for module in self.state.paths]),
+            torch.is_grad_enabled(),
+            _autocast(),
+        )
+
+    @property
+    def generators(self) -> list[torch.Generator]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, torch.Generator)]
+
+    @property
+    def meshes(self) -> list[DeviceMesh]:
+        return list(dict.fromkeys(tensor.device_mesh for tensor in self.tensors if isinstance(tensor, DTensor)))
+
+    def state_names(self) -> list[str]:
+        first = {index: name for (name, _, _), index in reversed(list(zip(self.state.slots, self.tied)))}
+        return [first[index] for index in sorted(index for index in first if index is not None)]
+
+    def leaf_names(self) -> list[str]:
+        paths = pytree.tree_flatten_with_path(pytree.tree_unflatten([0] * len(self.leaves), self.structure))[0]
+        return [f"argument{pytree.keystr(path[1:])}" for path, _ in paths]
+
+    def names(self) -> list[str]:
+        given = (name for name, leaf in zip(self.leaf_names(), self.leaves) if isinstance(leaf, torch.Tensor))
+        return [*self.state_names(), *given]
+
+    def signature(self) -> dict[str, str]:
+        """What `key` holds, in words that are the same in every process."""
+        names, found = self.names(), {}
+        for name, tensor in zip(names, self.tensors):
+            if type(internals.local(tensor)) not in _PLAIN or tensor.layout != torch.strided:
+                raise InputError(f"{name}: expected a dense tensor or DTensor, got a {tensor.layout} {type(tensor)}")
+            found[name] = f"{Form.of(tensor)}{', requiring a gradient' if tensor.requires_grad else ''}"
+        for (name, _, _), index in zip(self.state.slots, self.tied):
+            if index is not None:
+                found.setdefault(name, f"the same tensor as {names[index]}")
+        for name, leaf in zip(self.leaf_names(), self.leaves):
+            found.setdefault(name, str(_key_of_leaf(leaf)))
+        evaluating = [path or "the model" for module, path in self.state.paths.items() if not module.training]
+        mode = (
+            "eval" if len(evaluating) == len(self.state.paths) else f"eval for {evaluating}" if evaluating else "train"
+        )
+        return found | {
+            "mode": mode,
+            "gradient mode": "enabled" if torch.is_grad_enabled() else "disabled",
+            "autocast": str(list(_autocast()) or "off"),
+        }

@@ -1,0 +1,187 @@
+"""Questions about the nodes of an ATen graph, and copying some of them into a new one."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ingot.joint import internals
+from ingot.joint.internals import collectives, pytree
+
+aten = torch.ops.aten
+WAIT = collectives.wait_tensor.default
+GATHER = collectives.all_gather_into_tensor.default
+_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten._grouped_mm}
+_COPIES = {aten._to_copy, aten.clone, aten.constant_pad_nd, aten.cat, aten.copy, torch.ops.prims.convert_element_type}
+
+
+def packet(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def producer(node: fx.Node) -> fx.Node:
+    """The op that made the node: itself, unless it picks one of several results."""
+    while node.target is operator.getitem:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def is_view(node: fx.Node) -> bool:
+    target = producer(node).target
+    return isinstance(target, internals.Operator) and (target.is_view or target is aten._unsafe_view.default)
+
+
+def base_of(node: fx.Node) -> fx.Node:
+    while is_view(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def only_moves(node: fx.Node) -> bool:
+    """Views, casts, padding and concatenation."""
+    return is_view(node) or packet(node) in _COPIES
+
+
+def is_product(node: fx.Node) -> bool:
+    return packet(node) in _PRODUCTS
+
+
+def is_attention(node: fx.Node) -> bool:
+    return node.op == "call_function" and "attention" in str(node.target)
+
+
+def is_heavy(node: fx.Node) -> bool:
+    return is_product(node) or is_attention(node) or packet(node) in (aten.convolution, aten.convolution_backward)
+
+
+def is_collective(node: fx.Node) -> bool:
+    name = str(node.target) if isinstance(node.target, internals.Operator) else ""
+    return node.target is not WAIT and name.startswith(("_c10d_functional.", "_dtensor.", "ingot.reduce."))
+
+
+def is_random(node: fx.Node) -> bool:
+    ops = [op for op in (node.target, *node.args[:1]) if isinstance(op, internals.Operator)]
+    return uses_generator(node) or any(torch.Tag.nondeterministic_seeded in op.tags for op in ops)
+
+
+def uses_generator(node: fx.Node) -> bool:
+    return any(n.op == "get_attr" and str(n.target).startswith("generator") for n in (node, *node.all_input_nodes))
+
+
+def is_backward(node: fx.Node) -> bool:
+    return bool(node.meta.get("partitioner_tag") == "is_backward")
+
+
+def size_of(node: fx.Node) -> int:
+    return sum(v.numel() * v.itemsize for v in pytree.tree_leaves(node.meta.get("val")) if isinstance(v, torch.Tensor))
+
+
+def inputs_of(graph: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in graph.graph.nodes if node.op == "placeholder"]
+
+
+def outputs_of(graph: fx.GraphModule) -> list[fx.Node]:
+    return list(pytree.tree_leaves(graph.graph.output_node().args))
+
+
+def body_of(graph: fx.GraphModule) -> list[fx.Node]:
+    return [node for node in graph.graph.nodes if node.op not in ("placeholder", "output")]
+
+
+def source_parameter(node: fx.Node) -> fx.Node | None:
+    """The parameter of which the node is only a view, a cast or a padded copy."""
+    while only_moves(node) and len(node.all_input_nodes) == 1:
+        node = node.all_input_nodes[0]
+    return node if node.meta.get("role") == "parameter" else None
+
+
+def gathers_parameter(node: fx.Node) -> bool:
+    return node.target is GATHER and source_parameter(node.all_input_nodes[0]) is not None
+
+
+def has_effect(node: fx.Node) -> bool:
+    """Must run even if unused: other ranks wait in a collective, and a random op moves its generator."""
+    if node.target is WAIT:
+        return has_effect(producer(node.all_input_nodes[0]))
+    if is_collective(node):
+        return not gathers_parameter(node)
+    return node.op == "call_function" and (is_random(node) or "assert" in str(node.target))
+
+
+def ancestors(roots: Iterable[fx.Node], stop: Callable[[fx.Node], bool] = lambda node: False) -> set[fx.Node]:
+    """The roots and all that they need, short of the nodes to stop at."""
+    found, pending = set(), list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in found and not stop(node):
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def on_demand(order: Iterable[fx.Node], given: Iterable[fx.Node], position: dict[fx.Node, int]) -> list[fx.Node]:
+    """The nodes in that order, each preceded by whatever it needs that has not come yet."""
+    done, placed = set(given), []
+    for node in order:
+        needed = sorted(ancestors([node], done.__contains__), key=position.__getitem__)
+        done.update(needed)
+        placed += needed
+    return placed
+
+
+def positions(graph: fx.GraphModule) -> dict[fx.Node, int]:
+    return {node: index for index, node in enumerate(graph.graph.nodes)}
+
+
+def extract(
+    root: fx.GraphModule,
+    inputs: Sequence[fx.Node],
+    body: Iterable[fx.Node],
+    outputs: Sequence[fx.Node],
+    names: Sequence[str] = (),
+) -> fx.GraphModule:
+    """A new graph of the body, in the order given, from those inputs to those outputs."""
+    graph, copies = fx.Graph(), {}
+    for node, name in zip(inputs, names or [node.name for node in inputs], strict=True):
+        copies[node] = copy = graph.placeholder(re.sub(r"\W+", "_", name).strip("_"))
+        copy.target, copy.meta = copy.name, dict(node.meta)
+    for node in body:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in outputs))
+    return fx.GraphModule(root, graph)
+
+
+def examples_for(nodes: Iterable[fx.Node], mode: Any = None) -> list[torch.Tensor]:
+    """New fake tensors like the nodes' values."""
+    values = [node.meta["val"] for node in nodes]
+    with mode or internals.fake_mode():
+        return [torch.empty_strided(v.shape, v.stride(), dtype=v.dtype, device=v.device) for v in values]
+
+
+def boxed(graph: fx.GraphModule) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+    """The graph as a function of one list. The list lets go of each input at its first use."""
+    code, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    box, index = code.placeholder("inputs"), {node: index for index, node in enumerate(inputs_of(graph))}
+
+    def read(node: fx.Node) -> fx.Node:
+        if node not in copies:
+            copies[node] = code.call_function(operator.getitem, (box, index[node]))
+            code.call_function(operator.setitem, (box, index[node], None))
+        return copies[node]
+
+    for node in graph.graph.nodes:
+        if node.op != "placeholder":
+            copies[node] = code.node_copy(node, read)
+    return fx.GraphModule(graph, code).forward
+
+
+def is_tensor(node: fx.Node) -> bool:
+    """A node that a user's pass made may have no value on record; then its uses tell."""
+    if "val" in node.meta:
+        return isinstance(node.meta["val"], torch.Tensor)
+    return not any(user.target is operator.getitem for user in node.users)

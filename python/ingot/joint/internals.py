@@ -1,0 +1,266 @@
+"""Adapter over the private PyTorch APIs that training steps need: tracing, partitioning, Inductor and DTensor."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+import torch.nn.attention.flex_attention
+import torch.utils.checkpoint
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses import fake_tensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.distributed import _functional_collectives
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, placement_types
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+pytree: Any = _pytree
+collectives: Any = torch.ops._c10d_functional
+Operator = torch._ops.OpOverload
+StridedShard: Any = placement_types._StridedShard
+PendingTensor = _functional_collectives.AsyncCollectiveTensor
+READS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+without_autocast = torch._C._DisableAutocast
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
+copy_all = torch._foreach_copy_
+
+
+def fake_mode(*, for_inductor: bool = False) -> Any:
+    return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv() if for_inductor else None)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Inside a trace: new tensors are fake, and nothing is recorded."""
+    mode = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), mode or contextlib.nullcontext():
+        yield
+
+
+def trace(function: Callable[..., Any], inputs: Sequence[Any], mode: Any, decompositions: Any = None) -> fx.GraphModule:
+    """The ATen graph of a function of fake tensors. A generator that it uses becomes an attribute of the graph."""
+
+    def run(*tensors: Any) -> Any:
+        tracer = _tracer()
+        create_arg = tracer.create_arg
+
+        def with_generators(value: Any) -> Any:
+            if not isinstance(value, torch.Generator):
+                return create_arg(value)
+            name = tracer.get_fresh_qualname("generator")
+            setattr(tracer.root, name, value)
+            return tracer.create_node("get_attr", name, (), {})
+
+        tracer.create_arg = with_generators
+        return function(*tensors)
+
+    # Only through the Python dispatcher does batch norm declare that it writes its statistics.
+    with mode, enable_python_dispatcher():
+        return proxy_tensor.make_fx(run, decomposition_table=decompositions)(*inputs)
+
+
+def _tracer() -> Any:
+    mode: Any = proxy_tensor.get_proxy_mode()
+    return mode.tracer
+
+
+def on_new_node(callback: Callable[[fx.Node], None]) -> None:
+    """For the rest of the running trace."""
+    tracer = _tracer()
+    create_node = tracer.create_node
+
+    def create(*args: Any, **kwargs: Any) -> fx.Node:
+        callback(node := create_node(*args, **kwargs))
+        return node
+
+    tracer.create_node = create
+
+
+class _FunctionalCollectives(TorchFunctionMode):
+    """`torch.distributed`'s own collectives work in place on a process group, which no graph can hold."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if function not in _functional_collectives.traceable_collective_remaps:
+            return function(*args, **(kwargs or {}))
+        named = dict(inspect.signature(function).bind(*args, **(kwargs or {})).arguments)
+        if "op" in named:
+            named["op"] = _functional_collectives.REDUCE_OP_TO_STR[named["op"]]
+        named["group"] = named.get("group") or dist.group.WORLD
+        remapped: Any = _functional_collectives.traceable_collective_remaps[function]
+        remapped(**named)
+        return None
+
+
+@contextlib.contextmanager
+def functional() -> Iterator[None]:
+    """Inside, mutations are traced as new values, and autograd stays on this thread and saves tensors plainly."""
+    cached = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with (
+            FunctionalTensorMode(),
+            _FunctionalCollectives(),
+            torch.autograd.set_multithreading_enabled(False),
+            torch.autograd.graph.saved_tensors_hooks(_same, _same)
+            if _hooks_saved_tensors()
+            else contextlib.nullcontext(),
+            mock.patch.object(torch.nn.attention.flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True),
+        ):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(cached)
+
+
+def _same(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def _hooks_saved_tensors() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def to_functional(tensor: torch.Tensor) -> torch.Tensor:
+    return FunctionalTensor.to_functional(tensor)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and isinstance(local(value), FunctionalTensor)
+
+
+def value_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The fake tensor that holds a traced tensor's present value."""
+    tensor = local(tensor)
+    return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
+
+
+def memory_of(tensor: torch.Tensor) -> int:
+    return int((tensor.elem if isinstance(tensor, FunctionalTensor) else tensor).untyped_storage()._cdata)
+
+
+def freed(tensor: torch.Tensor) -> Callable[[], bool]:
+    """Tells whether nothing holds the tensor's memory any more."""
+    return StorageWeakRef(tensor.untyped_storage()).expired
+
+
+def newest_autograd_node() -> int:
+    return int(torch.autograd._get_sequence_nr()) - 1
+
+
+def running_autograd_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def annotations() -> dict[str, Any]:
+    """What `torch.fx.traceback.annotate` has set."""
+    return dict(fx.traceback.get_current_meta().get("custom", {}))
+
+
+@contextlib.contextmanager
+def checkpoints_as(region: Callable[[Any], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+    """Inside, `torch.utils.checkpoint` only calls its function, within `region(selective policy or None)`."""
+
+    def generator(function: Any, preserve: bool, context_fn: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
+        context = context_fn()[0]
+        policy = getattr(context, "policy_fn", None)
+        with region(policy), contextlib.nullcontext() if policy else context:
+            yield
+
+    def reentrant(function: Any, preserve: bool, *args: Any) -> Any:
+        with region(None):
+            return function(*args)
+
+    with (
+        mock.patch.object(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", generator),
+        mock.patch.object(torch.utils.checkpoint.CheckpointFunction, "apply", reentrant),
+    ):
+        yield
+
+
+def release_saved(context: Any) -> None:
+    """Lets backward free each saved tensor after its last use, unless the graph is being retained."""
+    context.maybe_clear_saved_tensors()
+
+
+def min_cut(joint: fx.GraphModule, forward_outputs: int, free_inputs: list[int]) -> set[str]:
+    """The names of the nodes to save. PyTorch knows the inputs by their names, "primals_N" and "tangents_N"."""
+    from torch._functorch import config, partitioners
+
+    # Its search for equal nodes would merge random ops that it has not listed.
+    with config.patch(cse=False):
+        _, backward = partitioners.min_cut_rematerialization_partition(
+            joint, (), num_fwd_outputs=forward_outputs, static_lifetime_input_indices=free_inputs
+        )
+    return {node.name for node in backward.graph.find_nodes(op="placeholder")}
+
+
+def inductor_decompositions() -> dict[Any, Any]:
+    from torch._inductor.decomposition import select_decomp_table
+
+    return dict(select_decomp_table())
+
+
+def inductor_compile(graph: fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    context = torch._guards.TracingContext(inputs[0].fake_mode if inputs else fake_mode(for_inductor=True))
+    with torch.no_grad(), without_autocast(), torch._guards.tracing(context):
+        compiled: Any = compile_fx(graph, inputs, config_patches={"comprehensive_padding": False} | options)
+    return compiled
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's plain tensor, outside autograd's view."""
+    if isinstance(tensor, DTensor):
+        tensor = tensor._local_tensor
+    return tensor.wait() if isinstance(tensor, PendingTensor) else tensor
+
+
+def spec_of(tensor: DTensor) -> Any:
+    """The mesh, placements and global shape, as one hashable object."""
+    return tensor._spec
+
+
+def make_spec(mesh: DeviceMesh, placements: Sequence[Any], shape: Any, strides: Any, dtype: torch.dtype) -> Any:
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(torch.Size(shape), tuple(strides), dtype))
+
+
+def distributed(tensor: torch.Tensor, spec: Any, requires_grad: bool = False) -> DTensor:
+    make: Any = DTensor
+    return make(tensor, spec, requires_grad=requires_grad)
+
+
+def joined(meshes: list[DeviceMesh]) -> DeviceMesh:
+    """The mesh that has the dimensions of all, which are slices of one."""
+    return DeviceMesh._concatenate(meshes)
+
+
+def tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The dicts in which a module keeps its parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+def was_written(tensor: torch.Tensor) -> bool:
+    return tensor._version > 0
+
+
+def named_arguments(node: fx.Node) -> dict[str, Any]:
+    """The arguments of an op's node by name, defaults included."""
+    target: Any = node.target
+    listed = target._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in listed if argument.has_default_value()}
+    return defaults | dict(zip((argument.name for argument in listed), node.args)) | dict(node.kwargs)

@@ -1,0 +1,120 @@
+"""`compile`, and the module that it returns."""
+
+from __future__ import annotations
+
+import os
+import pathlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Self
+
+import torch
+
+from ingot.errors import InputError
+from ingot.joint.call import Call, State
+from ingot.joint.passes import GraphPass, Passes
+from ingot.joint.step import Step
+
+_STEP_LIMIT = 32
+_SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
+
+
+class Compiled(torch.nn.Module):
+    """Runs a model's steps. It shares the model's parameters, buffers and submodules, under the same names."""
+
+    def __init__(self, model: torch.nn.Module, obtain: Callable[[Call], Step]) -> None:
+        """`obtain` gives the step for a kind of call that has not come before, or refuses it."""
+        super().__init__()
+        vars(self).update({name: vars(model)[name] for name in _SHARED}, training=model.training)
+        self._state, self._obtain = State(model), obtain
+        self._steps: dict[Hashable, Step] = {}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        call, step = self._prepare(args, kwargs)
+        return step(call)
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Step]:
+        if not self._state.is_current():
+            self._state, self._steps = State(self._state.model), {}
+        call = Call.of(self._state, args, kwargs)
+        if (step := self._steps.get(key := call.key())) is None:
+            if len(self._steps) >= _STEP_LIMIT:
+                try:
+                    next(reversed(self._steps.values())).calling.check(call.signature())
+                except InputError as error:
+                    raise InputError(
+                        f"the module has been compiled {_STEP_LIMIT} times, and {error}. "
+                        "Pad inputs to a few shapes, and pass numbers that change as tensors."
+                    ) from None
+            step = self._steps[key] = self._obtain(call)
+        return call, step
+
+    def __getattr__(self, name: str) -> Any:
+        if "_state" not in vars(self) or name.startswith("__"):
+            return super().__getattr__(name)
+        return getattr(self._state.model, name)
+
+    def train(self, mode: bool = True) -> Self:
+        self._state.model.train(mode)
+        self.training = mode
+        return self
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._state.model.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._state.model.load_state_dict(*args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._state.model._load_from_state_dict(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles again: steps hold compiled code and process groups."""
+        return super().__getstate__() | {"_steps": {}}
+
+
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.forward = function
+
+
+def as_module(model: Callable[..., Any]) -> torch.nn.Module:
+    if isinstance(model, Compiled):
+        return model._state.model
+    if not callable(model):
+        raise InputError(f"expected a module or a function, got {type(model).__name__}")
+    return model if isinstance(model, torch.nn.Module) else _Function(model)
+
+
+def compile(
+    model: Callable[..., Any],
+    examples: tuple[Any, ...] | list[tuple[Any, ...]],
+    joint_passes: Sequence[str | GraphPass] = (),
+    passes: Sequence[str | GraphPass] = (),
+    *,
+    dump: str | os.PathLike[str] | None = None,
+    repro: str | os.PathLike[str] | None = None,
+) -> Compiled:
+    """Compiles a model's forward and backward together. The result trains like the model, on the same parameters.
+
+    Args:
+        model: A module, which may be sharded, or a function.
+        examples: A tuple of arguments, or a list of such tuples. Each is compiled for now, and none is run.
+            A call with other shapes, dtypes or modes is compiled when it comes.
+        joint_passes: Names or functions, applied to the one graph of forward and backward.
+        passes: Names or functions, applied in order to each half.
+        dump: A folder in which rank 0 writes each graph, before the passes and after each.
+        repro: Where to write a script that repeats the failure, if a pass fails.
+    """
+    from ingot.joint.build import Builder
+
+    listed = [examples] if isinstance(examples, tuple) else examples
+    if not isinstance(listed, list) or not all(isinstance(example, tuple) for example in listed):
+        raise InputError(
+            f"expected examples to be a tuple of arguments or a list of tuples, got {type(examples).__name__}"
+        )
+    paths = (None if path is None else pathlib.Path(path) for path in (dump, repro))
+    compiled = Compiled(as_module(model), Builder(Passes.checked(joint_passes, passes), *paths))
+    for example in listed:
+        compiled._prepare(example, {})
+    return compiled

@@ -1,0 +1,168 @@
+"""Joins two halves to autograd. It needs only a `Calling` and two callables, so a saved step traces nothing."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ingot.errors import InputError
+from ingot.joint import internals
+from ingot.joint.call import Call
+from ingot.joint.calling import Calling, Form
+from ingot.joint.internals import local, pytree
+
+# Takes its tensors as one list, which it may empty so as to free each after its last use.
+Half = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+
+
+def _from_start(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.storage_offset() or not tensor.numel():
+        return tensor
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.as_strided((extent,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+def _wrapped(tensor: torch.Tensor, spec: Any) -> torch.Tensor:
+    return tensor if spec is None else internals.distributed(tensor, spec)
+
+
+class Step:
+    def __init__(
+        self,
+        calling: Calling,
+        forward: Half,
+        backward: Half | None,
+        call: Call,
+        generators: Sequence[torch.Generator] = (),
+        meshes: Sequence[Any] = (),
+    ) -> None:
+        """`generators` are those that the halves draw from in place of the arguments'. `meshes` adds to the call's."""
+        self.calling, self.forward, self.backward = calling, forward, backward
+        self._generators = generators
+        known = [*meshes, *call.meshes]
+        self._results = [form.spec(known) for form in calling.results]
+        self._tangents = [(index, form, form.spec(known)) for index, form in calling.tangents.items()]
+        self._gradients = [(index, form.spec(known)) for index, form in calling.gradients.items()]
+        self._constant_results = [index for index in range(len(calling.results)) if index not in calling.tangents]
+        self._overwritten = set(calling.updated) & set(calling.kept)
+        self._devices = {tensor.device.type: tensor.device for tensor in call.tensors}
+        # An input with no gradient stays out of autograd's graph, as it would in eager.
+        self._linked = list(calling.gradients)
+
+    def __call__(self, call: Call) -> Any:
+        with internals.without_autocast():
+            leaves = list(_Function.apply(self, call, *[call.tensors[index] for index in self._linked]))
+        for position, value in self.calling.constants.items():
+            leaves.insert(position, value)
+        return pytree.tree_unflatten(leaves, self.calling.structure)
+
+    def run_forward(self, context: Any, call: Call) -> tuple[torch.Tensor, ...]:
+        calling = self.calling
+        given = list(map(local, call.tensors))
+        inputs = list(map(_from_start, given)) if calling.absolute else given
+        # Autograd watches the caller's own tensors for changes, which a DTensor does not pass on to its local one.
+        kept = [call.tensors[index] if inputs[index] is given[index] else inputs[index] for index in calling.kept]
+        if calling.updated:
+            self._refuse_overlap(given)
+            kept = [tensor.clone() if i in self._overwritten else tensor for i, tensor in zip(calling.kept, kept)]
+        context.generators = call.generators
+        with self._drawing(context.generators):
+            outputs = self.forward(list(inputs))
+        count = len(calling.results)
+        # A half may give one tensor twice, or an input, and autograd needs an object of its own for each result.
+        results = tuple(_wrapped(tensor.detach(), spec) for tensor, spec in zip(outputs, self._results))
+        if calling.updated:
+            results = self._update(
+                [given[i] for i in calling.updated], outputs[count : calling.forward_outputs], results
+            )
+        if self.backward is not None:
+            context.step, context.targets = self, [given[index] for index in calling.updated_later]
+            context.set_materialize_grads(False)
+            context.mark_non_differentiable(*[results[index] for index in self._constant_results])
+            watched = [results[index] for index in calling.watched]
+            context.save_for_backward(*watched, *kept, *outputs[calling.forward_outputs :])
+        return results
+
+    def run_backward(self, context: Any, arrived: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
+        assert self.backward is not None
+        inputs = list(map(local, context.saved_tensors[len(self.calling.watched) :]))
+        internals.release_saved(context)
+        inputs += [self._tangent(arrived[index], form, spec) for index, form, spec in self._tangents]
+        with internals.without_autocast(), self._drawing(context.generators):
+            outputs = self.backward(inputs)
+        if context.targets:
+            internals.copy_all(context.targets, list(outputs[len(self._gradients) :]))
+        return [_wrapped(tensor, spec) for tensor, (_, spec) in zip(outputs, self._gradients)]
+
+    def _update(
+        self, targets: list[torch.Tensor], values: Sequence[torch.Tensor], results: tuple[torch.Tensor, ...]
+    ) -> tuple[torch.Tensor, ...]:
+        """Writes new values to the inputs. A result or a value that is the old content of one is copied first."""
+        written = set(map(internals.memory_of, targets))
+
+        def apart(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.clone() if internals.memory_of(local(tensor)) in written else tensor
+
+        results = tuple(map(apart, results))
+        internals.copy_all(targets, list(map(apart, values)))
+        return results
+
+    def _tangent(self, tensor: Any, form: Form, spec: Any) -> torch.Tensor:
+        """The result's gradient in the layout that backward was traced for."""
+        if tensor is not None:
+            if spec is not None and tensor.placements != spec.placements:
+                tensor = tensor.redistribute(placements=spec.placements)
+            tensor = local(tensor)
+            if list(tensor.stride()) == form.strides and not tensor.storage_offset():
+                return tensor
+        device = self._devices.get(form.device, form.device) if tensor is None else tensor.device
+        made = torch.empty_strided(form.shape, form.strides, dtype=getattr(torch, form.dtype), device=device)
+        return made.zero_() if tensor is None else made.copy_(tensor)
+
+    def _refuse_overlap(self, inputs: list[torch.Tensor]) -> None:
+        """The trace took the inputs to be apart, so a write to one would not show in another."""
+        memory = list(map(internals.memory_of, inputs))
+        if len(set(memory)) == len(memory):
+            return
+        for index in self.calling.updated:
+            for other, tensor in enumerate(inputs):
+                if other != index and memory[other] == memory[index] and _overlap(inputs[index], tensor):
+                    names = self.calling.names
+                    raise InputError(f"the model writes to {names[index]}, which shares memory with {names[other]}")
+
+    def _drawing(self, given: list[torch.Generator]) -> contextlib.AbstractContextManager[None]:
+        return _borrowed(self._generators, given) if self._generators else contextlib.nullcontext()
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def end(tensor: torch.Tensor) -> int:
+        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+        return tensor.data_ptr() + (last + 1) * tensor.itemsize
+
+    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+
+
+@contextlib.contextmanager
+def _borrowed(ours: Sequence[torch.Generator], theirs: list[torch.Generator]) -> Iterator[None]:
+    if len(set(map(id, theirs))) < len(theirs):
+        raise InputError("a compiled step expected its generator arguments to differ, and got one twice")
+    for mine, given in zip(ours, theirs):
+        mine.set_state(given.get_state())
+    yield
+    for mine, given in zip(ours, theirs):
+        given.set_state(mine.get_state())
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, step: Step, call: Call, *linked: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return step.run_forward(context, call)
+
+    @staticmethod
+    def backward(context: Any, *arrived: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise InputError("a compiled step has no second derivative: expected create_graph=False")
+        return None, None, *context.step.run_backward(context, arrived)

@@ -1,0 +1,326 @@
+"""`ingot.joint.compile` on one rank: the module that it gives, against the eager model."""
+
+import copy
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import nn
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from training import Stack, Watch, assert_trains_alike, count, outcome
+from user_kernels import add_one_2d, scale
+
+import ingot
+import ingot.joint
+from ingot.joint.calling import Calling
+from ingot.joint.module import Compiled
+from ingot.joint.step import Step
+
+
+class With(nn.Module):
+    """A linear layer, and a function of the module and the arguments."""
+
+    def __init__(self, function, **buffers):
+        super().__init__()
+        self.linear, self.function = nn.Linear(8, 8), function
+        for name, value in buffers.items():
+            self.register_buffer(name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+@pytest.mark.parametrize("optimiser", [torch.optim.AdamW, torch.optim.Adagrad])
+def test_ten_steps_are_bit_equal(device, optimiser):
+    model = Stack().to(device)
+    compiled = ingot.joint.compile(copy.deepcopy(model), (torch.randn(4, 8, device=device),))
+    batches, histories = torch.randn(10, 4, 8, device=device), []
+    for each in (model, compiled):
+        stepper, history = optimiser(each.parameters(), lr=0.01), []
+        for batch in batches:
+            (loss := each(batch).square().mean()).backward()
+            history.append((loss.item(), nn.utils.clip_grad_norm_(each.parameters(), 0.5).item()))
+            stepper.step()
+            stepper.zero_grad()
+        histories.append(history)
+    assert histories[0] == histories[1]
+
+
+def test_state_is_the_models():
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8))
+    model.register_buffer("scratch", torch.ones(1), persistent=False)
+    model.config, x = "large", torch.randn(4, 8)
+    compiled = ingot.joint.compile(model, (x,))
+    assert model[1].num_batches_tracked == 0
+    assert list(compiled.state_dict()) == list(model.state_dict())
+    assert list(nn.Sequential(compiled).state_dict()) == list(nn.Sequential(model).state_dict())
+    assert dict(compiled.named_parameters()).keys() == dict(model.named_parameters()).keys()
+    assert compiled.config == "large"
+    other = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).eval()
+    compiled.load_state_dict(other.state_dict(), assign=True)
+    assert torch.equal(compiled.eval()(x), other(x))
+    assert not model.training
+    assert torch.equal(copy.deepcopy(compiled)(x), other(x))
+
+
+def test_other_calls_compile_again():
+    model, watch, x = (
+        With(lambda m, x, gain=1: F.dropout(m.linear(x), 0.5, m.training) * gain),
+        Watch(),
+        torch.randn(4, 8),
+    )
+    compiled = ingot.joint.compile(model, [(x,), (x[:2],)], [watch])
+
+    def check(traces, *args, **kwargs):
+        torch.manual_seed(2)
+        got = compiled(*args, **kwargs)
+        torch.manual_seed(2)
+        want = model(*args, **kwargs)
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
+        assert (got.requires_grad, len(watch.graphs)) == (want.requires_grad, traces)
+
+    check(2, x + 1)
+    check(2, x[2:])
+    check(3, torch.randn(3, 8))
+    check(4, torch.randn(8, 4).t())
+    check(5, x, gain=2)
+    check(6, x, gain=3)
+    with torch.no_grad():
+        check(7, x)
+    with torch.autocast("cpu", torch.bfloat16):
+        check(8, x)
+    model.eval()
+    check(9, x)
+    model.linear = nn.Sequential(nn.Linear(8, 8), nn.ReLU()).eval()
+    check(10, x)
+    model.requires_grad_(False)
+    check(11, x)
+    model.double()
+    check(12, x.double())
+
+
+def test_compiling_without_end_is_refused():
+    compiled = ingot.joint.compile(lambda x, step: x * step, [])
+    with pytest.raises(ingot.InputError, match=r"argument\[1\]: expected 31, got 32.*as tensors"):
+        for step in range(40):
+            compiled(torch.ones(1), step)
+
+
+def _in_place(m, x):
+    x[:, :2] += 1
+    return m.linear(x).relu_()
+
+
+def _running_mean(m, x):
+    y = m.linear(x) * m.mean
+    m.mean = 0.9 * m.mean + 0.1 * x.mean(0)
+    return y
+
+
+def _results(m, x):
+    y = m.linear(x)
+    return {"y": y, "again": y, "view": y[1:].t(), "fixed": y.detach(), "index": y.argmax(), "none": None, "n": 3}
+
+
+class _CountsBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, largest):
+        ctx.largest = largest
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.largest.add_(gradient.abs().max())
+        return gradient * 2, None
+
+
+def _tied():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
+    model[2].weight = model[0].weight
+    return model
+
+
+MODELS = {
+    "batch norm": lambda: nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)),
+    "dropout": lambda: nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Linear(8, 8), nn.Dropout()),
+    "tied": _tied,
+    "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)),
+    "written argument": lambda: With(_in_place),
+    "replaced buffer": lambda: With(_running_mean, mean=torch.ones(8)),
+    "results": lambda: With(_results),
+    "unused parameter": lambda: With(lambda m, x: x @ m.linear.weight * torch.tensor([2.0] * 8)),
+    "written in backward": lambda: With(lambda m, x: _CountsBackward.apply(m.linear(x), m.top), top=torch.zeros(())),
+    "attention": lambda: With(lambda m, x: F.scaled_dot_product_attention(*[m.linear(x)[None, None]] * 3)),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_matches_eager(name):
+    assert_trains_alike(MODELS[name](), torch.randn(4, 8))
+
+
+def test_autograd_rules_hold():
+    x = torch.randn(4, 8, requires_grad=True)
+    compiled = assert_trains_alike(model := With(lambda m, x: (m.linear(x).exp(), m.linear(x * 2))), x)
+    first, second = compiled(x)[0], compiled(x + 1)[0]
+    (got,) = torch.autograd.grad(first.sum(), x, retain_graph=True)
+    assert torch.equal(got, torch.autograd.grad(model(x)[0].sum(), x)[0])
+    assert torch.equal(got, torch.autograd.grad(first.sum(), x, retain_graph=True)[0])
+    with pytest.raises(ingot.InputError, match="second derivative"):
+        torch.autograd.grad(first.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        first.add_(1).sum().backward()
+    compiled.linear.weight.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        second.sum().backward()
+
+
+def test_gradients_share_no_memory():
+    a, b = (torch.randn(3, requires_grad=True) for _ in range(2))
+    ingot.joint.compile(lambda a, b: (a + b.view(3)) * 2, (a, b))(a, b).sum().backward()
+    a.grad.zero_()
+    assert b.grad.tolist() == [2, 2, 2]
+
+
+def test_generator_arguments_advance():
+    model = With(lambda m, x, g: m.linear(x) * torch.randn(8, generator=g) + torch.rand(8, generator=g))
+    x, example = torch.randn(4, 8), torch.Generator().manual_seed(3)
+    compiled, before = ingot.joint.compile(model, (x, example)), example.get_state()
+    ours, theirs = (torch.Generator().manual_seed(4) for _ in range(2))
+    for _ in range(2):
+        assert torch.equal(compiled(x, ours), model(x, theirs))
+    assert torch.equal(ours.get_state(), theirs.get_state())
+    assert torch.equal(example.get_state(), before)
+
+
+def _keep_products(context, op, *args, **kwargs):
+    return CheckpointPolicy.MUST_SAVE if op is torch.ops.aten.addmm.default else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+@pytest.mark.parametrize(
+    ("options", "repeated"),
+    [
+        ({"use_reentrant": False}, 1),
+        ({"use_reentrant": True}, 1),
+        ({"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts(_keep_products)}, 0),
+    ],
+)
+def test_checkpoints_recompute_with_the_same_dropout(options, repeated):
+    model = With(lambda m, x: checkpoint(lambda x: F.dropout(m.linear(x).sin()).cos(), x, **options))
+    assert_trains_alike(model, torch.randn(4, 8, requires_grad=True), passes=[watch := Watch()])
+    assert count(watch.graphs[1], "addmm") == repeated
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return scale(x, 3.0)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient = gradient.contiguous()
+        return scale(gradient, 3.0, out=gradient)
+
+
+@triton.autotune(
+    [triton.Config({"BLOCK": size}, pre_hook=lambda args: args["total"].zero_()) for size in (8, 16)], key=["n"]
+)
+@triton.jit
+def _sum_squares(x, total, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + at, mask=at < n, other=0.0)
+    tl.atomic_add(total, tl.sum(values * values))
+
+
+class SumSquares(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        total, n = x.new_ones(()), x.numel()
+        _sum_squares[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, total, n)
+        n = 0
+        return total
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return scale(ctx.saved_tensors[0]) * gradient
+
+
+@ingot.op("joint_test::halve")
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return scale(x.contiguous(), 0.5)
+
+
+halve.register_autograd(lambda ctx, gradient: halve(gradient))
+
+
+def with_kernels(m, x):
+    shifted = torch.zeros_like(x)
+    add_one_2d(x[:, :3], out=shifted[:, 4:7])
+    return SumSquares.apply(halve(Scaled.apply(m.linear(x + shifted)))) / 50
+
+
+def without_kernels(m, x):
+    return (m.linear(x + F.pad(x[:, :3] + 1, (4, 1))) * 1.5).square().sum() / 50
+
+
+def test_custom_kernels_are_in_the_graph(device):
+    model, x, watch = With(with_kernels).to(device), torch.randn(4, 8, device=device), Watch()
+    compiled = ingot.joint.compile(copy.deepcopy(model), (x,), [watch])
+    assert watch.graphs[0].code.count("launch_again") == 5
+    assert count(watch.graphs[0], "joint_test.halve") == 2
+    model.function = without_kernels
+    with ingot.on_cpu():
+        torch.testing.assert_close(outcome(compiled, x), outcome(model, x))
+
+
+def test_a_step_is_rebuilt_from_plain_data():
+    model, x = MODELS["results"](), torch.randn(4, 8)
+    (step,) = ingot.joint.compile(model, (x,))._steps.values()
+    calling = Calling.from_json(json.loads(json.dumps(step.calling.to_json())))
+
+    def obtain(call):
+        calling.check(call.signature())
+        return Step(calling, step.forward, step.backward, call)
+
+    rebuilt = Compiled(copy.deepcopy(model), obtain)
+    torch.testing.assert_close(outcome(rebuilt, x), outcome(model, x), rtol=0, atol=0)
+    with pytest.raises(ingot.InputError, match=r"argument\[0\]: expected float32 \[4, 8\].*got float32 \[2, 8\]"):
+        rebuilt(x[:2])
+
+
+_OUTSIDE = torch.ones(8, requires_grad=True)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda m, x: m.linear(x) if x.sum() > 0 else x, r"test_joint.py:\d+: the model reads a tensor's values"),
+        (lambda m, x: m.linear(x) * _OUTSIDE, r"test_joint.py:\d+: .* neither one of its parameters"),
+        (lambda m, x: m.linear(x.t()), r"test_joint.py:\d+: tracing failed"),
+        (lambda m, x: torch.distributions.Normal(m.linear(x), 1.0, validate_args=False), "not a Normal"),
+    ],
+)
+def test_what_is_no_graph_is_refused(function, message):
+    model = With(function)
+    with pytest.raises(ingot.ExportError, match=message):
+        ingot.joint.compile(model, (torch.randn(4, 8),))
+    assert type(model.linear.weight) is nn.Parameter
+
+
+def test_a_stashed_tensor_warns_and_does_not_leak():
+    model = With(lambda m, x: setattr(m, "last", x + 1) or m.linear(x))
+    with pytest.warns(UserWarning, match="assigns a tensor to last"):
+        ingot.joint.compile(model, (torch.randn(4, 8),))
+    assert not hasattr(model, "last")
+
+
+def test_written_arguments_must_not_overlap():
+    compiled, x = ingot.joint.compile(lambda a, b: a.add_(1) * b, (torch.ones(2), torch.ones(2))), torch.ones(4)
+    assert compiled(x[2:], x[:2]).tolist() == [2, 2]
+    assert x.tolist() == [1, 1, 2, 2]
+    with pytest.raises(ingot.InputError, match=r"writes to argument\[0\], which shares memory with argument\[1\]"):
+        compiled(x[:2], x[1:3])
