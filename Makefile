@@ -1,12 +1,13 @@
 # make demo     export a model, run it with the C++ command, and compare it with PyTorch
 # make test     the linters, the type checker, and the C++ and Python tests
+# make test-torch  the export tests on another PyTorch, such as TORCH=2.13.0; see docs/versions.md
 # make lint     only the linters and the type checker
 # make sweep    compare each of PyTorch's OpInfo entries with eager; SWEEP takes options, such as --device cuda
 # make format   rewrite the sources in the project's style
 # make install  build, and install the package and the command into .venv; demo, test and lint start with this
 # make dev      rebuild in place, for use with PYTHONPATH=python; TARGETS names CMake targets
 
-.PHONY: demo test sweep lint format install install-for-tests dev
+.PHONY: demo test test-torch sweep lint format install install-for-tests dev
 .NOTPARALLEL:
 
 SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))
@@ -14,6 +15,7 @@ PYTHON ?= $(shell for p in .venv/bin/python python3.12 python3.11 python3; do \
   $$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 JOBS ?= $(shell nproc)
 TARGETS ?= _core
+TORCH ?= 2.14.1
 
 VENV := $(CURDIR)/.venv
 # CMake looks for ninja on the path.
@@ -27,6 +29,9 @@ demo: install
 test: lint
 	.venv/bin/ctest --test-dir build -j $(JOBS) --output-on-failure --no-tests=error --progress
 	$(IN_VENV) python -m pytest -n 2
+
+test-torch: install-for-tests
+	tests/other_torch.sh $(TORCH) $(TORCH_TESTS)
 
 sweep: install
 	.venv/bin/python tests/opinfo/sweep.py --jobs $(JOBS) $(SWEEP)

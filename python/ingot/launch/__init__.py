@@ -1,6 +1,5 @@
 """Triton launches as data: intercepting, specialising, compiling and running them."""
 
-from ingot import _parsing, _versions
+from ingot import _needs_torch, _parsing  # noqa: F401
 
-_versions.require("Ingot's compiler")
 _parsing.take_turns()
