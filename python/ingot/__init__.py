@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ingot import _versions
+from ingot import _entry_points, _versions
 from ingot._switches import use_torch_custom_ops_enabled
 from ingot.errors import DeviceError, Error, ExportError, InputError, PackageError
 from ingot.model import Model, load
@@ -38,6 +38,8 @@ _LAZY = {
     "op": "ingot.custom.op",
 }
 
+_entry_points.offer_backend()
+
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
@@ -50,6 +52,7 @@ def __getattr__(name: str) -> Any:
             raise
         hint = f"ingot.{name} needs {error.name}: pip install 'torch-ingot[export]'"
         raise ModuleNotFoundError(hint, name=error.name) from error
+    _entry_points.offer_backend()
     globals()[name] = getattr(module, name)
     return globals()[name]
 

@@ -33,7 +33,7 @@ from ingot.tuning.records import Records, TuningFile
 
 _LIBRARIES = ("cublaslt",)
 # Tracing patches PyTorch and Triton for the whole process.
-_one_at_a_time = threading.RLock()
+ONE_AT_A_TIME = threading.RLock()
 
 Programs = list[tuple[Entry, list[Program]]]
 
@@ -151,6 +151,12 @@ def _records(target: Target, tuning: TuningFile, *, cpu: bool) -> Records | None
     return tuning.records(target, device) if device or tuning.has(target) else None
 
 
+def settings_for(libraries: Sequence[str] | None, optimize: bool) -> write.Settings:
+    if unknown := sorted(set(libraries or ()) - set(_LIBRARIES)):
+        raise ExportError(f"unknown library {unknown[0]!r}: expected some of {', '.join(_LIBRARIES)}")
+    return write.Settings(library=libraries is None or "cublaslt" in libraries, optimize=optimize)
+
+
 def export(
     model: Any,
     examples: Any,
@@ -186,8 +192,7 @@ def export(
     _versions.require("ingot.export")
     began = time.perf_counter()
     destination = pathlib.Path(path)
-    if unknown := sorted(set(libraries or ()) - set(_LIBRARIES)):
-        raise ExportError(f"unknown library {unknown[0]!r}: expected some of {', '.join(_LIBRARIES)}")
+    settings = settings_for(libraries, optimize)
     full = tune == "full" or tuning_file is not None
     if (isinstance(tune, str) and tune != "full") or (full and not tune):
         raise ExportError(f"tune is {tune!r}: expected True, 'full', or, with no tuning_file, False")
@@ -196,8 +201,7 @@ def export(
             raise ExportError(f"cannot write {file}: it must be a file in an existing, writable folder")
     tuning = TuningFile(tuning_file)
     wanted = [target if known_targets.device_for(target) else tuning.card(target) for target in _targets(targets)]
-    settings = write.Settings(library=libraries is None or "cublaslt" in libraries, optimize=optimize)
-    with _one_at_a_time, _status() as progress, contextlib.ExitStack() as stack:
+    with ONE_AT_A_TIME, _status() as progress, contextlib.ExitStack() as stack:
         found = entries.collect(model, examples, dynamic_shapes, host_ops, tune=bool(tune), defer=full)
         job = _Export(found, settings, full, progress)
         here = job.entries[0].subject.launcher.target

@@ -23,6 +23,21 @@ def is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
 
+def is_library_file(filename: str) -> bool:
+    folders = (os.path.dirname(sys.modules[name].__file__ or "") for name in ("torch", "ingot"))
+    return filename.startswith(("<", *(folder + os.sep for folder in folders)))
+
+
+@contextlib.contextmanager
+def labelled(label: str) -> Iterator[None]:
+    """Inside, the model's line is `label`: the model is a graph, whose lines are not on the stack."""
+    previous, _state.label = getattr(_state, "label", ""), label
+    try:
+        yield
+    finally:
+        _state.label = previous
+
+
 def _format(filename: str, line: int | None) -> str:
     return f"{os.path.basename(filename)}:{line}"
 
@@ -52,6 +67,8 @@ def _innermost(frames: Iterable[tuple[FrameType, int]]) -> str:
 
 def user_line() -> str:
     """The innermost line of the model that is running, as "model.py:12"."""
+    if label := getattr(_state, "label", ""):
+        return label
     floor = getattr(_state, "floor", None)
     return _innermost(itertools.takewhile(lambda item: item[0] is not floor, traceback.walk_stack(sys._getframe(1))))
 

@@ -159,6 +159,14 @@ def test_writes_reach_the_callers_tensors(device, split):
     agree((traced(step)(cache, row), cache), (expected.sum(), expected))
 
 
+def test_a_slice_of_one_layer_of_a_cache_is_written_in_the_right_place(device):
+    layers, row = torch.zeros(3, 2, 6, 3, device=device), torch.randn(3, device=device)
+    expected = layers.clone()
+    expected[1, 0, 3], expected[1, 1, 3] = row, -row
+    traced(lambda cache, row: push(cache[:, 2:], row, at=1))(layers[1], row)
+    agree(layers, expected)
+
+
 def test_an_eager_write_invalidates_what_autograd_saved(device):
     @ingot.op("test_op::double_", mutates="x")
     def double_(x: Tensor) -> None:

@@ -41,7 +41,7 @@ def _same(a: Any, b: Any) -> bool:
     return bool(expr_of(a) == expr_of(b) or statically_known_true(a == b))
 
 
-def _dense_order(layout: Layout) -> tuple[int, ...] | None:
+def dense_order(layout: Layout) -> tuple[int, ...] | None:
     """The axes from outermost to innermost, if the elements fill their memory exactly."""
     left = [axis for axis, size in enumerate(layout.sizes) if not _same(size, 1)]
     order = [axis for axis in range(len(layout.sizes)) if axis not in left]
@@ -88,7 +88,7 @@ class _Scope:
         self.values[id(tensor)] = value, tensor
         if memory_of(tensor) not in self.storages:
             elements = tensor.untyped_storage().nbytes() // tensor.element_size()
-            self._own(memory_of(tensor), Storage(value, _dense_order(value.layout), elements, origin))
+            self._own(memory_of(tensor), Storage(value, dense_order(value.layout), elements, origin))
         return value
 
     def _own(self, memory: int, storage: Storage) -> None:

@@ -75,6 +75,10 @@ class Weights:
     def __iter__(self) -> Iterator[Weight]:
         return iter(self._known.values())
 
+    def captured(self) -> int:
+        """How many tensors the model has used, besides its inputs and the literals in its code."""
+        return len(self._known) - len(self._literals)
+
     def _add(self, weight: Weight) -> Weight:
         self._known[_identity(weight.tensor)] = weight
         self._by_memory.setdefault(memory_of(weight.tensor), []).append(weight)

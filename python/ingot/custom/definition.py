@@ -10,13 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._functorch import compile_utils
-from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch.utils import _pytree as pytree
 
 from ingot import _switches
 from ingot.capture.weights import memory_of
-from ingot.custom import dynamo, fake, gradient, objects
+from ingot.custom import dynamo, fake, gradient, objects, repairs
 from ingot.custom.schema import Schema, Unregistrable
 from ingot.custom.values import tensors_in
 from ingot.errors import ExportError, InputError
@@ -41,7 +39,7 @@ def _tensors(flat: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(flat) if isinstance(leaf, torch.Tensor)]
 
 
-def _unaliased(result: Any, given: list[torch.Tensor]) -> Any:
+def unaliased(result: Any, given: list[torch.Tensor]) -> Any:
     """The compiler takes every result for new memory, which it may overwrite."""
     taken = set(map(memory_of, given))
 
@@ -98,16 +96,13 @@ class Definition:
             library.impl(name + suffix, torch.compiler.disable(self._kernel), "CompositeExplicitAutograd")
             library.impl(name + suffix, self._autograd_kernel, "Autograd", with_keyset=True)
             torch.library.register_fake(self.name + suffix, self._fake_kernel, lib=library)
-        # Any body may draw random numbers, and PyTorch merges equal calls of all ops but those on this list.
-        compile_utils.rand_ops.append(packet)
-        if mutates and auto_functionalized_v2 not in compile_utils.rand_ops:
-            compile_utils.rand_ops.append(auto_functionalized_v2)
+        repairs.never_merge(packet)
+        if mutates:
+            repairs.for_ops_that_write()
         DEFINITIONS[self.name] = self
 
     def _withdraw(self, reason: str) -> None:
         self.problem = f"op {self.name} cannot be compiled: {reason}"
-        if self.overload is not None:
-            compile_utils.rand_ops.remove(self.overload.overloadpacket)
         if self._library is not None:
             self._library._destroy()
         self._library = self.overload = None
@@ -193,7 +188,7 @@ class Definition:
         arguments, assembly = self.schema.assemble(flat, fake=False)
         with assembly:
             result = self.schema.to_dispatcher(self._run(arguments))
-        return None if result is None else _unaliased(result, tensors_in(list(flat)))
+        return None if result is None else unaliased(result, tensors_in(list(flat)))
 
     def _fake_kernel(self, *flat: Any) -> Any:
         arguments, assembly = self.schema.assemble(flat, fake=True)
@@ -202,7 +197,7 @@ class Definition:
                 result = self._apply(self.fake, arguments)
             else:
                 result = self._derived(flat, arguments, runnable=not assembly.shares_objects)
-        return _unaliased(self.schema.to_dispatcher(result), _tensors(flat))
+        return unaliased(self.schema.to_dispatcher(result), _tensors(flat))
 
     def _derived(self, flat: Sequence[Any], arguments: list[Any], *, runnable: bool) -> Any:
         watch = fake.Watch()

@@ -59,7 +59,7 @@ class _NoLaunches(Launcher):
         pass
 
 
-class _Addresses(TorchFunctionMode):
+class Addresses(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         if function is torch.Tensor.data_ptr:
             return Address(memory_of(args[0]), args[0].storage_offset() * args[0].element_size())
@@ -89,7 +89,7 @@ def derive(body: Callable[[], Any], watch: Watch) -> Any:
     env = mode.shape_env if mode else None
     before = set(env.var_to_range) if env else set()
     reads = env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()
-    with reads, intercept(_NoLaunches()), watch, _Addresses(), builtins.symbolic(), no_extensions():
+    with reads, intercept(_NoLaunches()), watch, Addresses(), builtins.symbolic(), no_extensions():
         result = body()
     leaves = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
     if set(free_unbacked_symbols(leaves)) - before:

@@ -68,14 +68,15 @@ def numbered(number: int) -> Any:
 
 
 def attribute_names(value: Any) -> tuple[str, ...]:
+    """Those of its tensors and settings. Numbers are taken for state, and cause no recompile."""
     names = list(getattr(value, "__dict__", ()))
     if isinstance(value, torch.nn.Module):
         names = [*(name for name in names if not name.startswith("_")), *value._parameters, *value._buffers]
-    return tuple(names)
+    return tuple(name for name in names if isinstance(a := getattr(value, name), torch.Tensor) or is_setting(a))
 
 
 def is_setting(value: Any) -> bool:
-    """Whether an attribute may decide the form of a result. Numbers are taken for state, and cause no recompile."""
+    """Whether an attribute may decide the form of a result."""
     return value is None or isinstance(value, (bool, str, torch.dtype, enum.Enum))
 
 

@@ -58,7 +58,7 @@ def _weights(functions: dict[str, Callable[..., Any]]) -> Weights:
     return Weights({"" if len(roots) == 1 else f"{found[module]}.": module for module in roots})
 
 
-def _launcher(tensors: list[Any], *, tune: bool, defer: bool) -> EagerLauncher:
+def launcher_for(tensors: list[Any], *, tune: bool, defer: bool) -> EagerLauncher:
     """Kernels run at export where the model's tensors are."""
     gpu = next((str(t.device) for t in tensors if isinstance(t, torch.Tensor) and not t.is_cpu), None)
     if gpu is not None and gpu not in targets.attached():
@@ -84,6 +84,6 @@ def collect(
     arguments = {name: Arguments(functions[name], examples[name], dynamic_shapes.get(name)) for name in functions}
     weights = _weights(functions)
     leaves = [leaf for found in arguments.values() for example in found.examples for leaf in example.leaves]
-    launcher = _launcher([*(weight.tensor for weight in weights), *leaves], tune=tune, defer=defer)
+    launcher = launcher_for([*(weight.tensor for weight in weights), *leaves], tune=tune, defer=defer)
     rewriter = Rewriter(host_ops)
     return [Entry(name, arguments[name], Subject(functions[name], weights, rewriter, launcher)) for name in functions]

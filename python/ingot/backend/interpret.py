@@ -1,0 +1,142 @@
+"""Runs a segment node by node under Ingot's tracer, and finds the nodes that only PyTorch can run."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch._higher_order_ops import triton_kernel_wrap as wrapped
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+from torch.fx import GraphModule, Node
+from torch.utils import _pytree as pytree
+
+from ingot.backend import inplace, kernels, nodes
+from ingot.capture import builtins
+from ingot.capture.tape import Launch
+from ingot.capture.trace import Trace
+from ingot.custom.definition import unaliased
+from ingot.errors import ExportError
+from ingot.sizes.exprs import symbols_of
+from ingot.source import is_library_file, labelled
+
+higher_order = torch.ops.higher_order
+
+
+class Outside(ExportError):
+    """Some nodes of a segment, named with their reasons, cannot be part of a plan."""
+
+    def __init__(self, reasons: dict[str, str]) -> None:
+        super().__init__("; ".join(dict.fromkeys(reasons.values())))
+        self.reasons = reasons
+
+
+def label_of(node: Node) -> str:
+    """The model's line and the node's name, as "model.py:12 (mm_1)"."""
+    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if not is_library_file(frame[0])] or frames
+    return f"{os.path.basename(own[-1][0])}:{own[-1][1]} ({node.name})" if own else f"({node.name})"
+
+
+def names_in(labels: Iterable[str]) -> list[str]:
+    return [name for label in labels for name in re.findall(r"\((\w+)\)", label)]
+
+
+def _on_copies(*, tensors_to_clone: list[str], kwargs: dict[str, Any], **rest: Any) -> dict[str, Any]:
+    copies = {name: inplace.copy_exactly(kwargs[name]) for name in tensors_to_clone}
+    kernels.run_kernel(kwargs=kwargs | copies, **rest)
+    return copies
+
+
+def _write_copies(op: Any, /, *, _all_bases: list[Any], **kwargs: Any) -> Any:
+    return nodes.write(op, _all_bases=[b if b is None else inplace.copy_exactly(b) for b in _all_bases], **kwargs)
+
+
+# How to trace each higher-order op that a plan can hold.
+HIGHER_ORDER: dict[Any, Callable[..., Any]] = {
+    higher_order.cond: higher_order.cond,
+    higher_order.while_loop: higher_order.while_loop,
+    higher_order.flex_attention: higher_order.flex_attention,
+    higher_order.invoke_subgraph: lambda body, name, *operands: body(*operands),
+    auto_functionalized_v2: _write_copies,
+    wrapped.triton_kernel_wrapper_functional: _on_copies,
+    wrapped.triton_kernel_wrapper_mutation: kernels.run_kernel,
+}
+
+
+def in_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
+    if nodes.order_of(tensor) == order and not nodes.is_shifted(tensor):
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def _as_recorded(value: Any, recorded: Any) -> Any:
+    """The graph's views, and the strides that it hands to kernels, rely on the layouts that Dynamo saw."""
+    if not isinstance(value, torch.Tensor) or not isinstance(recorded, torch.Tensor) or value.ndim != recorded.ndim:
+        return value
+    order = None if nodes.is_shifted(recorded) else nodes.order_of(recorded)
+    return value if order is None else in_order(value, order)
+
+
+class Interpreter:
+    """`trace` is the one in progress. Its `questions` counts how often it has looked at the example's values."""
+
+    def __init__(self, trace: Any) -> None:
+        self._trace: Trace = trace
+        self._questions: Callable[[], int] = lambda: trace.questions
+
+    def run(self, module: GraphModule, *inputs: Any, top: bool = False) -> Any:
+        graph = module.graph
+        values = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in graph.nodes:
+            if node.op == "get_attr":
+                held = operator.attrgetter(node.target)(module)
+                values[node] = functools.partial(self.run, held) if isinstance(held, GraphModule) else held
+            elif node.op == "call_function":
+                args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = (self._watched if top else self._call)(node, _plain(args), _plain(kwargs))
+        return torch.fx.map_arg(graph.output_node().args[0], values.__getitem__)
+
+    def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
+        result = HIGHER_ORDER.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
+        op = nodes.op_of(node)
+        if nodes.is_view(node) or (nodes.written_roots(node) and node.target is not nodes.write):
+            return result
+        with builtins.suspended():
+            if isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prims", "_c10d_functional"):
+                given = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+                own = result[: len(op._schema.returns)] if node.target is nodes.write else result
+                result = unaliased(own, given)
+            return result if node.target is inplace.copy_exactly else _as_recorded(result, nodes.value_of(node))
+
+    def _watched(self, node: Node, args: Any, kwargs: Any) -> Any:
+        trace = self._trace
+        weights, records = trace.subject.weights, trace.tape.records
+        before = self._questions(), len(trace.env.conditions), len(records), weights.captured()
+        label = label_of(node)
+        try:
+            with labelled(label):
+                result = self._call(node, args, kwargs)
+        except Exception as error:
+            reason = str(error).partition("\nException raised from")[0]
+            raise Outside({node.name: f"{label}: {nodes.op_of(node)} cannot be traced: {reason}"}) from error
+        assumed = [condition.expr for condition in trace.env.conditions[before[1] :]]
+        assumed += [step.covered for step in records[before[2] :] if isinstance(step, Launch)]
+        if self._questions() > before[0] and not symbols_of(*assumed) <= trace.env.point.keys():
+            raise Outside({node.name: f"{label}: {nodes.op_of(node)} takes a course that depends on values"})
+        if weights.captured() > before[3] and not isinstance(node.target, torch._ops.HigherOrderOperator):
+            raise Outside({node.name: f"{label}: {nodes.op_of(node)} uses a tensor that is not among its arguments"})
+        return result
+
+
+def _plain(value: Any) -> Any:
+    """FX's lists and dicts refuse to be changed."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return tuple(map(_plain, value)) if type(value) is tuple else value
