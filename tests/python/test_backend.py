@@ -109,7 +109,7 @@ def test_a_bare_kernel_sees_the_strides_that_it_saw_in_eager_mode(device, seen, 
         return scale(whole * 1, 0.5)
 
     fast = ours(step, dynamic=dynamic)
-    for rows in (5, 9) if dynamic else (5,):
+    for rows in (4, 10) if dynamic else (4,):
         x, whole = torch.randn(rows + 1, 14, device=device)[1:, ::2], torch.randn(rows + 2, 11, device=device)[2:]
         expected = whole.clone()
         expected[:, 1:8] = x + 1

@@ -107,7 +107,7 @@ def compiling() -> Iterator[None]:
 
 
 class Build:
-    """Traces when it is made. Call all of it inside `compiling`. It raises `Outside` for nodes that no plan can hold."""
+    """Traces when it is made. Use it inside `compiling`. It raises `Outside` for nodes that no plan can hold."""
 
     def __init__(
         self,
