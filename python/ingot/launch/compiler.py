@@ -1,4 +1,4 @@
-"""Adapter over Triton's compiler: a request becomes a cubin or a tile program, with no GPU present."""
+"""Adapter over Triton's compiler: a request becomes a GPU's code or a tile program, with no GPU present."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from ingot import tile
 from ingot.errors import ExportError
-from ingot.launch import abi
+from ingot.launch import abi, amd
 from ingot.launch.call import Descriptor, Pointer, Request, Scalar
 from ingot.launch.targets import Target
 from ingot.tile import steering
@@ -91,7 +91,7 @@ def _source(request: Request) -> ASTSource:
     return kind(request.kernel, request.signature, request.constants, attributes)
 
 
-def _front_end(request: Request, arch: int) -> Any:
+def _front_end(request: Request, arch: int, target: Target | None = None) -> Any:
     """The kernel's IR after inlining. Below sm_90, descriptors have become pointers."""
     gpu = GPUTarget("cuda", arch, 32)
     backend = make_backend(gpu)
@@ -103,7 +103,10 @@ def _front_end(request: Request, arch: int) -> Any:
     ir.load_dialects(context)
     backend.load_dialects(context)
     codegen = backend.get_codegen_implementation(options)
-    module = _source(request).make_ir(gpu, options, codegen, backend.get_module_map(), context)
+    if target is not None and target.is_amd:
+        module = amd.first_ir(_source(request), request, target, context)
+    else:
+        module = _source(request).make_ir(gpu, options, codegen, backend.get_module_map(), context)
     return module if request.kernel.is_gluon() else backend.make_ttir(module, {}, options, arch)
 
 
@@ -180,14 +183,44 @@ def _for_gpu(request: Request, target: Target) -> Binary:
     return Binary(fields, compiled.asm["cubin"], ptx, tensor_maps, trailing)
 
 
+def _for_amd(request: Request, target: Target) -> Binary:
+    if found := _cached(
+        f"nvidia-only-{target.name}", request, lambda: amd.nvidia_only(_front_end(request, target.arch, target))
+    ):
+        raise ExportError(f"kernel {request.kernel.__name__} uses {found}, which only NVIDIA's GPUs have")
+    compiled, built = amd.compile_fitting(_source(request), request, target)
+    meta = compiled.metadata
+    # Triton adds two pointers to scratch memory, which no kernel for this target uses.
+    trailing = (None, None)
+    fields = {
+        "name": meta.name,
+        "params": [_param(argument) for argument in (*_expand(request, ()), *trailing)],
+        "threads": target.warp_size * meta.num_warps,
+        "shared": meta.shared,
+        "cooperative": bool(meta.launch_cooperative_grid),
+        "config": built.describe(),
+    }
+    amd.check_parameters(meta.name, compiled.asm["amdgcn"], fields["params"])
+    return Binary(fields, compiled.asm["hsaco"], trailing=trailing)
+
+
 def compile_kernel(request: Request, target: Target) -> Binary:
+    if target.is_amd:
+        return _for_amd(request, target)
     return _for_cpu(request, target) if target.is_cpu else _for_gpu(request, target)
+
+
+def _dialect(target: Target, arch: int) -> str:
+    """Tells apart the targets for which a kernel's IR may differ, since it can ask which vendor it is built for."""
+    return target.name if target.is_amd else str(arch)
 
 
 def accesses(request: Request, target: Target) -> list[str]:
     """For each pointer or descriptor of the request, in order: "", "r", "w" or "rw"."""
     arch = target.arch if request.kernel.is_gluon() else max(target.arch, _HOPPER)
-    found = _cached(f"access-{arch}", request, lambda: pointer_access(_front_end(request, arch)))
+    found = _cached(
+        f"access-{_dialect(target, arch)}", request, lambda: pointer_access(_front_end(request, arch, target))
+    )
     expanded = _expand(request, tuple({} for leaf in request.arguments if isinstance(leaf, Descriptor)))
     return [access for leaf, access in zip(expanded, found, strict=True) if not isinstance(leaf, Scalar)]
 
@@ -203,7 +236,7 @@ def uses_last_axis(request: Request, target: Target) -> bool:
     """Whether the kernel could tell that its grid's third axis had changed. Raw assembly could."""
 
     def look() -> bool:
-        text = _front_end(request, max(target.arch, _HOPPER)).str_nodebug()
+        text = _front_end(request, max(target.arch, _HOPPER), target).str_nodebug()
         return bool(re.search(r"tt\.get_(program_id|num_programs) z|inline_asm|make_tensor_descriptor", text))
 
-    return bool(_cached("last-axis", request, look))
+    return bool(_cached(f"last-axis-{_dialect(target, _HOPPER)}", request, look))

@@ -13,6 +13,7 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
+from ingot.launch import amd
 from ingot.launch.targets import Target
 
 
@@ -38,16 +39,20 @@ def properties(target: Target) -> Any:
         minor=target.capability[1],
         multi_processor_count=target.sm_count,
         total_memory=target.total_memory,
-        shared_memory_per_block=48 << 10,
+        shared_memory_per_block=target.shared_memory if target.is_amd else 48 << 10,
         shared_memory_per_block_optin=target.shared_memory,
         shared_memory_per_multiprocessor=target.shared_memory + 1024,
         regs_per_multiprocessor=65536,
         max_threads_per_multi_processor=2048,
         max_threads_per_block=1024,
-        warp_size=32,
+        warp_size=target.warp_size,
         L2_cache_size=40 << 20,
-        gcnArchName=target.product,
+        gcnArchName=target.name if target.is_amd else target.product,
     )
+
+
+def _triton_target(target: Target) -> GPUTarget:
+    return amd.gpu_of(target) if target.is_amd else GPUTarget("cuda", target.arch, 32)
 
 
 def _triton_properties(target: Target) -> dict[str, int]:
@@ -55,7 +60,7 @@ def _triton_properties(target: Target) -> dict[str, int]:
         "max_shared_mem": target.shared_memory,
         "max_num_regs": 65536,
         "multiprocessor_count": target.sm_count,
-        "warpSize": 32,
+        "warpSize": target.warp_size,
     }
 
 
@@ -77,7 +82,7 @@ class _Inert(contextlib.nullcontext):  # type: ignore[type-arg]
 def triton_driver(questions: Questions) -> Iterator[None]:
     """Triton's own driver needs a GPU and a C compiler; this one only answers."""
     answering = types.SimpleNamespace(
-        get_current_target=questions.about(lambda target: GPUTarget("cuda", target.arch, 32)),
+        get_current_target=questions.about(_triton_target),
         get_current_device=lambda: 0,
         get_current_stream=lambda device=None: 0,
         get_active_torch_device=lambda: torch.device("cuda", 0),

@@ -23,8 +23,21 @@ class Target:
         return self.name == "cpu"
 
     @property
+    def is_nvidia(self) -> bool:
+        return self.name.startswith("sm_")
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
+
+    @property
+    def warp_size(self) -> int:
+        return 64 if self.is_amd else 32
+
+    @property
     def capability(self) -> tuple[int, int]:
-        return divmod(self.arch, 10)
+        """As PyTorch gives it: (9, 0) for sm_90, and (9, 4) for gfx942."""
+        return divmod(int(self.name[3:-1]) if self.is_amd else self.arch, 10)
 
 
 # The CPU device runs what is lowered for a plain GPU. Its few "SMs" keep persistent kernels' grids small.
@@ -40,6 +53,8 @@ _KNOWN = {
         Target("sm_90", 90, 132, 227 << 10, "NVIDIA H100"),
         Target("sm_100", 100, 148, 227 << 10, "NVIDIA B200"),
         Target("sm_120", 120, 170, 99 << 10, "NVIDIA RTX 5090"),
+        # Like the CPU device, it gets what is lowered for a plain GPU: no tensor maps, clusters or early launches.
+        Target("gfx942", 80, 304, 64 << 10, "AMD Instinct MI300X", 192 << 30),
     )
 }
 

@@ -133,7 +133,9 @@ def for_target(target: Target) -> Iterator[None]:
     """Inside, Inductor believes in this GPU. Everything is put back on the way out."""
     common.init_backend_registration()
     gpu = pretend.properties(target)
-    described = DeviceProperties("cuda", 0, target.sm_count, target.arch, gpu.major, 65536, 2048, 1024, 32)
+    described = DeviceProperties(
+        "cuda", 0, target.sm_count, target.arch, gpu.major, 65536, 2048, 1024, target.warp_size
+    )
     interface = device_interface.CudaInterface
     with contextlib.ExitStack() as stack:
         for patch in (

@@ -202,7 +202,7 @@ def _activation_call(step: Product) -> KernelCall:
 
 
 def choose(step: Product, env: SizeEnv, target: Target, *, library: bool, tuner: Tuner | None) -> list[Launch]:
-    usable = library and not target.is_cpu and library_call(step) is not None
+    usable = library and target.is_nvidia and library_call(step) is not None
     return launches(step, _choices(step, env, target, library=usable, tuner=tuner))
 
 
