@@ -1,7 +1,8 @@
 // Serves synthetic requests to the package that `python -m dlrmv3` exports. It needs no Python and no CUDA headers.
 //
-// Requests arrive at random and wait in one queue. Each worker owns a stream: it takes a batch, gathers its inputs,
-// copies them in, calls the model and copies the scores out. So one worker copies while another's batch computes.
+// Requests arrive at random and wait in one queue. Each worker owns a stream: it takes a batch, gathers its inputs
+// in pinned memory, queues their copy, the call and the copy of the scores, and waits once. So one worker copies while
+// another's batch computes.
 #include <ingot/ingot.hpp>
 
 #include <fcntl.h>
@@ -154,22 +155,22 @@ struct Service {
 class Worker {
 public:
   explicit Worker(const Service& service)
-      : service_(&service), device_(service.model.device()), stream_(device_), inputs_(device_, 256) {}
+      : service_(&service), device_(service.model.device()), stream_(device_), inputs_(device_, 256),
+        staged_(device_, 256), scores_(device_, 256) {}
 
   void score(std::span<Request> batch) {
     std::array<std::size_t, kFeatures> starts{};
     std::array<std::array<std::int64_t, 2>, kFeatures> shapes{};
-    staged_.clear();
+    used_ = 0;
     for (std::size_t f = 0; f < kFeatures; ++f) {
       // The model would have to copy an input that is not at a multiple of 16 bytes.
-      starts[f] = (staged_.size() + 15) / 16 * 16;
-      staged_.resize(starts[f]);
+      starts[f] = used_ = (used_ + 15) / 16 * 16;
       shapes[f] = {gather(batch, f), service_->width};
     }
     if (inputs_.size() < staged_.size()) {
-      inputs_ = ingot::Memory(device_, 2 * staged_.size());
+      inputs_ = ingot::Memory(device_, staged_.size());
     }
-    ingot::check(ingot_memory_copy(device_, inputs_.data(), staged_.data(), staged_.size(), stream_.get()));
+    ingot::check(ingot_memory_copy_async(device_, inputs_.data(), staged_.data(), used_, stream_.get()));
 
     std::array<ingot_value, kFeatures> values{};
     for (std::size_t f = 0; f < kFeatures; ++f) {
@@ -181,7 +182,12 @@ public:
     options.stream = stream_.get();
     service_->model.call(service_->entry, values, results_, options);
 
-    const std::vector<float> scores = ingot::to_host<float>(results_.tensor(0), stream_.get());
+    const std::size_t bytes = ingot::byte_size(results_.tensor(0));
+    if (scores_.size() < bytes) {
+      scores_ = ingot::PinnedMemory(device_, 2 * bytes);
+    }
+    ingot::check(ingot_memory_copy(device_, scores_.data(), results_.tensor(0).data, bytes, stream_.get()));
+    const std::span scores(static_cast<const float*>(scores_.data()), bytes / sizeof(float));
     for (auto next = scores.begin(); next != scores.end();) {
       for (Request& request : batch) {
         const std::int64_t count = (*request.features)[kOffers][0];
@@ -192,9 +198,18 @@ public:
   }
 
 private:
+  void append(std::span<const std::byte> bytes) {
+    if (staged_.size() < used_ + bytes.size()) {
+      ingot::PinnedMemory larger(device_, (used_ + bytes.size() + 15) / 16 * 32);
+      std::memcpy(larger.data(), staged_.data(), used_);
+      staged_ = std::move(larger);
+    }
+    std::ranges::copy(bytes, static_cast<std::byte*>(staged_.data()) + used_);
+    used_ += bytes.size();
+  }
+
   // Appends one feature of the batch, or the rows that it names, and returns its length.
   std::int64_t gather(std::span<const Request> batch, std::size_t feature) {
-    const auto append = [&](std::span<const std::byte> b) { staged_.insert(staged_.end(), b.begin(), b.end()); };
     std::int64_t length = 0;
     for (const Request& request : batch) {
       const std::span values((*request.features)[feature]);
@@ -213,7 +228,8 @@ private:
   ingot::Stream stream_;
   ingot::Memory inputs_;
   ingot::Results results_;
-  std::vector<std::byte> staged_;
+  ingot::PinnedMemory staged_, scores_;
+  std::size_t used_ = 0; // of `staged_`
 };
 
 // Forms batches as large as the oldest request's deadline allows, going by how long recent batches took.

@@ -36,7 +36,13 @@ INGOT_API const char* ingot_version(void);
 
 /* Tensors and values. The three structs below have the layout and the codes of DLPack's. */
 
-enum { INGOT_DEVICE_CPU = 1, INGOT_DEVICE_CUDA = 2, INGOT_DEVICE_CUDA_HOST = 3, INGOT_DEVICE_ROCM = 10 };
+enum {
+  INGOT_DEVICE_CPU = 1,
+  INGOT_DEVICE_CUDA = 2,
+  INGOT_DEVICE_CUDA_HOST = 3,
+  INGOT_DEVICE_ROCM = 10,
+  INGOT_DEVICE_ROCM_HOST = 11
+};
 
 enum {
   INGOT_DTYPE_INT = 0,
@@ -96,7 +102,8 @@ typedef struct ingot_value {
 
 /* Devices, memory and streams: enough to feed a GPU model with no vendor header. */
 
-/* The vendor's own handle (a cudaStream_t). Null is the default stream. The CPU ignores streams: its calls block. */
+/* The vendor's own handle (a cudaStream_t or a hipStream_t). Null is the default stream. The CPU ignores streams: its
+ * calls block. */
 typedef void* ingot_stream;
 
 typedef struct ingot_device_info {
@@ -112,7 +119,9 @@ typedef struct ingot_device_info {
 
 /* The number of GPUs: 0 without a driver. */
 INGOT_API size_t ingot_gpu_count(void);
-/* `name` is "cpu", "cuda" or "cuda:N". */
+/* One of those. NVIDIA's come first, then AMD's. */
+INGOT_API ingot_status ingot_gpu_get(size_t index, ingot_device* device);
+/* `name` is "cpu", "cuda" or "cuda:N"; or for an AMD GPU, "hip" or "hip:N". */
 INGOT_API ingot_status ingot_device_parse(const char* name, ingot_device* device);
 INGOT_API ingot_status ingot_device_describe(ingot_device device, ingot_device_info* info);
 
@@ -122,6 +131,15 @@ INGOT_API void ingot_memory_free(ingot_device device, void* data);
 /* Each side is in host memory or on `device`. Runs after the work queued on `stream`, and returns when it is done. */
 INGOT_API ingot_status ingot_memory_copy(ingot_device device, void* to, const void* from, size_t bytes,
                                          ingot_stream stream);
+/* The same, but it may return before the copy is done, so both sides must last until then. A copy overlaps other
+ * streams' work, and leaves the host free, only if its host side is pinned. */
+INGOT_API ingot_status ingot_memory_copy_async(ingot_device device, void* to, const void* from, size_t bytes,
+                                               ingot_stream stream);
+
+/* Page-locked host memory for copies to and from `device`; for the CPU, plain memory. It starts at a multiple of 256
+ * bytes. Allocating and freeing are slow, so keep it. Wait for its copies before freeing it. */
+INGOT_API ingot_status ingot_pinned_allocate(ingot_device device, size_t bytes, void** data);
+INGOT_API void ingot_pinned_free(ingot_device device, void* data);
 
 INGOT_API ingot_status ingot_stream_create(ingot_device device, ingot_stream* stream);
 INGOT_API void ingot_stream_destroy(ingot_device device, ingot_stream stream);
@@ -135,12 +153,16 @@ typedef struct ingot_load_options {
   size_t struct_size;
   const char*
       device; /* as for ingot_device_parse; by default the first GPU that the package has a plan for, else "cpu" */
-  const char* weights;   /* the separate weights file, if it is not beside the package */
+  const char* weights;   /* the separate weights file, if it is not beside the package; or an index of shards */
   uint64_t no_graphs;    /* nonzero: launch every kernel directly */
   uint64_t max_graphs;   /* executable graphs that a context keeps for one stretch of steps; 8 by default */
   uint64_t max_contexts; /* calls that can be in flight on different streams or threads; 16 by default */
-  uint64_t max_memory; /* bytes for the temporaries of all contexts; a call that can't fit fails. No bound by default */
-  uint64_t no_reuse;   /* nonzero: temporaries never share memory, which helps to find a kernel's stray access */
+  /* Bytes for the temporaries and the graphs of all contexts; no bound by default. Calls that do not fit together take
+   * turns, and one that can't fit alone fails. */
+  uint64_t max_memory;
+  uint64_t no_reuse; /* nonzero: temporaries never share memory, which helps to find a kernel's stray access */
+  const char* const* weight_shards; /* more files that hold the weights, with `weights` or in place of it */
+  size_t weight_shard_count;
 } ingot_load_options;
 
 INGOT_API ingot_status ingot_model_load(const char* path, const ingot_load_options* options, ingot_model** model);
@@ -196,6 +218,7 @@ typedef struct ingot_stats {
   uint64_t weight_bytes;
   uint64_t state_bytes;
   uint64_t arena_bytes;
+  uint64_t graph_bytes; /* an estimate, since drivers do not tell */
 } ingot_stats;
 
 INGOT_API ingot_status ingot_model_describe(const ingot_model* model, ingot_model_info* info);
@@ -211,7 +234,8 @@ INGOT_API ingot_status ingot_model_seed(ingot_model* model, uint64_t seed);
  * A weight that the model writes is set in the default state, and is what other states start from after a reset. */
 INGOT_API ingot_status ingot_model_update_weights(ingot_model* model, const char* const* names,
                                                   const ingot_tensor* tensors, size_t count, ingot_stream stream);
-/* The same, from one safetensors file or from the shards of one. */
+/* The same, from one safetensors file or from the shards of one. A path that ends in ".json" is an index of shards,
+ * such as model.safetensors.index.json. */
 INGOT_API ingot_status ingot_model_update_weights_from_files(ingot_model* model, const char* const* paths,
                                                              size_t count);
 
@@ -255,7 +279,7 @@ INGOT_API ingot_status ingot_state_read(ingot_model* model, ingot_state* state, 
 typedef void* (*ingot_allocator)(void* user, size_t index, const ingot_tensor* output);
 
 typedef struct ingot_buffer {
-  void* data; /* on the model's device, at a multiple of 16 bytes, apart from every input; or null */
+  void* data; /* on the model's device, at a multiple of 16 bytes, apart from inputs and other outputs; or null */
   size_t bytes;
 } ingot_buffer;
 

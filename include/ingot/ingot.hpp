@@ -109,6 +109,26 @@ private:
   std::size_t size_;
 };
 
+// Page-locked host memory, whose copies to and from a device run beside the host and other streams.
+class PinnedMemory {
+public:
+  PinnedMemory(ingot_device device, std::size_t bytes) : data_(nullptr, {device}), size_(bytes) {
+    void* data = nullptr;
+    check(ingot_pinned_allocate(device, bytes, &data));
+    data_.reset(data);
+  }
+  [[nodiscard]] void* data() const { return data_.get(); }
+  [[nodiscard]] std::size_t size() const { return size_; }
+
+private:
+  struct Free {
+    ingot_device device;
+    void operator()(void* data) const { ingot_pinned_free(device, data); }
+  };
+  std::unique_ptr<void, Free> data_;
+  std::size_t size_;
+};
+
 // Copies a row-major tensor to the host, once the work queued on `stream` is done.
 template <class Element = std::byte>
 std::vector<Element> to_host(const ingot_tensor& tensor, ingot_stream stream = nullptr) {
@@ -219,6 +239,9 @@ public:
   void update_weights(const std::string& path) const {
     const char* text = path.c_str();
     check(ingot_model_update_weights_from_files(get(), &text, 1));
+  }
+  void update_weights(std::span<const char* const> shards) const {
+    check(ingot_model_update_weights_from_files(get(), shards.data(), shards.size()));
   }
 
 private:

@@ -1,11 +1,13 @@
 """What the C++ binding needs to know of each array library. The only private PyTorch calls of loading are here."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 Sizes = tuple[int, ...]
+
+_PIECE_BYTES = 16 << 20
 
 
 class Library:
@@ -36,6 +38,10 @@ class Library:
         module = sys.modules.get("jax.numpy" if self.name in ("jax", "jaxlib") else self.name)
         from_dlpack = getattr(module, "from_dlpack", None)
         return array if from_dlpack is None else from_dlpack(array)
+
+    def host_pieces(self, array: Any) -> Iterator[Any]:
+        """Row-major arrays in host memory that hold the array's elements in order, where the library can make them."""
+        yield array
 
     def current_stream(self) -> int:
         return 0
@@ -100,6 +106,14 @@ class Torch(Library):
 
     def resolve(self, tensor: Any) -> Any:
         return tensor.detach().resolve_conj().resolve_neg()
+
+    def host_pieces(self, array: Any) -> Iterator[Any]:
+        if array.nbytes <= _PIECE_BYTES:
+            yield self.resolve(array).contiguous().cpu()
+            return
+        rows = _PIECE_BYTES // (array.nbytes // len(array))
+        for part in array.detach().split(rows) if rows else array.detach():
+            yield from self.host_pieces(part)
 
     def draw_seed(self) -> int:
         return int(self._torch.empty((), dtype=self._torch.int64, device="cpu").random_())

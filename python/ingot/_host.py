@@ -56,7 +56,7 @@ def _find_torch_op(name: str, device: str) -> Callable[..., Any]:
 
     def decode(value: Any, kind: str) -> Any:
         if isinstance(value, str) and kind == "Device":
-            return torch.device(device)
+            return torch.device(device.replace("hip", "cuda"))
         if isinstance(value, str) and kind in ("ScalarType", "Layout", "MemoryFormat"):
             return getattr(torch, value)
         return value

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,14 @@ class _Entry(_core.Entry):
         super().__init__(runtime, index, state)
         # The runtime refers to it weakly, as the garbage collector cannot see a cycle that passes through C++.
         self._host = host
+
+    def call_into(self, out: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls the entry, and writes its results into the caller's arrays, which the returned structure then holds.
+
+        `out` is an array, or a sequence with one for each leaf of the result in order; None has one allocated as usual.
+        Each must be contiguous, on the model's device, of the result's dtype and sizes, and apart from the arguments.
+        """
+        return self._call_into(list(out) if isinstance(out, list | tuple) else [out], *args, **kwargs)
 
 
 class Model(_Entry):
@@ -70,19 +79,14 @@ class Model(_Entry):
         return self._runtime.read_state(self._state)
 
     def update_weights(self, weights: Mapping[str, Any] | Path | Sequence[Path]) -> None:
-        """Replaces some or all weights, from arrays by name, a safetensors file, or a list of its shards.
+        """Replaces some or all weights, from arrays by name, a safetensors file, or a list or an index of its shards.
 
         Each call, on any state, sees only old values or only new ones. A wrong name, shape or dtype changes nothing.
         """
         if isinstance(weights, Mapping):
             self._runtime.update_weights(dict(weights))
-            return
-        paths = weights if isinstance(weights, list | tuple) else [weights]
-        if not all(isinstance(path, str | os.PathLike) for path in paths):
-            raise InputError(
-                f"update_weights: expected a mapping, a path or a list of paths, got {type(weights).__name__}"
-            )
-        self._runtime.update_weights_from_files(paths)
+        else:
+            self._runtime.update_weights_from_files(_paths(weights, "update_weights: expected a mapping, a path"))
 
     def manual_seed(self, seed: int) -> None:
         """Restarts the model's random numbers, for all its states. From now on PyTorch's generator plays no part."""
@@ -93,26 +97,65 @@ class Model(_Entry):
         return self._runtime.stats()
 
 
+def _paths(given: Any, expected: str) -> list[Path]:
+    paths = list(given) if isinstance(given, list | tuple) else [given]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        raise InputError(f"{expected} or a list of paths, got {type(given).__name__ if paths else 'an empty list'}")
+    return paths
+
+
+def _bound(name: str, value: Any) -> int:
+    """The runtime takes 0 for its default."""
+    if value is None:
+        return 0
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise InputError(f"{name}: expected a positive integer or None, got {value!r}")
+    return min(operator.index(value), 2**63 - 1)
+
+
+def _device_name(device: Any) -> str | None:
+    if device is None:
+        return None
+    # PyTorch for ROCm calls AMD's GPUs "cuda".
+    rocm = getattr(sys.modules.get("torch.version"), "hip", None)
+    return str(device).replace("cuda", "hip") if rocm else str(device)
+
+
 def load(
     path: Path,
     device: Any = None,
     *,
-    weights: Path | None = None,
+    weights: Path | Sequence[Path] | None = None,
     graphs: bool = True,
     host_ops: Mapping[str, Callable[..., Any]] | None = None,
+    max_memory: int | None = None,
+    max_contexts: int | None = None,
+    max_graphs: int | None = None,
 ) -> Model:
     """Loads a package.
 
     Args:
         path: the file that `ingot.export` wrote.
-        device: "cpu", "cuda", "cuda:1" or a `torch.device`. By default the first GPU that the package has a plan for,
-            and else the CPU.
-        weights: a safetensors file of weights, in place of those in or beside the package.
+        device: "cpu", "cuda", "cuda:1", "hip:0" or a `torch.device`. By default the first GPU that the package has a
+            plan for, and else the CPU.
+        weights: a safetensors file, or a list or an index of its shards, in place of those in or beside the package.
         graphs: False launches each kernel by itself, not in CUDA graphs.
         host_ops: functions for the ops that were named in `host_ops` at export. The rest come from `torch.ops`.
+        max_memory: bytes for the temporaries and graphs of all calls. Calls that do not fit together take turns.
+        max_contexts: how many calls may be in flight on different streams or threads; 16 by default.
+        max_graphs: how many graphs a context keeps for one stretch of steps; 8 by default.
     """
     host = HostFunctions(host_ops or {})
-    runtime = _core.Runtime(path, None if device is None else str(device), weights, bool(graphs), weakref.ref(host))
+    runtime = _core.Runtime(
+        path,
+        _device_name(device),
+        None if weights is None else _paths(weights, "weights: expected a path"),
+        bool(graphs),
+        weakref.ref(host),
+        _bound("max_memory", max_memory),
+        _bound("max_contexts", max_contexts),
+        _bound("max_graphs", max_graphs),
+    )
     host.device = runtime.device()
     called = runtime.host_functions()
     for name, function in (host_ops or {}).items():

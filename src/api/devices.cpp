@@ -11,10 +11,10 @@ device::Id id_of(ingot_device given) {
   if (given.type == INGOT_DEVICE_CPU) {
     return {};
   }
-  if (given.type != INGOT_DEVICE_CUDA) {
-    fail(Fault::argument, "expected the CPU or a CUDA device, got device type ", given.type);
+  if (given.type != INGOT_DEVICE_CUDA && given.type != INGOT_DEVICE_ROCM) {
+    fail(Fault::argument, "expected the CPU, a CUDA device or a ROCm device, got device type ", given.type);
   }
-  return {device::Kind::cuda, given.index};
+  return {static_cast<device::Kind>(given.type), given.index};
 }
 
 template <class Body> ingot_status on_device(const char* operation, ingot_device given, Body body) {
@@ -25,12 +25,30 @@ template <class Body> ingot_status on_device(const char* operation, ingot_device
   });
 }
 
+std::int64_t byte_count(std::size_t bytes) {
+  return static_cast<std::int64_t>(std::min<std::size_t>(bytes, INT64_MAX));
+}
+
+device::CopyRange range_of(void* to, const void* from, std::size_t bytes) {
+  return {required(static_cast<std::byte*>(to), bytes, "to").data(),
+          required(static_cast<const std::byte*>(from), bytes, "from").data(), byte_count(bytes)};
+}
+
 } // namespace
 
 size_t ingot_gpu_count() {
   std::size_t count = 0;
   guarded("gpu_count", [&] { count = device::gpus().size(); });
   return count;
+}
+
+ingot_status ingot_gpu_get(size_t index, ingot_device* device) {
+  return guarded("gpu_get", [&] {
+    if (index >= device::gpus().size()) {
+      fail(Fault::argument, "expected an index below ", device::gpus().size(), ", got ", index);
+    }
+    required(device, "device") = run::to_api(device::gpus()[index].id);
+  });
 }
 
 ingot_status ingot_device_parse(const char* name, ingot_device* device) {
@@ -54,7 +72,7 @@ ingot_status ingot_memory_allocate(ingot_device device, size_t bytes, void** dat
   return on_device("memory_allocate", device, [&](device::Device& opened) {
     void*& result = required(data, "data");
     result = nullptr;
-    result = opened.allocate(static_cast<std::int64_t>(std::min<std::size_t>(bytes, INT64_MAX)));
+    result = opened.allocate(byte_count(bytes));
   });
 }
 
@@ -66,11 +84,30 @@ void ingot_memory_free(ingot_device device, void* data) {
 
 ingot_status ingot_memory_copy(ingot_device device, void* to, const void* from, size_t bytes, ingot_stream stream) {
   return on_device("memory_copy", device, [&](device::Device& opened) {
-    opened.copy({required(static_cast<std::byte*>(to), bytes, "to").data(),
-                 required(static_cast<const std::byte*>(from), bytes, "from").data(), static_cast<std::int64_t>(bytes)},
-                stream);
+    opened.copy(range_of(to, from, bytes), stream);
     opened.synchronize(stream);
   });
+}
+
+ingot_status ingot_memory_copy_async(ingot_device device, void* to, const void* from, size_t bytes,
+                                     ingot_stream stream) {
+  return on_device("memory_copy_async", device,
+                   [&](device::Device& opened) { opened.copy(range_of(to, from, bytes), stream); });
+}
+
+ingot_status ingot_pinned_allocate(ingot_device device, size_t bytes, void** data) {
+  return on_device("pinned_allocate", device, [&](device::Device& opened) {
+    void*& result = required(data, "data");
+    result = nullptr;
+    result = opened.allocate_pinned(byte_count(bytes));
+  });
+}
+
+void ingot_pinned_free(ingot_device device, void* data) {
+  if (data != nullptr) {
+    on_device("pinned_free", device,
+              [&](device::Device& opened) { opened.release_pinned(static_cast<std::byte*>(data)); });
+  }
 }
 
 ingot_status ingot_stream_create(ingot_device device, ingot_stream* stream) {

@@ -1,5 +1,3 @@
-#include <list>
-
 #include "api/boundary.hpp"
 #include "device/registry.hpp"
 #include "run/tensor.hpp"
@@ -11,12 +9,23 @@ namespace {
 
 run::Model& model_of(const ingot_model* handle) { return *required(handle, "model").model; }
 
+std::vector<std::string> paths_of(const char* const* given, std::size_t count, const char* name) {
+  std::vector<std::string> paths;
+  for (const char* path : required(given, count, name)) {
+    paths.emplace_back(&required(path, "path"));
+  }
+  return paths;
+}
+
 run::Options options_of(const ingot_load_options& given) {
   run::Options options;
   if (given.device != nullptr) {
     options.device = device::parse_id(given.device);
   }
-  options.weights = given.weights != nullptr ? given.weights : "";
+  options.weights = paths_of(given.weight_shards, given.weight_shard_count, "weight_shards");
+  if (given.weights != nullptr && *given.weights != '\0') {
+    options.weights.emplace(options.weights.begin(), given.weights);
+  }
   options.graphs = given.no_graphs == 0;
   options.reuse = given.no_reuse == 0;
   const auto bound = [](std::uint64_t value, auto& option) {
@@ -134,7 +143,8 @@ ingot_status ingot_model_stats(const ingot_model* model, ingot_stats* stats) {
                        .contexts = of(now.contexts),
                        .weight_bytes = of(now.weight_bytes),
                        .state_bytes = of(now.state_bytes),
-                       .arena_bytes = of(now.arena_bytes)});
+                       .arena_bytes = of(now.arena_bytes),
+                       .graph_bytes = of(now.graph_bytes)});
   });
 }
 
@@ -153,23 +163,7 @@ ingot_status ingot_model_update_weights(ingot_model* model, const char* const* n
 }
 
 ingot_status ingot_model_update_weights_from_files(ingot_model* model, const char* const* paths, size_t count) {
-  return guarded("update_weights", [&] {
-    std::list<SafetensorsFile> files;
-    std::vector<const char*> names;
-    std::vector<ingot_tensor> tensors;
-    for (const char* path : required(paths, count, "paths")) {
-      for (const StoredTensor& stored : files.emplace_back(&required(path, "path")).tensors()) {
-        // Another package of the same model is a file of weights too.
-        if (!stored.name.starts_with(kReservedPrefix)) {
-          names.push_back(stored.name.c_str());
-          tensors.push_back({const_cast<std::byte*>(stored.bytes.data()), run::to_api(device::Id{}),
-                             static_cast<std::int32_t>(stored.sizes.size()), run::to_api(stored.dtype),
-                             stored.sizes.data(), nullptr, 0});
-        }
-      }
-    }
-    model_of(model).update_weights(names, tensors, nullptr);
-  });
+  return guarded("update_weights", [&] { model_of(model).update_weights(Shards(paths_of(paths, count, "paths"))); });
 }
 
 ingot_status ingot_model_register(ingot_model* model, const char* name, ingot_host_function function, void* user) {

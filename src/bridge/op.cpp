@@ -204,6 +204,9 @@ void Op::call(const ingot_host_call& call) const {
     check_argument(schema_.arguments[i], schema_.arguments[i].wrappers, arguments[i]);
   }
 
+  if (call.device.type == INGOT_DEVICE_ROCM) {
+    fail(Fault::device, "libtorch serves ops only on the CPU and on NVIDIA GPUs; register a function of your own");
+  }
   const bool cuda = call.device.type == INGOT_DEVICE_CUDA;
   const Handle stream = cuda ? torch_.use_stream(call.stream, call.device.index) : Handle(nullptr, nullptr);
   std::vector<Word> stack(std::max(arguments.size(), schema_.results.size()));

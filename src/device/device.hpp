@@ -16,7 +16,7 @@
 namespace ingot::device {
 
 /// With DLPack's codes.
-enum class Kind : std::uint8_t { cpu = 1, cuda = 2 };
+enum class Kind : std::uint8_t { cpu = 1, cuda = 2, hip = 10 };
 
 struct Id {
   Kind kind = Kind::cpu;
@@ -29,8 +29,9 @@ struct Info {
   std::string name;   ///< "cuda:0"
   std::string target; ///< "sm_90"
   std::string product;
-  int architecture = 0; ///< 90
+  int architecture = 0; ///< 90; only for NVIDIA
   std::int64_t processors = 0;
+  std::int64_t wave_size = 32; ///< the threads of a warp
   std::int64_t max_threads = 0;
   std::int64_t shared_memory = 0; ///< the most that one block can have
   std::int64_t total_memory = 0;
@@ -43,7 +44,7 @@ struct Queue {
   std::uint64_t capture = 0; ///< nonzero while the caller captures it, and different for each capture
 };
 
-/// Memory that only grows. On a GPU its address never changes; on the CPU, growing may lose the contents.
+/// Memory that only grows. With CUDA its address never changes; elsewhere, growing may move it and lose the contents.
 class Arena {
 public:
   Arena() = default;
@@ -51,7 +52,12 @@ public:
   Arena& operator=(const Arena&) = delete;
   virtual ~Arena() = default;
 
+  /// A failure leaves it as it was.
   virtual void grow(std::int64_t bytes) = 0;
+  /// The size that grow(bytes) gives it.
+  [[nodiscard]] virtual std::int64_t rounded(std::int64_t bytes) const { return bytes; }
+  /// From now on, addresses that it has had stay valid when it grows.
+  virtual void keep_addresses() {}
   [[nodiscard]] const Extent& extent() const { return extent_; }
 
 protected:
@@ -128,7 +134,7 @@ public:
   /// Waits for queued work.
   virtual void release(std::byte* data) noexcept = 0;
   virtual std::unique_ptr<Arena> make_arena() = 0;
-  /// `binary` is a cubin, PTX text or a tile program.
+  /// `binary` is a cubin, PTX text, an AMD code object or a tile program.
   virtual std::unique_ptr<Function> load(const Kernel& kernel, std::span<const std::byte> binary) = 0;
 
   virtual void launch(const Launch& launch, Stream stream) = 0;
@@ -140,6 +146,9 @@ public:
 
   // The defaults of the rest are right for a device whose calls block.
 
+  /// Host memory that copy() reads and writes in the stream's order. As allocate() otherwise.
+  virtual std::byte* allocate_pinned(std::int64_t bytes) { return allocate(bytes); }
+  virtual void release_pinned(std::byte* data) noexcept { release(data); }
   virtual Stream create_stream() { return nullptr; }
   virtual void destroy_stream(Stream /*stream*/) noexcept {}
   virtual Queue inspect(Stream /*stream*/) { return {}; }
@@ -151,6 +160,8 @@ public:
   virtual EncodedTensorMap encode(const TensorMapShape& shape);
   /// Only for a device that is not the host.
   virtual std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> edges);
+  /// Otherwise its graphs accept no change.
+  [[nodiscard]] virtual bool patches_graphs() const { return true; }
 
 private:
   friend class Scope;

@@ -8,7 +8,7 @@
 namespace ingot::device {
 namespace {
 
-constexpr std::array<std::int64_t, 3> kGridLimits{(std::int64_t{1} << 31) - 1, 65535, 65535};
+constexpr std::int64_t kMaxOuterBlocks = 65535;
 
 bool fits(ParamType type, std::int64_t value) {
   switch (type) {
@@ -38,9 +38,10 @@ void set_grid(Launch& launch, const Function& function, std::array<std::int64_t,
   }
   for (std::size_t axis = 0; axis < 3; ++axis) {
     const std::int64_t blocks = axis == 0 ? function.kernel().cluster : 1;
-    if (grid[axis] < 0 || grid[axis] > kGridLimits[axis] || grid[axis] * blocks > kGridLimits[axis]) {
+    const std::int64_t limit = axis == 0 ? function.max_blocks() : kMaxOuterBlocks;
+    if (grid[axis] < 0 || grid[axis] > limit || grid[axis] * blocks > limit) {
       fail(Fault::input, "kernel '", function.kernel().name, "': expected grid axis ", axis, " to be between 0 and ",
-           kGridLimits[axis] / blocks, ", got ", grid[axis]);
+           limit / blocks, ", got ", grid[axis]);
     }
     launch.grid[axis] = static_cast<std::uint32_t>(grid[axis] * blocks);
   }

@@ -21,15 +21,21 @@ using Stream = void*;
 /// A kernel that a device has loaded. Only that device can launch it.
 class Function {
 public:
-  explicit Function(Kernel kernel) : kernel_(std::move(kernel)) {}
+  static constexpr std::int64_t kMaxBlocks = (std::int64_t{1} << 31) - 1;
+
+  explicit Function(Kernel kernel, std::int64_t max_blocks = kMaxBlocks)
+      : kernel_(std::move(kernel)), max_blocks_(max_blocks) {}
   Function(const Function&) = delete;
   Function& operator=(const Function&) = delete;
   virtual ~Function() = default;
 
   [[nodiscard]] const Kernel& kernel() const { return kernel_; }
+  /// Along the grid's first axis.
+  [[nodiscard]] std::int64_t max_blocks() const { return max_blocks_; }
 
 private:
   Kernel kernel_;
+  std::int64_t max_blocks_;
 };
 
 /// A library call with everything chosen but its addresses. It queues the same kernels whatever those are, and it can

@@ -9,6 +9,15 @@ View packed_like(const View& view, std::byte* data, bool on_host) {
 
 } // namespace
 
+void MovingArena::grow(std::int64_t bytes) {
+  if (bytes > extent().bytes) {
+    set_extent({blocks_.emplace_back(device_, bytes).data(), bytes});
+    if (!keep_) {
+      blocks_.erase(blocks_.begin(), blocks_.end() - 1);
+    }
+  }
+}
+
 void transfer(Device& device, const View& to, const View& from, Stream stream) {
   const std::int64_t bytes = to.elements() * to.item;
   if (bytes == 0) {

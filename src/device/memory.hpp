@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "device/device.hpp"
 
@@ -23,6 +24,20 @@ private:
   };
   std::unique_ptr<std::byte, Release> data_;
   std::int64_t bytes_ = 0;
+};
+
+/// An arena that grows by moving to a new allocation.
+class MovingArena final : public Arena {
+public:
+  explicit MovingArena(Device& device) : device_(device) {}
+
+  void grow(std::int64_t bytes) override;
+  void keep_addresses() override { keep_ = true; }
+
+private:
+  Device& device_;
+  std::vector<Memory> blocks_; ///< the one in use is last
+  bool keep_ = false;
 };
 
 /// Copies between two views of one shape, each on the host or on the device, in the stream's order. It may allocate,

@@ -9,10 +9,14 @@
 
 namespace ingot::device {
 
-/// Empty without a driver. Creates no context.
+/// One vendor's GPUs: none without its driver, and then absence() says why. Opens no other driver, and creates no
+/// context.
+std::span<const Info> gpus(Kind kind);
+const std::string& absence(Kind kind);
+/// NVIDIA's, then AMD's.
 std::span<const Info> gpus();
 
-/// "cpu", "cuda" or "cuda:N". Throws Fault::argument for anything else.
+/// "cpu", "cuda", "cuda:N", "hip" or "hip:N". Throws Fault::argument for anything else.
 Id parse_id(std::string_view name);
 
 /// These two throw Fault::device, with the reason, for a device that is not there.

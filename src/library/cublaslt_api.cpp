@@ -48,9 +48,13 @@ std::optional<Api> open_api() {
     return std::nullopt;
   }
   Api table;
+  try {
 #define INGOT_RESOLVE(name, symbol, parameters) device::resolve(library, "cuBLASLt", #symbol, table.name);
-  INGOT_CUBLASLT_FUNCTIONS(INGOT_RESOLVE)
+    INGOT_CUBLASLT_FUNCTIONS(INGOT_RESOLVE)
 #undef INGOT_RESOLVE
+  } catch (const Error&) {
+    return std::nullopt; // As with none, steps run their next alternative.
+  }
   return table;
 }
 

@@ -27,7 +27,7 @@ template <class Read> auto within(const std::string& place, Read read) {
   }
 }
 
-const StoredTensor* find_weight(const SafetensorsFile& file, const Weight& weight) {
+template <class File> const StoredTensor* find_weight(const File& file, const Weight& weight) {
   const StoredTensor* stored = file.find(weight.name);
   for (auto alias = weight.aliases.begin(); stored == nullptr && alias != weight.aliases.end(); ++alias) {
     stored = file.find(*alias);
@@ -35,7 +35,7 @@ const StoredTensor* find_weight(const SafetensorsFile& file, const Weight& weigh
   return stored;
 }
 
-void check_weight(const SafetensorsFile& file, const Weight& weight) {
+template <class File> void check_weight(const File& file, const Weight& weight) {
   const StoredTensor* stored = find_weight(file, weight);
   if (stored == nullptr) {
     fail(Fault::package, file.path(), ": the weight '", weight.name, "' is missing");
@@ -102,10 +102,19 @@ const StoredTensor& Package::tensor(std::string_view name) const {
   return *found;
 }
 
-std::span<const std::byte> Package::checked(const StoredTensor& tensor) const {
+std::span<const std::byte> Package::checked(const StoredTensor& tensor, bool resident) const {
   // The header's checksum comes first, and the checksums have none of their own.
   const auto position = static_cast<std::size_t>(&tensor - file_.tensors().data()) + (&tensor < checksums_ ? 1 : 0);
-  if (crc32c(tensor.bytes) != stored_checksum(position)) {
+  constexpr std::size_t kPiece = std::size_t{16} << 20U;
+  std::uint32_t checksum = 0;
+  for (std::size_t done = 0; done < tensor.bytes.size(); done += kPiece) {
+    const auto piece = tensor.bytes.subspan(done, std::min(kPiece, tensor.bytes.size() - done));
+    checksum = crc32c(piece, checksum);
+    if (!resident) {
+      evict(piece);
+    }
+  }
+  if (checksum != stored_checksum(position)) {
     fail(Fault::package, path(), ": the package is damaged: the checksum of '", tensor.name, "' does not match");
   }
   return tensor.bytes;
@@ -142,16 +151,21 @@ std::span<const std::byte> Package::kernel(std::string_view id) const {
 }
 
 void Package::open_weights(const std::string& path) {
+  open_weights(path.empty() ? std::vector<std::string>() : std::vector{path});
+}
+
+void Package::open_weights(std::vector<std::string> paths) {
   const std::vector<Weight>& weights = manifest_.weights;
-  if (path.empty() && std::ranges::none_of(weights, &Weight::external)) {
+  if (paths.empty() && std::ranges::none_of(weights, &Weight::external)) {
     return;
   }
-  if (path.empty() && manifest_.weights_file.empty()) {
+  if (paths.empty() && manifest_.weights_file.empty()) {
     fail(Fault::package, this->path(), ": the weights are in a separate file; name it when loading");
   }
-  const auto beside = std::filesystem::path(this->path()).replace_filename(manifest_.weights_file);
-  SafetensorsFile file = within(concat("the weights of ", this->path()),
-                                [&] { return SafetensorsFile(path.empty() ? beside.string() : path); });
+  if (paths.empty()) {
+    paths.push_back(std::filesystem::path(this->path()).replace_filename(manifest_.weights_file));
+  }
+  Shards file = within(concat("the weights of ", this->path()), [&] { return Shards(paths); });
   // A file that the caller names is meant as the model's weights. Were it to match in part, a misspelt name would
   // silently keep its old value.
   std::unordered_set<std::string_view> known(manifest_.unused_weights.begin(), manifest_.unused_weights.end());
@@ -162,15 +176,15 @@ void Package::open_weights(const std::string& path) {
     known.insert(weight.name);
     known.insert(weight.aliases.begin(), weight.aliases.end());
   }
-  for (const StoredTensor& stored : file.tensors()) {
-    if (!known.contains(stored.name)) {
-      fail(Fault::package, file.path(), ": the model has no weight named '", stored.name, "'");
+  for (const StoredTensor* stored : file.tensors()) {
+    if (!known.contains(stored->name)) {
+      fail(Fault::package, file.path(), ": the model has no weight named '", stored->name, "'");
     }
   }
   weights_file_ = std::move(file);
 }
 
-std::span<const std::byte> Package::weight(std::size_t index) const {
+std::span<const std::byte> Package::weight(std::size_t index, bool resident) const {
   const Weight& weight = manifest_.weights.at(index);
   if (const StoredTensor* stored = weights_file_ && !weight.derived ? find_weight(*weights_file_, weight) : nullptr) {
     return stored->bytes;
@@ -178,13 +192,13 @@ std::span<const std::byte> Package::weight(std::size_t index) const {
   if (weight.external || weight.derived) {
     fail(Fault::internal, "the weight '", weight.name, "' is not stored in an open file");
   }
-  return checked(*find_weight(file_, weight));
+  return checked(*find_weight(file_, weight), resident);
 }
 
 void Package::evict(std::span<const std::byte> bytes) const {
   file_.file().evict(bytes);
   if (weights_file_) {
-    weights_file_->file().evict(bytes);
+    weights_file_->evict(bytes);
   }
 }
 

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "package/safetensors.hpp"
+#include "package/shards.hpp"
 #include "plan/plan.hpp"
 
 namespace ingot {
@@ -39,10 +39,12 @@ public:
   /// With an empty `path` and no external weights it does nothing. Otherwise the file's tensors also stand in for the
   /// embedded weights of the same name. A tensor that the model does not know is an error.
   void open_weights(const std::string& path = {});
+  /// The same, for any paths that Shards takes.
+  void open_weights(std::vector<std::string> paths);
 
   /// The row-major bytes of a weight of the manifest that is not derived. Each call checks an embedded weight's
-  /// checksum, so it reads all of them.
-  [[nodiscard]] std::span<const std::byte> weight(std::size_t index) const;
+  /// checksum, so it reads all of them; without `resident`, it evicts them as it goes.
+  [[nodiscard]] std::span<const std::byte> weight(std::size_t index, bool resident = true) const;
 
   /// Says that bytes from weight() have been copied, so they need not stay in the process's resident memory.
   void evict(std::span<const std::byte> bytes) const;
@@ -52,7 +54,7 @@ public:
 
 private:
   [[nodiscard]] const StoredTensor& tensor(std::string_view name) const;
-  [[nodiscard]] std::span<const std::byte> checked(const StoredTensor& tensor) const;
+  [[nodiscard]] std::span<const std::byte> checked(const StoredTensor& tensor, bool resident = true) const;
   [[nodiscard]] std::uint32_t stored_checksum(std::size_t position) const;
   void check_version() const;
   void check_header();
@@ -60,7 +62,7 @@ private:
   SafetensorsFile file_;
   const StoredTensor* checksums_ = nullptr;
   Manifest manifest_;
-  std::optional<SafetensorsFile> weights_file_;
+  std::optional<Shards> weights_file_;
 };
 
 } // namespace ingot

@@ -75,20 +75,43 @@ private:
   Descriptor file_;
 };
 
+/// For a tensor that arrange() has checked.
+std::size_t bytes_of(const StoredTensor& tensor) {
+  return static_cast<std::size_t>(*dense_bytes(tensor.dtype, tensor.sizes));
+}
+
+void pour(const StoredTensor& tensor, const Pieces& pieces, const Sink& sink) {
+  const auto source = pieces.find(tensor.name);
+  if (source == pieces.end()) {
+    sink(tensor.bytes);
+    return;
+  }
+  std::size_t total = 0;
+  source->second([&](std::span<const std::byte> piece) {
+    total += piece.size();
+    sink(piece);
+  });
+  if (total != bytes_of(tensor)) {
+    fail(Fault::argument, "expected ", bytes_of(tensor), " bytes of '", tensor.name, "', got ", total);
+  }
+}
+
 /// The format allows no padding, so the widest elements go first. Empty tensors go before all, in the reader's order.
-void arrange(std::vector<StoredTensor>& tensors) {
+void arrange(std::vector<StoredTensor>& tensors, const Pieces& pieces) {
   std::unordered_set<std::string_view> names{"__metadata__"};
   for (const StoredTensor& tensor : tensors) {
     if (!names.insert(tensor.name).second) {
       fail(Fault::argument, "the tensor name '", tensor.name, "' is taken");
     }
-    if (tensor.sizes.size() > kMaxAxes || dense_bytes(tensor.dtype, tensor.sizes) != std::ssize(tensor.bytes)) {
+    const std::optional<std::int64_t> bytes = dense_bytes(tensor.dtype, tensor.sizes);
+    if (tensor.sizes.size() > kMaxAxes || !bytes ||
+        (bytes != std::ssize(tensor.bytes) && !pieces.contains(tensor.name))) {
       fail(Fault::argument, "'", tensor.name, "' has ", tensor.bytes.size(), " bytes, which is no ", tensor.dtype,
            " tensor of sizes ", print_shape(tensor.sizes));
     }
   }
   std::ranges::sort(tensors, {}, [](const StoredTensor& tensor) {
-    return std::tuple(tensor.bytes.empty() ? -16 : -size_of(tensor.dtype), std::string_view(tensor.name));
+    return std::tuple(bytes_of(tensor) == 0 ? -16 : -size_of(tensor.dtype), std::string_view(tensor.name));
   });
 }
 
@@ -109,8 +132,8 @@ std::string make_header(const std::vector<StoredTensor>& tensors, const Metadata
     key(tensor.name);
     header += R"({"dtype":)" + json_quote(info_of(tensor.dtype).safetensors_name) + R"(,"shape":)" +
               print_shape(tensor.sizes) + R"(,"data_offsets":[)" + std::to_string(offset) + "," +
-              std::to_string(offset + tensor.bytes.size()) + "]}";
-    offset += tensor.bytes.size();
+              std::to_string(offset + bytes_of(tensor)) + "]}";
+    offset += bytes_of(tensor);
   }
   header += "}";
   header.resize((header.size() + 63) / 64 * 64, ' ');
@@ -122,11 +145,12 @@ std::string make_header(const std::vector<StoredTensor>& tensors, const Metadata
   return header;
 }
 
-void write_file(const std::string& path, const std::string& header, const std::vector<StoredTensor>& tensors) {
+void write_file(const std::string& path, const std::string& header, const std::vector<StoredTensor>& tensors,
+                const Pieces& pieces) {
   Replacement file(path);
   file.write(std::as_bytes(std::span(header)));
   for (const StoredTensor& tensor : tensors) {
-    file.write(tensor.bytes);
+    pour(tensor, pieces, [&](std::span<const std::byte> piece) { file.write(piece); });
   }
   file.commit();
 }
@@ -137,25 +161,27 @@ StoredTensor blob(std::string name, std::string_view bytes) {
   return {std::move(name), DType::uint8, {std::ssize(bytes)}, std::as_bytes(std::span(bytes))};
 }
 
-void write_safetensors(const std::string& path, std::vector<StoredTensor> tensors, const Metadata& metadata) {
-  arrange(tensors);
-  write_file(path, make_header(tensors, metadata), tensors);
+void write_safetensors(const std::string& path, std::vector<StoredTensor> tensors, const Metadata& metadata,
+                       const Pieces& pieces) {
+  arrange(tensors, pieces);
+  write_file(path, make_header(tensors, metadata), tensors, pieces);
 }
 
-void write_package(const std::string& path, std::vector<StoredTensor> tensors) {
+void write_package(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces) {
   std::vector<std::uint32_t> checksums(tensors.size() + 1);
   const auto bytes = std::as_bytes(std::span(checksums));
   tensors.push_back({std::string(kChecksumsName), DType::uint8, {std::ssize(bytes)}, bytes});
-  arrange(tensors);
+  arrange(tensors, pieces);
   const std::string header = make_header(tensors, {{"format", "ingot"}, {"version", std::to_string(kFormatVersion)}});
   auto next = checksums.begin();
   *next++ = crc32c(std::as_bytes(std::span(header)));
   for (const StoredTensor& tensor : tensors) {
     if (tensor.name != kChecksumsName) {
-      *next++ = crc32c(tensor.bytes);
+      pour(tensor, pieces, [&](std::span<const std::byte> piece) { *next = crc32c(piece, *next); });
+      ++next;
     }
   }
-  write_file(path, header, tensors);
+  write_file(path, header, tensors, pieces);
 }
 
 } // namespace ingot

@@ -4,6 +4,8 @@
 // file or the whole new one. Each tensor starts at a multiple of its element size. They throw Fault::argument for a
 // bad tensor, and Fault::package when the file cannot be written.
 
+#include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -11,10 +13,16 @@
 
 namespace ingot {
 
-void write_safetensors(const std::string& path, std::vector<StoredTensor> tensors, const Metadata& metadata = {});
+using Sink = std::function<void(std::span<const std::byte>)>;
+/// By name, for tensors that are never whole in host memory and so have no `bytes`: a function that gives the sink
+/// their bytes in order. It may be called more than once.
+using Pieces = std::map<std::string, std::function<void(const Sink&)>>;
+
+void write_safetensors(const std::string& path, std::vector<StoredTensor> tensors, const Metadata& metadata = {},
+                       const Pieces& pieces = {});
 
 /// `tensors` are the weights, the manifest, the plans and the kernels. This adds the metadata and the checksums.
-void write_package(const std::string& path, std::vector<StoredTensor> tensors);
+void write_package(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces = {});
 
 /// A U8 tensor that views `bytes`.
 StoredTensor blob(std::string name, std::string_view bytes);

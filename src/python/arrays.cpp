@@ -4,6 +4,7 @@
 #include <span>
 
 #include "base/error.hpp"
+#include "base/shape.hpp"
 
 namespace ingot::python {
 namespace {
@@ -59,6 +60,20 @@ DType dtype_of(const ingot_tensor& tensor, std::string_view name) {
 }
 
 ingot_dtype to_c(DType dtype) { return {info_of(dtype).dlpack_code, static_cast<std::uint8_t>(8 * size_of(dtype)), 1}; }
+
+bool is_row_major(const ingot_tensor& tensor) {
+  const std::span sizes = shape_of(tensor);
+  if (tensor.strides == nullptr || std::ranges::count(sizes, 0) != 0) {
+    return true;
+  }
+  const std::vector<std::int64_t> strides = dense_strides(sizes);
+  for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (sizes[axis] != 1 && tensor.strides[axis] != strides[axis]) {
+      return false;
+    }
+  }
+  return true;
+}
 
 const char* name_of_type(nb::handle object) { return object.is_none() ? "None" : Py_TYPE(object.ptr())->tp_name; }
 

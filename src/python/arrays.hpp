@@ -20,6 +20,8 @@ namespace nb = nanobind;
 /// Throws Fault::input, naming `name`, for a dtype that Ingot lacks.
 DType dtype_of(const ingot_tensor& tensor, std::string_view name);
 ingot_dtype to_c(DType dtype);
+/// Whether its elements are consecutive and in order.
+bool is_row_major(const ingot_tensor& tensor);
 /// The name of an object's type, for messages.
 const char* name_of_type(nb::handle object);
 

@@ -5,6 +5,7 @@
 
 #include "base/error.hpp"
 #include "python/bindings.hpp"
+#include "python/destinations.hpp"
 #include "python/plain_array.hpp"
 #include "python/runtime.hpp"
 #include "python/tree.hpp"
@@ -18,6 +19,7 @@ struct Frame {
   std::vector<ingot_value> inputs;
   std::vector<nb::object> keep;
   std::vector<nb::object> outputs;
+  Destinations destinations;
   Results results;
 };
 
@@ -27,6 +29,15 @@ struct Arrays {
   bool library_on_device = false;
   const Library* torch = nullptr;
   bool foreign_on_gpu = false; ///< some GPU array is ordered on the default stream, not on PyTorch's
+
+  void add(const Library* of, bool on_device, ingot_device device) {
+    if (library == nullptr || (on_device && !library_on_device)) {
+      library = of;
+      library_on_device = on_device;
+    }
+    torch = of->is_torch() ? of : torch;
+    foreign_on_gpu |= on_device && !of->is_torch() && device.type != INGOT_DEVICE_CPU;
+  }
 };
 
 std::optional<ingot_value> to_scalar(nb::handle value, const char* name) {
@@ -47,8 +58,14 @@ std::optional<ingot_value> to_scalar(nb::handle value, const char* name) {
 void* allocate_output(void* user, std::size_t index, const ingot_tensor* like) {
   const nb::gil_scoped_acquire locked;
   ActiveCall& active = *ActiveCall::current();
-  nb::object& output = static_cast<Frame*>(user)->outputs[index];
+  Frame& frame = *static_cast<Frame*>(user);
+  nb::object& output = frame.outputs[index];
   try {
+    if (frame.destinations.has(index)) {
+      auto [array, data] = frame.destinations.take(index, *like);
+      output = std::move(array);
+      return data;
+    }
     if (active.library().can_allocate()) {
       auto [array, data] = active.library().allocate(*like);
       output = std::move(array);
@@ -84,15 +101,25 @@ public:
   Entry& operator=(const Entry&) = delete;
   ~Entry() = default;
 
-  nb::object call(const nb::args& args, const nb::kwargs& kwargs) {
+  nb::object call(const nb::args& args, const nb::kwargs& kwargs) { return call_with({}, args, kwargs); }
+
+  /// `out` is a list of arrays or None, or invalid.
+  nb::object call_with(nb::handle out, const nb::args& args, const nb::kwargs& kwargs) {
     const Lease frame(*this);
     signature_.bind(args, kwargs, frame->leaves);
     Arrays arrays;
     for (std::size_t i = 0; i < info_.input_count; ++i) {
       frame->inputs[i] = to_value(i, *frame, arrays);
     }
+    if (out.is_valid()) {
+      frame->destinations.set(out, info_.output_count, runtime_->libraries(), runtime_->device(), frame->keep);
+      for (const Library* library : frame->destinations.libraries()) {
+        arrays.add(library, true, runtime_->device());
+      }
+    }
     const Library& library = arrays.library != nullptr ? *arrays.library : runtime_->libraries().fallback();
     run(*frame, arrays, library);
+    frame->destinations.check_all_taken();
     return collect(*frame, library);
   }
 
@@ -118,6 +145,7 @@ private:
     ~Lease() {
       std::ranges::fill(frame_->leaves, nb::object());
       std::ranges::fill(frame_->outputs, nb::object());
+      frame_->destinations.clear();
       frame_->keep.clear();
       entry_.idle_.push_back(std::move(frame_));
     }
@@ -154,13 +182,7 @@ private:
       }
       library->mark_written(leaf);
     }
-    const bool on_device = is_on(view.tensor, runtime_->device());
-    if (arrays.library == nullptr || (on_device && !arrays.library_on_device)) {
-      arrays.library = library;
-      arrays.library_on_device = on_device;
-    }
-    arrays.torch = library->is_torch() ? library : arrays.torch;
-    arrays.foreign_on_gpu |= on_device && !library->is_torch() && view.tensor.device.type != INGOT_DEVICE_CPU;
+    arrays.add(library, is_on(view.tensor, runtime_->device()), runtime_->device());
     return {INGOT_TENSOR, {.tensor = view.tensor}};
   }
 
@@ -169,6 +191,8 @@ private:
     ingot_call_options options{.struct_size = sizeof(options),
                                .stream = torch != nullptr ? torch->current_stream() : nullptr,
                                .state = state_,
+                               .buffers = frame.destinations.buffers().data(),
+                               .buffer_count = frame.destinations.buffers().size(),
                                .allocator = allocate_output,
                                .allocator_user = &frame};
     std::uint64_t seed = 0;
@@ -208,7 +232,7 @@ private:
         output = nb::bool_(values[i].as.integer != 0);
       } else if (!output.is_valid()) {
         fail(Fault::internal, "output ", i, " of '", info_.name, "' was never allocated");
-      } else if (!library.can_allocate()) {
+      } else if (!library.can_allocate() && !frame.destinations.has(i)) {
         output = library.adapter().attr("wrap")(output);
       }
     }
@@ -242,7 +266,8 @@ void bind_entry(nb::module_& module) {
   using nb::literals::operator""_a;
   nb::class_<Entry>(module, "Entry")
       .def(nb::init<const nb::object&, std::size_t, const nb::object&>(), "runtime"_a, "index"_a, "state"_a.none())
-      .def("__call__", &Entry::call);
+      .def("__call__", &Entry::call)
+      .def("_call_into", &Entry::call_with);
 }
 
 } // namespace ingot::python

@@ -56,19 +56,24 @@ nb::dict stats_of(const Runtime& runtime) {
                                     {"contexts", stats.contexts},
                                     {"weight_bytes", stats.weight_bytes},
                                     {"state_bytes", stats.state_bytes},
-                                    {"arena_bytes", stats.arena_bytes}}) {
+                                    {"arena_bytes", stats.arena_bytes},
+                                    {"graph_bytes", stats.graph_bytes}}) {
     dict[name] = value;
   }
   return dict;
 }
 
-void update_from_files(const Runtime& runtime, const std::vector<Path>& paths) {
+std::vector<const char*> texts_of(const std::vector<Path>& paths) {
   std::vector<const char*> texts;
   texts.reserve(paths.size());
   for (const Path& path : paths) {
     texts.push_back(path.c_str());
   }
-  unlocked([&] { check(ingot_model_update_weights_from_files(runtime.model().get(), texts.data(), texts.size())); });
+  return texts;
+}
+
+void update_from_files(const Runtime& runtime, const std::vector<Path>& paths) {
+  unlocked([&] { runtime.model().update_weights(texts_of(paths)); });
 }
 
 } // namespace
@@ -156,13 +161,20 @@ void bind_runtime(nb::module_& module) {
       .def(
           "__init__",
           [](Runtime* self, const Path& path, const std::optional<std::string>& device,
-             const std::optional<Path>& weights, bool graphs, nb::object host) {
+             const std::optional<std::vector<Path>>& weights, bool graphs, nb::object host, std::uint64_t max_memory,
+             std::uint64_t max_contexts, std::uint64_t max_graphs) {
+            const std::vector<const char*> shards = weights ? texts_of(*weights) : std::vector<const char*>();
             const ingot_load_options options{.device = device ? device->c_str() : nullptr,
-                                             .weights = weights ? weights->c_str() : nullptr,
-                                             .no_graphs = graphs ? 0U : 1U};
+                                             .no_graphs = graphs ? 0U : 1U,
+                                             .max_graphs = max_graphs,
+                                             .max_contexts = max_contexts,
+                                             .max_memory = max_memory,
+                                             .weight_shards = shards.data(),
+                                             .weight_shard_count = shards.size()};
             new (self) Runtime(path, options, std::move(host));
           },
-          "path"_a, "device"_a.none(), "weights"_a.none(), "graphs"_a, "host"_a)
+          "path"_a, "device"_a.none(), "weights"_a.none(), "graphs"_a, "host"_a, "max_memory"_a = 0,
+          "max_contexts"_a = 0, "max_graphs"_a = 0)
       .def("device", [](const Runtime& self) { return self.model().info().device_name; })
       .def("target", [](const Runtime& self) { return self.model().info().target; })
       .def("entries",

@@ -7,43 +7,70 @@
 #include "package/write.hpp"
 #include "python/arrays.hpp"
 #include "python/bindings.hpp"
+#include "run/tensor.hpp"
 
 namespace ingot::python {
 namespace {
 
-bool is_row_major(const ingot_tensor& tensor, std::span<const std::int64_t> sizes) {
-  const std::vector<std::int64_t> strides = dense_strides(sizes);
-  for (std::size_t axis = 0; tensor.strides != nullptr && axis < sizes.size(); ++axis) {
-    if (sizes[axis] != 1 && tensor.strides[axis] != strides[axis]) {
-      return false;
-    }
+/// Nothing unless the tensor is row-major and in host memory.
+std::optional<std::span<const std::byte>> bytes_of(const ingot_tensor& tensor, std::string_view name) {
+  const std::span sizes = run::sizes_of(tensor);
+  const std::optional<std::int64_t> bytes = dense_bytes(dtype_of(tensor, name), sizes);
+  if (!bytes || (*bytes != 0 && !(run::on_host(tensor) && is_row_major(tensor)))) {
+    return std::nullopt;
   }
-  return true;
+  return std::span<const std::byte>(run::data_of(tensor), static_cast<std::size_t>(*bytes));
 }
 
-/// Views of the arrays in a dict, valid while `keep` holds what this adds to it.
-std::vector<StoredTensor> view_arrays(const nb::dict& arrays, std::vector<nb::object>& keep) {
-  Libraries libraries({INGOT_DEVICE_CPU, 0});
+/// The arrays of a dict as the writers take them.
+class Arrays {
+public:
+  explicit Arrays(const nb::dict& arrays) {
+    for (const auto [key, array] : arrays) {
+      std::string name = nb::str(key).c_str();
+      const ingot_tensor tensor = view(array, name, keep);
+      StoredTensor stored{name, dtype_of(tensor, name), {tensor.shape, tensor.shape + tensor.ndim}, {}};
+      if (const auto bytes = bytes_of(tensor, name)) {
+        stored.bytes = *bytes;
+      } else {
+        pieces[name] = [this, name, array = nb::handle(array)](const Sink& sink) { pour(array, name, sink); };
+      }
+      tensors.push_back(std::move(stored));
+    }
+  }
+  Arrays(const Arrays&) = delete;
+  Arrays& operator=(const Arrays&) = delete;
+  ~Arrays() = default;
+
   std::vector<StoredTensor> tensors;
-  for (const auto [key, array] : arrays) {
-    std::string name = nb::str(key).c_str();
-    const Library* library = libraries.find(array);
+  Pieces pieces; ///< of those that are on a GPU or not row-major
+  std::vector<nb::object> keep;
+
+private:
+  ingot_tensor view(nb::handle array, const std::string& name, std::vector<nb::object>& kept) {
+    const Library* library = libraries_.find(array);
     if (library == nullptr) {
       fail(Fault::input, "'", name, "': expected an array, got ", name_of_type(array));
     }
-    const ingot_tensor tensor = library->view(array, name, keep).tensor;
-    const DType dtype = dtype_of(tensor, name);
-    std::vector<std::int64_t> sizes(tensor.shape, tensor.shape + tensor.ndim);
-    const std::optional<std::int64_t> bytes = dense_bytes(dtype, sizes);
-    const bool on_host = tensor.device.type == INGOT_DEVICE_CPU || tensor.device.type == INGOT_DEVICE_CUDA_HOST;
-    if (!on_host || !bytes || (*bytes != 0 && !is_row_major(tensor, sizes))) {
-      fail(Fault::input, "'", name, "': expected a contiguous array in host memory");
-    }
-    const std::byte* data = static_cast<const std::byte*>(tensor.data) + tensor.byte_offset;
-    tensors.push_back({std::move(name), dtype, std::move(sizes), {data, static_cast<std::size_t>(*bytes)}});
+    kept.push_back(nb::borrow(array));
+    return library->view(array, name, kept).tensor;
   }
-  return tensors;
-}
+
+  void pour(nb::handle array, const std::string& name, const Sink& sink) {
+    const nb::gil_scoped_acquire locked;
+    for (const nb::handle piece : libraries_.find(array)->adapter().attr("host_pieces")(array)) {
+      std::vector<nb::object> kept;
+      const auto bytes = bytes_of(view(piece, name, kept), name);
+      if (!bytes) {
+        fail(Fault::input, "'", name, "': expected a contiguous array in host memory");
+      }
+      const nb::gil_scoped_release unlocked;
+      sink(*bytes);
+    }
+  }
+
+  Libraries libraries_{{INGOT_DEVICE_CPU, 0}};
+};
 
 } // namespace
 
@@ -52,24 +79,22 @@ void bind_write(nb::module_& module) {
   module.def(
       "write_safetensors",
       [](const std::filesystem::path& path, const nb::dict& arrays) {
-        std::vector<nb::object> keep;
-        std::vector<StoredTensor> tensors = view_arrays(arrays, keep);
+        Arrays given(arrays);
         const nb::gil_scoped_release unlocked;
-        write_safetensors(path, std::move(tensors));
+        write_safetensors(path, std::move(given.tensors), {}, given.pieces);
       },
       "path"_a, "tensors"_a);
   module.def(
       "write_package",
       [](const std::filesystem::path& path, const nb::dict& weights, const nb::dict& blobs) {
-        std::vector<nb::object> keep;
-        std::vector<StoredTensor> tensors = view_arrays(weights, keep);
+        Arrays given(weights);
         for (const auto [name, value] : blobs) {
           const auto bytes = nb::cast<nb::bytes>(value);
-          keep.push_back(bytes);
-          tensors.push_back(blob(nb::str(name).c_str(), {bytes.c_str(), bytes.size()}));
+          given.keep.push_back(bytes);
+          given.tensors.push_back(blob(nb::str(name).c_str(), {bytes.c_str(), bytes.size()}));
         }
         const nb::gil_scoped_release unlocked;
-        write_package(path, std::move(tensors));
+        write_package(path, std::move(given.tensors), given.pieces);
       },
       "path"_a, "weights"_a, "blobs"_a);
 }

@@ -6,9 +6,20 @@
 
 namespace ingot::run {
 
-Context::Context(Environment& environment, ContextPool& pool)
+namespace {
+
+/// After this many calls on fewer contexts, the pool tries again: the sizes that filled the memory may have passed.
+constexpr std::size_t kShortCalls = 4096;
+
+} // namespace
+
+Context::Context(Environment& environment, ContextPool& pool, const device::Queue& queue)
     : environment_(environment), pool_(pool), fence_(environment.device.make_fence()),
-      arena_(environment.device.make_arena()) {
+      charge_(environment.counters.charged_bytes, environment.counters.arena_bytes),
+      arena_(environment.device.make_arena()), queue_(queue) {
+  if (!shared()) {
+    arena_->keep_addresses();
+  }
   ++environment_.counters.contexts;
 }
 
@@ -18,40 +29,46 @@ Context::~Context() {
     fence_->wait();
   } catch (...) { // NOLINT(bugprone-empty-catch): a lost context has no work left.
   }
-  environment_.counters.arena_bytes -= arena_->extent().bytes;
   --environment_.counters.contexts;
 }
 
 Frame& Context::frame(const Program& program) {
-  const auto reserve_bytes = [this](std::int64_t bytes) { reserve(bytes); };
+  const auto reserve_bytes = [this](std::int64_t bytes, bool begun) { reserve(bytes, begun); };
   return frames_.try_emplace(&program, program, environment_, *arena_, reserve_bytes).first->second;
 }
 
-void Context::reserve(std::int64_t bytes) {
-  const std::int64_t before = arena_->extent().bytes;
-  if (bytes <= before) {
+void Context::reserve(std::int64_t bytes, bool begun) {
+  if (bytes <= arena_->extent().bytes) {
     return;
   }
-  Counters::Counter& held = environment_.counters.arena_bytes;
-  const std::int64_t limit = environment_.options.max_memory;
+  const std::int64_t wanted = arena_->rounded(bytes);
+  const std::int64_t limit = arena_->rounded(environment_.options.max_memory);
+  const bool possible = wanted <= std::min(limit, environment_.device.info().total_memory);
   for (;;) {
-    // Counted first, so that two threads can't both take the last of the budget.
-    const std::int64_t total = held += bytes - before;
+    const std::uint64_t seen = pool_.drops_;
     try {
-      if (total > limit) {
+      if (!charge_.raise_to(wanted, limit)) {
         fail(Fault::device, "out of memory: the call needs ", bytes, " bytes for temporaries and other calls hold ",
-             total - bytes, ", but max_memory is ", limit);
+             environment_.counters.arena_bytes - arena_->extent().bytes, ", but max_memory is ",
+             environment_.options.max_memory);
       }
       arena_->grow(bytes);
-      held += arena_->extent().bytes - bytes;
       return;
     } catch (const Error&) {
-      held -= bytes - before;
-      if (bytes > limit || !pool_.drop_idle()) {
+      charge_.lower_to(arena_->extent().bytes);
+      if (!possible || !(pool_.make_room(*this, begun, seen) || drop_graphs())) {
         throw;
       }
     }
   }
+}
+
+bool Context::drop_graphs() {
+  bool any = false;
+  for (auto& [program, frame] : frames_) {
+    any |= frame.drop_graphs();
+  }
+  return any;
 }
 
 ContextPool::Lease::Lease(ContextPool& pool, const device::Queue& queue) : pool_(pool), context_(pool.acquire(queue)) {
@@ -90,13 +107,12 @@ Context* ContextPool::find(const device::Queue& queue) {
     if (!context->busy_ && context->queue_.id == queue.id && context->queue_.capture == queue.capture) {
       return context.get();
     }
-    shared += context->queue_.capture == 0 ? 1 : 0;
+    shared += context->shared() ? 1 : 0;
   }
   if (queue.capture == 0) {
-    const auto idle = [](const auto& context) { return !context->busy_ && context->queue_.capture == 0; };
-    auto found = std::ranges::find_if(contexts_, [&](const auto& it) { return idle(it) && it->fence().passed(); });
-    if (found == contexts_.end() && shared >= environment_.options.max_contexts) {
-      found = std::ranges::find_if(contexts_, idle);
+    auto found = std::ranges::find_if(contexts_, [](const auto& it) { return it->idle() && it->fence().passed(); });
+    if (found == contexts_.end() && shared >= limit_) {
+      found = std::ranges::find_if(contexts_, &Context::idle);
       if (found == contexts_.end()) {
         return nullptr;
       }
@@ -107,16 +123,22 @@ Context* ContextPool::find(const device::Queue& queue) {
       return contexts_.back().get();
     }
   }
-  return contexts_.emplace_back(std::make_unique<Context>(environment_, *this)).get();
+  return contexts_.emplace_back(std::make_unique<Context>(environment_, *this, queue)).get();
 }
 
 Context& ContextPool::acquire(const device::Queue& queue) {
   std::unique_lock lock(mutex_);
   Context* context = nullptr;
   changed_.wait(lock, [&] {
-    context = paused_ ? nullptr : find(queue);
+    context = paused_ || waiting_ != 0 ? nullptr : find(queue);
     return context != nullptr;
   });
+  if (limit_ < environment_.options.max_contexts && context->shared() && ++short_calls_ >= kShortCalls) {
+    // An arena never shrinks, so this call starts afresh.
+    drop(std::ranges::find(contexts_, context, &std::unique_ptr<Context>::get));
+    limit_ = environment_.options.max_contexts;
+    context = contexts_.emplace_back(std::make_unique<Context>(environment_, *this, queue)).get();
+  }
   context->busy_ = true;
   context->queue_ = queue;
   ++busy_;
@@ -127,6 +149,9 @@ void ContextPool::release(Context& context) noexcept {
   const std::scoped_lock lock(mutex_);
   context.busy_ = false;
   --busy_;
+  if (context.given_up_) {
+    drop(std::ranges::find(contexts_, &context, &std::unique_ptr<Context>::get));
+  }
   changed_.notify_all();
 }
 
@@ -136,10 +161,38 @@ void ContextPool::resume() noexcept {
   changed_.notify_all();
 }
 
-bool ContextPool::drop_idle() {
-  const std::scoped_lock lock(mutex_);
+void ContextPool::drop(Contexts::iterator position) {
+  contexts_.erase(position);
+  limit_ = std::max<std::size_t>(std::ranges::count_if(contexts_, &Context::shared), 1);
+  short_calls_ = 0;
+  ++drops_;
   changed_.notify_all();
-  return std::erase_if(contexts_, [](const auto& it) { return !it->busy_ && it->queue_.capture == 0; }) != 0;
+}
+
+bool ContextPool::make_room(Context& context, bool begun, std::uint64_t seen) {
+  std::unique_lock lock(mutex_);
+  const auto other = [&](const auto& it) { return it.get() != &context && it->shared(); };
+  while (drops_ == seen) {
+    if (const auto idle = std::ranges::find_if(contexts_, &Context::idle); idle != contexts_.end()) {
+      drop(idle);
+    } else if (!begun && context.shared() && std::ranges::any_of(contexts_, other)) {
+      context.given_up_ = true;
+      throw Crowded();
+    } else if (std::ranges::any_of(contexts_, [&](const auto& it) { return other(it) && !it->waiting_; })) {
+      // A call that can't start again waits for one that will end. New calls are held back meanwhile.
+      context.waiting_ = true;
+      ++waiting_;
+      changed_.wait(lock);
+      context.waiting_ = false;
+      if (--waiting_ == 0 && drops_ != seen) {
+        changed_.notify_all();
+      }
+    } else {
+      changed_.notify_all();
+      return false;
+    }
+  }
+  return true;
 }
 
 } // namespace ingot::run

@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "run/charge.hpp"
 #include "run/frame.hpp"
 
 namespace ingot::run {
@@ -15,7 +16,7 @@ class ContextPool;
 /// What one call in flight has to itself: an arena, and a frame for each program that has run in it.
 class Context {
 public:
-  Context(Environment& environment, ContextPool& pool);
+  Context(Environment& environment, ContextPool& pool, const device::Queue& queue);
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   /// Waits for its work.
@@ -27,15 +28,22 @@ public:
 private:
   friend class ContextPool;
 
-  void reserve(std::int64_t bytes);
+  void reserve(std::int64_t bytes, bool begun);
+  /// Returns whether that freed anything.
+  bool drop_graphs();
+  [[nodiscard]] bool shared() const { return queue_.capture == 0; }
+  [[nodiscard]] bool idle() const { return !busy_ && shared(); }
 
   Environment& environment_;
   ContextPool& pool_;
   std::unique_ptr<device::Fence> fence_;
+  Charge charge_;
   std::unique_ptr<device::Arena> arena_;
   std::unordered_map<const Program*, Frame> frames_;
   device::Queue queue_; ///< of its last call
   bool busy_ = false;
+  bool waiting_ = false;  ///< for memory that other calls hold
+  bool given_up_ = false; ///< its call starts again in another
 };
 
 /// Lends contexts to calls. A stream gets back the context that it last had, which needs no waiting; other streams
@@ -43,6 +51,8 @@ private:
 ///
 /// A context that a caller's capture has used stays with that capture until the model is destroyed, since the caller's
 /// graph holds addresses in its arena.
+///
+/// When memory is short, in the budget or on the device, the pool makes do with fewer contexts and calls take turns.
 class ContextPool {
 public:
   /// One context for the length of a call.
@@ -72,12 +82,30 @@ public:
     ContextPool& pool_;
   };
 
-  explicit ContextPool(Environment& environment) : environment_(environment) {}
+  explicit ContextPool(Environment& environment)
+      : environment_(environment), limit_(environment.options.max_contexts) {}
 
-  /// Frees the contexts that no call is using, and returns whether there were any.
-  bool drop_idle();
+  /// Calls `body` with a lease; and again with another, if other calls held the memory that it needed to begin.
+  template <class Body> void run(const device::Queue& queue, Body body) {
+    for (;;) {
+      try {
+        const Lease lease(*this, queue);
+        body(lease);
+        return;
+      } catch (const Crowded&) { // NOLINT(bugprone-empty-catch): the pool now has one context less.
+      }
+    }
+  }
 
 private:
+  friend class Context;
+  struct Crowded {};
+  using Contexts = std::vector<std::unique_ptr<Context>>;
+
+  /// For a context that could not grow when `drops_` was `seen`. Returns whether to try again, or throws Crowded.
+  bool make_room(Context& context, bool begun, std::uint64_t seen);
+  /// Frees a context, and keeps another from taking its place for a while.
+  void drop(Contexts::iterator position);
   Context& acquire(const device::Queue& queue);
   Context* find(const device::Queue& queue);
   void release(Context& context) noexcept;
@@ -86,8 +114,12 @@ private:
   Environment& environment_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::vector<std::unique_ptr<Context>> contexts_;
+  Contexts contexts_;
+  std::size_t limit_;           ///< of shared contexts: `max_contexts`, or fewer while memory is short
+  std::size_t short_calls_ = 0; ///< since the limit was lowered
+  std::atomic<std::uint64_t> drops_ = 0;
   std::size_t busy_ = 0;
+  std::size_t waiting_ = 0;
   bool paused_ = false;
 };
 

@@ -5,6 +5,7 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "device/device.hpp"
 
@@ -13,7 +14,7 @@ namespace ingot::run {
 /// See ingot_load_options.
 struct Options {
   std::optional<device::Id> device;
-  std::string weights;
+  std::vector<std::string> weights;
   bool graphs = true;
   bool reuse = true;
   std::size_t max_graphs = 8;
@@ -35,6 +36,8 @@ struct Counters {
   Counter weight_bytes;
   Counter state_bytes;
   Counter arena_bytes;
+  Counter graph_bytes;
+  Counter charged_bytes; ///< the last two together, which `max_memory` bounds
 };
 
 class Profiler;

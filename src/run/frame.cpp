@@ -19,7 +19,7 @@ std::uint64_t mix(std::uint64_t x) {
 
 } // namespace
 
-Frame::Frame(const Program& program, Environment& environment, const device::Arena& arena, Placement::Reserve reserve)
+Frame::Frame(const Program& program, Environment& environment, const device::Arena& arena, Reserve reserve)
     : program_(program), environment_(environment), device_(environment.device), arena_(arena),
       reserve_(std::move(reserve)), graphs_(environment.options.graphs && !device_.is_host()),
       bindings_(program, device_), inputs_(program, device_, bindings_), placement_(program, environment),
@@ -49,6 +49,14 @@ void Frame::run(std::span<const ingot_value> inputs, const Call& call) {
     inputs_.copy_back(call.queue.stream);
   }
   call.results.finish(program_.variant, call.variant, bindings_.values());
+}
+
+bool Frame::drop_graphs() {
+  bool any = false;
+  for (GraphCache& cache : caches_) {
+    any |= !std::exchange(cache, {}).empty();
+  }
+  return any;
 }
 
 void Frame::set_seeds(std::uint64_t seed) {
@@ -112,7 +120,7 @@ void Frame::choose_at_start() {
       sizes_[buffer] = layout_ ? std::min(sizes_[buffer], layout_->capacities[buffer]) : 0;
     }
   }
-  layout_ = placement_.choose(sizes_, reserve_);
+  layout_ = placement_.choose(sizes_, [this](std::int64_t bytes) { reserve_(bytes, false); });
 }
 
 // What is alive waits outside the arena while it is laid out anew. Layouts grow geometrically, so this is rare.
@@ -136,7 +144,7 @@ void Frame::choose_after_read(std::uint32_t stage, device::Stream stream) {
     device_.synchronize(stream);
   };
   move_all(false);
-  layout_ = placement_.choose(sizes_, reserve_);
+  layout_ = placement_.choose(sizes_, [this](std::int64_t bytes) { reserve_(bytes, true); });
   move_all(true);
 }
 

@@ -35,7 +35,10 @@ struct Call {
 /// Runs one program in one context, and remembers all that can spare the next call some work.
 class Frame {
 public:
-  Frame(const Program& program, Environment& environment, const device::Arena& arena, Placement::Reserve reserve);
+  /// Grows the arena to so many bytes, or throws. `begun` says that the call has queued work, and can't start again.
+  using Reserve = std::function<void(std::int64_t bytes, bool begun)>;
+
+  Frame(const Program& program, Environment& environment, const device::Arena& arena, Reserve reserve);
   Frame(const Frame&) = delete;
   Frame& operator=(const Frame&) = delete;
   ~Frame() = default;
@@ -45,6 +48,8 @@ public:
   /// For inputs that match() has just accepted with this frame's bindings. Whatever can be checked before the first
   /// read, branch or loop is checked before anything is launched.
   void run(std::span<const ingot_value> inputs, const Call& call);
+  /// Returns whether there were any.
+  bool drop_graphs();
 
 private:
   void set_weights(const Call& call);
@@ -67,7 +72,7 @@ private:
   Environment& environment_;
   device::Device& device_;
   const device::Arena& arena_;
-  Placement::Reserve reserve_;
+  Reserve reserve_;
   bool graphs_;
 
   Bindings bindings_;

@@ -1,6 +1,7 @@
 #include "run/graph_cache.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <tuple>
 
 namespace ingot::run {
@@ -49,17 +50,35 @@ bool GraphCache::launch(Environment& environment, const BoundSegment& segment,
   const auto found = std::ranges::find_if(
       entries_, [&](const Entry& entry) { return entry.size_key == size_key && entry.graph->accepts(segment, *dag); });
   if (found == entries_.end()) {
-    return launch_new_size(request);
+    return environment.device.patches_graphs() ? launch_new_size(request) : launch_unpatched(request);
   }
   // One whole graph replays faster than pieces, which go back to serving the sizes that pass.
-  if (++found->hits >= kSettledHits && found->graph->in_pieces() && entries_.size() < environment.options.max_graphs) {
+  if (++found->hits >= kSettledHits && found->graph->in_pieces() && has_room(request)) {
     found->size_key = ~size_key;
     found->hits = 0;
-    build(request, true);
-  } else {
-    patch(request, *found);
+    return build(request, true);
   }
+  patch(request, *found);
   return true;
+}
+
+bool GraphCache::has_room(const Request& request) const {
+  const Environment& environment = request.environment;
+  return entries_.size() < environment.options.max_graphs &&
+         SegmentGraph::cost(request.segment) <= environment.options.max_memory - environment.counters.charged_bytes;
+}
+
+// Where graphs can't be patched, one is worth building only for sizes and addresses that keep coming back.
+bool GraphCache::launch_unpatched(const Request& request) {
+  std::erase_if(entries_, [](const Entry& entry) { return entry.graph->obsolete(); });
+  std::uint64_t key = grid_key_of(request.segment);
+  for (const device::Launch& launch : request.segment.launches) {
+    if (launch.kind == device::Launch::Kind::kernel && launch.function->kernel().cooperative) {
+      return false; // A capture need not keep what makes the launch cooperative.
+    }
+    key = std::accumulate(launch.args.begin(), launch.args.end(), key, extend_hash);
+  }
+  return sizes_.note(key) && build(request, true);
 }
 
 bool GraphCache::launch_new_size(const Request& request) {
@@ -69,7 +88,7 @@ bool GraphCache::launch_new_size(const Request& request) {
   const bool frequent_size = sizes_.note(request.size_key);
   const bool frequent_grids = (entry == nullptr || entry->grid_key != grid_key) && grids_.note(grid_key);
   const bool frequent = frequent_size || frequent_grids;
-  const bool room = entries_.size() < request.environment.options.max_graphs;
+  const bool room = has_room(request);
   if (entry != nullptr && !(frequent && room)) {
     entry->size_key = request.size_key;
     entry->grid_key = grid_key;
@@ -82,8 +101,7 @@ bool GraphCache::launch_new_size(const Request& request) {
   if (!frequent && !entries_.empty() && (!room || library)) {
     return false;
   }
-  build(request, frequent_size || library || request.size_key == 0);
-  return true;
+  return build(request, frequent_size || library || request.size_key == 0);
 }
 
 GraphCache::Entry* GraphCache::choose_to_patch(const Request& request, std::uint64_t grid_key) {
@@ -99,13 +117,20 @@ GraphCache::Entry* GraphCache::choose_to_patch(const Request& request, std::uint
   return best;
 }
 
-void GraphCache::build(const Request& request, bool for_one_size) {
-  Entry built{std::make_unique<SegmentGraph>(request.environment, request.segment, request.dag, !for_one_size),
+bool GraphCache::build(const Request& request, bool for_one_size) {
+  Counters& counters = request.environment.counters;
+  Charge charge(counters.charged_bytes, counters.graph_bytes);
+  if (!charge.raise_to(SegmentGraph::cost(request.segment), request.environment.options.max_memory)) {
+    return false;
+  }
+  Entry built{std::make_unique<SegmentGraph>(request.environment, request.segment, request.dag, !for_one_size,
+                                             std::move(charge)),
               request.size_key, grid_key_of(request.segment), 0, for_one_size ? kSettledHits : 0};
   if (entries_.size() >= request.environment.options.max_graphs) {
     entries_.erase(std::ranges::min_element(entries_, {}, &Entry::used));
   }
   run(request, entries_.emplace_back(std::move(built)));
+  return true;
 }
 
 void GraphCache::patch(const Request& request, Entry& entry) {

@@ -20,6 +20,7 @@ public:
   bool launch(Environment& environment, const BoundSegment& segment, const std::shared_ptr<const schedule::Dag>& dag,
               std::uint64_t size_key, device::Stream stream);
 
+  [[nodiscard]] bool empty() const { return entries_.empty(); }
   /// Whether some graph last ran with this key.
   [[nodiscard]] bool knows(std::uint64_t size_key) const;
 
@@ -52,8 +53,11 @@ private:
   };
 
   bool launch_new_size(const Request& request);
+  bool launch_unpatched(const Request& request);
   Entry* choose_to_patch(const Request& request, std::uint64_t grid_key);
-  void build(const Request& request, bool for_one_size);
+  /// Builds and runs a graph, or returns false when the budget has no room for one.
+  bool build(const Request& request, bool for_one_size);
+  [[nodiscard]] bool has_room(const Request& request) const;
   void patch(const Request& request, Entry& entry);
   std::size_t run(const Request& request, Entry& entry);
 

@@ -23,9 +23,62 @@ int architecture_of(std::string_view target) {
   return number;
 }
 
-std::optional<std::string> best_target(const Manifest& manifest, const device::Info& info) {
+/// The vendors that the package has plans for. No other's driver needs opening.
+std::vector<device::Kind> vendors_of(const Manifest& manifest) {
+  std::vector<device::Kind> kinds;
+  for (const auto& [prefix, kind] : {std::pair{"sm_", device::Kind::cuda}, {"gfx", device::Kind::hip}}) {
+    if (std::ranges::any_of(manifest.targets, [start = prefix](const auto& it) { return it.starts_with(start); })) {
+      kinds.push_back(kind);
+    }
+  }
+  return kinds;
+}
+
+const device::Info& choose_device(const Manifest& manifest) {
+  for (const device::Kind kind : vendors_of(manifest)) {
+    for (const device::Info& info : device::gpus(kind)) {
+      if (best_target(manifest.targets, info)) {
+        return info;
+      }
+    }
+  }
+  // The error then names the GPU that is there.
+  const bool fails = std::ranges::count(manifest.targets, "cpu") == 0;
+  return fails && !device::gpus().empty() ? device::gpus().front() : device::describe({});
+}
+
+std::string why_no_gpu(const Manifest& manifest) {
+  std::string reasons;
+  for (const device::Kind kind : vendors_of(manifest)) {
+    reasons += concat(reasons.empty() ? ": " : "; ", device::absence(kind));
+  }
+  return ", and no GPU was found" + reasons;
+}
+
+void open_device_and_plan(Loaded& loaded, std::optional<device::Id> wanted) {
+  const Manifest& manifest = loaded.package.manifest();
+  const device::Info& info = wanted ? device::describe(*wanted) : choose_device(manifest);
+  const std::optional<std::string> target = best_target(manifest.targets, info);
+  if (!target) {
+    std::string held;
+    for (const std::string& name : manifest.targets) {
+      held += concat(held.empty() ? "" : ", ", name);
+    }
+    fail(Fault::package, loaded.package.path(), ": expected a plan for ", info.target, " (", info.name, ", ",
+         info.product, "), but the package holds only ", held,
+         !wanted && info.id.kind == device::Kind::cpu ? why_no_gpu(manifest) : "");
+  }
+  auto plan = std::async(std::launch::async, [&] { return loaded.package.read_plan(*target); });
+  loaded.device = &device::open(info.id);
+  loaded.plan = plan.get();
+  loaded.from_ptx = architecture_of(*target) / 10 != info.architecture / 10;
+}
+
+} // namespace
+
+std::optional<std::string> best_target(std::span<const std::string> targets, const device::Info& info) {
   std::optional<std::string> best;
-  for (const std::string& target : manifest.targets) {
+  for (const std::string& target : targets) {
     if (target == info.target) {
       return target;
     }
@@ -38,44 +91,16 @@ std::optional<std::string> best_target(const Manifest& manifest, const device::I
   return best;
 }
 
-const device::Info& choose_device(const Manifest& manifest) {
-  if (std::ranges::any_of(manifest.targets, [](const std::string& target) { return target != "cpu"; })) {
-    for (const device::Info& info : device::gpus()) {
-      if (best_target(manifest, info)) {
-        return info;
-      }
-    }
-    if (!device::gpus().empty() && std::ranges::count(manifest.targets, "cpu") == 0) {
-      return device::gpus().front();
-    }
-  }
-  return device::describe({});
-}
-
-void open_device_and_plan(Loaded& loaded, std::optional<device::Id> wanted) {
-  const Manifest& manifest = loaded.package.manifest();
-  const device::Info& info = wanted ? device::describe(*wanted) : choose_device(manifest);
-  const std::optional<std::string> target = best_target(manifest, info);
-  if (!target) {
-    std::string held;
-    for (const std::string& name : manifest.targets) {
-      held += concat(held.empty() ? "" : ", ", name);
-    }
-    fail(Fault::package, loaded.package.path(), ": expected a plan for ", info.target, " (", info.name, ", ",
-         info.product, "), but the package holds only ", held,
-         !wanted && info.id.kind == device::Kind::cpu ? ", and no GPU was found" : "");
-  }
-  auto plan = std::async(std::launch::async, [&] { return loaded.package.read_plan(*target); });
-  loaded.device = &device::open(info.id);
-  loaded.plan = plan.get();
-  loaded.from_ptx = architecture_of(*target) / 10 != info.architecture / 10;
-}
-
-} // namespace
-
-Loaded open_package(const std::string& path, const std::string& weights, std::optional<device::Id> device) {
+Loaded open_package(const std::string& path, const std::vector<std::string>& weights,
+                    std::optional<device::Id> device) {
   Loaded loaded{Package(path)};
   loaded.package.open_weights(weights);
+  const bool may_start_gpu =
+      device ? device->kind != device::Kind::cpu : !vendors_of(loaded.package.manifest()).empty();
+  if (!may_start_gpu) {
+    open_device_and_plan(loaded, device);
+    return loaded;
+  }
   // Starting a GPU takes a few tenths of a second, in which the file can be read and checked.
   std::atomic<bool> started = false;
   auto checker = std::async(std::launch::async, [&] {

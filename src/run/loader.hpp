@@ -21,9 +21,12 @@ struct Loaded {
   std::vector<std::span<const std::byte>> checked; ///< the first weights, checked while the device started
 };
 
+/// The one of `targets` that runs best on the device: its own, or else the latest whose kernels it can run.
+std::optional<std::string> best_target(std::span<const std::string> targets, const device::Info& info);
+
 /// Without a device, takes the first GPU that the package has a plan for, and else the CPU. Throws Fault::package,
 /// listing the package's targets, when it has none for the device.
-Loaded open_package(const std::string& path, const std::string& weights, std::optional<device::Id> device);
+Loaded open_package(const std::string& path, const std::vector<std::string>& weights, std::optional<device::Id> device);
 
 /// Loads all the plan's kernels, so that no call waits for one. It makes its own Scope.
 Functions load_kernels(const Loaded& loaded);

@@ -89,15 +89,16 @@ void Model::call(std::size_t entry, std::span<const ingot_value> inputs, const i
     if (entries_[entry].stateful) {
       turn.emplace(own, queue);
     }
-    const ContextPool::Lease context(pool_, queue);
-    const std::size_t variant = select(entry, inputs, context);
-    const Program& program = entries_[entry].variants[variant];
-    std::uint64_t seed = 0;
-    if (!program.seeds.empty()) {
-      seed = options.seed != nullptr ? *options.seed : next_seed_++;
-    }
-    context->frame(program).run(
-        inputs, {options, queue, weights_->table(), own.table(), host_functions_, variant, seed, results});
+    std::optional<std::uint64_t> seed = options.seed != nullptr ? std::optional(*options.seed) : std::nullopt;
+    pool_.run(queue, [&](const ContextPool::Lease& context) {
+      const std::size_t variant = select(entry, inputs, context);
+      const Program& program = entries_[entry].variants[variant];
+      if (!seed && !program.seeds.empty()) {
+        seed = next_seed_++;
+      }
+      context->frame(program).run(inputs, {options, queue, weights_->table(), own.table(), host_functions_, variant,
+                                           seed.value_or(0), results});
+    });
     ++environment_.counters.calls;
   } catch (const Error& error) {
     fail(error.fault(), declared.name, ": ", error.what());
@@ -155,7 +156,7 @@ void Model::read(State* state, std::string_view name, const ingot_tensor& to) {
 }
 
 void Model::update_weights(std::span<const char* const> names, std::span<const ingot_tensor> tensors,
-                           device::Stream stream) {
+                           device::Stream stream, const Shards* files) {
   device::Device& device = environment_.device;
   const device::Scope scope(device);
   const device::Queue queue = device.inspect(stream);
@@ -165,7 +166,7 @@ void Model::update_weights(std::span<const char* const> names, std::span<const i
   const std::scoped_lock lock(weights_mutex_);
 
   // All that can fail happens beside the live weights, while calls go on.
-  Weights::Staged staged = weights_->stage(names, tensors, stream);
+  Weights::Staged staged = weights_->stage(names, tensors, files, stream);
   std::vector<std::size_t> given;
   WeightTable table = weights_->table();
   for (std::size_t i = 0; i < table.extents.size(); ++i) {
@@ -187,6 +188,18 @@ void Model::update_weights(std::span<const char* const> names, std::span<const i
     state_->reset(index, weights_->table(), stream);
   }
   device.synchronize(stream);
+}
+
+void Model::update_weights(const Shards& files) {
+  std::vector<const char*> names;
+  std::vector<ingot_tensor> tensors;
+  for (const StoredTensor* stored : files.tensors()) {
+    names.push_back(stored->name.c_str());
+    tensors.push_back({const_cast<std::byte*>(stored->bytes.data()), to_api(device::Id{}),
+                       static_cast<std::int32_t>(stored->sizes.size()), to_api(stored->dtype), stored->sizes.data(),
+                       nullptr, 0});
+  }
+  update_weights(names, tensors, nullptr, &files);
 }
 
 } // namespace ingot::run

@@ -43,7 +43,9 @@ public:
   /// It must not outlive the model.
   std::unique_ptr<State> new_state();
   void seed(std::uint64_t seed);
-  void update_weights(std::span<const char* const> names, std::span<const ingot_tensor> tensors, device::Stream stream);
+  void update_weights(std::span<const char* const> names, std::span<const ingot_tensor> tensors, device::Stream stream,
+                      const Shards* files = nullptr);
+  void update_weights(const Shards& files);
 
 private:
   struct EntryPrograms {

@@ -24,6 +24,9 @@ void Results::begin(const Variant& variant) {
     storage_.resize(variant.outputs.size());
     values_.resize(variant.outputs.size());
   }
+  for (Storage& storage : storage_) {
+    storage.given = {};
+  }
 }
 
 device::Extent Results::allocate(std::size_t index, const Output& output, const Values& values, device::Device& device,
@@ -50,6 +53,16 @@ device::Extent Results::allocate(std::size_t index, const Output& output, const 
   if (bytes != 0 && device::to_word(data) % 16 != 0) {
     fail(Fault::argument, "output ", index, ": expected memory at a multiple of 16 bytes, got ",
          static_cast<const void*>(data));
+  }
+  if (index < options.buffer_count && bytes != 0) {
+    const auto other = std::ranges::find_if(storage_, [&](const Storage& storage) {
+      return std::max(storage.given.data, data) < std::min(storage.given.data + storage.given.bytes, data + bytes);
+    });
+    if (other != storage_.end()) {
+      fail(Fault::input, "output ", index, ": expected a buffer of its own, got one that overlaps output ",
+           other - storage_.begin());
+    }
+    storage_[index].given = {data, bytes};
   }
   values_[index].as.tensor.data = data;
   return {data, bytes};

@@ -32,6 +32,7 @@ private:
   struct Storage {
     std::vector<std::int64_t> layout; ///< the sizes, then the strides
     device::Memory memory;
+    device::Extent given; ///< the caller's buffer that this call writes, if any
   };
 
   std::byte* find_memory(std::size_t index, std::int64_t bytes, device::Device& device,

@@ -20,8 +20,9 @@ std::uint32_t piece_end(const schedule::Dag& dag, std::uint32_t begin, std::uint
 } // namespace
 
 SegmentGraph::SegmentGraph(Environment& environment, const BoundSegment& segment,
-                           const std::shared_ptr<const schedule::Dag>& dag, bool in_pieces)
-    : environment_(environment), dag_(dag), launches_(segment.launches), clock_(segment.clock) {
+                           const std::shared_ptr<const schedule::Dag>& dag, bool in_pieces, Charge charge)
+    : environment_(environment), charge_(std::move(charge)), dag_(dag), launches_(segment.launches),
+      clock_(segment.clock) {
   const schedule::Dag order = bound_lanes(*dag, kMaxLanes);
   std::vector<device::Edge> edges;
   for (std::uint32_t begin = 0; begin < order.size(); begin = pieces_.back().end) {
@@ -49,7 +50,8 @@ bool SegmentGraph::accepts(const BoundSegment& segment, const schedule::Dag& dag
   }
   for (const auto& [begin, end, graph] : pieces_) {
     for (std::uint32_t node = begin; node < end && segment.clock != clock_; ++node) {
-      if (segment.made_at[node] > clock_ && !graph->accepts(node - begin, segment.launches[node])) {
+      if (segment.made_at[node] > clock_ && !graph->accepts(node - begin, segment.launches[node]) &&
+          launches_[node] != segment.launches[node]) {
         return false;
       }
     }

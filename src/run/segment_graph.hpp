@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "run/bindings.hpp"
-#include "run/environment.hpp"
+#include "run/charge.hpp"
 
 namespace ingot::run {
 
@@ -14,8 +14,11 @@ namespace ingot::run {
 /// while the host patches the next, so a new size delays the call by the first piece's patches alone.
 class SegmentGraph {
 public:
+  /// What a graph of the segment counts against the budget. Drivers do not tell, so this is an allowance for each node.
+  static std::int64_t cost(const BoundSegment& segment) { return std::ssize(segment.launches) * (8 << 10); }
+
   SegmentGraph(Environment& environment, const BoundSegment& segment, const std::shared_ptr<const schedule::Dag>& dag,
-               bool in_pieces);
+               bool in_pieces, Charge charge);
   SegmentGraph(const SegmentGraph&) = delete;
   SegmentGraph& operator=(const SegmentGraph&) = delete;
   ~SegmentGraph();
@@ -38,6 +41,7 @@ private:
   };
 
   Environment& environment_;
+  Charge charge_;
   std::weak_ptr<const schedule::Dag> dag_;
   std::vector<device::Launch> launches_;
   std::uint64_t clock_; ///< the segment's, when the two last agreed

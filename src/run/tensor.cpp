@@ -40,9 +40,12 @@ std::string print(ingot_device device) {
   switch (device.type) {
   case INGOT_DEVICE_CPU:
   case INGOT_DEVICE_CUDA_HOST:
+  case INGOT_DEVICE_ROCM_HOST:
     return "cpu";
   case INGOT_DEVICE_CUDA:
     return concat("cuda:", device.index);
+  case INGOT_DEVICE_ROCM:
+    return concat("hip:", device.index);
   default:
     return concat("DLPack device type ", device.type);
   }

@@ -24,7 +24,8 @@ inline bool has_dtype(const ingot_tensor& tensor, DType dtype) {
   return tensor.dtype.code == wanted.code && tensor.dtype.bits == wanted.bits && tensor.dtype.lanes == 1;
 }
 inline bool on_host(const ingot_tensor& tensor) {
-  return tensor.device.type == INGOT_DEVICE_CPU || tensor.device.type == INGOT_DEVICE_CUDA_HOST;
+  return tensor.device.type == INGOT_DEVICE_CPU || tensor.device.type == INGOT_DEVICE_CUDA_HOST ||
+         tensor.device.type == INGOT_DEVICE_ROCM_HOST;
 }
 inline bool is_on(const ingot_tensor& tensor, device::Id id) {
   return id.kind == device::Kind::cpu

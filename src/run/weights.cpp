@@ -15,6 +15,29 @@ bool all_zero(std::span<const std::byte> bytes) {
   return bytes.empty() || (bytes[0] == std::byte{} && std::memcmp(bytes.data(), &bytes[0] + 1, bytes.size() - 1) == 0);
 }
 
+/// Copies a row-major tensor out of a mapped file, and evicts it from `file`. The host copies a few rows at a time, so
+/// that the two are never both resident.
+template <class File>
+void copy_out(device::Device& device, device::View to, device::View from, const File& file, device::Stream stream) {
+  constexpr std::int64_t kPieceBytes = std::int64_t{16} << 20;
+  const auto evict = [&] { file.evict({from.data, static_cast<std::size_t>(from.elements() * from.item)}); };
+  if (!device.is_host() || from.elements() * from.item <= kPieceBytes) {
+    transfer(device, to, from, stream);
+    evict();
+    return;
+  }
+  evict();
+  const auto axis = static_cast<std::size_t>(
+      std::ranges::find_if(from.sizes, [](std::int64_t size) { return size != 1; }) - from.sizes.begin());
+  const std::int64_t rows = std::max<std::int64_t>(kPieceBytes / (from.strides[axis] * from.item), 1);
+  for (std::int64_t left = from.sizes[axis]; left > 0; left -= rows) {
+    to.sizes[axis] = from.sizes[axis] = std::min(rows, left);
+    copy_out(device, to, from, file, stream);
+    to.data += to.sizes[axis] * to.strides[axis] * to.item;
+    from.data += from.sizes[axis] * from.strides[axis] * from.item;
+  }
+}
+
 } // namespace
 
 Weights::Weights(Environment& environment, const Package& package, const Plan& plan,
@@ -49,7 +72,8 @@ Weights::Weights(Environment& environment, const Package& package, const Plan& p
     if (weights[i].derived) {
       load(i, {}, true);
     } else {
-      load(i, i < checked.size() ? checked[i] : package.weight(i), prepared[i]);
+      // The host reads a weight where it is mapped, so only the pages that calls touch need be resident.
+      load(i, i < checked.size() ? checked[i] : package.weight(i, !environment.device.is_host()), prepared[i]);
     }
     environment.counters.weight_bytes += table_.extents[i].data != nullptr ? weights[i].bytes : 0;
   }
@@ -74,9 +98,9 @@ void Weights::load(std::size_t index, std::span<const std::byte> stored, bool ke
     data = owned_[index].data();
   }
   if (!weight.derived) {
-    transfer(device, view(index, data),
-             {mapped, true, size_of(weight.dtype), weight.sizes, device::row_major_strides(weight.sizes)}, nullptr);
-    package_.evict(stored);
+    copy_out(device, view(index, data),
+             {mapped, true, size_of(weight.dtype), weight.sizes, device::row_major_strides(weight.sizes)}, package_,
+             nullptr);
   }
 }
 
@@ -112,7 +136,7 @@ device::View Weights::checked_view(std::size_t index, std::string_view name, con
 }
 
 Weights::Staged Weights::stage(std::span<const char* const> names, std::span<const ingot_tensor> tensors,
-                               device::Stream stream) const {
+                               const Shards* files, device::Stream stream) const {
   const Manifest& manifest = package_.manifest();
   std::map<std::size_t, device::View> views;
   for (std::size_t i = 0; i < names.size(); ++i) {
@@ -130,7 +154,12 @@ Weights::Staged Weights::stage(std::span<const char* const> names, std::span<con
   Staged staged;
   for (const auto& [index, from] : views) {
     staged[index] = device::Memory(environment_.device, manifest.weights[index].bytes);
-    transfer(environment_.device, view(index, staged[index].data()), from, stream);
+    const device::View to = view(index, staged[index].data());
+    if (files != nullptr) {
+      copy_out(environment_.device, to, from, *files, stream);
+    } else {
+      transfer(environment_.device, to, from, stream);
+    }
   }
   return staged;
 }
@@ -141,6 +170,9 @@ void Weights::commit(Staged& staged, device::Stream stream) {
     device::Extent& extent = table_.extents[index];
     if (device.is_host() || package_.manifest().weights[index].state) {
       environment_.counters.weight_bytes += extent.data == nullptr ? extent.bytes : 0;
+      if (extent.data != nullptr) {
+        package_.evict({extent.data, static_cast<std::size_t>(extent.bytes)});
+      }
       extent.data = memory.data();
       std::swap(owned_[index], memory);
       ++table_.version;

@@ -35,9 +35,9 @@ public:
   /// A caller's tensor, after checking that it has the weight's dtype and sizes. Throws Fault::input.
   [[nodiscard]] device::View checked_view(std::size_t index, std::string_view name, const ingot_tensor& tensor) const;
 
-  /// Checks all the tensors, and then copies them. Changes nothing.
+  /// Checks all the tensors, and then copies them. Changes nothing. `files` is null, or where the tensors are mapped.
   [[nodiscard]] Staged stage(std::span<const char* const> names, std::span<const ingot_tensor> tensors,
-                             device::Stream stream) const;
+                             const Shards* files, device::Stream stream) const;
   /// On a GPU the addresses stay, so graphs, the caller's own too, go on working. `staged` is left with what to free.
   void commit(Staged& staged, device::Stream stream);
 

@@ -41,6 +41,8 @@ add_dependencies(test_runtime fake_cuda)
 add_test(NAME RuntimeOnFakeDriver COMMAND test_runtime --gtest_filter=-*/cpu)
 set_tests_properties(RuntimeOnFakeDriver PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=${fake_folder})
 
+add_subdirectory(fake_hip)
+
 # NVIDIA's headers, where the machine has them, are what our own declarations are compared with.
 find_path(INGOT_CUDA_HEADERS cublasLt.h HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
 if(INGOT_CUDA_HEADERS)

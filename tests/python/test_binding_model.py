@@ -24,13 +24,14 @@ def path(tmp_path):
 def test_written_files_are_safetensors(path):
     tensors = {name: torch.randn(3, 5).to(getattr(torch, name)) for name in packages.ITEM_BYTES}
     tensors |= {"empty": torch.ones(0, 2), "scalar": torch.tensor(7, dtype=torch.int16), "é\n": torch.ones(1)}
+    tensors |= {"transposed": torch.randn(3, 5).T, "conjugated": torch.randn(4, dtype=torch.complex64).conj()}
     _core.write_package(path, tensors, {"__ingot__/manifest": b"{}"})
     loaded = safetensors.torch.load_file(path)
     assert bytes(loaded["__ingot__/manifest"]) == b"{}"
     for name, tensor in tensors.items():
         assert (loaded[name].dtype, loaded[name].tolist()) == (tensor.dtype, tensor.tolist())
     with pytest.raises(ingot.InputError, match="contiguous"):
-        _core.write_safetensors(path, {"x": torch.ones(2, 3).T})
+        _core.write_safetensors(path, {"x": np.ones((2, 3)).T})
     assert safetensors.torch.load_file(path).keys() == loaded.keys()
 
 

@@ -136,10 +136,6 @@ def _record(weight: Weight, *, external: bool) -> dict[str, Any]:
     return record | strides | {"state": weight.state, "derived": weight.derived, "external": external and weight.named}
 
 
-def _stored(weight: Weight) -> torch.Tensor:
-    return weight.tensor.resolve_conj().resolve_neg().cpu().contiguous()
-
-
 def package(
     path: str,
     plans: list[dict[str, Any]],
@@ -155,7 +151,7 @@ def package(
         "weights": records,
         "unused_weights": [n for w in every if w.named and w not in contents.weights for n in (w.name, *w.aliases)],
     }
-    outside = {w.name: _stored(w) for w, record in zip(contents.weights, records, strict=True) if record["external"]}
+    outside = {w.name: w.tensor for w, record in zip(contents.weights, records, strict=True) if record["external"]}
     if weights_file is not None:
         manifest["weights_file"] = weights_file[1]
         _core.write_safetensors(weights_file[0], outside)
@@ -166,5 +162,5 @@ def package(
     }
     blobs |= {f"__ingot__/kernel/{name}": code for name, code in contents.code.items() if name in used}
     _core.write_package(
-        path, {w.name: _stored(w) for w in contents.weights if not (w.derived or w.name in outside)}, blobs
+        path, {w.name: w.tensor for w in contents.weights if not (w.derived or w.name in outside)}, blobs
     )

@@ -42,22 +42,6 @@ private:
   tile::Program program_;
 };
 
-class CpuArena final : public Arena {
-public:
-  explicit CpuArena(Device& device) : device_(device) {}
-
-  void grow(std::int64_t bytes) override {
-    if (bytes > memory_.bytes()) {
-      memory_ = Memory(device_, bytes);
-      set_extent({memory_.data(), bytes});
-    }
-  }
-
-private:
-  Device& device_;
-  Memory memory_;
-};
-
 class CpuDevice final : public Device {
 public:
   using Device::Device;
@@ -75,7 +59,7 @@ public:
 
   void release(std::byte* data) noexcept override { ::operator delete(data, kAlignment); }
 
-  std::unique_ptr<Arena> make_arena() override { return std::make_unique<CpuArena>(*this); }
+  std::unique_ptr<Arena> make_arena() override { return std::make_unique<MovingArena>(*this); }
 
   std::unique_ptr<Function> load(const Kernel& kernel, std::span<const std::byte> binary) override {
     return std::make_unique<TileFunction>(kernel, binary);

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/error.hpp"
 #include "device/gpu/gpu_device.hpp"
 
@@ -39,6 +41,10 @@ public:
                   concat("allocate ", bytes, " bytes for temporaries on ", device_.info().name));
     mappings_.push_back(more);
     set_extent({extent().data, static_cast<std::int64_t>(total)});
+  }
+
+  [[nodiscard]] std::int64_t rounded(std::int64_t bytes) const override {
+    return static_cast<std::int64_t>(std::min<std::size_t>(whole_pages(bytes), INT64_MAX));
   }
 
 private:

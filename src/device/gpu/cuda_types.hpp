@@ -15,6 +15,7 @@ using Handle = void*;
 inline constexpr Result kSuccess = 0;
 inline constexpr Result kErrorOutOfMemory = 2;
 inline constexpr Result kErrorNotReady = 600;
+inline constexpr Result kErrorAssert = 710;
 
 inline constexpr int kDeviceMaxThreadsPerBlock = 1;
 inline constexpr int kDeviceMultiprocessorCount = 16;
@@ -31,6 +32,7 @@ inline constexpr int kLaunchCooperative = 2;
 inline constexpr int kLaunchClusterDimension = 4;
 inline constexpr int kLaunchProgrammaticStreamSerialization = 6;
 
+inline constexpr unsigned kPinnedPortable = 1;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr std::uint64_t kStreamLegacy = 1;
 inline constexpr unsigned kEventDisableTiming = 2;

@@ -24,6 +24,8 @@ namespace ingot::device {
   X(context_synchronize, cuCtxSynchronize, ())                                                                         \
   X(allocate, cuMemAlloc_v2, (void**, std::size_t))                                                                    \
   X(release, cuMemFree_v2, (void*))                                                                                    \
+  X(pinned_allocate, cuMemHostAlloc, (void**, std::size_t, unsigned))                                                  \
+  X(pinned_release, cuMemFreeHost, (void*))                                                                            \
   X(copy, cuMemcpyAsync, (void*, const void*, std::size_t, void*))                                                     \
   X(granularity, cuMemGetAllocationGranularity, (std::size_t*, const cuda::AllocationProperties*, int))                \
   X(address_reserve, cuMemAddressReserve, (void**, std::size_t, std::size_t, void*, std::uint64_t))                    \
@@ -75,7 +77,7 @@ namespace ingot::device {
   X(exec_launch, cuGraphLaunch, (void*, void*))
 // clang-format on
 
-/// A GPU driver as a table of functions. The rest of the back end knows no vendor but through it.
+/// A GPU driver as a table of functions with CUDA's meanings. The rest of the back end knows no vendor but through it.
 struct Driver {
 #define INGOT_MEMBER(name, symbol, parameters) cuda::Result(*name) parameters = nullptr; // NOLINT(*-macro-parentheses)
   INGOT_DRIVER_FUNCTIONS(INGOT_MEMBER)

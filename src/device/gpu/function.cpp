@@ -28,29 +28,36 @@ Scratch& scratch() {
 
 } // namespace
 
-GpuFunction::GpuFunction(GpuDevice& device, const Kernel& kernel, std::span<const std::byte> binary)
-    : Function(kernel), module_(device, device.driver().module_unload) {
+GpuFunction::GpuFunction(GpuDevice& device, const Kernel& kernel, std::span<const std::byte> binary,
+                         std::int64_t max_blocks)
+    : Function(kernel, max_blocks), module_(device, device.driver().module_unload) {
   const Driver& driver = device.driver();
   // The copy aligns a cubin, and ends PTX with a zero.
   std::vector<std::byte> image(binary.size() + 1);
   std::ranges::copy(binary, image.begin());
   driver.check(driver.module_load(module_.out(), image.data()), "load kernel", kernel.name);
   driver.check(driver.module_function(&handle_, module_.get(), kernel.name.c_str()), "find kernel", kernel.name);
-  check_parameters(driver);
+  if (driver.function_parameter != nullptr) {
+    check_parameters(driver);
+  }
   configure(device);
 }
 
 // The driver can't say how many parameters there are, except by failing for one more, which compute-sanitizer reports.
 void GpuFunction::check_parameters(const Driver& driver) const {
-  const auto& params = kernel().params;
-  for (std::size_t i = 0; i < params.size(); ++i) {
+  for (std::size_t i = 0; i < kernel().params.size(); ++i) {
     std::size_t offset = 0;
     std::size_t bytes = 0;
     const bool present = driver.function_parameter(handle_, i, &offset, &bytes) == cuda::kSuccess;
-    if (!present || bytes != size_of(params[i])) {
-      fail(Fault::package, "kernel '", kernel().name, "': expected parameter ", i, " to be ", name_of(params[i]),
-           ", but its code takes ", present ? concat(bytes, " bytes") : "no such parameter");
-    }
+    check_parameter(kernel(), i, present ? bytes : 0);
+  }
+}
+
+void check_parameter(const Kernel& kernel, std::size_t index, std::size_t bytes) {
+  if (bytes != size_of(kernel.params[index])) {
+    fail(Fault::package, "kernel '", kernel.name, "': expected parameter ", index, " to be ",
+         name_of(kernel.params[index]), ", but its code takes ",
+         bytes != 0 ? concat(bytes, " bytes") : "no such parameter");
   }
 }
 

@@ -12,7 +12,8 @@ namespace ingot::device {
 /// A kernel in a module of its own, checked against the device and against its description.
 class GpuFunction final : public Function {
 public:
-  GpuFunction(GpuDevice& device, const Kernel& kernel, std::span<const std::byte> binary);
+  GpuFunction(GpuDevice& device, const Kernel& kernel, std::span<const std::byte> binary,
+              std::int64_t max_blocks = kMaxBlocks);
 
   [[nodiscard]] cuda::Handle handle() const { return handle_; }
 
@@ -23,6 +24,9 @@ private:
   GpuHandle module_;
   cuda::Handle handle_ = nullptr;
 };
+
+/// Throws Fault::package unless parameter `index` is of `bytes` bytes, as the kernel's code has it; 0 for none.
+void check_parameter(const Kernel& kernel, std::size_t index, std::size_t bytes);
 
 /// What a graph's kernel node can't change once the graph is instantiated.
 struct LaunchTraits {

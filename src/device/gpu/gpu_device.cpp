@@ -119,6 +119,19 @@ void GpuDevice::copy_strided(const View& to, const View& from, Stream stream) {
   }
 }
 
+std::byte* GpuDevice::allocate_pinned(std::int64_t bytes) {
+  void* data = nullptr;
+  const auto size = static_cast<std::size_t>(std::max<std::int64_t>(bytes, 1));
+  driver_.check(driver_.pinned_allocate(&data, size, cuda::kPinnedPortable),
+                concat("allocate ", bytes, " bytes of pinned host memory"));
+  return static_cast<std::byte*>(data);
+}
+
+void GpuDevice::release_pinned(std::byte* data) noexcept {
+  const Scope scope(*this);
+  driver_.pinned_release(data);
+}
+
 Stream GpuDevice::create_stream() {
   Stream stream = nullptr;
   driver_.check(driver_.stream_create(&stream, cuda::kStreamNonBlocking), "create a stream");

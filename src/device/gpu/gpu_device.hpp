@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <mutex>
 #include <vector>
 
@@ -13,7 +14,7 @@ class Builtins;
 std::vector<Info> list_gpus(const Driver& driver);
 
 /// One GPU, through its primary context, which it shares with PyTorch and the CUDA runtime and never releases.
-class GpuDevice final : public Device {
+class GpuDevice : public Device {
 public:
   GpuDevice(const Driver& driver, const Info& info);
   GpuDevice(const GpuDevice&) = delete;
@@ -32,6 +33,8 @@ public:
   void copy(const CopyRange& range, Stream stream) override;
   void copy_many(std::span<const CopyRange> ranges, Stream stream) override;
   void copy_strided(const View& to, const View& from, Stream stream) override;
+  std::byte* allocate_pinned(std::int64_t bytes) override;
+  void release_pinned(std::byte* data) noexcept override;
   Stream create_stream() override;
   void destroy_stream(Stream stream) noexcept override;
   Queue inspect(Stream stream) override;
@@ -51,6 +54,9 @@ private:
   std::mutex builtins_mutex_;
   std::unique_ptr<Builtins> builtins_;
 };
+
+/// Writes the graph to the folder that INGOT_DUMP_GRAPHS names, if it names one.
+void dump_graph(const Driver& driver, cuda::Handle graph);
 
 /// Owns one of the driver's handles, and destroys it with its device current.
 class GpuHandle {
@@ -76,5 +82,8 @@ private:
   Destroy destroy_;
   cuda::Handle handle_ = nullptr;
 };
+
+/// Makes `graph` from what `enqueue` puts on `stream`, which nothing else may be using.
+void capture_graph(const Driver& driver, Stream stream, GpuHandle& graph, const std::function<void()>& enqueue);
 
 } // namespace ingot::device

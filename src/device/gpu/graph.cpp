@@ -19,7 +19,7 @@ public:
       add_node(launch);
     }
     add_edges(launches, edges);
-    dump();
+    dump_graph(driver_, graph_.get());
     driver_.check(driver_.instantiate(exec_.out(), graph_.get(), 0), "instantiate a graph");
     for (std::size_t node = 0; node < launches.size(); ++node) {
       enable(nodes_[node], launches[node].kind != Launch::Kind::nothing);
@@ -105,29 +105,14 @@ private:
     if (capture_stream_.get() == nullptr) {
       *capture_stream_.out() = device_.create_stream();
     }
-    driver_.check(driver_.capture_begin(capture_stream_.get(), cuda::kCaptureModeRelaxed), "capture a library call");
-    try {
-      launch.routine->enqueue(launch.args, capture_stream_.get());
-    } catch (...) {
-      driver_.capture_end(capture_stream_.get(), child.out());
-      throw;
-    }
-    driver_.check(driver_.capture_end(capture_stream_.get(), child.out()), "capture a library call");
+    capture_graph(driver_, capture_stream_.get(), child,
+                  [&] { launch.routine->enqueue(launch.args, capture_stream_.get()); });
   }
 
   void enable(Node& node, bool enabled) {
     if (node.enabled != enabled) {
       driver_.check(driver_.exec_enable(exec_.get(), node.handle, enabled ? 1 : 0), "switch a graph's node");
       node.enabled = enabled;
-    }
-  }
-
-  void dump() const {
-    static std::atomic<unsigned> count;
-    const char* folder = std::getenv("INGOT_DUMP_GRAPHS"); // NOLINT(concurrency-mt-unsafe)
-    if (folder != nullptr && *folder != '\0') {
-      const std::string path = concat(folder, "/graph-", getpid(), "-", count++, ".dot");
-      driver_.check(driver_.graph_print(graph_.get(), path.c_str(), cuda::kDotVerbose), "write", path);
     }
   }
 
@@ -140,6 +125,26 @@ private:
 };
 
 } // namespace
+
+void capture_graph(const Driver& driver, Stream stream, GpuHandle& graph, const std::function<void()>& enqueue) {
+  driver.check(driver.capture_begin(stream, cuda::kCaptureModeRelaxed), "capture a graph");
+  try {
+    enqueue();
+  } catch (...) {
+    driver.capture_end(stream, graph.out());
+    throw;
+  }
+  driver.check(driver.capture_end(stream, graph.out()), "capture a graph");
+}
+
+void dump_graph(const Driver& driver, cuda::Handle graph) {
+  static std::atomic<unsigned> count;
+  const char* folder = std::getenv("INGOT_DUMP_GRAPHS"); // NOLINT(concurrency-mt-unsafe)
+  if (folder != nullptr && *folder != '\0') {
+    const std::string path = concat(folder, "/graph-", getpid(), "-", count++, ".dot");
+    driver.check(driver.graph_print(graph, path.c_str(), cuda::kDotVerbose), "write", path);
+  }
+}
 
 std::unique_ptr<Graph> GpuDevice::build_graph(std::span<const Launch> nodes, std::span<const Edge> edges) {
   return std::make_unique<GpuGraph>(*this, nodes, edges);

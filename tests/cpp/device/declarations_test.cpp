@@ -60,6 +60,8 @@ TEST(Declarations, StructsHaveTheSameLayout) {
 TEST(Declarations, ConstantsHaveTheSameValues) {
   const std::vector<std::pair<std::int64_t, std::int64_t>> pairs{
       {cuda::kErrorOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY},
+      {cuda::kErrorAssert, CUDA_ERROR_ASSERT},
+      {cuda::kPinnedPortable, CU_MEMHOSTALLOC_PORTABLE},
       {cuda::kErrorNotReady, CUDA_ERROR_NOT_READY},
       {cuda::kDeviceMaxThreadsPerBlock, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK},
       {cuda::kDeviceMultiprocessorCount, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT},

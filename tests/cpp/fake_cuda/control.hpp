@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,9 @@ struct Control {
   std::vector<std::string> calls; ///< the latest, by symbol
   int handles = 0;                ///< allocations, modules, graphs and so on that are alive
   int queued = 0;                 ///< work that has not run yet
+  /// Runs at the start of each call, on its thread and with no lock held. Set it while no other thread makes any.
+  std::function<void(const std::string& function)> before;
+  const void* uploaded = nullptr; ///< the source of the last copy from pageable memory
   std::string failing;
   int failure = 0;
 };

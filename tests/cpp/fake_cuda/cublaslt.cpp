@@ -42,7 +42,9 @@ int set(Description* description, int attribute, const void* value, std::size_t 
 
 } // namespace
 
-FAKE_API cublasLtCreate(void** handle) { return *handle = &machine(), 0; }
+FAKE_API cublasLtCreate(void** handle) {
+  return enter(__func__, [&] { return *handle = &machine(), 0; });
+}
 FAKE_API cublasLtMatmulDescCreate(void** handle, int /*compute*/, int /*scale*/) { return make(handle); }
 FAKE_API cublasLtMatmulPreferenceCreate(void** handle) { return make(handle); }
 FAKE_API cublasLtMatmulDescDestroy(const Description* d) { return discard(d); }

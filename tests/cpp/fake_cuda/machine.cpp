@@ -19,6 +19,9 @@ std::vector<void*>& contexts() {
 }
 
 int enter(const char* name, const std::function<int()>& body, bool needs_context) {
+  if (machine().control.before) {
+    machine().control.before(name);
+  }
   const std::scoped_lock lock(machine().mutex);
   Control& control = machine().control;
   if (control.calls.size() > 10000) {

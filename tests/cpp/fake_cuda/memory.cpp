@@ -46,6 +46,15 @@ FAKE_API cuMemFree_v2(void* address) {
   });
 }
 
+// Pinned memory counts as the device's: its copies wait in the stream.
+FAKE_API cuMemHostAlloc(void** address, std::size_t bytes, unsigned /*flags*/) {
+  return enter(__func__, [&] { return cuMemAlloc_v2(address, bytes); });
+}
+
+FAKE_API cuMemFreeHost(void* address) {
+  return enter(__func__, [&] { return cuMemFree_v2(address); });
+}
+
 FAKE_API cuMemcpyAsync(void* to, const void* from, std::size_t bytes, void* handle) {
   return enter(__func__, [&] {
     Stream& stream = machine().stream(handle);
@@ -55,6 +64,7 @@ FAKE_API cuMemcpyAsync(void* to, const void* from, std::size_t bytes, void* hand
     } else if (machine().on_device(from)) {
       stream.enqueue([=] { std::memcpy(to, from, bytes); });
     } else {
+      machine().control.uploaded = from;
       stream.enqueue([to, held = std::string(static_cast<const char*>(from), bytes)] {
         held.copy(static_cast<char*>(to), held.size());
       });

@@ -193,13 +193,18 @@ std::string PackageBuilder::write(const Texts& targets) const {
   Texts quoted;
   for (const std::string& target : targets) {
     const bool cpu = target == "cpu";
+    const bool amd = target.starts_with("gfx");
     Texts kernels;
-    const auto kernel = [&](const char* name, const std::string& code, const std::string& params,
-                            const std::string& more) {
+    const auto kernel = [&](const char* name, std::string code, const std::string& params, const std::string& more) {
       const std::string id = concat(target, "k", kernels.size());
-      add("kernel/" + id, code, false);
-      kernels.push_back(concat("{'name': '", name, "', 'binary': '", id, "', 'ptx': ", cpu ? "null" : "'" + id + "'",
-                               ", 'params': [", params, "], ", more, "}"));
+      if (amd) {
+        const int value = params.find("64") != std::string::npos ? 8 : params.find("32") != std::string::npos ? 4 : 2;
+        code =
+            code_object(name, name == std::string("store") ? std::vector{8, value} : std::vector{8, 8, 8, 4, 4}, code);
+      }
+      add("kernel/" + id, kernels.empty() && !combine_code.empty() ? combine_code : code, false);
+      kernels.push_back(concat("{'name': '", name, "', 'binary': '", id, "', 'ptx': ",
+                               cpu || amd ? "null" : "'" + id + "'", ", 'params': [", params, "], ", more, "}"));
     };
     const std::string params = "'ptr', 'ptr', 'ptr', 'i32', 'i32'";
     kernel("combine", cpu ? combine_tile() : combine_ptx(), params, combine_fields);
@@ -210,7 +215,7 @@ std::string PackageBuilder::write(const Texts& targets) const {
       kernel("combine", combine_ptx(false, 60000), params, "'threads': 64, 'shared': 60000");
       kernel("combine", combine_ptx(), params, "'threads': 32, 'cooperative': true");
     }
-    if (!cpu && std::stoi(target.substr(3)) >= 90) {
+    if (!cpu && !amd && std::stoi(target.substr(3)) >= 90) {
       kernel("combine", combine_ptx(true), params, "'threads': 32, 'pdl': true");
       kernel("combine", combine_ptx(), params, "'threads': 32, 'cluster': 2");
       kernel("fetch", fetch_ptx(), "'tensormap', 'ptr'", "'threads': 32");

@@ -119,6 +119,33 @@ TEST_F(CublasLt, LaunchesAPassingSizeDirectlyAndGivesAFrequentOneAGraph) {
   EXPECT_EQ(model.stats().direct_launches, 15);
 }
 
+// In a process of its own, since the library is opened and started only once.
+TEST(CublasLtStart, WaitsForTheFirstProductAndAFailureLeavesTheModelWorking) {
+  fake::Control* fake = fake_control("libcuda.so.1");
+  if (fake == nullptr) {
+    GTEST_SKIP() << "needs the fake driver";
+  }
+  const auto scenario = [&] {
+    PackageBuilder package;
+    package.entry("plain", {chain(3)});
+    package.entry("product", {products({1, false, false, false, false})});
+    const Model model(package.write({"sm_90"}));
+    const bool plain = ints(call(model, {Tensor(model.device(), Ints{4})})) == chained({4}, 3);
+    const bool unopened = std::ranges::count(fake->calls, "cublasLtCreate") == 0;
+    fake->fail("cublasLtCreate", 1);
+    const auto zeros = [&](const Sizes& sizes) { return Tensor(model.device(), Floats(kK * kN), sizes, float32); };
+    const std::array tensors{zeros({1, kK}), zeros({kK * kN}), zeros({kN}), zeros({kN})};
+    Results results;
+    const auto refused = fails(INGOT_ERROR_DEVICE, {"needs cuBLASLt"}, [&] {
+      model.call(1, std::vector<ingot_value>(tensors.begin(), tensors.end()), results);
+    });
+    const bool works = ints(call(model, {Tensor(model.device(), Ints{5})})) == chained({5}, 3);
+    std::cerr << plain << unopened << static_cast<bool>(refused) << works << refused.message();
+  };
+  testing::GTEST_FLAG(death_test_style) = "threadsafe";
+  EXPECT_EXIT((scenario(), std::exit(0)), testing::ExitedWithCode(0), "1111"); // NOLINT(concurrency-mt-unsafe)
+}
+
 TEST_P(Conformance, FallsBackWhereTheLibraryHasNoAlgorithm) {
   VariantBuilder v;
   const Ref a = v.input({16});

@@ -1,10 +1,12 @@
 // What only the fake driver can show: its two GPUs, its record of calls, and faults on demand.
 
-#include <dlfcn.h>
+#include <condition_variable>
+#include <filesystem>
+#include <fstream>
+#include <set>
 
 #include "device/gpu/driver.hpp"
 #include "device/registry.hpp"
-#include "fake_cuda/control.hpp"
 #include "runtime/fixture.hpp"
 
 namespace ingot::test {
@@ -13,12 +15,10 @@ namespace {
 class FakeDriver : public Gpu {
 protected:
   void SetUp() override {
-    void* library = dlopen("libcuda.so.1", RTLD_NOW);
-    void* symbol = library != nullptr ? dlsym(library, "ingot_fake_control") : nullptr;
-    if (symbol == nullptr) {
+    fake = fake_control("libcuda.so.1");
+    if (fake == nullptr) {
       GTEST_SKIP() << "needs the fake driver";
     }
-    fake = reinterpret_cast<fake::Control* (*)()>(symbol)();
     Gpu::SetUp();
   }
 
@@ -99,6 +99,84 @@ TEST_F(FakeDriver, SaysWhenTheContextIsLost) {
   const Tensor input(device, random(9));
   fake->fail("cuGraphLaunch", 700);
   EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"context is lost"}, [&] { call(model, {input}); }));
+}
+
+TEST_F(FakeDriver, SaysThatAnIndexWasOutOfRange) {
+  const Model model = load(chain(4));
+  const Tensor input(device, random(9));
+  fake->fail("cuStreamSynchronize", 710);
+  EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"index was out of range", "context is lost"}, [&] { call(model, {input}); }));
+}
+
+/// The file that is mapped at an address, or "".
+std::string file_at(const void* address) {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    std::size_t dash = 0;
+    const std::uint64_t begin = std::stoull(line, &dash, 16);
+    const std::uint64_t end = std::stoull(line.substr(dash + 1), nullptr, 16);
+    if (begin <= device::to_word(address) && device::to_word(address) < end) {
+      return line.substr(std::min(line.find('/'), line.size()));
+    }
+  }
+  return "";
+}
+
+TEST_F(FakeDriver, WeightsUploadFromTheMappedFileWhileKernelsLoad) {
+  PackageBuilder package;
+  package.weight("table", {5000}, random(5000));
+  package.entry("forward", {chain(2)});
+  const std::string path = package.write({info.target});
+  // Each of the two waits until the other has begun, which only different threads can do.
+  std::mutex mutex;
+  std::condition_variable changed;
+  std::set<std::string> begun;
+  fake->before = [&](const std::string& name) {
+    if (name == "cuModuleLoadData" || name == "cuMemcpyAsync") {
+      std::unique_lock lock(mutex);
+      if (begun.insert(name).second) {
+        changed.notify_all();
+        EXPECT_TRUE(changed.wait_for(lock, std::chrono::seconds(60), [&] { return begun.size() == 2; })) << name;
+      }
+    }
+  };
+  const Model model(path, {.device = "cuda"});
+  fake->before = nullptr;
+  EXPECT_EQ(begun.size(), 2);
+  EXPECT_TRUE(std::filesystem::equivalent(file_at(fake->uploaded), path));
+}
+
+TEST_F(FakeDriver, PinnedCopiesLeaveTheHostFree) {
+  const Stream stream(device);
+  const PinnedMemory pinned(device, 64);
+  const Memory memory(device, 64);
+  const int before = fake->queued;
+  check(ingot_memory_copy_async(device, memory.data(), pinned.data(), 64, stream.get()));
+  check(ingot_memory_copy_async(device, pinned.data(), memory.data(), 64, stream.get()));
+  EXPECT_EQ(fake->queued, before + 2);
+}
+
+TEST_F(FakeDriver, AnUpdateThatRunsOutOfMemoryChangesNothing) {
+  PackageBuilder package;
+  package.weight("first", {4}, {1, 2, 3, 4});
+  package.weight("second", {4}, {5, 6, 7, 8});
+  VariantBuilder v;
+  v.add(v.combine(v.output({4}), v.weight(0), v.weight(1), 4, 10));
+  package.entry("forward", {v});
+  const Model model = load(package);
+  const Tensor ones(host, Ints(4, 1));
+  const auto update = [&] { model.update_weights(std::array{"first", "second"}, std::array{ones.get(), ones.get()}); };
+  int allocations = 0;
+  fake->before = [&](const std::string& name) {
+    if (name == "cuMemAlloc_v2" && ++allocations == 2) {
+      fake->fail(name, 2);
+    }
+  };
+  EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"out of memory", "16 bytes"}, update));
+  fake->before = nullptr;
+  EXPECT_EQ(ints(call(model, {})), (Ints{15, 26, 37, 48}));
+  update();
+  EXPECT_EQ(ints(call(model, {})), Ints(4, 11));
 }
 
 TEST_F(FakeDriver, RecoversFromAnyFailedDriverCallAndLeaksNothing) {

@@ -1,8 +1,24 @@
 #include "runtime/fixture.hpp"
 
-namespace ingot::test {
+#include <dlfcn.h>
 
-INSTANTIATE_TEST_SUITE_P(On, Conformance, testing::Values("cpu", "cuda"),
+namespace ingot::test {
+namespace {
+
+// The hand-written kernels are no code that an AMD GPU could run.
+std::vector<const char*> conformance_devices() {
+  return fake_control(kHipLibrary) != nullptr ? std::vector{"cpu", "cuda", "hip"} : std::vector{"cpu", "cuda"};
+}
+
+} // namespace
+
+fake::Control* fake_control(const char* library) {
+  void* opened = dlopen(library, RTLD_NOW);
+  void* symbol = opened != nullptr ? dlsym(opened, "ingot_fake_control") : nullptr;
+  return symbol != nullptr ? reinterpret_cast<fake::Control* (*)()>(symbol)() : nullptr;
+}
+
+INSTANTIATE_TEST_SUITE_P(On, Conformance, testing::ValuesIn(conformance_devices()),
                          [](const auto& test) { return std::string(test.param); });
 
 ingot_value Tensor::view(std::int64_t offset, Sizes sizes, Sizes strides) {
@@ -13,10 +29,10 @@ ingot_value Tensor::view(std::int64_t offset, Sizes sizes, Sizes strides) {
 }
 
 void DeviceTest::use(const std::string& name) {
-  if (name != "cpu" && ingot_gpu_count() == 0) {
+  check(ingot_device_parse(name.c_str(), &device));
+  if (name == "cuda" && ingot_device_describe(device, &info) != INGOT_OK) {
     GTEST_SKIP() << "needs an NVIDIA GPU";
   }
-  check(ingot_device_parse(name.c_str(), &device));
   check(ingot_device_describe(device, &info));
 }
 

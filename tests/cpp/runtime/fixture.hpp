@@ -9,9 +9,15 @@
 #include <random>
 
 #include "base/error.hpp"
+#include "fake_cuda/control.hpp"
 #include "runtime/builder.hpp"
 
 namespace ingot::test {
+
+inline constexpr const char* kHipLibrary = "libamdhip64.so.7";
+
+/// Null unless the library of that name is a fake one.
+fake::Control* fake_control(const char* library);
 
 /// A tensor on a device, which owns its memory and its shape.
 class Tensor {

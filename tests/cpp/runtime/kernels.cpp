@@ -1,5 +1,8 @@
 #include "runtime/kernels.hpp"
 
+#include <elf.h>
+
+#include <cstring>
 #include <map>
 #include <vector>
 
@@ -142,6 +145,38 @@ COPY:
   add.u32 i, i, 1; setp.lt.u32 p, i, 16; @p bra COPY;
   ret;
 })";
+}
+
+std::string code_object(const std::string& name, const std::vector<int>& parameter_sizes, const std::string& ptx,
+                        int wave_size) {
+  // MessagePack, in which a short string, array or map has its length in its first byte.
+  const auto head = [](int kind, std::size_t count) { return std::string(1, static_cast<char>(kind + count)); };
+  const auto text = [&](const std::string& value) { return head(0xa0, value.size()) + value; };
+  const auto argument = [&](int size, const char* kind) {
+    return head(0x80, 2) + text(".size") + head(size, 0) + text(".value_kind") + text(kind);
+  };
+  std::string metadata = head(0x80, 1) + text("amdhsa.kernels") + head(0x90, 1) + head(0x80, 3) + text(".name") +
+                         text(name) + text(".wavefront_size") + head(wave_size, 0) + text(".args") +
+                         head(0x90, parameter_sizes.size() + 1);
+  for (const int size : parameter_sizes) {
+    metadata += argument(size, "by_value");
+  }
+  metadata += argument(4, "hidden_block_count_x");
+
+  struct {
+    Elf64_Ehdr file;
+    Elf64_Phdr segment;
+    Elf64_Nhdr note;
+    std::array<char, 8> owner;
+  } front{};
+  constexpr std::size_t kNote = sizeof(front.file) + sizeof(front.segment);
+  constexpr std::size_t kFront = kNote + sizeof(front.note) + sizeof(front.owner);
+  front = {{.e_machine = 224, .e_entry = kFront + metadata.size(), .e_phoff = sizeof(front.file), .e_phnum = 1},
+           {.p_type = PT_NOTE, .p_offset = kNote, .p_filesz = kFront - kNote + metadata.size()},
+           {7, static_cast<Elf64_Word>(metadata.size()), 32},
+           {"AMDGPU"}};
+  std::memcpy(front.file.e_ident, ELFMAG, SELFMAG);
+  return std::string(reinterpret_cast<const char*>(&front), kFront) + metadata + ptx;
 }
 
 } // namespace ingot::test

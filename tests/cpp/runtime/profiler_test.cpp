@@ -33,7 +33,7 @@ TEST_P(Conformance, AProfilerTimesEveryStepAndChangesNoResult) {
   runtime.set_profiler(nullptr);
   EXPECT_EQ(ints(call(model, {input})), chained(values, 150));
   EXPECT_TRUE(profiler.take().empty());
-  EXPECT_EQ(model.stats().graph_builds != 0, on_gpu());
+  EXPECT_EQ(model.stats().graph_builds != 0, device.type == INGOT_DEVICE_CUDA);
 }
 
 } // namespace

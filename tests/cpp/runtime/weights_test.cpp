@@ -1,4 +1,6 @@
 #include <atomic>
+#include <filesystem>
+#include <fstream>
 #include <thread>
 
 #include "package/write.hpp"
@@ -85,6 +87,37 @@ TEST_P(Conformance, TakesWeightsFromOtherFiles) {
   EXPECT_EQ(ints(call(model, {})), layer_result(kFirst, loaded));
   model.update_weights(write_second(updated));
   EXPECT_EQ(ints(call(model, {})), layer_result(kFirst, updated));
+}
+
+TEST_P(Conformance, TakesWeightsFromShardsByListOrIndex) {
+  const Ints first = random(6);
+  const Ints second = random(6);
+  const std::array paths{temporary_path(), write_second(second)};
+  write_safetensors(paths[0], {{"tied", DType::int32, {2, 3}, std::as_bytes(std::span(first))}});
+  const std::array shards{paths[0].c_str(), paths[1].c_str()};
+  const auto index_of = [&](const std::string& last) {
+    const std::string path = temporary_path() + ".index.json";
+    std::ofstream(path) << R"({"metadata": {}, "weight_map": {"tied": )" << std::filesystem::path(paths[0]).filename()
+                        << R"(, "second": ")" << last << "\"}}";
+    return path;
+  };
+  const std::string index = index_of(std::filesystem::path(paths[1]).filename());
+  const Ints expected = layer_result(first, second);
+  EXPECT_EQ(ints(call(load(layer(true), {.weights = index.c_str()}), {})), expected);
+  EXPECT_EQ(ints(call(load(layer(true), {.weight_shards = shards.data(), .weight_shard_count = 2}), {})), expected);
+
+  const Model model = load(layer());
+  for (const auto& [last, text] : {std::pair<std::string, std::string>{"absent", "No such file"},
+                                   {paths[1], "in the index's folder"},
+                                   {std::filesystem::path(paths[0]).filename(), "no such tensor"}}) {
+    const std::string bad = index_of(last);
+    EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {text}, [&] { model.update_weights(bad); }));
+  }
+  EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {"one value of 'second'"},
+                    [&] { model.update_weights(std::array{index.c_str(), shards[1]}); }));
+  EXPECT_EQ(ints(call(model, {})), layer_result(kFirst, kSecond));
+  model.update_weights(shards);
+  EXPECT_EQ(ints(call(model, {})), expected);
 }
 
 TEST_P(Conformance, EachCallSeesAllOldOrAllNewWeights) {

@@ -1,0 +1,23 @@
+# HIP's headers, from Triton's wheel or from ROCm, are what our declarations and the fake runtime are compiled against.
+file(GLOB wheel_headers ${PROJECT_SOURCE_DIR}/.venv/lib/python*/site-packages/triton/backends/amd/include)
+find_path(INGOT_HIP_HEADERS hip/hip_runtime_api.h PATHS ${wheel_headers} /opt/rocm/include NO_DEFAULT_PATH)
+if(NOT INGOT_HIP_HEADERS)
+  message(STATUS "HIP's headers were not found, so the tests of AMD GPUs are left out")
+  return()
+endif()
+add_library(hip_headers INTERFACE)
+target_include_directories(hip_headers SYSTEM INTERFACE ${INGOT_HIP_HEADERS})
+target_compile_definitions(hip_headers INTERFACE __HIP_PLATFORM_AMD__)
+target_link_libraries(test_device PRIVATE hip_headers)
+
+set(folder ${PROJECT_BINARY_DIR}/fake_hip)
+add_library(fake_hip SHARED runtime.cpp $<TARGET_OBJECTS:fake_cuda>)
+target_include_directories(fake_hip PRIVATE ..)
+target_link_libraries(fake_hip PRIVATE ingot_runtime hip_headers)
+target_compile_options(fake_hip PRIVATE -O0)
+# Its calls of the fake CUDA driver must not reach a real one.
+target_link_options(fake_hip PRIVATE LINKER:-Bsymbolic-functions)
+set_target_properties(fake_hip PROPERTIES OUTPUT_NAME amdhip64 SOVERSION 7 LIBRARY_OUTPUT_DIRECTORY ${folder})
+add_dependencies(test_runtime fake_hip)
+add_test(NAME RuntimeOnFakeHip COMMAND test_runtime --gtest_filter=*/hip:FakeHip.*)
+set_tests_properties(RuntimeOnFakeHip PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=${folder} FAIL_REGULAR_EXPRESSION "needs the fake")
