@@ -10,6 +10,7 @@ from ingot.model import Model, load
 
 if TYPE_CHECKING:
     from ingot._export import export
+    from ingot.cuda.kernel import cuda_kernel
     from ingot.custom.op import op
     from ingot.launch.eager import on_cpu
     from ingot.pipeline.report import Report
@@ -23,6 +24,7 @@ __all__ = [
     "Model",
     "PackageError",
     "Report",
+    "cuda_kernel",
     "export",
     "load",
     "on_cpu",
@@ -33,6 +35,7 @@ __all__ = [
 # These need PyTorch and Triton, which loading and running a package do not.
 _LAZY = {
     "Report": "ingot.pipeline.report",
+    "cuda_kernel": "ingot.cuda.kernel",
     "export": "ingot._export",
     "on_cpu": "ingot.launch.eager",
     "op": "ingot.custom.op",

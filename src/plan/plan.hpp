@@ -29,6 +29,8 @@ struct Kernel {
   std::string ptx;    ///< another, or empty
   std::vector<ParamType> params;
   std::uint32_t threads = 1;
+  std::uint32_t threads_y = 1; ///< the block's second and third axes; `threads` counts the whole block
+  std::uint32_t threads_z = 1;
   std::uint32_t shared = 0;
   std::uint32_t cluster = 1;
   bool cooperative = false;

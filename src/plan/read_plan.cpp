@@ -17,11 +17,18 @@ Kernel read_kernel(const Json& json) {
     return field ? static_cast<std::uint32_t>(field->integer(min, max)) : min;
   };
   const auto param = [](const Json& item) { return read_choice<ParamType>(item, kParamNames, "parameter type"); };
+  const auto axis = [](const Json& item) { return static_cast<std::uint32_t>(item.integer(1, 1 << 10)); };
+  const auto threads = json.find("threads");
+  const std::vector<std::uint32_t> block = threads && threads->is_array()
+                                               ? threads->map(axis, 3, 3)
+                                               : std::vector<std::uint32_t>{number("threads", 1, 1 << 16), 1, 1};
   return {.name = read_name(json.at("name")),
           .binary = json.text("binary"),
           .ptx = json.text("ptx"),
           .params = json.at("params").map(param, 0, kMaxParams),
-          .threads = number("threads", 1, 1 << 16),
+          .threads = block[0] * block[1] * block[2],
+          .threads_y = block[1],
+          .threads_z = block[2],
           .shared = number("shared", 0, 1 << 30),
           .cluster = number("cluster", 1, 1 << 10),
           .cooperative = json.flag("cooperative"),

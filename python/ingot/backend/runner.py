@@ -176,7 +176,7 @@ def _made_by(node: Any) -> Node:
 
 
 def _is_custom(op: Any) -> bool:
-    return isinstance(op, torch._ops.OpOverload) and op.namespace != "aten" and op._opname != "triton_launch"
+    return isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "ingot")
 
 
 class Boxed(Runner):

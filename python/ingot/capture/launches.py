@@ -21,6 +21,7 @@ from ingot.launch.compiler import UNFIT, accesses, compile_kernel
 from ingot.launch.eager import Winners
 from ingot.launch.intercept import Launcher, has_hooks, intercept
 from ingot.launch.pretend import Questions
+from ingot.launch.targets import Target
 from ingot.sizes.env import Fork
 from ingot.sizes.exprs import Expr, expr_of, symbols_of, value_at
 from ingot.sizes.space import OPEN_LIMIT, Point, Range, Space, at_point
@@ -75,6 +76,10 @@ class Launches(Launcher):
         finally:
             for tuner, config in self._watched.items():
                 tuner.best_config = config
+
+    def records_for(self) -> Target:
+        self._questions.asked = True
+        return self._questions.target
 
     def see_grid(self, grid: Any) -> None:
         self._path.revealed |= leaves_a_trace(grid)

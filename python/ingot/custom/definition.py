@@ -168,7 +168,8 @@ class Definition:
             with fake.no_extensions():
                 return self._apply(self.body, arguments)
         except Exception as error:
-            if self.fake is None and not isinstance(error, fake.Opaque):
+            # A body that has no fake has been run on fake tensors before, as have all of ours: its error is real.
+            if not isinstance(error, fake.Opaque) and (self.fake is None or self.name.startswith("ingot::")):
                 raise
             raise fake.Opaque(
                 f"{failing_line(error)}: the body of op {self.name} cannot be traced: {error}. To have the serving "

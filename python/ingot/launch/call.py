@@ -119,7 +119,7 @@ class Request:
 
     def describe(self) -> str:
         """The compile-time choices, for people to read."""
-        params = self.kernel.params
+        params = getattr(self.kernel, "params", ())
         chosen = {params[path[0]].name: value for path, value in self.constants.items() if params[path[0]].is_constexpr}
         chosen |= {name: self.options[name] for name in ("num_warps", "num_stages") if name in self.options}
         return ", ".join(f"{name}={getattr(value, '__name__', value)}" for name, value in chosen.items())

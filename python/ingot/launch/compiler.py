@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
 import functools
 import hashlib
@@ -32,7 +33,7 @@ from ingot.tile.access import pointer_access
 # What rules out one config of a kernel without ruling out the others.
 UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
-_PARAMS = {"u1": "u8", "i1": "i8", "fp16": "f16", "fp32": "f32", "fp64": "f64"}
+PARAMS = {"u1": "u8", "i1": "i8", "fp16": "f16", "fp32": "f32", "fp64": "f64"}
 _HOPPER = 90
 
 
@@ -67,6 +68,21 @@ class Binary:
     def arguments(self, request: Request) -> list[Argument]:
         """One value for each parameter of the compiled function."""
         return [*_expand(request, self.tensor_maps), *self.trailing]
+
+
+class Foreign(abc.ABC):
+    """A kernel that is not Triton's. It is never wrapped in another, and says by itself what its IR would."""
+
+    noinline, fn = True, None
+
+    def is_gluon(self) -> bool:
+        return False
+
+    @abc.abstractmethod
+    def compile(self, request: Request, target: Target) -> Binary: ...
+
+    @abc.abstractmethod
+    def accesses(self, request: Request) -> list[str]: ...
 
 
 def _expand(request: Request, tensor_maps: tuple[dict[str, Any], ...]) -> list[Argument]:
@@ -142,7 +158,7 @@ def _for_cpu(request: Request, target: Target) -> Binary:
 
 def _param(argument: Argument) -> str:
     if isinstance(argument, Scalar):
-        return _PARAMS.get(argument.type, argument.type)
+        return PARAMS.get(argument.type, argument.type)
     return "tensormap" if isinstance(argument, TensorMap) else "ptr"
 
 
@@ -205,6 +221,8 @@ def _for_amd(request: Request, target: Target) -> Binary:
 
 
 def compile_kernel(request: Request, target: Target) -> Binary:
+    if isinstance(request.kernel, Foreign):
+        return request.kernel.compile(request, target)
     if target.is_amd:
         return _for_amd(request, target)
     return _for_cpu(request, target) if target.is_cpu else _for_gpu(request, target)
@@ -217,6 +235,8 @@ def _dialect(target: Target, arch: int) -> str:
 
 def accesses(request: Request, target: Target) -> list[str]:
     """For each pointer or descriptor of the request, in order: "", "r", "w" or "rw"."""
+    if isinstance(request.kernel, Foreign):
+        return request.kernel.accesses(request)
     arch = target.arch if request.kernel.is_gluon() else max(target.arch, _HOPPER)
     found = _cached(
         f"access-{_dialect(target, arch)}", request, lambda: pointer_access(_front_end(request, arch, target))
@@ -227,7 +247,7 @@ def accesses(request: Request, target: Target) -> list[str]:
 
 def is_steered(request: Request) -> bool:
     """Whether values in memory decide where the kernel reads and writes, or how long it runs."""
-    if request.kernel.is_gluon():
+    if request.kernel.is_gluon() or isinstance(request.kernel, Foreign):
         return True
     return bool(_cached("steered", request, lambda: steering.is_steered(_front_end(request, _HOPPER))))
 

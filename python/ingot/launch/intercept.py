@@ -17,6 +17,7 @@ from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITCallable, JITFunction, TensorWrapper
 
 from ingot.launch.call import Constant, Descriptor, KernelCall, Pointer, Scalar, rebuild
+from ingot.launch.targets import Target
 
 
 class Launcher(abc.ABC):
@@ -31,6 +32,10 @@ class Launcher(abc.ABC):
     def enclose(self, run: Callable[[], None]) -> None:
         """Runs one whole `kernel[grid](...)`: its heuristics, its autotuner and its hooks."""
         run()
+
+    def records_for(self) -> Target | None:
+        """The target, if launches are being recorded for a plan. Asking ties the trace to that target."""
+        return None
 
     def see_grid(self, grid: Any) -> None:  # noqa: B027
         """Is shown each launch's grid as the user gave it."""
@@ -219,9 +224,13 @@ def intercept(launcher: Launcher, *, all_threads: bool = False) -> Iterator[None
                 _patches.close()
 
 
+def taken_over_by(usual: Launcher) -> Launcher | None:
+    """The launcher that gets this thread's launches, unless that is `usual`."""
+    return None if _route.launcher is usual else _route.launcher
+
+
 def is_taken_over(usual: Launcher) -> bool:
-    """Whether this thread's launches go to a launcher other than `usual`."""
-    return _route.launcher is not None and _route.launcher is not usual
+    return taken_over_by(usual) is not None
 
 
 def run_on(launcher: Launcher, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -144,7 +144,7 @@ void KernelCall::set_kernel(const Launch& launch) {
   name_ = kernel.name;
   node_.function = static_cast<const GpuFunction*>(launch.function)->handle();
   node_.grid = launch.grid;
-  node_.block = {kernel.threads, 1, 1};
+  node_.block = {kernel.threads / (kernel.threads_y * kernel.threads_z), kernel.threads_y, kernel.threads_z};
   node_.shared = kernel.shared;
   node_.parameters = pointers.data();
   if (kernel.cluster > 1) {

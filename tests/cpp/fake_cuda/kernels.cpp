@@ -21,6 +21,8 @@ struct Launch {
   std::array<unsigned, 3> grid;
   std::vector<Words> parameters;
   std::size_t last_size;
+  std::array<unsigned, 3> block;
+  unsigned shared;
 };
 
 template <class Type = std::byte> Type* at(std::uint64_t word) { return std::bit_cast<Type*>(word); }
@@ -36,6 +38,11 @@ void combine(const Launch& launch) {
 
 void store(const Launch& launch) {
   std::memcpy(at(launch.parameters[0][0]), launch.parameters[1].data(), launch.last_size);
+}
+
+void geometry(const Launch& launch) {
+  auto* out = at<std::uint32_t>(launch.parameters[0][0]);
+  *std::ranges::copy(launch.block, std::ranges::copy(launch.grid, out).out).out = launch.shared;
 }
 
 void fetch(const Launch& launch) {
@@ -74,9 +81,9 @@ void gather(const Launch& launch) {
   }
 }
 
-const std::map<std::string, void (*)(const Launch&)> kKernels{{"combine", combine}, {"store", store},
-                                                              {"fetch", fetch},     {"ingot_fill", fill},
-                                                              {"ingot_copy", copy}, {"ingot_gather", gather}};
+const std::map<std::string, void (*)(const Launch&)> kKernels{
+    {"combine", combine}, {"store", store},         {"fetch", fetch},      {"ingot_fill", fill},
+    {"ingot_copy", copy}, {"ingot_gather", gather}, {"geometry", geometry}};
 
 /// From ".param .b32 p" or ".param .align 8 .b8 p[24]".
 std::vector<std::size_t> parameter_sizes(const std::string& list) {
@@ -96,7 +103,7 @@ Work bind_kernel(const cuda::KernelNodeParams& params) {
       params.shared > function.allowed_shared || function.context != contexts().back()) {
     return {};
   }
-  Launch launch{params.grid, {}, function.parameters.back()};
+  Launch launch{params.grid, {}, function.parameters.back(), params.block, params.shared};
   for (std::size_t i = 0; i < function.parameters.size(); ++i) {
     Words& words = launch.parameters.emplace_back((function.parameters[i] + 7) / 8);
     std::memcpy(words.data(), params.parameters[i], function.parameters[i]);

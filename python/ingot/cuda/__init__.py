@@ -1,0 +1,1 @@
+"""`ingot.cuda_kernel`: CUDA C++ kernels, compiled with NVRTC."""
