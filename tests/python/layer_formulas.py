@@ -48,12 +48,19 @@ def widened(x):
 
 
 def follows(function, formula, inputs, module=None, tolerance=2e-5):
-    """Compares `function(*inputs)` with `formula(parameters, *inputs)` in float64, gradients included."""
+    """Compares `function(*inputs)` with `formula(parameters, *inputs)` in float64, gradients included.
+
+    At full size it does so for the function as one graph too, with fixed sizes and with dynamic ones.
+    """
     module = function if module is None and isinstance(function, torch.nn.Module) else module
     named = {} if module is None else dict(module.named_parameters())
     wide = {name: widened(parameter) for name, parameter in named.items()}
     expected = with_gradients(lambda *args: formula(wide, *args), [widened(x) for x in inputs], wide.values())
     near(with_gradients(function, inputs, named.values()), expected, tolerance)
+    for dynamic in (False, True) if FULL else ():
+        torch.compiler.reset()
+        compiled = torch.compile(function, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+        near(with_gradients(compiled, inputs, named.values()), expected, tolerance)
 
 
 def norm(x, weight, bias=None, eps=1e-5, zero_centered=False):

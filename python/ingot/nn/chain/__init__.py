@@ -38,7 +38,8 @@ def _forward(
     if gain is not None:
         options = gain, shift, plan.eps, plan.zero_centered_gamma
         if plan.region is not None:
-            x, stats, total, *cast = norm_fp8(x, addend, *options, plan.stages[0].forward_state, plan.give_normed)
+            state, transposed = plan.stages[0].forward_state, plan.stages[0].to_weights
+            x, stats, total, *cast = norm_fp8(x, addend, *options, state, plan.give_normed, transposed)
             stream = stream if addend is None else total
         elif addend is None:
             x, stats = norm(x, *options)
@@ -47,7 +48,7 @@ def _forward(
     if plan.region is None:
         outputs, saved = plain.forward(plan, x, parameters, residual)
     else:
-        outputs, saved = scaled.forward(plan, x, None if cast is None else (cast[0], cast[1]), parameters, residual)
+        outputs, saved = scaled.forward(plan, x, cast, parameters, residual)
     asked = [stream] * plan.give_stream + [x] * plan.give_normed
     return (*outputs, *asked), [None if gain is None else stream, gain, stats, *saved]
 
@@ -101,7 +102,7 @@ def _stage(owner: str, x: Tensor, width: int, product: Product, to_input: bool) 
     if scaling is not None and (width % MULTIPLE != 0 or sum(widths) % MULTIPLE != 0):
         raise ValueError(f"{owner}: FP8 needs a weight in multiples of {MULTIPLE}, got shape {[sum(widths), width]}")
     states = (None, None) if scaling is None else (scaling.forward, scaling.backward)
-    return Stage(widths, bool(biases), activation, *states, to_input, _wanted(*weights), _wanted(*biases))
+    return Stage(widths, len(biases) > 0, activation, *states, to_input, _wanted(*weights), _wanted(*biases))
 
 
 def _matrix(owner: str, name: str, x: Tensor | None, like: Tensor, width: int) -> Any:

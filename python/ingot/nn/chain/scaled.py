@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from ingot.nn import fp8
-from ingot.nn.chain.plan import Plan, Stage, parameters_by_stage
+from ingot.nn.chain.plan import Plan, parameters_by_stage
 from ingot.nn.kernels.curves import IDENTITY, Activation
 from ingot.nn.kernels.pointwise import activation, cast_fp8
-from ingot.nn.kernels.scaling import transpose_fp8
 
 _E4M3 = torch.float8_e4m3fn
 
@@ -25,30 +24,24 @@ def _multiply(
     return out if bias is None or inner is not None else out + bias
 
 
-def _cast_input(x: Tensor, kind: Activation, stage: Stage) -> tuple[Tensor, Tensor | None, Tensor]:
-    state, transposed = stage.forward_state, stage.to_weights
-    cast, turned, inverse, _ = cast_fp8([x], 1, None, *kind, state, fp8.INPUT, _E4M3, transposed, False)
-    return cast, turned if transposed else None, inverse
-
-
 def forward(
-    plan: Plan, x: Tensor, normed: tuple[Tensor, Tensor] | None, parameters: tuple[Tensor, ...], residual: Tensor | None
+    plan: Plan, x: Tensor, normed: list[Tensor] | None, parameters: tuple[Tensor, ...], residual: Tensor | None
 ) -> tuple[list[Tensor], list[Any]]:
-    """The results, and what backward needs. `normed` is the input in FP8 and its inverse scale, if a norm cast it."""
+    """The results, and what backward needs. `normed` is the input's cast, transpose and inverse scale, from a norm."""
     saved: list[Any] = []
     kind: Activation | None = None
     for index, (stage, (weights, biases)) in enumerate(zip(plan.stages, parameters_by_stage(plan.stages, parameters))):
         if index == 0 and normed is not None:
-            cast, turned, inverse = normed[0], None, normed[1]
+            cast, turned, inverse = normed
         else:
-            cast, turned, inverse = _cast_input(x, IDENTITY if kind is None else kind, stage)
+            curve, state = IDENTITY if kind is None else kind, stage.forward_state
+            cast, turned, inverse, _ = cast_fp8([x], 1, None, *curve, state, fp8.INPUT, _E4M3, stage.to_weights, False)
         weight, weight_turned, weight_inverse, _ = cast_fp8(
             weights, 0, None, *IDENTITY, stage.forward_state, fp8.WEIGHT, _E4M3, stage.to_input, False
         )
         bias = None if not biases else biases[0] if len(biases) == 1 else torch.cat(biases)
         x, kind = _multiply(cast, weight, inverse, weight_inverse, weights[0].dtype, bias, True), stage.activation
-        straight = cast if stage.to_weights and turned is None else None
-        saved += [straight, turned, inverse, weight_turned, weight_inverse, None if kind is None else x]
+        saved += [turned, inverse, weight_turned, weight_inverse, None if kind is None else x]
     if kind is not None:
         x = activation(x, *kind)
     if residual is not None:
@@ -64,7 +57,7 @@ def backward(plan: Plan, grads: list[Tensor], saved: list[Any]) -> tuple[Tensor 
     states: list[Any] = []
     dtype = grads[0].dtype
     for stage in reversed(plan.stages):
-        (straight, turned, inverse, weight_turned, weight_inverse, before), saved = saved[-6:], saved[:-6]
+        (turned, inverse, weight_turned, weight_inverse, before), saved = saved[-5:], saved[:-5]
         nothing: list[Any] = [None] * len(stage.widths)
         dweights = dbiases = nothing
         if stage.to_input or stage.to_weights or stage.to_biases:
@@ -78,7 +71,6 @@ def backward(plan: Plan, grads: list[Tensor], saved: list[Any]) -> tuple[Tensor 
             if stage.to_biases:
                 dbiases = list(sums.split(list(stage.widths)))
             if stage.to_weights:
-                turned = transpose_fp8(straight) if turned is None else turned
                 dweights = list(_multiply(grad_turned, turned, grad_inverse, inverse, dtype).split(list(stage.widths)))
             grads = [_multiply(grad, weight_turned, grad_inverse, weight_inverse, dtype)] if stage.to_input else []
         found = [*dweights, *(dbiases if stage.biased else ()), *found]

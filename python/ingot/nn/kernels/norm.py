@@ -12,7 +12,7 @@ import ingot
 from ingot.kernels.signature import Float, Int, Ptr
 from ingot.kernels.sizes import cdiv, dense
 from ingot.launch.anywhere import launch
-from ingot.nn.kernels.scaling import narrow
+from ingot.nn.kernels.scaling import narrow, padded_transpose
 from ingot.nn.kernels.sums import added_up, partial_sums
 
 MAX_WIDTH = 65536
@@ -134,14 +134,17 @@ def add_norm(
 @ingot.op("ingot::norm_fp8", mutates=("state",))
 def norm_fp8(
     x: Tensor, addend: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float, zero_centered_gamma: bool,
-    state: Tensor, keep: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """As `add_norm`, then the result in e4m3 and the inverse of its scale. The first result is empty unless kept."""
+    state: Tensor, keep: bool, transposed: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """As `add_norm` of a matrix, then the result in e4m3, its padded transpose, and the inverse of its scale.
+
+    What was not asked for is empty. A program has too few rows to write columns, so the transpose is a second launch.
+    """
     out = x.new_empty(x.shape if keep else 0)
     cast, inverse = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), state.new_empty(())
     fp8 = cast, state[0], inverse
     stats, total = _normalize(x, addend, weight, bias, eps, zero_centered_gamma, out if keep else None, fp8)
-    return out, stats, total, cast, inverse
+    return out, stats, total, cast, padded_transpose(cast) if transposed else cast.new_empty(0), inverse
 
 
 @ingot.op("ingot::norm_backward")

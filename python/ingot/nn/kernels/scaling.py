@@ -76,10 +76,7 @@ def transpose(x: Ptr, out: Ptr, rows: Int, padded_rows: Int, width: Int, BLOCK: 
     tl.store(out + column * padded_rows + row, tile, (row < padded_rows) & (column < width))
 
 
-@ingot.op("ingot::transpose_fp8")
-def transpose_fp8(x: Tensor) -> Tensor:
-    """The transpose of a row-major matrix, padded with zeros for a product."""
-    x = x.contiguous()
+def padded_transpose(x: Tensor) -> Tensor:
     rows, width = x.shape
     out = x.new_empty((width, padded(rows)))
     launch(transpose, (cdiv(rows, 128) * cdiv(width, 128),), x, out, rows, out.shape[1], width, BLOCK=128, num_warps=8)
