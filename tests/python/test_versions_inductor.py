@@ -1,5 +1,6 @@
 """Ingot launches generated kernels as the installed Inductor would, and its patches still have something to patch."""
 
+import contextlib
 import importlib
 import inspect
 import re
@@ -11,7 +12,7 @@ from exporting import agree, compiled, dim
 from torch._inductor.runtime.triton_heuristics import GridExpr
 from triton.backends.nvidia.compiler import CUDAOptions
 
-from ingot.lower import generated
+from ingot.lower import generated, inductor
 from ingot.sizes import env
 from ingot.sizes.exprs import value_at
 
@@ -84,3 +85,36 @@ def test_kernels_have_inductors_options_and_constants(tmp_path):
 def test_the_functions_that_only_work_out_layouts_still_exist(module):
     defined = set(re.findall(r"def (\w+)\(", inspect.getsource(importlib.import_module(module))))
     assert env._LAYOUT_CODE[module] <= defined
+
+
+def test_float8_is_lowered_alike_where_a_gpu_is_present(tmp_path):
+    def model(x, scale):
+        return (x.float() * scale).to(torch.float8_e4m3fn).float()
+
+    given = torch.randn(50).to(torch.float8_e4m3fn), torch.rand(50)
+    for_target = inductor.for_target
+
+    @contextlib.contextmanager
+    def with_a_gpu(target):
+        with for_target(target), mock.patch.object(torch.cuda, "is_available", lambda: True):
+            yield
+
+    with mock.patch.object(inductor, "for_target", with_a_gpu):
+        package = compiled(model, given, tmp_path, "cpu")
+    agree(package(*given), model(*given), 0)
+
+
+def test_a_slice_whose_bounds_are_read_can_be_written(tmp_path, device):
+    def model(x, bounds):
+        first, last = bounds.tolist()
+        out = x * 2
+        out[first:last] = x[first:last] + 1
+        out[:first] = 5
+        out[last:] *= 3
+        return out
+
+    x = torch.randn(20, 3, device=device)
+    package = compiled(model, (x, torch.tensor([3, 9], device=device)), tmp_path, device, ({0: dim()}, None))
+    for pair in ([3, 9], [0, 20], [7, 7], [12, 40], [25, 30]):
+        bounds = torch.tensor(pair, device=device)
+        agree(package(x, bounds), model(x, bounds))

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 from torch._dynamo import device_interface
-from torch._inductor import config, ir
+from torch._inductor import config, ir, lowering
 from torch._inductor.bounds import ValueRangeAnalysis
 from torch._inductor.codegen import common, triton, triton_utils, wrapper
 from torch._inductor.codegen.wrapper_fxir import WrapperFxCodegen
@@ -79,7 +79,14 @@ _NEWER_SETTINGS = {
     "triton.nested_reduction": False,
 }
 _SETTINGS |= {name: value for name, value in _NEWER_SETTINGS.items() if name in config._config}
-_FLOAT8_AS_BYTES = "use_uint8_triton_storage_for_cuda_float8_e4m3fn"
+
+# From PyTorch 2.13 on, float8 below sm_89 is read as bytes or left to libtorch. That would tie a lowering to its
+# target, and the CPU device has float8 though it passes for sm_80.
+_FLOAT8_QUESTIONS = (
+    (triton, "use_uint8_triton_storage_for_cuda_float8_e4m3fn", False),
+    (triton_utils, "use_uint8_triton_storage_for_cuda_float8_e4m3fn", False),
+    (lowering, "is_triton_fp8_dtype_supported", True),
+)
 
 
 @dataclasses.dataclass
@@ -156,11 +163,9 @@ def for_target(target: Target) -> Iterator[None]:
             mock.patch.object(interface.Worker, "get_device_properties", lambda device=None: gpu),
         ):
             stack.enter_context(patch)
-        # From PyTorch 2.13 on, float8 is read as bytes below sm_89. That would tie a lowering to its target, and it
-        # fails on a value that the kernel has just made.
-        for module in (triton, triton_utils):
-            if hasattr(module, _FLOAT8_AS_BYTES):
-                stack.enter_context(mock.patch.object(module, _FLOAT8_AS_BYTES, lambda *args, **kwargs: False))
+        for module, name, answer in _FLOAT8_QUESTIONS:
+            if hasattr(module, name):
+                stack.enter_context(mock.patch.object(module, name, lambda *args, answer=answer, **kwargs: answer))
         for cached in (_triton.has_triton, _triton.triton_backend, _triton.triton_hash_with_backend):
             cached.cache_clear()
             stack.callback(cached.cache_clear)
