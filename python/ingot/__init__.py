@@ -40,11 +40,14 @@ _LAZY = {
     "on_cpu": "ingot.launch.eager",
     "op": "ingot.custom.op",
 }
+_SUBPACKAGES = ("dist", "joint", "nn", "ops")
 
 _entry_points.offer_backend()
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBPACKAGES:
+        return importlib.import_module(f"ingot.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'ingot' has no attribute {name!r}")
     _versions.require(f"ingot.{name}")

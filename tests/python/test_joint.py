@@ -6,31 +6,16 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
-from training import Stack, Watch, assert_trains_alike, count, outcome
-from user_kernels import add_one_2d, scale
+from training import Stack, Watch, With, assert_trains_alike, count, outcome, with_kernels, without_kernels
 
 import ingot
 import ingot.joint
+import ingot.nn
 from ingot.joint.calling import Calling
 from ingot.joint.module import Compiled
 from ingot.joint.step import Step
-
-
-class With(nn.Module):
-    """A linear layer, and a function of the module and the arguments."""
-
-    def __init__(self, function, **buffers):
-        super().__init__()
-        self.linear, self.function = nn.Linear(8, 8), function
-        for name, value in buffers.items():
-            self.register_buffer(name, value)
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
 
 
 @pytest.mark.parametrize("optimiser", [torch.optim.AdamW, torch.optim.Adagrad])
@@ -178,6 +163,11 @@ def test_autograd_rules_hold():
         second.sum().backward()
 
 
+def test_a_compiled_part_joins_a_larger_step():
+    x = torch.randn(4, 8)
+    assert_trains_alike(nn.Sequential(ingot.joint.compile(nn.Linear(8, 8), (x,)), nn.Tanh()), x)
+
+
 def test_gradients_share_no_memory():
     a, b = (torch.randn(3, requires_grad=True) for _ in range(2))
     ingot.joint.compile(lambda a, b: (a + b.view(3)) * 2, (a, b))(a, b).sum().backward()
@@ -214,67 +204,13 @@ def test_checkpoints_recompute_with_the_same_dropout(options, repeated):
     assert count(watch.graphs[1], "addmm") == repeated
 
 
-class Scaled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return scale(x, 3.0)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        gradient = gradient.contiguous()
-        return scale(gradient, 3.0, out=gradient)
-
-
-@triton.autotune(
-    [triton.Config({"BLOCK": size}, pre_hook=lambda args: args["total"].zero_()) for size in (8, 16)], key=["n"]
-)
-@triton.jit
-def _sum_squares(x, total, n, BLOCK: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    values = tl.load(x + at, mask=at < n, other=0.0)
-    tl.atomic_add(total, tl.sum(values * values))
-
-
-class SumSquares(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        total, n = x.new_ones(()), x.numel()
-        _sum_squares[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, total, n)
-        n = 0
-        return total
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return scale(ctx.saved_tensors[0]) * gradient
-
-
-@ingot.op("joint_test::halve")
-def halve(x: torch.Tensor) -> torch.Tensor:
-    return scale(x.contiguous(), 0.5)
-
-
-halve.register_autograd(lambda ctx, gradient: halve(gradient))
-
-
-def with_kernels(m, x):
-    shifted = torch.zeros_like(x)
-    add_one_2d(x[:, :3], out=shifted[:, 4:7])
-    return SumSquares.apply(halve(Scaled.apply(m.linear(x + shifted)))) / 50
-
-
-def without_kernels(m, x):
-    return (m.linear(x + F.pad(x[:, :3] + 1, (4, 1))) * 1.5).square().sum() / 50
-
-
 def test_custom_kernels_are_in_the_graph(device):
     model, x, watch = With(with_kernels).to(device), torch.randn(4, 8, device=device), Watch()
     compiled = ingot.joint.compile(copy.deepcopy(model), (x,), [watch])
     assert watch.graphs[0].code.count("launch_again") == 5
     assert count(watch.graphs[0], "joint_test.halve") == 2
     model.function = without_kernels
-    with ingot.on_cpu():
-        torch.testing.assert_close(outcome(compiled, x), outcome(model, x))
+    torch.testing.assert_close(outcome(compiled, x), outcome(model, x))
 
 
 def test_a_step_is_rebuilt_from_plain_data():
@@ -292,7 +228,12 @@ def test_a_step_is_rebuilt_from_plain_data():
         rebuilt(x[:2])
 
 
-_OUTSIDE = torch.ones(8, requires_grad=True)
+_OUTSIDE, _COUNTER = torch.ones(8, requires_grad=True), torch.zeros(())
+
+
+def _in_fp8(m, x):
+    with ingot.nn.fp8_autocast():
+        return m.linear(x)
 
 
 @pytest.mark.parametrize(
@@ -300,13 +241,15 @@ _OUTSIDE = torch.ones(8, requires_grad=True)
     [
         (lambda m, x: m.linear(x) if x.sum() > 0 else x, r"test_joint.py:\d+: the model reads a tensor's values"),
         (lambda m, x: m.linear(x) * _OUTSIDE, r"test_joint.py:\d+: .* neither one of its parameters"),
+        (lambda m, x: [_COUNTER.add_(1), m.linear(x)][1], r"test_joint.py:\d+: .*make it a buffer"),
+        (_in_fp8, "cannot run under fp8_autocast"),
         (lambda m, x: m.linear(x.t()), r"test_joint.py:\d+: tracing failed"),
         (lambda m, x: torch.distributions.Normal(m.linear(x), 1.0, validate_args=False), "not a Normal"),
     ],
 )
 def test_what_is_no_graph_is_refused(function, message):
     model = With(function)
-    with pytest.raises(ingot.ExportError, match=message):
+    with pytest.raises(ingot.Error, match=message):
         ingot.joint.compile(model, (torch.randn(4, 8),))
     assert type(model.linear.weight) is nn.Parameter
 

@@ -1,6 +1,9 @@
 """Sharded steps on gloo ranks. The functions without `test_` run on every rank."""
 
 import copy
+import re
+import runpy
+import sys
 
 import pytest
 import torch
@@ -9,7 +12,7 @@ from ranks import Ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from training import Stack, Watch, count
+from training import Stack, Watch, count, quick_inductor, targets
 
 import ingot
 import ingot.joint
@@ -90,25 +93,124 @@ def test_four_ranks_follow_one_process(four, sizes, rows):
     assert four.run(follows_one_process, sizes) == rows
 
 
-def trained_both_ways(sizes, joint_passes, passes, steps=10, **options):
-    first, part, parts = spread(copy.deepcopy(plain := Stack()), sizes, **options)
+_eager = {}
+
+
+def trained_both_ways(sizes, joint_passes, passes, steps=10, depth=2, **options):
+    """Each half as a string: gather, scatter, all-reduce, wait and product, by G, S, A, w and a dot."""
+    first, part, parts = spread(copy.deepcopy(plain := Stack(depth)), sizes, **options)
     second, _, _ = spread(plain, sizes, **options)
     batches, watch = torch.randn(steps, parts, 4, 8, dtype=options.get("param_dtype"))[:, part], Watch()
     compiled = ingot.joint.compile(second, (batches[0],), joint_passes, [*passes, watch])
-    assert train(compiled, batches) == train(first, batches)
-    return [
-        {word: count(graph, word) for word in ("all_gather", "reduce_scatter", "all_reduce")} for graph in watch.graphs
-    ]
+    if (key := repr((sizes, steps, depth, options))) not in _eager:
+        _eager[key] = train(first, batches)
+    torch.testing.assert_close(train(compiled, batches), _eager[key], rtol=1e-6 * ("copies" in sizes), atol=0)
+    letters = {"all_gather": "G", "reduce_scatter": "S", "all_reduce": "A", "wait": "w", "mm.": "."}
+    assert not any(count(graph, "aten.cat") for graph in watch.graphs)
+    return ["".join(c for t in targets(graph) for word, c in letters.items() if word in t) for graph in watch.graphs]
 
 
-def test_ten_steps_are_bit_equal_with_tensor_parallelism(four):
-    forward, backward = four.run(trained_both_ways, {"dp": 2, "tp": 2}, [], [])[0]
-    assert forward == {"all_gather": 17, "reduce_scatter": 0, "all_reduce": 3}
-    assert backward == {"all_gather": 0, "reduce_scatter": 17, "all_reduce": 3}
+def halves(ranks, *args, **kwargs):
+    results = ranks.run(trained_both_ways, *args, **kwargs)
+    assert all(result == results[0] for result in results)
+    return results[0]
+
+
+TWO_BY_TWO = {"dp": 2, "tp": 2}
+RESHARD = ["fsdp_reshard_after_fwd"]
+
+
+def test_ten_steps_are_bit_equal_with_no_passes(four):
+    forward, backward = halves(four, TWO_BY_TWO, [], [])
+    assert [forward.count(letter) for letter in "GSA"] == [12, 0, 2]
+    assert [backward.count(letter) for letter in "GSA"] == [0, 12, 2]
+    assert not re.search("[GSA][^w]", forward + backward)
+
+
+@pytest.mark.parametrize("bucketing", ["autobucketing_reordering", "transformer_block_bucketing"])
+def test_bucketing_is_bit_equal_and_overlaps(four, bucketing):
+    forward, backward = halves(four, TWO_BY_TWO, RESHARD, [bucketing])
+    assert 2 <= forward.count("G") <= 4 and 2 <= backward.count("G") <= 4 and 2 <= backward.count("S") <= 4
+    if bucketing == "transformer_block_bucketing":
+        # Each block's five parameters are awaited while the next block's are on their way.
+        assert forward == "GGwwww.w.AwGwwww.w.Awww."
+        assert backward == "GGw..S.Gw.w.A.wwwwwS.w.w.A.wwwwwwwwSwwwww"
+    assert re.search(r"S[^S]*\.", backward) and re.search(r"A\.", backward)
+
+
+def test_resharding_gathers_again_in_backward(two):
+    _, backward = halves(two, {"dp": 2}, [*RESHARD, "apply_sac"], [], steps=2)
+    # All but the three products' biases, which backward does not need.
+    assert backward.count("G") == 9
+
+
+def test_reduce_scatters_coalesce_into_one(two):
+    forward, backward = halves(two, {"dp": 2}, [], ["coalesced_reduce_scatter_bucketing"], steps=2)
+    assert forward.count("G") == 12
+    assert backward.lstrip(".") == "S" + "w" * 12
+
+
+def test_replicas_reduce_after_the_scatter(four):
+    _, backward = halves(four, {"copies": 2, "dp": 2}, [], ["transformer_block_bucketing"], steps=2)
+    assert backward == "..S....wwAS....wwwwwwwASwwwwwwwwwwAwwwww"
 
 
 def test_mixed_precision(two):
-    two.run(trained_both_ways, {"dp": 2}, [], [], steps=2, param_dtype=torch.bfloat16)
+    halves(two, {"dp": 2}, RESHARD, ["autobucketing_reordering"], steps=2, depth=1, param_dtype=torch.bfloat16)
+
+
+def compiled_by_inductor():
+    plain = torch.nn.Sequential(torch.nn.Linear(8, 6, bias=False), torch.nn.Tanh(), torch.nn.Linear(6, 2, bias=False))
+    first, part, parts = spread(copy.deepcopy(plain), {"dp": 2})
+    batches = torch.randn(10, parts, 4, 8)[:, part]
+    joint_passes, passes = (
+        [*RESHARD, "inductor_decomposition"],
+        ["autobucketing_reordering", "full_inductor_compilation"],
+    )
+    passes.insert(1, watch := Watch())
+    with quick_inductor(), pytest.warns(UserWarning, match="changes numerics"):
+        compiled = ingot.joint.compile(spread(plain, {"dp": 2})[0], (batches[0],), joint_passes, passes)
+    assert [count(graph, "all_gather") for graph in watch.graphs] == [1, 1]
+    (step,) = compiled._steps.values()
+    assert {type(step.forward).__name__, type(step.backward).__name__} == {"CompiledFxGraph"}
+    torch.testing.assert_close(train(compiled, batches), train(first, batches), rtol=1e-5, atol=0)
+
+
+def test_full_inductor_follows_eager(two):
+    two.run(compiled_by_inductor)
+
+
+def under_torch_compile():
+    model, _, _ = spread(Stack(depth=1), {"dp": 2})
+    batches = torch.randn(2, 4, 8) + dist.get_rank()
+    compiled = torch.compile(copy.deepcopy(model), backend="aot_eager", fullgraph=True)
+    assert train(compiled, batches) == train(model, batches)
+
+
+def test_a_sharded_model_suits_torch_compile(two):
+    two.run(under_torch_compile)
+
+
+def fails_with_a_script(path):
+    def refuse(graph):
+        raise NotImplementedError(sum("all_gather" in str(node.target) for node in graph.graph.nodes))
+
+    model, _, _ = spread(torch.nn.Linear(4, 4), {"dp": 2})
+    with pytest.raises(ingot.ExportError, match="repeats this"):
+        ingot.joint.compile(model, (torch.ones(4),), [refuse], repro=path)
+
+
+def runs_alone(path):
+    dist.destroy_process_group()
+    sys.argv = [str(path)]
+    with pytest.raises(NotImplementedError, match=r"^2$"):
+        runpy.run_path(str(path), run_name="__main__")
+
+
+def test_a_ranks_repro_script_runs_alone(two, tmp_path):
+    two.run(fails_with_a_script, tmp_path / "repro.py")
+    with Ranks(1) as one:
+        one.run(runs_alone, tmp_path / "repro_rank1.py")
 
 
 def gives_dtensors():

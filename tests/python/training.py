@@ -3,8 +3,12 @@
 import copy
 
 import torch
+import torch._inductor.config
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from torch import nn
+from user_kernels import add_one_2d, scale
 
 import ingot.joint
 
@@ -31,6 +35,78 @@ class Stack(nn.Module):
         for layer in self.layers:
             x = layer(x)
         return self.head(x)
+
+
+class With(nn.Module):
+    """A linear layer, and a function of the module and the arguments."""
+
+    def __init__(self, function, **buffers):
+        super().__init__()
+        self.linear, self.function = nn.Linear(8, 8), function
+        for name, value in buffers.items():
+            self.register_buffer(name, value)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return scale(x, 3.0)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        gradient = gradient.contiguous()
+        return scale(gradient, 3.0, out=gradient)
+
+
+@triton.autotune(
+    [triton.Config({"BLOCK": size}, pre_hook=lambda args: args["total"].zero_()) for size in (8, 16)], key=["n"]
+)
+@triton.jit
+def _sum_squares(x, total, n, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + at, mask=at < n, other=0.0)
+    tl.atomic_add(total, tl.sum(values * values))
+
+
+class SumSquares(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        total, n = x.new_ones(()), x.numel()
+        _sum_squares[lambda meta: (triton.cdiv(n, meta["BLOCK"]),)](x, total, n)
+        n = 0
+        return total
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return scale(ctx.saved_tensors[0]) * gradient
+
+
+@ingot.op("joint_test::halve")
+def halve(x: torch.Tensor) -> torch.Tensor:
+    with ingot.on_cpu():
+        return scale(x.contiguous(), 0.5)
+
+
+halve.register_autograd(lambda ctx, gradient: halve(gradient))
+
+
+def with_kernels(m, x):
+    shifted = torch.zeros_like(x)
+    add_one_2d(x[:, :3], out=shifted[:, 4:7])
+    return SumSquares.apply(halve(Scaled.apply(m.linear(x + shifted)))) / 50
+
+
+def without_kernels(m, x):
+    return (m.linear(x + F.pad(x[:, :3] + 1, (4, 1))) * 1.5).square().sum() / 50
+
+
+def quick_inductor():
+    """Spares Inductor its trial builds for each vector instruction set, and its precompiled header."""
+    return torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})
 
 
 class Watch:

@@ -5,16 +5,17 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import pathlib
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import fx
 
 from ingot.errors import ExportError
 from ingot.joint import graphs, internals, repro
 from ingot.joint.call import Call
+from ingot.joint.calling import Calling
 from ingot.joint.capture import capture
 from ingot.joint.partition import Halves, partition
 from ingot.joint.passes import Backend, Pass, Passes
@@ -23,28 +24,6 @@ from ingot.joint.step import Half, Step
 
 def _rank() -> int:
     return dist.get_rank() if dist.is_initialized() else 0
-
-
-def _check_values(graph: fx.GraphModule) -> None:
-    """Gives a fake value to each node that a pass has added or changed, which also finds ops that do not fit."""
-    mode = internals.fake_mode()
-    interpreter = _Values(graph)
-    inputs = graphs.examples_for(graphs.inputs_of(graph), mode)
-    with mode, torch.no_grad():
-        interpreter.run(*inputs)
-
-
-class _Values(fx.Interpreter):
-    def run_node(self, node: fx.Node) -> Any:
-        value = node.meta["val"] if node.meta.get("compiled") else super().run_node(node)
-        if node.op not in ("placeholder", "output", "get_attr"):
-            node.meta["val"] = value
-        return value
-
-
-def _interface(graph: fx.GraphModule) -> list[Any]:
-    values = [getattr(node, "meta", {}).get("val") for node in graphs.outputs_of(graph)]
-    return [(value.dtype, list(value.shape)) if isinstance(value, torch.Tensor) else None for value in values]
 
 
 @dataclasses.dataclass
@@ -62,16 +41,16 @@ class Builder:
             forward, backward = self._callables(halves, backend)
         return Step(halves.calling, forward, backward, call, captured.generators, captured.meshes)
 
-    def _halves(self, joint: fx.GraphModule, calling: Any, backend: Backend | None) -> Halves:
+    def _halves(self, joint: fx.GraphModule, calling: Calling, backend: Backend | None) -> Halves:
         self._write(joint, "joint", "traced")
         for each in self.passes.joint:
-            joint = self._apply(each, joint, "joint")
+            joint = self._apply(each, joint, "joint", calling)
             if not isinstance(joint, fx.GraphModule):
                 raise ExportError(f"joint pass {each.name} must give a GraphModule or None, not {type(joint).__name__}")
         if backend is not None:
-            with self._reporting(self.passes.backend, {"joint": joint}):
+            with self._reporting(self.passes.backend, {"joint": joint}, calling):
                 joint = backend.prepare(joint)
-        with self._reporting(None, {"joint": joint}):
+        with self._reporting(None, {"joint": joint}, calling):
             return partition(joint, calling, fused=backend is not None and backend.fuses)
 
     def _callables(self, halves: Halves, backend: Backend | None) -> tuple[Half, Half | None]:
@@ -84,46 +63,25 @@ class Builder:
                     f"an earlier pass left no graph for {each.name} to work on; move {each.name} before it"
                 )
             if each.name != "cudagraph" and each is not self.passes.backend:
-                sides = {side: self._apply(each, graph, side) for side, graph in sides.items()}
+                sides = {side: self._apply(each, graph, side, halves.calling) for side, graph in sides.items()}
         if backend is None:
             forward, backward = _half(sides["forward"]), _half(sides["backward"]) if halves.backward else None
         else:
-            with self._reporting(self.passes.backend, sides):
+            with self._reporting(self.passes.backend, sides, halves.calling):
                 forward, backward = backend.compile(Halves(sides["forward"], sides.get("backward"), halves.calling))
         if self.passes.after and self.passes.after[-1].name == "cudagraph":
             forward, backward = self.passes.after[-1].function(halves, forward, backward)
         return forward, backward
 
-    def _apply(self, each: Pass, graph: fx.GraphModule, side: str) -> Any:
-        inputs, outputs = graphs.inputs_of(graph), graphs.outputs_of(graph)
-        interface = _interface(graph)
-        # The pass gets a copy, so that a report of its failure has the graph as it was.
-        with self._reporting(each, {side: graph}):
-            result = each(graphs.extract(graph, inputs, graphs.body_of(graph), outputs))
-            if not isinstance(result, fx.GraphModule):
-                if not callable(result):
-                    raise TypeError(
-                        f"expected it to give a GraphModule, a callable or None, got {type(result).__name__}"
-                    )
-                return result
-            result.graph.lint()
-            result.recompile()
-            if len(graphs.inputs_of(result)) != len(inputs):
-                raise ValueError(f"expected it to keep {len(inputs)} inputs, got {len(graphs.inputs_of(result))}")
-            for new, old in zip(graphs.inputs_of(result), inputs):
-                new.meta = old.meta | new.meta
-            if not each.is_builtin:
-                _check_values(result)
-            if _interface(result) != interface:
-                raise ValueError(f"expected it to keep the outputs {interface}, got {_interface(result)}")
-        for new, old in zip(graphs.outputs_of(result), outputs):
-            if "gradient_of" in old.meta:
-                new.meta["gradient_of"] = old.meta["gradient_of"]
-        self._write(result, side, each.name.strip("<>()"))
+    def _apply(self, each: Pass, graph: fx.GraphModule, side: str, calling: Calling) -> Any:
+        with self._reporting(each, {side: graph}, calling):
+            result = each.checked(graph)
+        if isinstance(result, fx.GraphModule):
+            self._write(result, side, re.sub(r"\W", "", each.name))
         return result
 
     @contextlib.contextmanager
-    def _reporting(self, each: Pass | None, sides: dict[str, fx.GraphModule]) -> Iterator[None]:
+    def _reporting(self, each: Pass | None, sides: dict[str, fx.GraphModule], calling: Calling) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -133,7 +91,7 @@ class Builder:
                 raise ExportError(f"{message}\nPass repro='repro.py' for a script that repeats this.") from error
             path = self.repro.with_stem(f"{self.repro.stem}_rank{_rank()}") if _rank() else self.repro
             try:
-                repro.write(path, sides, each, message)
+                repro.write(path, sides, each, calling, message)
             except Exception as other:
                 raise ExportError(f"{message}\n{path} could not be written: {other}") from error
             raise ExportError(f"{message}\n{path} repeats this.") from error

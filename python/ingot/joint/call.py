@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import inspect
 import operator
+import sys
 from collections.abc import Hashable
 from typing import Any
 
@@ -69,6 +70,13 @@ def _key_of_leaf(leaf: Any) -> Hashable:
     )
 
 
+def refuse_fp8() -> None:
+    """The layers keep their FP8 state outside their modules, where a step would neither see nor update it."""
+    fp8 = sys.modules.get("ingot.nn.fp8")
+    if fp8 is not None and fp8.current.region is not None:
+        raise InputError("a compiled step cannot run under fp8_autocast; use torch.compile for FP8")
+
+
 def _autocast() -> tuple[tuple[str, torch.dtype], ...]:
     return tuple((kind, torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
 
@@ -85,6 +93,7 @@ class Call:
 
     @staticmethod
     def of(state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        refuse_fp8()
         if kwargs:
             bound = inspect.signature(state.model.forward).bind(*args, **kwargs)
             args, kwargs = bound.args, dict(sorted(bound.kwargs.items()))

@@ -51,7 +51,7 @@ class _Trace:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.labels = Labels(call.state.paths)
-        self.generators = [torch.Generator(given.device) for given in call.generators]
+        self.generators = [given.clone_state() for given in call.generators]
         self.tangents: list[fx.Node] = []
         self.meshes: list[Any] = []
         self.calling = Calling(call.signature(), call.names(), len(call.state_names()), None, {}, [], {}, {}, [], [])
@@ -204,6 +204,11 @@ def capture(call: Call) -> Captured:
         node.meta["gradient_of"] = calling.names[index]
     inputs += trace.tangents
     body = graphs.body_of(traced)
+    if written := next(filter(internals.mutates, body), None):
+        raise ExportError(
+            f"{written.meta['line']}: the model writes to a tensor that is neither an argument nor an attribute of one "
+            "of its modules; make it a buffer"
+        )
     live = graphs.ancestors([*outputs, *filter(graphs.has_effect, body)], set(inputs).__contains__)
     body = [node for node in body if node in live]
     for node in body:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -64,9 +64,13 @@ def is_collective(node: fx.Node) -> bool:
     return node.target is not WAIT and name.startswith(("_c10d_functional.", "_dtensor.", "ingot.reduce."))
 
 
+def operators_of(node: fx.Node) -> list[Any]:
+    """The node's op, or the mutating one that it wraps."""
+    return [op for op in (node.target, *node.args[:1]) if isinstance(op, internals.Operator)]
+
+
 def is_random(node: fx.Node) -> bool:
-    ops = [op for op in (node.target, *node.args[:1]) if isinstance(op, internals.Operator)]
-    return uses_generator(node) or any(torch.Tag.nondeterministic_seeded in op.tags for op in ops)
+    return uses_generator(node) or any(torch.Tag.nondeterministic_seeded in op.tags for op in operators_of(node))
 
 
 def uses_generator(node: fx.Node) -> bool:
@@ -101,7 +105,26 @@ def source_parameter(node: fx.Node) -> fx.Node | None:
 
 
 def gathers_parameter(node: fx.Node) -> bool:
-    return node.target is GATHER and source_parameter(node.all_input_nodes[0]) is not None
+    gathers = node.target in (GATHER, collectives.all_gather_into_tensor_coalesced.default)
+    return gathers and all(source_parameter(argument) is not None for argument in node.all_input_nodes)
+
+
+def gathering(graph: fx.GraphModule) -> set[fx.Node]:
+    """The gathers of parameters, what prepares their inputs, and the waits, views and casts of their results."""
+    body = on_demand(body_of(graph), inputs_of(graph))
+    gathers = list(filter(gathers_parameter, body))
+    found = set(gathers)
+    for node in body:
+        follows = only_moves(node) or node.target in (WAIT, operator.getitem)
+        if follows and node.all_input_nodes and found.issuperset(node.all_input_nodes):
+            found.add(node)
+    return found | ancestors(gathers, lambda node: node.op == "placeholder")
+
+
+def block_of(path: str) -> str:
+    """The first numbered module on a path, such as "layers.3", or nothing."""
+    found = re.match(r"(?:[^.]+\.)*?\d+(?=\.|$)", path)
+    return found[0] if found else ""
 
 
 def has_effect(node: fx.Node) -> bool:
@@ -124,18 +147,18 @@ def ancestors(roots: Iterable[fx.Node], stop: Callable[[fx.Node], bool] = lambda
     return found
 
 
-def on_demand(order: Iterable[fx.Node], given: Iterable[fx.Node], position: dict[fx.Node, int]) -> list[fx.Node]:
+def on_demand(order: Iterable[fx.Node], given: Collection[fx.Node]) -> list[fx.Node]:
     """The nodes in that order, each preceded by whatever it needs that has not come yet."""
-    done, placed = set(given), []
-    for node in order:
-        needed = sorted(ancestors([node], done.__contains__), key=position.__getitem__)
-        done.update(needed)
-        placed += needed
-    return placed
-
-
-def positions(graph: fx.GraphModule) -> dict[fx.Node, int]:
-    return {node: index for index, node in enumerate(graph.graph.nodes)}
+    given = given if isinstance(given, set) else set(given)
+    placed: dict[fx.Node, None] = {}
+    pending = list(order)[::-1]
+    while pending:
+        missing = [node for node in pending[-1].all_input_nodes if node not in given and node not in placed]
+        if missing:
+            pending += missing[::-1]
+        elif (node := pending.pop()) not in given:
+            placed[node] = None
+    return list(placed)
 
 
 def extract(
@@ -158,9 +181,31 @@ def extract(
 
 def examples_for(nodes: Iterable[fx.Node], mode: Any = None) -> list[torch.Tensor]:
     """New fake tensors like the nodes' values."""
-    values = [node.meta["val"] for node in nodes]
-    with mode or internals.fake_mode():
-        return [torch.empty_strided(v.shape, v.stride(), dtype=v.dtype, device=v.device) for v in values]
+    mode = mode or internals.fake_mode()
+    return [_like(node.meta["val"], mode) for node in nodes]
+
+
+def _like(value: torch.Tensor, mode: Any) -> torch.Tensor:
+    with mode:
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+
+
+class _Values(fx.Interpreter):
+    def run_node(self, node: fx.Node) -> Any:
+        value = node.meta["val"] if node.meta.get("compiled") else super().run_node(node)
+        if node.op not in ("output", "get_attr"):
+            node.meta["val"] = value
+        return value
+
+
+def renew_values(graph: fx.GraphModule) -> None:
+    """Gives a fake value to each node that a pass has added or changed, which also finds ops that do not fit."""
+    inputs = examples_for(inputs_of(graph), mode := internals.fake_mode())
+    for node in body_of(graph):
+        if node.meta.get("compiled"):
+            node.meta["val"] = [_like(value, mode) for value in node.meta["val"]]
+    with mode, torch.no_grad():
+        _Values(graph).run(*inputs)
 
 
 def boxed(graph: fx.GraphModule) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:

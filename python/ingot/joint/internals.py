@@ -29,6 +29,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 pytree: Any = _pytree
 collectives: Any = torch.ops._c10d_functional
 Operator = torch._ops.OpOverload
+HigherOrder = torch._ops.HigherOrderOperator
 StridedShard: Any = placement_types._StridedShard
 PendingTensor = _functional_collectives.AsyncCollectiveTensor
 READS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
@@ -39,6 +40,11 @@ copy_all = torch._foreach_copy_
 
 def fake_mode(*, for_inductor: bool = False) -> Any:
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv() if for_inductor else None)
+
+
+def is_faking() -> bool:
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
 
 
 @contextlib.contextmanager
@@ -212,13 +218,32 @@ def inductor_decompositions() -> dict[Any, Any]:
     return dict(select_decomp_table())
 
 
-def inductor_compile(graph: fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Callable[..., Any]:
-    from torch._inductor.compile_fx import compile_fx
+def inductor_compile(graph: fx.GraphModule, inputs: list[Any], mode: Any, options: dict[str, Any]) -> Any:
+    """Inductor's own callable, which takes a list and empties it. A functional graph needs no wrapper around it."""
+    from torch._functorch import config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
-    context = torch._guards.TracingContext(inputs[0].fake_mode if inputs else fake_mode(for_inductor=True))
-    with torch.no_grad(), without_autocast(), torch._guards.tracing(context):
-        compiled: Any = compile_fx(graph, inputs, config_patches={"comprehensive_padding": False} | options)
-    return compiled
+    made = []
+
+    def inner(*args: Any, **kwargs: Any) -> Any:
+        made.append(compile_fx_inner(*args, **kwargs))
+        return made[-1]
+
+    # Padding would change the strides that the other half expects. Inductor's own cache stays on.
+    options = {"comprehensive_padding": False, "triton.cudagraphs": False} | options
+    tracing = torch._guards.tracing(torch._guards.TracingContext(mode))
+    with torch.no_grad(), tracing, config.patch(enable_autograd_cache=False):
+        compile_fx(graph, inputs, inner_compile=inner, config_patches=options)
+    return made[-1]
+
+
+def group_size(name: str) -> int:
+    return int(dist.distributed_c10d._resolve_process_group(name).size())  # type: ignore[arg-type]
+
+
+def identity_of(generator: Any) -> int:
+    """The dispatcher may wrap one generator in several Python objects."""
+    return int(generator._cdata)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -256,6 +281,10 @@ def tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dic
 
 def was_written(tensor: torch.Tensor) -> bool:
     return tensor._version > 0
+
+
+def mutates(node: fx.Node) -> bool:
+    return isinstance(node.target, Operator) and node.target._schema.is_mutable
 
 
 def named_arguments(node: fx.Node) -> dict[str, Any]:

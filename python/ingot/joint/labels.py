@@ -12,6 +12,7 @@ from torch.nn.modules import module as modules
 from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
 from ingot.joint import graphs, internals
+from ingot.joint.call import refuse_fp8
 from ingot.source import user_line
 
 # What a rewrite must carry over to the nodes that replace one.
@@ -38,6 +39,7 @@ class Labels:
     def applied(self) -> Iterator[None]:
         def enter(module: torch.nn.Module, args: Any) -> None:
             self._modules.append(self._paths.get(module, self._modules[-1]))
+            refuse_fp8()
 
         def leave(module: torch.nn.Module, args: Any, result: Any) -> None:
             self._modules.pop()

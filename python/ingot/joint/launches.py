@@ -47,6 +47,8 @@ class Recorded:
     kwargs: dict[str, Any]
     tuned: list[str]
     grids: dict[tuple[Any, ...], tuple[int, ...]]
+    # What it came to under the first config.
+    first: KernelCall | None = None
 
     def grid(self, values: dict[str, Any]) -> tuple[int, ...]:
         return self.grids[_choice(self.tuned, values)]
@@ -64,6 +66,15 @@ def launch_again(index: int, reads: list[torch.Tensor], writes: list[torch.Tenso
     recorded, tensors = RECORDED[index], [*reads, *writes]
     args, kwargs = map_tensors((recorded.args, recorded.kwargs), lambda operand: tensors[operand.index])
     anywhere.launch(recorded.kernel, recorded.grid, *args, **kwargs)
+
+
+LAUNCH = torch.ops.ingot.launch_again.default
+
+
+def record(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    """Enters a launch with no choices, as a repro script does, and gives its number."""
+    RECORDED.append(Recorded(kernel, args, kwargs, [], {(): grid}))
+    return len(RECORDED) - 1
 
 
 def _tuned_names(kernel: Any) -> list[str]:
@@ -106,7 +117,7 @@ class Launches(Launcher):
         return True
 
     def _rehearse(self, recorded: Recorded, grid: Any, tensors: dict[tuple[Any, ...], torch.Tensor]) -> set[int]:
-        """Runs the launch's Python on stand-ins under every config. Fills in the grids, and gives the memory written."""
+        """Runs the launch's Python on stand-ins under every config. Fills in the grids; gives the memory written."""
 
         def noting(values: dict[str, Any]) -> Any:
             extents = grid(values) if callable(grid) else grid
@@ -122,6 +133,7 @@ class Launches(Launcher):
             }
             args, kwargs = map_tensors((recorded.args, recorded.kwargs), lambda tensor: doubles[_place(tensor)])
             recorded.kernel.run(*args, grid=noting, warmup=False, **kwargs)
+        recorded.first = self._calls[-1] if self._calls else None
         # A hook may write a tensor that the kernel only reads.
         written = {id(double) for double in doubles.values() if internals.was_written(double)}
         failures = []

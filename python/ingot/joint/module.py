@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 
 from ingot.errors import InputError
+from ingot.joint import internals
 from ingot.joint.call import Call, State
 from ingot.joint.passes import GraphPass, Passes
 from ingot.joint.step import Step
@@ -29,6 +30,9 @@ class Compiled(torch.nn.Module):
         self._steps: dict[Hashable, Step] = {}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or internals.is_faking():
+            # Part of a larger model that is being traced.
+            return self._state.model(*args, **kwargs)
         call, step = self._prepare(args, kwargs)
         return step(call)
 

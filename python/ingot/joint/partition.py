@@ -36,7 +36,7 @@ def _settle_tags(forward: list[fx.Node]) -> None:
     for node in forward:
         made_by = graphs.producer(node)
         # A random op would draw other numbers the second time.
-        if graphs.is_random(made_by) and not graphs.is_attention(made_by) or _drops_out(made_by):
+        if _draws(made_by):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     for node in reversed(forward):
         # A collective's result is there only after its wait, so the two are saved or repeated together.
@@ -47,11 +47,11 @@ def _settle_tags(forward: list[fx.Node]) -> None:
                 part.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE if again else CheckpointPolicy.MUST_SAVE
 
 
-def _drops_out(node: fx.Node) -> bool:
+def _draws(node: fx.Node) -> bool:
     """Attention is listed as random, but is so only with dropout."""
-    if not graphs.is_attention(node) or not graphs.is_random(node):
-        return False
-    return bool(internals.named_arguments(node).get("dropout_p", 1.0))
+    if graphs.is_random(node) and graphs.is_attention(node):
+        return bool(internals.named_arguments(node).get("dropout_p", 1.0))
+    return graphs.is_random(node)
 
 
 def _tagged(node: fx.Node) -> bool:
@@ -108,7 +108,7 @@ def partition(joint: fx.GraphModule, calling: Calling, *, fused: bool) -> Halves
         given = [*(primals[index] for index in calling.kept), *extra, *tangents]
         # What is computed again comes just before its first use, to be held no longer than it must.
         order = [*(node for node in body if node in later and node in needed), *gradients]
-        backward = graphs.extract(joint, given, graphs.on_demand(order, given, graphs.positions(joint)), gradients)
+        backward = graphs.extract(joint, given, graphs.on_demand(order, given), gradients)
     live = graphs.ancestors([*results, *extra, *filter(graphs.has_effect, earlier)])
     forward = graphs.extract(joint, primals, [node for node in earlier if node in live], [*results, *extra])
     return Halves(forward, backward, calling)

@@ -6,9 +6,11 @@ import abc
 import dataclasses
 import importlib
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
 from ingot.errors import ExportError
@@ -88,8 +90,33 @@ class Pass:
     def is_builtin(self) -> bool:
         return self.name in _JOINT or self.name in _AFTER
 
-    def __call__(self, graph: fx.GraphModule) -> Any:
-        """The new graph, or a callable made from it. A pass that gives None has changed the graph in place."""
+    @property
+    def is_backend(self) -> bool:
+        return self.name in _BACKENDS
+
+    def checked(self, graph: fx.GraphModule) -> Any:
+        """The new graph, or a callable made from it. The given one stays as it is, for a report of a failure."""
+        inputs, outputs = graphs.inputs_of(graph), graphs.outputs_of(graph)
+        result = self._run(graphs.extract(graph, inputs, graphs.body_of(graph), outputs))
+        if not isinstance(result, fx.GraphModule):
+            if not callable(result):
+                raise TypeError(f"expected it to give a GraphModule, a callable or None, got {type(result).__name__}")
+            return result
+        result.graph.lint()
+        result.recompile()
+        if len(graphs.inputs_of(result)) != len(inputs):
+            raise ValueError(f"expected it to keep {len(inputs)} inputs, got {len(graphs.inputs_of(result))}")
+        for new, old in zip(graphs.inputs_of(result), inputs):
+            new.meta = old.meta | new.meta
+        if not self.is_builtin:
+            graphs.renew_values(result)
+        if _interface(result) != _interface(graph):
+            raise ValueError(f"expected it to keep the outputs {_interface(graph)}, got {_interface(result)}")
+        for new, old in zip(graphs.outputs_of(result), outputs):
+            new.meta |= {key: old.meta[key] for key in ("gradient_of",) if key in old.meta}
+        return result
+
+    def _run(self, graph: fx.GraphModule) -> Any:
         try:
             parameters = list(inspect.signature(self.function).parameters.values())
         except ValueError:
@@ -98,6 +125,11 @@ class Pass:
         takes_examples = bool(wants) and (wants[0].default is wants[0].empty or "inputs" in wants[0].name)
         result = self.function(graph, *([graphs.examples_for(graphs.inputs_of(graph))] if takes_examples else []))
         return graph if result is None else result
+
+
+def _interface(graph: fx.GraphModule) -> list[Any]:
+    values = [getattr(node, "meta", {}).get("val") for node in graphs.outputs_of(graph)]
+    return [(value.dtype, list(value.shape)) if isinstance(value, torch.Tensor) else None for value in values]
 
 
 def _names(kind: str, given: Sequence[str | GraphPass]) -> list[str]:
@@ -131,7 +163,7 @@ def _check_order(joint: list[str], after: list[str]) -> None:
         )
     if {"ingot", "cudagraph"} <= set(after):
         raise PassListError("the ingot pass builds CUDA graphs itself; remove cudagraph")
-    for name, following in zip(after, after[1:]):
+    for name, following in itertools.pairwise(after):
         if name in _BACKENDS and following != "cudagraph":
             raise PassListError(f"{name} leaves no graph for {following} to work on; move {following} before it")
 
@@ -159,10 +191,14 @@ class Passes:
         joint.sort(key=lambda each: each.name != "inductor_decomposition")
         return Passes(joint, [_found("passes", name, item) for name, item in zip(names, passes)])
 
+    @staticmethod
+    def named(name: str) -> Pass:
+        return _found("joint_passes" if name in _JOINT else "passes", name, name)
+
     @property
     def names(self) -> dict[str, list[str]]:
         return {"joint_passes": [each.name for each in self.joint], "passes": [each.name for each in self.after]}
 
     @property
     def backend(self) -> Pass | None:
-        return next((each for each in self.after if each.name in _BACKENDS), None)
+        return next((each for each in self.after if each.is_backend), None)

@@ -1,4 +1,4 @@
-"""Fully sharded data parallelism that a tracer can follow: reading a parameter gathers it, and its gradient scatters."""
+"""Fully sharded data parallelism that a tracer can follow: reading a parameter gathers it."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def _enter(module: torch.nn.Module, args: Any) -> None:
 
 def _leave(module: torch.nn.Module, args: Any, result: Any) -> None:
     if not torch.compiler.is_dynamo_compiling():
-        _running.depth -= 1
+        _running.depth = max(_running.depth - 1, 0)
 
 
 def _computing() -> bool:
@@ -178,6 +178,7 @@ def shard(
         parameter: _sharded(parameter, mesh, whole_mesh, (param_dtype, reduce_dtype))
         for parameter in model.parameters()
     }
+    moved = {buffer: buffer if buffer.is_meta else buffer.to(mesh.device_type) for buffer in model.buffers()}
     for module in model.modules():
         module.register_forward_pre_hook(_enter, prepend=True)
         module.register_forward_hook(_leave, always_call=True)
@@ -186,6 +187,8 @@ def shard(
             if parameter is not None:
                 table[name], layout = done[parameter]
                 members[name] = _gathering(name, layout)
+        buffers = internals.tables(module)[1]
+        buffers |= {name: moved[buffer] for name, buffer in buffers.items() if buffer is not None}
         if len(members) > 1:
             module.__class__ = type(type(module).__name__, (type(module),), members)
     return model

@@ -18,11 +18,14 @@ from ingot.joint.internals import local, pytree
 Half = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
 
+def span(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory from the tensor's first element to its last, which can be copied even where elements repeat."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.as_strided((last + 1 if tensor.numel() else 0,), (1,))
+
+
 def _from_start(tensor: torch.Tensor) -> torch.Tensor:
-    if not tensor.storage_offset() or not tensor.numel():
-        return tensor
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.as_strided((extent,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+    return span(tensor).clone().as_strided(tensor.shape, tensor.stride()) if tensor.storage_offset() else tensor
 
 
 def _wrapped(tensor: torch.Tensor, spec: Any) -> torch.Tensor:
@@ -138,11 +141,8 @@ class Step:
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    def end(tensor: torch.Tensor) -> int:
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-        return tensor.data_ptr() + (last + 1) * tensor.itemsize
-
-    return bool(a.numel() and b.numel()) and a.data_ptr() < end(b) and b.data_ptr() < end(a)
+    a, b = span(a), span(b)
+    return max(a.data_ptr(), b.data_ptr()) < min(a.data_ptr() + a.nbytes, b.data_ptr() + b.nbytes)
 
 
 @contextlib.contextmanager

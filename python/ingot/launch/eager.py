@@ -15,7 +15,7 @@ from ingot import _core
 from ingot.launch import pretend, targets
 from ingot.launch.call import KernelCall, Pointer, Request, Scalar, specialize
 from ingot.launch.compiler import UNFIT, Argument, Binary, Scratch, TensorMap, accesses, compile_kernel
-from ingot.launch.intercept import Launcher, has_hooks, intercept
+from ingot.launch.intercept import Launcher, has_hooks, intercept, is_taken_over
 from ingot.launch.targets import Target
 
 # For each autotuner, the config that measured fastest under each key.
@@ -160,5 +160,7 @@ def on_cpu() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not torch.cuda.is_available():
             stack.enter_context(pretend.answers(targets.CPU))
-        stack.enter_context(intercept(CPU_LAUNCHER, all_threads=True))
+        # A model that is being traced has fake tensors, on which no kernel can run.
+        if not is_taken_over(CPU_LAUNCHER):
+            stack.enter_context(intercept(CPU_LAUNCHER, all_threads=True))
         yield

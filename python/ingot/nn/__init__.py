@@ -1,6 +1,7 @@
 """Transformer Engine's layers on Ingot's kernels. They run eagerly, compile without a graph break, and export."""
 
 from ingot import _needs_torch  # noqa: F401
+from ingot.nn import sharding  # noqa: F401
 from ingot.nn.activations import (
     GEGLU,
     GELU,
