@@ -102,6 +102,12 @@ def test_frozen_parameters_and_a_constant_input(device, trained):
     follows(layer, lambda p, x: formulas.mlp(p, first_norm(p, x)), [torch.randn(70, 48, device=device)])
 
 
+def test_a_second_derivative_is_refused():
+    x, model = sample(3, 8, device="cpu"), nn.Sequential(nn.Linear(8, 8)) + nn.Sequential(nn.Linear(8, 8))
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.autograd.grad(model.cpu()(x).sum(), x, create_graph=True)
+
+
 def test_autocast_computes_in_its_dtype_and_keeps_the_parameters(device):
     layer = randomized(nn.LayerNormMLP(48, 80, device=device))
     inside = torch.autocast(device, torch.bfloat16)(layer.forward)

@@ -103,6 +103,7 @@ def test_a_position_beyond_the_table_gives_nan(device):
     t, freqs = torch.randn(6, 4, HEADS, WIDTH, device=device), torch.randn(8, 1, 1, WIDTH, device=device)
     out = nn.apply_rotary_pos_emb(t, freqs, start_positions=integers([0, 3, -1, 2], device), fused=True)
     assert out.isnan().any(-1).any(-1).nonzero().tolist() == [[0, 2], [5, 1]]
+    assert nn.apply_rotary_pos_emb(t, freqs + 1e9, fused=True).isnan().all()
 
 
 @pytest.mark.parametrize(

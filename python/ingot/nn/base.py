@@ -55,11 +55,17 @@ class ScaledLayer(Layer):
         torch.nn.Module.__init__(self)
         self._scalings = tuple(fp8.Scaling(device) for _ in range(products))
 
-    def _fit_scalings(self, length: int = 0) -> None:
-        """The state follows the weights, which a sharding wrapper may move without telling the module."""
+    def _fit_scalings(self, length: int = 0, *, idle: bool = False) -> None:
+        """The state follows the weights, which a sharding wrapper may move without telling the module.
+
+        An idle layer's weights may only be parked on the host, so then its state stays on the GPU.
+        """
         weight = next(self.parameters(), None)
         for scaling in self._scalings:
-            scaling.fit(scaling.forward.device if weight is None else weight.device, length)
+            if weight is None or (idle and weight.is_cpu and scaling.forward.is_cuda):
+                scaling.fit(scaling.forward.device, length)
+            else:
+                scaling.fit(weight.device, length)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)

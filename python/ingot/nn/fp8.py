@@ -134,7 +134,7 @@ def _enrolled() -> list[Any]:
 def fit_all(length: int) -> bool:
     """Runs while Dynamo traces. Layers share compiled code, so the states of all must fit it, not just this one's."""
     for module in _enrolled():
-        module._fit_scalings(length)
+        module._fit_scalings(length, idle=True)
     return True
 
 

@@ -172,6 +172,9 @@ class Sequential(torch.nn.Sequential):
         named = len(modules) == 1 and isinstance(modules[0], dict)
         super().__init__(*([OrderedDict(modules[0])] if named else modules))
 
+    def __add__(self, other: torch.nn.Sequential) -> "Sequential":
+        return Sequential(*self, *other)
+
     def forward(self, input: Any, *extra_inputs: Tensor) -> Any:
         modules = list(self._modules.values())
         needed = sum([isinstance(module, AddExtraInput) for module in modules])

@@ -68,6 +68,8 @@ class _Chain(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("ingot.nn's fused layers have no second derivative: use create_graph=False")
         plan, (has_addend, has_residual, centered), grads = ctx.plan, ctx.given, list(given)
         tensors = list(ctx.saved_tensors)
         stream, gain, stats, *saved = [tensors.pop(0) if present else None for present in ctx.present]

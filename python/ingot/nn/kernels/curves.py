@@ -9,6 +9,8 @@ import triton.language as tl
 from ingot.kernels.signature import Tile
 
 _GELU = tl.constexpr(2 * math.sqrt(2 / math.pi))
+_CUBIC = tl.constexpr(0.044715 * 2 * math.sqrt(2 / math.pi))
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Activation(NamedTuple):
@@ -24,20 +26,27 @@ IDENTITY = Activation("identity")
 
 
 @triton.jit
+def _sigmoid(x: Tile) -> Tile:
+    """A root and its square take two instructions. A division takes enough to bound these kernels by arithmetic."""
+    root = tl.rsqrt(1 + tl.exp2(x * -_LOG2_E))
+    return root * root
+
+
+@triton.jit
 def _curve(x: Tile, CURVE: tl.constexpr, ALPHA: tl.constexpr) -> tuple[Tile, Tile]:
     """The value and the slope. The compiler drops whichever goes unused."""
     if CURVE == "gelu":
         # The tanh approximation, since 1 + tanh(u) = 2 sigmoid(2u).
-        gate = tl.sigmoid(_GELU * x * (1 + 0.044715 * x * x))
-        value, slope = x * gate, gate + x * gate * (1 - gate) * _GELU * (1 + 3 * 0.044715 * x * x)
+        gate = _sigmoid(x * (_GELU + _CUBIC * (x * x)))
+        value, slope = x * gate, gate + x * gate * (1 - gate) * (_GELU + 3 * _CUBIC * (x * x))
     elif CURVE == "exact_gelu":
         gate = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         value, slope = x * gate, gate + x * tl.exp(-0.5 * x * x) * 0.3989422804014327
     elif CURVE == "swish":
-        gate = tl.sigmoid(ALPHA * x)
+        gate = _sigmoid(ALPHA * x)
         value, slope = x * gate, gate + ALPHA * x * gate * (1 - gate)
     elif CURVE == "sigmoid":
-        value = tl.sigmoid(x)
+        value = _sigmoid(x)
         slope = value * (1 - value)
     elif CURVE == "relu":
         value, slope = tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import ingot
 from ingot.kernels.signature import Int, Ptr, Tile
-from ingot.kernels.sizes import block_for, cdiv, dense
+from ingot.kernels.sizes import block_for, cdiv, dense, known
 from ingot.launch.anywhere import launch
 
 _INVERSE_PI = tl.constexpr(1 / math.pi)
@@ -21,11 +21,14 @@ _TILE = 4096
 
 @triton.jit
 def _sin_cos(angle: Tile) -> tuple[Tile, Tile]:
-    """Within 3e-7 for angles below 2^22. With the library's functions, arithmetic would bound the kernel."""
+    """Polynomials, since with the library's functions arithmetic would bound the kernel.
+
+    They are within 1e-6 for angles below 2^22. From 2^24, where float32 skips whole positions, they give NaN.
+    """
     turns = tl.floor(angle * _INVERSE_PI + 0.5)
     r = tl.fma(turns, -_PI_LOW, tl.fma(turns, -_PI_HIGH, angle))
     sign = tl.where((turns.to(tl.int32) & 1) == 0, 1.0, -1.0)
-    s = r * r
+    s = tl.where(tl.abs(angle) < 16777216.0, r * r, float("nan"))
     sin = -1 / 5040 + s * (1 / 362880 + s * (-1 / 39916800 + s * (1 / 6227020800)))
     sin = r + r * s * (-1 / 6 + s * (1 / 120 + s * sin))
     cos = -1 / 720 + s * (1 / 40320 + s * (-1 / 3628800 + s * (1 / 479001600)))
@@ -120,6 +123,8 @@ def rope(
 ) -> Tensor:  # fmt: skip
     out = t.new_empty(t.shape)
     x = t[:, None] if tensor_format == "thd" else t
+    # An axis of size 1 may have any stride, and an odd one would cost the loads their alignment.
+    strides = [0 if known(size == 1) else stride for size, stride in zip(x.shape, x.stride())]
     heads, width, half = int(x.shape[2]), int(x.shape[3]), int(freqs.shape[-1]) // 2
     batch_first = tensor_format == "bshd"
     length = x.shape[int(batch_first)] if cu_seqlens is None else cu_seqlens.shape[0] - 1
@@ -128,11 +133,11 @@ def rope(
     launch(
         rotate, (x.shape[0] * x.shape[1], cdiv(heads, block_heads)),
         x, dense(freqs), *(None if v is None else dense(v) for v in (start_positions, cu_seqlens)), out,
-        length, x.shape[1], freqs.shape[0], *x.stride(), cp_size, cp_rank,
+        length, x.shape[1], freqs.shape[0], *strides, cp_size, cp_rank,
         HEADS=heads, WIDTH=width, HALF=half, BATCH_FIRST=batch_first, INTERLEAVED=interleaved, TRANSPOSED=transposed,
         BLOCK_HEADS=block_heads, BLOCK=triton.next_power_of_2(half), BLOCK_REST=block_for(width - 2 * half, 1, 1 << 20),
         # Each thread computes the sines of its own channels, so it should use them for several heads.
-        num_warps=min(4, max(1, block_heads * block_width // 1024)),
+        num_warps=min(4, max(1, block_heads * block_width // 2048)),
     )  # fmt: skip
     return out
 
