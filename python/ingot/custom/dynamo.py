@@ -12,10 +12,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.bytecode_transformation import create_call_function
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import TorchRuntimeError
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._dynamo.variables import ConstantVariable
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import GuardSource, Source
@@ -107,6 +109,8 @@ def _add_input(context: Any) -> None:
                 f"a {argument.python_type().__name__} that is made inside the compiled function cannot be passed to an "
                 "ingot.op; make it outside, or make its class a frozen dataclass"
             )
+    # The compiled frame will call it, and Dynamo must not take that for a new frame to compile.
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
     source = _Computed(function, tuple(argument.source for argument in arguments))
     frame.symbolic_locals["result"] = VariableBuilder(frame, source)(function(*map(_real, arguments)))
 
