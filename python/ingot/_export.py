@@ -31,7 +31,7 @@ from ingot.source import failing_line, outside_model
 from ingot.tuning.plan import tuned_plan
 from ingot.tuning.records import Records, TuningFile
 
-_LIBRARIES = ("cublaslt",)
+_LIBRARIES = ("cublaslt", "cudnn")
 # Tracing patches PyTorch and Triton for the whole process.
 ONE_AT_A_TIME = threading.RLock()
 
@@ -151,10 +151,13 @@ def _records(target: Target, tuning: TuningFile, *, cpu: bool) -> Records | None
     return tuning.records(target, device) if device or tuning.has(target) else None
 
 
-def settings_for(libraries: Sequence[str] | None, optimize: bool) -> write.Settings:
+def settings_for(libraries: Sequence[str] | None, optimize: bool, *, full_tuning: bool) -> write.Settings:
     if unknown := sorted(set(libraries or ()) - set(_LIBRARIES)):
         raise ExportError(f"unknown library {unknown[0]!r}: expected some of {', '.join(_LIBRARIES)}")
-    return write.Settings(library=libraries is None or "cublaslt" in libraries, optimize=optimize)
+    named = frozenset(libraries or ())
+    if "cudnn" in named and not full_tuning:
+        raise ExportError("cuDNN is kept only where it measures faster, so it needs tune='full' or a tuning_file")
+    return write.Settings(library=libraries is None or "cublaslt" in named, optimize=optimize, libraries=named)
 
 
 def export(
@@ -182,7 +185,8 @@ def export(
         targets: Such as "sm_90" and "cpu". By default the attached GPU, if any, and the CPU.
         tune: Measure kernels' configs on the device, where it is present. "full" measures every kernel at every
             power of two, and takes longer.
-        libraries: The vendor libraries that may be used. By default all; `[]` needs only the GPU's driver.
+        libraries: The vendor libraries that may be used, of "cublaslt" and "cudnn". By default the first; `[]` needs
+            only the GPU's driver.
         host_ops: Ops, or their names, that the serving program will run.
         weights: A safetensors file to write the weights to, in place of the package.
         validate: Compare the package with the model on the examples.
@@ -192,10 +196,10 @@ def export(
     _versions.require("ingot.export")
     began = time.perf_counter()
     destination = pathlib.Path(path)
-    settings = settings_for(libraries, optimize)
     full = tune == "full" or tuning_file is not None
     if (isinstance(tune, str) and tune != "full") or (full and not tune):
         raise ExportError(f"tune is {tune!r}: expected True, 'full', or, with no tuning_file, False")
+    settings = settings_for(libraries, optimize, full_tuning=full)
     for file in (destination, pathlib.Path(weights or path)):
         if not file.parent.is_dir() or file.is_dir() or not os.access(file.parent, os.W_OK):
             raise ExportError(f"cannot write {file}: it must be a file in an existing, writable folder")

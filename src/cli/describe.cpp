@@ -142,6 +142,11 @@ private:
         item["name"] = plan_.kernels[call->kernel].name;
         item["config"] = plan_.kernels[call->kernel].config;
         item["grid"] = exprs(call->grid);
+      } else if (const auto* cudnn = std::get_if<CudnnCall>(&alternative.call)) {
+        item["library"] = "cudnn";
+        item["name"] = cudnn->kind == CudnnCall::Kind::attention ? "attention" : "convolution";
+        item["dtype"] = name_of(cudnn->dtype);
+        item["sizes"] = exprs(cudnn->tensors.back().sizes);
       } else {
         const auto& matmul = std::get<MatmulCall>(alternative.call);
         item["library"] = "cublaslt";

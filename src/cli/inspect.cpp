@@ -60,7 +60,7 @@ void print_alternatives(const Description& alternatives, int depth) {
     const std::string condition = field(item, "when", "if ", ": ");
     if (item.contains("library")) {
       line(depth, mark, condition, field(item, "library"), ' ', field(item, "name"), ", ", field(item, "dtype"),
-           ", batch m n k ", field(item, "sizes"));
+           field(item, "name") == "matmul" ? ", batch m n k " : ", result ", field(item, "sizes"));
     } else {
       line(depth, mark, condition, field(item, "name"), field(item, "config", " (", ")"), ", grid ",
            field(item, "grid"));

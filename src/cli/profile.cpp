@@ -46,7 +46,8 @@ Profile make_profile(const Model& model, const Options& options) {
 
 std::string kernel_of(const run::Sample& sample) {
   if (sample.kind == device::Launch::Kind::library) {
-    return "cuBLASLt";
+    const auto is_cudnn = [](const Alternative& one) { return std::holds_alternative<CudnnCall>(one.call); };
+    return std::ranges::any_of(std::get<LaunchStep>(sample.step->action).alternatives, is_cudnn) ? "cuDNN" : "cuBLASLt";
   }
   return sample.kernel != nullptr ? sample.kernel->name : "";
 }

@@ -164,13 +164,8 @@ private:
 
 /// The library on one device. Like the device's context, its handle lasts until the process ends.
 struct Instance {
-  struct Entry {
-    std::shared_ptr<const device::Routine> routine;
-    std::uint64_t used = 0;
-  };
   void* handle = nullptr;
-  std::map<MatmulShape, Entry> routines;
-  std::uint64_t clock = 0;
+  Routines<MatmulShape> routines{kMaxRoutines};
 };
 
 } // namespace
@@ -191,18 +186,11 @@ std::shared_ptr<const device::Routine> find_matmul(device::Device& device, const
   if (instance.handle == nullptr) {
     return nullptr;
   }
-  auto found = instance.routines.find(shape);
-  if (found == instance.routines.end()) {
-    if (instance.routines.size() >= kMaxRoutines) {
-      std::erase_if(instance.routines,
-                    [&](const auto& entry) { return instance.clock - entry.second.used >= kMaxRoutines / 2; });
-    }
+  return instance.routines.find(shape, [&]() -> std::shared_ptr<const device::Routine> {
     auto routine = std::make_shared<Matmul>(*api, instance.handle, shape);
     const bool usable = routine->prepare(true) || (!shape.bias && routine->prepare(false));
-    found = instance.routines.emplace(shape, Instance::Entry{usable ? std::move(routine) : nullptr}).first;
-  }
-  found->second.used = ++instance.clock;
-  return found->second.routine;
+    return usable ? std::move(routine) : nullptr;
+  });
 }
 
 } // namespace ingot::library

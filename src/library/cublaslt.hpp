@@ -5,11 +5,9 @@
 #include <memory>
 
 #include "device/device.hpp"
+#include "library/routines.hpp"
 
 namespace ingot::library {
-
-/// The scratch memory that each call is given.
-inline constexpr std::int64_t kWorkspaceBytes = std::int64_t{4} << 20;
 
 /// The matrices of a product. The arguments of its routine are their addresses, then the bias's and the workspace's.
 enum MatmulArg : std::uint8_t { kA, kB, kC, kOut, kBias, kWorkspace, kMatmulArgs };

@@ -1,49 +1,15 @@
 #include "library/cublaslt_api.hpp"
 
-#include <filesystem>
 #include <optional>
-#include <string>
 
 #include "device/shared_library.hpp"
+#include "library/open.hpp"
 
 namespace ingot::library::lt {
 namespace {
 
-constexpr std::array kNames{"libcublasLt.so.13", "libcublasLt.so.12"};
-constexpr std::array kWheelFolders{"nvidia/cu13/lib", "nvidia/cublas/lib"};
-
-/// NVIDIA's wheels install beside ours, one or two folders above the module or libingot.
-void* open_from_wheel() {
-  Dl_info self{};
-  if (dladdr(&kNames, &self) == 0 || self.dli_fname == nullptr) {
-    return nullptr;
-  }
-  std::filesystem::path folder = std::filesystem::path(self.dli_fname).parent_path();
-  for (int level = 0; level < 2; ++level) {
-    folder = folder.parent_path();
-    for (std::size_t i = 0; i < kNames.size() && folder.is_absolute(); ++i) {
-      if (void* library = dlopen((folder / kWheelFolders[i] / kNames[i]).c_str(), RTLD_LAZY | RTLD_LOCAL)) {
-        return library;
-      }
-    }
-  }
-  return nullptr;
-}
-
-void* open_library() {
-  // A copy that the process already has comes first: a second one would cost as much again to load.
-  for (const int flags : {RTLD_NOLOAD, 0}) {
-    for (const char* name : kNames) {
-      if (void* library = dlopen(name, RTLD_LAZY | RTLD_LOCAL | flags)) {
-        return library;
-      }
-    }
-  }
-  return open_from_wheel();
-}
-
 std::optional<Api> open_api() {
-  void* library = open_library();
+  void* library = open({{"libcublasLt.so.13", "nvidia/cu13/lib"}, {"libcublasLt.so.12", "nvidia/cublas/lib"}});
   if (library == nullptr) {
     return std::nullopt;
   }

@@ -130,13 +130,47 @@ private:
     return call;
   }
 
+  [[nodiscard]] CudnnCall cudnn(const Json& name, const Json& json, Operands operands) const {
+    CudnnCall call{.kind = read_choice<CudnnCall::Kind>(name, {"attention", "convolution"}, "library call"),
+                   .dtype = read_dtype(json.at("dtype"))};
+    if (call.dtype != DType::float16 && call.dtype != DType::bfloat16 && call.dtype != DType::float32) {
+      json.reject("cuDNN takes float16, bfloat16 or float32, not ", call.dtype);
+    }
+    const auto tensor = [&](const Json& item, Access access, std::size_t least, std::size_t most) {
+      LibraryTensor found{read_operand_index(item.at("operand"), operands, access)};
+      read_view(item, found, least, most);
+      return found;
+    };
+    const bool attention = call.kind == CudnnCall::Kind::attention;
+    call.tensors[3] = tensor(json.at("out"), Access::write, 4, attention ? 4 : 5);
+    const std::size_t rank = call.tensors[3].sizes.size();
+    call.tensors[0] = tensor(json.at(attention ? "q" : "x"), Access::read, rank, rank);
+    call.tensors[1] = tensor(json.at(attention ? "k" : "w"), Access::read, rank, rank);
+    if (const auto third = attention ? json.at("v") : json.find("bias")) {
+      call.tensors[2] = tensor(*third, Access::read, rank, rank);
+    }
+    if (attention) {
+      call.causal = json.flag("causal");
+      call.scale = json.at("scale").real();
+      return call;
+    }
+    for (const auto& [field, values] :
+         {std::pair{"stride", &call.stride}, {"padding", &call.padding}, {"dilation", &call.dilation}}) {
+      const auto number = [](const Json& item) { return item.integer(0, INT32_MAX); };
+      std::ranges::copy(json.at(field).map(number, rank - 2, rank - 2), values->begin());
+    }
+    return call;
+  }
+
   [[nodiscard]] Alternative alternative(const Json& json, Operands operands) const {
     Alternative alternative;
     if (const auto when = json.find("when")) {
       alternative.when = integer(*when);
     }
-    if (const auto library = json.find("library")) {
-      read_choice<int>(*library, {"cublaslt"}, "library");
+    const auto library = json.find("library");
+    if (library && read_choice<int>(*library, {"cublaslt", "cudnn"}, "library") == 1) {
+      alternative.call = cudnn(json.at("call"), json.at("params"), operands);
+    } else if (library) {
       read_choice<int>(json.at("call"), {"matmul"}, "library call");
       alternative.call = matmul(json.at("params"), operands);
     } else {

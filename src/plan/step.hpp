@@ -83,9 +83,29 @@ struct MatmulCall {
   Activation activation = Activation::none;
 };
 
+struct LibraryTensor {
+  std::uint32_t operand = 0;
+  std::vector<ExprId> sizes; ///< none for a tensor that is absent
+  std::vector<ExprId> strides;
+};
+
+/// cuDNN's `attention` or `convolution`.
+struct CudnnCall {
+  enum class Kind : std::uint8_t { attention, convolution };
+  Kind kind = Kind::attention;
+  DType dtype = DType::float16;
+  /// q, k, v and out; or x, w, bias and out. Those present have one rank: 4, or 5 for a convolution of three axes.
+  std::array<LibraryTensor, 4> tensors;
+  bool causal = false;
+  double scale = 1;
+  std::array<std::int64_t, 3> stride{};
+  std::array<std::int64_t, 3> padding{};
+  std::array<std::int64_t, 3> dilation{};
+};
+
 struct Alternative {
   std::optional<ExprId> when;
-  std::variant<KernelLaunch, MatmulCall> call;
+  std::variant<KernelLaunch, MatmulCall, CudnnCall> call;
 };
 
 struct HostArg {

@@ -142,6 +142,11 @@ private:
       use(matrix.strides);
     }
   }
+  void use(const CudnnCall& call) const {
+    for (const LibraryTensor& tensor : call.tensors) {
+      use_view(tensor);
+    }
+  }
   void use(const std::vector<HostArg>& args) const {
     for (const HostArg& arg : args) {
       if (arg.kind == HostArg::Kind::integer || arg.kind == HostArg::Kind::real || arg.kind == HostArg::Kind::boolean) {

@@ -9,12 +9,10 @@ namespace ingot::run {
 
 using device::Launch;
 
-namespace {
-
-/// The bytes from the first element of a batch of matrices to its last, or -1 when that is not a size.
-std::int64_t matrix_bytes(std::array<std::int64_t, 3> sizes, std::array<std::int64_t, 3> strides, std::int64_t item) {
+std::int64_t reach_bytes(std::span<const std::int64_t> sizes, std::span<const std::int64_t> strides,
+                         std::int64_t item) {
   std::int64_t total = item;
-  for (std::size_t axis = 0; axis < 3; ++axis) {
+  for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
     std::int64_t reach = 0;
     if (sizes[axis] < 1 || strides[axis] < 0 || __builtin_mul_overflow(sizes[axis] - 1, strides[axis], &reach) ||
         __builtin_mul_overflow(reach, item, &reach) || __builtin_add_overflow(total, reach, &total)) {
@@ -24,7 +22,14 @@ std::int64_t matrix_bytes(std::array<std::int64_t, 3> sizes, std::array<std::int
   return total;
 }
 
-} // namespace
+bool use_routine(std::shared_ptr<const device::Routine> routine, std::span<const std::uint64_t> args, Launch& launch) {
+  launch.routine = std::move(routine);
+  if (launch.routine) {
+    launch.kind = Launch::Kind::library;
+    launch.args.assign(args.begin(), args.end());
+  }
+  return launch.routine != nullptr;
+}
 
 Bindings::Bindings(const Program& program, device::Device& device)
     : program_(program), device_(device), values_(program.variant.exprs, program.variant.symbols.size()),
@@ -107,7 +112,7 @@ void Bindings::bind_step(const Step& step, std::uint32_t workspace, Launch& laun
     }
     return;
   }
-  bool wants_library = false;
+  const char* wanted = nullptr;
   for (const Alternative& alternative : std::get<LaunchStep>(step.action).alternatives) {
     if (alternative.when && !values_.holds(*alternative.when)) {
       continue;
@@ -116,13 +121,15 @@ void Bindings::bind_step(const Step& step, std::uint32_t workspace, Launch& laun
       bind_kernel(step, *kernel, launch);
       return;
     }
-    if (bind_matmul(step, std::get<MatmulCall>(alternative.call), workspace, launch)) {
+    const auto* matmul = std::get_if<MatmulCall>(&alternative.call);
+    if (matmul != nullptr ? bind_matmul(step, *matmul, workspace, launch)
+                          : bind_cudnn(step, std::get<CudnnCall>(alternative.call), workspace, launch)) {
       return;
     }
-    wants_library = true;
+    wanted = matmul != nullptr ? "cuBLASLt" : "cuDNN";
   }
-  if (wants_library) {
-    fail(Fault::device, "it needs cuBLASLt, which was not found or has no algorithm for these sizes");
+  if (wanted != nullptr) {
+    fail(Fault::device, "it needs ", wanted, ", which was not found or has no algorithm for these sizes");
   }
   fail(Fault::input, "none of its kernels covers these sizes");
 }
@@ -191,23 +198,17 @@ bool Bindings::bind_matmul(const Step& step, const MatmulCall& call, std::uint32
     std::ranges::transform(matrices[i]->strides, shape.strides[i].begin(),
                            [&](ExprId stride) { return values_.integer(stride); });
     const std::array sizes{shape.batch, i == library::kB ? shape.k : shape.m, i == library::kA ? shape.k : shape.n};
-    args[i] =
-        device::to_word(address(step.operands[matrices[i]->operand], matrix_bytes(sizes, shape.strides[i], item)));
+    args[i] = device::to_word(address(step.operands[matrices[i]->operand], reach_bytes(sizes, shape.strides[i], item)));
   }
   if (call.bias) {
-    args[library::kBias] =
-        device::to_word(address(step.operands[*call.bias], matrix_bytes({1, 1, shape.n}, {0, 0, 1}, item)));
+    const std::int64_t bytes = reach_bytes(std::array{shape.n}, std::array{std::int64_t{1}}, item);
+    args[library::kBias] = device::to_word(address(step.operands[*call.bias], bytes));
   }
   args[library::kWorkspace] = device::to_word(slots_[workspace].data);
   for (std::size_t i = 0; i < shape.alignments.size(); ++i) {
     shape.alignments[i] = 1U << std::countr_zero(args[i] | 16U);
   }
-  launch.routine = library::find_matmul(device_, shape);
-  if (launch.routine) {
-    launch.kind = Launch::Kind::library;
-    launch.args.assign(args.begin(), args.end());
-  }
-  return launch.routine != nullptr;
+  return use_routine(library::find_matmul(device_, shape), args, launch);
 }
 
 } // namespace ingot::run

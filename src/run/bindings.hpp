@@ -57,6 +57,7 @@ public:
 private:
   void bind_step(const Step& step, std::uint32_t workspace, device::Launch& launch) const;
   void bind_kernel(const Step& step, const KernelLaunch& call, device::Launch& launch) const;
+  bool bind_cudnn(const Step& step, const CudnnCall& call, std::uint32_t workspace, device::Launch& launch) const;
   bool bind_matmul(const Step& step, const MatmulCall& call, std::uint32_t workspace, device::Launch& launch) const;
   [[nodiscard]] std::uint64_t pointer(const Operand& operand) const {
     return device::to_word(slots_[operand.buffer].data) + static_cast<std::uint64_t>(values_.integer(operand.offset));
@@ -69,5 +70,12 @@ private:
   std::vector<BoundSegment> segments_;
   Sources changed_;
 };
+
+/// The bytes from the first element of a strided tensor to the end of its last, or -1 when that is not a size.
+std::int64_t reach_bytes(std::span<const std::int64_t> sizes, std::span<const std::int64_t> strides, std::int64_t item);
+
+/// Makes the launch that call of a library, and says whether there is one.
+bool use_routine(std::shared_ptr<const device::Routine> routine, std::span<const std::uint64_t> args,
+                 device::Launch& launch);
 
 } // namespace ingot::run

@@ -30,6 +30,13 @@ void collect(const MatmulCall& call, std::vector<ExprId>& ids) {
   }
 }
 
+void collect(const CudnnCall& call, std::vector<ExprId>& ids) {
+  for (const LibraryTensor& tensor : call.tensors) {
+    ids.insert(ids.end(), tensor.sizes.begin(), tensor.sizes.end());
+    ids.insert(ids.end(), tensor.strides.begin(), tensor.strides.end());
+  }
+}
+
 Sources sources_of(const Step& step, const Program& program) {
   Sources sources{0, kSettledBit};
   std::vector<ExprId> ids;

@@ -27,7 +27,7 @@ foreach(area IN LISTS areas)
   gtest_discover_tests(test_${area} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)
 endforeach()
 
-# The runtime's GPU tests run a second time on a fake driver, which stands in for cuBLASLt too.
+# The runtime's GPU tests run a second time on a fake driver, which stands in for cuBLASLt and cuDNN too.
 file(GLOB sources CONFIGURE_DEPENDS fake_cuda/*.cpp)
 set(fake_folder ${PROJECT_BINARY_DIR}/fake_cuda)
 add_library(fake_cuda SHARED ${sources})
@@ -36,12 +36,21 @@ target_link_libraries(fake_cuda PRIVATE ingot_settings)
 target_compile_options(fake_cuda PRIVATE -O1)
 set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${fake_folder})
 add_custom_command(TARGET fake_cuda POST_BUILD
-  COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1 ${fake_folder}/libcublasLt.so.13)
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1 ${fake_folder}/libcublasLt.so.13
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1 ${fake_folder}/libcudnn.so.9)
 add_dependencies(test_runtime fake_cuda)
 add_test(NAME RuntimeOnFakeDriver COMMAND test_runtime --gtest_filter=-*/cpu)
 set_tests_properties(RuntimeOnFakeDriver PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=${fake_folder})
 
 add_subdirectory(fake_hip)
+
+# The real cuDNN, where the machine has it, builds plans over a driver that runs nothing.
+add_library(idle_cuda SHARED idle_cuda/driver.cpp)
+set_target_properties(idle_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+  LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/idle_cuda)
+add_dependencies(test_device idle_cuda)
+add_test(NAME CudnnPlansOnIdleDriver COMMAND test_device --gtest_filter=CudnnPlans.*)
+set_tests_properties(CudnnPlansOnIdleDriver PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/idle_cuda)
 
 # NVIDIA's headers, where the machine has them, are what our own declarations are compared with.
 find_path(INGOT_CUDA_HEADERS cublasLt.h HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)

@@ -56,7 +56,7 @@ class Options:
         self.settings()
 
     def settings(self) -> write.Settings:
-        return _export.settings_for(self.libraries, self.optimize)
+        return _export.settings_for(self.libraries, self.optimize, full_tuning=self.tune == "full")
 
 
 class _Trace(Trace):

@@ -68,6 +68,10 @@ class KernelCall:
     def named(self) -> dict[str, Any]:
         return dict(zip(self.kernel.arg_names, self.args, strict=True))
 
+    def values(self) -> dict[str, Any]:
+        """By parameter: a number or a constant as its value, and anything else as it is."""
+        return {name: x.value if isinstance(x, Scalar | Constant) else x for name, x in self.named().items()}
+
     def retiled(self, config: dict[str, Any], grid: tuple[Any, ...]) -> KernelCall:
         """The same call with other constants and options."""
         named = self.named()

@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 import sympy
+from torch.utils import _pytree as pytree
 
 from ingot.capture.weights import Weight
 from ingot.errors import ExportError
@@ -176,9 +177,8 @@ class StepWriter:
         found: list[tuple[Expr, dict[str, Any]]] = []
         for condition, call in step.paths:
             if isinstance(call, steps.Library):
-                found.append(
-                    (condition, {"library": call.library, "call": call.call, "params": self._json(call.params)})
-                )
+                params = pytree.tree_map_only(Pointer, lambda p: _pointed(_placed(p, step), operands), call.params)
+                found.append((condition, {"library": call.library, "call": call.call, "params": self._json(params)}))
             elif call is None:
                 found.append((condition, {}))
             else:

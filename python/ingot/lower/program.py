@@ -14,7 +14,7 @@ from ingot.capture.trace import Trace, without_gpu
 from ingot.capture.weights import Weight
 from ingot.errors import ExportError
 from ingot.launch.targets import Target
-from ingot.lower import inductor, ops, pairs, rivals, steps
+from ingot.lower import inductor, ops, pairs, rivals, steps, work
 from ingot.lower.graph import Outputs, functional_graph
 from ingot.lower.lines import Expand, Reader
 from ingot.lower.steps import Buffer, Operand, Sized, dtype_name
@@ -143,7 +143,16 @@ class _Lowering:
             return self._hand_over(operands, "output", numbers)
         if isinstance(record, tape.Launch):
             name = next((call.name for _, call in record.paths if call), "")
-            return [steps.Launch(name, record.source, operands, list(record.paths), rivals=rivals.of(record))]
+            return [
+                steps.Launch(
+                    name,
+                    record.source,
+                    operands,
+                    list(record.paths),
+                    flops=work.flops(record),
+                    rivals=rivals.of(record),
+                )
+            ]
         if isinstance(record, tape.Read):
             dtypes = [storage.owner.layout.dtype for storage in record.storages]
             return [steps.Read("read", record.source, operands, dtype, record.symbols) for dtype in dtypes]

@@ -1,19 +1,18 @@
-"""Other ways to make a launch's call, for the tuner to measure: a user's other configs, and our kernels' tilings."""
+"""Other ways to make a launch's call, for the tuner to measure: a user's configs, our own tilings, and cuDNN."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-import sympy
-from torch.utils._sympy.functions import FloorDiv
-
 from ingot.capture import tape
 from ingot.kernels.convolution import convolve_by_product
 from ingot.kernels.flash import flash_attention
 from ingot.launch.call import KernelCall
+from ingot.lower import cudnn
 from ingot.lower.steps import Path, Rivals
-from ingot.sizes.exprs import blocks_of, expr_of, largest
+from ingot.lower.work import head_groups
+from ingot.sizes.exprs import blocks_of, expr_of
 
 # BLOCK_M, BLOCK_N, warps and stages. Those that outgrow the shared memory drop out when they compile.
 _ATTENTION = (
@@ -29,35 +28,34 @@ _ATTENTION = (
 _CONVOLUTION = ((32, 32, 4, 4), (64, 64, 4, 4), (64, 128, 4, 3), (128, 64, 4, 4), (128, 128, 8, 3), (256, 64, 8, 3))
 
 
-def _attention(call: KernelCall) -> list[KernelCall]:
-    given = call.named()
-    if given["q"].type == "*fp32":
+def _attention(call: KernelCall) -> list[Path]:
+    v = call.values()
+    if v["q"].type == "*fp32":
         return []
-    rows = given["q_len"].value * given["PACK"].value
-    heads = FloorDiv(sympy.sympify(call.grid[0]), largest(blocks_of(rows, given["BLOCK_M"].value), 1))
-    return [
+    tilings = [
         call.retiled(
             {"BLOCK_M": m, "BLOCK_N": n, "num_warps": warps, "num_stages": stages},
-            (expr_of(heads * blocks_of(rows, m)), *call.grid[1:]),
+            (expr_of(head_groups(call) * blocks_of(v["q_len"] * v["PACK"], m)), *call.grid[1:]),
         )
         for m, n, warps, stages in _ATTENTION
     ]
+    return [*((True, tiling) for tiling in tilings), *cudnn.attention(call)]
 
 
-def _convolution(call: KernelCall) -> list[KernelCall]:
-    given = call.named()
-    points, outs, groups = (given[name].value for name in ("points", "OUTS", "GROUPS"))
-    return [
+def _convolution(call: KernelCall) -> list[Path]:
+    v = call.values()
+    tilings = [
         call.retiled(
             {"BLOCK_P": p, "BLOCK_O": o, "num_warps": warps, "num_stages": stages},
-            (expr_of(blocks_of(points, p) * groups * blocks_of(outs, o)), 1, 1),
+            (expr_of(blocks_of(v["points"], p) * v["GROUPS"] * blocks_of(v["OUTS"], o)), 1, 1),
         )
         for p, o, warps, stages in _CONVOLUTION
-        if o < 2 * max(outs, 32) and given["PRECISION"].value != "ieee"
+        if o < 2 * max(v["OUTS"], 32) and v["PRECISION"] != "ieee"
     ]
+    return [*((True, tiling) for tiling in tilings), *cudnn.convolution(call)]
 
 
-_TILINGS: dict[Any, Callable[[KernelCall], list[KernelCall]]] = {
+_TILINGS: dict[Any, Callable[[KernelCall], list[Path]]] = {
     flash_attention.fn: _attention,
     convolve_by_product.fn: _convolution,
 }
@@ -70,8 +68,6 @@ def of(record: tape.Launch) -> Rivals | None:
 
     def rivals(index: int, point: Any) -> list[Path]:
         tilings, call = ours[index], record.paths[index][1]
-        if tilings is None or call is None:
-            return list(record.rivals.get(index, ()))
-        return [(True, other) for other in tilings(call)]
+        return tilings(call) if tilings and call else list(record.rivals.get(index, ()))
 
     return rivals

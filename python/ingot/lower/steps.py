@@ -48,7 +48,10 @@ class Step:
 
 @dataclasses.dataclass(frozen=True)
 class Library:
-    """A call of a vendor library. `params` is its JSON, where each size is wrapped as a `Sized`."""
+    """A call of a vendor library. `params` is its JSON, where each size is wrapped as a `Sized`.
+
+    An operand is given by its index, or by a `Pointer` into it.
+    """
 
     library: str
     call: str

@@ -114,6 +114,11 @@ def blocks_of(count: Expr, block: Expr) -> Expr:
     return expr_of(FloorDiv(count + block - 1, block))
 
 
+def quotient(a: Expr, b: Expr) -> Expr:
+    """`a // b` for sizes, where a `b` of 0 means that `a` is 0 too."""
+    return expr_of(FloorDiv(sympy.sympify(a), Max(b, 1)))
+
+
 def symbols_of(*exprs: Expr) -> set[sympy.Symbol]:
     return {symbol for expr in exprs if isinstance(expr, sympy.Basic) for symbol in expr.free_symbols}
 

@@ -30,10 +30,11 @@ def tuned_plan(
     target, entries = records.target, [entry for entry, _ in programs]
     every = [program for _, found in programs for program in found]
     cold = any(map(products.outgrows_cache, every))
-    launches = LaunchTuner(records, entries, settings.libraries, progress) if full else None
+    libraries = settings.libraries if target.is_nvidia else frozenset()
+    launches = LaunchTuner(records, entries, libraries, progress) if full else None
 
     def product_tuner() -> products.ProductTuner:
-        return products.ProductTuner(records, settings.library and not target.is_cpu, progress, cold)
+        return products.ProductTuner(records, settings.library and target.is_nvidia, progress, cold)
 
     def planned(tuner: write.LaunchTuner | None, into: Contents, *, early_launch: bool = False) -> dict[str, Any]:
         chosen = dataclasses.replace(settings, tuner=product_tuner(), launch_tuner=tuner, early_launch=early_launch)

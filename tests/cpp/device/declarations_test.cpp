@@ -1,14 +1,18 @@
-// Compares our declarations of the driver and of cuBLASLt with NVIDIA's.
+// Compares our declarations of the driver, of cuBLASLt and of cuDNN with NVIDIA's.
 
 #include <gtest/gtest.h>
 
 #if __has_include(<cublasLt.h>) && __has_include(<cuda.h>)
 #include <cublasLt.h>
 #include <cuda.h>
+#if __has_include(<cudnn.h>)
+#include <cudnn.h>
+#endif
 #endif
 
 #include "device/gpu/driver.hpp"
 #include "library/cublaslt_api.hpp"
+#include "library/cudnn_api.hpp"
 
 namespace ingot {
 namespace {
@@ -35,6 +39,17 @@ TEST(Declarations, FunctionsTakeWhatWeGive) {
   }
   const lt::Api table;
   INGOT_CUBLASLT_FUNCTIONS(COMPARE)
+}
+
+TEST(Declarations, CudnnMatchesItsHeader) {
+#ifdef CUDNN_VERSION
+  const library::dnn::Api table;
+  INGOT_CUDNN_FUNCTIONS(COMPARE)
+#define CONSTANT(name, theirs, value) static_assert(library::dnn::name == CUDNN_##theirs);
+  INGOT_CUDNN_CONSTANTS(CONSTANT)
+#else
+  GTEST_SKIP() << "needs the header of cuDNN";
+#endif
 }
 
 #define SAME(Ours, ours, Theirs, theirs)                                                                               \
