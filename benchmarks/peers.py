@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import os
+import dataclasses
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -16,22 +17,48 @@ import ingot
 from ingot.tuning import timing
 
 Function = Callable[..., torch.Tensor]
-# Held while the GPU is in use, so that no measurement, a tuner's included, shares it.
-Alone = Callable[[], Any]
+Functions = dict[str, Function]
+ROWS = ("small", "mixed", "large")
 
 
-def _in_graph(function: Function, request: Request, alone: Alone) -> Function:
+@dataclasses.dataclass
+class Job:
+    """`alone` is held while the GPU is in use, so that no measurement, a tuner's included, shares it."""
+
+    workload: Workload
+    model: Any
+    row: str
+    request: Request
+    folder: Path
+    alone: Callable[[], Any] = contextlib.nullcontext
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.workload.device != "cpu"
+
+
+def package_path(folder: Path, row: str | None) -> Path:
+    """Of AOTInductor's package for a row, or of Ingot's for all."""
+    return folder / (f"{row}.pt2" if row else "model.ingot")
+
+
+def spare_the_cpu_probe() -> None:
+    """Probing the CPU takes AOTInductor a minute, and has no bearing on what runs on the GPU."""
+    torch._inductor.config.cpp.vec_isa_ok = False
+
+
+def _in_graph(function: Function, job: Job) -> Function:
     """Replays on the request's own tensors, so it is spared the copy of its inputs that real use would need."""
     graph = torch.cuda.CUDAGraph()
-    with alone():
+    with job.alone():
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             for _ in range(3):
-                function(*request)
+                function(*job.request)
         torch.cuda.synchronize()
         with torch.cuda.graph(graph):
-            output = function(*request)
+            output = function(*job.request)
 
     def replay(*_: torch.Tensor) -> torch.Tensor:
         graph.replay()
@@ -40,12 +67,12 @@ def _in_graph(function: Function, request: Request, alone: Alone) -> Function:
     return replay
 
 
-def _compiled(model: torch.nn.Module, workload: Workload, row: str, request: Request, **options: Any) -> Function:
-    if row == "mixed":
-        for tensor, axes in zip(request, workload.dynamic_shapes.values(), strict=True):
+def _compiled(job: Job, **options: Any) -> Function:
+    if job.row == "mixed":
+        for tensor, axes in zip(job.request, job.workload.dynamic_shapes.values(), strict=True):
             torch._dynamo.maybe_mark_dynamic(tensor, list(axes or ()))
-    function: Function = torch.compile(model, **options)
-    function(*request)
+    function: Function = torch.compile(job.model, **options)
+    function(*job.request)
     return function
 
 
@@ -58,64 +85,73 @@ def _wrapped_kernels(module: Any) -> Iterator[None]:
         yield
 
 
-def eager(model: Any, workload: Workload, row: str, request: Request, folder: str, alone: Alone) -> dict[str, Function]:
-    return {"eager": model}
+def eager(job: Job) -> Functions:
+    return {"eager": job.model}
 
 
-def compile_default(
-    model: Any, workload: Workload, row: str, request: Request, folder: str, alone: Alone
-) -> dict[str, Function]:
-    return {"torch.compile": _compiled(model, workload, row, request)}
+def compile_default(job: Job) -> Functions:
+    return {"torch.compile": _compiled(job)}
 
 
-def reduce_overhead(
-    model: Any, workload: Workload, row: str, request: Request, folder: str, alone: Alone
-) -> dict[str, Function]:
-    function = _compiled(model, workload, row, request, mode="reduce-overhead")
+def reduce_overhead(job: Job) -> Functions:
+    function = _compiled(job, mode="reduce-overhead")
     # Its outputs are overwritten by the next call.
     return {"reduce-overhead": lambda *inputs: function(*inputs).clone()}
 
 
-def aot_inductor(
-    model: Any, workload: Workload, row: str, request: Request, folder: str, alone: Alone
-) -> dict[str, Function]:
-    shapes = {name: dict.fromkeys(axes or (), torch.export.Dim.AUTO) for name, axes in workload.dynamic_shapes.items()}
-    with _wrapped_kernels(workload.kernels):
-        program = torch.export.export(model, request, dynamic_shapes=shapes if row == "mixed" else None)
-    path = torch._inductor.aoti_compile_and_package(program, package_path=os.path.join(folder, "model.pt2"))
-    with alone():
+def export_with_aot_inductor(job: Job) -> str:
+    declared = job.workload.dynamic_shapes.items()
+    shapes = {name: dict.fromkeys(axes or (), torch.export.Dim.AUTO) for name, axes in declared}
+    with _wrapped_kernels(job.workload.kernels):
+        program = torch.export.export(job.model, job.request, dynamic_shapes=shapes if job.row == "mixed" else None)
+    return torch._inductor.aoti_compile_and_package(program, package_path=str(package_path(job.folder, job.row)))
+
+
+def aot_inductor(job: Job) -> Functions:
+    path = export_with_aot_inductor(job)
+    with job.alone():
         function = torch._inductor.aoti_load_package(path, run_single_threaded=True)
-    if row == "mixed":
+    if job.row == "mixed" or not job.on_gpu:
         return {"AOTInductor": function}
-    return {"AOTInductor": function, "AOTInductor in a graph": _in_graph(function, request, alone)}
+    return {"AOTInductor": function, "AOTInductor in a graph": _in_graph(function, job)}
 
 
-def tuned_inductor(
-    model: Any, workload: Workload, row: str, request: Request, folder: str, alone: Alone
-) -> dict[str, Function]:
+def tuned_inductor(job: Job) -> Functions:
     with torch._inductor.config.patch(max_autotune=True, freezing=True, combo_kernels=True):
-        return {"tuned Inductor in a graph": _in_graph(_compiled(model, workload, row, request), request, alone)}
+        return {"tuned Inductor in a graph": _in_graph(_compiled(job), job)} if job.on_gpu else {}
 
 
-def ingot_package(
-    model: Any, workload: Workload, row: str, request: Request, folder: str, alone: Alone
-) -> dict[str, Function]:
+def export_with_ingot(job: Job, path: Path, examples: Any = None, **options: Any) -> Path:
+    target = "sm_{}{}".format(*torch.cuda.get_device_capability()) if job.on_gpu else "cpu"
+    with mock.patch.object(timing, "time_calls", job.alone()(timing.time_calls)) if options["tune"] else job.alone():
+        report = ingot.export(
+            job.model, examples or job.request, path, job.workload.dynamic_shapes, [target], **options
+        )
+    print(report, flush=True)
+    return path
+
+
+def ingot_fully_tuned(job: Job) -> Functions:
     """One package serves every row."""
-    path = os.path.join(folder, "model.ingot")
-    with mock.patch.object(timing, "time_calls", alone()(timing.time_calls)):
-        print(ingot.export(model, request, path, workload.dynamic_shapes, [ingot_target()]), flush=True)
-    with alone():
-        return {"Ingot": ingot.load(path, "cuda"), "Ingot, graphs off": ingot.load(path, "cuda", graphs=False)}
+    examples = [job.workload.requests(row)[0] for row in ("small", "large")]
+    path = export_with_ingot(
+        job, package_path(job.folder, None), examples, tune="full", libraries=["cublaslt", "cudnn"]
+    )
+    with job.alone():
+        device = job.workload.device
+        return {"Ingot": ingot.load(path, device), "Ingot, graphs off": ingot.load(path, device, graphs=False)}
 
 
-def ingot_target() -> str:
-    return "sm_{}{}".format(*torch.cuda.get_device_capability())
+def ingot_by_default(job: Job) -> Functions:
+    path = export_with_ingot(job, job.folder / "default.ingot", tune=True)
+    with job.alone():
+        return {"Ingot, default settings": ingot.load(path, job.workload.device)}
 
 
-ROWS = ("small", "mixed", "large")
-# Each job is a maker and the rows that one preparation of it serves.
-JOBS: list[tuple[Callable[..., dict[str, Function]], tuple[str, ...]]] = [
-    (ingot_package, ROWS),
+Maker = Callable[[Job], Functions]
+# Each is a maker and the rows that one preparation of it serves.
+OURS: list[tuple[Maker, tuple[str, ...]]] = [(ingot_fully_tuned, ROWS), (ingot_by_default, ROWS)]
+THEIRS: list[tuple[Maker, tuple[str, ...]]] = [
     (eager, ROWS),
     *((maker, (row,)) for maker in (compile_default, reduce_overhead, aot_inductor) for row in ROWS),
     *((tuned_inductor, (row,)) for row in ("small", "large")),
