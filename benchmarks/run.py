@@ -1,4 +1,4 @@
-"""Times Ingot against its peers on the attached GPU, and writes the figures, the docs' tables and the README's chart."""
+"""Times Ingot against its peers on the attached GPU, and writes the figures, the tables and the chart."""
 
 from __future__ import annotations
 
