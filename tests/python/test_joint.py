@@ -138,6 +138,7 @@ MODELS = {
     "results": lambda: With(_results),
     "unused parameter": lambda: With(lambda m, x: x @ m.linear.weight * torch.tensor([2.0] * 8)),
     "written in backward": lambda: With(lambda m, x: _CountsBackward.apply(m.linear(x), m.top), top=torch.zeros(())),
+    "short cut": lambda: With(lambda m, x: x if not torch.compiler.is_compiling() and x.isnan().all() else m.linear(x)),
     "attention": lambda: With(lambda m, x: F.scaled_dot_product_attention(*[m.linear(x)[None, None]] * 3)),
 }
 
@@ -145,6 +146,18 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_matches_eager(name):
     assert_trains_alike(MODELS[name](), torch.randn(4, 8))
+
+
+def test_a_recurrent_layer():
+    assert_trains_alike(nn.LSTM(8, 8), torch.randn(2, 3, 8), tolerance=1e-5)
+
+
+def test_a_hugging_face_model():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=32, use_cache=False, **sizes))
+    compiled, tokens = ingot.joint.compile(copy.deepcopy(model), []), torch.randint(32, (2, 5))
+    torch.testing.assert_close(*(outcome(each, input_ids=tokens, labels=tokens) for each in (compiled, model)))
 
 
 def test_autograd_rules_hold():
@@ -242,6 +255,7 @@ def _in_fp8(m, x):
         (lambda m, x: m.linear(x) if x.sum() > 0 else x, r"test_joint.py:\d+: the model reads a tensor's values"),
         (lambda m, x: m.linear(x) * _OUTSIDE, r"test_joint.py:\d+: .* neither one of its parameters"),
         (lambda m, x: [_COUNTER.add_(1), m.linear(x)][1], r"test_joint.py:\d+: .*make it a buffer"),
+        (lambda m, x: [torch.manual_seed(1), F.dropout(x)][1], r"test_joint.py:\d+: .*sets the random state"),
         (_in_fp8, "cannot run under fp8_autocast"),
         (lambda m, x: m.linear(x.t()), r"test_joint.py:\d+: tracing failed"),
         (lambda m, x: torch.distributions.Normal(m.linear(x), 1.0, validate_args=False), "not a Normal"),

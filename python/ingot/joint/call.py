@@ -20,8 +20,7 @@ from ingot.joint.calling import Form
 from ingot.joint.internals import pytree
 
 CONSTANTS = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, torch.Size)
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_layout = operator.attrgetter("shape", "dtype", "device")
+_layout = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 
 
 class State:
@@ -39,6 +38,18 @@ class State:
         self._tables = [table for module in self.paths for table in internals.tables(module)]
         self._children = self._tables[2::3]
         self._outline = self._outline_now()
+        self._places = [table for _, table, _ in self.slots], [key for _, _, key in self.slots]
+        self._held: list[Any] | None = None
+
+    def tensors(self) -> tuple[list[torch.Tensor], tuple[int | None, ...]]:
+        """Each tensor once, and each slot's index among those."""
+        held = list(map(dict.get, *self._places))
+        if self._held is None or not all(map(operator.is_, held, self._held)):
+            unique = {id(tensor): tensor for tensor in held if isinstance(tensor, torch.Tensor)}
+            order = dict(zip(unique, range(len(unique))))
+            self._found = list(unique.values()), tuple(map(order.get, map(id, held)))
+            self._held = held
+        return self._found
 
     def _outline_now(self) -> tuple[list[int], list[Any]]:
         return list(map(len, self._tables)), [child for table in self._children for child in table.values()]
@@ -49,8 +60,8 @@ class State:
 
 
 def _key_of(tensor: Any) -> Hashable:
-    if type(tensor) in _PLAIN:
-        return _layout(tensor), tensor.stride(), tensor.requires_grad
+    if type(tensor) in internals.PLAIN:
+        return _layout(tensor), tensor.stride()
     if isinstance(tensor, DTensor):
         return internals.spec_of(tensor), _key_of(internals.local(tensor)), tensor.requires_grad
     return _key_of(internals.local(tensor)) if isinstance(tensor, internals.PendingTensor) else type(tensor)
@@ -98,11 +109,10 @@ class Call:
             bound = inspect.signature(state.model.forward).bind(*args, **kwargs)
             args, kwargs = bound.args, dict(sorted(bound.kwargs.items()))
         leaves, structure = pytree.tree_flatten((args, kwargs))
-        held = [table.get(key) for _, table, key in state.slots]
-        unique = {id(tensor): tensor for tensor in held if isinstance(tensor, torch.Tensor)}
-        order = dict(zip(unique, range(len(unique))))
-        tensors = [*unique.values(), *(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))]
-        return Call(state, tensors, tuple(map(order.get, map(id, held))), leaves, structure)
+        own, tied = state.tensors()
+        return Call(
+            state, [*own, *(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))], tied, leaves, structure
+        )
 
     def key(self) -> Hashable:
         """Equal for two calls that one step serves. This runs at every call, so it formats nothing."""
@@ -140,7 +150,7 @@ class Call:
         """What `key` holds, in words that are the same in every process."""
         names, found = self.names(), {}
         for name, tensor in zip(names, self.tensors):
-            if type(internals.local(tensor)) not in _PLAIN or tensor.layout != torch.strided:
+            if type(internals.local(tensor)) not in internals.PLAIN or tensor.layout != torch.strided:
                 raise InputError(f"{name}: expected a dense tensor or DTensor, got a {tensor.layout} {type(tensor)}")
             found[name] = f"{Form.of(tensor)}{', requiring a gradient' if tensor.requires_grad else ''}"
         for (name, _, _), index in zip(self.state.slots, self.tied):

@@ -7,6 +7,7 @@ import dataclasses
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -21,7 +22,7 @@ from ingot.joint.labels import Labels
 from ingot.joint.launches import Launches
 from ingot.launch import pretend, targets
 from ingot.launch.intercept import intercept
-from ingot.source import failing_line, outside_model
+from ingot.source import failing_line, outside_model, user_line
 
 
 @dataclasses.dataclass
@@ -54,11 +55,12 @@ class _Trace:
         self.generators = [given.clone_state() for given in call.generators]
         self.tangents: list[fx.Node] = []
         self.meshes: list[Any] = []
+        self.reseeded = ""
         self.calling = Calling(call.signature(), call.names(), len(call.state_names()), None, {}, [], {}, {}, [], [])
 
     def run(self, *fakes: torch.Tensor) -> list[torch.Tensor]:
         calling = self.calling
-        with internals.functional(), self.labels.applied():
+        with internals.functional(), self.labels.applied(), self._watching_seeds():
             inputs = [_leaf(given, fake) for given, fake in zip(self.call.tensors, fakes)]
             with self._swapped(inputs):
                 results = self._forward(inputs)
@@ -72,6 +74,15 @@ class _Trace:
             after = list(map(value_of, inputs[: calling.state]))
             calling.updated_later = [index for index, value in enumerate(after) if value is not self._own[index]]
             return [*outputs, *(after[index] for index in calling.updated_later)]
+
+    @contextlib.contextmanager
+    def _watching_seeds(self) -> Iterator[None]:
+        def note(*args: Any, **kwargs: Any) -> None:
+            self.reseeded = self.reseeded or user_line() or "a library"
+
+        replaced = dict.fromkeys(("manual_seed", "set_rng_state"), note)
+        with mock.patch.multiple(torch, **replaced), mock.patch.multiple(torch.cuda, **replaced):
+            yield
 
     @contextlib.contextmanager
     def _swapped(self, inputs: list[torch.Tensor]) -> Iterator[None]:
@@ -170,15 +181,23 @@ class _Trace:
         return Form.of(tensor)
 
 
-def _traced(trace: _Trace) -> fx.GraphModule:
-    mode = internals.fake_mode()
-    parts = [internals.local(tensor) for tensor in trace.call.tensors]
+def _attempt(call: Call) -> tuple[_Trace, fx.GraphModule]:
+    trace, mode = _Trace(call), internals.fake_mode()
+    parts = [internals.local(tensor) for tensor in call.tensors]
     with mode:
         fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in parts]
     answers = contextlib.nullcontext() if torch.cuda.is_available() else pretend.answers(targets.CPU)
+    with answers, intercept(Launches()), torch.compiler.set_stance("force_eager"), outside_model():
+        return trace, internals.trace(trace.run, fakes, mode)
+
+
+def _traced(call: Call) -> tuple[_Trace, fx.GraphModule]:
     try:
-        with answers, intercept(Launches()), torch.compiler.set_stance("force_eager"), outside_model():
-            return internals.trace(trace.run, fakes, mode)
+        with contextlib.suppress(*internals.READS_DATA):
+            return _attempt(call)
+        # Libraries often look at values only for a short cut, and have another path for compilers.
+        with internals.as_if_compiling():
+            return _attempt(call)
     except Error:
         raise
     except internals.READS_DATA as error:
@@ -190,9 +209,28 @@ def _traced(trace: _Trace) -> fx.GraphModule:
         raise ExportError(f"{failing_line(error)}: tracing failed with {type(error).__name__}: {error}") from error
 
 
+def _refuse_hidden_state(trace: _Trace, traced: fx.GraphModule) -> None:
+    for node in graphs.body_of(traced):
+        if internals.mutates(node):
+            raise ExportError(
+                f"{node.meta['line']}: the model writes to a tensor that is neither an argument nor an attribute of "
+                "one of its modules; make it a buffer"
+            )
+        if node.op == "get_attr" and getattr(getattr(traced, str(node.target)), "requires_grad", False):
+            raise ExportError(
+                f"{node.meta['line']}: the model uses a tensor that requires a gradient, but that is neither one of "
+                "its parameters nor an argument"
+            )
+        if trace.reseeded and graphs.draws(node):
+            raise ExportError(
+                f"{trace.reseeded}: the model sets the random state, which a compiled step cannot repeat; "
+                "pass it a generator, or use torch.utils.checkpoint"
+            )
+
+
 def capture(call: Call) -> Captured:
-    trace = _Trace(call)
-    traced, calling = _traced(trace), trace.calling
+    trace, traced = _traced(call)
+    calling = trace.calling
     trace.labels.finish()
     inputs, outputs = graphs.inputs_of(traced), graphs.outputs_of(traced)
     for index, (node, name, tensor) in enumerate(zip(inputs, calling.names, call.tensors)):
@@ -204,19 +242,9 @@ def capture(call: Call) -> Captured:
         node.meta["gradient_of"] = calling.names[index]
     inputs += trace.tangents
     body = graphs.body_of(traced)
-    if written := next(filter(internals.mutates, body), None):
-        raise ExportError(
-            f"{written.meta['line']}: the model writes to a tensor that is neither an argument nor an attribute of one "
-            "of its modules; make it a buffer"
-        )
+    _refuse_hidden_state(trace, traced)
     live = graphs.ancestors([*outputs, *filter(graphs.has_effect, body)], set(inputs).__contains__)
     body = [node for node in body if node in live]
-    for node in body:
-        if node.op == "get_attr" and getattr(getattr(traced, str(node.target)), "requires_grad", False):
-            raise ExportError(
-                f"{node.meta['line']}: the model uses a tensor that requires a gradient, but that is neither one of "
-                "its parameters nor an argument"
-            )
     calling.absolute = bool(calling.updated) or any("as_strided" in str(node.target) for node in body)
     names = [name if name[0].isalpha() else f"p_{name}" for name in (node.meta["name"] for node in inputs)]
     return Captured(graphs.extract(traced, inputs, body, outputs, names), calling, trace.generators, trace.meshes)

@@ -73,6 +73,13 @@ def is_random(node: fx.Node) -> bool:
     return uses_generator(node) or any(torch.Tag.nondeterministic_seeded in op.tags for op in operators_of(node))
 
 
+def draws(node: fx.Node) -> bool:
+    """Attention is listed as random, but is so only with dropout."""
+    if is_random(node) and is_attention(node):
+        return bool(internals.named_arguments(node).get("dropout_p", 1.0))
+    return is_random(node)
+
+
 def uses_generator(node: fx.Node) -> bool:
     return any(n.op == "get_attr" and str(n.target).startswith("generator") for n in (node, *node.all_input_nodes))
 

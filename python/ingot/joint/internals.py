@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.attention.flex_attention
 import torch.utils.checkpoint
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._subclasses import fake_tensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.distributed import _functional_collectives
@@ -32,6 +32,7 @@ Operator = torch._ops.OpOverload
 HigherOrder = torch._ops.HigherOrderOperator
 StridedShard: Any = placement_types._StridedShard
 PendingTensor = _functional_collectives.AsyncCollectiveTensor
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 READS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 without_autocast = torch._C._DisableAutocast
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
@@ -94,12 +95,19 @@ def on_new_node(callback: Callable[[fx.Node], None]) -> None:
     tracer.create_node = create
 
 
-class _FunctionalCollectives(TorchFunctionMode):
-    """`torch.distributed`'s own collectives work in place on a process group, which no graph can hold."""
+class _Traceable(TorchFunctionMode):
+    """Steers calls that no graph can hold to forms that one can."""
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if function in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+            # The libraries' kernels keep a workspace that only autograd knows of, and the Python form of LSTM gives
+            # its last states an extra axis.
+            off = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
+            with off, torch.backends.cudnn.flags(enabled=False), no_python_dispatcher():
+                return function(*args, **(kwargs or {}))
         if function not in _functional_collectives.traceable_collective_remaps:
             return function(*args, **(kwargs or {}))
+        # `torch.distributed`'s own collectives work in place, on a process group.
         named = dict(inspect.signature(function).bind(*args, **(kwargs or {})).arguments)
         if "op" in named:
             named["op"] = _functional_collectives.REDUCE_OP_TO_STR[named["op"]]
@@ -117,7 +125,7 @@ def functional() -> Iterator[None]:
     try:
         with (
             FunctionalTensorMode(),
-            _FunctionalCollectives(),
+            _Traceable(),
             torch.autograd.set_multithreading_enabled(False),
             torch.autograd.graph.saved_tensors_hooks(_same, _same)
             if _hooks_saved_tensors()
@@ -127,6 +135,11 @@ def functional() -> Iterator[None]:
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
+
+
+def as_if_compiling() -> contextlib.AbstractContextManager[Any]:
+    """Inside, `torch.compiler.is_compiling()` is true."""
+    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
 
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:
@@ -178,8 +191,12 @@ def annotations() -> dict[str, Any]:
 def checkpoints_as(region: Callable[[Any], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
     """Inside, `torch.utils.checkpoint` only calls its function, within `region(selective policy or None)`."""
 
-    def generator(function: Any, preserve: bool, context_fn: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-        context = context_fn()[0]
+    # PyTorch 2.14 moved the work to the second of these.
+    names = ("_checkpoint_without_reentrant_generator", "_checkpoint_without_reentrant_generator_impl")
+    name = names[hasattr(torch.utils.checkpoint, names[1])]
+
+    def generator(*args: Any, **kwargs: Any) -> Iterator[None]:
+        context = (kwargs["context_fn"] if name.endswith("impl") else args[2])()[0]
         policy = getattr(context, "policy_fn", None)
         with region(policy), contextlib.nullcontext() if policy else context:
             yield
@@ -189,7 +206,7 @@ def checkpoints_as(region: Callable[[Any], contextlib.AbstractContextManager[Any
             return function(*args)
 
     with (
-        mock.patch.object(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", generator),
+        mock.patch.object(torch.utils.checkpoint, name, generator),
         mock.patch.object(torch.utils.checkpoint.CheckpointFunction, "apply", reentrant),
     ):
         yield
@@ -248,6 +265,8 @@ def identity_of(generator: Any) -> int:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's plain tensor, outside autograd's view."""
+    if type(tensor) in PLAIN:
+        return tensor
     if isinstance(tensor, DTensor):
         tensor = tensor._local_tensor
     return tensor.wait() if isinstance(tensor, PendingTensor) else tensor

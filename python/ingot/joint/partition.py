@@ -36,7 +36,7 @@ def _settle_tags(forward: list[fx.Node]) -> None:
     for node in forward:
         made_by = graphs.producer(node)
         # A random op would draw other numbers the second time.
-        if _draws(made_by):
+        if graphs.draws(made_by):
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
     for node in reversed(forward):
         # A collective's result is there only after its wait, so the two are saved or repeated together.
@@ -45,13 +45,6 @@ def _settle_tags(forward: list[fx.Node]) -> None:
             again = _tagged(node) and _tagged(start)
             for part in (node, node.all_input_nodes[0], start):
                 part.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE if again else CheckpointPolicy.MUST_SAVE
-
-
-def _draws(node: fx.Node) -> bool:
-    """Attention is listed as random, but is so only with dropout."""
-    if graphs.is_random(node) and graphs.is_attention(node):
-        return bool(internals.named_arguments(node).get("dropout_p", 1.0))
-    return graphs.is_random(node)
 
 
 def _tagged(node: fx.Node) -> bool:
