@@ -12,5 +12,6 @@ void bind_entry(nanobind::module_& module);
 void bind_write(nanobind::module_& module);
 void bind_tile(nanobind::module_& module);
 void bind_gpu_kernel(nanobind::module_& module);
+void bind_native_op(nanobind::module_& module);
 
 } // namespace ingot::python

@@ -57,4 +57,5 @@ NB_MODULE(_core, module) {
   bind_write(module);
   bind_tile(module);
   bind_gpu_kernel(module);
+  bind_native_op(module);
 }

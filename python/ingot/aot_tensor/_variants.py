@@ -1,0 +1,144 @@
+"""The compiled kernels behind a lowered module, and what each assumes of its arguments."""
+
+import contextlib
+import dataclasses
+import json
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+
+from ingot import _core
+from ingot.aot_tensor._annotations import FLOATS, range_of
+from ingot.aot_tensor._ops import NativeOp, Signature, native_op
+from ingot.errors import InputError
+from ingot.launch import targets
+from ingot.launch.call import Constant, KernelCall, Pointer, Request, Scalar, specialize
+from ingot.launch.compiler import UNFIT, Binary, Scratch, accesses, compile_kernel
+from ingot.launch.targets import Target
+
+Hints = Mapping[str, int]
+_ANY = range_of("i64")
+
+
+def passed(call: KernelCall) -> list[tuple[Any, Any]]:
+    """The parameters that are not constexprs, each with its leaf. These are the op's arguments."""
+    return [(param, leaf) for param, leaf in zip(call.kernel.params, call.args) if not param.is_constexpr]
+
+
+def _device(call: KernelCall) -> tuple[str, Target]:
+    for param, leaf in passed(call):
+        plain = isinstance(leaf, Pointer | Scalar) or (isinstance(leaf, Constant) and leaf.value is None)
+        if not plain:
+            raise InputError(
+                f"kernel {call.name}: expected {param.name} to be a tensor, a number or None, or else a tl.constexpr. "
+                "ingot.export takes kernels with tuples and tensor descriptors"
+            )
+    # While the examples run, CPU tensors claim to be on a GPU.
+    with torch._C.DisableTorchFunction():
+        names = sorted({"fake" if isinstance(p.base, FakeTensor) else str(p.base.device) for p in call.pointers()})
+    known = {"cpu": targets.CPU} | targets.attached()
+    if len(names) != 1 or names[0] not in known:
+        raise InputError(f"kernel {call.name}: expected all its tensors on one of {list(known)}, got them on {names}")
+    return names[0], known[names[0]]
+
+
+def _request(call: KernelCall, hints: Hints, *, exact: bool) -> Request:
+    """`exact` is what Triton would compile. The other assumes of integers only what their hints promise."""
+
+    def marked(name: str, leaf: Any) -> Any:
+        if isinstance(leaf, Pointer):
+            return dataclasses.replace(leaf, align=leaf.align and leaf.base.data_ptr() % 16 == 0)
+        if not isinstance(leaf, Scalar):
+            return leaf
+        hint = hints.get(name)
+        align = hint == 16 or (exact and leaf.align and leaf.value % 16 == 0)
+        return dataclasses.replace(leaf, align=align, specialize=hint == 1 or (exact and leaf.specialize))
+
+    leaves = tuple(map(marked, call.kernel.arg_names, call.args))
+    return specialize(dataclasses.replace(call, args=leaves), aligned=lambda leaf: True)
+
+
+def _signature(call: KernelCall, access: list[str]) -> Signature:
+    written = iter("w" in found for found in access)
+
+    def kind(index: int, leaf: Any) -> str:
+        if isinstance(leaf, Pointer):
+            return f"Tensor(a{index}!)" if next(written) else "Tensor"
+        if isinstance(leaf, Constant):
+            return "int?"
+        return "float" if leaf.type in FLOATS else "bool" if isinstance(leaf.value, bool) else "int"
+
+    return tuple((param.name, kind(param.num, leaf)) for param, leaf in passed(call))
+
+
+def _assumption(param: Any, leaf: Any, request: Request, hint: int | None) -> tuple[str, int, int, int, int]:
+    multiple = max(16 if (param.num,) in request.aligned else 1, hint or 1)
+    if isinstance(leaf, Pointer):
+        return str(leaf.base.dtype).removeprefix("torch."), leaf.base.element_size(), *_ANY, multiple
+    if isinstance(leaf, Constant):
+        return "", 0, 0, 0, 1
+    kind = request.signature[param.name]
+    low, high = (1, 1) if kind == "constexpr" or hint == 1 else _ANY if kind in FLOATS else range_of(kind)
+    return "", 0, low, min(high, _ANY[1]), multiple
+
+
+def _load(call: KernelCall, hints: Hints, request: Request, binary: Binary, device: str) -> _core.NativeKernel:
+    arguments = passed(call)
+    assumptions = [_assumption(param, leaf, request, hints.get(param.name)) for param, leaf in arguments]
+    sources = [(index, 0) for index, (param, _) in enumerate(arguments) if (param.num,) not in request.constants]
+    sources += [(-1, a.size if isinstance(a, Scratch) else 0) for a in binary.arguments(request)[len(sources) :]]
+    record = json.dumps(binary.fields | {"binary": ""})
+    return _core.load_native_kernel(device, record, binary.code, assumptions, sources)
+
+
+@dataclasses.dataclass
+class Family:
+    """The kernels for one choice of constexprs and options, each with how much it assumes."""
+
+    op: NativeOp
+    kernels: dict[tuple[str, str], tuple[int, _core.NativeKernel]] = dataclasses.field(default_factory=dict)
+    # The last has all the kernels. A launch may still name an earlier one.
+    forms: list[_core.NativeForm] = dataclasses.field(default_factory=list)
+
+
+class Variants:
+    """Thread-safe. `binaries` has the code for `target`, which need not be that of the device in use."""
+
+    def __init__(self, namespace: str, target: Target) -> None:
+        self.namespace, self.target = namespace, target
+        self.families: dict[tuple[Any, ...], Family] = {}
+        self.binaries: dict[str, Binary] = {}
+        self._lock = threading.Lock()
+
+    def family(self, call: KernelCall, hints: Hints, *, extend: bool) -> Family:
+        """Compiles for the call if its family is new, or if `extend`."""
+        device, target = _device(call)
+        general = _request(call, hints, exact=False)
+        op = native_op(self.namespace, call.name, _signature(call, accesses(general, target)))
+        constants = [(type(leaf.value), leaf.value) for leaf in call.args if isinstance(leaf, Constant)]
+        key = (id(call.kernel), op.slot, *constants, repr(sorted(call.options.items())))
+        with self._lock:
+            family = self.families.setdefault(key, Family(op))
+            if extend or not family.forms:
+                count = len(family.kernels)
+                for request in (_request(call, hints, exact=True), general):
+                    if (device, request.key) not in family.kernels:
+                        kernel = _load(call, hints, request, compile_kernel(request, target), device)
+                        family.kernels[device, request.key] = _assumed(request), kernel
+                        with contextlib.suppress(*UNFIT):
+                            self.binaries[request.key] = compile_kernel(request, self.target)
+                if len(family.kernels) > count or not family.forms:
+                    ordered = sorted(family.kernels.values(), key=lambda item: -item[0])
+                    family.forms.append(_core.NativeForm(op.slot, [kernel for _, kernel in ordered]))
+        return family
+
+
+def _assumed(request: Request) -> int:
+    return len(request.aligned) + 2 * len(request.constants) + list(request.signature.values()).count("i32")
+
+
+def arguments_of(call: KernelCall) -> list[torch.Tensor | int | float | None]:
+    return [leaf.base if isinstance(leaf, Pointer) else leaf.value for _, leaf in passed(call)]

@@ -1,0 +1,1 @@
+"""Lowering, exporting and loading. Only loading works without PyTorch and Triton."""

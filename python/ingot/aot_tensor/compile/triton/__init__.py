@@ -1,0 +1,1 @@
+"""Options for compiling Triton kernels."""
