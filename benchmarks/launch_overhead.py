@@ -88,7 +88,9 @@ def measure(kernel: Any, loop: Callable[..., None], device: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="on the cpu, times include the kernel")
+    parser.add_argument(
+        "--device", choices=["cuda", "cpu"], default="cuda", help="on the cpu, times include the kernel"
+    )
     device = parser.parse_args().device
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("there is no CUDA GPU; --device cpu tries the script")
@@ -97,7 +99,11 @@ def main() -> None:
     print(f"| Kernel | {other}, µs | Lowered, µs | Ratio | Target of a third |\n|---|--:|--:|--:|---|")
     autotuned = triton.autotune([triton.Config({"BLOCK": block}) for block in (128, 256)], ["count"])(add)
     failed = False
-    for name, kernel, loop in (("5 arguments", add, few), ("14 arguments", add_strided, many), ("autotuned", autotuned, tuned)):
+    for name, kernel, loop in (
+        ("5 arguments", add, few),
+        ("14 arguments", add_strided, many),
+        ("autotuned", autotuned, tuned),
+    ):
         try:
             print(f"| {name} | {measure(kernel, loop, device)} |", flush=True)
         except Exception as error:

@@ -2,6 +2,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <exception>
+
 namespace ingot::python {
 
 // Each adds one file's functions and classes to ingot._core. An ingot::Error that leaves them becomes the matching
@@ -13,5 +15,9 @@ void bind_write(nanobind::module_& module);
 void bind_tile(nanobind::module_& module);
 void bind_gpu_kernel(nanobind::module_& module);
 void bind_native_op(nanobind::module_& module);
+void bind_native_call(nanobind::module_& module);
+
+/// For a function that nanobind does not wrap: sets the Python exception that it would have.
+void set_python_error(const std::exception_ptr& thrown) noexcept;
 
 } // namespace ingot::python

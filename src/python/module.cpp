@@ -44,6 +44,15 @@ void translate(const std::exception_ptr& thrown, void* /*payload*/) {
 }
 
 } // namespace
+
+void set_python_error(const std::exception_ptr& thrown) noexcept {
+  try {
+    translate(thrown, nullptr);
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+}
+
 } // namespace ingot::python
 
 NB_MODULE(_core, module) {
@@ -58,4 +67,5 @@ NB_MODULE(_core, module) {
   bind_tile(module);
   bind_gpu_kernel(module);
   bind_native_op(module);
+  bind_native_call(module);
 }

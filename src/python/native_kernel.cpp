@@ -8,6 +8,24 @@
 
 namespace ingot::python {
 
+Operand tensor_operand(void* tensor) {
+  const TorchAbi& torch = TorchAbi::get();
+  Operand operand{0, tensor};
+  void* data = nullptr;
+  check_torch(torch.tensor_data(tensor, &data) | torch.tensor_dtype(tensor, &operand.dtype) |
+                  torch.tensor_device_type(tensor, &operand.device_type) |
+                  torch.tensor_device_index(tensor, &operand.device_index),
+              "read a tensor");
+  operand.word = device::to_word(data);
+  return operand;
+}
+
+void check_axes(std::size_t axes) {
+  if (axes == 0 || axes > 3) {
+    fail(Fault::input, "expected a grid of 1 to 3 axes, got ", axes);
+  }
+}
+
 NativeKernel::NativeKernel(device::Device& device, const Kernel& kernel, std::span<const std::byte> binary,
                            std::vector<Assumption> assumptions, std::vector<Source> sources)
     : device_(device), device_type_(torch_.constant(device.is_host() ? "device_type_cpu" : "device_type_cuda")),

@@ -23,6 +23,12 @@ struct Operand {
   std::int32_t device_index = 0;
 };
 
+/// Of an AtenTensorHandle, which must outlive the result.
+Operand tensor_operand(void* tensor);
+
+/// Throws Fault::input unless a grid may have this many axes.
+void check_axes(std::size_t axes);
+
 /// What compiling took for granted about one argument. A tensor has a dtype, and an integer a range.
 struct Assumption {
   std::int32_t dtype = -1;

@@ -1,11 +1,11 @@
-// PyTorch ops that launch a kernel with no Python: op(int form, int[] grid, arguments...) -> ().
-// A form is a list of compiled kernels, of which a call launches the first that accepts its arguments.
+#include "python/native_op.hpp"
 
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <atomic>
 #include <bit>
 #include <exception>
@@ -17,22 +17,20 @@
 #include "device/registry.hpp"
 #include "plan/read.hpp"
 #include "python/bindings.hpp"
-#include "python/native_kernel.hpp"
 
 namespace nb = nanobind;
 
 namespace ingot::python {
 namespace {
 
-using Kernels = std::vector<std::shared_ptr<const NativeKernel>>;
-
-// PyTorch turns an exception into a RuntimeError of its text. The Python caller gets the original from here.
 thread_local std::exception_ptr last_fault;
 
-class Op {
+} // namespace
+
+class NativeOp {
 public:
   /// `kinds` has a 't' for each argument that is a tensor.
-  Op(std::string name, std::string kinds) : name_(std::move(name)), kinds_(std::move(kinds)) {}
+  NativeOp(std::string name, std::string kinds) : name_(std::move(name)), kinds_(std::move(kinds)) {}
 
   void set(std::int64_t form, std::shared_ptr<const Kernels> kernels) {
     const std::scoped_lock lock(mutex_);
@@ -44,30 +42,23 @@ public:
 
   void call(std::span<const Word> stack) {
     const Release release{*this, stack};
-    std::shared_ptr<const Kernels> kernels;
-    const NativeKernel* chosen = nullptr;
     try {
       const std::span<const Operand> operands = read_operands(stack.subspan(2));
-      kernels = find(static_cast<std::int64_t>(stack[0]));
-      for (auto kernel = kernels->begin(); chosen == nullptr && kernel != kernels->end(); ++kernel) {
-        chosen = (*kernel)->accepts(operands) ? kernel->get() : nullptr;
+      const std::shared_ptr<const Kernels> kernels = find(static_cast<std::int64_t>(stack[0]));
+      const NativeKernel* kernel = choose(*kernels, operands);
+      if (kernel == nullptr) {
+        fail(Fault::input, name_, ": no kernel was compiled for these dtypes, devices, alignments and integers");
       }
-      if (chosen != nullptr) {
-        chosen->launch(read_grid(std::bit_cast<void*>(stack[1])), operands);
-      }
+      kernel->launch(read_grid(std::bit_cast<void*>(stack[1])), operands);
     } catch (...) {
       last_fault = std::current_exception();
       throw;
-    }
-    if (chosen == nullptr) {
-      last_fault = nullptr;
-      fail(Fault::input, name_, ": no kernel was compiled for these dtypes, devices, alignments and integers");
     }
   }
 
 private:
   struct Release {
-    const Op& op;
+    const NativeOp& op;
     std::span<const Word> stack;
 
     ~Release() {
@@ -94,16 +85,7 @@ private:
     std::vector<Operand>& operands = storage;
     operands.resize(words.size());
     for (std::size_t i = 0; i < words.size(); ++i) {
-      Operand& operand = operands[i] = {words[i]};
-      if (kinds_[i] == 't') {
-        void* tensor = operand.tensor = std::bit_cast<void*>(words[i]);
-        void* data = nullptr;
-        check_torch(torch_.tensor_data(tensor, &data) | torch_.tensor_dtype(tensor, &operand.dtype) |
-                        torch_.tensor_device_type(tensor, &operand.device_type) |
-                        torch_.tensor_device_index(tensor, &operand.device_index),
-                    "read a tensor");
-        operand.word = device::to_word(data);
-      }
+      operands[i] = kinds_[i] == 't' ? tensor_operand(std::bit_cast<void*>(words[i])) : Operand{words[i]};
     }
     return operands;
   }
@@ -112,9 +94,7 @@ private:
     std::array<std::int64_t, 3> grid{1, 1, 1};
     std::size_t axes = 0;
     check_torch(torch_.list_size(list, &axes), "read the grid");
-    if (axes == 0 || axes > grid.size()) {
-      fail(Fault::input, name_, ": expected a grid of 1 to 3 axes, got ", axes);
-    }
+    check_axes(axes);
     for (std::size_t axis = 0; axis < axes; ++axis) {
       Word extent = 0;
       check_torch(torch_.list_item(list, axis, &extent), "read the grid");
@@ -130,9 +110,11 @@ private:
   std::unordered_map<std::int64_t, std::shared_ptr<const Kernels>> forms_;
 };
 
+namespace {
+
 // The ABI passes a kernel no pointer of its own, so each op needs another function. Ops last as long as the process.
 constexpr std::size_t kMaxOps = 1024;
-std::array<std::atomic<Op*>, kMaxOps> ops;
+std::array<std::atomic<NativeOp*>, kMaxOps> ops;
 
 [[gnu::noinline]] void call_op(std::size_t slot, const Word* stack, std::uint64_t count) {
   ops[slot].load()->call({stack, count});
@@ -150,31 +132,10 @@ std::size_t serve_op(const std::string& space, const std::string& name, const st
   if (slot >= kMaxOps) {
     fail(Fault::argument, space, "::", name, ": a process can have at most ", kMaxOps, " lowered ops");
   }
-  ops[slot] = new Op(space + "::" + name, kinds);
+  ops[slot] = new NativeOp(space + "::" + name, kinds);
   TorchAbi::get().serve(space, name, kernel_for(slot, std::make_index_sequence<kMaxOps>()));
   return slot;
 }
-
-/// Keeps its kernels behind the op for as long as it lives.
-class Form {
-public:
-  Form(std::size_t slot, const std::vector<std::shared_ptr<NativeKernel>>& kernels) : op_(ops.at(slot)) {
-    if (op_ == nullptr) {
-      fail(Fault::argument, "there is no op in slot ", slot);
-    }
-    op_->set(id_, std::make_shared<const Kernels>(kernels.begin(), kernels.end()));
-  }
-  Form(const Form&) = delete;
-  Form& operator=(const Form&) = delete;
-  ~Form() { op_->set(id_, nullptr); }
-
-  [[nodiscard]] std::int64_t id() const { return id_; }
-
-private:
-  static inline std::atomic<std::int64_t> next_id = 0;
-  Op* op_;
-  std::int64_t id_ = next_id++;
-};
 
 // A dtype's name, or "" for a number; its bytes; the least and the greatest value; and what it is a multiple of.
 using Assumed = std::tuple<std::string, std::int64_t, std::int64_t, std::int64_t, std::uint64_t>;
@@ -185,7 +146,8 @@ std::shared_ptr<NativeKernel> load_kernel(const std::string& device, const std::
   std::vector<Assumption> assumptions;
   assumptions.reserve(assumed.size());
   for (const auto& [dtype, bytes, low, high, multiple] : assumed) {
-    assumptions.push_back({dtype.empty() ? -1 : TorchAbi::get().constant("dtype_" + dtype), bytes, low, high, multiple});
+    assumptions.push_back(
+        {dtype.empty() ? -1 : TorchAbi::get().constant("dtype_" + dtype), bytes, low, high, multiple});
   }
   std::vector<Source> sources;
   sources.reserve(origins.size());
@@ -197,24 +159,39 @@ std::shared_ptr<NativeKernel> load_kernel(const std::string& device, const std::
                                         std::move(assumptions), std::move(sources));
 }
 
-void raise_fault() {
+std::atomic<std::int64_t> next_form = 0;
+
+} // namespace
+
+const NativeKernel* choose(const Kernels& kernels, std::span<const Operand> operands) {
+  const auto found = std::ranges::find_if(kernels, [&](const auto& kernel) { return kernel->accepts(operands); });
+  return found == kernels.end() ? nullptr : found->get();
+}
+
+NativeForm::NativeForm(std::size_t slot, const std::vector<std::shared_ptr<NativeKernel>>& kernels)
+    : op_(ops.at(slot)), id_(next_form++), kernels_(std::make_shared<const Kernels>(kernels.begin(), kernels.end())) {
+  if (op_ == nullptr) {
+    fail(Fault::argument, "there is no op in slot ", slot);
+  }
+  op_->set(id_, kernels_);
+}
+
+NativeForm::~NativeForm() { op_->set(id_, nullptr); }
+
+void rethrow_op_fault() {
   if (const std::exception_ptr fault = std::exchange(last_fault, nullptr)) {
     std::rethrow_exception(fault);
   }
 }
 
-} // namespace
-
 void bind_native_op(nb::module_& module) {
   const nb::class_<NativeKernel> kernel(module, "NativeKernel");
-  nb::class_<Form>(module, "NativeForm")
+  nb::class_<NativeForm>(module, "NativeForm")
       .def(nb::init<std::size_t, const std::vector<std::shared_ptr<NativeKernel>>&>(), nb::arg("slot"),
-           nb::arg("kernels"))
-      .def_prop_ro("id", &Form::id);
+           nb::arg("kernels"));
   module.def("serve_op", &serve_op, nb::arg("namespace"), nb::arg("name"), nb::arg("kinds"));
   module.def("load_native_kernel", &load_kernel, nb::arg("device"), nb::arg("kernel_json"), nb::arg("binary"),
              nb::arg("assumptions"), nb::arg("sources"));
-  module.def("raise_native_fault", &raise_fault);
 }
 
 } // namespace ingot::python

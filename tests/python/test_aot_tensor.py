@@ -1,6 +1,7 @@
 """AOT-Tensor's interface: marked kernels, the lowered module and its native ops, and the package."""
 
 import concurrent.futures
+import contextlib
 import copy
 import gc
 import subprocess
@@ -40,7 +41,9 @@ def square(out, number):
 
 
 free = triton_aot({})(affine)
-hinted = triton_aot({"x": ("*fp32", 16), "count": AnnotationHint("i32", 8), "step": ("i32", 1), "scale": "fp32"})(affine)
+hinted = triton_aot({"x": ("*fp32", 16), "count": AnnotationHint("i32", 8), "step": ("i32", 1), "scale": "fp32"})(
+    affine
+)
 
 
 def run(kernel, x, scale=2.0, bias=None, **options):
@@ -119,8 +122,14 @@ def test_other_arguments_than_the_examples_get_their_own_kernels(device, tmp_pat
         ((big, 1, None, {}), big),
         ((big, 2**33, None, {}), big * 2**33),
     ]
-    for arguments, expected in 2 * cases:
-        agree(module(*arguments), expected, 1e-6 if expected.is_floating_point() else 0)
+    for watching in (contextlib.nullcontext, contextlib.nullcontext, Ops):
+        for arguments, expected in cases:
+            with watching():
+                got = module(*arguments)
+            agree(got, expected, 1e-6 if expected.is_floating_point() else 0)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        module(*cases[0][0])
+    assert "aot_tensor::affine" in [event.name for event in profile.events()]
 
 
 def test_a_call_that_breaks_an_annotation_is_refused(device, tmp_path):
@@ -235,11 +244,12 @@ def test_a_faulty_launch_is_an_error_and_runs_once(tmp_path):
 
     module, x = lowered(model, [(torch.ones(128), 2, 1)], tmp_path).module, torch.ones(128)
     module(x, 2, 1)
-    with pytest.raises(ingot.DeviceError, match="affine"):
-        module(x, 3, 1)
-    with pytest.raises(ingot.InputError, match="grid axis 1"):
-        module(x, 2, 70_000)
-    assert x.max() <= 4
+    for watching in (contextlib.nullcontext, Ops):
+        with watching(), pytest.raises(ingot.DeviceError, match="affine"):
+            module(x, 3, 1)
+        with watching(), pytest.raises(ingot.InputError, match="grid axis 1"):
+            module(x, 2, 70_000)
+    assert x.max() <= 8
     with pytest.raises(ingot.InputError, match=r"got them on \['meta'\]"):
         module(x.to("meta"), 2, 1)
 
@@ -276,8 +286,8 @@ def test_what_cannot_be_lowered(tmp_path):
         lowered(drifting, [(x,)], tmp_path)
     with pytest.raises(ingot.ExportError, match="but none did"):
         lowered(lambda x: x + 1, [(x,)], tmp_path)
-    with pytest.raises(ingot.InputError, match="expected bias to be a tensor, a number or None"):
-        lowered(lambda x: run(free, x, bias=(x, x)), [(x,)], tmp_path)
+    with pytest.raises(ingot.InputError, match="expected negate to be a tensor, a number or None"):
+        lowered(lambda x: run(free, x, negate=tl.constexpr(True)), [(x,)], tmp_path)
     with pytest.raises(ValueError, match="op_namespace"):
         lowered(model, [(x,)], tmp_path, op_namespace="a::b")
     with pytest.raises(ingot.ExportError, match="unknown target 'sm_35'"):

@@ -11,7 +11,7 @@ from ingot import ops
 
 SIZES = (6, 2, 24, 5)
 PAGES = 300
-BACKENDS = ["inductor"]
+BACKENDS = ["inductor", "ingot"]
 
 
 @pytest.fixture(autouse=True)

@@ -1,73 +1,53 @@
-"""The Python between `kernel[grid](...)` and its op, and what makes a lowered module take that way."""
+"""Adapter over FX's code generation and PyTorch's modes: sends a lowered module's launches to the C++ launcher."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import fx
+from torch.autograd import profiler
 
 from ingot import _core
 from ingot.aot_tensor._chain import Launch, around, innermost
-from ingot.aot_tensor._variants import Variants, arguments_of
+from ingot.aot_tensor._variants import Variants
 from ingot.aot_tensor.types import TritonAOT, active
+from ingot.errors import InputError
 from ingot.launch import intercept
 from ingot.launch.eager import CPU_LAUNCHER, Winners
 
-# The function is written out for each kernel, since binding *args would cost more than the launch. Classes are part of
-# the key because 1, 1.0 and True are equal, but give different kernels. The op itself looks at all else.
-_TEMPLATE = """
-def {name}(_grid, /, {parameters}, **_options):
-    _key = ({classes}, {constexprs} *_options.items())
-    _entry = _forms.get(_key)
-    if _entry is not None:
-        _extents = _grid({values}) if _callable(_grid) else _grid
-        try:
-            return _entry[0](_entry[1], _extents, {arguments})
-        except _RuntimeError as _error:
-            _reraise(_error)
-    _compile(_key, _grid, {values}, _options)
-"""
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._is_torch_function_mode_enabled
 
 
-def _reraise(error: RuntimeError) -> None:
-    """Returns only if the op launched nothing, for want of a kernel that takes the arguments."""
-    if "no kernel was compiled" not in str(error):
-        _core.raise_native_fault()
-        raise error
+def _watched() -> object:
+    """Whether anything could tell an op that is dispatched from one whose C++ is called directly."""
+    return _dispatch_modes() or _function_modes() or profiler._is_profiler_enabled
 
 
 def _native(marker: TritonAOT, variants: Variants) -> Launch:
     kernel, annotations = innermost(marker.fn), marker.annotations
-    forms: dict[tuple[Any, ...], tuple[Callable[..., None], int]] = {}
+    calls = _core.NativeCalls(kernel.arg_names, _watched)
+    attempt = _core.native_call(calls, lambda *args, **kwargs: NotImplemented)
 
-    def compile_and_launch(key: tuple[Any, ...], grid: Any, values: dict[str, Any], options: dict[str, Any]) -> None:
-        annotations.check(**values)
-        call = intercept.bind(kernel, grid, (), values | options)
+    def learn(grid: Any, /, *args: Any, **kwargs: Any) -> None:
+        """Takes a call that the launcher has not seen the like of, or has no kernel for."""
+        annotations.check(*args, **kwargs)
+        call = intercept.bind(kernel, (1,), args, kwargs)
+        given = dict(zip(kernel.arg_names, args)) | kwargs
+        places = {name: place for place, name in enumerate(given)}
         for extend in (False, True):
-            family = variants.family(call, annotations.hints, extend=extend)
-            op, form = forms[key] = family.op.overload.op, family.forms[-1].id
-            try:
-                return op(form, call.grid, *arguments_of(call))  # type: ignore[no-any-return]
-            except RuntimeError as error:
-                _reraise(error)
-                if extend:
-                    raise
+            op, form = variants.form(call, annotations.hints, extend=extend)
+            kinds = {name: "none" if kind == "int?" else kind.lower() for name, kind in op.signature}
+            expected = [(type(v), name not in kinds, None if name in kinds else v) for name, v in given.items()]
+            parameters = [(kinds.get(p.name, ""), places.get(p.name, -1), p.default) for p in kernel.params]
+            calls.add(list(kwargs), expected, parameters, op.overload, form)
+            if attempt(grid, *args, **kwargs) is None:
+                return
+        raise InputError(f"kernel {call.name}: expected each integer to fit its type, and 64 bits with a sign")
 
-    params = kernel.params
-    source = _TEMPLATE.format(
-        name=f"launch_{kernel.__name__}",
-        parameters=", ".join(f"{p.name}=_defaults[{p.num}]" if p.has_default else p.name for p in params),
-        classes=", ".join(f"_type({p.name})" for p in params),
-        constexprs="".join(f"{p.name}, " for p in params if p.is_constexpr),
-        values="{" + ", ".join(f"{p.name!r}: {p.name}" for p in params) + "}",
-        arguments=", ".join(p.name for p in params if not p.is_constexpr),
-    )
-    scope: dict[str, Any] = {
-        "_forms": forms, "_compile": compile_and_launch, "_reraise": _reraise, "_defaults": [p.default for p in params],
-        "_type": type, "_callable": callable, "_RuntimeError": RuntimeError,
-    }  # fmt: skip
-    exec(compile(source, f"<launch of {kernel.__name__}>", "exec"), scope)
-    return scope[f"launch_{kernel.__name__}"]
+    return _core.native_call(calls, learn)
 
 
 class Launches(dict[TritonAOT, Launch]):
@@ -75,24 +55,39 @@ class Launches(dict[TritonAOT, Launch]):
 
     def __init__(self, variants: Variants, winners: Winners) -> None:
         super().__init__()
-        self.variants, self._winners = variants, winners
+        self._variants, self._winners = variants, winners
         # Validation runs under a launcher of ours, as export does, but is there to try the ops.
         self.validating = False
 
     def __missing__(self, marker: TritonAOT) -> Launch:
-        return self.setdefault(marker, around(marker.fn, _native(marker, self.variants), self._winners))
+        return self.setdefault(marker, around(marker.fn, _native(marker, self._variants), self._winners))
 
-    def serving(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function`, with the marked kernels that it launches going through their ops, unless it is being traced."""
+    def module(self, original: fx.GraphModule) -> fx.GraphModule:
+        """A module with the same graph and weights, whose marked kernels are launched this way unless it is traced."""
 
-        @functools.wraps(function)
-        def lowered(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_dynamo_compiling() or (intercept.is_taken_over(CPU_LAUNCHER) and not self.validating):
-                return function(*args, **kwargs)
-            outer, active.launches = active.launches, self
-            try:
-                return function(*args, **kwargs)
-            finally:
-                active.launches = outer
+        def with_native_launches(forward: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(forward)
+            def lowered(*args: Any, **kwargs: Any) -> Any:
+                if torch.compiler.is_compiling() or (intercept.is_taken_over(CPU_LAUNCHER) and not self.validating):
+                    return forward(*args, **kwargs)
+                outer, active.launches = active.launches, self
+                try:
+                    return forward(*args, **kwargs)
+                finally:
+                    active.launches = outer
 
-        return lowered
+            return lowered
+
+        graph = copy.deepcopy(original.graph)
+        base: Any = type(graph._codegen)
+
+        # As a part of the generated code, the decorator outlasts copying the module and editing its graph.
+        class Decorating(base):
+            def gen_fn_def(self, *args: Any, **kwargs: Any) -> str:
+                return f"@with_native_launches\n{super().gen_fn_def(*args, **kwargs)}"
+
+            def additional_globals(self) -> list[tuple[str, Any]]:
+                return [*super().additional_globals(), ("with_native_launches", with_native_launches)]
+
+        graph._codegen.__class__ = Decorating
+        return fx.GraphModule(original, graph, type(original).__name__)

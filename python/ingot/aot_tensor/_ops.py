@@ -16,6 +16,7 @@ Signature = tuple[tuple[str, str], ...]
 @dataclasses.dataclass(frozen=True)
 class NativeOp:
     overload: Any
+    signature: Signature
     slot: int
     schema: str
 
@@ -48,4 +49,5 @@ def _define(namespace: str, name: str, overload: str, signature: Signature) -> N
     for key in ("Autograd", "ADInplaceOrView"):
         library.impl(full, torch.library.fallthrough_kernel, key)
     slot = _core.serve_op(namespace, full, "".join("t" if "Tensor" in kind else "n" for _, kind in signature))
-    return NativeOp(getattr(getattr(getattr(torch.ops, namespace), name), overload or "default"), slot, schema)
+    packet = getattr(getattr(torch.ops, namespace), name)
+    return NativeOp(getattr(packet, overload or "default"), signature, slot, schema)

@@ -1,4 +1,4 @@
-"""The compiled kernels behind a lowered module, and what each assumes of its arguments."""
+"""Adapter over Triton's specialisation: the kernels behind a lowered module, and what each assumes of its arguments."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from triton._utils import canonicalize_dtype
 
 from ingot import _core
 from ingot.aot_tensor._annotations import FLOATS, range_of
@@ -23,18 +24,24 @@ Hints = Mapping[str, int]
 _ANY = range_of("i64")
 
 
-def passed(call: KernelCall) -> list[tuple[Any, Any]]:
+def _passed(call: KernelCall) -> list[tuple[Any, Any]]:
     """The parameters that are not constexprs, each with its leaf. These are the op's arguments."""
     return [(param, leaf) for param, leaf in zip(call.kernel.params, call.args) if not param.is_constexpr]
 
 
+def _is_plain(leaf: Any) -> bool:
+    if isinstance(leaf, Pointer):
+        # Not so for what `triton.reinterpret` gives.
+        return leaf.type.removeprefix("*").removeprefix("k") == canonicalize_dtype(leaf.base.dtype)
+    return isinstance(leaf, Scalar) or (isinstance(leaf, Constant) and leaf.value is None)
+
+
 def _device(call: KernelCall) -> tuple[str, Target]:
-    for param, leaf in passed(call):
-        plain = isinstance(leaf, Pointer | Scalar) or (isinstance(leaf, Constant) and leaf.value is None)
-        if not plain:
+    for param, leaf in _passed(call):
+        if not _is_plain(leaf):
             raise InputError(
                 f"kernel {call.name}: expected {param.name} to be a tensor, a number or None, or else a tl.constexpr. "
-                "ingot.export takes kernels with tuples and tensor descriptors"
+                "ingot.export takes kernels with tuples, reinterpreted tensors and tensor descriptors"
             )
     # While the examples run, CPU tensors claim to be on a GPU.
     with torch._C.DisableTorchFunction():
@@ -71,7 +78,7 @@ def _signature(call: KernelCall, access: list[str]) -> Signature:
             return "int?"
         return "float" if leaf.type in FLOATS else "bool" if isinstance(leaf.value, bool) else "int"
 
-    return tuple((param.name, kind(param.num, leaf)) for param, leaf in passed(call))
+    return tuple((param.name, kind(param.num, leaf)) for param, leaf in _passed(call))
 
 
 def _assumption(param: Any, leaf: Any, request: Request, hint: int | None) -> tuple[str, int, int, int, int]:
@@ -86,7 +93,7 @@ def _assumption(param: Any, leaf: Any, request: Request, hint: int | None) -> tu
 
 
 def _load(call: KernelCall, hints: Hints, request: Request, binary: Binary, device: str) -> _core.NativeKernel:
-    arguments = passed(call)
+    arguments = _passed(call)
     assumptions = [_assumption(param, leaf, request, hints.get(param.name)) for param, leaf in arguments]
     sources = [(index, 0) for index, (param, _) in enumerate(arguments) if (param.num,) not in request.constants]
     sources += [(-1, a.size if isinstance(a, Scratch) else 0) for a in binary.arguments(request)[len(sources) :]]
@@ -100,8 +107,7 @@ class Family:
 
     op: NativeOp
     kernels: dict[tuple[str, str], tuple[int, _core.NativeKernel]] = dataclasses.field(default_factory=dict)
-    # The last has all the kernels. A launch may still name an earlier one.
-    forms: list[_core.NativeForm] = dataclasses.field(default_factory=list)
+    form: _core.NativeForm | None = None
 
 
 class Variants:
@@ -113,8 +119,8 @@ class Variants:
         self.binaries: dict[str, Binary] = {}
         self._lock = threading.Lock()
 
-    def family(self, call: KernelCall, hints: Hints, *, extend: bool) -> Family:
-        """Compiles for the call if its family is new, or if `extend`."""
+    def form(self, call: KernelCall, hints: Hints, *, extend: bool) -> tuple[NativeOp, _core.NativeForm]:
+        """The op, and the kernels of the call's family. Compiles for the call if that is new, or if `extend`."""
         device, target = _device(call)
         general = _request(call, hints, exact=False)
         op = native_op(self.namespace, call.name, _signature(call, accesses(general, target)))
@@ -122,23 +128,17 @@ class Variants:
         key = (id(call.kernel), op.slot, *constants, repr(sorted(call.options.items())))
         with self._lock:
             family = self.families.setdefault(key, Family(op))
-            if extend or not family.forms:
-                count = len(family.kernels)
+            if extend or family.form is None:
                 for request in (_request(call, hints, exact=True), general):
                     if (device, request.key) not in family.kernels:
                         kernel = _load(call, hints, request, compile_kernel(request, target), device)
                         family.kernels[device, request.key] = _assumed(request), kernel
                         with contextlib.suppress(*UNFIT):
                             self.binaries[request.key] = compile_kernel(request, self.target)
-                if len(family.kernels) > count or not family.forms:
-                    ordered = sorted(family.kernels.values(), key=lambda item: -item[0])
-                    family.forms.append(_core.NativeForm(op.slot, [kernel for _, kernel in ordered]))
-        return family
+                ordered = sorted(family.kernels.values(), key=lambda item: -item[0])
+                family.form = _core.NativeForm(op.slot, [kernel for _, kernel in ordered])
+            return op, family.form
 
 
 def _assumed(request: Request) -> int:
     return len(request.aligned) + 2 * len(request.constants) + list(request.signature.values()).count("i32")
-
-
-def arguments_of(call: KernelCall) -> list[torch.Tensor | int | float | None]:
-    return [leaf.base if isinstance(leaf, Pointer) else leaf.value for _, leaf in passed(call)]

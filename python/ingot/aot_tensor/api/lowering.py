@@ -5,13 +5,11 @@ from ingot import _versions
 
 _versions.require("ingot.aot_tensor")
 
-import copy
 import dataclasses
-import inspect
 import os
 import pathlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import fx
@@ -27,7 +25,6 @@ from ingot.launch.eager import EagerLauncher
 from ingot.launch.targets import Target
 from ingot.pipeline import entries, reference
 from ingot.pipeline.compare import difference
-from ingot.source import is_library
 
 __all__ = ["LoweringArtifact", "LoweringOptions", "LoweringResult", "lower_model"]
 
@@ -75,7 +72,7 @@ class _Collector(EagerLauncher):
     def launch(self, call: KernelCall) -> None:
         for hook in call.kernel.pre_run_hooks[:1]:
             if isinstance(annotations := getattr(hook, "__self__", None), Annotations):
-                self._variants.family(call, annotations.hints, extend=True)
+                self._variants.form(call, annotations.hints, extend=True)
         super().launch(call)
 
 
@@ -101,26 +98,6 @@ def _title(target: Target) -> str:
     if target.name.startswith("sm_"):
         return f"cuda:sm{target.arch}"
     return target.name if target.is_cpu else f"hip:{target.name}"
-
-
-def _call_module(module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return module(*args, **kwargs)
-
-
-def _rewritten(module: fx.GraphModule, launches: Launches) -> fx.GraphModule:
-    """A module that shares the weights. Whatever code of the user's the trace left whole may launch kernels."""
-    graph = copy.deepcopy(module.graph)
-    for node in list(graph.nodes):
-        if node.op == "call_function" and inspect.isroutine(node.target):
-            if not is_library(getattr(node.target, "__module__", None) or "torch"):
-                node.target = launches.serving(node.target)
-        elif node.op == "call_module":
-            kinds = {type(part).__module__ for part in module.get_submodule(node.target).modules()}
-            if not all(map(is_library, kinds)):
-                with graph.inserting_before(node):
-                    node.args = (graph.create_node("get_attr", node.target), *node.args)
-                node.op, node.target = "call_function", launches.serving(_call_module)
-    return fx.GraphModule(module, graph, type(module).__name__)
 
 
 def _artifacts(variants: Variants, folder: pathlib.Path) -> Iterator[LoweringArtifact]:
@@ -177,7 +154,7 @@ def lower_model(
         raise ExportError("lower_model: expected the examples to launch a kernel marked with triton_aot, but none did")
 
     launches = Launches(variants, subject.launcher.winners)
-    module = _rewritten(graph_module, launches)
+    module = launches.module(graph_module)
     if options.validate:
         launches.validating = True
         for index, example in enumerate(entry.arguments.examples):
