@@ -4,6 +4,7 @@ import pytest
 import torch
 from exporting import agree, compiled, dim, plan_of
 from paging import Table, arranged, dense_attention, ints, kept_tokens
+from test_backend import seen  # noqa: F401
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import ingot
@@ -15,8 +16,10 @@ BACKENDS = ["inductor", "ingot"]
 
 
 @pytest.fixture(autouse=True)
-def _fresh_dynamo():
+def _only_seeds_are_left_to_pytorch(seen):  # noqa: F811
+    ingot.op  # noqa: B018 (a checkout that is not installed offers the backend at the first use of a name)
     yield
+    assert all("random_key" in str(op) for op in seen.left)
     torch.compiler.reset()
 
 

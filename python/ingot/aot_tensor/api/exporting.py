@@ -37,7 +37,7 @@ def _every_size(values: list[Any]) -> Any:
 
 
 def export_model(lowering: LoweringResult, *, options: ExportOptions | None = None) -> pathlib.Path:
-    """Writes `model.ingot` in the lowering's folder, and gives its path. Each size varies as far as the model allows."""
+    """Writes `model.ingot` in the lowering's folder, and gives its path. Sizes vary as far as the model allows."""
     more = example_tuples("export_model: validation_inputs", (options or ExportOptions()).validation_inputs)
     examples = list({tuple(map(id, example)): example for example in [*lowering._examples, *more]}.values())
     path = lowering.work_dir / "model.ingot"
