@@ -2,6 +2,7 @@
 
 from ingot.kernels import (
     attention,
+    attention_backward,
     convolution,
     corners,
     counting,
@@ -25,6 +26,7 @@ from ingot.kernels import (
 
 __all__ = [
     "attention",
+    "attention_backward",
     "convolution",
     "corners",
     "counting",

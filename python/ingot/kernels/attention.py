@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ingot.kernels.flash import MAX_HEAD, run_flash
+from ingot.kernels.flash import MAX_HEAD, draw_seed, run_flash
 from ingot.kernels.sizes import Size, cdiv, known, require
 from ingot.kernels.table import form
 
@@ -39,7 +39,7 @@ def _by_formula(
 
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, diagonal: Size, scale: float | None,
-    *, grouped: bool = True, heads_inside: bool | None = None, with_lse: bool = False,
+    *, grouped: bool = True, heads_inside: bool | None = None, with_lse: bool = False, seeds: Tensor | None = None,
 ) -> tuple[Tensor, Any]:  # fmt: skip
     """The result and, if asked, each row's log-sum-exp. The result's layout follows `q` unless `heads_inside` says."""
     require(q.dtype == k.dtype == v.dtype, f"attention: expected one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
@@ -73,6 +73,7 @@ def _attention(
     run_flash(
         _rank5(q), _rank5(k), _rank5(v), None if mask is None else _rank5(mask), _rank5(out), lse,
         scale=q.shape[-1] ** -0.5 if scale is None else scale * 1.0, dropout=float(dropout), diagonal=diagonal,
+        seeds=seeds,
     )  # fmt: skip
     return out, lse
 
@@ -99,6 +100,11 @@ def _unused(like: Tensor, *shape: int, dtype: torch.dtype = torch.int64) -> Tens
     return like.new_zeros(shape, dtype=dtype)
 
 
+def _state(like: Tensor, seeds: Tensor | None, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
+    """In place of the back end's random state, the seed, from which our backward forms draw the same numbers."""
+    return _unused(like, *shape, dtype=dtype) if seeds is None else seeds[0].expand(shape).contiguous().view(dtype)
+
+
 @form(aten._scaled_dot_product_flash_attention.default)
 def flash(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False,
@@ -108,8 +114,9 @@ def flash(
         return NotImplemented
     # Alone among the back ends, this one aligns the causal mask with the last key.
     diagonal = key.shape[2] - query.shape[2] if is_causal else None
-    out, lse = _attention(query, key, value, None, dropout_p, diagonal, scale, with_lse=True)
-    state = _unused(query, 2, dtype=torch.uint64), _unused(query, dtype=torch.uint64)
+    seeds = draw_seed(query, dropout_p)
+    out, lse = _attention(query, key, value, None, dropout_p, diagonal, scale, with_lse=True, seeds=seeds)
+    state = _state(query, seeds, 2, dtype=torch.uint64), _unused(query, dtype=torch.uint64)
     return out, lse, None, None, query.shape[2], key.shape[2], *state, query.new_empty(0)
 
 
@@ -118,15 +125,16 @@ def efficient(
     query: Tensor, key: Tensor, value: Tensor, attn_bias: Tensor | None, compute_log_sumexp: bool,
     dropout_p: float = 0.0, is_causal: bool = False, *, scale: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    diagonal = 0 if is_causal else None
+    diagonal, seeds = 0 if is_causal else None, draw_seed(query, dropout_p)
     out, lse = _attention(
-        query, key, value, attn_bias, dropout_p, diagonal, scale, heads_inside=True, with_lse=compute_log_sumexp
-    )
+        query, key, value, attn_bias, dropout_p, diagonal, scale,
+        heads_inside=True, with_lse=compute_log_sumexp, seeds=seeds,
+    )  # fmt: skip
     if compute_log_sumexp:
         lse = torch.constant_pad_nd(lse, [0, cdiv(query.shape[2], 32) * 32 - query.shape[2]], math.inf)
     else:
         lse = query.new_empty(*query.shape[:2], 0, dtype=torch.float32)
-    return out, lse, _unused(query), _unused(query)
+    return out, lse, _state(query, seeds), _unused(query)
 
 
 @form(aten._scaled_dot_product_cudnn_attention.default)
@@ -136,7 +144,9 @@ def cudnn(
 ) -> Any:  # fmt: skip
     if return_debug_mask:
         return NotImplemented
-    diagonal = 0 if is_causal else None
-    out, lse = _attention(query, key, value, attn_bias, dropout_p, diagonal, scale, with_lse=compute_log_sumexp)
+    diagonal, seeds = 0 if is_causal else None, draw_seed(query, dropout_p)
+    out, lse = _attention(
+        query, key, value, attn_bias, dropout_p, diagonal, scale, with_lse=compute_log_sumexp, seeds=seeds
+    )
     lse = lse[..., None] if compute_log_sumexp else _unused(query, *query.shape[:3], 1, dtype=torch.float32)
-    return out, lse, None, None, query.shape[2], key.shape[2], _unused(query), _unused(query), None
+    return out, lse, None, None, query.shape[2], key.shape[2], _state(query, seeds), _unused(query), None

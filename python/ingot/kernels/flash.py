@@ -164,9 +164,13 @@ def _tiling(q: Tensor, width: int, rows: Any, masked: bool) -> dict[str, int]:
     return {"BLOCK_M": block_m, "BLOCK_N": block_n, "num_stages": stages, "num_warps": 8 if block_m == 128 else 4}
 
 
+def draw_seed(like: Tensor, dropout: float) -> Tensor | None:
+    return torch.randint(2**62, (1,), device=like.device) if dropout > 0 else None
+
+
 def run_flash(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor, lse: Tensor | None,
-    *, scale: float, dropout: float, diagonal: Any,
+    *, scale: float, dropout: float, diagonal: Any, seeds: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fills `out`, whose last axis is dense, and the dense `lse`. All are of rank 5, and broadcast but for the heads.
 
@@ -181,7 +185,7 @@ def run_flash(
     if decoding and lse is None and not known(k_len <= 2 * _KEYS_PER_SPLIT):
         splits = torch.sym_min(k_len // _KEYS_PER_SPLIT + 1, _MAX_SPLITS)
         parts = q.new_empty(outer * batch * heads * q_len * splits * (dv + 2), dtype=torch.float32)
-    seeds = torch.randint(2**62, (1,), device=q.device) if dropout > 0 else None
+    seeds = draw_seed(q, dropout) if seeds is None else seeds
     block_d, block_dv = block_for(d, 16, MAX_HEAD), block_for(dv, 16, MAX_HEAD)
     tiling = _tiling(q, max(block_d, block_dv), q_len * pack, mask is not None)
     flash_attention[cdiv(q_len * pack, tiling["BLOCK_M"]) * outer * batch * (heads // pack), splits](
