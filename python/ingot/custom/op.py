@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, Protocol, TypeVar, cast
@@ -12,7 +13,7 @@ import torch
 
 from ingot.custom.definition import PLAIN_TENSORS, Definition
 from ingot.custom.schema import Schema, Unregistrable
-from ingot.custom.values import children, tensors_in
+from ingot.custom.values import children, field_names, tensors_in
 
 _P = ParamSpec("_P")
 _R_co = TypeVar("_R_co", covariant=True)
@@ -41,9 +42,16 @@ def make(_dispatch, _call, _body, {defaults}):
             return _dispatch({values})
         if {slow}:
             return _call({values})
+        {loops}
         {mark}
         return _body({passed})
     return {name}
+"""
+_LOOP = """
+        _in_{name} = _openers[_type({name})]({name})
+        for _item in _in_{name}:
+            if _item.requires_grad and _gradients() if _type(_item) in _plain else {otherwise}:
+                return _call({values})
 """
 
 
@@ -53,6 +61,19 @@ def _is_special(value: Any) -> bool:
     return any(map(_is_special, children(value) or ()))
 
 
+class _Openers(dict[type, Callable[[Any], Any]]):
+    """For each class, a quick way to what is directly inside a value; or to the value itself, if it is a tensor."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], Any]:
+        names = field_names(kind) or ()
+        self[kind] = tuple if issubclass(kind, tuple | list) else tensors_in
+        if issubclass(kind, torch.Tensor):
+            self[kind] = lambda tensor: (tensor,)
+        elif len(names) > 1:
+            self[kind] = operator.attrgetter(*names)
+        return self[kind]
+
+
 _NAMES = {
     "_compiling": torch.compiler.is_dynamo_compiling,
     "_modes": torch._C._len_torch_dispatch_stack,
@@ -60,31 +81,40 @@ _NAMES = {
     "_gradients": torch.is_grad_enabled,
     "_mark": torch._C._increment_version,
     "_plain": PLAIN_TENSORS,
+    "_inert": frozenset({type(None), bool, int, float, str, torch.dtype}),
     "_type": type,
     "_is_special": _is_special,
-    "_tensors_in": tensors_in,
+    "_openers": _Openers(),
 }
 
 
-def _tests(definition: Definition) -> tuple[list[str], str]:
-    """The conditions under which the bare function will not do, and the statement that marks what it writes."""
+def _checks(definition: Definition, values: str) -> dict[str, str]:
+    """The code that tells when the bare function will not do, and that marks what it writes."""
     names = [parameter.name for parameter in definition.parameters]
     try:
         known = Schema(definition.body, ()).parameters
         kinds = [p.native or ("Tensor[]" if "tensor" in p.holds else "") for p in known]
     except Unregistrable:
         kinds = ["Tensor[]"] * len(names)
-    tests = ["_modes()", "_autocast()"]
+    tests, needs, loops, written = ["_modes()", "_autocast()"], ["False"], [], []
     for index, (name, kind) in enumerate(zip(names, kinds)):
-        single = f"_type({name}) not in _plain or {name}.requires_grad and _gradients()"
-        if index in definition.host:
-            single += f" or not {name}.is_cpu"
-        if kind in ("Tensor", "Tensor?"):
-            tests.append(single if kind == "Tensor" else f"{name} is not None and ({single})")
+        on_host, mutated = index in definition.host, index in definition.mutated
+        if kind == "Tensor" or (kind == "Tensor?" and not mutated):
+            present = "" if kind == "Tensor" else f"{name} is not None and "
+            tests.append(f"{present}(_type({name}) not in _plain{f' or not {name}.is_cpu' if on_host else ''})")
+            needs.append(f"{present}{name}.requires_grad")
+            written += [name] * mutated
         elif kind.startswith("Tensor"):
-            tests.append("True" if index in definition.host else f"_is_special({name})")
-    written = [names[i] if kinds[i] == "Tensor" else f"*_tensors_in({names[i]})" for i in definition.mutated]
-    return tests, f"_mark(({', '.join(written)},))" if written else "pass"
+            tests += ["True"] * on_host
+            otherwise = "True" if mutated else "_type(_item) not in _inert and _is_special(_item)"
+            loops.append(_LOOP.format(name=name, otherwise=otherwise, values=values))
+            written += [f"*_in_{name}"] * mutated
+    marked = written[0][1:] if len(written) == 1 and written[0][0] == "*" else f"({', '.join(written)},)"
+    return {
+        "slow": " or ".join([*tests, f"_gradients() and ({' or '.join(needs)})"]),
+        "loops": "".join(loops),
+        "mark": f"_mark({marked})" if written else "",
+    }
 
 
 class _Name(str):
@@ -99,15 +129,14 @@ def _entry(definition: Definition) -> Any:
         for p in parameters
     ]
     forms = {"KEYWORD_ONLY": "{0}={0}", "VAR_POSITIONAL": "*{0}", "VAR_KEYWORD": "**{0}"}
-    tests, mark = _tests(definition)
+    values = ", ".join(p.name for p in parameters)
     source = _TEMPLATE.format(
         name="op_" + definition.name.partition("::")[2],
         defaults=", ".join(defaults),
         parameters=str(inspect.Signature(bare))[1:-1],
-        values=", ".join(p.name for p in parameters),
+        values=values,
         passed=", ".join(forms.get(p.kind.name, "{0}").format(p.name) for p in parameters),
-        slow=" or ".join(tests),
-        mark=mark,
+        **_checks(definition, values),
     )
     scope: dict[str, Any] = dict(_NAMES)
     exec(compile(source, f"<ingot.op {definition.name}>", "exec"), scope)

@@ -154,6 +154,10 @@ class Schema:
     def refers_to_objects(self, flat: Sequence[Any]) -> bool:
         return any(not p.native and values.refers_to_objects(slots[0]) for p, slots in self._grouped(flat))
 
+    def may_refer_to_objects(self, texts: Sequence[str]) -> bool:
+        """The same from the strings among a call's arguments, in any order."""
+        return self.takes_objects and any(mark in text for text in texts for mark in ("('generator', ", "('object', "))
+
     def _grouped(self, flat: Sequence[Any]) -> list[tuple[Parameter, list[Any]]]:
         rest = iter(flat)
         return [(p, [next(rest) for _ in range(4 if p.has_lists else 1)]) for p in self.parameters]
