@@ -132,7 +132,7 @@ def test_views_that_overlap_still_do_inside_an_autotuned_kernel(device, seen):
         overwrite_then_read[lambda meta: (triton.cdiv(18, meta["BLOCK"]),)](y[2:], y.view(2, 10).view(-1)[2:], out, 18)
         return out
 
-    agree(ours(step)(torch.randn(20, device=device)), torch.arange(18.0, device=device) * 2)
+    agree(ours(step, options={"cache": False})(torch.randn(20, device=device)), torch.arange(18.0, device=device) * 2)
     assert not seen.left
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.export import Dim
@@ -21,14 +21,14 @@ from ingot.sizes.exprs import expr_of
 aten = torch.ops.aten
 
 
-def _extent(sizes: Sequence[Any], strides: Sequence[Any], offset: Any) -> Any:
+def extent(sizes: Sequence[Any], strides: Sequence[Any], offset: Any) -> Any:
     if any(isinstance(size, int) and size == 0 for size in sizes):
         return offset
     return offset + 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
 
 
-def _spread(values: torch.Tensor, strides: Sequence[Any], offset: Any) -> torch.Tensor:
-    memory = values.new_empty(_extent(values.shape, strides, offset))
+def spread(values: torch.Tensor, strides: Sequence[Any], offset: Any) -> torch.Tensor:
+    memory = values.new_empty(extent(values.shape, strides, offset))
     distinct = tuple(slice(0, 1) if isinstance(s, int) and s == 0 else slice(None) for s in strides)
     view = aten.as_strided.default(memory, values.shape, strides, offset)
     view[distinct].copy_(values[distinct])
@@ -46,6 +46,16 @@ class _Span:
     from_start: bool
     written: bool
     packed: bool
+
+
+class Edge(Protocol):
+    """What building a plan needs to know of the way into it and out of it. `Boundary` says more."""
+
+    def input_orders(self) -> dict[int, tuple[int, ...] | None]: ...
+    def dynamic_shapes(self) -> list[Any] | None: ...
+    def enter(self, inputs: Sequence[Any]) -> list[Any]: ...
+    def unpack(self, passed: Sequence[Any]) -> list[Any]: ...
+    def pack(self, passed: Sequence[Any], inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]: ...
 
 
 class Boundary:
@@ -120,7 +130,7 @@ class Boundary:
             sizes, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
             inner = offset if span.from_start else 0
             if not span.packed:
-                passed[span.index] = tensor.as_strided((_extent(sizes, strides, inner),), (1,), offset - inner)
+                passed[span.index] = tensor.as_strided((extent(sizes, strides, inner),), (1,), offset - inner)
             passed += (*sizes, *strides, inner)
         return passed
 
@@ -131,7 +141,7 @@ class Boundary:
             rank = self._recorded[span.index].ndim
             sizes, strides = ([next(numbers) for _ in range(rank)] for _ in range(2))
             if span.packed:
-                inputs[span.index] = _spread(inputs[span.index], strides, next(numbers))
+                inputs[span.index] = spread(inputs[span.index], strides, next(numbers))
             else:
                 inputs[span.index] = aten.as_strided.default(inputs[span.index], sizes, strides, next(numbers))
         return inputs
@@ -154,7 +164,7 @@ class Boundary:
         results, layouts = list(returned[: len(self._results)]), iter(returned[len(self._results) :])
         for index, order in self._orders.items():
             if order is None:
-                result = _spread(results[index], *next(layouts))
+                result = spread(results[index], *next(layouts))
             else:
                 result = results[index].permute([order.index(axis) for axis in range(len(order))])
             # Autograd forbids writing to a view that a custom function returned.

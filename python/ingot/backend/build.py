@@ -18,19 +18,19 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.cache import get_cache_manager
 
 from ingot import _export
-from ingot.backend.boundary import Boundary
+from ingot.backend.boundary import Edge
 from ingot.backend.fingerprint import fingerprint
 from ingot.backend.interpret import Interpreter, Outside, names_in
 from ingot.capture.shapes import Input
 from ingot.capture.tape import Layout
 from ingot.capture.trace import Trace
+from ingot.capture.weights import Weights
 from ingot.errors import ExportError, PackageError
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
 from ingot.lower.program import Program, Unsupported, lower
 from ingot.model import Model, load
 from ingot.pipeline import entries, reference, write
-from ingot.pipeline.entries import Entry
 from ingot.source import outside_model
 from ingot.tuning.plan import tuned_plan
 from ingot.tuning.records import Records
@@ -80,10 +80,20 @@ class _Trace(Trace):
         return super()._example_value(symbol)
 
 
+class _Winners(dict[Any, Any]):
+    """Notes whether the trace met an autotuner that a run on real values could have measured."""
+
+    wanted = False
+
+    def get(self, *args: Any) -> Any:
+        self.wanted = True
+        return super().get(*args)
+
+
 class _Function:
     """The segment as a model for export. `trace` is None while it runs on real tensors."""
 
-    def __init__(self, module: GraphModule, boundary: Boundary) -> None:
+    def __init__(self, module: GraphModule, boundary: Edge) -> None:
         self._module, self._boundary = module, boundary
         self.trace: _Trace | None = None
 
@@ -112,24 +122,28 @@ class Build:
     def __init__(
         self,
         module: GraphModule,
-        boundary: Boundary,
+        boundary: Edge,
         inputs: Sequence[Any],
         device: torch.device,
         options: Options,
         *,
         name: str = "forward",
         host_ops: Collection[Any] = (),
+        weights: Weights | None = None,
     ) -> None:
-        self._boundary, self._options, self._device = boundary, options, device
+        """Builds that go in one package share their `weights`, which are the constants in their graphs."""
+        self._boundary, self.options, self.device = boundary, options, device
         self._function = _Function(module, boundary)
         examples = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in boundary.enter(inputs))
-        shapes = {"args": boundary.dynamic_shapes()} if examples else None
+        shapes = {"args": specs} if (specs := boundary.dynamic_shapes()) else None
         (self.entry,) = entries.collect({name: self._function}, {name: examples}, {name: shapes}, host_ops, tune=False)
+        self.entry.subject.weights = Weights({}) if weights is None else weights
         here = torch.empty(0, device=device)
         self.entry.subject.launcher = entries.launcher_for(
             [here], tune=bool(options.tune), defer=options.tune == "full"
         )
         self.target: Target = self.entry.subject.launcher.target
+        self.entry.subject.launcher.winners = self._winners = _Winners()
         self.trace = self._traced()
 
     def _traced(self) -> _Trace:
@@ -138,74 +152,73 @@ class Build:
         trace.orders = self._boundary.input_orders()
         try:
             with outside_model():
-                trace.run(self.target, subject.launcher.winners)
+                trace.run(self.target, self._winners)
+        except Outside as outside:
+            outside.entry = self.entry.name
+            raise
         finally:
             self._function.trace = None
         return trace
 
-    def lowered(self, *, may_run: bool) -> Program:
-        """With `may_run`, the segment first runs on copies of its inputs if that lets its autotuners measure."""
-        trace = self.trace
-        if may_run and self._options.tune and not self.target.is_cpu and not trace.portable:
-            with outside_model():
-                reference.run(self.entry.subject, trace.example)
-            trace = self._traced() if self.entry.subject.launcher.winners else trace
-        try:
-            with outside_model():
-                return lower(trace, self.target, optimize=self._options.optimize)
-        except Unsupported as error:
-            found = {name: f"{source}: {op} has no form" for op, source in error.found for name in names_in([source])}
-            raise (Outside(found) if found else error) from None
-        except ExportError as error:
-            found = dict.fromkeys(names_in([str(error).partition(": ")[0]]), str(error))
-            raise (Outside(found) if found else error) from error
+    def lowered(self) -> Program:
+        """The segment first runs on copies of its inputs, if that lets its autotuners measure."""
+        trace, subject, name = self.trace, self.entry.subject, self.entry.name
+        with outside_model():
+            if self.options.tune and self._winners.wanted:
+                reference.run(subject, trace.example)
+                trace = self._traced()
+            try:
+                return lower(trace, self.target, optimize=self.options.optimize)
+            except Unsupported as error:
+                found = {
+                    node: f"{source}: {op} has no form" for op, source in error.found for node in names_in([source])
+                }
+                raise (Outside(found, name) if found else error) from None
+            except ExportError as error:
+                if found := dict.fromkeys(names_in([str(error).partition(": ")[0]]), str(error)):
+                    raise Outside(found, name) from error
+                raise
 
-    def model(self) -> Model:
-        """The loaded plan, from the cache on disk if it is there."""
-        options = self._options
-        facts = self.target, options.tune, options.libraries, options.optimize
-        cache = get_cache_manager(fingerprint(self.trace, *facts)) if options.cache else None
-        if cache and (path := cache.get_file(_OUTSIDE)):
-            with contextlib.suppress(ValueError):
-                raise Outside(json.loads(pathlib.Path(path).read_text()))
-        if cache and (path := cache.get_file(_PACKAGE)):
-            with contextlib.suppress(PackageError):
-                return load(path, self._device, graphs=options.graphs)
-        # Ranks whose caches differ would not all take part in a trial run.
-        alone = not any("c10d" in str(node.target) for node in self._function._module.graph.nodes)
-        try:
-            program = self.lowered(may_run=alone)
-        except Outside as outside:
-            if cache:
-                cache.put(json.dumps(outside.reasons), _OUTSIDE, binary=False)
-            raise
-        with tempfile.TemporaryDirectory(".tmp", "ingot") as folder:
-            written = pathlib.Path(folder, _PACKAGE)
-            write_package(written, [(self.entry, [program])], self.target, self._device, options, may_run=alone)
-            if cache:
-                cache.put(written.read_bytes(), _PACKAGE)
-            return load(written, self._device, graphs=options.graphs)
+    def write(self, path: pathlib.Path, programs: _export.Programs, more: dict[str, Any] | None = None) -> None:
+        """Writes these programs for this build's device, with `more` fields in the manifest."""
+        contents, settings, tune = Contents(), self.options.settings(), self.options.tune
+
+        def progress(text: str) -> None:
+            _log.debug("%s", text)
+
+        if tune and not self.target.is_cpu:
+            records = Records(self.target, str(self.device))
+            plan = tuned_plan(programs, records, contents, settings, progress, full=tune == "full", runnable=True)
+        else:
+            plan = write.plan(programs, self.target, contents, settings, progress)
+        write.package(str(path), [plan], contents, [], more=more)
 
 
-def write_package(
-    path: pathlib.Path,
-    programs: list[tuple[Entry, list[Program]]],
-    target: Target,
-    device: torch.device,
-    options: Options,
-    *,
-    may_run: bool,
-) -> None:
-    contents, settings = Contents(), options.settings()
+def key_of(builds: list[Build]) -> str:
+    options = builds[0].options
+    return fingerprint(
+        [each.trace for each in builds], builds[0].target, options.tune, options.libraries, options.optimize
+    )
 
-    def progress(text: str) -> None:
-        _log.debug("%s", text)
 
-    if options.tune and not target.is_cpu:
-        full = options.tune == "full"
-        plan = tuned_plan(
-            programs, Records(target, str(device)), contents, settings, progress, full=full, runnable=may_run
-        )
-    else:
-        plan = write.plan(programs, target, contents, settings, progress)
-    write.package(str(path), [plan], contents, [])
+def loaded(builds: list[Build]) -> Model:
+    """One package with an entry for each build, from the cache on disk if it is there."""
+    first, options = builds[0], builds[0].options
+    cache = get_cache_manager(key_of(builds)) if options.cache else None
+    if cache and (path := cache.get_file(_OUTSIDE)):
+        with contextlib.suppress(ValueError):
+            raise Outside(*json.loads(pathlib.Path(path).read_text()))
+    if cache and (path := cache.get_file(_PACKAGE)):
+        with contextlib.suppress(PackageError):
+            return load(path, first.device, graphs=options.graphs)
+    try:
+        programs = [(each.entry, [each.lowered()]) for each in builds]
+    except Outside as outside:
+        if cache:
+            cache.put(json.dumps([outside.reasons, outside.entry]), _OUTSIDE, binary=False)
+        raise
+    with tempfile.TemporaryDirectory(".tmp", "ingot") as folder:
+        first.write(written := pathlib.Path(folder, _PACKAGE), programs)
+        if cache:
+            cache.put(written.read_bytes(), _PACKAGE)
+        return load(written, first.device, graphs=options.graphs)

@@ -14,7 +14,6 @@ from typing import Any
 import sympy
 import torch
 import triton
-from torch.utils import _pytree as pytree
 from triton.runtime.jit import JITCallable
 
 import ingot
@@ -41,6 +40,10 @@ def _switches() -> tuple[Any, ...]:
     )
 
 
+def _group(group: Any) -> Any:
+    return torch.distributed.get_process_group_ranks(group)
+
+
 class _Digest:
     def __init__(self) -> None:
         self.hash = hashlib.sha256()
@@ -54,6 +57,8 @@ class _Digest:
         if isinstance(value, Weight):
             self.add((value.tensor.shape, value.strides, value.tensor.dtype))
             self.hash.update(value.tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
+        elif isinstance(value, torch.distributed.ProcessGroup):
+            self.add(_group(value))
         elif dataclasses.is_dataclass(value):
             self._record(value)
         elif isinstance(value, dict | list | tuple):
@@ -79,13 +84,14 @@ class _Digest:
             self.add(getattr(value, field.name))
 
 
-def fingerprint(trace: Trace, *settings: Any) -> str:
+def fingerprint(traces: list[Trace], *settings: Any) -> str:
     digest = _Digest()
-    numbers = [leaf for leaf in pytree.tree_leaves(trace.results) if not isinstance(leaf, torch.Tensor)]
-    places = [isinstance(leaf, torch.Tensor) and leaf.is_cpu for leaf in trace.example.leaves]
-    digest.add([_software(), _switches(), settings, trace.inputs, trace.layouts, places, trace.tape])
-    digest.add([trace.conditions(), list(trace.ranges.values()), trace.result_tree, numbers])
-    digest.add([isinstance(leaf, torch.Tensor) for leaf in trace.results])
-    # Block sizes are chosen for sizes of about this order.
-    digest.add([int(size).bit_length() for size in trace.env.point.values()])
+    digest.add([_software(), _switches(), settings])
+    for trace in traces:
+        results = ["tensor" if isinstance(leaf, torch.Tensor) else leaf for leaf in trace.results]
+        places = [isinstance(leaf, torch.Tensor) and leaf.is_cpu for leaf in trace.example.leaves]
+        digest.add([trace.inputs, trace.layouts, places, trace.tape, results, trace.result_tree])
+        digest.add([trace.conditions(), list(trace.ranges.values())])
+        # Block sizes are chosen for sizes of about this order.
+        digest.add([int(size).bit_length() for size in trace.env.point.values()])
     return digest.hash.hexdigest()

@@ -30,13 +30,15 @@ higher_order = torch.ops.higher_order
 class Outside(ExportError):
     """Some nodes of a segment, named with their reasons, cannot be part of a plan."""
 
-    def __init__(self, reasons: dict[str, str]) -> None:
+    def __init__(self, reasons: dict[str, str], entry: str = "forward") -> None:
         super().__init__("; ".join(dict.fromkeys(reasons.values())))
-        self.reasons = reasons
+        self.reasons, self.entry = reasons, entry
 
 
 def label_of(node: Node) -> str:
     """The model's line and the node's name, as "model.py:12 (mm_1)"."""
+    if line := node.meta.get("line"):
+        return f"{line} ({node.name})"
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not is_library_file(frame[0])] or frames
     return f"{os.path.basename(own[-1][0])}:{own[-1][1]} ({node.name})" if own else f"({node.name})"
@@ -68,6 +70,20 @@ HIGHER_ORDER: dict[Any, Callable[..., Any]] = {
 }
 
 
+def _iota(length: Any, *, start: Any, step: Any, dtype: torch.dtype, device: Any, requires_grad: bool) -> Any:
+    return torch.arange(length, dtype=dtype, device=device) * step + start
+
+
+# Inductor's decompositions leave these, which cannot be made functional a second time.
+_IN_ATEN: dict[Any, Callable[..., Any]] = {
+    torch.ops.prims.convert_element_type.default: lambda tensor, dtype: tensor.to(dtype, copy=True),
+    torch.ops.prims.device_put.default: lambda tensor, *_: tensor.clone(),
+    torch.ops.prims.iota.default: _iota,
+    torch.ops.prims.rev.default: torch.flip,
+    **HIGHER_ORDER,
+}
+
+
 def in_order(tensor: torch.Tensor, order: tuple[int, ...]) -> torch.Tensor:
     if nodes.order_of(tensor) == order and not nodes.is_shifted(tensor):
         return tensor
@@ -95,6 +111,7 @@ class Interpreter:
         for node in graph.nodes:
             if node.op == "get_attr":
                 held = operator.attrgetter(node.target)(module)
+                held = self._trace.recorder.fake(held) if self._trace and isinstance(held, torch.Tensor) else held
                 values[node] = functools.partial(self.run, held) if isinstance(held, GraphModule) else held
             elif node.op == "call_function":
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
@@ -102,7 +119,7 @@ class Interpreter:
         return torch.fx.map_arg(graph.output_node().args[0], values.__getitem__)
 
     def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
-        result = HIGHER_ORDER.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
+        result = _IN_ATEN.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
         op = nodes.op_of(node)
         if nodes.is_view(node) or (nodes.written_roots(node) and node.target is not nodes.write):
             return result

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from ingot.backend import inplace, nodes
 from ingot.backend.boundary import Boundary
-from ingot.backend.build import Build, Options, compiling
+from ingot.backend.build import Build, Options, compiling, loaded
 from ingot.backend.interpret import HIGHER_ORDER, Outside, label_of
 from ingot.backend.split import split
 from ingot.capture.shapes import Size
@@ -33,9 +33,13 @@ def device_of(module: GraphModule) -> torch.device:
 
 def pairs_with_backward(op: Any) -> bool:
     """Whether the op has results that only PyTorch's own backward op reads, and that our form may leave empty."""
-    if op not in FORMS or len(op._schema.returns) < 2:
+    if not isinstance(op, torch._ops.OpOverload) or op not in FORMS or len(op._schema.returns) < 2:
         return False
     return hasattr(torch.ops.aten, f"{op._opname}_backward")
+
+
+def is_attention(op: Any) -> bool:
+    return isinstance(op, torch._ops.OpOverload) and op._opname.startswith("_scaled_dot_product")
 
 
 def _why_outside(node: Node, device: torch.device, options: Options) -> str | None:
@@ -58,6 +62,8 @@ def _why_outside(node: Node, device: torch.device, options: Options) -> str | No
         definition = DEFINITIONS.get(op._schema.name)
         if definition is not None and definition.schema.takes_objects:
             return "it takes a generator or an object"
+        if is_attention(op) and op._opname.endswith("_backward"):
+            return "PyTorch ran its forward op"
         if options.for_backward and pairs_with_backward(op):
             return "PyTorch's backward op reads its results"
     return None
@@ -67,7 +73,7 @@ class _Plan:
     """A loaded plan, and the calls that it serves. It keeps none of the tensors that it was built for."""
 
     def __init__(self, build: Build, boundary: Boundary) -> None:
-        self.model = model = build.model()
+        self.model = model = loaded([build])
         self._boundary = boundary
         entry = model.entry("forward")
         self.run: Callable[..., Any] = (
@@ -184,7 +190,7 @@ class Boxed(Runner):
 
     def __init__(self, module: GraphModule, options: Options) -> None:
         self._boxed_call = True
-        module = GraphModule(module, _copy(module.graph))
+        module = copy_of(module)
         inplace.apply(module.graph)
         super().__init__(module, device_of(module), options)
 
@@ -194,7 +200,7 @@ class Boxed(Runner):
         return self.run(*given)
 
 
-def _copy(graph: torch.fx.Graph) -> torch.fx.Graph:
+def copy_of(module: GraphModule) -> GraphModule:
     copy = torch.fx.Graph()
-    copy.output(copy.graph_copy(graph, {}))
-    return copy
+    copy.output(copy.graph_copy(module.graph, {}))
+    return GraphModule(module, copy)

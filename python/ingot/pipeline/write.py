@@ -142,6 +142,7 @@ def package(
     contents: Contents,
     every: list[Weight],
     weights_file: tuple[str, str] | None = None,
+    more: dict[str, Any] | None = None,
 ) -> None:
     """`weights_file` is where to write the named weights instead, and the name under which `load` finds them."""
     records = [_record(weight, external=weights_file is not None) for weight in contents.weights]
@@ -150,6 +151,7 @@ def package(
         "targets": [plan["target"] for plan in plans],
         "weights": records,
         "unused_weights": [n for w in every if w.named and w not in contents.weights for n in (w.name, *w.aliases)],
+        **(more or {}),
     }
     outside = {w.name: w.tensor for w, record in zip(contents.weights, records, strict=True) if record["external"]}
     if weights_file is not None:

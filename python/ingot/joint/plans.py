@@ -1,0 +1,197 @@
+"""The `ingot` pass: forward and backward as two entries of one package on Ingot's runtime."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from ingot.backend import build, inplace, nodes, runner
+from ingot.backend.boundary import extent, spread
+from ingot.backend.interpret import Outside
+from ingot.capture.weights import Weights
+from ingot.custom.definition import DEFINITIONS
+from ingot.errors import ExportError
+from ingot.joint import graphs, inductor
+from ingot.joint.halves import Crossing
+from ingot.joint.partition import Halves
+from ingot.joint.passes import Backend
+from ingot.joint.step import Half
+from ingot.model import Model
+
+_log = logging.getLogger("ingot.backend")
+OPTIONS = build.Options()
+_only_traced = contextvars.ContextVar("only_traced", default=False)
+
+
+@contextlib.contextmanager
+def only_traced() -> Iterator[None]:
+    """Inside, the pass makes steps that can be saved but not run."""
+    token = _only_traced.set(True)
+    try:
+        yield
+    finally:
+        _only_traced.reset(token)
+
+
+def _layout(tensor: torch.Tensor) -> list[Any]:
+    return [list(map(int, tensor.shape)), list(map(int, tensor.stride())), int(tensor.storage_offset())]
+
+
+class _Edge:
+    """Both sides of a `Crossing`. Outputs that view one tensor are given as that tensor, once."""
+
+    def __init__(self, graph: fx.GraphModule) -> None:
+        self._given = [nodes.value_of(node) for node in graphs.inputs_of(graph)]
+        self.crossing = Crossing([], [])
+        for index, value in enumerate(self._given):
+            if nodes.order_of(value) is None:
+                self.crossing.spans.append([index, extent(*_layout(value)[:2], 0)])
+        roots: dict[fx.Node, int] = {}
+        for node in graphs.outputs_of(graph):
+            value, root = nodes.value_of(node), nodes.root_of(node)
+            base = nodes.value_of(root)
+            if not isinstance(base, torch.Tensor) or base.dtype != value.dtype or base.numel() > 4 * value.numel():
+                root, base = node, value
+            sizes, strides, offset = _layout(value)
+            plain = root is node and value.is_contiguous()
+            view = [] if plain else [sizes, strides, offset - int(base.storage_offset())]
+            self.crossing.outputs.append([roots.setdefault(root, len(roots)), *view])
+        self._roots = [nodes.value_of(root) for root in roots]
+        graph.graph.output_node().args = (tuple(roots),)
+
+    def input_orders(self) -> dict[int, tuple[int, ...] | None]:
+        orders = dict(enumerate(map(nodes.order_of, self._given)))
+        return orders | dict.fromkeys(index for index, _ in self.crossing.spans)
+
+    def dynamic_shapes(self) -> None:
+        return None
+
+    def enter(self, inputs: Sequence[Any]) -> list[Any]:
+        return self.crossing.enter(inputs)
+
+    def unpack(self, passed: Sequence[Any]) -> list[Any]:
+        inputs = list(passed)
+        for index, _ in self.crossing.spans:
+            sizes, strides, _ = _layout(self._given[index])
+            inputs[index] = torch.ops.aten.as_strided.default(passed[index], sizes, strides, 0)
+        return inputs
+
+    def pack(self, passed: Sequence[Any], inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
+        def in_memory_order(result: torch.Tensor, recorded: torch.Tensor) -> torch.Tensor:
+            if (order := nodes.order_of(recorded)) is not None:
+                return result.permute(order)
+            sizes, strides, _ = _layout(recorded)
+            return torch.ops.aten.as_strided.default(spread(result, strides, 0), [extent(sizes, strides, 0)], [1], 0)
+
+        return tuple(map(in_memory_order, results, self._roots))
+
+    def examples(self) -> list[torch.Tensor]:
+        made = []
+        for value in self._given:
+            layout = _layout(value)
+            made.append(torch.zeros(extent(*layout), dtype=value.dtype, device=value.device).as_strided(*layout))
+        return made
+
+
+def _why_no_plan(graph: fx.GraphModule, device: torch.device) -> str | None:
+    for node in graph.graph.nodes:
+        op = nodes.op_of(node)
+        definition = DEFINITIONS.get(op._schema.name) if isinstance(op, torch._ops.OpOverload) else None
+        texts = [value for value in (*node.args, *node.kwargs.values()) if isinstance(value, str)]
+        if graphs.uses_generator(node) or (definition is not None and definition.schema.may_refer_to_objects(texts)):
+            return f"{node.meta.get('line') or op} uses a generator or an object, which only Python can follow"
+    shifted = any(nodes.is_shifted(nodes.value_of(node)) for node in graphs.inputs_of(graph))
+    if shifted and any(map(nodes.uses_offsets, graph.graph.nodes)):
+        return "it addresses the memory around a tensor that it keeps"
+    if odd := [t.device for node in graphs.outputs_of(graph) for t in nodes.tensors_of(node) if t.device != device]:
+        return f"it keeps or returns tensors on {odd[0]} as well as on {device}"
+    return None
+
+
+@dataclasses.dataclass
+class Pair:
+    """The halves of one step. `host_ops` are the ops that have no form, which the plans ask PyTorch to run."""
+
+    graphs: dict[str, fx.GraphModule]
+    device: torch.device
+    host_ops: set[Any] = dataclasses.field(default_factory=set)
+    # Why the halves are not plans from end to end, if they are not.
+    problem: str | None = None
+
+    def finished(self, finish: Callable[[list[build.Build]], Any], weights: Weights, suffix: str = "") -> Any:
+        """Traces the halves, and calls `finish`. Each op that turns out to have no form becomes a host step."""
+        while True:
+            try:
+                with build.compiling():
+                    return finish([self._traced(side, weights, suffix) for side in self.graphs])
+            except Outside as outside:
+                named = {node.name: node for node in self._prepared(outside.entry.partition("_")[0]).graph.nodes}
+                ops = {nodes.op_of(graphs.producer(named[name])) for name in outside.reasons if name in named}
+                if ops <= self.host_ops or not all(map(_can_be_host_op, ops)):
+                    raise
+                _log.info("PyTorch runs %s as host steps: %s", ", ".join(sorted(map(str, ops))), outside)
+                self.host_ops |= ops
+
+    def _prepared(self, side: str) -> fx.GraphModule:
+        graph = runner.copy_of(self.graphs[side])
+        inplace.apply(graph.graph)
+        return graph
+
+    def _traced(self, side: str, weights: Weights, suffix: str) -> build.Build:
+        edge = _Edge(graph := self._prepared(side))
+        name, examples = side + suffix, edge.examples()
+        return build.Build(
+            graph, edge, examples, self.device, OPTIONS, name=name, host_ops=self.host_ops, weights=weights
+        )
+
+    def crossings(self) -> dict[str, Crossing]:
+        return {side: _Edge(self._prepared(side)).crossing for side in self.graphs}
+
+
+def _can_be_host_op(op: Any) -> bool:
+    """Not attention: our forward and our backward agree on the random numbers, and PyTorch's would not."""
+    return isinstance(op, torch._ops.OpOverload) and not runner.is_attention(op) and "c10d" not in op.namespace
+
+
+@dataclasses.dataclass
+class PlannedHalf:
+    """`model` is the loaded package of both halves, if they are plans from end to end."""
+
+    pair: Pair
+    run: Half | None
+    model: Model | None
+
+    def __call__(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        if self.run is None:
+            raise ExportError("this step was compiled only to be saved; load it with ingot.joint.load")
+        return self.run(inputs)
+
+
+class Plans(Backend):
+    def prepare(self, joint: fx.GraphModule) -> fx.GraphModule:
+        return inductor.decompose(joint)
+
+    def compile(self, halves: Halves) -> tuple[Half, Half | None]:
+        sides = {"forward": halves.forward} | ({"backward": halves.backward} if halves.backward else {})
+        pair = Pair(sides, runner.device_of(halves.forward))
+        pair.problem = next(filter(None, (_why_no_plan(graph, pair.device) for graph in sides.values())), None)
+        if halves.backward:
+            ops = map(nodes.op_of, halves.forward.graph.nodes)
+            pair.host_ops |= {op for op in ops if runner.pairs_with_backward(op) and _can_be_host_op(op)}
+        runs: dict[str, Half | None] = dict.fromkeys(sides)
+        model = None
+        if pair.problem:
+            options = dataclasses.replace(OPTIONS, for_backward=halves.backward is not None)
+            runs = {side: runner.Boxed(graph, options) for side, graph in sides.items()}
+        elif not _only_traced.get():
+            model = pair.finished(build.loaded, Weights({}))
+            runs = {side: crossing.half(model.entry(side)) for side, crossing in pair.crossings().items()}
+        planned = {side: PlannedHalf(pair, run, model) for side, run in runs.items()}
+        return planned["forward"], planned.get("backward")

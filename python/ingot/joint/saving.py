@@ -1,0 +1,110 @@
+"""Adapter over PyTorch's fake process group: `ingot.joint.save` writes a module's steps for one rank or for all."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pathlib
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.tensor import debug
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from ingot.backend import build
+from ingot.capture.weights import Weights
+from ingot.errors import ExportError, InputError
+from ingot.joint import plans, saved
+from ingot.joint.module import Compiled
+from ingot.joint.step import Step
+from ingot.lower.program import Program
+from ingot.pipeline.entries import Entry
+
+
+@contextlib.contextmanager
+def _as_rank(rank: int, world_size: int) -> Iterator[None]:
+    """A world whose collectives do nothing."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        # DTensor remembers how it sharded each op, for meshes that compare equal from one rank to the next.
+        debug._clear_sharding_prop_cache()
+
+
+def _place(items: list[Any], item: Any) -> int:
+    if item not in items:
+        items.append(item)
+    return items.index(item)
+
+
+class _Package:
+    """Ranks whose halves are the same share their entries."""
+
+    def __init__(self, world_size: int) -> None:
+        self.record: dict[str, Any] = {"version": 1, "world_size": world_size, "models": [], "steps": [], "ranks": {}}
+        self._programs: list[tuple[Entry, list[Program]]] = []
+        self._weights = Weights({})
+        self._entries: dict[str, list[str]] = {}
+        self._last: build.Build | None = None
+
+    def add(self, rank: int, compiled: Any) -> None:
+        if not isinstance(compiled, Compiled) or not hasattr(compiled._obtain, "passes"):
+            raise InputError(f"save: expected a module from ingot.joint.compile, got {type(compiled).__name__}")
+        passes = compiled._obtain.passes.names
+        if "ingot" not in passes["passes"]:
+            raise ExportError(f'only a step of the ingot pass can be saved: add "ingot" to passes {passes["passes"]}')
+        if not compiled._steps:
+            raise ExportError("the module has no step to save: give ingot.joint.compile an example")
+        model = saved.describe(compiled._state.model) | {"list of passes": str(passes)}
+        self.record["ranks"][str(rank)] = {
+            "model": _place(self.record["models"], model),
+            "steps": [_place(self.record["steps"], self._step(step)) for step in compiled._steps.values()],
+        }
+
+    def _step(self, step: Step) -> dict[str, Any]:
+        assert isinstance(step.forward, plans.PlannedHalf)
+        pair = step.forward.pair
+        if pair.problem:
+            raise ExportError(f"the step cannot be saved: {pair.problem}")
+        calling = step.calling.to_json()
+        names = pair.finished(self._lower, self._weights, f"_{len(self._entries)}" if self._entries else "")
+        halves = [dataclasses.asdict(c) | {"entry": name} for name, c in zip(names, pair.crossings().values())]
+        return {"calling": calling, "halves": halves, "device": pair.device.type}
+
+    def _lower(self, builds: list[build.Build]) -> list[str]:
+        if (key := build.key_of(builds)) not in self._entries:
+            self._programs += [(each.entry, [each.lowered()]) for each in builds]
+            self._entries[key], self._last = [each.entry.name for each in builds], builds[0]
+        return self._entries[key]
+
+    def write(self, path: pathlib.Path) -> None:
+        assert self._last is not None
+        with build.compiling(), tempfile.TemporaryDirectory(".tmp", ".ingot", path.parent) as folder:
+            self._last.write(written := pathlib.Path(folder, path.name), self._programs, {saved.FIELD: self.record})
+            os.replace(written, path)
+
+
+def save(compiled: Any, path: str | os.PathLike[str], world_size: int | None) -> None:
+    destination = pathlib.Path(path)
+    if not destination.parent.is_dir() or destination.is_dir() or not os.access(destination.parent, os.W_OK):
+        raise ExportError(f"cannot write {destination}: it must be a file in an existing, writable folder")
+    if world_size is None:
+        rank, size = saved.place_in_world()
+        (package := _Package(size)).add(rank, compiled)
+    else:
+        if not isinstance(world_size, int) or world_size < 1:
+            raise InputError(f"save: expected a world_size of 1 or more, got {world_size!r}")
+        if isinstance(compiled, Compiled) or not callable(compiled):
+            raise InputError("save: with world_size, expected a function that builds and compiles one rank's model")
+        if dist.is_initialized():
+            raise InputError("save: with world_size, expected a process that has no process group of its own")
+        package = _Package(world_size)
+        for rank in range(world_size):
+            with _as_rank(rank, world_size), plans.only_traced():
+                package.add(rank, compiled())
+    package.write(destination)

@@ -1,0 +1,109 @@
+"""The `ingot` pass, and saved steps."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from exporting import plan_of, target
+from torch import nn
+from training import With, outcome, with_kernels, without_kernels
+
+import ingot
+import ingot.joint
+from ingot.backend import build
+
+TOLERANCE = 1e-4
+
+
+class Attention(nn.Module):
+    def __init__(self, scale=1.0):
+        super().__init__()
+        self.embed, self.qkv, self.norm = nn.Embedding(11, 16), nn.Linear(16, 48), nn.BatchNorm1d(16)
+        self.scale = scale
+
+    def forward(self, tokens):
+        q, k, v = self.qkv(self.embed(tokens)).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape(-1, 16)
+        logits = self.norm(mixed) * self.scale
+        return F.cross_entropy(logits, tokens.flatten()), logits.T
+
+
+def alike(got, expected, tolerance=TOLERANCE):
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance)
+
+
+def nothing_compiles(monkeypatch):
+    monkeypatch.setattr(build.Build, "__init__", None)
+    monkeypatch.setattr("ingot.joint.build.capture", None)
+
+
+def test_a_step_trains_like_eager_and_the_same_from_a_file(device, tmp_path, monkeypatch):
+    model, tokens = Attention().to(device), torch.randint(11, (3, 5), device=device)
+    compiled = ingot.joint.compile(copy.deepcopy(model), (tokens,), passes=["ingot"])
+    ingot.joint.save(compiled, path := tmp_path / "step.ingot")
+    entries = plan_of(path, target(device))["entries"]
+    assert [entry["name"] for entry in entries] == ["forward", "backward"]
+    assert {step["op"] for entry in entries for step in entry["variants"][0]["steps"]} <= {"launch", "fill", "copy"}
+
+    nothing_compiles(monkeypatch)
+    loaded = ingot.joint.load(path, copy.deepcopy(model), passes=["ingot"])
+    for _ in range(2):
+        tokens = torch.randint(11, (3, 5), device=device)
+        got = outcome(compiled, tokens)
+        alike(got, outcome(model, tokens))
+        # On a GPU, atomics add an embedding's gradients in any order.
+        alike(outcome(loaded, tokens), got, 0 if device == "cpu" else 1e-6)
+
+    frozen, wider, other = copy.deepcopy(model), copy.deepcopy(model), copy.deepcopy(model)
+    frozen.qkv.bias.requires_grad_(False)
+    wider.embed = nn.Embedding(12, 16, device=device)
+    other.forward = lambda tokens: model(tokens)
+    for refused, message in (
+        (lambda: loaded(tokens[:2]), r"another argument\[0\]: expected int64 \[3, 5\]"),
+        (lambda: loaded.eval()(tokens), "another mode: expected train, got eval"),
+        (lambda: ingot.joint.load(path, model, ["apply_sac"], ["ingot"]), "another list of passes"),
+        (lambda: ingot.joint.load(path, Attention(2.0).to(device)), "another model: expected.*scale=1.0.*scale=2.0"),
+        (lambda: ingot.joint.load(path, other), "another model: expected.*Attention.forward"),
+        (lambda: ingot.joint.load(path, wider), "another module embed"),
+        (lambda: ingot.joint.load(path, frozen), "another qkv.bias"),
+    ):
+        with pytest.raises(ingot.InputError, match=message):
+            refused()
+    data = path.read_bytes()
+    for damaged in (
+        data[:100],
+        data.replace(b'"version":1,"world', b'"version":2,"world'),
+        data.replace(b'"spans"', b'"spanz"'),
+    ):
+        path.write_bytes(damaged)
+        with pytest.raises(ingot.PackageError):
+            ingot.joint.load(path, model)
+
+
+def test_bare_kernels_and_ops_are_part_of_the_plans(device):
+    model, x = With(with_kernels).to(device), torch.randn(4, 8, device=device)
+    reference = copy.deepcopy(model)
+    reference.function = without_kernels
+    compiled = ingot.joint.compile(model, (x,), passes=["ingot"])
+    alike(outcome(compiled, x), outcome(reference, x))
+    (step,) = compiled._steps.values()
+    assert (step.forward.pair.problem, step.forward.pair.host_ops) == (None, set())
+
+
+def test_an_op_with_no_form_is_a_host_step(device):
+    model, x = nn.Conv1d(2, 3, 3).to(device), torch.randn(2, 2, 9, device=device, requires_grad=True)
+    compiled = ingot.joint.compile(copy.deepcopy(model), (x,), passes=["ingot"])
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        alike(outcome(compiled, x), outcome(model, x), TOLERANCE if device == "cpu" else 1e-2)
+
+
+def test_a_generator_is_followed_but_cannot_be_saved(tmp_path):
+    model = With(lambda m, x, generator: m.linear(x) * torch.rand(x.shape, generator=generator))
+    x, seeded = torch.randn(4, 8), lambda: torch.Generator().manual_seed(2)
+    compiled = ingot.joint.compile(copy.deepcopy(model), (x, seeded()), passes=["ingot"])
+    alike(outcome(compiled, x, seeded()), outcome(model, x, seeded()))
+    with pytest.raises(ingot.ExportError, match=r"cannot be saved: .* uses a generator"):
+        ingot.joint.save(compiled, tmp_path / "step")
+    with pytest.raises(ingot.ExportError, match='add "ingot" to passes'):
+        ingot.joint.save(ingot.joint.compile(model, (x, seeded())), tmp_path / "step")
