@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ingot/ingot.h>
+#include <ingot/ingot_dist.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -181,6 +182,30 @@ private:
   std::unique_ptr<ingot_state, Destroy> handle_;
 };
 
+// One rank's end of a group that runs collectives. See ingot_dist.h.
+class Communicator {
+public:
+  explicit Communicator(ingot_communicator_options options) {
+    options.struct_size = sizeof(options);
+    ingot_communicator* communicator = nullptr;
+    check(ingot_communicator_create(&options, &communicator));
+    handle_.reset(communicator);
+  }
+  [[nodiscard]] static ingot_nccl_id new_nccl_id() {
+    ingot_nccl_id id{};
+    check(ingot_nccl_id_create(&id));
+    return id;
+  }
+  [[nodiscard]] ingot_communicator* get() const { return handle_.get(); }
+  [[nodiscard]] bool failed() const { return ingot_communicator_check(get()) != INGOT_OK; }
+
+private:
+  struct Destroy {
+    void operator()(ingot_communicator* communicator) const { ingot_communicator_destroy(communicator); }
+  };
+  std::unique_ptr<ingot_communicator, Destroy> handle_;
+};
+
 class Model {
 public:
   explicit Model(const std::string& path, ingot_load_options options = {}) {
@@ -223,6 +248,15 @@ public:
   void reset_state(ingot_state* state = nullptr) const { check(ingot_state_reset(get(), state)); }
   void read(const std::string& name, const ingot_tensor& to, ingot_state* state = nullptr) const {
     check(ingot_state_read(get(), state, name.c_str(), &to));
+  }
+
+  [[nodiscard]] std::size_t communicator_count() const { return ingot_model_communicator_count(get()); }
+  [[nodiscard]] ingot_communicator_info communicator(std::size_t index) const {
+    return query<ingot_communicator_info>(ingot_model_communicator, index);
+  }
+  void connect(const std::string& name, const Communicator& communicator, std::uint64_t world_rank,
+               std::uint64_t world_size) const {
+    check(ingot_model_connect(get(), name.c_str(), communicator.get(), world_rank, world_size));
   }
 
   void seed(std::uint64_t seed) const { check(ingot_model_seed(get(), seed)); }

@@ -16,6 +16,7 @@ import rich.console
 
 from ingot import _versions
 from ingot.capture.weights import Weight
+from ingot.dist import connect, mirror
 from ingot.errors import ExportError
 from ingot.launch import targets as known_targets
 from ingot.launch.targets import Target
@@ -206,6 +207,7 @@ def export(
     tuning = TuningFile(tuning_file)
     wanted = [target if known_targets.device_for(target) else tuning.card(target) for target in _targets(targets)]
     with ONE_AT_A_TIME, _status() as progress, contextlib.ExitStack() as stack:
+        stack.enter_context(connect.locally(mirror.perform))
         found = entries.collect(model, examples, dynamic_shapes, host_ops, tune=bool(tune), defer=full)
         job = _Export(found, settings, full, progress)
         here = job.entries[0].subject.launcher.target

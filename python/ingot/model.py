@@ -131,6 +131,9 @@ def load(
     max_memory: int | None = None,
     max_contexts: int | None = None,
     max_graphs: int | None = None,
+    groups: Mapping[str, Any] | None = None,
+    timeout: float | None = None,
+    nccl: bool = True,
 ) -> Model:
     """Loads a package.
 
@@ -144,6 +147,10 @@ def load(
         max_memory: bytes for the temporaries and graphs of all calls. Calls that do not fit together take turns.
         max_contexts: how many calls may be in flight on different streams or threads; 16 by default.
         max_graphs: how many graphs a context keeps for one stretch of steps; 8 by default.
+        groups: for a package with collectives, process groups by the name of their communicator. By default each is
+            the existing group with the right ranks.
+        timeout: the seconds that a collective may wait for other ranks.
+        nccl: False sends collectives through an NCCL process group too, where the runtime would call NCCL itself.
     """
     host = HostFunctions(host_ops or {})
     runtime = _core.Runtime(
@@ -163,4 +170,10 @@ def load(
             raise InputError(f"host_ops names {name!r}, but the package calls {called or 'no host function'}")
         if not callable(function):
             raise InputError(f"host_ops: expected a function for {name!r}, got {type(function).__name__}")
+    if hasattr(_core, "communicators") and _core.communicators(runtime):
+        from ingot.dist.connect import connect
+
+        connect(runtime, groups, timeout, nccl)
+    elif groups:
+        raise InputError(f"groups names {list(groups)}, but the package has no collectives")
     return Model(runtime, None, host)

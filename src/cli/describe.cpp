@@ -166,6 +166,25 @@ private:
     });
   }
 
+  [[nodiscard]] Description describe(const CollectiveStep& step) const {
+    Description item{{"kind", name_of(step.kind)}, {"communicator", plan_.world.communicators[step.communicator].name}};
+    if (reduces(step.kind)) {
+      item["reduction"] = name_of(step.reduction);
+    }
+    if (step.factor || step.factor_operand) {
+      item["factor"] = step.factor ? expr(*step.factor) : Description("a tensor");
+    }
+    if (has_root(step.kind)) {
+      item["root"] = step.root;
+    }
+    item["transfers"] = describe_each(step.transfers, [&](const Transfer& transfer) {
+      const bool split = step.kind == CollectiveKind::all_to_all;
+      return Description{{"dtype", name_of(transfer.dtype)},
+                         {"counts", exprs(split ? std::span(step.send_counts) : std::span(&transfer.count, 1))}};
+    });
+    return item;
+  }
+
   [[nodiscard]] Description describe(const std::vector<Step>& steps) const {
     return describe_each(steps, [&](const Step& step) {
       Description item{{"op", op_name(step)}, {"name", step.name}, {"source", step.source}};
@@ -187,6 +206,8 @@ private:
         item["condition"] = print_expr(variant_, loop->condition);
         item["test"] = describe(loop->test);
         item["body"] = describe(loop->body);
+      } else if (const auto* collective = std::get_if<CollectiveStep>(&step.action)) {
+        item.update(describe(*collective));
       } else {
         item["function"] = std::get<HostStep>(step.action).function;
       }
@@ -200,6 +221,19 @@ private:
   Values values_;
   std::string misfit_; ///< a condition of the variant that the given sizes break
 };
+
+Description describe_world(const World& world) {
+  const auto communicator = [](const World::Communicator& item) {
+    Description groups = Description::array();
+    for (auto first = item.ranks.begin(); first != item.ranks.end(); first += item.size) {
+      groups.push_back(std::vector(first, first + item.size));
+    }
+    return Description{{"name", item.name}, {"groups", std::move(groups)}};
+  };
+  return {{"size", world.size},
+          {"rank", world.rank ? Description(*world.rank) : Description()},
+          {"communicators", describe_each(world.communicators, communicator)}};
+}
 
 Description describe_plan(const Package& package, const Plan& plan, const Options& options) {
   Description entries = Description::array();
@@ -220,6 +254,7 @@ Description describe_plan(const Package& package, const Plan& plan, const Option
                        {"bytes", bytes}};
   };
   return {{"target", plan.target},
+          {"world", plan.world.communicators.empty() ? Description() : describe_world(plan.world)},
           {"entries", std::move(entries)},
           {"prepare", plan.prepare ? VariantDescriber(plan, *plan.prepare, {}).describe_all({}) : Description()},
           {"kernels", describe_each(plan.kernels, kernel)}};

@@ -1,6 +1,7 @@
 #include "cli/flow.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "schedule/schedule.hpp"
 
@@ -57,10 +58,31 @@ private:
     return front;
   }
 
+  /// A collective follows the last one on its communicator, and nothing else waits for it until it finishes.
+  void add_collective(const schedule::Phase::Work& work, Front& front) {
+    if (work.role == schedule::Phase::Work::Role::finish) {
+      const Front& parents = flow_.nodes[started_.at(work.host)].parents;
+      std::erase_if(front, [&](std::size_t other) { return std::ranges::count(parents, other) != 0; });
+      front.push_back(started_.at(work.host));
+      std::erase_if(running_, [&](const auto& last) { return last.second == front.back(); });
+      return;
+    }
+    Front parents = front;
+    const std::uint32_t communicator = std::get<CollectiveStep>(work.host->action).communicator;
+    if (const auto last = running_.find(communicator); last != running_.end()) {
+      parents.push_back(last->second);
+    }
+    running_[communicator] = started_[work.host] = node(work.host, parents)[0];
+  }
+
   Front add(const std::vector<schedule::Phase>& phases, Front front) {
     for (const schedule::Phase& phase : phases) {
       for (const schedule::Phase::Work& work : phase.work) {
-        front = work.host != nullptr ? node(work.host, front) : add(schedule_.segments[work.segment], front);
+        if (work.role != schedule::Phase::Work::Role::whole) {
+          add_collective(work, front);
+        } else {
+          front = work.host != nullptr ? node(work.host, front) : add(schedule_.segments[work.segment], front);
+        }
       }
       if (phase.control != nullptr) {
         front = add_control(phase, front);
@@ -71,6 +93,8 @@ private:
 
   schedule::Schedule schedule_;
   Flow flow_;
+  std::map<const Step*, std::size_t> started_;
+  std::map<std::uint32_t, std::size_t> running_; ///< the last node on each communicator, until it finishes
 };
 
 } // namespace

@@ -4,6 +4,7 @@
 #include "base/text.hpp"
 #include "cli/flow.hpp"
 #include "cli/measure.hpp"
+#include "cli/peers.hpp"
 #include "cli/units.hpp"
 #include "package/package.hpp"
 #include "plan/print.hpp"
@@ -36,7 +37,7 @@ std::string attributes(const Flow::Node& node, const Measurement* measured) {
   }
   const std::string_view op = op_name(step);
   const char* shape = op == "branch" || op == "loop" ? "hexagon" : op == "read" || op == "host" ? "ellipse" : "box";
-  return concat("shape=", shape, ", label=\"", label, '"');
+  return concat("shape=", op == "collective" ? "box3d" : shape, ", label=\"", label, '"');
 }
 
 /// Without a measurement, every step costs the same.
@@ -107,6 +108,7 @@ void graph(const Options& options) {
     fail(Fault::argument, "with --inputs, the device and the inputs choose the target and the variant");
   }
   const Model model = load_model(options);
+  stand_in_for_peers(model);
   Call call(model, options);
   const Measurement measured = measure(model, call, options);
   draw(*measured.variant, title_of(call.entry(), measured.variant_index, model.info().target), &measured);

@@ -73,6 +73,13 @@ void print_steps(const Description& steps, int depth) {
     line(depth, field(step, "op"), field(step, "name", " "), field(step, "bytes", ": ", " bytes"),
          field(step, "symbols", ": "), field(step, "condition", ": "), field(step, "function", ": "),
          field(step, "source", "  (", ")"));
+    if (step.contains("transfers")) {
+      for (const Description& transfer : step["transfers"]) {
+        line(depth + 1, "- ", field(transfer, "dtype"), field(transfer, "counts"), " over ",
+             field(step, "communicator"), field(step, "reduction", ", "),
+             field(step, "factor", " of each rank's data times "), field(step, "root", ", root "));
+      }
+    }
     if (step.contains("alternatives")) {
       print_alternatives(step["alternatives"], depth + 1);
     }
@@ -110,6 +117,12 @@ void print_variant(const Description& variant, int depth) {
 void print_plan(const Description& plan) {
   std::cout << '\n';
   line(0, "target ", field(plan, "target"));
+  if (const Description& world = plan["world"]; !world.is_null()) {
+    line(1, "world of ", field(world, "size"), field(world, "rank", ", for rank ", " only"));
+    for (const Description& communicator : world["communicators"]) {
+      line(2, "communicator ", field(communicator, "name"), ": ", joined(communicator["groups"]));
+    }
+  }
   for (const Description& entry : plan["entries"]) {
     line(1, "entry ", field(entry, "name"), '(', joined(entry["inputs"]), ')');
     std::size_t index = 0;

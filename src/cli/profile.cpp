@@ -9,6 +9,7 @@
 #include "base/text.hpp"
 #include "cli/flow.hpp"
 #include "cli/measure.hpp"
+#include "cli/peers.hpp"
 #include "cli/units.hpp"
 #include "plan/print.hpp"
 
@@ -139,6 +140,7 @@ void write_trace(const Profile& profile, const std::string& path) {
 
 void profile(const Options& options) {
   const Model model = load_model(options);
+  stand_in_for_peers(model);
   const Profile found = make_profile(model, options);
   if (!options.trace.empty()) {
     write_trace(found, options.trace);

@@ -18,6 +18,7 @@ inline constexpr std::size_t kMaxSteps = 1'000'000; ///< in a variant
 inline constexpr std::size_t kMaxExprs = 4'000'000; ///< in a variant
 inline constexpr int kMaxNesting = 32;              ///< of branches and loops, and of a host step's lists
 inline constexpr std::size_t kMaxParams = 4096;
+inline constexpr std::int64_t kMaxRanks = 1 << 20;
 
 /// The position of a string among `names`, which list an enum in order.
 template <class Enum> Enum read_choice(const Json& json, std::span<const std::string_view> names, const char* what) {
@@ -44,7 +45,15 @@ ExprId read_integer_expr(const Json& json, const Exprs& exprs);
 std::vector<ExprId> read_integer_exprs(const Json& json, const Exprs& exprs, std::size_t min = 0,
                                        std::size_t max = kMaxAxes);
 
-/// Reads a variant's steps, given all the rest of it.
-std::vector<Step> read_steps(const Json& json, const Variant& variant, std::span<const Kernel> kernels);
+/// The index of one of a step's operands, which must allow the access that the step makes of it.
+std::uint32_t read_operand_index(const Json& json, std::span<const Operand> operands,
+                                 std::optional<Access> needed = std::nullopt);
+
+/// Reads a variant's steps, given all the rest of it and the plan's kernels and world.
+std::vector<Step> read_steps(const Json& json, const Variant& variant, const Plan& plan);
+
+World read_world(const Json& json);
+CollectiveStep read_collective(const Json& json, std::span<const Operand> operands, const Exprs& exprs,
+                               const World& world);
 
 } // namespace ingot

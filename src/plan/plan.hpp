@@ -108,8 +108,21 @@ struct Entry {
   std::vector<Variant> variants;  ///< at least one
 };
 
+/// The ranks that a plan's collectives run among.
+struct World {
+  struct Communicator {
+    std::string name;
+    std::uint32_t size = 1;
+    std::vector<std::uint32_t> ranks; ///< of the world: one group of `size` after another, with none twice
+  };
+  std::uint32_t size = 1;
+  std::optional<std::uint32_t> rank; ///< the only one that may run the plan
+  std::vector<Communicator> communicators;
+};
+
 struct Plan {
   std::string target;
+  World world;
   std::vector<Kernel> kernels;
   std::vector<Entry> entries; ///< at least one
   std::optional<Variant> prepare;

@@ -145,7 +145,7 @@ std::string print_range(const Symbol& symbol) {
 }
 
 std::string_view op_name(const Step& step) {
-  constexpr std::array kNames{"launch", "fill", "copy", "read", "assert", "branch", "loop", "host"};
+  constexpr std::array kNames{"launch", "fill", "copy", "read", "assert", "branch", "loop", "host", "collective"};
   static_assert(kNames.size() == std::variant_size_v<decltype(step.action)>);
   return kNames[step.action.index()];
 }

@@ -171,7 +171,7 @@ Variant read_variant(const Json& json, const Plan& plan, const Manifest& manifes
   for (const Json& item : items_of(json, "buffers")) {
     variant.buffers.push_back(read_buffer(item, variant.exprs));
   }
-  variant.steps = read_steps(json.at("steps"), variant, plan.kernels);
+  variant.steps = read_steps(json.at("steps"), variant, plan);
   if (const auto result = json.find("result")) {
     variant.result = result->dump();
   }
@@ -221,6 +221,9 @@ Plan read_plan(std::string_view json, const Manifest& manifest) {
   const Json root = document.root();
   Plan plan{.target = read_name(root.at("target"))};
   plan.kernels = root.at("kernels").map([](const Json& item) { return read_kernel(item); });
+  if (const auto world = root.find("world")) {
+    plan.world = read_world(*world);
+  }
   std::unordered_set<std::string> names;
   for (const Json& item : root.at("entries").items(1)) {
     plan.entries.push_back(read_entry(item, plan, manifest));

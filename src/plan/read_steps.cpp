@@ -3,19 +3,9 @@
 namespace ingot {
 namespace {
 
-enum class StepOp : std::uint8_t { launch, fill, copy, read, assertion, branch, loop, host };
+enum class StepOp : std::uint8_t { launch, fill, copy, read, assertion, branch, loop, host, collective };
 
 using Operands = std::span<const Operand>;
-
-/// The index of one of a step's operands, which must allow the access that the step makes of it.
-std::uint32_t read_operand_index(const Json& json, Operands operands, std::optional<Access> needed = std::nullopt) {
-  const std::uint32_t index = read_index(json, operands.size(), "operand");
-  if (needed && operands[index].access != *needed && operands[index].access != Access::read_write) {
-    json.reject("operand ", index, " is ", *needed == Access::read ? "read" : "written",
-                ", but its access denies that");
-  }
-  return index;
-}
 
 void expect_operands(const Json& json, Operands operands, std::initializer_list<Access> needed) {
   const auto allows = [](const Operand& operand, Access access) {
@@ -32,7 +22,8 @@ void expect_operands(const Json& json, Operands operands, std::initializer_list<
 
 class StepReader {
 public:
-  StepReader(const Variant& variant, std::span<const Kernel> kernels) : variant_(variant), kernels_(kernels) {}
+  StepReader(const Variant& variant, const Plan& plan)
+      : variant_(variant), kernels_(plan.kernels), world_(plan.world) {}
 
   std::vector<Step> steps(const Json& json, int depth) {
     if (depth > kMaxNesting) {
@@ -242,8 +233,8 @@ private:
     if (const auto operands = json.find("operands")) {
       step.operands = operands->map([&](const Json& item) { return operand(item); });
     }
-    switch (read_choice<StepOp>(json.at("op"), {"launch", "fill", "copy", "read", "assert", "branch", "loop", "host"},
-                                "step")) {
+    switch (read_choice<StepOp>(
+        json.at("op"), {"launch", "fill", "copy", "read", "assert", "branch", "loop", "host", "collective"}, "step")) {
     case StepOp::launch:
       step.action = LaunchStep{
           json.at("alternatives").map([&](const Json& item) { return alternative(item, step.operands); }, 1)};
@@ -283,19 +274,32 @@ private:
     case StepOp::host:
       step.action = host_step(json, step.operands);
       break;
+    case StepOp::collective:
+      step.action = read_collective(json, step.operands, variant_.exprs, world_);
+      break;
     }
     return step;
   }
 
   const Variant& variant_;
   std::span<const Kernel> kernels_;
+  const World& world_;
   std::size_t count_ = 0;
 };
 
 } // namespace
 
-std::vector<Step> read_steps(const Json& json, const Variant& variant, std::span<const Kernel> kernels) {
-  return StepReader(variant, kernels).steps(json, 0);
+std::uint32_t read_operand_index(const Json& json, Operands operands, std::optional<Access> needed) {
+  const std::uint32_t index = read_index(json, operands.size(), "operand");
+  if (needed && operands[index].access != *needed && operands[index].access != Access::read_write) {
+    json.reject("operand ", index, " is ", *needed == Access::read ? "read" : "written",
+                ", but its access denies that");
+  }
+  return index;
+}
+
+std::vector<Step> read_steps(const Json& json, const Variant& variant, const Plan& plan) {
+  return StepReader(variant, plan).steps(json, 0);
 }
 
 } // namespace ingot

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -165,11 +166,45 @@ struct HostStep {
   std::string schema;        ///< PyTorch's, or empty
 };
 
+enum class CollectiveKind : std::uint8_t { all_reduce, reduce, all_gather, reduce_scatter, all_to_all, broadcast };
+enum class Reduction : std::uint8_t { sum, avg, product, min, max };
+
+/// Their names in the format.
+std::string_view name_of(CollectiveKind kind);
+std::string_view name_of(Reduction reduction);
+
+constexpr bool reduces(CollectiveKind kind) {
+  return kind == CollectiveKind::all_reduce || kind == CollectiveKind::reduce || kind == CollectiveKind::reduce_scatter;
+}
+constexpr bool has_root(CollectiveKind kind) {
+  return kind == CollectiveKind::reduce || kind == CollectiveKind::broadcast;
+}
+
+struct Transfer {
+  DType dtype = DType::float32;
+  std::uint32_t send = 0; ///< an operand, as is the next
+  std::uint32_t receive = 0;
+  ExprId count = 0; ///< the elements of the smaller of the two; an all_to_all has none
+};
+
+struct CollectiveStep {
+  std::uint32_t communicator = 0; ///< into World::communicators
+  CollectiveKind kind = CollectiveKind::all_reduce;
+  Reduction reduction = Reduction::sum;
+  std::uint32_t root = 0;
+  std::vector<Transfer> transfers; ///< at least one, and for an all_to_all no more
+  std::vector<ExprId> send_counts; ///< this and the next: of an all_to_all, one for each rank
+  std::vector<ExprId> receive_counts;
+  std::optional<ExprId> factor; ///< at most one of this and the next, only for a sum of one floating dtype
+  std::optional<std::uint32_t> factor_operand;
+};
+
 struct Step {
   std::string name;
   std::string source;
   std::vector<Operand> operands;
-  std::variant<LaunchStep, FillStep, CopyStep, ReadStep, AssertStep, BranchStep, LoopStep, HostStep> action;
+  std::variant<LaunchStep, FillStep, CopyStep, ReadStep, AssertStep, BranchStep, LoopStep, HostStep, CollectiveStep>
+      action;
 };
 
 /// Calls `visit` on each step in order, and on a branch or a loop before the steps inside it.

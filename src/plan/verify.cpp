@@ -76,6 +76,11 @@ void verify_variant(const Variant& variant, const Manifest& manifest, Role role)
   if (role == Role::prepare && !(variant.inputs.empty() && variant.outputs.empty())) {
     fail(Fault::package, "'prepare' can have no inputs or outputs");
   }
+  for_each_step(variant.steps, [&](const Step& step) {
+    if (role == Role::prepare && std::holds_alternative<CollectiveStep>(step.action)) {
+      fail(Fault::package, "'prepare' runs before any communicator is connected, so it can have no collective");
+    }
+  });
   verify_symbols(variant);
   verify_buffers(variant, manifest);
   verify_writes(variant, manifest, role);

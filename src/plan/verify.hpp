@@ -17,7 +17,7 @@ enum class Role : std::uint8_t { entry, prepare };
 /// - a symbol's source is an axis of a tensor input, or a scalar input of its own type;
 /// - each buffer is a distinct tensor input, tensor output or weight, or a temporary;
 /// - an entry writes only the weights that are state, and `prepare` only those that are derived;
-/// - `prepare` has no inputs or outputs;
+/// - `prepare` has no inputs, outputs or collectives;
 /// - verify_read_order() holds.
 void verify_variant(const Variant& variant, const Manifest& manifest, Role role);
 

@@ -169,6 +169,18 @@ private:
   void use(const ReadStep& /*step*/) const {}
   void use(const AssertStep& step) const { use(step.condition); }
   void use(const HostStep& step) const { use(step.arguments); }
+  void use(const CollectiveStep& step) const {
+    if (step.kind != CollectiveKind::all_to_all) {
+      for (const Transfer& transfer : step.transfers) {
+        use(transfer.count);
+      }
+    }
+    use(step.send_counts);
+    use(step.receive_counts);
+    if (step.factor) {
+      use(*step.factor);
+    }
+  }
   void use(const BranchStep& step) {
     use(step.condition);
     visit(step.then_steps);

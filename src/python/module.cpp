@@ -63,6 +63,7 @@ NB_MODULE(_core, module) {
   bind_plain_array(module);
   bind_runtime(module);
   bind_entry(module);
+  bind_dist(module);
   bind_write(module);
   bind_tile(module);
   bind_gpu_kernel(module);

@@ -40,6 +40,7 @@ struct Counters {
   Counter charged_bytes; ///< the last two together, which `max_memory` bounds
 };
 
+class Communicators;
 class Profiler;
 
 /// What all parts of one model share.
@@ -48,6 +49,7 @@ struct Environment {
   Options options;
   Counters counters;
   Profiler* profiler = nullptr;
+  const Communicators* communicators = nullptr;
 };
 
 } // namespace ingot::run

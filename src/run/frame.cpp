@@ -43,11 +43,13 @@ void Frame::run(std::span<const ingot_value> inputs, const Call& call) {
   allocate_outputs(0, call);
   bind_phase(program_.schedule.phases.front(), call);
 
+  const Collectives::Turn turn(collectives_, call.queue);
   inputs_.copy_in(call.queue);
   run_phases(program_.schedule.phases, call, true);
   if (program_.writes_inputs) {
     inputs_.copy_back(call.queue.stream);
   }
+  collectives_.settle();
   call.results.finish(program_.variant, call.variant, bindings_.values());
 }
 

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "run/collectives.hpp"
 #include "run/graph_cache.hpp"
 #include "run/host_functions.hpp"
 #include "run/inputs.hpp"
@@ -66,6 +67,7 @@ private:
   /// Runs a step inside its NVTX range, and times it for a profiler.
   template <class Body> void watch(const Step& step, const device::Launch* launch, const Call& call, Body body);
   void run_segment(std::size_t segment, const Call& call);
+  void run_collective(const schedule::Phase::Work& work, const Call& call);
   void run_read(const Step& step, std::uint32_t stage, const Call& call);
 
   const Program& program_;
@@ -76,6 +78,7 @@ private:
   bool graphs_;
 
   Bindings bindings_;
+  Collectives collectives_{program_, environment_, bindings_};
   Inputs inputs_;
   Placement placement_;
   std::vector<GraphCache> caches_;

@@ -19,7 +19,7 @@ namespace ingot::run {
 
 /// A package loaded on one device. ingot.h states the contracts. Thread-safe.
 ///
-/// Locks are taken in this order: the weights' mutex, a state's turn, the pool.
+/// Locks are taken in this order: the weights' mutex, a state's turn, the pool, communicators.
 class Model {
 public:
   Model(const std::string& path, const Options& options);
@@ -31,6 +31,7 @@ public:
   [[nodiscard]] const Plan& plan() const { return loaded_.plan; }
   [[nodiscard]] const Environment& environment() const { return environment_; }
   [[nodiscard]] HostFunctions& host_functions() { return host_functions_; }
+  [[nodiscard]] Communicators& communicators() { return communicators_; }
   /// While no call is in progress. Null ends profiling.
   void set_profiler(Profiler* profiler) { environment_.profiler = profiler; }
 
@@ -62,6 +63,7 @@ private:
   Environment environment_;
   Functions functions_;
   HostFunctions host_functions_;
+  Communicators communicators_{loaded_.plan.world, environment_};
   std::vector<EntryPrograms> entries_;
   std::optional<Program> prepare_;
   std::mutex weights_mutex_;

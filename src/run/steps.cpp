@@ -64,7 +64,10 @@ void Frame::run_phases(const std::vector<schedule::Phase>& phases, const Call& c
       bind_phase(phase, call);
     }
     for (const schedule::Phase::Work& work : phase.work) {
-      if (work.host != nullptr) {
+      if (work.role != schedule::Phase::Work::Role::whole) {
+        run_collective(work, call);
+      } else if (work.host != nullptr) {
+        collectives_.settle();
         watch(*work.host, nullptr, call,
               [&] { call.host_functions.call(*work.host, bindings_, device_.info().id, call.queue.stream); });
       } else {
@@ -95,7 +98,11 @@ void Frame::bind_phase(const schedule::Phase& phase, const Call& call) {
     }
   }
   for (const schedule::Phase::Work& work : phase.work) {
-    if (work.host != nullptr) {
+    if (work.role == schedule::Phase::Work::Role::start) {
+      collectives_.bind(work.segment);
+    } else if (work.role == schedule::Phase::Work::Role::finish) {
+      continue;
+    } else if (work.host != nullptr) {
       call.host_functions.check(*work.host);
     } else {
       bindings_.bind(work.segment);
@@ -131,7 +138,21 @@ void Frame::run_segment(std::size_t segment, const Call& call) {
   environment_.counters.direct_launches += launched;
 }
 
+void Frame::run_collective(const schedule::Phase::Work& work, const Call& call) {
+  if (work.role == schedule::Phase::Work::Role::finish) {
+    collectives_.finish(work.segment);
+    return;
+  }
+  watch(*work.host, nullptr, call, [&] {
+    collectives_.start(work.segment);
+    if (environment_.profiler != nullptr) {
+      collectives_.finish(work.segment);
+    }
+  });
+}
+
 void Frame::run_read(const Step& step, std::uint32_t stage, const Call& call) {
+  collectives_.settle();
   const auto& read = std::get<ReadStep>(step.action);
   const Operand& operand = step.operands[0];
   const Buffer& buffer = program_.variant.buffers[operand.buffer];

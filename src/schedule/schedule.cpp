@@ -1,6 +1,7 @@
 #include "schedule/schedule.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "schedule/edges.hpp"
 
@@ -12,6 +13,14 @@ bool calls_library(const Step& step) {
   return launch != nullptr && std::ranges::any_of(launch->alternatives, [](const Alternative& alternative) {
            return !std::holds_alternative<KernelLaunch>(alternative.call);
          });
+}
+
+/// Whether one of the steps writes a buffer that the other touches.
+bool conflict(const Step& a, const Step& b) {
+  return std::ranges::any_of(a.operands, [&](const Operand& x) {
+    return std::ranges::any_of(
+        b.operands, [&](const Operand& y) { return x.buffer == y.buffer && (writes(x.access) || writes(y.access)); });
+  });
 }
 
 class Builder {
@@ -50,11 +59,19 @@ private:
         phases.back().asserts.push_back(&step);
       } else if (std::holds_alternative<LaunchStep>(action) || std::holds_alternative<FillStep>(action) ||
                  std::holds_alternative<CopyStep>(action)) {
+        finish_collectives(&step, open, phases.back());
         if (open.size() == kMaxSegmentSteps) {
           close_segment(open, phases.back());
         }
         open.push_back(&step);
+      } else if (std::holds_alternative<CollectiveStep>(action)) {
+        finish_collectives(&step, open, phases.back());
+        close_segment(open, phases.back());
+        running_.push_back(static_cast<std::uint32_t>(result_.collectives.size()));
+        result_.collectives.push_back(&step);
+        add_collective(running_.back(), Phase::Work::Role::start, phases.back());
       } else {
+        finish_collectives(nullptr, open, phases.back());
         close_segment(open, phases.back());
         ++stage_;
         for (const Operand& operand : step.operands) {
@@ -68,8 +85,29 @@ private:
         }
       }
     }
+    finish_collectives(nullptr, open, phases.back());
     close_segment(open, phases.back());
     return phases;
+  }
+
+  /// Ends the running collectives that `next` must wait for, or with no step all of them.
+  void finish_collectives(const Step* next, std::vector<const Step*>& open, Phase& phase) {
+    for (const std::uint32_t index : std::exchange(running_, {})) {
+      if (next == nullptr || conflict(*next, *result_.collectives[index])) {
+        close_segment(open, phase);
+        add_collective(index, Phase::Work::Role::finish, phase);
+      } else {
+        running_.push_back(index);
+      }
+    }
+  }
+
+  void add_collective(std::uint32_t index, Phase::Work::Role role, Phase& phase) {
+    ++stage_;
+    for (const Operand& operand : result_.collectives[index]->operands) {
+      use(operand.buffer);
+    }
+    phase.work.push_back({result_.collectives[index], index, role});
   }
 
   void add_control(const Step& step, Phase& phase) {
@@ -149,6 +187,7 @@ private:
   bool libraries_;
   std::vector<Polynomial> polynomials_;
   std::vector<std::uint32_t> read_at_;
+  std::vector<std::uint32_t> running_; ///< collectives that have started and not finished
   std::uint32_t stage_ = 0;
   Schedule result_;
 };

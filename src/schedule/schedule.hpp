@@ -1,7 +1,8 @@
 #pragma once
 
 // What can be worked out about a variant before any size is known. Time is counted in stages: each segment, host step,
-// read, branch and loop end is one, in program order, and a stage starts only when all earlier ones are done.
+// read, branch and loop end is one, in program order, and a stage starts only when all earlier ones are done. A
+// collective is two stages, its start and its finish, and runs beside those in between.
 
 #include <cstdint>
 #include <memory>
@@ -27,8 +28,10 @@ struct Segment {
 /// Work whose sizes are all known when it starts, and then at most one step that decides what follows.
 struct Phase {
   struct Work {
-    const Step* host = nullptr; ///< null for a segment
-    std::uint32_t segment = 0;
+    enum class Role : std::uint8_t { whole, start, finish };
+    const Step* host = nullptr; ///< a host step or a collective; null for a segment
+    std::uint32_t segment = 0;  ///< or, for a collective, its index in Schedule::collectives
+    Role role = Role::whole;    ///< a collective appears twice in its phase, and none is open across a host step
   };
   std::vector<const Step*> asserts;
   std::vector<Work> work;
@@ -53,6 +56,7 @@ struct Lifetime {
 struct Schedule {
   std::vector<Phase> phases; ///< at least one, as in every list of phases
   std::vector<Segment> segments;
+  std::vector<const Step*> collectives; ///< in program order
   /// One for each of the variant's buffers, where weights and outputs are never used; then the workspaces.
   std::vector<Lifetime> slots;
   /// For each expression, the stage of the last read that it depends on, or 0.

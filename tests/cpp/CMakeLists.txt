@@ -42,6 +42,14 @@ add_dependencies(test_runtime fake_cuda)
 add_test(NAME RuntimeOnFakeDriver COMMAND test_runtime --gtest_filter=-*/cpu)
 set_tests_properties(RuntimeOnFakeDriver PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=${fake_folder})
 
+# A stand-in for NCCL lies beside it.
+add_library(fake_nccl SHARED fake_nccl/nccl.cpp)
+target_include_directories(fake_nccl PRIVATE .)
+target_link_libraries(fake_nccl PRIVATE ingot_settings fake_cuda)
+target_compile_options(fake_nccl PRIVATE -O0)
+set_target_properties(fake_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2 LIBRARY_OUTPUT_DIRECTORY ${fake_folder})
+add_dependencies(test_runtime fake_nccl)
+
 add_subdirectory(fake_hip)
 
 # The real cuDNN, where the machine has it, builds plans over a driver that runs nothing.

@@ -92,6 +92,7 @@ def fingerprint(traces: list[Trace], *settings: Any) -> str:
         places = [isinstance(leaf, torch.Tensor) and leaf.is_cpu for leaf in trace.example.leaves]
         digest.add([trace.inputs, trace.layouts, places, trace.tape, results, trace.result_tree])
         digest.add([trace.conditions(), list(trace.ranges.values())])
+        digest.add(trace.recorder.asked_rank and torch.distributed.get_rank())
         # Block sizes are chosen for sizes of about this order.
         digest.add([int(size).bit_length() for size in trace.env.point.values()])
     return digest.hash.hexdigest()

@@ -11,7 +11,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ingot.capture.replay import Replay
-from ingot.capture.tape import Branch, HostCall, Launch, Loop, Operand, Read, Step, Storage, Tape
+from ingot.capture.tape import Branch, Exchange, HostCall, Launch, Loop, Operand, Read, Step, Storage, Tape
+from ingot.dist import mirror
 from ingot.launch.call import Pointer
 from ingot.launch.eager import EagerLauncher
 from ingot.sizes.exprs import value_at
@@ -55,6 +56,8 @@ class Execution(Replay):
                 self._nested(step.body)
         elif isinstance(step, HostCall):
             self._host(step)
+        elif isinstance(step, Exchange):
+            mirror.execute(step, lambda tree: self._real(step, tree))
 
     def _value(self, expr: Any) -> Any:
         return value_at(expr, self.numbers)
@@ -73,11 +76,14 @@ class Execution(Replay):
         if call is not None:
             self._launcher.launch(call.mapped(real, self._value))
 
-    def _host(self, step: HostCall) -> None:
+    def _real(self, step: Step, tree: Any) -> Any:
         def real(operand: Operand) -> torch.Tensor:
             return self.view(step.storages[operand.index], operand.layout)
 
-        values = self.convert(pytree.tree_map_only(Operand, real, step.arguments))
+        return self.convert(pytree.tree_map_only(Operand, real, tree))
+
+    def _host(self, step: HostCall) -> None:
+        values = self._real(step, step.arguments)
         given, targets = values[: len(values) - step.results], values[len(values) - step.results :]
         named = {argument.name: value for argument, value in zip(step.op._schema.arguments, given, strict=True)}
         results = [r for r in pytree.tree_leaves(step.op(**named)) if r is not None and all(r is not g for g in given)]

@@ -134,6 +134,7 @@ class Recorder(TorchDispatchMode):
         self.weights = weights
         self.fake_mode = FakeTensorMode(shape_env=env, allow_fallback_kernels=False, allow_non_fake_inputs=True)
         self.unsupported: list[tuple[str, str]] = []
+        self.asked_rank = False
         self._rewrite = rewrite
         self._top = self._scope = _Scope(None)
         self._lifted: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -214,6 +215,10 @@ class Recorder(TorchDispatchMode):
             if (value := self._scope.find(tensor)) is None:
                 self.tape.records.append(View(self.storage(tensor), value := self._scope.define(tensor), user_line()))
         return value
+
+    def tensor(self, value: Value) -> torch.Tensor:
+        """The inverse of `value`, for a value of the current tape."""
+        return next(tensor for known, tensor in reversed(self._scope.values.values()) if known is value)
 
     def add(self, step: Step) -> None:
         self.tape.records.append(step)

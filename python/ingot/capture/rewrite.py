@@ -15,6 +15,8 @@ from torch.utils import _pytree as pytree
 from ingot.capture.recorder import Recorder, shares_memory, written_arguments
 from ingot.capture.tape import HostCall, Layout, Operand
 from ingot.custom.definition import DEFINITIONS
+from ingot.dist import record as collectives
+from ingot.dist.translate import is_collective
 from ingot.errors import ExportError
 from ingot.kernels.table import FORMS
 from ingot.source import user_line
@@ -140,6 +142,8 @@ class Rewriter:
     def __call__(self, recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.on_host(op):
             return _host_call(recorder, op, args, kwargs)
+        if is_collective(op):
+            return collectives.record(recorder, op, args, kwargs)
         if op in _SPECIAL:
             return _SPECIAL[op](recorder, op, *args, **kwargs)
         if _is_composite(op):

@@ -142,6 +142,22 @@ class HostCall(Step):
 
 
 @dataclasses.dataclass(eq=False)
+class Exchange(Step):
+    """A collective, of `ingot.dist`'s. A sum first multiplies by `factor`: None, a number or an operand."""
+
+    collective: Any
+    sends: list[Operand]
+    receives: list[Operand]
+    factor: Any
+
+
+def communicates(record: Op | View | Step) -> bool:
+    """Whether it is a collective, or holds one."""
+    bodies = (body for body in vars(record).values() if isinstance(body, Tape))
+    return isinstance(record, Exchange) or any(communicates(inner) for body in bodies for inner in body.records)
+
+
+@dataclasses.dataclass(eq=False)
 class Tape:
     inputs: list[Storage] = dataclasses.field(default_factory=list)
     records: list[Op | View | Step] = dataclasses.field(default_factory=list)

@@ -27,6 +27,7 @@ from ingot.capture.tape import Layout, Read
 from ingot.capture.trees import flatten_result
 from ingot.capture.weights import Tables, Weight, Weights
 from ingot.custom.definition import traced_through
+from ingot.dist.record import watching_rank
 from ingot.errors import ExportError
 from ingot.launch import pretend
 from ingot.launch.eager import EagerLauncher, Winners
@@ -141,6 +142,7 @@ class Trace:
             with (
                 plain_python("cuda"),
                 composite_forms(),
+                watching_rank(recorder),
                 Launches(recorder, questions, promised, winners, offer=subject.launcher.defer).recording(),
                 traced_through(subject.rewriter.on_host),
                 recorder.fake_mode,

@@ -11,6 +11,7 @@ import sympy
 from torch.utils import _pytree as pytree
 
 from ingot.capture.weights import Weight
+from ingot.dist.world import World
 from ingot.errors import ExportError
 from ingot.launch.call import KernelCall, Pointer, Scalar
 from ingot.launch.compiler import Argument, Binary, Scratch, TensorMap
@@ -44,6 +45,7 @@ class PlanWriter:
     binaries: Binaries
     contents: Contents
     kernels: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    world: World = dataclasses.field(default_factory=World)
 
     def kernel(self, binary: Binary) -> int:
         ptx = None if binary.ptx is None else self.contents.keep(binary.ptx)
@@ -144,6 +146,9 @@ class StepWriter:
                 "condition": table(step.condition),
                 "body": self._block(step.body, inner),
             }
+        if isinstance(step, steps.Collective):
+            index = self._plan.world.index(step.communicator)
+            return {"op": "collective", "communicator": index, **self._json(step.fields)}
         assert isinstance(step, steps.Host)
         call = {"function": step.name, "schema": step.schema, "arguments": self._json(step.arguments)}
         return {"op": "host", **call, "results": step.results}

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from ingot.capture.recorder import DEVICE
 from ingot.capture.replay import Replay
-from ingot.capture.tape import Layout, Op, Step, Storage, Tape, Value
+from ingot.capture.tape import Layout, Op, Step, Storage, Tape, Value, communicates
 from ingot.errors import ExportError
 from ingot.lower import ops
 from ingot.lower.pairs import apply_to_pairs, as_real, complex_types
@@ -30,7 +30,15 @@ class Outputs:
     source: str = ""
 
 
+@dataclasses.dataclass
+class Kept:
+    """Stands for a step that does nothing but keep the collectives alive, whether or not their results are used."""
+
+
 class _Functional(Replay):
+    # Each collective pretends to write it, which keeps them in program order. Ranks that differ in that would deadlock.
+    turn: torch.Tensor | None = None
+
     def number(self, symbolic: Any) -> Any:
         value = expr_of(symbolic)
         if isinstance(value, bool | int | float):
@@ -59,6 +67,9 @@ class _Functional(Replay):
         pairs = list(zip(step.storages, step.access, strict=True))
         reads = [self.memory[storage] for storage, access in pairs if "w" not in access]
         writes = [self.memory[storage] for storage, access in pairs if "w" in access]
+        if communicates(step):
+            self.turn = torch.empty(1, dtype=torch.int32, device=DEVICE) if self.turn is None else self.turn
+            writes.append(self.turn)
         if writes:
             ops.step(ops.enter(step), reads, writes)
         else:
@@ -75,6 +86,8 @@ def _replay(tape: Tape, inputs: Sequence[torch.Tensor]) -> None:
                 fx_traceback.set_stack_trace([source])
         except RuntimeError as error:
             raise ExportError(f"{source}: PyTorch cannot compile this op: {error}") from error
+        if replay.turn is not None:
+            ops.observe(ops.enter(Kept()), [replay.turn])
         if tape.outputs:
             ops.observe(ops.enter(Outputs()), [replay.tensors[value] for value in tape.outputs])
         pairs = zip(tape.inputs, inputs, wrapped, strict=True)

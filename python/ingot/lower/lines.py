@@ -140,7 +140,8 @@ class Reader:
             return [self._operand(tensor, "r") for tensor in node.inputs]
         access = node.meaning.access
         order = sorted(range(len(access)), key=lambda index: "w" in access[index])
-        found = {index: self._operand(tensor, access[index]) for index, tensor in zip(order, node.inputs, strict=True)}
+        given = node.inputs[:-1] if tape.communicates(node.meaning) else node.inputs
+        found = {index: self._operand(tensor, access[index]) for index, tensor in zip(order, given, strict=True)}
         return [found[index] for index in range(len(access))]
 
     def _product(self, node: nodes.Product, source: str) -> None:

@@ -21,7 +21,7 @@ def _mentioned(step: Any) -> set[sympy.Symbol]:
     if isinstance(step, tape.Launch):
         numbers = [n for condition, call in step.paths for n in (condition, *(call.numbers() if call else ()))]
         return symbols_of(*numbers)
-    if isinstance(step, tape.Branch | tape.Loop | tape.HostCall):
+    if isinstance(step, tape.Branch | tape.Loop | tape.HostCall | tape.Exchange):
         return set(V.graph.bound_unbacked_symbols)
     return set()
 

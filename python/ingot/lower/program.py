@@ -12,10 +12,11 @@ from ingot import passes
 from ingot.capture import tape
 from ingot.capture.trace import Trace, without_gpu
 from ingot.capture.weights import Weight
+from ingot.dist import lower as collectives
 from ingot.errors import ExportError
 from ingot.launch.targets import Target
 from ingot.lower import inductor, ops, pairs, rivals, steps, work
-from ingot.lower.graph import Outputs, functional_graph
+from ingot.lower.graph import Kept, Outputs, functional_graph
 from ingot.lower.lines import Expand, Reader
 from ingot.lower.steps import Buffer, Operand, Sized, dtype_name
 from ingot.passes import fold
@@ -108,7 +109,7 @@ class _Lowering:
             for field in steps.bodies(step):
                 body = getattr(record, field)
                 setattr(step, field, self.of(body, [places[storage.origin] for storage in body.inputs]))
-        return found
+        return collectives.overlap(found) if self.optimize else found
 
     def _fuse(
         self, module: Any, tensors: list[torch.Tensor], inputs: list[Operand], expand: Expand
@@ -136,8 +137,10 @@ class _Lowering:
         return list(map(_whole, folded.results))
 
     def _expand(self, record: Any, operands: list[Operand]) -> list[steps.Step]:
-        if isinstance(record, Outputs) and self.unsupported:
+        if isinstance(record, Kept) or (isinstance(record, Outputs) and self.unsupported):
             return []
+        if isinstance(record, tape.Exchange):
+            return [collectives.step_of(record, operands, for_this_rank=self.trace.recorder.asked_rank)]
         if isinstance(record, Outputs):
             numbers = [index for index, leaf in enumerate(self.trace.results) if isinstance(leaf, torch.Tensor)]
             return self._hand_over(operands, "output", numbers)

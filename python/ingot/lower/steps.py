@@ -135,6 +135,14 @@ class Host(Step):
     schema: str
 
 
+@dataclasses.dataclass(eq=False)
+class Collective(Step):
+    """`fields` is JSON, where each size is wrapped as a `Sized`."""
+
+    communicator: Any
+    fields: dict[str, Any]
+
+
 def bodies(step: Step) -> dict[str, list[Step]]:
     """The lists of steps directly inside this one, by field."""
     names = ("then", "otherwise") if isinstance(step, Branch) else ("test", "body") if isinstance(step, Loop) else ()

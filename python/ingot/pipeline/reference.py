@@ -19,6 +19,8 @@ from ingot.capture.recorder import DEVICE, written_arguments
 from ingot.capture.trace import Subject
 from ingot.capture.trees import flatten_result
 from ingot.capture.weights import Tables, memory_of
+from ingot.dist import mirror
+from ingot.dist.translate import is_collective
 from ingot.errors import ExportError
 from ingot.kernels.table import FORMS
 from ingot.launch import pretend
@@ -70,6 +72,10 @@ class _Undo(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         for tensor in written_arguments(op, args, kwargs or {}):
             self.before_write(tensor)
+        if is_collective(op):
+            # What a collective writes, its schema may not say; the copies that stand in for it do.
+            with self:
+                return mirror.apply(op, args, kwargs or {})
         result = _apply(op, args, kwargs or {})
         made = [t for t in pytree.tree_leaves(result) if isinstance(t, torch.Tensor) and t.layout == torch.strided]
         if (
@@ -162,6 +168,7 @@ def _surroundings(launcher: EagerLauncher) -> Iterator[None]:
         else:
             stack.enter_context(torch.cuda.device(launcher.device))
             stack.enter_context(pretend.triton_driver(pretend.Questions(launcher.target)))
+        stack.enter_context(mirror.plain_results())
         stack.enter_context(plain_python(launcher.device.type))
         yield
 

@@ -121,7 +121,8 @@ def plan(
             for entry, found in variants
         ]
         prepared = prepare.write_alone([]) if ahead else None
-    return {"target": target.name, "kernels": writer.kernels, "entries": entries, "prepare": prepared}
+    parts = {"target": target.name, "kernels": writer.kernels, "entries": entries, "prepare": prepared}
+    return parts | writer.world.fields()
 
 
 def _record(weight: Weight, *, external: bool) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def worth_trying(plan: dict[str, Any], target: Target, contents: Contents) -> bo
     long = any(len(variant["steps"]) >= _FEWEST_STEPS for variant in variants)
     light = sum(weight.tensor.nbytes for weight in contents.weights) <= _MOST_BYTES
     # Calling a model that writes its inputs or its state over and over could take it where no real call would.
-    repeatable = "host" not in steps and not any(map(_writes_what_lasts, variants))
+    repeatable = "host" not in steps and "world" not in plan and not any(map(_writes_what_lasts, variants))
     return target.arch >= FIRST_ARCH and long and light and repeatable
 
 

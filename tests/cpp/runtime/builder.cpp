@@ -221,8 +221,8 @@ std::string PackageBuilder::write(const Texts& targets) const {
       kernel("fetch", fetch_ptx(), "'tensormap', 'ptr'", "'threads': 32");
     }
     add("plan/" + target,
-        concat("{'target': '", target, "', 'kernels': ", join(kernels), ", 'entries': ", join(entries_),
-               ", 'prepare': ", prepare, "}"),
+        concat("{", plan_fields, "'target': '", target, "', 'kernels': ", join(kernels),
+               ", 'entries': ", join(entries_), ", 'prepare': ", prepare, "}"),
         true);
     quoted.push_back("'" + target + "'");
   }

@@ -1,0 +1,64 @@
+"""Names process groups in a way that holds on every rank, for a plan's `world`."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch.distributed as dist
+
+Groups = tuple[tuple[int, ...], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Communicator:
+    """`groups` are this rank's and those that do the same job elsewhere. `only_rank` is set for a trace that asked."""
+
+    label: str
+    groups: Groups
+    world_size: int
+    only_rank: int | None
+
+
+def tiling(ranks: list[int], world_size: int) -> Groups:
+    """The shifted copies of a group that cover the world, as along an axis of a mesh; failing that, the group alone."""
+    offsets = [rank - min(ranks) for rank in ranks]
+    free, groups = set(range(world_size)), []
+    for first in range(world_size):
+        if first in free:
+            groups.append(group := tuple(first + offset for offset in offsets))
+            if not free.issuperset(group):
+                return (tuple(ranks),)
+            free.difference_update(group)
+    return tuple(groups) if tuple(ranks) in groups else (tuple(ranks),)
+
+
+def describe(group: dist.ProcessGroup, *, for_this_rank: bool) -> Communicator:
+    ranks, size = dist.get_process_group_ranks(group), dist.get_world_size()
+    label = "group" if group.group_desc in ("", "undefined", "world") else group.group_desc.removeprefix("mesh_")
+    label = "world" if ranks == list(range(size)) else label
+    return Communicator(label, tiling(ranks, size), size, dist.get_rank() if for_this_rank else None)
+
+
+class World:
+    """The communicators of one plan. Process groups with the same ranks become one."""
+
+    def __init__(self) -> None:
+        self._names: dict[Groups, str] = {}
+        self._fields: dict[str, Any] = {}
+
+    def index(self, communicator: Communicator) -> int:
+        if communicator.groups not in self._names:
+            name = communicator.label
+            while name in self._names.values():
+                name += f"_{len(self._names)}"
+            self._names[communicator.groups] = name
+        self._fields["size"] = communicator.world_size
+        if communicator.only_rank is not None:
+            self._fields["rank"] = communicator.only_rank
+        return list(self._names).index(communicator.groups)
+
+    def fields(self) -> dict[str, Any]:
+        """What to add to the plan."""
+        communicators = [{"name": name, "groups": list(map(list, groups))} for groups, name in self._names.items()]
+        return {"world": self._fields | {"communicators": communicators}} if communicators else {}
