@@ -364,3 +364,24 @@ def test_export_traces_through_ops(device, tmp_path):
     loaded = compiled(model, (x, cache), tmp_path, device, ({0: dim(low=4)}, None))
     x = torch.randn(77, device=device)
     agree((loaded(x, cache), cache[1, 1]), ((x * 2.5).ceil().clamp(-3, 3), -x[:3]))
+
+
+def test_export_keeps_an_objects_tensors_as_state_and_refuses_the_rest(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(_switches, "_custom_ops", False)
+
+    @ingot.op("test_op::track")
+    def track(x: Tensor, quantiser: Quantiser) -> Tensor:
+        quantiser.largest = torch.maximum(quantiser.largest, x.max())
+        return x / quantiser.largest
+
+    quantiser, x = Quantiser(1.0, device), torch.rand(5, device=device)
+    largest = quantiser.largest
+    loaded = compiled(lambda x: track(x, quantiser), (x,), tmp_path, device)
+    agree([loaded(2 * x), loaded(x)], [x / x.max(), x / x.max() / 2])
+    assert quantiser.largest is largest and largest == 0
+    for model, message in (
+        (lambda x: quantise(x, quantiser), r"keeps state in Python \(Quantiser.calls\)"),
+        (lambda x: noise(x, torch.Generator(device)), "is given a generator"),
+    ):
+        with pytest.raises(ingot.ExportError, match=message):
+            compiled(model, (x,), tmp_path, device)

@@ -68,7 +68,8 @@ class Boundary:
         self._written = {root for node in graph.nodes for root in nodes.written_roots(node)}
         self._absolute = any(map(nodes.uses_offsets, graph.nodes))
         self.spans = self.spans_for(inputs)
-        self._results = [nodes.value_of(node) for node in graph.output_node().args[0]]
+        returned: Any = graph.output_node().args[0]
+        self._results = [nodes.value_of(node) for node in returned]
         # For each result that is not row-major: the order of its axes, or None if it has gaps.
         self._orders: dict[int, tuple[int, ...] | None] = {}
         for index, result in enumerate(self._results):

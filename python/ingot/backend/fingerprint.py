@@ -74,7 +74,7 @@ class _Digest:
             self._text(value.cache_key if isinstance(value, JITCallable) else repr(value))
 
     def _record(self, value: Any) -> None:
-        if type(value).__eq__ is object.__eq__:
+        if not value.__dataclass_params__.eq:
             # These are told apart by identity.
             known = id(value) in self._seen
             self._text(str(self._seen.setdefault(id(value), len(self._seen))))

@@ -16,7 +16,7 @@ from ingot import _switches
 from ingot.capture.weights import memory_of
 from ingot.custom import dynamo, fake, gradient, objects, repairs
 from ingot.custom.schema import Schema, Unregistrable
-from ingot.custom.values import tensors_in
+from ingot.custom.values import objects_in, tensors_in
 from ingot.errors import ExportError, InputError
 from ingot.source import failing_line
 
@@ -121,7 +121,10 @@ class Definition:
         """An eager call that needs more than the bare function: a gradient, a mode, or a tensor subclass."""
         on_host = _on_host.get()
         if on_host is not None and not on_host(self.overload or self.name):
-            return self._trace(arguments)
+            with contextlib.ExitStack() as stack:
+                for value in objects_in(list(arguments)):
+                    stack.enter_context(objects.as_state(value, self.name))
+                return self._trace(arguments)
         tensors = tensors_in(list(arguments))
         if on_host is not None and (self.problem or self.schema.refers_to_objects(self.schema.flatten(arguments))):
             raise ExportError(self.problem or f"host op {self.name} is given an object, which a package cannot hold")
@@ -133,7 +136,11 @@ class Definition:
         torch.autograd.graph.increment_version(written)
         if needy:
             return gradient.record(self.formula, arguments, lambda: self._run(arguments), needy)
-        return self._run(arguments)
+        with contextlib.ExitStack() as stack:
+            # As under the dispatcher, so that a mode sees each change to an object's tensors.
+            for value in objects_in(list(arguments)) if special else ():
+                stack.enter_context(objects.holding(value, objects.tensors_of(value)))
+            return self._run(arguments)
 
     def _needing_gradients(self, tensors: list[torch.Tensor], written: list[torch.Tensor]) -> list[torch.Tensor]:
         if not torch.is_grad_enabled():
@@ -147,7 +154,7 @@ class Definition:
         args, kwargs = list(arguments[:count]), dict(zip(self.formula.keywords, arguments[count:]))
         if self._variadic:
             named = {parameter.name: value for parameter, value in zip(self.parameters, arguments)}
-            bound = inspect.BoundArguments(inspect.Signature(self.parameters), named)  # type: ignore[arg-type]
+            bound = inspect.BoundArguments(inspect.Signature(self.parameters), named)
             args, kwargs = list(bound.args), bound.kwargs
         with torch._C._DisableAutocast():
             return function(*args, **kwargs)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -32,7 +33,7 @@ class CompileError(ExportError, TorchRuntimeError):
 
     def __init__(self, message: str) -> None:
         RuntimeError.__init__(self, message)
-        self.msg, self.real_stack = message, None
+        self.msg, self.real_stack = message, traceback.StackSummary()
 
 
 def _frame(context: Any) -> Any:

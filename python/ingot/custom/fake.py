@@ -33,7 +33,7 @@ def no_extensions() -> Iterator[None]:
     """Stops a call of compiled code before it starts: given a fake tensor, it would read from a null pointer."""
     previous = sys.getprofile()
 
-    def watch(frame: types.FrameType, event: str, function: Any) -> None:
+    def watch(frame: types.FrameType, event: Any, function: Any) -> None:
         if event == "c_call":
             module = getattr(function, "__module__", None)
             if module and not is_library(module) and not is_library(frame.f_globals.get("__name__") or "torch"):

@@ -19,7 +19,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ingot.errors import InputError
+from ingot.errors import ExportError, InputError
 
 _serials = itertools.count(1)
 _lock = threading.Lock()
@@ -75,13 +75,17 @@ def attribute_names(value: Any) -> tuple[str, ...]:
     return tuple(name for name in names if isinstance(a := getattr(value, name), torch.Tensor) or is_setting(a))
 
 
+def tensors_of(value: Any) -> dict[str, torch.Tensor]:
+    return {name: a for name in attribute_names(value) if isinstance(a := getattr(value, name), torch.Tensor)}
+
+
 def is_setting(value: Any) -> bool:
     """Whether an attribute may decide the form of a result."""
     return value is None or isinstance(value, (bool, str, torch.dtype, enum.Enum))
 
 
 def _put(value: Any, name: str, tensor: torch.Tensor) -> None:
-    tables = [value._parameters, value._buffers] if isinstance(value, torch.nn.Module) else []
+    tables: list[Any] = [value._parameters, value._buffers] if isinstance(value, torch.nn.Module) else []
     next((table for table in tables if name in table), vars(value))[name] = tensor
 
 
@@ -106,6 +110,34 @@ def holding(value: Any, tensors: dict[str, torch.Tensor]) -> Iterator[Any]:
     finally:
         for name, tensor in own.items():
             _put(value, name, tensor)
+
+
+@contextlib.contextmanager
+def as_state(value: Any, op: str) -> Iterator[None]:
+    """For export, where the object's tensors become the package's state, and nothing else about it can change."""
+    if isinstance(value, torch.Generator):
+        raise ExportError(f"op {op} is given a generator, which a package cannot hold; pass None")
+
+    def summary() -> dict[str, Any]:
+        items = getattr(value, "__dict__", {}).items()
+        return {
+            name: len(a) if isinstance(a, list | dict) else a if isinstance(a, int | float) else id(a)
+            for name, a in items
+        }
+
+    saved, before = dict(getattr(value, "__dict__", {})), summary()
+    try:
+        with holding(value, tensors_of(value)):
+            yield
+        if changed := [name for name, now in summary().items() if name not in before or before[name] != now]:
+            raise ExportError(
+                f"op {op} keeps state in Python ({type(value).__name__}.{changed[0]}), but a package's state must be "
+                "tensors that exist before the call"
+            )
+    finally:
+        if saved:
+            vars(value).clear()
+            vars(value).update(saved)
 
 
 def stand_in(value: Any, tensors: dict[str, torch.Tensor]) -> Any:

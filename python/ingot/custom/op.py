@@ -163,6 +163,8 @@ def op(
     written, on_host = _names(mutates), _names(host)
 
     def decorate(function: Callable[_P, _R]) -> Op[_P, _R]:
+        if not inspect.isfunction(inspect.unwrap(function)) and not inspect.ismethod(function):
+            raise TypeError(f"op {name}: expected a Python function, got {function!r}; call it from an annotated one")
         known = list(inspect.signature(function).parameters)
         if unknown := [item for item in (*written, *on_host) if item not in known]:
             raise ValueError(f"op {name} has no parameter {unknown[0]!r}, only {known}")

@@ -251,6 +251,14 @@ def children(value: Any) -> list[Any] | None:
 _cached_field_names: Any = functools.cache(field_names)
 
 
+def objects_in(value: Any) -> list[Any]:
+    """The generators and stateful objects."""
+    if (inside := children(value)) is not None:
+        return [found for child in inside for found in objects_in(child)]
+    plain = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool, torch.dtype, torch.device)
+    return [] if isinstance(value, plain) or _is_builtin(type(value)) or is_enum(type(value)) else [value]
+
+
 def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]

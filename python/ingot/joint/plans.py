@@ -52,7 +52,7 @@ class _Edge:
         self.crossing = Crossing([], [])
         for index, value in enumerate(self._given):
             if nodes.order_of(value) is None:
-                self.crossing.spans.append([index, extent(*_layout(value)[:2], 0)])
+                self.crossing.spans.append([index, int(extent(value.shape, value.stride(), 0))])
         roots: dict[fx.Node, int] = {}
         for node in graphs.outputs_of(graph):
             value, root = nodes.value_of(node), nodes.root_of(node)
