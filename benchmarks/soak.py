@@ -88,7 +88,7 @@ class Soak:
         return wrong
 
     def swap(self, sources: list[Any]) -> None:
-        while not self.stopped.wait(0.005):
+        while self.finished == 0 or not self.stopped.wait(0.005):
             self.begun += 1
             self.model.update_weights(sources[self.begun % VERSIONS])
             self.finished += 1
@@ -130,6 +130,8 @@ def run(device: str, calls: int, threads: int, width: int, rows: int, max_memory
 
         began = time.perf_counter()
         swapper = pool.submit(soak.swap, sources)
+        while soak.finished == 0 and not swapper.done():
+            time.sleep(0.001)
         callers = [pool.submit(soak.call, seed, len(range(seed, calls, threads))) for seed in range(threads)]
         samples = []
         while not all(caller.done() for caller in callers):
@@ -142,7 +144,7 @@ def run(device: str, calls: int, threads: int, width: int, rows: int, max_memory
         samples.append((calls, soak.memory()))
     warm = [memory for done, memory in samples if done >= WARM_SHARE * calls]
     growth = {kind: max(memory[kind] for memory in warm) - start for kind, start in warm[0].items()}
-    passed = wrong == 0 and soak.finished > 0 and max(growth.values()) <= SLACK_BYTES
+    passed = wrong == 0 and soak.finished > 1 and max(growth.values()) <= SLACK_BYTES
     report = {"passed": passed, "device": model.device, "threads": threads, "wrong": wrong, "swaps": soak.finished}
     return report | {"seconds": round(seconds, 1), "warm_bytes": warm[0], "growth_bytes": growth, **model.stats()}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 Sizes = tuple[int, ...]
 
-_PIECE_BYTES = 16 << 20
+_PIECE_BYTES = 4 << 20
 
 
 class Library:

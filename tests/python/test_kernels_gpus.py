@@ -1,6 +1,7 @@
 """The forms' largest tiles compile for a GPU, within the shared memory of the smallest card. No GPU is needed."""
 
 import dataclasses
+import os
 
 import pytest
 import torch
@@ -13,12 +14,14 @@ from ingot.launch.call import Pointer, specialize
 from ingot.launch.compiler import compile_kernel
 from ingot.launch.intercept import Launcher, intercept
 
+FULL = os.environ.get("INGOT_TEST_SIZE") == "full"
 # Hopper's products keep the most in shared memory.
 TARGET = dataclasses.replace(targets.find("sm_90"), shared_memory=targets.find("sm_86").shared_memory)
 
 
 class Compiler(Launcher):
-    def __init__(self):
+    def __init__(self, target):
+        self.target = target
         self.binaries = []
 
     def choose(self, tuner, key, configs, calls):
@@ -26,7 +29,7 @@ class Compiler(Launcher):
 
     def launch(self, call):
         request = specialize(call, lambda leaf: isinstance(leaf, Pointer) or leaf.value % 16 == 0)
-        self.binaries.append(compile_kernel(request, TARGET))
+        self.binaries.append(compile_kernel(request, self.target))
 
 
 def zeros(*shape, dtype=torch.float16):
@@ -48,9 +51,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_tiles_fit_shared_memory(name):
-    compiler = Compiler()
+@pytest.mark.parametrize("target", [TARGET, *([targets.find("gfx942")] if FULL else [])], ids=lambda t: t.name)
+def test_tiles_fit_shared_memory(name, target):
+    compiler = Compiler(target)
     with intercept(compiler), UseForms():
         CASES[name]()
     (binary,) = compiler.binaries
-    assert 0 < binary.fields["shared"] <= TARGET.shared_memory
+    assert 0 < binary.fields["shared"] <= target.shared_memory

@@ -1,6 +1,7 @@
 """Serving: the caller's buffers and graphs, budgets, shards, host memory, errors at run time, and the soak."""
 
 import json
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -146,8 +147,8 @@ def test_weights_come_from_shards_by_list_or_index(path, tmp_path, device):
     shards = {"previous": tmp_path / "model-1.safetensors", "bias": tmp_path / "model-2.safetensors"}
     index = tmp_path / "model.safetensors.index.json"
     index.write_text(json.dumps({"metadata": {}, "weight_map": {name: file.name for name, file in shards.items()}}))
-    for value, file in enumerate(shards.values(), 7):
-        save_file({list(shards)[value - 7]: torch.full([3], float(value))}, file)
+    for value, (name, file) in enumerate(shards.items(), 7):
+        save_file({name: torch.full([3], float(value))}, file)
     x = torch.ones(3, device=device)
     for weights in index, list(shards.values()):
         updated = ingot.load(packages.memory(path), device)
@@ -252,6 +253,74 @@ def test_an_index_out_of_range_on_a_gpu_says_that_the_context_is_lost(tmp_path, 
     assert done.returncode != 0
     assert "index was out of range" in done.stderr
     assert "context is lost" in done.stderr
+
+
+SERVER = r"""
+#include <ingot/ingot.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define CHECK(call) if ((call) != INGOT_OK) { fprintf(stderr, "%s\n", ingot_last_error()); exit(1); }
+static ingot_model* model;
+static ingot_model_info info = {sizeof info};
+
+static void* work(void* sum) {
+  ingot_call_options options = {sizeof options};
+  ingot_buffer buffer = {NULL, 12};
+  ingot_results* results;
+  void* pinned;
+  size_t entry;
+  CHECK(ingot_model_find_entry(model, "bias", &entry));
+  CHECK(ingot_results_create(&results));
+  CHECK(ingot_stream_create(info.device, &options.stream));
+  CHECK(ingot_memory_allocate(info.device, 12, &buffer.data));
+  CHECK(ingot_pinned_allocate(info.device, 12, &pinned));
+  options.buffers = &buffer;
+  options.buffer_count = 1;
+  for (int i = 0; i < 100; ++i) {
+    CHECK(ingot_model_call(model, entry, NULL, 0, &options, results));
+    CHECK(ingot_memory_copy_async(info.device, pinned, buffer.data, 12, options.stream));
+    CHECK(ingot_stream_synchronize(info.device, options.stream));
+    *(float*)sum += ((float*)pinned)[2];
+  }
+  ingot_pinned_free(info.device, pinned);
+  ingot_memory_free(info.device, buffer.data);
+  ingot_stream_destroy(info.device, options.stream);
+  ingot_results_destroy(results);
+  return NULL;
+}
+
+int main(int count, const char** words) {
+  ingot_load_options options = {sizeof options, words[2], .weight_shards = words + 3, .weight_shard_count = count - 3};
+  pthread_t threads[3];
+  float sums[3] = {0};
+  CHECK(ingot_model_load(words[1], &options, &model));
+  CHECK(ingot_model_describe(model, &info));
+  for (int i = 0; i < 3; ++i) pthread_create(&threads[i], NULL, work, &sums[i]);
+  for (int i = 0; i < 3; ++i) pthread_join(threads[i], NULL), printf("%g ", sums[i]);
+  ingot_model_destroy(model);
+}
+"""
+
+
+def test_a_c_program_serves_from_threads_with_shards_and_pinned_memory(path, tmp_path, device):
+    folder = packages.LIBRARY.parent
+    options = "-std=c11", "-pthread", f"-I{packages.ROOT}/include", f"-L{folder}", f"-Wl,-rpath,{folder}", "-lingot"
+    server = packages.build(SERVER, "c", tmp_path / "server", *options)
+    for name in "previous", "bias":
+        save_file({name: torch.tensor([1.0, 2.0, 7.0])}, tmp_path / name)
+    line = [server, packages.memory(path), device, tmp_path / "previous", tmp_path / "bias"]
+    done = subprocess.run(line, capture_output=True, text=True, timeout=120)
+    assert done.stdout.split() == ["700"] * 3, done.stderr
+
+
+def test_the_soak_notices_an_update_that_is_not_whole(monkeypatch):
+    update = ingot.Model.update_weights
+    monkeypatch.setattr(ingot.Model, "update_weights", lambda model, _: update(model, {"gate": torch.zeros(16)}))
+    report = soak.run("cpu", calls=1200, threads=2, width=16, rows=256, max_memory=None)
+    assert report["wrong"] > 0
+    assert not report["passed"]
 
 
 def test_a_short_soak(device):

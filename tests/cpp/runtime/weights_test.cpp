@@ -146,6 +146,58 @@ TEST_P(Conformance, EachCallSeesAllOldOrAllNewWeights) {
   }
 }
 
+TEST_P(Conformance, AShortSoakOfMixedSizesAndSwappedWeightsKeepsMemoryFlat) {
+  constexpr int kSize = 300;
+  const std::array versions{random(kSize), random(kSize), random(kSize)};
+  PackageBuilder package;
+  package.weight("first", {kSize}, versions[0]);
+  package.weight("last", {kSize}, versions[0]);
+  VariantBuilder v;
+  const E n = v.size("n", 0, 0);
+  const Ref a = v.input({n});
+  const Ref middle = v.temp(n);
+  v.add(v.combine(middle, a, v.weight(0), n, 3));
+  v.add(v.combine(middle, middle, a, n, 3));
+  v.add(v.combine(v.output({n}), middle, v.weight(1), n, 3));
+  package.entry("forward", {v});
+  const Model model = load(package, {.max_graphs = 3, .max_contexts = 8});
+  const Ints values = random(kSize);
+  std::vector<Ints> expected;
+  expected.reserve(versions.size());
+  for (const Ints& weight : versions) {
+    expected.push_back(combined(combined(combined(values, 3, weight), 3, values), 3, weight));
+  }
+
+  std::atomic<int> running = 8;
+  std::vector<std::jthread> threads;
+  threads.reserve(8);
+  for (unsigned seed = 0; seed < 8; ++seed) {
+    threads.emplace_back([&, seed] {
+      const Stream stream(device);
+      Tensor input(device, values);
+      Results results;
+      std::minstd_rand sizes(seed + 1);
+      for (int i = 0; i < 150; ++i) {
+        const auto size = static_cast<std::int64_t>(1 + (sizes() % (i % 2 == 0 ? kSize : 3)));
+        model.call(0, std::array{input.view(0, {size}, {1})}, results, {.stream = stream.get()});
+        const Ints got = ints(results, 0, stream.get());
+        const auto matches = [&](const Ints& whole) { return std::ranges::equal(got, std::span(whole).first(size)); };
+        EXPECT_TRUE(std::ranges::any_of(expected, matches));
+      }
+      --running;
+    });
+  }
+  for (int i = 1; running != 0; ++i) {
+    const Tensor weight(i % 2 == 0 ? host : device, versions[i % 3]);
+    model.update_weights(std::array{"first", "last"}, std::array{weight.get(), weight.get()});
+    std::this_thread::sleep_for(std::chrono::microseconds(200));
+  }
+  threads.clear();
+  EXPECT_EQ(model.stats().weight_bytes, 2 * 4 * kSize);
+  EXPECT_LE(model.stats().arena_bytes, 8 * (2U << 20U));
+  EXPECT_LE(model.stats().graphs, 8 * 3);
+}
+
 TEST_P(Conformance, ThreadsGetTheirOwnAnswersFromBoundedContexts) {
   const Model model = load(chain(5), {.max_contexts = 4});
   std::vector<std::jthread> threads;
