@@ -8,7 +8,7 @@ endif()
 add_library(hip_headers INTERFACE)
 target_include_directories(hip_headers SYSTEM INTERFACE ${INGOT_HIP_HEADERS})
 target_compile_definitions(hip_headers INTERFACE __HIP_PLATFORM_AMD__)
-target_link_libraries(test_device PRIVATE hip_headers)
+target_link_libraries(test_hip PRIVATE hip_headers)
 
 set(folder ${PROJECT_BINARY_DIR}/fake_hip)
 add_library(fake_hip SHARED runtime.cpp $<TARGET_OBJECTS:fake_cuda>)

@@ -1,4 +1,5 @@
 // Compares our declarations of HIP with AMD's, and the constants that the back end shares between the vendors.
+// It is a program of its own, since the two vendors' headers can't be compiled together.
 
 #include <gtest/gtest.h>
 
