@@ -160,3 +160,18 @@ def test_the_kernels_compile_for_an_h100(tmp_path):
     assert {"_append_pages", "_join_parts", "draw_tokens"} <= shared.keys()
     # Two blocks each of keys and values are in flight, and three programs still fit an SM.
     assert 4 * 16384 <= shared["_decode_pages"] <= 228 * 1024 // 3 - 1024
+
+
+def test_the_ops_keep_to_their_schemas_and_fakes(device):
+    table, (keys, values) = Table([300, 4], 5, PAGES, device), caches(device)
+    (new_k, new_v, new_indptr), (indptr, indices, last) = new_tokens(table, device), table.tensors
+    q, probs, first = torch.randn(2, 6, 24, device=device), torch.rand(2, 50, device=device), ints([0, 1], device)
+    cases = {
+        "append_paged_kv_cache": (new_k, new_v, first, first, keys, values, indices, indptr, last, False),
+        "get_batch_indices_positions": (new_indptr, last, 2),
+        "paged_decode": (q, keys, values, *table.tensors, None, False, True, -1, 0.2, None, 1.0, torch.float32),
+        "sample": (probs, None, last, None, None, 0.6, *[None] * 3, 3, None, 0, False, False, False, ""),
+        "cut_rows": (probs, last, None, None, False, False, ""),
+    }
+    for name, arguments in cases.items():
+        torch.library.opcheck(getattr(torch.ops.ingot, name), arguments, test_utils=("test_schema", "test_faketensor"))

@@ -45,15 +45,16 @@ def test_append_writes_its_slots_and_no_others(device, layout, joint):
 
 def test_a_cache_with_no_page_axis_has_pages_of_one(device):
     table, q, keys, values, sizes = problem(device, [9, 3], page_size=1)
+    indptr, indices, last = (tensor.long() for tensor in table.tensors)
     cache = torch.stack([keys[:, 0], values[:, 0]], 1)
     new = torch.randn(2, 2, 2, 24, device=device)
     given = (torch.empty(2, dtype=torch.int32, device=device), torch.empty(2, dtype=torch.int32, device=device))
     ops.get_batch_indices_positions(ints([0, 1, 2], device), torch.tensor([9, 3]), 2, *given)
-    ops.append_paged_kv_cache(*new, *given, cache, table.indices, table.indptr, table.last)
+    ops.append_paged_kv_cache(*new, *given, cache, indices, indptr, last)
     for token, place in enumerate([(0, 8), (1, 2)]):
         keys[table.place(*place)], values[table.place(*place)] = new[:, token]
     decode = wrapper(device)
-    decode.plan(*table.tensors, *sizes, q_data_type="float32")
+    decode.plan(indptr, indices, last, *sizes, q_data_type="float32")
     agree(decode.run(q, cache).double(), dense_attention(q, keys, values, table)[0])
 
 
@@ -194,7 +195,11 @@ def test_the_kernels_refuse_indices_that_are_out_of_range():
         ops.get_batch_indices_positions(ints([0, 1, 2], "cpu"), last, 3)
     decode = wrapper("cpu")
     decode.plan(*table.tensors, *sizes, q_data_type="float32")
-    for tensor, message in ((indices, "a page index is outside the cache"), (last, "last_page_len is out of range")):
+    for tensor, message in (
+        (indices, "a page index is outside"),
+        (last, "last_page_len is out"),
+        (indptr, "indptr or"),
+    ):
         tensor[0] += 8
         with pytest.raises(ingot.DeviceError, match=message):
             decode.run(q.float(), (keys.float(), values.float()))

@@ -117,6 +117,7 @@ def test_rows_with_little_or_nothing_to_draw(device):
     tokens, valid = ops.sampling_from_probs(probs, return_valid=True)
     assert (tokens.tolist(), valid.tolist()) == ([0, 8, 49, 0], [False, True, True, False])
     assert ops.sampling_from_logits(probs.log()).tolist() == [0, 8, 49, 3]
+    assert ops.top_k_top_p_sampling_from_logits(torch.ones(2, 1, device=device), 1, 0.5).tolist() == [0, 0]
     assert ops.sampling_from_probs(probs[:0]).shape == (0,)
     with pytest.raises(ValueError, match="contains NaN"):
         ops.sampling_from_probs(probs, check_nan=True)

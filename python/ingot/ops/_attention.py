@@ -61,6 +61,12 @@ def _layout(
 
 
 @triton.jit
+def _is_sound(indptr: Ptr, last: Ptr, sequence: Int, entries: Int, PAGE: tl.constexpr) -> Int:
+    start, stop, filled = tl.load(indptr + sequence), tl.load(indptr + sequence + 1), tl.load(last + sequence)
+    return (start >= 0) & (start <= stop) & (stop <= entries) & (filled >= 0) & (filled <= PAGE)
+
+
+@triton.jit
 def _check_pages(table: Ptr, first: Int, end: Int, pages: Int) -> None:
     """Checking here keeps the main loop free of it, and brings the entries into the cache."""
     for start in range(first, end, 128):
@@ -93,9 +99,10 @@ def _decode_pages(
     place = tl.program_id(0) // (TILES * KV_HEADS)
     sequence = _owner(indptr, place, batch, spare)
     first_place, parts, begin, length = _layout(indptr, last, sequence, batch, spare, window, PAGE)
-    start, stop, filled = tl.load(indptr + sequence), tl.load(indptr + sequence + 1), tl.load(last + sequence)
-    sound = (start >= 0) & (start <= stop) & (stop <= entries) & (filled >= 0) & (filled <= PAGE)
-    tl.device_assert(sound & (place >= first_place), "paged decode: indptr or last_page_len is out of range")
+    # In a table that does not rise, a sequence may own no place. So each is also checked by the place of its number.
+    sound = _is_sound(indptr, last, sequence, entries, PAGE) & (place >= first_place)
+    sound &= _is_sound(indptr, last, tl.minimum(place, batch - 1), entries, PAGE)
+    tl.device_assert(sound, "paged decode: indptr or last_page_len is out of range")
     if place - first_place >= parts:
         return
     share = tl.cdiv(tl.cdiv(length - begin, parts), BLOCK_N) * BLOCK_N
@@ -106,7 +113,7 @@ def _decode_pages(
     head, wide = kv_head * GROUP + member, d.to(tl.int64)[None, :]
     kept = (member < GROUP)[:, None] & (d < D)[None, :]
     query = tl.load(q + sequence.to(tl.int64) * q0 + head[:, None] * q1 + wide * q2, kept, 0.0)
-    indices += start
+    indices += tl.load(indptr + sequence)
     _check_pages(indices, begin // PAGE, tl.cdiv(end, PAGE), pages)
 
     acc = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
