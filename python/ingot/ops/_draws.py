@@ -73,11 +73,11 @@ def draw_tokens(
         goal = share * (tl.sum(whole, 0) if JOINT else total)
 
     key, counter = _key(seed, seed_step, sample), _key(offset, offset_step, sample)
-    token, attempt, searching = 0, 0, sound
+    token, attempt, searching = 0, tl.zeros([], tl.uint32), sound
     beaten = tl.full([], LOWEST, tl.float32)
     while searching:
         bits, more_bits, _, _ = tl.philox(
-            key, counter.to(tl.uint32), (counter >> 32).to(tl.uint32), sample.to(tl.uint32), attempt.to(tl.uint32)
+            key, counter.to(tl.uint32), (counter >> 32).to(tl.uint32), sample.to(tl.uint32), attempt
         )
         chosen = _pick(sums, bits)
         column = read(x, chosen + tl.arange(0, DEPTH) * BLOCK, width)

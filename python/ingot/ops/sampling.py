@@ -71,9 +71,10 @@ def _draw(
     for name, kind in (("top_k", int), ("top_p", float), ("min_p", float)):
         settings += _parted(where, name, filters[name], kind) if name in filters else (None, None)
     x = x.detach()
-    seeds = _signed(where, "seed", random_key(x, generator) if seed is None else seed)
-    offsets = _signed(where, "offset", 0 if offset is None else offset)
-    tokens, valid = sample(x, indices, *settings, *seeds, *offsets, logits, order == "joint", check_nan, where)
+    settings += _signed(where, "seed", random_key(x, generator) if seed is None else seed)
+    settings += _signed(where, "offset", 0 if offset is None else offset)
+    settings += [logits, order == "joint", check_nan, where]
+    tokens, valid = sample(x, indices, *settings)
     return (tokens, valid) if return_valid else tokens
 
 
