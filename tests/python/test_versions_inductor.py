@@ -53,6 +53,7 @@ def test_grids_are_inductors(kind, names, more):
             assert ours == theirs
 
 
+@torch._inductor.config.patch(force_disable_caches=True)
 def test_kernels_have_inductors_options_and_constants(tmp_path):
     def model(x, y):
         return x.softmax(1), (x + y.T).contiguous(), x.flatten().cumsum(0), torch._foreach_mul([x, y], 2.0)
@@ -87,6 +88,7 @@ def test_the_functions_that_only_work_out_layouts_still_exist(module):
     assert env._LAYOUT_CODE[module] <= defined
 
 
+@torch._inductor.config.patch(force_disable_caches=True)
 def test_float8_is_lowered_alike_where_a_gpu_is_present(tmp_path):
     def model(x, scale):
         return (x.float() * scale).to(torch.float8_e4m3fn).float()

@@ -33,7 +33,11 @@ def _named(function: Callable[..., Any], example: Any) -> dict[str, tuple[str, A
     """Each parameter's kind, value and default; `*args` and `**kwargs` become parameters of their own."""
     if not isinstance(example, tuple | Mapping):
         raise ExportError(f"an example is a tuple of arguments or a dict of keywords, not a {type(example).__name__}")
-    signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    try:
+        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    except ValueError:
+        # A function written in C, such as `torch.tanh`, does not tell.
+        signature = inspect.signature(lambda *args, **kwargs: None)
     try:
         given = (signature.bind(*example) if isinstance(example, tuple) else signature.bind(**example)).arguments
     except TypeError as error:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,15 @@ class Weight:
         if is_dense(self.tensor):
             return tuple(self.tensor.stride())
         return tuple(torch.empty(self.tensor.shape, device="meta").stride())
+
+
+def derived_weight(
+    known: dict[str, Weight], key: str, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype
+) -> Weight:
+    """The weight that the computation named by `key` gives. `known` has those made so far, and gains a new one."""
+    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+        layout = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
+    return known.setdefault(key, Weight(f"derived.{key[:16]}", layout, named=False, derived=True))
 
 
 def memory_of(tensor: torch.Tensor) -> int:

@@ -13,6 +13,7 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.codegen.wrapper import SymbolicCallArg
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.virtualized import V
+from triton.runtime.jit import JITFunction
 
 from ingot.errors import ExportError
 from ingot.launch.call import Constant, KernelCall, Pointer, Scalar
@@ -27,7 +28,19 @@ _MOST_RIVALS = 6
 
 @functools.lru_cache(maxsize=512)
 def _import(source: str, name: str) -> Any:
-    return getattr(PyCodeCache.load(source), name)
+    tuner = getattr(PyCodeCache.load(source), name)
+    tuner._ingot_origin, tuner.fn._ingot_origin = (source, name, False), (source, name, True)
+    return tuner
+
+
+def origin_of(value: Any) -> tuple[str, str, bool] | None:
+    """For a generated autotuner or its kernel, the arguments with which `from_origin` gives it again."""
+    generated = isinstance(value, JITFunction | triton_heuristics.CachingAutotuner)
+    return vars(value).get("_ingot_origin") if generated else None
+
+
+def from_origin(source: str, name: str, kernel: bool) -> Any:
+    return _import(source, name).fn if kernel else _import(source, name)
 
 
 def load(name: str, definition: str) -> Any:
@@ -125,23 +138,21 @@ def _configs(tuner: Any, hints: dict[str, int]) -> list[Any]:
         return heuristic(hints, **reduction)
 
 
+def _rivals(tuner: Any, own: KernelCall, index: int, point: dict[Any, Any]) -> list[Path]:
+    counts = {name: leaf.value for name, leaf in own.named().items() if "numel" in name}
+    sizes = {axis: value_at(counts[f"{axis}numel"], point) for axis in tuner.size_hints}
+    hints = {axis: 1 << max(size - 1, 0).bit_length() for axis, size in sizes.items()}
+    if tuner.heuristic_type.name == "PERSISTENT_REDUCTION":
+        # Its block along the reduction is fixed in the source.
+        hints |= {axis: hint for axis, hint in tuner.size_hints.items() if axis.startswith("r")}
+    configs = [c for c in _configs(tuner, hints) if c.kwargs.keys() == tuner.configs[0].kwargs.keys()]
+    return [
+        (True, own.retiled(c.kwargs | options, _grid(tuner.inductor_meta, counts, c.kwargs)))
+        for c in configs[:_MOST_RIVALS]
+        for options in [{"num_warps": c.num_warps, "num_stages": c.num_stages}]
+    ]
+
+
 def rivals(tuner: Any, own: KernelCall) -> Rivals | None:
-    meta, given = tuner.inductor_meta, own.named()
-    if meta["grid_type"] not in _FREE_GRIDS or not tuner.size_hints:
-        return None
-    counts = {name: leaf.value for name, leaf in given.items() if "numel" in name}
-
-    def at(index: int, point: dict[Any, Any]) -> list[Path]:
-        sizes = {axis: value_at(counts[f"{axis}numel"], point) for axis in tuner.size_hints}
-        hints = {axis: 1 << max(size - 1, 0).bit_length() for axis, size in sizes.items()}
-        if tuner.heuristic_type.name == "PERSISTENT_REDUCTION":
-            # Its block along the reduction is fixed in the source.
-            hints |= {axis: hint for axis, hint in tuner.size_hints.items() if axis.startswith("r")}
-        configs = [c for c in _configs(tuner, hints) if c.kwargs.keys() == tuner.configs[0].kwargs.keys()]
-        return [
-            (True, own.retiled(c.kwargs | options, _grid(meta, counts, c.kwargs)))
-            for c in configs[:_MOST_RIVALS]
-            for options in [{"num_warps": c.num_warps, "num_stages": c.num_stages}]
-        ]
-
-    return at
+    free = tuner.inductor_meta["grid_type"] in _FREE_GRIDS and tuner.size_hints
+    return functools.partial(_rivals, tuner, own) if free else None

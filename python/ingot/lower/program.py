@@ -15,7 +15,7 @@ from ingot.capture.weights import Weight
 from ingot.dist import lower as collectives
 from ingot.errors import ExportError
 from ingot.launch.targets import Target
-from ingot.lower import inductor, ops, pairs, rivals, steps, work
+from ingot.lower import cache, inductor, ops, pairs, rivals, steps, work
 from ingot.lower.graph import Kept, Outputs, functional_graph
 from ingot.lower.lines import Expand, Reader
 from ingot.lower.steps import Buffer, Operand, Sized, dtype_name
@@ -146,16 +146,8 @@ class _Lowering:
             return self._hand_over(operands, "output", numbers)
         if isinstance(record, tape.Launch):
             name = next((call.name for _, call in record.paths if call), "")
-            return [
-                steps.Launch(
-                    name,
-                    record.source,
-                    operands,
-                    list(record.paths),
-                    flops=work.flops(record),
-                    rivals=rivals.of(record),
-                )
-            ]
+            more: dict[str, Any] = {"flops": work.flops(record), "rivals": rivals.of(record)}
+            return [steps.Launch(name, record.source, operands, list(record.paths), **more)]
         if isinstance(record, tape.Read):
             dtypes = [storage.owner.layout.dtype for storage in record.storages]
             return [steps.Read("read", record.source, operands, dtype, record.symbols) for dtype in dtypes]
@@ -195,22 +187,26 @@ class _Lowering:
         return copies
 
 
-def lower(trace: Trace, target: Target, *, optimize: bool = True) -> Program:
+def _lower(trace: Trace, optimize: bool) -> tuple[list[steps.Step], bool, Prepare | None]:
     inputs = [
         Operand(Buffer("weight" if isinstance(s.origin, Weight) else "input", s.owner.layout.bytes, s.origin))
         for s in trace.tape.inputs
     ]
     lowering = _Lowering(trace, optimize)
-    with without_gpu(), inductor.for_target(target):
-        try:
-            found = lowering.of(trace.tape, inputs)
-        except Exception:
-            # Past an op that has no form, lowering goes on only to list the others.
-            if not lowering.unsupported:
-                raise
+    try:
+        found = lowering.of(trace.tape, inputs)
+    except Exception:
+        # Past an op that has no form, lowering goes on only to list the others.
+        if not lowering.unsupported:
+            raise
     if lowering.unsupported:
         raise Unsupported(lowering.unsupported)
     random = any(o.buffer is lowering.counter for block in steps.blocks(found) for step in block for o in step.operands)
     if random:
         found.insert(0, steps.Fill("zero", "", [Operand(lowering.counter, access="w")], lowering.counter.bytes))
-    return Program(trace, found, random, lowering.folded)
+    return found, random, lowering.folded
+
+
+def lower(trace: Trace, target: Target, *, optimize: bool = True) -> Program:
+    with without_gpu(), inductor.for_target(target):
+        return Program(trace, *cache.cached(trace, (target, optimize), lambda: _lower(trace, optimize)))

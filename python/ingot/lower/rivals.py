@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -55,19 +56,17 @@ def _convolution(call: KernelCall) -> list[Path]:
     return [*((True, tiling) for tiling in tilings), *cudnn.convolution(call)]
 
 
-_TILINGS: dict[Any, Callable[[KernelCall], list[Path]]] = {
-    flash_attention.fn: _attention,
-    convolve_by_product.fn: _convolution,
+_OURS: dict[Any, Callable[[KernelCall], list[Path]]] = {
+    flash_attention: _attention,
+    convolve_by_product: _convolution,
 }
 
 
+def _rivals(record: tape.Launch, index: int, point: Any) -> list[Path]:
+    call = record.paths[index][1]
+    return _OURS[call.kernel](call) if call and call.kernel in _OURS else list(record.rivals.get(index, ()))
+
+
 def of(record: tape.Launch) -> Rivals | None:
-    ours = [_TILINGS.get(call.kernel.fn) if call else None for _, call in record.paths]
-    if not record.rivals and not any(ours):
-        return None
-
-    def rivals(index: int, point: Any) -> list[Path]:
-        tilings, call = ours[index], record.paths[index][1]
-        return tilings(call) if tilings and call else list(record.rivals.get(index, ()))
-
-    return rivals
+    ours = any(call and call.kernel in _OURS for _, call in record.paths)
+    return functools.partial(_rivals, record) if ours or record.rivals else None

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ingot._compat import is_dense
-from ingot.capture.weights import Weight
+from ingot.capture.weights import Weight, derived_weight
 from ingot.lower import ops
 from ingot.passes.products import PRODUCTS
 
@@ -126,9 +126,7 @@ def split(graph: Graph, weights: dict[Node, Weight], derived: dict[str, Weight],
     inputs: dict[str, Node] = {}
     for node in unique:
         key, value = constants[node].key, node.meta["val"]
-        with torch._subclasses.fake_tensor.unset_fake_temporarily():
-            layout = torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
-        folded.results.append(derived.setdefault(key, Weight(f"derived.{key[:16]}", layout, named=False, derived=True)))
+        folded.results.append(derived_weight(derived, key, value.shape, value.stride(), value.dtype))
         with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
             inputs[key] = graph.placeholder(f"derived_{len(inputs)}")
         inputs[key].meta["val"] = value.new_empty_strided(value.shape, value.stride())

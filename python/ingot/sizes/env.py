@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -60,6 +61,11 @@ def _asked_by_layout_code() -> bool:
         if module != "torch" and not module.startswith(_MESSENGERS):
             return frame.f_code.co_name in _LAYOUT_CODE.get(module, ())
     return False
+
+
+@functools.lru_cache(maxsize=256)
+def _from_two(known: ValueRanges[Any]) -> ValueRanges[Any]:
+    return known & ValueRanges(2, int_oo)
 
 
 def _holding(expr: Expr, value: Any) -> Expr:
@@ -186,5 +192,5 @@ class SizeEnv(ShapeEnv):
             return None
         if value_at(expr, self.point) != general and not _asked_by_layout_code():
             return None
-        ranges = tuple((s, self.var_to_range[s] & ValueRanges(2, int_oo)) for s in expr.free_symbols)
+        ranges = tuple((s, _from_two(self.var_to_range[s])) for s in expr.free_symbols)
         return self._maybe_evaluate_static(expr, var_to_range=ranges)

@@ -205,10 +205,15 @@ def _divides(expr: sympy.Basic) -> bool:
     return any((f.is_Rational and not f.is_Integer) or (f.is_Pow and f.exp.is_negative) for f in factors)
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
+def _alone(expr: Expr) -> tuple[Table, int]:
+    table = Table()
+    return table, table(expr)
+
+
 def evaluate(expr: Expr, points: Mapping[sympy.Symbol, Any]) -> Any:
     """The value at each point, given an array or a number for each symbol."""
-    table = Table()
-    root = table(expr)
+    table, root = _alone(expr_of(expr))
     values: list[Any] = []
     with np.errstate(all="ignore"):
         for op, *args in table.nodes:
