@@ -146,11 +146,11 @@ def _rivals(tuner: Any, own: KernelCall, index: int, point: dict[Any, Any]) -> l
         # Its block along the reduction is fixed in the source.
         hints |= {axis: hint for axis, hint in tuner.size_hints.items() if axis.startswith("r")}
     configs = [c for c in _configs(tuner, hints) if c.kwargs.keys() == tuner.configs[0].kwargs.keys()]
-    return [
-        (True, own.retiled(c.kwargs | options, _grid(tuner.inductor_meta, counts, c.kwargs)))
-        for c in configs[:_MOST_RIVALS]
-        for options in [{"num_warps": c.num_warps, "num_stages": c.num_stages}]
-    ]
+    found = [c.kwargs | {"num_warps": c.num_warps, "num_stages": c.num_stages} for c in configs[:_MOST_RIVALS]]
+    # With many rows, a short reduction is fastest on few warps. Inductor tries that only where it sees a GPU.
+    if found and any(axis.startswith("r") for axis in hints):
+        found += [found[0] | {"num_warps": warps} for warps in (1, 2, 4) if warps < found[0]["num_warps"]]
+    return [(True, own.retiled(config, _grid(tuner.inductor_meta, counts, config))) for config in found]
 
 
 def rivals(tuner: Any, own: KernelCall) -> Rivals | None:
