@@ -176,6 +176,17 @@ def test_autograd_rules_hold():
         second.sum().backward()
 
 
+def test_a_tensor_attribute_is_state_in_a_copy_too():
+    model, x = With(lambda m, x: m.linear(x) * m.gain), torch.randn(4, 8)
+    model.gain = torch.ones(8)
+    compiled = ingot.joint.compile(model, (x,))
+    copied = copy.deepcopy(compiled)
+    assert torch.equal(copied(x), before := model(x))
+    model.gain = torch.full((8,), 2.0)
+    copied.gain.mul_(4)
+    assert torch.equal(compiled(x), 2 * before) and torch.equal(copied(x), 4 * before)
+
+
 def test_a_compiled_part_joins_a_larger_step():
     x = torch.randn(4, 8)
     assert_trains_alike(nn.Sequential(ingot.joint.compile(nn.Linear(8, 8), (x,)), nn.Tanh()), x)

@@ -51,6 +51,10 @@ class State:
             self._held = held
         return self._found
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy must look into the copied modules' own dicts."""
+        return State, (self.model,)
+
     def _outline_now(self) -> tuple[list[int], list[Any]]:
         return list(map(len, self._tables)), [child for table in self._children for child in table.values()]
 
@@ -59,7 +63,7 @@ class State:
         return self._outline == self._outline_now()
 
 
-def _key_of(tensor: Any) -> Hashable:
+def _key_of(tensor: Any) -> object:
     if type(tensor) in internals.PLAIN:
         return _layout(tensor), tensor.stride()
     if isinstance(tensor, DTensor):

@@ -56,6 +56,8 @@ class _Trace:
         self.tangents: list[fx.Node] = []
         self.meshes: list[Any] = []
         self.reseeded = ""
+        # The inputs' own values after forward.
+        self._own: list[torch.Tensor] = []
         self.calling = Calling(call.signature(), call.names(), len(call.state_names()), None, {}, [], {}, {}, [], [])
 
     def run(self, *fakes: torch.Tensor) -> list[torch.Tensor]:
@@ -80,7 +82,7 @@ class _Trace:
         def note(*args: Any, **kwargs: Any) -> None:
             self.reseeded = self.reseeded or user_line() or "a library"
 
-        replaced = dict.fromkeys(("manual_seed", "set_rng_state"), note)
+        replaced: dict[str, Any] = dict.fromkeys(("manual_seed", "set_rng_state"), note)
         with mock.patch.multiple(torch, **replaced), mock.patch.multiple(torch.cuda, **replaced):
             yield
 
@@ -134,10 +136,10 @@ class _Trace:
     def _current(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         """Each input's value after forward, which may have written to it or put another tensor in its place."""
         self._own = list(map(value_of, inputs))
-        current = list(inputs)
+        current: list[Any] = list(inputs)
         for (_, table, key), index in zip(self.call.state.slots, self.call.tied):
             if index is not None and table.get(key) is not inputs[index]:
-                current[index] = table.get(key)  # type: ignore[call-overload]
+                current[index] = table.get(key)
         for name, given, now in zip(self.calling.names, self.call.tensors, current):
             if not isinstance(now, torch.Tensor) or (now.shape, now.dtype) != (given.shape, given.dtype):
                 raise ExportError(f"forward changes the shape or dtype of {name}, which a compiled step cannot do")

@@ -182,7 +182,7 @@ def running_autograd_node() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
-def annotations() -> dict[str, Any]:
+def annotated() -> dict[str, Any]:
     """What `torch.fx.traceback.annotate` has set."""
     return dict(fx.traceback.get_current_meta().get("custom", {}))
 

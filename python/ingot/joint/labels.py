@@ -54,7 +54,7 @@ class Labels:
 
     def _label(self, node: fx.Node) -> None:
         self.newest = node
-        place = {"module": self._modules[-1], "line": user_line(), "custom": internals.annotations()}
+        place = {"module": self._modules[-1], "line": user_line(), "custom": internals.annotated()}
         if self.backward:
             node.meta |= self._by_autograd_node.get(internals.running_autograd_node(), place)
             node.meta["partitioner_tag"] = "is_backward"

@@ -117,8 +117,8 @@ def compile(
         raise InputError(
             f"expected examples to be a tuple of arguments or a list of tuples, got {type(examples).__name__}"
         )
-    paths = (None if path is None else pathlib.Path(path) for path in (dump, repro))
-    compiled = Compiled(as_module(model), Builder(Passes.checked(joint_passes, passes), *paths))
+    folder, script = (None if path is None else pathlib.Path(path) for path in (dump, repro))
+    compiled = Compiled(as_module(model), Builder(Passes.checked(joint_passes, passes), folder, script))
     for example in listed:
         compiled._prepare(example, {})
     return compiled
