@@ -142,14 +142,21 @@ def test_every_op_passes_opcheck(device):
     assert {op.name() for op in calls.found} == ours or device == "cuda"
 
 
-@pytest.mark.parametrize("width", [1024, 4096])
-def test_full_size_kernels_compile_for_a_gpu_within_the_smallest_shared_memory(width):
-    options = {"params_dtype": torch.bfloat16, "device": "meta"}
-    layer = nn.TransformerLayer(width, 4 * width, width // 128, activation="swiglu", **options)
-    x = torch.empty(4096, 1, width, dtype=torch.bfloat16, device="meta", requires_grad=True)
-    with intercept(compiler := Compiler()):
-        with nn.fp8_autocast(enabled=width == 4096):
-            out = layer(x, rotary_pos_emb=torch.empty(4096, 1, 1, 128, device="meta"))
-        out.sum().backward()
-    assert len(compiler.binaries) > 10
+def test_full_size_kernels_compile_for_a_gpu_within_the_smallest_shared_memory():
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, requires_grad=dtype == torch.bfloat16)
+
+    with torch.device("meta"), intercept(compiler := Compiler()):
+        wide, narrow = (nn.LayerNormMLP(n, 4 * n, activation="swiglu").bfloat16() for n in (4096, 1024))
+        with nn.fp8_autocast():
+            results = [wide(empty(4096, 4096))]
+        offsets, angles = empty(9, dtype=torch.int64), empty(4096, 1, 1, 64, dtype=torch.float32)
+        rows, row_map = nn.moe_permute(empty(4096, 4096), empty(4096, 64, dtype=torch.bool), 8192)
+        results += [
+            nn.moe_unpermute(rows, row_map, empty(4096, 64)),
+            nn.apply_rotary_pos_emb(empty(4096, 32, 128), angles, "thd", offsets[1:], True, True, offsets, 2, 1),
+        ]
+        sum(result.sum() for result in results).backward()
+        narrow(empty(4096, 1024))
+    assert len(compiler.binaries) > 20
     assert max(binary.fields["shared"] for binary in compiler.binaries) <= TARGET.shared_memory

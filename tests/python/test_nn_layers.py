@@ -240,6 +240,11 @@ def test_names_shapes_and_first_values_of_parameters():
     assert layer.fc1_weight.is_cuda == torch.cuda.is_available()
 
 
+def test_an_unsupported_option_may_be_turned_off():
+    layer = nn.TransformerLayer(8, 8, 2, tp_size=1, tp_group=None, ub_overlap_ag=False, ub_bulk_dgrad=True)
+    assert layer.state_dict().keys() == nn.TransformerLayer(8, 8, 2).state_dict().keys()
+
+
 def test_checkpoints_load_with_any_empty_extra_state(device):
     with torch.device("meta"):
         late = nn.Sequential(nn.LayerNorm(48), nn.Linear(48, 80))
@@ -293,6 +298,5 @@ def test_an_unsupported_option_is_refused_by_name(make, name, value):
     ],
 )
 def test_bad_input_is_refused(call, error, words):
-    nn.Linear(4, 4, tp_size=1, parallel_mode=None, sequence_parallel=False)
     with pytest.raises(error, match=words):
         call()

@@ -33,12 +33,12 @@ class Layer(torch.nn.Module):
         self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *others: Any
     ) -> None:
         key = prefix + _EXTRA
-        rest = {name: value for name, value in state_dict.items() if name != key}
-        super()._load_from_state_dict(rest, prefix, metadata, strict, missing, *others)
+        # PyTorch hands each module a copy of the caller's dict.
+        state = state_dict.pop(key, None)
+        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *others)
         if key in missing:
             missing.remove(key)
-        if key in state_dict:
-            self._load_extra_state(state_dict[key], key)
+        self._load_extra_state(state, key)
 
 
 class ScaledLayer(Layer):

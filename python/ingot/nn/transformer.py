@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ingot.nn import chain
-from ingot.nn.arguments import TENSOR_PARALLEL, WARM_UP, Device, autocast, one_of, probability, refuse
+from ingot.nn.arguments import OVERLAP, TENSOR_PARALLEL, WARM_UP, Device, autocast, one_of, probability, refuse
 from ingot.nn.attention import DotProductAttention
 from ingot.nn.base import Initializer, Layer
 from ingot.nn.linear import LayerNormMLP
@@ -54,7 +54,8 @@ class TransformerLayer(Layer):
         qk_norm_eps: float = 1e-6, qk_norm_before_rope: bool = False, **unsupported: Any,
     ) -> None:  # fmt: skip
         super().__init__()
-        refuse(_OWNER, unsupported, _UNSUPPORTED)
+        asked = {option: value for option, value in unsupported.items() if option not in OVERLAP or value}
+        refuse(_OWNER, asked, _UNSUPPORTED)
         one_of(_OWNER, "layer_type", layer_type, ("encoder", "decoder"))
         one_of(_OWNER, "attn_input_format", attn_input_format, ("sbhd", "bshd", "thd"))
         decoder, post_norm = layer_type == "decoder", apply_residual_connection_post_layernorm
