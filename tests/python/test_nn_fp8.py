@@ -52,7 +52,11 @@ class Product(torch.autograd.Function):
 
 
 def slots_for(recipe):
-    return [Slot(E4M3, recipe), Slot(E4M3, recipe), Slot(E5M2 if recipe.fp8_format is nn.Format.HYBRID else E4M3, recipe)]
+    return [
+        Slot(E4M3, recipe),
+        Slot(E4M3, recipe),
+        Slot(E5M2 if recipe.fp8_format is nn.Format.HYBRID else E4M3, recipe),
+    ]
 
 
 def under(recipe, function):
