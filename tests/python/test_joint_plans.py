@@ -1,13 +1,18 @@
 """The `ingot` pass, and saved steps."""
 
 import copy
+import functools
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from exporting import plan_of, target
+from ranks import Ranks
 from torch import nn
-from training import With, outcome, with_kernels, without_kernels
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from training import Block, Stack, With, outcome, with_kernels, without_kernels
 
 import ingot
 import ingot.joint
@@ -107,3 +112,67 @@ def test_a_generator_is_followed_but_cannot_be_saved(tmp_path):
         ingot.joint.save(compiled, tmp_path / "step")
     with pytest.raises(ingot.ExportError, match='add "ingot" to passes'):
         ingot.joint.save(ingot.joint.compile(model, (x, seeded())), tmp_path / "step")
+
+
+def model_for(shape):
+    """Two ranks split the first one's five rows unevenly, so their graphs differ. Four share the second's."""
+    torch.manual_seed(0)
+    return Stack(depth=0) if len(shape) == 1 else nn.Sequential(Block(8))
+
+
+def sharded(shape, names=("dp", "tp")):
+    model, mesh = model_for(shape), init_device_mesh("cpu", shape, mesh_dim_names=names[: len(shape)])
+    if len(shape) == 2:
+        parallelize_module(model[0], mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    return ingot.joint.shard(model, mesh["dp"])
+
+
+def compiled_for(shape):
+    return ingot.joint.compile(sharded(shape), (torch.zeros(4, 8),), ["fsdp_reshard_after_fwd"], ["ingot"])
+
+
+def losses(model, groups):
+    """Ten steps, in each of which this process takes the mean over those groups' batches."""
+    optimiser, found = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9), []
+    for step in range(10):
+        data = [torch.randn(4, 8, generator=torch.Generator().manual_seed(100 * step + group)) for group in groups]
+        each = torch.stack([F.mse_loss(model(batch)[:, :5], batch[:, 3:]) for batch in data])
+        optimiser.zero_grad()
+        each.mean().backward()
+        optimiser.step()
+        found.append(each.detach())
+    return torch.stack(found)
+
+
+def train_from(path, shape):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        nothing_compiles(monkeypatch)
+        return losses(ingot.joint.load(path, sharded(shape)), [dist.get_rank() * 2 // dist.get_world_size()])
+
+
+def train_compiled(shape):
+    return losses(compiled_for(shape), [dist.get_rank()])
+
+
+def refusal(path, *arguments):
+    with pytest.raises(ingot.InputError) as raised:
+        ingot.joint.load(path, sharded(*arguments))
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("shape", [(2,), (2, 2)])
+def test_one_process_builds_for_the_mesh_and_every_rank_follows_eager(shape, tmp_path):
+    path, size = tmp_path / "step.ingot", 2 * len(shape)
+    ingot.joint.save(functools.partial(compiled_for, shape), path, world_size=size)
+    assert len(plan_of(path, "cpu")["entries"]) == {2: 4, 4: 2}[size]
+    expected = losses(model_for(shape), [0, 1])
+    with pytest.raises(ingot.InputError, match=f"another mesh: expected {size} rank"):
+        ingot.joint.load(path, model_for(shape))
+    with Ranks(size) as ranks:
+        got = ranks.run(train_from, path, shape)
+        alike(torch.cat(got, 1), expected.repeat_interleave(size // 2, 1))
+        if size == 2:
+            alike(ranks.run(train_compiled, shape), got, 0)
+        else:
+            for other in (((4,),), (shape, ("tp", "dp"))):
+                assert all("another mesh" in message for message in ranks.run(refusal, path, *other))

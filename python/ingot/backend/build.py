@@ -25,6 +25,7 @@ from ingot.capture.shapes import Input
 from ingot.capture.tape import Layout
 from ingot.capture.trace import Trace
 from ingot.capture.weights import Weights
+from ingot.dist import connect, mirror
 from ingot.errors import ExportError, PackageError
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
@@ -188,7 +189,10 @@ class Build:
 
         if tune and not self.target.is_cpu:
             records = Records(self.target, str(self.device))
-            plan = tuned_plan(programs, records, contents, settings, progress, full=tune == "full", runnable=True)
+            # Ranks whose caches differ would not all take part in a trial run.
+            with connect.locally(mirror.perform):
+                full = tune == "full"
+                plan = tuned_plan(programs, records, contents, settings, progress, full=full, runnable=True)
         else:
             plan = write.plan(programs, self.target, contents, settings, progress)
         write.package(str(path), [plan], contents, [], more=more)

@@ -96,6 +96,7 @@ def save(compiled: Any, path: str | os.PathLike[str], world_size: int | None) ->
     if world_size is None:
         rank, size = saved.place_in_world()
         (package := _Package(size)).add(rank, compiled)
+        package.write(destination)
     else:
         if not isinstance(world_size, int) or world_size < 1:
             raise InputError(f"save: expected a world_size of 1 or more, got {world_size!r}")
@@ -107,4 +108,6 @@ def save(compiled: Any, path: str | os.PathLike[str], world_size: int | None) ->
         for rank in range(world_size):
             with _as_rank(rank, world_size), plans.only_traced():
                 package.add(rank, compiled())
-    package.write(destination)
+                # Tuning may load the plans, which needs a world.
+                if rank == world_size - 1:
+                    package.write(destination)
