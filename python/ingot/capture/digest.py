@@ -15,6 +15,7 @@ from triton.runtime.jit import JITCallable
 
 import ingot
 from ingot.capture.weights import Weight
+from ingot.dist import world
 
 
 @functools.cache
@@ -62,7 +63,7 @@ class Digest:
             self.add((value.shape, value.dtype))
             self.hash.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
         elif isinstance(value, torch.distributed.ProcessGroup):
-            self.add(torch.distributed.get_process_group_ranks(value))
+            self.add(world.describe(value, for_this_rank=False))
         elif dataclasses.is_dataclass(value):
             self._record(value)
         elif isinstance(value, dict | list | tuple):
