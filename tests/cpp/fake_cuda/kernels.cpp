@@ -90,7 +90,8 @@ std::vector<std::size_t> parameter_sizes(const std::string& list) {
   std::vector<std::size_t> sizes;
   for (std::size_t type = list.find(" .b"); type != std::string::npos; type = list.find(" .b", type + 1)) {
     const std::size_t bits = std::stoul(list.substr(type + 3));
-    sizes.push_back(bits == 8 ? std::stoul(list.substr(list.find('[', type) + 1)) : bits / 8);
+    const std::size_t bracket = list.find('[', type);
+    sizes.push_back(bracket < list.find(',', type) ? std::stoul(list.substr(bracket + 1)) : bits / 8);
   }
   return sizes;
 }
