@@ -138,6 +138,18 @@ def test_decomposition_keeps_the_results():
     assert not count(watch.graphs[0], "layer_norm") and not count(watch.graphs[0], "gelu")
 
 
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_cross_entropy_decomposes_without_a_scatter(reduction):
+    def losses(m, x, labels):
+        logits = m.linear(x)
+        cases = [(logits, labels, None), (logits, labels, m.classes), (logits[0], labels[0], m.classes)]
+        return [F.cross_entropy(*case, reduction=reduction) for case in cases]
+
+    model, labels, watch = With(losses, classes=torch.rand(8)), torch.tensor([3, -100, 0, 7]), Watch()
+    assert_trains_alike(model, torch.randn(4, 8), labels, joint_passes=[*DECOMPOSED, watch], tolerance=1e-5)
+    assert not count(watch.graphs[0], "scatter")
+
+
 @quick_inductor()
 def test_full_inductor_with_kernels_and_a_generator(device):
     def forward(inner):

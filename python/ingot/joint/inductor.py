@@ -18,6 +18,7 @@ from ingot.joint.passes import Backend
 from ingot.joint.step import Half
 
 _MARK = "compile_with_inductor"
+_MEAN = 1
 
 
 class _Retrace(fx.Interpreter):
@@ -33,11 +34,24 @@ class _Retrace(fx.Interpreter):
         return super().run_node(node)
 
 
+def _loss_gradient(
+    gradient: torch.Tensor, x: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, reduction: int,
+    ignored: int, total_weight: torch.Tensor,
+) -> torch.Tensor:  # fmt: skip
+    """`nll_loss_backward`, pointwise. The usual form scatters into zeros as large as the logits, which no op fuses."""
+    counted = target != ignored
+    scale = gradient / total_weight if reduction == _MEAN else gradient
+    if weight is not None:
+        scale = scale * weight[torch.where(counted, target.long(), 0)]
+    chosen = torch.arange(x.shape[-1], device=x.device) == target.unsqueeze(-1)
+    return torch.where(chosen, torch.where(counted, -scale, 0).unsqueeze(-1), 0)
+
+
 def decompose(graph: fx.GraphModule) -> fx.GraphModule:
     """The graph in the ops that Inductor works with, with the same inputs and labels."""
     mode, inputs = internals.fake_mode(), graphs.inputs_of(graph)
     with torch.no_grad():
-        table = internals.inductor_decompositions()
+        table = internals.inductor_decompositions() | {torch.ops.aten.nll_loss_backward.default: _loss_gradient}
         traced = internals.trace(_Retrace(graph).run, graphs.examples_for(inputs, mode), mode, table)
     for new, old in zip(graphs.inputs_of(traced), inputs, strict=True):
         new.meta = old.meta | new.meta
