@@ -98,6 +98,7 @@ void generate(const ingot::Model& model, const Sampling& sampling, std::vector<S
   Input indices_input(model.device(), pages.available());
   Input last_input(model.device(), sequences.size());
   std::vector<Sequence*> active;
+  active.reserve(sequences.size());
   for (Sequence& sequence : sequences) {
     active.push_back(&sequence);
   }

@@ -209,7 +209,9 @@ PyObject* call(PyObject* self, PyObject* const* arguments, Py_ssize_t count, PyO
 }
 
 nb::object native_call(nb::handle_t<Calls> calls, const nb::callable& otherwise) {
-  static PyMethodDef definition{"launch", std::bit_cast<PyCFunction>(&call), METH_FASTCALL | METH_KEYWORDS, nullptr};
+  // By way of a function with no parameters, which is how a compiler is told that the cast is meant.
+  static PyMethodDef definition{"launch", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(&call)),
+                                METH_FASTCALL | METH_KEYWORDS, nullptr};
   return owned(PyCFunction_New(&definition, nb::make_tuple(calls, otherwise).ptr()));
 }
 
