@@ -60,7 +60,7 @@ for name in [*ingot._LAZY, *sys.argv[2:]]:
     else:
         sys.exit(f"{name} was not refused")
 """
-MODULES = ["ingot.backend.entry", "ingot.dist", "ingot.joint", "ingot.nn", "ingot.ops"]
+MODULES = ["ingot.aot_tensor.api.lowering", "ingot.backend.entry", "ingot.dist", "ingot.joint", "ingot.nn", "ingot.ops"]
 
 
 def test_an_old_release_loads_packages_and_is_refused_everywhere_else(tmp_path):

@@ -12,6 +12,7 @@ from exporting import agree, compiled, dim
 from torch._inductor.runtime.triton_heuristics import GridExpr
 from triton.backends.nvidia.compiler import CUDAOptions
 
+import ingot
 from ingot.lower import generated, inductor
 from ingot.sizes import env
 from ingot.sizes.exprs import value_at
@@ -104,6 +105,16 @@ def test_float8_is_lowered_alike_where_a_gpu_is_present(tmp_path):
     with mock.patch.object(inductor, "for_target", with_a_gpu):
         package = compiled(model, given, tmp_path, "cpu")
     agree(package(*given), model(*given), 0)
+
+
+def test_one_lowering_of_atan_serves_both_vendors(tmp_path):
+    def model(x):
+        return x.atan(), x.half().atan()
+
+    x = torch.randn(50) * 3
+    report = ingot.export(model, (x,), tmp_path / "m.ingot", targets=["cpu", "gfx942"])
+    assert list(report.targets) == ["cpu", "gfx942"]
+    agree(ingot.load(tmp_path / "m.ingot", "cpu")(x), model(x), 1e-3)
 
 
 def test_a_slice_whose_bounds_are_read_can_be_written(tmp_path, device):

@@ -80,12 +80,13 @@ _NEWER_SETTINGS = {
 }
 _SETTINGS |= {name: value for name, value in _NEWER_SETTINGS.items() if name in config._config}
 
-# From PyTorch 2.13 on, float8 below sm_89 is read as bytes or left to libtorch. That would tie a lowering to its
-# target, and the CPU device has float8 though it passes for sm_80.
-_FLOAT8_QUESTIONS = (
-    (triton, "use_uint8_triton_storage_for_cuda_float8_e4m3fn", False),
-    (triton_utils, "use_uint8_triton_storage_for_cuda_float8_e4m3fn", False),
-    (lowering, "is_triton_fp8_dtype_supported", True),
+# From PyTorch 2.13 on, these would tie a lowering to one target: float8 is read as bytes or left to libtorch below
+# sm_89, which the CPU device passes for, and atan is written in PTX, which AMD's GPUs lack.
+_NEWER_PATCHES: tuple[tuple[Any, str, Callable[..., Any]], ...] = (
+    (triton, "use_uint8_triton_storage_for_cuda_float8_e4m3fn", lambda *args, **kwargs: False),
+    (triton_utils, "use_uint8_triton_storage_for_cuda_float8_e4m3fn", lambda *args, **kwargs: False),
+    (lowering, "is_triton_fp8_dtype_supported", lambda *args, **kwargs: True),
+    (triton.TritonOverrides, "_cuda_atanf", lambda x: f"libdevice.atan({x})"),
 )
 
 
@@ -163,9 +164,9 @@ def for_target(target: Target) -> Iterator[None]:
             mock.patch.object(interface.Worker, "get_device_properties", lambda device=None: gpu),
         ):
             stack.enter_context(patch)
-        for module, name, answer in _FLOAT8_QUESTIONS:
-            if hasattr(module, name):
-                stack.enter_context(mock.patch.object(module, name, lambda *args, answer=answer, **kwargs: answer))
+        for owner, name, replacement in _NEWER_PATCHES:
+            if hasattr(owner, name):
+                stack.enter_context(mock.patch.object(owner, name, replacement))
         for cached in (_triton.has_triton, _triton.triton_backend, _triton.triton_hash_with_backend):
             cached.cache_clear()
             stack.callback(cached.cache_clear)
