@@ -5,7 +5,7 @@
 namespace ingot {
 namespace {
 
-constexpr auto kKindNames = std::to_array<std::string_view>(
+constexpr auto kCollectiveNames = std::to_array<std::string_view>(
     {"all_reduce", "reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast"});
 constexpr auto kReductionNames = std::to_array<std::string_view>({"sum", "avg", "product", "min", "max"});
 
@@ -49,7 +49,7 @@ void read_factor(const Json& json, std::span<const Operand> operands, const Expr
 
 } // namespace
 
-std::string_view name_of(CollectiveKind kind) { return kKindNames[static_cast<std::size_t>(kind)]; }
+std::string_view name_of(CollectiveKind kind) { return kCollectiveNames[static_cast<std::size_t>(kind)]; }
 
 std::string_view name_of(Reduction reduction) { return kReductionNames[static_cast<std::size_t>(reduction)]; }
 
@@ -70,7 +70,7 @@ World read_world(const Json& json) {
 CollectiveStep read_collective(const Json& json, std::span<const Operand> operands, const Exprs& exprs,
                                const World& world) {
   CollectiveStep step{.communicator = read_index(json.at("communicator"), world.communicators.size(), "communicator"),
-                      .kind = read_choice<CollectiveKind>(json.at("kind"), kKindNames, "collective")};
+                      .kind = read_choice<CollectiveKind>(json.at("kind"), kCollectiveNames, "collective")};
   const std::uint32_t size = world.communicators[step.communicator].size;
   const bool split = step.kind == CollectiveKind::all_to_all;
   if (reduces(step.kind)) {

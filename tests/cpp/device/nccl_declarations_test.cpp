@@ -23,10 +23,10 @@ template <class Result, class... Parameters> auto passing(Result (* /*function*/
 
 TEST(NcclDeclarations, FunctionsTakeWhatWeGive) {
   const nccl::Api table;
-#define COMPARE(name, symbol, parameters) EXPECT_EQ(passing(table.name), passing(decltype(&symbol){})) << #symbol;
-  INGOT_NCCL_FUNCTIONS(COMPARE)
-  COMPARE(error_string, ncclGetErrorString, )
-  COMPARE(last_error, ncclGetLastError, )
+#define COMPARE_NCCL(name, symbol, parameters) EXPECT_EQ(passing(table.name), passing(decltype(&symbol){})) << #symbol;
+  INGOT_NCCL_FUNCTIONS(COMPARE_NCCL)
+  COMPARE_NCCL(error_string, ncclGetErrorString, )
+  COMPARE_NCCL(last_error, ncclGetLastError, )
 }
 
 TEST(NcclDeclarations, OurConfigIsTheStartOfTheirs) {
