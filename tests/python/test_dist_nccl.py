@@ -1,4 +1,4 @@
-"""The real NCCL, with one rank on a GPU."""
+"""The real NCCL, with one rank on a GPU. On the CPU the same checks run through gloo."""
 
 import exporting
 import pytest
@@ -8,13 +8,15 @@ import torch.distributed._functional_collectives as functional
 
 import ingot
 import ingot.dist
-from ingot.dist import premul_sum
+from ingot.dist import connect, premul_sum
 
 
 @pytest.fixture
-def alone(gpu):
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
-    yield gpu
+def alone(device, monkeypatch):
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "lo")
+    dist.init_process_group("gloo" if device == "cpu" else "nccl", store=dist.HashStore(), rank=0, world_size=1)
+    yield device
     dist.destroy_process_group()
 
 
@@ -27,7 +29,7 @@ def exchanges(x, factor):
         ingot.dist.all_reduce(x.clone(), premul_sum(factor)),
         ingot.dist.reduce(y.clone(), 0, premul_sum(0.3)),
         *ingot.dist.reduce_scatter(pieces, [x, x[1:]], premul_sum(0.25)),
-        functional.all_gather_tensor(y, 0, group).cumsum(1),
+        functional.all_gather_tensor(y, 0, group).cos(),
         functional.all_to_all_single(y, None, None, group) + 1,
         functional.broadcast(y, 0, group) * 2,
     )
@@ -36,7 +38,7 @@ def exchanges(x, factor):
 def expected(x, factor):
     """PyTorch's own pre-multiplied sum is no reference: some versions give zeros for bfloat16."""
     y = x.float().sin()
-    return x * 0.5, x * factor, y * 0.3, x * 0.25, x[1:] * 0.25, y.cumsum(1), y + 1, y * 2
+    return x * 0.5, x * factor, y * 0.3, x * 0.25, x[1:] * 0.25, y.cos(), y + 1, y * 2
 
 
 def test_one_rank_runs_every_collective_and_a_premultiplied_bfloat16_sum(alone, tmp_path):
@@ -46,11 +48,14 @@ def test_one_rank_runs_every_collective_and_a_premultiplied_bfloat16_sum(alone, 
     direct = exporting.compiled(exchanges, inputs(8), tmp_path, alone, ({0: exporting.dim(low=3)}, None))
     steps = exporting.variants(tmp_path, alone)[0]["steps"]
     assert sum("factor" in step for step in steps) == 4
+    assert bool(connect._shared.get(dist.group.WORLD)) == (alone != "cpu")
     through_group = ingot.load(tmp_path / "model.ingot", alone, nccl=False)
     for model in (direct, through_group, exchanges):
         for rows in (8, 8, 8, 8, 1000, 3):
             given = inputs(rows)
             exporting.agree(tuple(result.clone() for result in model(*given)), expected(*given))
+    if alone == "cpu":
+        return
 
     # The side stream joins a graph that the caller captures, and a replay reads the factor anew.
     x, factor = inputs(8)
