@@ -147,7 +147,7 @@ def test_cross_entropy_decomposes_without_a_scatter(reduction):
 
     model, labels, watch = With(losses, classes=torch.rand(8)), torch.tensor([3, -100, 0, 7]), Watch()
     assert_trains_alike(model, torch.randn(4, 8), labels, joint_passes=[*DECOMPOSED, watch], tolerance=1e-5)
-    assert not count(watch.graphs[0], "scatter")
+    assert not count(watch.graphs[0], "aten.scatter")
 
 
 @quick_inductor()

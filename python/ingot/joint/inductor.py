@@ -42,7 +42,7 @@ def _loss_gradient(
     counted = target != ignored
     scale = gradient / total_weight if reduction == _MEAN else gradient
     if weight is not None:
-        scale = scale * weight[torch.where(counted, target.long(), 0)]
+        scale = scale * weight.index_select(0, torch.where(counted, target.long(), 0).view(-1)).view(target.shape)
     chosen = torch.arange(x.shape[-1], device=x.device) == target.unsqueeze(-1)
     return torch.where(chosen, torch.where(counted, -scale, 0).unsqueeze(-1), 0)
 
