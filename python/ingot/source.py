@@ -12,9 +12,10 @@ import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 
-_LIBRARIES = frozenset({"torch", "triton", "sympy", "numpy", "mpmath", "ingot", *sys.stdlib_module_names}) - {
-    "__main__"
-}
+_LIBRARIES = frozenset(
+    # PyTorch's deprecated functions are reached through a wrapper in typing_extensions.
+    {"torch", "triton", "sympy", "numpy", "mpmath", "typing_extensions", "ingot", *sys.stdlib_module_names}
+) - {"__main__"}
 _state = threading.local()
 
 

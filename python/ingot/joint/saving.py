@@ -33,7 +33,8 @@ def _as_rank(rank: int, world_size: int) -> Iterator[None]:
     finally:
         dist.destroy_process_group()
         # DTensor remembers how it sharded each op, for meshes that compare equal from one rank to the next.
-        debug._clear_sharding_prop_cache()
+        debug._clear_python_sharding_prop_cache()
+        debug._clear_fast_path_sharding_prop_cache()
 
 
 def _place(items: list[Any], item: Any) -> int:
