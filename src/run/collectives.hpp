@@ -36,6 +36,8 @@ public:
 
   Collectives(const Program& program, const Environment& environment, Bindings& bindings);
 
+  [[nodiscard]] bool empty() const { return bound_.empty(); }
+
   /// Works out its sizes and addresses, and checks them. The other three need a Turn.
   void bind(std::uint32_t index);
   void start(std::uint32_t index);

@@ -33,11 +33,11 @@ Context::~Context() {
 }
 
 Frame& Context::frame(const Program& program) {
-  const auto reserve_bytes = [this](std::int64_t bytes, bool begun) { reserve(bytes, begun); };
+  const auto reserve_bytes = [this](std::int64_t bytes, Progress progress) { reserve(bytes, progress); };
   return frames_.try_emplace(&program, program, environment_, *arena_, reserve_bytes).first->second;
 }
 
-void Context::reserve(std::int64_t bytes, bool begun) {
+void Context::reserve(std::int64_t bytes, Progress progress) {
   if (bytes <= arena_->extent().bytes) {
     return;
   }
@@ -56,7 +56,7 @@ void Context::reserve(std::int64_t bytes, bool begun) {
       return;
     } catch (const Error&) {
       charge_.lower_to(arena_->extent().bytes);
-      if (!possible || !(pool_.make_room(*this, begun, seen) || drop_graphs())) {
+      if (!possible || !(pool_.make_room(*this, progress, seen) || drop_graphs())) {
         throw;
       }
     }
@@ -169,16 +169,17 @@ void ContextPool::drop(Contexts::iterator position) {
   changed_.notify_all();
 }
 
-bool ContextPool::make_room(Context& context, bool begun, std::uint64_t seen) {
+bool ContextPool::make_room(Context& context, Progress progress, std::uint64_t seen) {
   std::unique_lock lock(mutex_);
   const auto other = [&](const auto& it) { return it.get() != &context && it->shared(); };
   while (drops_ == seen) {
     if (const auto idle = std::ranges::find_if(contexts_, &Context::idle); idle != contexts_.end()) {
       drop(idle);
-    } else if (!begun && context.shared() && std::ranges::any_of(contexts_, other)) {
+    } else if (progress == Progress::fresh && context.shared() && std::ranges::any_of(contexts_, other)) {
       context.given_up_ = true;
       throw Crowded();
-    } else if (std::ranges::any_of(contexts_, [&](const auto& it) { return other(it) && !it->waiting_; })) {
+    } else if (progress != Progress::blocking &&
+               std::ranges::any_of(contexts_, [&](const auto& it) { return other(it) && !it->waiting_; })) {
       // A call that can't start again waits for one that will end. New calls are held back meanwhile.
       context.waiting_ = true;
       ++waiting_;

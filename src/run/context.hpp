@@ -1,6 +1,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <exception>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -28,7 +29,7 @@ public:
 private:
   friend class ContextPool;
 
-  void reserve(std::int64_t bytes, bool begun);
+  void reserve(std::int64_t bytes, Progress progress);
   /// Returns whether that freed anything.
   bool drop_graphs();
   [[nodiscard]] bool shared() const { return queue_.capture == 0; }
@@ -99,11 +100,11 @@ public:
 
 private:
   friend class Context;
-  struct Crowded {};
+  struct Crowded : std::exception {}; ///< not an Error, so that nothing on its way takes it for a failure
   using Contexts = std::vector<std::unique_ptr<Context>>;
 
   /// For a context that could not grow when `drops_` was `seen`. Returns whether to try again, or throws Crowded.
-  bool make_room(Context& context, bool begun, std::uint64_t seen);
+  bool make_room(Context& context, Progress progress, std::uint64_t seen);
   /// Frees a context, and keeps another from taking its place for a while.
   void drop(Contexts::iterator position);
   Context& acquire(const device::Queue& queue);

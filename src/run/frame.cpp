@@ -122,7 +122,7 @@ void Frame::choose_at_start() {
       sizes_[buffer] = layout_ ? std::min(sizes_[buffer], layout_->capacities[buffer]) : 0;
     }
   }
-  layout_ = placement_.choose(sizes_, [this](std::int64_t bytes) { reserve_(bytes, false); });
+  layout_ = placement_.choose(sizes_, [this](std::int64_t bytes) { reserve_(bytes, Progress::fresh); });
 }
 
 // What is alive waits outside the arena while it is laid out anew. Layouts grow geometrically, so this is rare.
@@ -146,7 +146,8 @@ void Frame::choose_after_read(std::uint32_t stage, device::Stream stream) {
     device_.synchronize(stream);
   };
   move_all(false);
-  layout_ = placement_.choose(sizes_, [this](std::int64_t bytes) { reserve_(bytes, true); });
+  const Progress progress = collectives_.empty() ? Progress::begun : Progress::blocking;
+  layout_ = placement_.choose(sizes_, [&](std::int64_t bytes) { reserve_(bytes, progress); });
   move_all(true);
 }
 

@@ -33,11 +33,18 @@ struct Call {
   Results& results;
 };
 
+/// How far a call has come when it needs more memory.
+enum class Progress : std::uint8_t {
+  fresh,    ///< it has queued nothing, so it can start again
+  begun,    ///< it can only wait
+  blocking, ///< it can't wait either: it holds communicators, for which the calls that have the memory may be waiting
+};
+
 /// Runs one program in one context, and remembers all that can spare the next call some work.
 class Frame {
 public:
-  /// Grows the arena to so many bytes, or throws. `begun` says that the call has queued work, and can't start again.
-  using Reserve = std::function<void(std::int64_t bytes, bool begun)>;
+  /// Grows the arena to so many bytes, or throws.
+  using Reserve = std::function<void(std::int64_t, Progress)>;
 
   Frame(const Program& program, Environment& environment, const device::Arena& arena, Reserve reserve);
   Frame(const Frame&) = delete;

@@ -1,6 +1,8 @@
 // Collective steps in one process, through a route of the test's own.
 
+#include <future>
 #include <map>
+#include <thread>
 
 #include "runtime/collective_steps.hpp"
 
@@ -99,6 +101,43 @@ TEST_P(Conformance, OnlyACallThatStopsBetweenCollectivesFailsItsCommunicator) {
   EXPECT_EQ(twins.events, "()()");
   EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"first = 6"}, [&] { call(model, {Tensor(device, Ints(64, 6))}); }));
   EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"part of the way"}, [&] { call(model, {Tensor(device, Ints(64, 5))}); }));
+}
+
+TEST_P(Conformance, ACallThatHoldsACommunicatorDoesNotWaitForMemoryThatItsFollowerHolds) {
+  constexpr std::int64_t kElements = 1 << 18; // of a MiB
+  VariantBuilder v;
+  const Ref a = v.input({64});
+  const Ref sum = v.temp(4 * kElements);
+  v.add(collective(v, kSum, {{a, sum, 64}}));
+  v.add(v.step("host", {v.operand(sum, "r")}, "'function': 'visit', 'arguments': [], 'results': 0"));
+  const E n = v.read_symbol("n");
+  v.add(v.read(a, {n}));
+  const Ref late = v.temp((n * kElements) + 64);
+  v.add(v.copy(late, sum, 256));
+  v.add(v.combine(v.output({64}), late, sum, 64, 1));
+
+  Twins twins;
+  const Model model = load(among(2, v), {.max_memory = 16U << 20U});
+  model.connect("world", twins.communicator(device), 0, 2);
+  const Tensor zeros(device, Ints(64));
+  std::future<Results> follower;
+  std::atomic<bool> armed = true;
+  std::function<void()> visit = [&] {
+    if (armed.exchange(false)) {
+      follower = std::async(std::launch::async, [&] { return call(model, {zeros}); });
+      while (model.stats().arena_bytes < 8U << 20U) {
+        std::this_thread::yield();
+      }
+    }
+  };
+  const ingot_host_function run = [](void* user, const ingot_host_call*) -> const char* {
+    return (*static_cast<std::function<void()>*>(user))(), nullptr;
+  };
+  model.register_function("visit", run, &visit);
+  const Tensor nines(device, Ints(64, 9));
+  EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"out of memory"}, [&] { call(model, {nines}); }));
+  EXPECT_EQ(ints(follower.get()), Ints(64));
+  EXPECT_EQ(ints(call(model, {nines})), Ints(64, 36));
 }
 
 TEST_P(Conformance, ACommunicatorMustFitThePackage) {

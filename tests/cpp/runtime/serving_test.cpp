@@ -40,6 +40,7 @@ TEST_P(Conformance, CallsThatDoNotFitTheBudgetTogetherTakeTurns) {
   };
   serve(model, visit);
   std::vector<std::jthread> threads;
+  threads.reserve(6);
   for (int tag = 0; tag < 6; ++tag) {
     threads.emplace_back([&, tag] {
       const Stream stream(device);
