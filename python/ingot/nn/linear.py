@@ -103,7 +103,7 @@ class Linear(Projection, torch.nn.Linear):
     def reset_parameters(self) -> None:
         self._reset(self.init_method)
 
-    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None, **unsupported: Any) -> Any:
+    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None, **unsupported: Any) -> Any:  # type: ignore[override]
         refuse("Linear", unsupported, _FP8_RESULTS)
         product = self._product(not self.return_bias)
         if fp8.current.region is None:

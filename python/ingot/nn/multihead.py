@@ -54,7 +54,8 @@ class MultiheadAttention(Layer):
 
         def projection(names: tuple[str, ...], before: dict[str, Any] | None) -> torch.nn.Module:
             parts = {name: sizes[name] for name in names}
-            options = linear | {"init_method": init_method, "parameters_split": None if fuse_qkv_params else parts}
+            options = dict(linear)
+            options.update(init_method=init_method, parameters_split=None if fuse_qkv_params else parts)
             if before is None:
                 return Linear(hidden_size, sum(parts.values()), **options)
             return LayerNormLinear(hidden_size, sum(parts.values()), **options, **before)

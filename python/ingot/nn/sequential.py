@@ -24,7 +24,8 @@ class BasicLinear(Linear):
     """A linear layer with no bias, initialized as PyTorch's is."""
 
     def __init__(self, in_features: int, out_features: int, **options: Any) -> None:
-        super().__init__(in_features, out_features, bias=False, **({"init_method": _default_init} | options))
+        options.setdefault("init_method", _default_init)
+        super().__init__(in_features, out_features, bias=False, **options)
 
 
 class Bias(Layer):
@@ -66,7 +67,7 @@ class MakeExtraOutput(Layer):
         return inp, inp
 
 
-_ROLES = (
+_ROLES: tuple[tuple[Any, str], ...] = (
     (AddExtraInput, "add"), (MakeExtraOutput, "tap"), (Normalization, "norm"), (Linear, "linear"), (Bias, "bias"),
     (Curve, "curve"), (torch.nn.GELU, "curve"), (torch.nn.ReLU, "curve"), (torch.nn.SiLU, "curve"),
 )  # fmt: skip

@@ -82,7 +82,7 @@ class TransformerLayer(Layer):
 
         where: dict[str, Any] = {"params_dtype": params_dtype, "device": device}
         shape: dict[str, Any] = {"eps": layernorm_epsilon, "zero_centered_gamma": zero_centered_gamma}
-        norm = shape | {"normalization": normalization}
+        norm: dict[str, Any] = shape | {"normalization": normalization}
 
         def attention(kind: str, mask_type: str, window: Window, aligned: bool | None) -> MultiheadAttention:
             core = DotProductAttention(

@@ -72,7 +72,8 @@ class _Chain(torch.autograd.Function):
             raise NotImplementedError("ingot.nn's fused layers have no second derivative: use create_graph=False")
         plan, (has_addend, has_residual, centered), grads = ctx.plan, ctx.given, list(given)
         tensors = list(ctx.saved_tensors)
-        stream, gain, stats, *saved = [tensors.pop(0) if present else None for present in ctx.present]
+        restored: list[Any] = [tensors.pop(0) if present else None for present in ctx.present]
+        stream, gain, stats, *saved = restored
         dnormed = grads.pop() if plan.give_normed else None
         dstream = grads.pop() if plan.give_stream else None
         dresidual, dgain, dshift = grads[0] if has_residual else None, None, None
@@ -103,7 +104,7 @@ def _stage(owner: str, x: Tensor, width: int, product: Product, to_input: bool) 
         raise ValueError(f"{owner}: a gated activation needs an even width, got {widths[0]}")
     if scaling is not None and (width % MULTIPLE != 0 or sum(widths) % MULTIPLE != 0):
         raise ValueError(f"{owner}: FP8 needs a weight in multiples of {MULTIPLE}, got shape {[sum(widths), width]}")
-    states = (None, None) if scaling is None else (scaling.forward, scaling.backward)
+    states: tuple[Any, Any] = (None, None) if scaling is None else (scaling.forward, scaling.backward)
     return Stage(widths, len(biases) > 0, activation, *states, to_input, _wanted(*weights), _wanted(*biases))
 
 

@@ -38,7 +38,7 @@ def forward(
 def backward(plan: Plan, grads: list[Tensor], saved: list[Any]) -> tuple[Tensor | None, list[Tensor | None]]:
     """The gradients of the input and of the parameters."""
     found: list[Tensor | None] = []
-    for stage in reversed(plan.stages):
+    for stage in plan.stages[::-1]:
         count = len(stage.widths)
         (x, before, *weights), saved = saved[-2 - count :], saved[: -2 - count]
         nothing: list[Any] = [None] * count

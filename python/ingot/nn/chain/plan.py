@@ -1,6 +1,6 @@
 """What a chain computes, as callers describe it and as its passes see it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -30,13 +30,13 @@ class Product(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A product without its parameters, which autograd must be handed one by one."""
+    """A product without its parameters, which autograd must be handed one by one. The states are None outside FP8."""
 
     widths: tuple[int, ...]
     biased: bool
     activation: Activation | None
-    forward_state: Tensor | None
-    backward_state: Tensor | None
+    forward_state: Any
+    backward_state: Any
     to_input: bool
     to_weights: bool
     to_biases: bool

@@ -56,16 +56,16 @@ def backward(plan: Plan, grads: list[Tensor], saved: list[Any]) -> tuple[Tensor 
     found: list[Tensor | None] = []
     states: list[Any] = []
     dtype = grads[0].dtype
-    for stage in reversed(plan.stages):
+    for stage in plan.stages[::-1]:
         (turned, inverse, weight_turned, weight_inverse, before), saved = saved[-5:], saved[:-5]
         nothing: list[Any] = [None] * len(stage.widths)
         dweights = dbiases = nothing
         if stage.to_input or stage.to_weights or stage.to_biases:
             kind = stage.activation
-            operands = (grads, 1, None, *IDENTITY) if kind is None else ([before], 1, grads[0], *kind)
+            parts, outer, curve = (grads, None, IDENTITY) if kind is None else ([before], grads[0], kind)
             grad, grad_turned, grad_inverse, sums = cast_fp8(
-                *operands, stage.backward_state, fp8.GRADIENT, plan.region.gradient_dtype, stage.to_weights,
-                stage.to_biases,
+                parts, 1, outer, *curve, stage.backward_state, fp8.GRADIENT, plan.region.gradient_dtype,
+                stage.to_weights, stage.to_biases,
             )  # fmt: skip
             states.append(stage.backward_state)
             if stage.to_biases:

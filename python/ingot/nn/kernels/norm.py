@@ -178,7 +178,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) 
 def _gradients(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * 5
-    dx, dweight, dbias = norm_backward(grad, *ctx.saved_tensors, None, ctx.centered, ctx.zero_centered_gamma)
+    x, weight, stats = ctx.saved_tensors
+    dx, dweight, dbias = norm_backward(grad, x, weight, stats, None, ctx.centered, ctx.zero_centered_gamma)
     return dx, dweight, dbias if ctx.centered else None, None, None
 
 

@@ -140,7 +140,7 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return activation_backward(grad, *ctx.saved_tensors, *ctx.kind, False)[0], None, None, None, None
+    return activation_backward(grad, ctx.saved_tensors[0], *Activation(*ctx.kind), False)[0], None, None, None, None
 
 
 activation.register_autograd(_gradient, setup_context=_remember)

@@ -148,7 +148,8 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return rope(grad, *ctx.saved_tensors, *ctx.options, not ctx.transposed), *[None] * 8
+    arguments: list[Any] = [*ctx.saved_tensors, *ctx.options, not ctx.transposed]
+    return rope(grad, *arguments), *[None] * 8
 
 
 rope.register_autograd(_gradient, setup_context=_remember)

@@ -166,7 +166,7 @@ def _remember_spread(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _spread_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return moe_merge(grad, *ctx.saved_tensors, None, ctx.tokens), None, None
+    return moe_merge(grad, ctx.saved_tensors[0], None, ctx.tokens), None, None
 
 
 def _remember_merge(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
