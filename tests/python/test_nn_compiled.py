@@ -1,5 +1,9 @@
 """The layers under each compiler. The other files check their eager results against formulas."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from exporting import agree, compiled, dim
@@ -50,6 +54,22 @@ def test_without_dropout_a_compiled_layer_equals_eager_at_every_length(device):
         with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
             got = with_gradients(whole, inputs, layer.parameters())
         near(got, with_gradients(run, inputs, layer.parameters()))
+
+
+def test_with_registration_off_the_layers_run_eagerly_and_compiling_names_the_switch():
+    program = """
+import torch
+from ingot import nn
+
+layer, x = nn.LayerNormLinear(48, 80, device="cpu"), torch.randn(70, 48)
+layer(x).sum().backward()
+print(layer.bias.grad.mean().item())
+torch.compile(layer, backend="eager")(x)
+"""
+    environment = os.environ | {"INGOT_USE_TORCH_CUSTOM_OPS": "0"}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
+    assert done.stdout == "70.0\n", done.stderr
+    assert "op ingot::norm cannot be compiled: INGOT_USE_TORCH_CUSTOM_OPS" in done.stderr
 
 
 class Everything(torch.nn.Module):

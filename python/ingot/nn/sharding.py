@@ -16,8 +16,13 @@ Choices = list[tuple[list[Any], list[Any]]]
 WHOLE = Replicate()
 
 
-def _rule(op: Any) -> Callable[[Callable[..., Choices]], None]:
+def _rule(name: str) -> Callable[[Callable[..., Choices]], None]:
     def register(choices: Callable[..., Choices]) -> None:
+        if not hasattr(torch.ops.ingot, name):
+            # Registration is turned off, and DTensor sees only registered ops.
+            return
+        op = getattr(torch.ops.ingot, name).default
+
         def listed(*args: Any) -> Choices:
             # An argument that is no tensor has no placement.
             return [
@@ -42,17 +47,17 @@ def _summed(rows: Any, wanted: bool = True) -> Any:
     return Partial() if wanted and rows != WHOLE else WHOLE
 
 
-@_rule(torch.ops.ingot.norm.default)
+@_rule("norm")
 def _norm(x: Any, *rest: Any) -> Choices:
     return [([p, p], [p, WHOLE, WHOLE]) for p in _rows(x)]
 
 
-@_rule(torch.ops.ingot.add_norm.default)
+@_rule("add_norm")
 def _add_norm(x: Any, *rest: Any) -> Choices:
     return [([p, p, p], [p, p, WHOLE, WHOLE]) for p in _rows(x)]
 
 
-@_rule(torch.ops.ingot.norm_backward.default)
+@_rule("norm_backward")
 def _norm_backward(grad: Any, x: Any, weight: Any, stats: Any, extra: Any, centered: bool, *rest: Any) -> Choices:
     return [([p, _summed(p), _summed(p, centered)], [p, p, WHOLE, p, p]) for p in _rows(x)]
 
@@ -62,12 +67,12 @@ def _elements(x: Any, gated: bool) -> list[Any]:
     return _rows(x) if gated else [*_rows(x), Shard(x.ndim - 1)]
 
 
-@_rule(torch.ops.ingot.activation.default)
+@_rule("activation")
 def _activation(x: Any, curve: str, gated: bool, *rest: Any) -> Choices:
     return [([p], [p]) for p in _elements(x, gated)]
 
 
-@_rule(torch.ops.ingot.activation_backward.default)
+@_rule("activation_backward")
 def _activation_backward(
     grad: Any, x: Any, curve: str, gated: bool, alpha: float, limit: float, summed: bool
 ) -> Choices:
@@ -75,7 +80,7 @@ def _activation_backward(
     return [([p, Shard(0) if summed and p == last else _summed(p, summed)], [p, p]) for p in _elements(x, gated)]
 
 
-@_rule(torch.ops.ingot.rope.default)
+@_rule("rope")
 def _rope(t: Any, freqs: Any, starts: Any, cu_seqlens: Any, tensor_format: str, *rest: Any) -> Choices:
     """A token's angle follows from its place, so the sequence stays whole."""
     choices: Choices = [([p], [p, WHOLE, WHOLE, WHOLE]) for p in (WHOLE, Shard(t.ndim - 2))]
