@@ -166,7 +166,7 @@ def test_full_size_kernels_compile_for_a_gpu_within_the_smallest_shared_memory()
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, requires_grad=dtype == torch.bfloat16)
 
-    with torch.device("meta"), intercept(compiler := Compiler()):
+    with torch.device("meta"), intercept(compiler := Compiler(TARGET)):
         wide, narrow = (nn.LayerNormMLP(n, 4 * n, activation="swiglu").bfloat16() for n in (4096, 1024))
         with nn.fp8_autocast():
             results = [wide(empty(4096, 4096))]
