@@ -21,6 +21,7 @@ import ingot
 import ingot.dist
 from ingot.backend.entry import compile_graph
 from ingot.dist import connect, premul_sum, routes, world
+from ingot.dist.translate import translate
 
 
 @contextlib.contextmanager
@@ -197,7 +198,7 @@ def on_a_mesh(path):
         ingot.load(path, "cpu", groups={"dp": mesh["tp"]})
     with pytest.raises(ingot.InputError, match=r"names 'pp', but .* \['dp', 'tp'\]"):
         ingot.load(path, "cpu", groups={"pp": mesh["tp"]})
-    module, x = Sharded(mesh), own(4, 16)
+    module, x = Sharded(mesh).requires_grad_(False), own(4, 16)
     for groups in (None, {"tp": mesh["tp"]}):
         model = ingot.load(path, "cpu", groups=groups)
         model.update_weights(module.state_dict())
@@ -233,10 +234,16 @@ def test_another_world_is_refused_unless_a_group_stands_for_it(pair_package):
         ingot.load(pair_package, "cpu")
 
 
+def own_row(x):
+    total = ingot.dist.all_reduce(x[dist.get_rank()].abs(), premul_sum(0.5))
+    # To follow this branch, export runs the tape so far, with its collective.
+    return total if torch.equal(total, x[0].abs()) else -total
+
+
 def for_rank_zero(path):
     if dist.get_rank() == 0:
         # The other rank takes no part in the export, nor in loading.
-        ingot.export(lambda x: ingot.dist.all_reduce(x[dist.get_rank()]), (own(2, 4),), path, targets=["cpu"])
+        ingot.export(own_row, (own(2, 4),), path, targets=["cpu"])
         ingot.load(path, "cpu")
     dist.barrier()
     if dist.get_rank() == 1:
@@ -260,6 +267,28 @@ def test_a_model_that_asks_for_its_rank_serves_only_that_rank(two, tmp_path):
 def test_what_a_package_cannot_do_fails_at_export(tmp_path, function, text):
     with fake_world(2), pytest.raises(ingot.ExportError, match=f"test_dist_export.py:.*{text}"):
         ingot.export(function, (torch.ones(4),), tmp_path / "model.ingot", targets=["cpu"])
+
+
+def rarer_forms():
+    """Each op is put in terms of one exchange of flat data, as a plan would run it."""
+
+    def perform(collective, sends, receives):
+        counts = list(collective.receive_counts), list(collective.send_counts)
+        dist.all_to_all_single(receives[0].view(-1), sends[0].view(-1), *counts)
+
+    rank, everyones = dist.get_rank(), torch.randn(2, 3, 4, dtype=torch.complex64)
+    arguments = everyones[rank], 0, 1, dist.group.WORLD.group_name
+    moved = translate(torch.ops._dtensor.shard_dim_alltoall.default, arguments, {}, perform)
+    assert torch.equal(moved, everyones.reshape(6, 4).chunk(2, 1)[rank])
+
+    outputs = [torch.empty(rank + 1, 4) for _ in range(2)]
+    arguments = outputs, list(everyones[rank].real.split([1, 2])), dist.group.WORLD
+    translate(torch.ops.c10d.alltoall_.default, arguments, {}, perform)
+    torch.testing.assert_close(outputs, [data.real.split([1, 2])[rank] for data in everyones])
+
+
+def test_resharding_and_lists_become_one_all_to_all(two):
+    two.run(rarer_forms)
 
 
 def test_a_group_is_repeated_across_the_world_only_where_that_fits():

@@ -85,6 +85,10 @@ def other_forms():
     torch.testing.assert_close(got, (data[rank] + data[rank - 2]) / 2 if rank >= 2 else data[rank])
 
     leaf = data[rank].clone().requires_grad_()
+    if torch.__version__ < "2.11":
+        with pytest.raises(ingot.InputError, match="gradients only from"):
+            ingot.dist.all_reduce(leaf.clone(), half)
+        return
     ingot.dist.all_reduce(leaf.clone(), half).sum().backward()
     torch.testing.assert_close(leaf.grad, torch.full_like(leaf, 2.0))
 
@@ -103,7 +107,7 @@ def refusals():
         "2 times the size": lambda: ingot.dist.reduce_scatter(torch.empty(3), x),
         "one input for each of 2": lambda: ingot.dist.reduce_scatter([x, x], [x]),
         r"ranks are \[0, 1\], got dst=2": lambda: ingot.dist.reduce(x, 2),
-        "no gradient": lambda: ingot.dist.reduce(x.clone().requires_grad_(), 0),
+        "gradient": lambda: ingot.dist.reduce(x.clone().requires_grad_(), 0),
         "premul_sum.factor. or one of": lambda: ingot.dist.all_reduce(x, dist.ReduceOp.BXOR),
     }.items():
         with pytest.raises(ingot.InputError, match=text):

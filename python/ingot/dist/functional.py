@@ -18,6 +18,8 @@ REDUCTIONS: dict[str, Any] = {
     "min": dist.ReduceOp.MIN,
     "max": dist.ReduceOp.MAX,
 }
+# PyTorch 2.10 would pass a gradient through these as if they were the identity.
+HAVE_GRADIENTS = hasattr(_functional_collectives, "all_reduce_backward")
 
 
 def tracing() -> bool:

@@ -56,13 +56,16 @@ def _reduction(op: Any) -> str:
 
 def _term(tensor: torch.Tensor, op: Any) -> torch.Tensor:
     """This rank's part of the reduction. Export knows these two products, and leaves them to NCCL."""
-    if not isinstance(op, PremulSum):
+    factor = op.factor if isinstance(op, PremulSum) else None
+    if not functional.HAVE_GRADIENTS and (_recorded(tensor) or (isinstance(factor, torch.Tensor) and _recorded(factor))):
+        raise InputError("collectives have gradients only from PyTorch 2.11 on: detach the tensor")
+    if factor is None:
         return tensor.contiguous()
     if tensor.dtype not in _FLOATS:
         raise InputError(f"premul_sum: expected float16, bfloat16, float32 or float64 data, got {tensor.dtype}")
-    if isinstance(op.factor, torch.Tensor):
-        return tensor.contiguous() * op.factor.to(tensor.device, tensor.dtype).reshape(())
-    product: torch.Tensor = torch.ops.aten.mul.Scalar(tensor.contiguous(), op.factor)
+    if isinstance(factor, torch.Tensor):
+        return tensor.contiguous() * factor.to(tensor.device, tensor.dtype).reshape(())
+    product: torch.Tensor = torch.ops.aten.mul.Scalar(tensor.contiguous(), factor)
     return product
 
 
