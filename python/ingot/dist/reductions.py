@@ -57,7 +57,9 @@ def _reduction(op: Any) -> str:
 def _term(tensor: torch.Tensor, op: Any) -> torch.Tensor:
     """This rank's part of the reduction. Export knows these two products, and leaves them to NCCL."""
     factor = op.factor if isinstance(op, PremulSum) else None
-    if not functional.HAVE_GRADIENTS and (_recorded(tensor) or (isinstance(factor, torch.Tensor) and _recorded(factor))):
+    if not functional.HAVE_GRADIENTS and (
+        _recorded(tensor) or (isinstance(factor, torch.Tensor) and _recorded(factor))
+    ):
         raise InputError("collectives have gradients only from PyTorch 2.11 on: detach the tensor")
     if factor is None:
         return tensor.contiguous()
