@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 
@@ -99,11 +100,18 @@ class _Tuned:
         self._chosen: dict[tuple[Any, ...], tuple[Any, dict[str, Any]]] = {}
 
     def launch(self, grid: Any, /, *args: Any, **kwargs: Any) -> None:
-        sizes = [args[index] if index < len(args) else kwargs.get(name) for index, name in self._keys]
-        dtypes = [value.dtype for value in (*args, *kwargs.values()) if isinstance(value, torch.Tensor)]
-        if chosen := self._chosen.get(key := (*sizes, *dtypes)):
+        # Plain loops, since before Python 3.12 a comprehension is a call.
+        found = []
+        for index, name in self._keys:
+            found.append(args[index] if index < len(args) else kwargs.get(name))
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if type(value) is not int and isinstance(value, Tensor):
+                found.append(value.dtype)
+        if chosen := self._chosen.get(key := tuple(found)):
+            if chosen[0] is None and not kwargs:
+                return self._inner(grid, *args, **chosen[1])
             return self._run(*chosen, grid, args, kwargs)
-        configs = self._preferred((*sizes, *map(str, dtypes)), args, kwargs)
+        configs = self._preferred(tuple(str(v) if isinstance(v, torch.dtype) else v for v in key), args, kwargs)
         for config in configs:
             try:
                 self._run(config.pre_hook, config.all_kwargs(), grid, args, kwargs)

@@ -1,10 +1,5 @@
 """`triton_aot`, which marks a kernel for lowering."""
 
-# ruff: noqa: E402
-from ingot import _versions
-
-_versions.require("ingot.aot_tensor")
-
 import functools
 import threading
 from collections.abc import Callable, Mapping
@@ -13,6 +8,7 @@ from typing import Any
 
 from torch._subclasses.fake_tensor import FakeTensor
 
+from ingot import _needs_torch  # noqa: F401
 from ingot.aot_tensor._annotations import AnnotationHint, Annotations
 from ingot.aot_tensor._chain import annotated
 from ingot.launch.anywhere import launch

@@ -1,10 +1,6 @@
 """Ops for serving language models, with FlashInfer's signatures: a paged KV cache, decode attention and sampling."""
 
-# ruff: noqa: E402
-from ingot import _versions
-
-_versions.require("ingot.ops")
-
+from ingot import _needs_torch  # noqa: F401
 from ingot.ops.decode import BatchDecodeWithPagedKVCacheWrapper
 from ingot.ops.page import append_paged_kv_cache, get_batch_indices_positions, get_seq_lens
 from ingot.ops.sampling import (

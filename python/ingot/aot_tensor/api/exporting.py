@@ -1,10 +1,5 @@
 """`export_model`: writes a lowered module as a package."""
 
-# ruff: noqa: E402
-from ingot import _versions
-
-_versions.require("ingot.aot_tensor")
-
 import dataclasses
 import pathlib
 from collections.abc import Sequence
@@ -14,6 +9,7 @@ import torch
 from torch.export import Dim
 
 import ingot
+from ingot import _needs_torch  # noqa: F401
 from ingot.aot_tensor.api.lowering import LoweringResult, example_tuples
 from ingot.capture.trees import open_node
 

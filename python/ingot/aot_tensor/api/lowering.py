@@ -1,10 +1,5 @@
 """`lower_model`: compiles a module's marked kernels, and has it launch them through native ops."""
 
-# ruff: noqa: E402
-from ingot import _versions
-
-_versions.require("ingot.aot_tensor")
-
 import dataclasses
 import os
 import pathlib
@@ -14,6 +9,7 @@ from typing import Any
 
 from torch import fx
 
+from ingot import _needs_torch  # noqa: F401
 from ingot.aot_tensor._annotations import Annotations
 from ingot.aot_tensor._launcher import Launches
 from ingot.aot_tensor._variants import Variants
