@@ -1,6 +1,7 @@
 #include <unordered_set>
 
 #include "plan/fields.hpp"
+#include "plan/limits.hpp"
 #include "plan/read.hpp"
 #include "plan/verify.hpp"
 
@@ -217,6 +218,7 @@ Plan read_plan(std::string_view json, const Manifest& manifest) {
   if (json.size() > kMaxPlanBytes) {
     fail(Fault::package, "the plan has ", json.size(), " bytes, over the limit of ", kMaxPlanBytes);
   }
+  check_list_lengths(json);
   const JsonDocument document(json, "plan");
   const Json root = document.root();
   Plan plan{.target = read_name(root.at("target"))};

@@ -54,8 +54,12 @@ std::byte* Bindings::address(const Operand& operand, std::int64_t bytes, const d
 
 std::uint64_t Bindings::size_key(std::size_t segment) const {
   std::uint64_t key = 0;
-  for (const std::uint32_t symbol : program_.segments[segment].symbols) {
+  const auto add = [&](std::uint32_t symbol) {
     key = extend_hash(key, ~static_cast<std::uint64_t>(values_.symbol(symbol)));
+  };
+  std::ranges::for_each(program_.segments[segment].symbols, add);
+  if (program_.segments[segment].crowded) {
+    std::ranges::for_each(program_.crowded_symbols, add);
   }
   return key;
 }

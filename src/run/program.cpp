@@ -9,6 +9,7 @@ namespace {
 
 /// Temporaries and weights move seldom and all together, so one bit serves them.
 constexpr std::uint64_t kSettledBit = std::uint64_t{1} << 63;
+constexpr std::size_t kFirstCrowdedSymbol = 63;
 
 void collect(const KernelLaunch& launch, std::vector<ExprId>& ids) {
   ids.insert(ids.end(), launch.grid.begin(), launch.grid.end());
@@ -103,6 +104,8 @@ void index_values(Program& program) {
   for (std::uint32_t i = 0; i < variant.symbols.size(); ++i) {
     if (variant.symbols[i].source == Symbol::Source::seed) {
       program.seeds.push_back(i);
+    } else if (i >= kFirstCrowdedSymbol) {
+      program.crowded_symbols.push_back(i);
     }
   }
   program.writes_inputs = std::ranges::any_of(variant.inputs, &Input::written);
@@ -122,7 +125,8 @@ Program::SegmentSources sources_of(const schedule::Segment& segment, const Progr
   for (const Step* step : segment.steps) {
     all |= result.nodes.emplace_back(sources_of(*step, program));
   }
-  for (std::uint32_t i = 0; i < program.variant.symbols.size(); ++i) {
+  result.crowded = (all.symbols & symbol_bit(kFirstCrowdedSymbol)) != 0;
+  for (std::uint32_t i = 0; i < std::min(program.variant.symbols.size(), kFirstCrowdedSymbol); ++i) {
     if ((all.symbols & symbol_bit(i)) != 0 && program.variant.symbols[i].source != Symbol::Source::seed) {
       result.symbols.push_back(i);
     }

@@ -43,7 +43,8 @@ struct Program {
   };
   struct SegmentSources {
     std::vector<Sources> nodes;
-    std::vector<std::uint32_t> symbols; ///< that any node uses, but for seeds
+    std::vector<std::uint32_t> symbols; ///< that any node uses, but for seeds and `crowded_symbols`
+    bool crowded = false;               ///< some node may use one of `crowded_symbols`
   };
 
   Program(std::string name, std::span<const std::string> input_names, const Variant& variant, const Manifest& manifest,
@@ -62,8 +63,9 @@ struct Program {
   std::vector<std::uint32_t> weight_buffers; ///< those that are not state
   std::vector<std::uint32_t> state_buffers;
   std::vector<std::uint32_t> seeds;
-  std::vector<Sized> sized; ///< by stage
-  bool late_temps = false;  ///< some temporary's size follows from a read
+  std::vector<std::uint32_t> crowded_symbols; ///< the others that share the last bit of a mask
+  std::vector<Sized> sized;                   ///< by stage
+  bool late_temps = false;                    ///< some temporary's size follows from a read
   bool writes_inputs = false;
 };
 

@@ -122,17 +122,17 @@ private:
       phase.second = split(branch->else_steps);
     } else {
       const auto& loop = std::get<LoopStep>(step.action);
+      const std::size_t before = uses_.size();
       phase.first = split(loop.test);
       phase.second = split(loop.body);
       ++stage_;
-      for (Lifetime& slot : result_.slots) {
-        if (slot.used && slot.last_stage > phase.stage) {
-          slot.last_stage = stage_;
-          slot.last_nodes.clear();
-          if (slot.first_stage > phase.stage) {
-            slot.first_stage = phase.stage;
-            slot.first_nodes.clear();
-          }
+      for (const std::uint32_t index : std::span(uses_).subspan(before)) {
+        Lifetime& slot = result_.slots[index];
+        slot.last_stage = stage_;
+        slot.last_nodes.clear();
+        if (slot.first_stage > phase.stage) {
+          slot.first_stage = phase.stage;
+          slot.first_nodes.clear();
         }
       }
     }
@@ -161,6 +161,7 @@ private:
   }
 
   Lifetime& use(std::uint32_t index) {
+    uses_.push_back(index);
     Lifetime& slot = result_.slots[index];
     if (!slot.used) {
       slot.used = true;
@@ -185,6 +186,7 @@ private:
 
   const Variant& variant_;
   bool libraries_;
+  std::vector<std::uint32_t> uses_; ///< the slot of each use so far, so that a loop need not search for its own
   std::vector<Polynomial> polynomials_;
   std::vector<std::uint32_t> read_at_;
   std::vector<std::uint32_t> running_; ///< collectives that have started and not finished

@@ -142,8 +142,7 @@ TEST_P(Conformance, FallsBackWhereCudnnCannotTakeATensor) {
 }
 
 TEST_P(Conformance, RefusesACudnnTensorThatLeavesItsBuffer) {
-  const Model model = load(attention_or_kernel(5, 8));
-  EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {"80 bytes", "64"}, [&] { call(model, {Tensor(device, random(16))}); }));
+  EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {"80 bytes", "64"}, [&] { load(attention_or_kernel(5, 8)); }));
 }
 
 } // namespace

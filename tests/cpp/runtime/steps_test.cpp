@@ -6,10 +6,20 @@
 namespace ingot::test {
 namespace {
 
+// The sanitizers' builds run a kernel many times slower.
+#ifndef __has_feature
+#define __has_feature(feature) 0
+#endif
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+constexpr int kMany = 4000;
+#else
+constexpr int kMany = 50000;
+#endif
+
 TEST_P(Conformance, RunsEverySizeWithAndWithoutGraphsAndReuse) {
   for (const ingot_load_options& options : {ingot_load_options{}, {.no_graphs = 1}, {.no_reuse = 1}}) {
     const Model model = load(chain(40), options);
-    for (const int n : {17, 0, 1, 300, 17, 5000, 2}) {
+    for (const int n : {17, 0, 1, 300, 17, kMany / 10, 2}) {
       const Ints a = random(n);
       EXPECT_EQ(ints(call(model, {Tensor(device, a)})), chained(a, 40)) << n;
     }
@@ -84,14 +94,14 @@ TEST_P(Conformance, RefusesGridsAndScalarsThatDoNotFitBeforeAnyLaunch) {
 
 TEST_P(Conformance, SizesTemporariesAndOutputsFromReads) {
   VariantBuilder v;
-  const Ref a = v.input({50000});
+  const Ref a = v.input({kMany});
   const Ref counts = v.input({2});
-  const E first = v.read_symbol("first", "'min': 0, 'max': 50000");
+  const E first = v.read_symbol("first", concat("'min': 0, 'max': ", kMany));
   const E second = v.read_symbol("second");
-  const Ref early = v.temp(50000);
+  const Ref early = v.temp(kMany);
   const Ref middle = v.temp(first);
   const Ref late = v.temp(second);
-  v.add(v.combine(early, a, a, 50000, 2));
+  v.add(v.combine(early, a, a, kMany, 2));
   v.add(v.read(counts, {first}));
   v.add(v.combine(middle, early, a, first, 5));
   v.add(v.read({counts.buffer, 4}, {second}));
@@ -102,16 +112,16 @@ TEST_P(Conformance, SizesTemporariesAndOutputsFromReads) {
   v.scalar_output("int", first + second);
   const Model model = load(v);
 
-  const Ints values = random(50000);
+  const Ints values = random(kMany);
   const Tensor input(device, values);
   const Ints thrice = combined(values, 2, values);
   const Ints half_way = combined(thrice, 5, values);
   const Ints whole = combined(combined(half_way, 7, thrice), 1, half_way);
-  for (const Ints& pair : {Ints{3, 2}, {0, 0}, {900, 5}, {1000, 1000}, {50000, 40000}, {7, 7}}) {
+  for (const Ints& pair : {Ints{3, 2}, {0, 0}, {900, 5}, {1000, 1000}, {kMany, kMany / 5 * 4}, {7, 7}}) {
     const Results results = call(model, {input, Tensor(device, pair)});
     EXPECT_EQ(ints(results), Ints(whole.begin(), whole.begin() + pair[1]));
     EXPECT_EQ(results[1].as.integer, pair[0] + pair[1]);
-    EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"0 <= first <= 50000", "first = -1"},
+    EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {concat("0 <= first <= ", kMany), "first = -1"},
                       [&] { call(model, {input, Tensor(device, Ints{-1, 0})}); }));
     EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"second <= first", "second = 9"},
                       [&] { call(model, {input, Tensor(device, Ints{1, 9})}); }));
