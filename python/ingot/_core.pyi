@@ -1,5 +1,6 @@
 from collections.abc import Callable, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 class Array:
@@ -56,6 +57,7 @@ class Communicator:
 
 def communicators(runtime: Runtime, /) -> list[tuple[str, int, list[list[int]]]]: ...
 def write_package(path: str | PathLike[str], weights: dict[str, Any], blobs: dict[str, bytes]) -> None: ...
+def waiting_weights(package: str | PathLike[str], weights: str | PathLike[str]) -> Path: ...
 def write_safetensors(path: str | PathLike[str], tensors: dict[str, Any]) -> None: ...
 
 class TileProgram:

@@ -22,7 +22,7 @@ from ingot.launch import targets as known_targets
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
 from ingot.lower.program import Program
-from ingot.pipeline import diagnose, entries, reference, summary, write
+from ingot.pipeline import diagnose, entries, publish, reference, summary, write
 from ingot.pipeline import validate as validation
 from ingot.pipeline.compare import Difference
 from ingot.pipeline.cover import Cover
@@ -204,6 +204,8 @@ def export(
     for file in (destination, pathlib.Path(weights or path)):
         if not file.parent.is_dir() or file.is_dir() or not os.access(file.parent, os.W_OK):
             raise ExportError(f"cannot write {file}: it must be a file in an existing, writable folder")
+    if weights and pathlib.Path(weights).resolve() == destination.resolve():
+        raise ExportError(f"the weights and the package cannot both be written to {destination}")
     tuning = TuningFile(tuning_file)
     wanted = [target if known_targets.device_for(target) else tuning.card(target) for target in _targets(targets)]
     with ONE_AT_A_TIME, _status() as progress, contextlib.ExitStack() as stack:
@@ -236,6 +238,10 @@ def export(
         errors = {
             t: job.check(t, moves[destination], separate and separate[0]) if validate else None for t in job.plans
         }
-        for file, temporary in moves.items():
-            os.replace(temporary, file)
+        if separate and weights:
+            publish.with_weights(
+                pathlib.Path(moves[destination]), destination, pathlib.Path(separate[0]), pathlib.Path(weights)
+            )
+        else:
+            publish.package(pathlib.Path(moves[destination]), destination)
     return summary.report(destination, job.plans, job.programs, errors, job.notes, time.perf_counter() - began)

@@ -9,7 +9,9 @@
 #include "base/error.hpp"
 #include "base/shape.hpp"
 #include "package/crc32c.hpp"
+#include "package/waiting.hpp"
 #include "plan/read.hpp"
+#include "plan/verify_ranges.hpp"
 
 namespace ingot {
 namespace {
@@ -129,7 +131,11 @@ Plan Package::read_plan(std::string_view target) const {
     fail(Fault::package, path(), ": there is no plan for ", target, ", only for ", list);
   }
   const std::string_view text = as_text(checked(tensor(concat(kReservedPrefix, "plan/", target))));
-  Plan plan = within(concat(path(), " (", target, ")"), [&] { return ingot::read_plan(text, manifest_); });
+  Plan plan = within(concat(path(), " (", target, ")"), [&] {
+    Plan read = ingot::read_plan(text, manifest_);
+    verify_ranges(read, manifest_);
+    return read;
+  });
   if (plan.target != target) {
     fail(Fault::package, path(), ": the plan for ", target, " says that it is for ", plan.target);
   }
@@ -165,7 +171,9 @@ void Package::open_weights(std::vector<std::string> paths) {
   if (paths.empty()) {
     paths.push_back(std::filesystem::path(this->path()).replace_filename(manifest_.weights_file));
   }
+  paths.front() = locate_weights(file_, paths.front());
   Shards file = within(concat("the weights of ", this->path()), [&] { return Shards(paths); });
+  check_not_replaced(file_);
   // A file that the caller names is meant as the model's weights. Were it to match in part, a misspelt name would
   // silently keep its old value.
   std::unordered_set<std::string_view> known(manifest_.unused_weights.begin(), manifest_.unused_weights.end());

@@ -4,6 +4,7 @@
 
 #include "base/error.hpp"
 #include "base/shape.hpp"
+#include "package/waiting.hpp"
 #include "package/write.hpp"
 #include "python/arrays.hpp"
 #include "python/bindings.hpp"
@@ -97,6 +98,12 @@ void bind_write(nb::module_& module) {
         write_package(path, std::move(given.tensors), given.pieces);
       },
       "path"_a, "weights"_a, "blobs"_a);
+  module.def(
+      "waiting_weights",
+      [](const std::filesystem::path& package, const std::filesystem::path& weights) {
+        return std::filesystem::path(waiting_weights(SafetensorsFile(package), weights));
+      },
+      "package"_a, "weights"_a);
 }
 
 } // namespace ingot::python
