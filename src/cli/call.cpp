@@ -85,13 +85,15 @@ template <class Test> bool any_variant(const Entry& entry, std::size_t input, Te
   return std::ranges::any_of(entry.variants, [&](const Variant& variant) { return test(variant.inputs[input]); });
 }
 
-std::string input_list(const Entry& entry) {
+std::string joined(std::span<const std::string> names) {
   std::string list;
-  for (const std::string& name : entry.inputs) {
+  for (const std::string& name : names) {
     list += (list.empty() ? "" : ", ") + name;
   }
-  return concat(entry.name, '(', list, ')');
+  return list;
 }
+
+std::string input_list(const Entry& entry) { return concat(entry.name, '(', joined(entry.inputs), ')'); }
 
 void serve_host_ops(const Model& model, const Options& options) {
   if (options.libtorch.empty()) {
@@ -128,38 +130,42 @@ Call::Call(const Model& model, const Options& options) : model_(model), device_(
     entry_ = 0;
   }
   entry_name_ = model.entry(entry_).name;
-  if (!options.inputs.empty()) {
-    try {
-      file_.emplace(options.inputs);
-    } catch (const Error& error) {
-      fail(Fault::input, "--inputs: ", error.what());
-    }
-  }
   // Only the plan says which inputs are scalars, and which may stay on the host.
-  read_inputs(Package(options.package).read_plan(model.info().target).entries.at(entry_));
+  read_inputs(Package(options.package).read_plan(model.info().target).entries.at(entry_), options.inputs);
 }
 
-void Call::read_inputs(const Entry& entry) {
+void Call::read_inputs(const Entry& entry, std::span<const std::string> sources) {
   inputs_ = default_inputs(entry);
-  bool complete = true;
+  std::vector<std::string> required;
   for (std::size_t i = 0; i < inputs_.size(); ++i) {
-    if (const StoredTensor* tensor = file_ ? file_->find(entry.inputs[i]) : nullptr) {
-      inputs_[i] = place(*tensor, entry, i);
-      continue;
-    }
-    complete = false;
     if (inputs_[i].kind == INGOT_NONE &&
         !any_variant(entry, i, [](const Input& input) { return input.kind == ValueKind::none; })) {
-      fail(Fault::input, input_list(entry), " needs the input '", entry.inputs[i], "', ",
-           file_ ? "which is not in " + file_->path() : "but there is no --inputs file");
+      required.push_back(entry.inputs[i]);
     }
   }
-  for (const StoredTensor& tensor : file_ ? std::span(file_->tensors()) : std::span<const StoredTensor>()) {
-    if (std::ranges::find(entry.inputs, tensor.name) == entry.inputs.end()) {
-      const std::string message = concat(input_list(entry), " has no input '", tensor.name, "'");
+  const auto& tensors = files_.emplace(sources, entry.inputs, required).tensors();
+  for (const std::string& name : required) {
+    if (!tensors.contains(name)) {
+      fail(Fault::input, input_list(entry), " needs the input '", name, "', ",
+           sources.empty()
+               ? "but there is no --inputs file"
+               : concat("which is not in ", joined(sources), ". For a .npy file, say --inputs ", name, "=FILE"));
+    }
+  }
+  bool complete = true;
+  for (std::size_t i = 0; i < inputs_.size(); ++i) {
+    if (const auto given = tensors.find(entry.inputs[i]); given != tensors.end()) {
+      inputs_[i] = place(given->second.tensor, entry, i);
+    } else {
+      complete = false;
+    }
+  }
+  for (const auto& [name, given] : tensors) {
+    if (std::ranges::find(entry.inputs, name) == entry.inputs.end()) {
+      const std::string message = concat(input_list(entry), " has no input '", name, "'");
       // It may be the misspelt name of the input that would be left at its default.
       if (!complete) {
-        fail(Fault::input, file_->path(), ": ", message);
+        fail(Fault::input, given.path, ": ", message);
       }
       std::cerr << "ingot: warning: " << plain_text(message) << '\n';
     }

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "cli/input_files.hpp"
 #include "cli/options.hpp"
-#include "package/safetensors.hpp"
 #include "plan/plan.hpp"
 
 namespace ingot::cli {
@@ -28,7 +28,7 @@ public:
   [[nodiscard]] const Results& results() const { return results_; }
 
 private:
-  void read_inputs(const Entry& entry);
+  void read_inputs(const Entry& entry, std::span<const std::string> sources);
   ingot_value place(const StoredTensor& tensor, const Entry& entry, std::size_t index);
 
   const Model& model_;
@@ -36,7 +36,7 @@ private:
   Stream stream_;
   std::size_t entry_ = 0;
   std::string entry_name_;
-  std::optional<SafetensorsFile> file_;
+  std::optional<InputFiles> files_;
   std::vector<Memory> memory_;
   std::vector<ingot_value> inputs_;
   Results results_;

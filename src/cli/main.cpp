@@ -16,7 +16,7 @@ enum ExitCode : std::uint8_t { kSuccess = 0, kOther = 1, kUsage = 2, kPackage = 
 
 constexpr auto kCommands = std::to_array<Command>({
     {"inspect", "Show a package's inputs, steps, kernels and weights", " target entry sizes json ", inspect},
-    {"run", "Call the model once, from one safetensors file to another",
+    {"run", "Call the model once, on safetensors or .npy files",
      " inputs outputs device entry weights libtorch extension no-graphs seed ", run},
     {"bench", "Measure the latency of a call",
      " inputs device entry weights libtorch extension no-graphs seed warmup iterations json ", bench},
@@ -25,10 +25,11 @@ constexpr auto kCommands = std::to_array<Command>({
     {"graph", "Draw the steps and their critical path, as Graphviz text",
      " target entry variant inputs device weights libtorch extension seed warmup iterations ", graph},
     {"verify", "Check every checksum and every plan", " weights ", verify},
+    {"doctor", "Show the drivers, libraries and devices that are found", " json ", doctor, false},
 });
 
 void print_help(std::ostream& out) {
-  out << "Usage: ingot COMMAND PACKAGE [OPTION]...\n\n";
+  out << "Usage: ingot COMMAND [PACKAGE] [OPTION]...\n\n";
   for (const Command& command : kCommands) {
     out << "  " << std::left << std::setw(10) << command.name << command.summary << '\n';
   }
@@ -47,7 +48,8 @@ ExitCode dispatch(std::span<char*> arguments) {
   } else if (name == "--version") {
     std::cout << "ingot " << ingot_version() << '\n';
   } else if (command == kCommands.end()) {
-    fail(Fault::argument, "there is no command '", name, "'");
+    fail(Fault::argument, "there is no command '", name, "'",
+         name == "export" ? ": exporting needs Python, so use 'python -m ingot export'" : "");
   } else if (const Options options = parse_options(*command, arguments); options.help) {
     std::cout << help_text(*command);
   } else {

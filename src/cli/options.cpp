@@ -46,7 +46,8 @@ struct Flag {
 };
 
 constexpr auto kFlags = std::to_array<Flag>({
-    {"inputs", "FILE", "safetensors file with each input under its name", set_text<&Options::inputs>},
+    {"inputs", "FILE", "safetensors file of inputs by name, or [NAME=]FILE.npy; may be repeated",
+     [](Options& options, const char* text) { options.inputs.emplace_back(text); }},
     {"outputs", "FILE", "safetensors file to write output0, output1, ... to", set_text<&Options::outputs>},
     {"device", "DEVICE", "cpu, cuda or cuda:N (default: the best one present)", set_text<&Options::device>},
     {"target", "TARGET", "show only this target's plan", set_text<&Options::target>},
@@ -106,9 +107,13 @@ Options parse_options(const Command& command, std::span<char*> arguments) {
       flag.set(options, optarg);
     }
   }
-  if (!options.help) {
+  if (!command.takes_package && optind != count) {
+    fail(Fault::argument, command.name, " takes only options, got '", arguments.back(), "'");
+  }
+  if (command.takes_package && !options.help) {
     if (count - optind != 1) {
-      fail(Fault::argument, command.name, " takes one package, got ", count - optind);
+      fail(Fault::argument, command.name, " takes one package, got ", count - optind,
+           count - optind > 1 && !options.inputs.empty() ? "; each file of inputs needs its own --inputs" : "");
     }
     options.package = arguments.back();
   }
@@ -117,7 +122,8 @@ Options parse_options(const Command& command, std::span<char*> arguments) {
 
 std::string help_text(const Command& command) {
   std::ostringstream text;
-  text << "Usage: ingot " << command.name << " PACKAGE [OPTION]...\n" << command.summary << ".\n\n";
+  text << "Usage: ingot " << command.name << (command.takes_package ? " PACKAGE" : "") << " [OPTION]...\n"
+       << command.summary << ".\n\n";
   for (const Flag& flag : kFlags) {
     if (takes(command, flag)) {
       text << "  " << std::left << std::setw(21) << concat("--", flag.name, ' ', flag.value) << flag.help << '\n';

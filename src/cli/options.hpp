@@ -12,7 +12,7 @@ namespace ingot::cli {
 
 struct Options {
   std::string package;
-  std::string inputs;
+  std::vector<std::string> inputs;
   std::string outputs;
   std::string device;
   std::string entry;
@@ -36,6 +36,7 @@ struct Command {
   std::string_view summary;
   std::string_view options; ///< the long options that it takes, with a space around each
   void (*run)(const Options&);
+  bool takes_package = true;
 };
 
 /// `arguments` start with the command's name. Throws Fault::argument for a wrong command line.
@@ -50,5 +51,6 @@ void bench(const Options& options);
 void profile(const Options& options);
 void graph(const Options& options);
 void verify(const Options& options);
+void doctor(const Options& options);
 
 } // namespace ingot::cli

@@ -4,13 +4,33 @@
 #include "base/error.hpp"
 #include "base/text.hpp"
 #include "cli/options.hpp"
+#include "device/cpu/cpu_device.hpp"
 #include "package/package.hpp"
 
 namespace ingot::cli {
+namespace {
+
+/// Unlike a GPU's code, tile programs can be checked on any machine.
+void verify_tile_programs(const Package& package) {
+  if (std::ranges::count(package.manifest().targets, "cpu") == 0) {
+    return;
+  }
+  const Plan plan = package.read_plan("cpu");
+  for (const Kernel& kernel : plan.kernels) {
+    try {
+      device::cpu_device().load(kernel, package.kernel(kernel.binary));
+    } catch (const Error& error) {
+      fail(error.fault(), package.path(), " (cpu), kernel '", kernel.name, "': ", error.what());
+    }
+  }
+}
+
+} // namespace
 
 void verify(const Options& options) {
   Package package(options.package);
   package.verify();
+  verify_tile_programs(package);
   package.open_weights(options.weights);
   const Manifest& manifest = package.manifest();
   std::cout << plain_text(options.package) << ": OK (" << package.file().tensors().size() << " checksums, "

@@ -9,7 +9,7 @@
 namespace ingot::library {
 namespace {
 
-constexpr std::size_t kMaxRoutines = 512;
+constexpr std::size_t kMaxCudnnRoutines = 512;
 
 void* create_handle(const dnn::Api& api) {
   void* handle = nullptr;
@@ -17,9 +17,9 @@ void* create_handle(const dnn::Api& api) {
 }
 
 /// The library on one device. Like the device's context, it lasts until the process ends.
-struct Instance {
+struct CudnnInstance {
   /// Building a plan can take a second, so it has a handle and a lock of its own, and holds up no call that is ready.
-  explicit Instance(const dnn::Api& table)
+  explicit CudnnInstance(const dnn::Api& table)
       : api(table), running(create_handle(api)), planning(create_handle(api)), planner(api, planning, nullptr) {}
 
   const dnn::Api& api;
@@ -29,12 +29,12 @@ struct Instance {
   std::mutex planning_mutex;
   dnn::Planner planner;
   std::mutex routines_mutex;
-  Routines<CudnnShape> routines{kMaxRoutines};
+  Routines<CudnnShape> routines{kMaxCudnnRoutines};
 };
 
 class Call final : public device::Routine {
 public:
-  Call(Instance& instance, dnn::Plan plan) : instance_(instance), plan_(std::move(plan)) {}
+  Call(CudnnInstance& instance, dnn::Plan plan) : instance_(instance), plan_(std::move(plan)) {}
 
   void enqueue(std::span<const std::uint64_t> args, device::Stream stream) const override {
     std::array<std::int64_t, kCudnnTensors + 2> ids{};
@@ -67,13 +67,13 @@ public:
   }
 
 private:
-  Instance& instance_;
+  CudnnInstance& instance_;
   dnn::Plan plan_;
 };
 
-Instance& instance_of(const dnn::Api& api, int index) {
+CudnnInstance& instance_of(const dnn::Api& api, int index) {
   static std::mutex mutex;
-  static auto* const instances = new std::map<int, Instance>;
+  static auto* const instances = new std::map<int, CudnnInstance>;
   const std::scoped_lock lock(mutex);
   return instances->try_emplace(index, api).first->second;
 }
@@ -85,7 +85,7 @@ std::shared_ptr<const device::Routine> find_cudnn(device::Device& device, const 
   if (api == nullptr) {
     return nullptr;
   }
-  Instance& instance = instance_of(*api, device.info().id.index);
+  CudnnInstance& instance = instance_of(*api, device.info().id.index);
   if (instance.running == nullptr || instance.planning == nullptr) {
     return nullptr;
   }

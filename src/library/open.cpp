@@ -3,21 +3,41 @@
 #include <dlfcn.h>
 
 #include <filesystem>
+#include <vector>
 
 namespace ingot::library {
 namespace {
 
 constexpr int kFlags = RTLD_LAZY | RTLD_LOCAL;
 
-/// NVIDIA's wheels install one or two folders above the module or libingot.
-void* open_from_wheel(std::initializer_list<File> files) {
+/// NVIDIA's wheels install one or two folders above the module or libingot. The command lies in its environment's bin.
+std::vector<std::filesystem::path> wheel_roots() {
+  namespace fs = std::filesystem;
+  std::vector<fs::path> roots;
   Dl_info self{};
   if (dladdr(&kFlags, &self) == 0 || self.dli_fname == nullptr) {
-    return nullptr;
+    return roots;
   }
-  std::filesystem::path folder = std::filesystem::path(self.dli_fname).parent_path();
+  fs::path folder = fs::path(self.dli_fname).parent_path();
   for (int level = 0; level < 2 && folder.is_absolute(); ++level) {
     folder = folder.parent_path();
+    roots.push_back(folder);
+  }
+  std::error_code error;
+  const fs::path program = fs::read_symlink("/proc/self/exe", error);
+  if (program.filename() == "ingot") {
+    for (fs::directory_iterator it(program.parent_path().parent_path() / "lib", error), end; it != end;
+         it.increment(error)) {
+      if (it->path().filename().string().starts_with("python3")) {
+        roots.push_back(it->path() / "site-packages");
+      }
+    }
+  }
+  return roots;
+}
+
+void* open_from_wheel(std::initializer_list<File> files) {
+  for (const std::filesystem::path& folder : wheel_roots()) {
     for (const File& file : files) {
       if (void* library = dlopen((folder / file.wheel_folder / file.name).c_str(), kFlags)) {
         return library;

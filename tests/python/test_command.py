@@ -95,6 +95,8 @@ def test_exit_codes_tell_the_kinds_of_failure_apart(path, tmp_path):
     for arguments, code, message in [
         ([], 2, "Usage"),
         (["melt"], 2, "no command 'melt'"),
+        (["export"], 2, "python -m ingot export"),
+        (["doctor", path], 2, "takes only options"),
         (["inspect"], 2, "takes one package, got 0"),
         (["inspect", path, "--seed", 1], 2, "no option --seed"),
         (["inspect", path, "-xh"], 2, "no option -x"),
@@ -131,6 +133,15 @@ def test_verify_reads_the_weights_too(path):
     assert command("inspect", path).returncode == 0
     done = command("verify", path)
     assert (done.returncode, "checksum of 'bias'" in done.stderr) == (3, True)
+
+
+def test_verify_reads_tile_programs_and_load_checks_ranges(path):
+    done = command("verify", tuned(path))
+    assert (done.returncode, "kernel 'scale': reading a tile program" in done.stderr) == (3, True)
+    entry = Entry()
+    entry.copy(entry.tensor("x", size=4), entry.output(entry.tensor("y", size=3)))
+    with pytest.raises(ingot.PackageError, match=r"step 'copy': expected 16 bytes at offset 0 .* which has 12"):
+        ingot.load(packages.write(path, entry), "cpu")
 
 
 def tuned(path, name="scale"):
@@ -191,6 +202,39 @@ def test_names_from_a_package_cannot_steer_the_terminal(path):
     assert json.loads(as_json)["weights"][0]["name"] == name
     error = command("inspect", path, "--entry", name).stderr
     assert all(line.isprintable() for line in (text + as_json + error).split("\n"))
+
+
+def test_every_field_of_a_package_stays_plain_in_every_command(path, tmp_path):
+    odd = "\x1b]0;x\x07\r\x85\u202e"
+    entry = Entry(f"entry{odd}")
+    x = entry.tensor(f"x{odd}")
+    entry.add("guards", {"condition": x["size"], "text": odd, "source": odd})
+    entry.copy(x)
+    entry.step("assert", [], condition=entry.expr("ne", x["size"], entry.expr("int", 2)), text=odd)
+    for step in entry.variant["steps"]:
+        step |= {"name": odd, "source": odd}
+    path = packages.write(path.with_stem(odd), entry, weights={odd: torch.ones(1)})
+    inputs, trace = tmp_path / "in.safetensors", tmp_path / "trace.json"
+    timed = "--inputs", inputs, "--iterations", 1, "--warmup", 0
+    printed = [command(*arguments, path) for arguments in (["inspect"], ["inspect", "--json"], ["graph"], ["verify"])]
+    # The last three sizes break the assert, the guard and the range.
+    for size in 3, 2, 0, 65:
+        save_file({f"x{odd}": torch.ones(size), odd: torch.ones(1)}, inputs)
+        for arguments in (
+            ["bench"],
+            ["bench", "--json"],
+            ["profile", "--trace", trace],
+            ["profile", "--json"],
+            ["graph"],
+        ):
+            printed.append(command(*arguments, path, *timed))
+            assert printed[-1].returncode == (0 if size == 3 else 4), printed[-1].stderr
+    texts = [done.stdout + done.stderr for done in printed] + [trace.read_text()]
+    with pytest.raises(ingot.InputError) as caught:
+        ingot.load(path, "cpu")(torch.ones(2))
+    for text in *texts, str(caught.value), repr(ingot.load(path, "cpu")):
+        assert "x1b" in text or "u001b" in text
+        assert all(line.isprintable() for line in text.split("\n")), text
 
 
 def tool(*arguments):
