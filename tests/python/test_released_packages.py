@@ -1,26 +1,53 @@
 """Packages written by released versions must open, and give their results, for ever.
 
-Each has a file beside it with its inputs and with PyTorch's results. Never rewrite them: add a pair for a new version.
+Each has a file beside it with its inputs and with PyTorch's results.
+Never rewrite them: tests/packages/make.py adds more.
 """
 
+import json
+import re
 from pathlib import Path
 
 import pytest
+import safetensors
 from exporting import agree, target
 from packages import command
 from safetensors.torch import load_file
 
 import ingot
 
-PACKAGES = sorted((Path(__file__).parents[1] / "packages").glob("*.ingot"))
+FOLDER = Path(__file__).parents[1] / "packages"
+RECORDED = [FOLDER / f"version-1-{name}.ingot" for name in ("entries", "scalars", "steps", "targets", "tiles")]
 
 
-def test_every_format_version_is_kept():
-    assert [path.stem for path in PACKAGES] == ["version-1"]
+def test_the_kept_packages_have_every_kind_of_step():
+    assert set(FOLDER.glob("*.ingot")) == {FOLDER / "version-1.ingot", *RECORDED}
+    kinds = {kind for path in RECORDED for kind in re.findall(rb'"op":"(\w+)"', path.read_bytes())}
+    assert kinds >= {b"launch", b"fill", b"copy", b"read", b"assert", b"branch", b"loop", b"host"}
 
 
-@pytest.mark.parametrize("path", PACKAGES, ids=lambda path: path.stem)
-def test_a_released_package_still_runs(path, device):
+@pytest.mark.parametrize("path", RECORDED, ids=lambda path: path.stem)
+def test_recorded_calls_give_their_results(path, device):
+    # Later cards run sm_80's PTX.
+    usable = {target(device)} | ({"sm_80"} if device == "cuda" else set())
+    if not usable & set(json.loads(command("inspect", path, "--json").stdout)["targets"]):
+        pytest.skip(f"the package has no plan for {target(device)}")
+    assert command("verify", path).returncode == 0
+    with safetensors.safe_open(path.with_suffix(".safetensors"), "pt", device) as record:
+
+        def values(items):
+            return [record.get_tensor(item["tensor"]).clone() if isinstance(item, dict) else item for item in items]
+
+        model = ingot.load(path, device)
+        states = [model, model.new_state()]
+        for call in json.loads(record.metadata()["calls"]):
+            arguments = values(call["arguments"])
+            agree(list(states[call["state"]].entry(call["entry"])(*arguments)), values(call["results"]))
+            agree(arguments, values(call["after"]), 0)
+
+
+def test_a_released_package_still_runs(device):
+    path = FOLDER / "version-1.ingot"
     if target(device) not in ("cpu", "sm_90"):
         pytest.skip("the package holds plans for sm_90 and the CPU")
     assert command("verify", path).returncode == 0
