@@ -7,6 +7,9 @@ project(ingot VERSION ${version} LANGUAGES CXX)
 option(INGOT_PYTHON "Build the Python module" ON)
 option(INGOT_TESTS "Build the C++ tests, which need GoogleTest" OFF)
 option(INGOT_EXAMPLES "Build the C++ examples" OFF)
+option(INGOT_FUZZ "Build the fuzzers, which need Clang, INGOT_TESTS and INGOT_SANITIZE" OFF)
+option(INGOT_PRECOMPILE "Precompile the standard headers, and do without ccache: quicker for a first build" OFF)
+option(INGOT_UNITY "Compile each folder as one file: quicker still, and meant for the sanitizers" OFF)
 set(INGOT_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -25,10 +28,18 @@ add_link_options(LINKER:--gc-sections LINKER:--as-needed)
 if(INGOT_SANITIZE)
   add_compile_options(-fsanitize=${INGOT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${INGOT_SANITIZE})
+  if(CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+    # Drivers' functions are declared with types of our own, which have the layout of the vendor's but not the name.
+    add_compile_options(-fno-sanitize=function)
+    if(INGOT_SANITIZE MATCHES thread)
+      # Tests that count allocations have their own operator new.
+      add_link_options(-fno-sanitize-link-c++-runtime)
+    endif()
+  endif()
 endif()
 
 find_program(CCACHE ccache)
-if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER AND NOT INGOT_PRECOMPILE)
   # The base directory lets checkouts in different places share their objects.
   set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
 endif()
@@ -47,14 +58,21 @@ list(FILTER runtime_sources EXCLUDE REGEX "/src/(bridge|cli|python)/[^/]+$")
 add_library(ingot_objects OBJECT ${runtime_sources})
 target_link_libraries(ingot_objects PUBLIC ingot_settings)
 target_compile_definitions(ingot_objects PRIVATE INGOT_VERSION="${PROJECT_VERSION}")
-# The tile routines are plain loops, which vectorise only where floats neither trap nor set errno.
-file(GLOB tile_routines CONFIGURE_DEPENDS src/device/cpu/tile/routines/*.cpp)
-set_property(SOURCE ${tile_routines} PROPERTY COMPILE_OPTIONS
-             -fno-math-errno -fno-trapping-math -ffp-contract=fast -fopenmp-simd)
+if(INGOT_FUZZ)
+  target_compile_options(ingot_objects PRIVATE -fsanitize=fuzzer-no-link)
+endif()
+# A file with options of its own would be left out of a unity build.
+if(NOT INGOT_UNITY)
+  # The tile routines are plain loops, which vectorise only where floats neither trap nor set errno.
+  file(GLOB tile_routines CONFIGURE_DEPENDS src/device/cpu/tile/routines/*.cpp)
+  set_property(SOURCE ${tile_routines} PROPERTY COMPILE_OPTIONS
+               -fno-math-errno -fno-trapping-math -ffp-contract=fast -fopenmp-simd)
+  set_property(SOURCE ${tile_routines} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 
-# Reading a plan is allocation and lookup, which -O3 makes no faster, only larger.
-file(GLOB reader_sources CONFIGURE_DEPENDS src/base/*.cpp src/plan/*.cpp src/package/*.cpp)
-set_source_files_properties(${reader_sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+  # Reading a plan is allocation and lookup, which -O3 makes no faster, only larger.
+  file(GLOB reader_sources CONFIGURE_DEPENDS src/base/*.cpp src/plan/*.cpp src/package/*.cpp)
+  set_property(SOURCE ${reader_sources} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+endif()
 
 add_library(ingot_runtime STATIC $<TARGET_OBJECTS:ingot_objects>)
 target_link_libraries(ingot_runtime PUBLIC ingot_settings)
@@ -103,13 +121,5 @@ if(INGOT_TESTS)
   add_subdirectory(tests/cpp)
 endif()
 
-if(SKBUILD)
-  install(TARGETS _core DESTINATION ingot)
-  install(TARGETS libingot ingot_torch DESTINATION ingot/lib)
-  install(DIRECTORY include DESTINATION ingot)
-  install(TARGETS ingot_command DESTINATION ${SKBUILD_SCRIPTS_DIR})
-else()
-  include(GNUInstallDirs)
-  install(TARGETS libingot ingot_torch ingot_command)
-  install(DIRECTORY include/ TYPE INCLUDE)
-endif()
+include(cmake/build_speed.cmake)
+include(cmake/install.cmake)

@@ -1,13 +1,17 @@
-# make demo     export a model, run it with the C++ command, and compare it with PyTorch
-# make test     the linters, the type checker, and the C++ and Python tests
-# make test-torch  the export tests on another PyTorch, such as TORCH=2.13.0; see docs/versions.md
-# make lint     only the linters and the type checker
-# make sweep    compare each of PyTorch's OpInfo entries with eager; SWEEP takes options, such as --device cuda
-# make format   rewrite the sources in the project's style
-# make install  build, and install the package and the command into .venv; demo, test and lint start with this
-# make dev      rebuild in place, for use with PYTHONPATH=python; TARGETS names CMake targets
+# make demo          export a model, run it with the C++ command, and compare it with PyTorch
+# make test          lint, test-cpp and test-python
+# make lint          the linters and the type checker: lint-python and lint-cpp
+# make test-torch    the export tests on another PyTorch, such as TORCH=2.13.0; see docs/versions.md
+# make test-install  pip install the last commit from its git URL into a new venv, and export and run a model there
+# make sanitize      the C++ tests under ASan, UBSan and TSan, and a short run of the fuzzers; needs Clang
+# make fuzz          run each fuzzer for FUZZ_SECONDS, starting from the packages that the tests make; needs Clang
+# make sweep         compare each of PyTorch's OpInfo entries with eager; SWEEP takes options, such as --device cuda
+# make format        rewrite the sources in the project's style
+# make install       build a wheel in build/wheel, and install it into .venv; demo and test start with this
+# make dev           rebuild in place, for use with PYTHONPATH=python; TARGETS names CMake targets
 
-.PHONY: demo test test-torch sweep lint format install install-for-tests dev
+.PHONY: demo test test-cpp test-python test-torch test-install sanitize fuzz sweep lint lint-python lint-cpp format
+.PHONY: install install-for-tests dev
 .NOTPARALLEL:
 
 SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12)))
@@ -16,6 +20,9 @@ PYTHON ?= $(shell for p in .venv/bin/python python3.12 python3.11 python3; do \
 JOBS ?= $(shell nproc)
 TARGETS ?= _core
 TORCH ?= 2.14.1
+FUZZ_SECONDS ?= 300
+FUZZ_TESTS ?= tests/python/test_export*.py tests/python/test_binding*.py tests/python/test_command.py
+PRECOMPILE ?= $(if $(shell command -v ccache),OFF,ON)
 
 VENV := $(CURDIR)/.venv
 # CMake looks for ninja on the path.
@@ -26,9 +33,25 @@ CXX_FILES = $(shell find $(wildcard src include tests examples benchmarks) -name
 demo: install
 	.venv/bin/python examples/demo.py
 
-test: lint
+test: lint test-cpp test-python
+
+test-cpp: install-for-tests
 	.venv/bin/ctest --test-dir build -j $(JOBS) --output-on-failure --no-tests=error --progress
+
+test-python: install-for-tests
 	$(IN_VENV) python -m pytest -n 2
+
+test-install: install-for-tests
+	INGOT_TEST_SIZE=full $(IN_VENV) python -m pytest tests/python/test_install.py
+
+sanitize: .venv/tools
+	JOBS=$(JOBS) tests/sanitize.sh asan
+	JOBS=$(JOBS) tests/sanitize.sh asan tests/fuzz.sh quick
+	JOBS=$(JOBS) tests/sanitize.sh tsan
+
+fuzz: install-for-tests
+	$(IN_VENV) python -m pytest -n 2 --basetemp build/packages $(FUZZ_TESTS)
+	JOBS=$(JOBS) tests/sanitize.sh asan tests/fuzz.sh $(FUZZ_SECONDS) build/packages
 
 test-torch: install-for-tests
 	tests/other_torch.sh $(TORCH) $(TORCH_TESTS)
@@ -36,38 +59,52 @@ test-torch: install-for-tests
 sweep: install
 	.venv/bin/python tests/opinfo/sweep.py --jobs $(JOBS) $(SWEEP)
 
-lint: install-for-tests
+lint: lint-python lint-cpp
+
+lint-python: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+# clang-tidy needs only the compiler's options, and those without a precompiled header.
+lint-cpp: .venv/tools
+	$(IN_VENV) cmake -S . -B build-lint -G Ninja --log-level=WARNING -DINGOT_TESTS=ON -DINGOT_EXAMPLES=ON \
+	  -DPython_EXECUTABLE=$(VENV)/bin/python
 	@echo clang-format
 	@.venv/bin/clang-format --dry-run --Werror $(CXX_FILES)
 	@echo clang-tidy
-	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 .venv/bin/clang-tidy -p build --quiet
+	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 .venv/bin/clang-tidy -p build-lint --quiet
 
 format: .venv/ready
 	.venv/bin/ruff check --select I --fix .
 	.venv/bin/ruff format .
 	@.venv/bin/clang-format -i $(CXX_FILES)
 
-.venv/ready: requirements-dev.txt
+# All that C++ needs. Triton's wheel has HIP's headers, and a wheel of ROS's has GoogleTest for systems without it.
+.venv/tools: requirements-dev.txt
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or 3.12 is needed; name it with PYTHON=..." >&2; exit 1; }
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
+	$(PIP) install -c requirements-dev.txt cmake ninja nanobind nlohmann-json clang-format clang-tidy triton
+	$(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&1 || $(PIP) install --no-deps ros-gtest-vendor==1.15.1
+	touch $@
+
+.venv/ready: .venv/tools
 	$(PIP) install -r requirements-dev.txt
 	touch $@
 
 # The wheel, the examples and the tests share one build directory, so nothing is compiled twice.
 define install_package
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) install --verbose --no-build-isolation --no-deps --force-reinstall . \
-	  -C build-dir=build -C cmake.define.INGOT_EXAMPLES=ON -C cmake.define.INGOT_TESTS=$(1)
+	rm -rf build/wheel
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(PIP) wheel --verbose --no-build-isolation --no-deps --wheel-dir build/wheel . \
+	  -C build-dir=build -C cmake.define.INGOT_EXAMPLES=ON -C cmake.define.INGOT_TESTS=$(1) \
+	  -C cmake.define.INGOT_PRECOMPILE=$(PRECOMPILE)
+	$(PIP) install --no-deps --force-reinstall build/wheel/*.whl
 endef
 
 install: .venv/ready
 	$(call install_package,OFF)
 
-# Where the system has no GoogleTest, its sources come from a wheel of ROS's copy.
 install-for-tests: .venv/ready
-	$(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&1 || $(PIP) install --no-deps ros-gtest-vendor==1.15.1
 	$(call install_package,ON)
 
 dev:

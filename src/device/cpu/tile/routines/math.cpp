@@ -92,7 +92,7 @@ template <class T> T down(T x) { return std::floor(x); }
 template <class T> T up(T x) { return std::ceil(x); }
 template <class T> T inward(T x) { return std::trunc(x); }
 template <class T> T to_even(T x) { return std::nearbyint(x); }
-template <class T> T fused(T a, T b, T c) { return std::fma(a, b, c); }
+template <class T> T multiply_add(T a, T b, T c) { return std::fma(a, b, c); }
 template <class T> T ratio(T a, T b) { return a / b; }
 
 using Unary = double (*)(double);
@@ -195,9 +195,9 @@ std::vector<Function> math_functions() {
        2,
        Function::only_full_width,
        {nullptr, nullptr, one_by_one<next_after<float>>(), one_by_one<next_after<double>>()}},
-      rounded<FE_DOWNWARD, fused<float>, fused<double>>("fma_rd"),
-      rounded<FE_UPWARD, fused<float>, fused<double>>("fma_ru"),
-      rounded<FE_TOWARDZERO, fused<float>, fused<double>>("fma_rz"),
+      rounded<FE_DOWNWARD, multiply_add<float>, multiply_add<double>>("fma_rd"),
+      rounded<FE_UPWARD, multiply_add<float>, multiply_add<double>>("fma_ru"),
+      rounded<FE_TOWARDZERO, multiply_add<float>, multiply_add<double>>("fma_rz"),
       rounded<FE_DOWNWARD, ratio<float>, ratio<double>>("div_rd"),
       rounded<FE_UPWARD, ratio<float>, ratio<double>>("div_ru"),
       rounded<FE_TOWARDZERO, ratio<float>, ratio<double>>("div_rz"),
