@@ -11,6 +11,7 @@ from exporting import plan_of, target
 from ranks import Ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from training import Block, Stack, With, outcome, with_kernels, without_kernels
 
@@ -115,7 +116,7 @@ def test_a_generator_is_followed_but_cannot_be_saved(tmp_path):
 
 
 def model_for(shape):
-    """Two ranks split the first one's five rows unevenly, so their graphs differ. Four share the second's."""
+    """Each has two kinds of rank: the first has five rows to split, and the second slices by the rank's place."""
     torch.manual_seed(0)
     return Stack(depth=0) if len(shape) == 1 else nn.Sequential(Block(8))
 
@@ -123,7 +124,9 @@ def model_for(shape):
 def sharded(shape, names=("dp", "tp")):
     model, mesh = model_for(shape), init_device_mesh("cpu", shape, mesh_dim_names=names[: len(shape)])
     if len(shape) == 2:
-        parallelize_module(model[0], mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
+        whole = Replicate()
+        plan = {"up": ColwiseParallel(output_layouts=whole), "down": RowwiseParallel(input_layouts=whole)}
+        parallelize_module(model[0], mesh["tp"], plan)
     return ingot.joint.shard(model, mesh["dp"])
 
 
@@ -164,7 +167,7 @@ def refusal(path, *arguments):
 def test_one_process_builds_for_the_mesh_and_every_rank_follows_eager(shape, tmp_path):
     path, size = tmp_path / "step.ingot", 2 * len(shape)
     ingot.joint.save(functools.partial(compiled_for, shape), path, world_size=size)
-    assert len(plan_of(path, "cpu")["entries"]) == {2: 4, 4: 2}[size]
+    assert len(plan_of(path, "cpu")["entries"]) == 4
     expected = losses(model_for(shape), [0, 1])
     with pytest.raises(ingot.InputError, match=f"another mesh: expected {size} rank"):
         ingot.joint.load(path, model_for(shape))

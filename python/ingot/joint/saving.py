@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import pathlib
 import tempfile
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch.distributed as dist
-from torch.distributed.tensor import debug
+from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ingot.backend import build
@@ -23,18 +25,24 @@ from ingot.joint.step import Step
 from ingot.lower.program import Program
 from ingot.pipeline.entries import Entry
 
+_worlds = itertools.count(1)
+
 
 @contextlib.contextmanager
 def _as_rank(rank: int, world_size: int) -> Iterator[None]:
-    """A world whose collectives do nothing."""
+    """A world whose collectives do nothing.
+
+    DTensor caches by mesh what it works out from this rank's place, and equal meshes of two ranks compare equal. The
+    field that tells them apart when ranks are threads does so here.
+    """
+    mark = -next(_worlds)
+    marked = property(lambda mesh: vars(mesh)["_thread_id"], lambda mesh, _: vars(mesh).update(_thread_id=mark))
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
     try:
-        yield
+        with mock.patch.object(DeviceMesh, "_thread_id", marked, create=True):
+            yield
     finally:
         dist.destroy_process_group()
-        # DTensor remembers how it sharded each op, for meshes that compare equal from one rank to the next.
-        debug._clear_python_sharding_prop_cache()
-        debug._clear_fast_path_sharding_prop_cache()
 
 
 def _place(items: list[Any], item: Any) -> int:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from torch.utils._sympy.functions import Max, Min
-
 from ingot.capture import tape
 from ingot.kernels.convolution import convolve_by_product
 from ingot.kernels.flash import flash_attention
 from ingot.launch.call import KernelCall
-from ingot.sizes.exprs import Expr, blocks_of, expr_of, quotient
+from ingot.sizes.exprs import Expr, blocks_of, expr_of, largest, quotient
 
 
 def head_groups(call: KernelCall) -> Expr:
@@ -22,10 +20,10 @@ def _attention(call: KernelCall) -> Expr:
     pairs = v["q_len"] * v["k_len"]
     if v["CAUSAL"]:
         # The hidden pairs are a triangle, less the parts of it that stick out past the last query and the first key.
-        side = Max(v["k_len"] - 1 - v["diagonal"], 0)
-        triangles = [side, Max(side - v["q_len"], 0), Max(side - v["k_len"], 0)]
+        side = largest(v["k_len"] - 1 - v["diagonal"], 0)
+        triangles = [side, largest(side - v["q_len"], 0), largest(side - v["k_len"], 0)]
         whole, below, before = (quotient(n * (n + 1), 2) for n in triangles)
-        pairs = Max(pairs - Min(whole - below - before, pairs), 0)
+        pairs = largest(pairs - (whole - below - before), 0)
     return 2 * pairs * (v["D"] + v["DV"]) * v["PACK"] * head_groups(call)
 
 
