@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import re
 import signal
 from unittest import mock
@@ -20,7 +21,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import ingot
 import ingot.dist
 from ingot.backend.entry import compile_graph
-from ingot.dist import connect, premul_sum, routes, world
+from ingot.dist import connect, premul_sum, record, routes, world
 from ingot.dist.translate import translate
 
 
@@ -253,6 +254,18 @@ def for_rank_zero(path):
 
 def test_a_model_that_asks_for_its_rank_serves_only_that_rank(two, tmp_path):
     two.run(for_rank_zero, tmp_path / "own.ingot")
+
+
+def test_a_log_line_with_the_rank_is_not_the_model_asking():
+    recorder = mock.Mock(asked_rank=False)
+    with fake_world(2):
+        mesh = init_device_mesh("cpu", (2,))
+        with record.watching_rank(recorder):
+            line = logging.makeLogRecord({"name": "torch", "levelname": "INFO"})
+            assert "[rank0]" in torch._logging._internal.TorchLogsFormatter().format(line)
+            assert not recorder.asked_rank
+            mesh.get_local_rank()
+    assert recorder.asked_rank
 
 
 @pytest.mark.parametrize(

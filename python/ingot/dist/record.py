@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -86,16 +87,23 @@ def record(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str,
     return translate(op, args, kwargs, functools.partial(_add, recorder))
 
 
+def _shapes_the_trace(asker: FrameType) -> bool:
+    """PyTorch also asks for the rank to label its logs, and to check the arguments of its collectives."""
+    if asker.f_globals is vars(dist.distributed_c10d):
+        if asker.f_code.co_name != "get_rank" or asker.f_back is None:
+            return False
+        asker = asker.f_back
+    module: str = asker.f_globals.get("__name__", "")
+    return not module.startswith("torch.") or module.startswith("torch.distributed.")
+
+
 @contextlib.contextmanager
 def watching_rank(recorder: Recorder) -> Iterator[None]:
     """Notes on the recorder when the model asks which rank this is, as its trace may then be wrong for any other."""
 
     def watched(original: Callable[..., Any]) -> Callable[..., Any]:
         def ask(*args: Any) -> Any:
-            caller = sys._getframe(1)
-            # `torch.distributed`'s collectives ask for checks of their own.
-            if caller.f_globals is not vars(dist.distributed_c10d) or caller.f_code.co_name == "get_rank":
-                recorder.asked_rank = True
+            recorder.asked_rank |= _shapes_the_trace(sys._getframe(1))
             return original(*args)
 
         return ask
