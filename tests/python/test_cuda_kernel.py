@@ -182,6 +182,15 @@ def test_writes_names_the_pointers_that_change(device):
     assert x._version == 0 < y._version
 
 
+def test_a_flag_compiles(device):
+    source = "__global__ void mark(int* y, bool on) { y[threadIdx.x] = on; }"
+    mark = ingot.cuda_kernel(source, "mark", reference=lambda y, on: y.fill_(on))
+    run = torch.compile(lambda y, on: mark[1, 4](y, on), backend="aot_eager", fullgraph=True)
+    for on in (True, False):
+        run(y := torch.full((4,), 7, dtype=torch.int32, device=device), on)
+        assert y.tolist() == [on] * 4
+
+
 def test_bad_launches_are_named(axpy, tmp_path):
     x, y = torch.ones(4), torch.ones(4)
     for launch, message in (

@@ -79,8 +79,10 @@ class CudaKernel:
                 lists["nulls" if value is None else group].append(index if value is None else value)
             elif group == "reals" and isinstance(value, (*_INTEGERS, float, torch.SymFloat)):
                 lists[group].append(torch.sym_float(value))
+            elif isinstance(value, bool):
+                lists[group].append(1 if value else 0)
             elif isinstance(value, _INTEGERS):
-                lists[group].append(torch.sym_ite(value, 1, 0) if isinstance(value, (bool, torch.SymBool)) else value)
+                lists[group].append(torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else value)
             else:
                 wanted = "a number" if group == "reals" else "an integer"
                 _refuse(f"CUDA kernel {self._name}: expected argument {index} to be {wanted}")
