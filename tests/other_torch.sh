@@ -16,7 +16,11 @@ wanted=("torch==$version")
 [[ $version != 2.14.1 ]] || wanted+=(triton==3.8.0)
 
 case "${*:-export}" in
-  quick) set -- "$tests"/test_versions*.py "$tests"/test_export{,_launches,_sizes}.py ;;
+  quick)
+    # The two that are left out are slow, and test the file system and the installation more than PyTorch.
+    set -- "$tests"/test_versions*.py "$tests"/test_export{,_complex,_corners,_folding,_launches,_sizes}.py \
+      "$tests"/test_{reported_faults,op,aot_tensor}.py -k 'not beyond_4_gb and not needs_no_toolchain'
+    ;;
   export) set -- "$tests"/test_versions*.py "$tests"/test_export*.py "$tests"/test_reported_faults.py ;;
 esac
 

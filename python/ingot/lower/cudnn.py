@@ -7,19 +7,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import sympy
-from torch.utils._sympy.functions import Max
 
 from ingot.launch.call import KernelCall, Pointer
 from ingot.lower.steps import Library, Path, Sized
 from ingot.lower.work import head_groups
-from ingot.sizes.exprs import Expr, expr_of, quotient
+from ingot.sizes.exprs import Expr, expr_of, largest, quotient
 
 _DTYPES = {"*fp16": "float16", "*bf16": "bfloat16", "*fp32": "float32"}
 
 
 def _tensor(pointer: Pointer, sizes: Sequence[Expr], strides: Sequence[Expr]) -> dict[str, Any]:
     """cuDNN checks even the stride of an axis of size 1, so that gets the one of an outermost axis."""
-    whole = expr_of(Max(1, *(size * stride for size, stride in zip(sizes, strides) if size != 1)))
+    whole = largest(1, *(size * stride for size, stride in zip(sizes, strides) if size != 1))
     strides = [whole if size == 1 else stride for size, stride in zip(sizes, strides, strict=True)]
     return {"operand": pointer, "sizes": list(map(Sized, sizes)), "strides": list(map(Sized, strides))}
 
