@@ -45,5 +45,6 @@ class Report:
             counts = f"{len(target.kernels)} kernels, {target.variants} variants, {target.steps} steps in the first"
             lines.append(f"  {name}: {counts}; {checked}")
         for name, (low, high) in self.sizes.items():
-            lines.append(f"  {name}: {'any' if low is None else low} to {'any' if high is None else high}")
+            span = f"{'any' if low is None else low} to {'any' if high is None else high}"
+            lines.append(f"  {name}: {'any' if low is None and high is None else span}")
         return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])

@@ -69,7 +69,8 @@ class _Subject:
 
     @functools.cached_property
     def facts(self) -> Any:
-        calls = [(when, specialize(call).key, call.grid, call.numbers()) for when, call in self.step.paths if call]
+        kernels = [(when, call) for when, call in self.step.paths if isinstance(call, KernelCall)]
+        calls = [(when, specialize(call).key, call.numbers()) for when, call in kernels]
         sizes = [buffer.bytes for buffer in buffers_of(self.step)]
         trials = [(sorted(trial.point.items(), key=str), list(trial.candidates)) for trial in self.trials]
         return repr((calls, sizes, trials, self.needs_real_values and self.example_sizes))
