@@ -71,7 +71,7 @@ def _overlap(run: list[steps.Step]) -> list[steps.Step]:
 
 
 def overlap(block: list[steps.Step]) -> list[steps.Step]:
-    """Ahead of a step that must wait for a collective, runs the later ones that need not. Collectives keep their order."""
+    """Ahead of a step that waits for a collective, runs the later ones that need not. Collectives keep their order."""
     if not any(isinstance(step, steps.Collective) for step in block):
         return block
     runs = itertools.groupby(block, lambda step: isinstance(step, steps.Read | steps.Branch | steps.Loop | steps.Host))

@@ -28,7 +28,7 @@ def premul_sum(factor: float | torch.Tensor) -> PremulSum:
     """The op that gives the sum over ranks of `factor * x`. Each rank multiplies first, by a factor of its own.
 
     Args:
-        factor: A number, or a tensor of one element, which is read at each collective and converted to the data's dtype.
+        factor: A number, or a tensor of one element, read at each collective and converted to the data's dtype.
     """
     if isinstance(factor, torch.Tensor):
         if factor.numel() != 1 or factor.is_complex():
