@@ -170,7 +170,7 @@ def load(
             raise InputError(f"host_ops names {name!r}, but the package calls {called or 'no host function'}")
         if not callable(function):
             raise InputError(f"host_ops: expected a function for {name!r}, got {type(function).__name__}")
-    if hasattr(_core, "communicators") and _core.communicators(runtime):
+    if _core.communicators(runtime):
         from ingot.dist.connect import connect
 
         connect(runtime, groups, timeout, nccl)
