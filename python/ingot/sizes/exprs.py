@@ -116,7 +116,7 @@ def blocks_of(count: Expr, block: Expr) -> Expr:
 
 def quotient(a: Expr, b: Expr) -> Expr:
     """`a // b` for sizes, where a `b` of 0 means that `a` is 0 too."""
-    return expr_of(FloorDiv(sympy.sympify(a), Max(b, 1)))
+    return expr_of(FloorDiv(sympy.sympify(a), largest(b, 1)))
 
 
 def symbols_of(*exprs: Expr) -> set[sympy.Symbol]:
