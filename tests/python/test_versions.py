@@ -42,6 +42,15 @@ def test_export_names_the_range_and_the_version(tmp_path, monkeypatch, library, 
     assert not any(tmp_path.iterdir())
 
 
+# It has every public name and no private one, so the import of a private one ahead of the check would show.
+OLD_TORCH = """
+__version__ = "2.9.1"
+
+def __getattr__(name):
+    if name.startswith("_"):
+        raise AttributeError(name)
+    return type(name, (), {})
+"""
 ON_AN_OLD_RELEASE = """
 import importlib, pathlib, sys
 import numpy, safetensors.numpy
@@ -64,8 +73,7 @@ MODULES = ["ingot.aot_tensor.api.lowering", "ingot.backend.entry", "ingot.dist",
 
 
 def test_an_old_release_loads_packages_and_is_refused_everywhere_else(tmp_path):
-    # This PyTorch has no private name at all, so an import of one ahead of the check would show.
-    (tmp_path / "torch.py").write_text("__version__ = '2.9.1'\n")
+    (tmp_path / "torch.py").write_text(OLD_TORCH)
     path = os.pathsep.join([str(tmp_path), *sys.path])
     arguments = [sys.executable, "-c", ON_AN_OLD_RELEASE, ROOT / "tests/packages/version-1.ingot", *MODULES]
     subprocess.run(arguments, env=os.environ | {"PYTHONPATH": path}, check=True)
