@@ -12,6 +12,7 @@ case ${1:-} in
   tsan) options=(-DINGOT_SANITIZE=thread) ;;
   *) echo "usage: $0 asan | tsan [COMMAND]..." >&2 && exit 2 ;;
 esac
+[[ ! -x .venv/bin/python ]] || options+=(-DPython_EXECUTABLE="$PWD/.venv/bin/python")
 build=build-$1
 shift
 
