@@ -1,5 +1,7 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
+
 #include "base/error.hpp"
 #include "plan/read.hpp"
 #include "plan/verify_ranges.hpp"
