@@ -32,8 +32,12 @@ if(INGOT_SANITIZE)
     # Drivers' functions are declared with types of our own, which have the layout of the vendor's but not the name.
     add_compile_options(-fno-sanitize=function)
     if(INGOT_SANITIZE MATCHES thread)
-      # Tests that count allocations have their own operator new.
-      add_link_options(-fno-sanitize-link-c++-runtime)
+      # Tests that count allocations have their own operator new, which would clash with the static runtime's.
+      execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=libclang_rt.tsan-${CMAKE_SYSTEM_PROCESSOR}.so
+                      OUTPUT_VARIABLE tsan_runtime OUTPUT_STRIP_TRAILING_WHITESPACE)
+      cmake_path(GET tsan_runtime PARENT_PATH tsan_folder)
+      add_link_options(-shared-libsan -frtlib-add-rpath)
+      set(CMAKE_BUILD_RPATH ${tsan_folder})
     endif()
   endif()
 endif()

@@ -16,7 +16,9 @@ const fs::path kTestFolder = INGOT_TEST_FOLDER;
 TEST(Fuzzers, AcceptEverySeedAndRefuseItsStartAlone) {
   for (const Target& target : kTargets) {
     int count = 0;
-    for (const fs::path file : fs::directory_iterator(kTestFolder / (target.name == "npy" ? "arrays" : "packages"))) {
+    for (const fs::directory_entry& entry :
+         fs::directory_iterator(kTestFolder / (target.name == "npy" ? "arrays" : "packages"))) {
+      const fs::path& file = entry.path();
       if (file.extension() != ".ingot" && file.extension() != ".npy") {
         continue;
       }
