@@ -99,7 +99,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"ingot: {error}", file=sys.stderr)
         return 1
     try:
-        print(export(**{"path": "model.ingot"} | _arguments(_find(name)(), name) | options))
+        given: dict[str, Any] = {"path": "model.ingot", **_arguments(_find(name)(), name), **options}
+        print(export(**given))
     except (_UsageError, ingot.Error) as error:
         print(f"ingot: {error}", file=sys.stderr)
         return 2 if isinstance(error, _UsageError) else 1
