@@ -39,7 +39,9 @@ done
 
 symbolizer=$(command -v llvm-symbolizer-19 || command -v llvm-symbolizer || command -v addr2line)
 common="external_symbolizer_path=$symbolizer:allocator_may_return_null=1"
-export ASAN_OPTIONS=$common:malloc_context_size=8:quarantine_size_mb=32:${ASAN_OPTIONS:-}
+# Without optimisation, watching for use after return costs an allocation at every call.
+quick=malloc_context_size=8:quarantine_size_mb=32:detect_stack_use_after_return=0
+export ASAN_OPTIONS=$common:$quick:${ASAN_OPTIONS:-}
 export UBSAN_OPTIONS=$common:print_stacktrace=1:${UBSAN_OPTIONS:-}
 export TSAN_OPTIONS=$common:halt_on_error=1:${TSAN_OPTIONS:-}
 

@@ -71,7 +71,9 @@ set_target_properties(idle_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1
   LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/idle_cuda)
 add_dependencies(test_device idle_cuda)
 add_test(NAME CudnnPlansOnIdleDriver COMMAND test_device --gtest_filter=CudnnPlans.*)
-set_tests_properties(CudnnPlansOnIdleDriver PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/idle_cuda)
+# cuDNN opens and closes libraries that do not free their memory.
+set_tests_properties(CudnnPlansOnIdleDriver PROPERTIES
+  ENVIRONMENT "LD_LIBRARY_PATH=${PROJECT_BINARY_DIR}/idle_cuda;LSAN_OPTIONS=detect_leaks=0")
 
 # NVIDIA's headers, where the machine has them, are what our own declarations are compared with.
 find_path(INGOT_CUDA_HEADERS cublasLt.h HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
