@@ -19,7 +19,7 @@ case "${*:-export}" in
   quick)
     # The two that are left out are slow, and test the file system and the installation more than PyTorch.
     set -- "$tests"/test_versions*.py "$tests"/test_export{,_complex,_corners,_folding,_launches,_sizes}.py \
-      "$tests"/test_{reported_faults,op,aot_tensor}.py -k 'not beyond_4_gb and not needs_no_toolchain'
+      "$tests"/test_{reported_faults,op,backend,aot_tensor}.py -k 'not beyond_4_gb and not needs_no_toolchain'
     ;;
   export) set -- "$tests"/test_versions*.py "$tests"/test_export*.py "$tests"/test_reported_faults.py ;;
 esac
