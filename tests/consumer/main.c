@@ -1,6 +1,7 @@
 /* Calls tests/packages/version-1-scalars.ingot, whose first result is x * scale + count, and prints that. */
 
 #include <ingot/ingot.h>
+#include <ingot/ingot_dist.h>
 #include <ingot/ingot_torch.h>
 #include <stdio.h>
 
