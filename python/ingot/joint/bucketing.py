@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 
 from torch import fx
 
@@ -77,7 +77,7 @@ def _merge(graph: fx.Graph, bucket: list[fx.Node]) -> None:
 
 def _bucket(graph: fx.GraphModule, split: Split, only: object = None) -> None:
     stages = overlap.final_reductions(graph)
-    alike: dict[Hashable, list[fx.Node]] = collections.defaultdict(list)
+    alike: dict[tuple[object, ...], list[fx.Node]] = collections.defaultdict(list)
     for node in graphs.body_of(graph):
         movable = node in stages or graphs.gathers_parameter(node)
         if movable and node.target in _COALESCED and only in (None, node.target) and not node.kwargs:

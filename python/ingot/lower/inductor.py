@@ -78,7 +78,7 @@ _NEWER_SETTINGS = {
     "triton.enable_host_side_tma": False,
     "triton.nested_reduction": False,
 }
-_SETTINGS |= {name: value for name, value in _NEWER_SETTINGS.items() if name in config._config}
+_SETTINGS |= {name: value for name, value in _NEWER_SETTINGS.items() if name in vars(config)["_config"]}
 
 # From PyTorch 2.13 on, these would tie a lowering to one target: float8 is read as bytes or left to libtorch below
 # sm_89, which the CPU device passes for, and atan is written in PTX, which AMD's GPUs lack.
