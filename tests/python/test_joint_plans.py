@@ -1,6 +1,7 @@
 """The `ingot` pass, and saved steps."""
 
 import copy
+import dataclasses
 import functools
 
 import pytest
@@ -179,3 +180,59 @@ def test_one_process_builds_for_the_mesh_and_every_rank_follows_eager(shape, tmp
         else:
             for other in (((4,),), (shape, ("tp", "dp"))):
                 assert all("another mesh" in message for message in ranks.run(refusal, path, *other))
+
+
+@dataclasses.dataclass
+class Config:
+    scale: float = 2.0
+
+
+class Configured(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.drop = nn.Linear(4, 4), nn.Dropout(0.0)
+        self.config, self.shifts, self.powers, self._sign, self.epoch = Config(), [1.0], {"x": 1}, 1.0, 0
+
+    def forward(self, x):
+        return self.drop(self.linear(x ** self.powers["x"])) * self.config.scale * self._sign + sum(self.shifts)
+
+
+CHANGES = {
+    "config.scale": lambda m: setattr(m.config, "scale", 3.0),
+    "shifts": lambda m: m.shifts.append(2.0),
+    "powers": lambda m: m.powers.update(x=2),
+    "_sign": lambda m: setattr(m, "_sign", -1.0),
+    "_forward_hooks": lambda m: m.linear.register_forward_hook(lambda module, args, y: y + 1),
+    "drop": lambda m: setattr(m.drop, "p", 1.0),
+}
+
+
+def test_a_changed_setting_compiles_again():
+    model, x = Configured(), torch.randn(3, 4)
+    compiled = ingot.joint.compile(model, (x,))
+    steps = compiled._steps
+    model.epoch, model.config.scale = 1, float("2")
+    alike(compiled(x), model(x))
+    assert compiled._steps is steps
+    for change in CHANGES.values():
+        before = model(x)
+        change(compiled)
+        assert not torch.equal(model(x), before)
+        alike(compiled(x), model(x))
+    compiled._changes = 32
+    model.config.scale = 5.0
+    with pytest.raises(ingot.InputError, match=r"config\.scale has changed"):
+        compiled(x)
+
+
+def test_a_saved_step_refuses_another_setting(tmp_path):
+    x, path = torch.randn(3, 4), tmp_path / "step.ingot"
+    ingot.joint.save(ingot.joint.compile(Configured(), (x,), passes=["ingot"]), path)
+    for name, change in CHANGES.items():
+        loaded = ingot.joint.load(path, model := Configured())
+        alike(loaded(x), model(x))
+        change(model)
+        with pytest.raises(ingot.InputError, match=name):
+            loaded(x)
+        with pytest.raises(ingot.InputError, match=name):
+            ingot.joint.load(path, model)

@@ -18,6 +18,7 @@ from ingot.errors import InputError
 from ingot.joint import internals
 from ingot.joint.calling import Form
 from ingot.joint.internals import pytree
+from ingot.joint.settings import Settings
 
 CONSTANTS = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, torch.Size)
 _layout = operator.attrgetter("shape", "dtype", "device", "requires_grad")
@@ -40,6 +41,7 @@ class State:
         self._outline = self._outline_now()
         self._places = [table for _, table, _ in self.slots], [key for _, _, key in self.slots]
         self._held: list[Any] | None = None
+        self.settings = Settings(self.paths)
 
     def tensors(self) -> tuple[list[torch.Tensor], tuple[int | None, ...]]:
         """Each tensor once, and each slot's index among those."""

@@ -13,6 +13,7 @@ from ingot.errors import InputError
 from ingot.joint import internals
 from ingot.joint.call import Call, State
 from ingot.joint.passes import GraphPass, Passes
+from ingot.joint.settings import Settings
 from ingot.joint.step import Step
 
 _STEP_LIMIT = 32
@@ -26,8 +27,10 @@ class Compiled(torch.nn.Module):
         """`obtain` gives the step for a kind of call that has not come before, or refuses it."""
         super().__init__()
         vars(self).update({name: vars(model)[name] for name in _SHARED}, training=model.training)
-        self._state, self._obtain = State(model), obtain
         self._steps: dict[Hashable, Step] = {}
+        self._obtain, self._changes = obtain, 0
+        # Last, as from here on the names that the model has are set on the model.
+        self._state = State(model)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or internals.is_faking():
@@ -37,7 +40,14 @@ class Compiled(torch.nn.Module):
         return step(call)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Step]:
-        if not self._state.is_current():
+        if changed := self._state.settings.changed():
+            self._changes += 1
+            if self._changes > _STEP_LIMIT:
+                raise InputError(
+                    f"the module has been compiled again {_STEP_LIMIT} times, and now {changed} has changed. "
+                    "Keep a number that changes in a buffer, or pass it as a tensor."
+                )
+        if changed or not self._state.is_current():
             self._state, self._steps = State(self._state.model), {}
         call = Call.of(self._state, args, kwargs)
         if (step := self._steps.get(key := call.key())) is None:
@@ -50,12 +60,20 @@ class Compiled(torch.nn.Module):
                         "Pad inputs to a few shapes, and pass numbers that change as tensors."
                     ) from None
             step = self._steps[key] = self._obtain(call)
+            # What the trace itself wrote is no change.
+            self._state.settings = Settings(self._state.paths)
         return call, step
 
     def __getattr__(self, name: str) -> Any:
         if "_state" not in vars(self) or name.startswith("__"):
             return super().__getattr__(name)
         return getattr(self._state.model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_state" in vars(self) and name not in vars(self) and name in vars(self._state.model):
+            setattr(self._state.model, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def train(self, mode: bool = True) -> Self:
         self._state.model.train(mode)

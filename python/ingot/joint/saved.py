@@ -60,6 +60,7 @@ def describe(model: torch.nn.Module) -> dict[str, str]:
         texts = {name: setting(value) for name, value in (attributes | {"forward": module.forward}).items()}
         listed = ", ".join(f"{name}={text}" for name, text in sorted(texts.items()) if text is not None)
         found[f"module {path}" if path else "model"] = f"{type(module).__name__}({listed})"
+    found |= {f"setting {path}": setting(value) or repr(value) for path, value in call.state.settings.values.items()}
     signature = call.signature()
     return found | {name: signature[name] for name in call.state_names()}
 
@@ -102,8 +103,10 @@ def _pass_names(joint_passes: Sequence[Any], passes: Sequence[Any]) -> dict[str,
 class _Steps:
     model: runtime.Model
     steps: list[tuple[Calling, list[dict[str, Any]]]]
+    described: dict[str, str]
 
     def __call__(self, call: Call) -> Step:
+        _compare(self.described, describe(call.state.model))
         signature = call.signature()
 
         def differences(step: tuple[Calling, Any]) -> int:
@@ -170,7 +173,8 @@ def load(
         raise PackageError(f"{path} is damaged: its record of steps cannot be read ({error!r})") from None
     if joint_passes is not None or passes is not None:
         listed = str(_pass_names(joint_passes or (), passes or ()))
-    _compare(expected, describe(module) | {"list of passes": listed})
+    described = describe(module)
+    _compare(expected, described | {"list of passes": listed})
     devices = (tensor.device for tensor in Call.of(State(module), (), {}).tensors if tensor.device.type == kind)
     device = next(devices, None) or torch.empty(0, device=kind).device
-    return Compiled(module, _Steps(runtime.load(path, device), steps))
+    return Compiled(module, _Steps(runtime.load(path, device), steps, described))

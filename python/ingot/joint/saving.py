@@ -69,6 +69,8 @@ class _Package:
             raise ExportError(f'only a step of the ingot pass can be saved: add "ingot" to passes {passes["passes"]}')
         if not compiled._steps:
             raise ExportError("the module has no step to save: give ingot.joint.compile an example")
+        if changed := compiled._state.settings.changed():
+            raise ExportError(f"{changed} has changed since the step was compiled: call the module again, then save")
         model = saved.describe(compiled._state.model) | {"list of passes": str(passes)}
         self.record["ranks"][str(rank)] = {
             "model": _place(self.record["models"], model),
