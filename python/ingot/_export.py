@@ -146,6 +146,11 @@ def _targets(names: Sequence[str] | None) -> list[Target]:
     return found
 
 
+def _name_beside(weights: pathlib.Path, package: pathlib.Path) -> str | None:
+    """None for weights in another folder: a file of that name beside the package would be some other model's."""
+    return weights.name if weights.parent.samefile(package.parent) else None
+
+
 def _records(target: Target, tuning: TuningFile, *, cpu: bool) -> Records | None:
     """A target is tuned where its device is here, or from the file. Beside a GPU, the CPU is not worth the wait."""
     device = known_targets.device_for(target) if cpu or not target.is_cpu else None
@@ -232,7 +237,7 @@ def export(
             )
             for file in ([pathlib.Path(weights)] if weights else []) + [destination]
         }
-        separate = (moves[pathlib.Path(weights)], pathlib.Path(weights).name) if weights else None
+        separate = (moves[pathlib.Path(weights)], _name_beside(pathlib.Path(weights), destination)) if weights else None
         progress("writing")
         write.package(moves[destination], list(job.plans.values()), job.contents, list(every), separate)
         errors = {

@@ -49,7 +49,7 @@ constexpr auto kFlags = std::to_array<Flag>({
     {"inputs", "FILE", "safetensors file of inputs by name, or [NAME=]FILE.npy; may be repeated",
      [](Options& options, const char* text) { options.inputs.emplace_back(text); }},
     {"outputs", "FILE", "safetensors file to write output0, output1, ... to", set_text<&Options::outputs>},
-    {"device", "DEVICE", "cpu, cuda or cuda:N (default: the best one present)", set_text<&Options::device>},
+    {"device", "DEVICE", "cpu, cuda[:N] or hip[:N] (default: the best one present)", set_text<&Options::device>},
     {"target", "TARGET", "show only this target's plan", set_text<&Options::target>},
     {"entry", "NAME", "the entry point", set_text<&Options::entry>},
     {"variant", "N", "the entry's variant (default: 0)",

@@ -1,5 +1,6 @@
 """One case of each kind of fault that the sweep of PyTorch's OpInfo samples has found."""
 
+import numpy as np
 import pytest
 import torch
 from exporting import agree, compiled, dim
@@ -112,3 +113,60 @@ def test_a_decomposition_that_changes_the_shape_is_refused(tmp_path, monkeypatch
 def test_a_refusal_names_the_op_and_its_line(tmp_path, model, named):
     with pytest.raises(ingot.ExportError, match=rf"corners.py:\d+: {named}"):
         compiled(model, (torch.randn(3, 4),), tmp_path, "cpu")
+
+
+def _written(c, p):
+    c[0, p] = -1
+    return c + 0
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda c, p: c[0, p] * 2, _written, lambda c, p: torch.select_scatter(c, c.new_zeros(3), 1, p)],
+    ids=["read", "write", "scatter"],
+)
+def test_an_int_index_is_checked_against_its_own_axis(tmp_path, device, model):
+    c = torch.randn(3, 4, device=device)
+    package = compiled(model, (c.clone(), 1), tmp_path, device)
+    agree(package(c.clone(), 3), model(c.clone(), 3))
+    for outside in (4, 5, -5):
+        with pytest.raises(ingot.InputError):
+            package(kept := c.clone(), outside)
+        agree(kept, c, 0)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [lambda t, x: t[0, x.shape[0]] + x, lambda t, x: torch.select(x, 0, 1) + t],
+    ids=["by a size", "into a size"],
+)
+def test_an_index_that_a_size_puts_out_of_range_is_refused(tmp_path, device, model):
+    t, x = torch.randn(3, 4, device=device), torch.randn(3, device=device)
+    package = compiled(model, (t, x), tmp_path, device, (None, {0: Dim.AUTO}))
+    for n in range(1, 7):
+        x = torch.randn(n, device=device)
+        try:
+            expected = model(t, x)
+        except IndexError:
+            with pytest.raises(ingot.InputError):
+                package(t, x)
+        else:
+            agree(package(t, x), expected)
+
+
+def test_a_constant_may_come_from_numpy(tmp_path, device):
+    def model(x):
+        return x * torch.from_numpy(np.arange(3, dtype="f4")).to(x.device)
+
+    x = torch.randn(3, device=device)
+    agree(compiled(model, (x,), tmp_path, device)(x), model(x))
+
+
+def test_weights_in_another_folder_are_not_taken_from_beside_the_package(tmp_path):
+    (other := tmp_path / "other").mkdir()
+    first, second, x = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2), torch.randn(2)
+    ingot.export(first, (x,), path := tmp_path / "m.ingot", targets=["cpu"], weights=tmp_path / "w.safetensors")
+    ingot.export(second, (x,), path, targets=["cpu"], weights=other / "w.safetensors")
+    with pytest.raises(ingot.PackageError, match="name it when loading"):
+        ingot.load(path)
+    agree(ingot.load(path, weights=other / "w.safetensors")(x), second(x))

@@ -275,7 +275,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _literal(self, tensor: torch.Tensor) -> torch.Tensor:
-        with _disable_current_modes():
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
             number = tensor.item() if tensor.numel() == 1 and not tensor.is_complex() else None
             stored = tensor if number is not None or tensor.numel() == 0 else self.weights.literal(tensor.cpu())
         with self:

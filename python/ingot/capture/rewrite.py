@@ -98,8 +98,10 @@ def _slice(
 
 
 def _select(recorder: Recorder, op: Any, x: torch.Tensor, dim: int, index: Any) -> Any:
-    if free_unbacked_symbols([index, x.shape[dim]]):
-        torch._check(index >= -x.shape[dim] if index < 0 else index < x.shape[dim])
+    """PyTorch leaves a symbolic index unchecked, and it would then reach into a neighbouring row."""
+    if isinstance(index, torch.SymInt) or isinstance(x.shape[dim], torch.SymInt):
+        inside = index >= -x.shape[dim] if index < 0 else index < x.shape[dim]
+        torch._check_index(inside, lambda: f"an index is out of range for dimension {dim}")
     return NotImplemented
 
 

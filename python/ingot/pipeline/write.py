@@ -142,10 +142,10 @@ def package(
     plans: list[dict[str, Any]],
     contents: Contents,
     every: list[Weight],
-    weights_file: tuple[str, str] | None = None,
+    weights_file: tuple[str, str | None] | None = None,
     more: dict[str, Any] | None = None,
 ) -> None:
-    """`weights_file` is where to write the named weights instead, and the name under which `load` finds them."""
+    """`weights_file` is where to write the named weights instead, and any name under which `load` finds them."""
     records = [_record(weight, external=weights_file is not None) for weight in contents.weights]
     manifest: dict[str, Any] = {
         "producer": {"ingot": ingot.__version__, "torch": str(torch.__version__), "triton": triton.__version__},
@@ -156,7 +156,7 @@ def package(
     }
     outside = {w.name: w.tensor for w, record in zip(contents.weights, records, strict=True) if record["external"]}
     if weights_file is not None:
-        manifest["weights_file"] = weights_file[1]
+        manifest |= {"weights_file": weights_file[1]} if weights_file[1] else {}
         _core.write_safetensors(weights_file[0], outside)
     used = {kernel[field] for plan in plans for kernel in plan["kernels"] for field in ("binary", "ptx")}
     documents = {"manifest": manifest} | {f"plan/{plan['target']}": plan for plan in plans}
