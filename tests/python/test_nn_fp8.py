@@ -1,13 +1,19 @@
 import copy
 import io
 import math
+import re
 
 import layer_formulas as formulas
 import pytest
 import torch
+import triton
 from layer_formulas import near, randomized, with_gradients
+from test_kernels_gpus import TARGET, Compiler
 
 from ingot import nn
+from ingot.launch.intercept import intercept
+from ingot.nn.kernels.curves import IDENTITY, Activation
+from ingot.nn.kernels.pointwise import cast_fp8
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ROWS, WIDTH, INNER = 70, 48, 80
@@ -18,6 +24,20 @@ def device(device):
     if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("this GPU has no FP8 products")
     return device
+
+
+@pytest.fixture(autouse=True)
+def _poisoned(monkeypatch):
+    """What a kernel leaves unwritten is NaN, in every float format, rather than the zeros of a fresh page."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*args, **kwargs):
+        tensor = new_empty(*args, **kwargs)
+        if type(tensor) is torch.Tensor and not torch.compiler.is_compiling():
+            tensor.untyped_storage().fill_(255)
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
 
 class Slot:
@@ -115,6 +135,41 @@ def test_an_mlp_follows_delayed_scaling_written_out(device, activation, recipe):
             # Scales that differ at all would round the next step's elements differently.
             for slot, value in zip(slots, scale.tolist()):
                 slot.scale = value
+
+
+CASTS = [
+    (torch.float32, IDENTITY, False, E4M3),
+    (torch.bfloat16, IDENTITY, False, E5M2),
+    (torch.bfloat16, Activation("gelu"), True, E5M2),
+    (torch.float32, Activation("swish", True), True, E4M3),
+]
+
+
+def cast_both_ways(device, dtype, kind, backward, narrow):
+    x, state = torch.randn(ROWS, 2 * INNER, device=device, dtype=dtype), torch.ones(1, 2, device=device)
+    grad = torch.randn_like(x[:, : INNER if kind.gated else None]) if backward else None
+    return cast_fp8([x], 1, grad, *kind, state, 0, narrow, True, False)[:2]
+
+
+@pytest.mark.parametrize("case", CASTS)
+def test_a_cast_and_its_transpose_hold_the_same_values(device, case):
+    cast, turned = (tensor.float() for tensor in cast_both_ways(device, *case))
+    assert torch.equal(turned, torch.nn.functional.pad(cast.t(), (0, -ROWS % 16)))
+
+
+def test_no_fp8_conversion_is_both_packed_and_taken_apart(monkeypatch):
+    """ptxas miscompiles that, which neither the CPU device nor the PTX's own meaning would show."""
+    kernels, original = [], triton.compile
+    monkeypatch.setattr(triton, "compile", lambda *a, **k: kernels.append(original(*a, **k)) or kernels[-1])
+    with intercept(Compiler(TARGET)):
+        for case in CASTS:
+            cast_both_ways("meta", *case)
+    assert len(kernels) == len(CASTS)
+    for ptx in (kernel.asm["ptx"] for kernel in kernels):
+        converted = set(re.findall(r"cvt\.rn\.satfinite\.e\dm\dx2\.f32\s+(%rs\d+)", ptx))
+        packed = converted & {name for pair in re.findall(r"mov\.b32.*{(%rs\d+), (%rs\d+)}", ptx) for name in pair}
+        mentions = re.findall(r"%rs\d+", ptx)
+        assert {mentions.count(name) for name in packed} == {2}
 
 
 def test_a_transformer_layer_in_fp8_stays_near_bfloat16(device):

@@ -12,7 +12,7 @@ import ingot
 from ingot.kernels.signature import Float, Int, Ptr
 from ingot.kernels.sizes import cdiv, dense
 from ingot.launch.anywhere import launch
-from ingot.nn.kernels.scaling import narrow, padded_transpose
+from ingot.nn.kernels.scaling import in_range, padded_transpose
 from ingot.nn.kernels.sums import added_up, partial_sums
 
 MAX_WIDTH = 65536
@@ -48,7 +48,7 @@ def normalize(
     if out is not None:
         tl.store(out + at, value, inside)
     if cast is not None:
-        tl.store(cast + at, narrow(tl.where(inside, value, 0.0), slot, inverse, cast.dtype.element_ty), inside)
+        tl.store(cast + at, in_range(tl.where(inside, value, 0.0), slot, inverse, cast.dtype.element_ty), inside)
     tl.store(stats + 2 * row, mean, row < rows)
     tl.store(stats + 2 * row + 1, rstd, row < rows)
 

@@ -13,7 +13,7 @@ from ingot.kernels.signature import Int, Ptr, Tile
 from ingot.kernels.sizes import Size, cdiv, dense
 from ingot.launch.anywhere import launch
 from ingot.nn.kernels.curves import Activation, apply
-from ingot.nn.kernels.scaling import narrow, padded
+from ingot.nn.kernels.scaling import in_range, padded
 from ingot.nn.kernels.sums import added_up, partial_sums
 
 _ROWS, _COLUMNS = 64, 64
@@ -27,10 +27,12 @@ def _emit(
     if sums is not None:
         tl.store(sums + band * out_step + column, tl.sum(value, 0, keep_dims=True), in_columns)
     if slot is not None:
-        value = narrow(value, slot, inverse, out.dtype.element_ty)
+        value = in_range(value, slot, inverse, out.dtype.element_ty)
     tl.store(out + row * out_step + column, value, (row < rows) & in_columns)
     if turned is not None:
-        tl.store(turned + column * turned_step + row, value, (row < turned_rows) & in_columns)
+        # ptxas 12.8 and 12.9 miscompile an FP8 conversion that is stored both packed and byte by byte: they read the
+        # bytes before they write them. Adding 0, which no compiler may drop, gives this store a conversion of its own.
+        tl.store(turned + column * turned_step + row, value + 0.0, (row < turned_rows) & in_columns)
 
 
 @triton.jit(do_not_specialize=["rows", "slot"])

@@ -26,14 +26,14 @@ def _magnitude_bits(value: Tile) -> Tile:
 
 
 @triton.jit
-def narrow(value: Tile, slot: Ptr, inverse: Ptr, dtype: tl.constexpr) -> Tile:
-    """Scales and rounds a tile of fp32 that is 0 wherever it is masked, and records its amax."""
+def in_range(value: Tile, slot: Ptr, inverse: Ptr, dtype: tl.constexpr) -> Tile:
+    """Scales a tile of fp32 that is 0 wherever it is masked into the range of `dtype`, and records its amax."""
     scale = tl.load(slot)
     tl.atomic_max((slot + 1).to(tl.pointer_type(tl.int32)), tl.max(_magnitude_bits(value)), sem="relaxed")
     if tl.program_id(0) == 0:
         tl.store(inverse, tl.div_rn(1.0, scale))
     limit: tl.constexpr = 448.0 if dtype == tl.float8e4nv else 57344.0
-    return tl.clamp(value * scale, -limit, limit, propagate_nan=tl.PropagateNan.ALL).to(dtype)
+    return tl.clamp(value * scale, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit(do_not_specialize=["length"])
