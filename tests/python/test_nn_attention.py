@@ -160,7 +160,7 @@ def test_attention_refuses_what_would_have_no_effect(options, error, words):
 def test_a_sequence_longer_than_promised_is_an_error():
     offsets = offsets_of((2, 5), "cpu")
     layer = nn.DotProductAttention(HEADS, WIDTH, GROUPS, qkv_format="thd", attn_mask_type="padding")
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match=r"expected max_seqlen_\w+ of at least \d, the longest .*, got \d"):
         layer(*qkv("cpu", (7,), (7,)), cu_seqlens_q=offsets, cu_seqlens_kv=offsets, max_seqlen_q=5, max_seqlen_kv=4)
 
 

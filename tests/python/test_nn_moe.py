@@ -2,7 +2,7 @@ import pytest
 import torch
 from layer_formulas import follows
 
-from ingot import nn
+from ingot import DeviceError, nn
 
 TOKENS, EXPERTS, K, WIDTH = 37, 5, 2, 40
 
@@ -82,6 +82,13 @@ def test_no_tokens(device, map_type):
     grouped, row_map = nn.moe_permute(x, probs.int(), 0, map_type=map_type)
     nn.moe_unpermute(grouped, row_map, probs, map_type=map_type).sum().backward()
     assert (x.grad.shape, probs.grad.shape) == (x.shape, probs.shape)
+
+
+@pytest.mark.parametrize("routing", [[[0, 1], [2, 0]], [[0, 1], [-1, 0]], [[0.0, 1.0], [0.5, 0.5]]])
+def test_a_mask_of_other_values_is_refused(routing):
+    """The usual cause is a list of experts without map_type="index"."""
+    with pytest.raises(DeviceError, match="expected a mask of 0 and 1"):
+        nn.moe_permute(torch.ones(2, 8), torch.tensor(routing), 4)
 
 
 def test_bad_arguments_are_refused():

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -26,13 +25,24 @@ def cdiv(size: Size, block: Size) -> Size:
     return (size + block - 1) // block
 
 
+def at_least(size: Size, least: int) -> Size:
+    return max(size, least) if type(size) is int else torch.sym_max(size, least)
+
+
+def power_over(size: int) -> int:
+    """The least power of two that covers `size`. Triton's own function takes microseconds to call."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
 def block_for(size: Size, least: int, most: int) -> int:
     """The power of two in [least, most] that best covers `size`; `most` when the size is dynamic."""
-    return min(most, max(least, int(triton.next_power_of_2(size)))) if isinstance(size, int) else most
+    return min(most, max(least, power_over(size))) if isinstance(size, int) else most
 
 
 def dense(x: Tensor) -> Tensor:
     """`x` in row-major order, copied unless it is known to be so already."""
+    if type(x) in (Tensor, torch.nn.Parameter) and not torch.compiler.is_compiling() and x.is_contiguous():
+        return x
     expected: Size = 1
     for size, stride in zip(reversed(x.shape), reversed(x.stride()), strict=True):
         if not (known(size == 1) or known(stride == expected)):

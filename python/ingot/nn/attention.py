@@ -56,9 +56,18 @@ def _spread(x: Tensor, starts: Tensor, longest: int) -> Tensor:
     return x[(starts[:-1, None] + torch.arange(longest, device=x.device)) % x.shape[0]].transpose(1, 2)
 
 
-def _bounded(longest: int, lengths: Tensor) -> Tokens:
-    # The look-up changes nothing, but it fails on a sequence longer than the caller promised.
-    return sequences.leading(longest, torch.arange(longest + 1, device=lengths.device)[lengths])
+def _bounded(side: str, longest: int, lengths: Tensor) -> Tokens:
+    """Fails on a sequence longer than the caller promised. Only the CPU can say how long without a wait."""
+    if lengths.is_cuda:
+        torch._assert_async((lengths <= longest).all(), f"{OWNER}: a sequence is longer than max_seqlen_{side}")
+    try:
+        # The look-up changes nothing, but no compiler drops its check.
+        return sequences.leading(longest, torch.arange(longest + 1, device=lengths.device)[lengths])
+    except IndexError:
+        raise IndexError(
+            f"{OWNER}: expected max_seqlen_{side} of at least {int(lengths.max())}, the longest sequence in "
+            f"cu_seqlens_{side}, got {longest}"
+        ) from None
 
 
 class DotProductAttention(Layer):
@@ -173,7 +182,8 @@ class DotProductAttention(Layer):
                 keys, same = sequences.packed(k.shape[0], key_starts, key_lengths), False
                 q, k, v = [x[None].transpose(1, 2) for x in (q, k, v)]
             else:
-                places, queries, keys = queries, _bounded(max_seqlen_q, lengths), _bounded(max_seqlen_kv, key_lengths)
+                places, queries = queries, _bounded("q", max_seqlen_q, lengths)
+                keys = _bounded("kv", max_seqlen_kv, key_lengths)
                 q = _spread(q, starts, max_seqlen_q)
                 k, v = _spread(k, key_starts, max_seqlen_kv), _spread(v, key_starts, max_seqlen_kv)
         else:

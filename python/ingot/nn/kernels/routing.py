@@ -13,19 +13,22 @@ from torch import Tensor
 
 import ingot
 from ingot.kernels.signature import Int, Ptr
-from ingot.kernels.sizes import Size, block_for, cdiv, dense
+from ingot.kernels.sizes import Size, block_for, cdiv, dense, power_over
 from ingot.launch.anywhere import launch
 
 
 @triton.jit(do_not_specialize=["tokens", "rows"])
 def pack_map(
-    chosen: Ptr, ranks: Ptr, out: Ptr, tokens: Int, rows: Int, experts: Int, TOKENS: tl.constexpr, BLOCK: tl.constexpr
+    mask: Ptr, ranks: Ptr, out: Ptr, tokens: Int, rows: Int, experts: Int, TOKENS: tl.constexpr, BLOCK: tl.constexpr
 ) -> None:
     token = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None]
     expert = tl.arange(0, BLOCK)[None, :]
     at, inside = expert.to(tl.int64) * tokens + token, (token < tokens) & (expert < experts)
     row = tl.load(ranks + at, inside, 0) - 1
-    kept = (tl.load(chosen + at, inside, 0) != 0) & (row < rows)
+    flag = tl.load(mask + token * experts + expert, inside, 0)
+    if mask.dtype.element_ty != tl.int1:
+        tl.device_assert((flag == 0) | (flag == 1), "moe_permute: expected a mask of 0 and 1, or else map_type index")
+    kept = (flag != 0) & (row < rows)
     before = tl.cumsum(kept.to(tl.int32), 1)
     count = tl.sum(kept.to(tl.int32), 1, keep_dims=True)
     place = tl.where(kept, before - 1, count + expert - before)
@@ -110,11 +113,11 @@ def moe_map(routing: Tensor, rows: int, from_mask: bool) -> Tensor:
         return dense(places.view(tokens, slots).t()).view(tokens * slots)
     chosen = dense(routing.t() != 0).view(slots * tokens)
     out = routing.new_empty((tokens, 2 * slots + 1), dtype=torch.int32)
-    block = triton.next_power_of_2(int(slots))
+    block = power_over(int(slots))
     together = max(1, 1024 // block)
     launch(
-        pack_map, (cdiv(tokens, together),), chosen, chosen.cumsum(0, dtype=torch.int32), out, tokens, rows, slots,
-        TOKENS=together, BLOCK=block,
+        pack_map, (cdiv(tokens, together),), dense(routing), chosen.cumsum(0, dtype=torch.int32), out, tokens, rows,
+        slots, TOKENS=together, BLOCK=block, debug=True, sanitize_overflow=False,
     )  # fmt: skip
     return out
 
