@@ -24,7 +24,7 @@ def hard_logits(device):
 def test_cuts_of_a_large_vocabulary(device):
     logits = hard_logits(device)
     probs = logits.softmax(1)
-    for top_k in (ints([1, 50, 10, 50, 20, 5000], device), ints([3000, 0, VOCABULARY, 5, 40, 1], device)):
+    for top_k in (ints([1, 50, 10, 50, 20, 5000], device), ints([3000, 0, VOCABULARY, 5, 40, 1], device), 1000):
         kept = kept_tokens(logits.double().exp(), top_k).to(device)
         assert torch.equal(ops.top_k_mask_logits(logits, top_k), logits.masked_fill(~kept, -torch.inf))
         kept = probs * kept_tokens(probs, top_k).to(device)

@@ -76,21 +76,32 @@ def _bisect_row(x: Ptr, width: Int, low: Int, high: Int, goal: Tile, BY_MASS: tl
 
 
 @triton.jit
-def cutoff(x: Ptr, width: Int, limit: Tile, BY_MASS: tl.constexpr, BLOCK: tl.constexpr) -> tuple[Float, Float]:
+def _inserted(best: Tile, value: Tile) -> Tile:
+    """`best` is a tuple of each lane's largest values, in falling order."""
+    merged: Tile = (tl.maximum(best[0], value),)
+    for place in tl.static_range(1, len(best)):
+        merged += (tl.maximum(best[place], tl.minimum(best[place - 1], value)),)
+    return merged
+
+
+@triton.jit
+def cutoff(
+    x: Ptr, width: Int, limit: Tile, BY_MASS: tl.constexpr, BLOCK: tl.constexpr, KEPT: tl.constexpr
+) -> tuple[Float, Float]:
     """The floor of the fewest largest values that reach `limit`, a count or a share of the mass; and the largest.
 
-    One pass keeps the two largest values of each lane, and a search among those gives a floor. That is the answer
-    unless some lane's third value reaches it, which is rare while few values are kept.
+    One pass keeps the KEPT largest values of each lane, and a search among those gives a floor. That is the answer
+    unless some lane's next value reaches it, which is rare while few values are kept.
     """
-    first = tl.full([BLOCK], LOWEST, tl.float32)
-    second, third, mass = first, first, tl.zeros([BLOCK], tl.float32)
+    best: Tile = ()
+    for _ in tl.static_range(KEPT + 1):
+        best += (tl.full([BLOCK], LOWEST, tl.float32),)
+    mass = tl.zeros([BLOCK], tl.float32)
     for start in tl.range(0, width, BLOCK, num_stages=STAGES):
         value = read(x, start + tl.arange(0, BLOCK), width)
         mass += tl.maximum(value, 0.0)
-        third = tl.maximum(third, tl.minimum(second, value))
-        second = tl.maximum(second, tl.minimum(first, value))
-        first = tl.maximum(first, value)
-    top = tl.max(first, 0)
+        best = _inserted(best, value)
+    top = tl.max(best[0], 0)
     if BY_MASS:
         goal, cuts = limit.to(tl.float32) * tl.sum(mass, 0), limit < 1
     else:
@@ -101,10 +112,13 @@ def cutoff(x: Ptr, width: Int, limit: Tile, BY_MASS: tl.constexpr, BLOCK: tl.con
         while low < high:
             middle = (low + high + 1) >> 1
             pivot = _unrank(middle)
-            reached = tl.sum(_measure(first, pivot, BY_MASS) + _measure(second, pivot, BY_MASS), 0)
+            sums = _measure(best[0], pivot, BY_MASS)
+            for place in tl.static_range(1, KEPT):
+                sums += _measure(best[place], pivot, BY_MASS)
+            reached = tl.sum(sums, 0)
             low = tl.where(reached >= goal, middle, low)
             high = tl.where(reached > goal, high, tl.where(reached == goal, middle, middle - 1))
-        missed = tl.max(third, 0)
+        missed = tl.max(best[KEPT], 0)
         if missed >= _unrank(low):
             # Above `missed` the lanes had every value. Two ranks get past it even where it is -0.
             low = _bisect_row(x, width, low, tl.minimum(_rank(missed) + 2, _rank(top)), goal, BY_MASS, BLOCK)
@@ -114,12 +128,12 @@ def cutoff(x: Ptr, width: Int, limit: Tile, BY_MASS: tl.constexpr, BLOCK: tl.con
 @triton.jit(do_not_specialize=["limit"])
 def cut_rows(
     x: Ptr, out: Ptr, limit: Ptr, stride: Int, width: Int,
-    BY_MASS: tl.constexpr, LOGITS: tl.constexpr, BLOCK: tl.constexpr,
+    BY_MASS: tl.constexpr, LOGITS: tl.constexpr, BLOCK: tl.constexpr, KEPT: tl.constexpr,
 ) -> None:  # fmt: skip
     """Logits below the cut become minus infinity. Probabilities below it become 0, and the others sum to 1."""
     row = tl.program_id(0).to(tl.int64)
     x += row * stride
-    floor, _ = cutoff(x, width, of_row(limit, row), BY_MASS, BLOCK)
+    floor, _ = cutoff(x, width, of_row(limit, row), BY_MASS, BLOCK, KEPT)
     if not LOGITS:
         sums = tl.zeros([BLOCK], tl.float32)
         for start in tl.range(0, width, BLOCK, num_stages=STAGES):

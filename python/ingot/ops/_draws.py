@@ -37,7 +37,7 @@ def _key(value: Ptr, step: Int, sample: Int) -> Int:
 def draw_tokens(
     x: Ptr, indices: Ptr, out: Ptr, valid: Ptr, top_k: Ptr, top_p: Ptr, min_p: Ptr, seed: Ptr, offset: Ptr,
     seed_step: Int, offset_step: Int, rows: Int, stride: Int, width: Int,
-    LOGITS: tl.constexpr, JOINT: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
+    LOGITS: tl.constexpr, JOINT: tl.constexpr, BLOCK: tl.constexpr, KEPT: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A draw picks a lane by the lanes' sums, and then one of that lane's DEPTH values.
 
@@ -54,7 +54,7 @@ def draw_tokens(
 
     floor, top = tl.full([], LOWEST, tl.float32), tl.full([], -LOWEST, tl.float32)
     if top_k is not None:
-        floor, top = cutoff(x, width, of_row(top_k, sample), False, BLOCK)
+        floor, top = cutoff(x, width, of_row(top_k, sample), False, BLOCK, KEPT)
     elif LOGITS or min_p is not None:
         top = largest(x, width, BLOCK)
     if min_p is not None:

@@ -16,7 +16,7 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _MAX_BLOCK = 4096
 
 
-def _rows(where: str, x: Tensor, logits: bool) -> tuple[Tensor, dict[str, int]]:
+def _rows(where: str, x: Tensor, logits: bool, top_k: Size) -> tuple[Tensor, dict[str, int]]:
     """`x` with dense rows, and how a program reads one."""
     name = "logits" if logits else "probs"
     check.expect_shape(where, name, x, ["batch", "vocabulary"])
@@ -24,7 +24,10 @@ def _rows(where: str, x: Tensor, logits: bool) -> tuple[Tensor, dict[str, int]]:
     if x.shape[1] == 0:
         raise ValueError(f"{where}: expected {name} with at least one column, got shape {list(x.shape)}")
     block = min(check.block_over(x.shape[1], 32), _MAX_BLOCK)
-    return x if known(x.stride(1) == 1) else dense(x), {"BLOCK": block, "num_warps": max(block // 256, 1)}
+    # Among 4,096 lanes, one has three of the top 128 in 2% of rows, and six of the top 1,000 in 0.1%.
+    kept = 5 if top_k is not None and known(32 * top_k > _MAX_BLOCK) else 2
+    tiling = {"BLOCK": block, "KEPT": kept, "num_warps": max(block // 256, 1)}
+    return x if known(x.stride(1) == 1) else dense(x), tiling
 
 
 def _setting(where: str, name: str, each: Tensor | None, common: Any, count: Size, device: torch.device) -> Any:
@@ -67,7 +70,7 @@ def sample(
     top_p: float | None, min_ps: Tensor | None, min_p: float | None, seeds: Tensor | None, seed: int | None,
     offsets: Tensor | None, offset: int | None, logits: bool, joint: bool, check_nan: bool, where: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    x, tiling = _rows(where, x, logits)
+    x, tiling = _rows(where, x, logits, top_k)
     if indices is not None:
         indices = check.index_vector(where, "indices", indices, "batch", x.device)
     if check_nan and x.isnan().any().item():
@@ -95,7 +98,7 @@ def _samples(x: Tensor, indices: Tensor | None, *rest: Any) -> tuple[Tensor, Ten
 def cut(
     x: Tensor, limits: Tensor | None, top_k: int | None, top_p: float | None, by_mass: bool, logits: bool, where: str
 ) -> Tensor:
-    x, tiling = _rows(where, x, logits)
+    x, tiling = _rows(where, x, logits, top_k)
     name, common = ("top_p", top_p) if by_mass else ("top_k", top_k)
     limit = _setting(where, name, limits, common, x.shape[0], x.device)
     out = _cut(x, limits, top_k, top_p, by_mass)

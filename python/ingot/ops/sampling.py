@@ -21,19 +21,6 @@ from torch import Tensor
 from ingot.ops import _arguments as check
 from ingot.ops._sampler import cut, random_key, sample
 
-__all__ = [
-    "min_p_sampling_from_probs",
-    "sampling_from_logits",
-    "sampling_from_probs",
-    "top_k_mask_logits",
-    "top_k_renorm_probs",
-    "top_k_sampling_from_probs",
-    "top_k_top_p_sampling_from_logits",
-    "top_k_top_p_sampling_from_probs",
-    "top_p_renorm_probs",
-    "top_p_sampling_from_probs",
-]
-
 Key = int | Tensor | None
 
 
