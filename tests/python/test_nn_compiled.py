@@ -162,6 +162,16 @@ def test_every_op_passes_opcheck(device):
     assert {op.name() for op in calls.found} == ours or device == "cuda"
 
 
+def test_an_op_called_as_compiled_code_calls_it_marks_what_it_writes_and_ignores_autocast(device):
+    state, x = torch.ones(1, 3, device=device), torch.randn(4, 4, device=device)
+    with torch.no_grad():
+        torch.ops.ingot.update_scales(state, None, 2, 448.0, 0.0, False)
+        with torch.autocast(device):
+            product = torch.ops.ingot.sum_of_products([x], [x])
+    assert (state.tolist(), state._version) == ([[448, 0, 1]], 1)
+    assert torch.equal(product, x @ x)
+
+
 def test_full_size_kernels_compile_for_a_gpu_within_the_smallest_shared_memory():
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, requires_grad=dtype == torch.bfloat16)

@@ -44,11 +44,26 @@ def unaliased(result: Any, given: list[torch.Tensor]) -> Any:
     taken = set(map(memory_of, given))
 
     def own(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.clone() if memory_of(tensor) in taken else tensor
-        taken.add(memory_of(tensor))
+        if (memory := memory_of(tensor)) in taken:
+            return tensor.clone()
+        taken.add(memory)
         return tensor
 
-    return own(result) if isinstance(result, torch.Tensor) else pytree.tree_map_only(torch.Tensor, own, result)
+    if isinstance(result, torch.Tensor):
+        return own(result)
+    if type(result) is tuple and PLAIN_TENSORS.issuperset(map(type, result)):
+        return tuple(map(own, result))
+    return pytree.tree_map_only(torch.Tensor, own, result)
+
+
+_direct: dict[int, bool] = {}
+
+
+def _is_direct(keys: Any) -> bool:
+    """Whether nothing lies between autograd and the device's kernel: no mode, subclass or transform."""
+    if (bits := keys.raw_repr()) not in _direct:
+        _direct[bits] = (keys & torch._C._after_autograd_keyset).highestPriorityTypeId().name in ("CPU", "CUDA")
+    return _direct[bits]
 
 
 class Definition:
@@ -92,9 +107,10 @@ class Definition:
             raise Unregistrable(f"PyTorch refuses it: {str(error).splitlines()[0]}") from None
         packet = getattr(getattr(torch.ops, namespace), name)
         self.overload, self._with_objects = packet.default, getattr(packet, "objects", None)
+        first = self._short_cut() if str(self.body.__module__).startswith("ingot.nn.") else self._autograd_kernel
         for suffix in self.schema.texts:
             library.impl(name + suffix, torch.compiler.disable(self._kernel), "CompositeExplicitAutograd")
-            library.impl(name + suffix, self._autograd_kernel, "Autograd", with_keyset=True)
+            library.impl(name + suffix, first, "Autograd", with_keyset=True)
             torch.library.register_fake(self.name + suffix, self._fake_kernel, lib=library)
         repairs.never_merge(packet)
         if mutates:
@@ -230,14 +246,33 @@ class Definition:
             self.overload._tags = [*self.overload.tags, torch.Tag.nondeterministic_seeded]
         return result
 
+    def _short_cut(self) -> Callable[..., Any]:
+        """The autograd kernel of an op of the layers, whose results are always new and need no second look.
+
+        Compiled code calls with gradients off. It then gets the body at once, with no second trip through the
+        dispatcher, which would cost more than the body does.
+        """
+        body, mutated = torch.compiler.disable(self.body), self.mutated
+
+        def kernel(keys: Any, *flat: Any) -> Any:
+            if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled() or not _is_direct(keys):
+                return self._autograd_kernel(keys, *flat)
+            for index in mutated:
+                torch._C._increment_version((flat[index],))
+            with torch._C._AutoDispatchBelowAutograd():
+                return body(*flat)
+
+        return kernel
+
     def _autograd_kernel(self, keys: Any, *flat: Any) -> Any:
         def run() -> Any:
             with torch._C._AutoDispatchBelowAutograd():
                 return self._form(flat).redispatch(keys & torch._C._after_autograd_keyset, *flat)
 
-        tensors, written = tensors_in(list(flat)), self.schema.written(flat)
+        tensors, written = tensors_in(flat), self.schema.written(flat)
         needy = self._needing_gradients(tensors, written)
-        torch.autograd.graph.increment_version(written)
+        if written:
+            torch.autograd.graph.increment_version(written)
         if not needy:
             return run()
         arguments, assembly = self.schema.assemble(flat, fake=self.schema.takes_objects and objects.are_fake(tensors))

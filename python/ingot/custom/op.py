@@ -13,7 +13,7 @@ import torch
 
 from ingot.custom.definition import PLAIN_TENSORS, Definition
 from ingot.custom.schema import Schema, Unregistrable
-from ingot.custom.values import children, field_names, tensors_in
+from ingot.custom.values import INERT, children, field_names, tensors_in
 
 _P = ParamSpec("_P")
 _R_co = TypeVar("_R_co", covariant=True)
@@ -81,7 +81,7 @@ _NAMES = {
     "_gradients": torch.is_grad_enabled,
     "_mark": torch._C._increment_version,
     "_plain": PLAIN_TENSORS,
-    "_inert": frozenset({type(None), bool, int, float, str, torch.dtype}),
+    "_inert": INERT,
     "_type": type,
     "_is_special": _is_special,
     "_openers": _Openers(),

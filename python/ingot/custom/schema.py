@@ -130,6 +130,8 @@ class Schema:
             self.texts[".objects"] = f"({', '.join(arguments)}) -> ({', '.join(self.results)})"
 
     def written(self, flat: Sequence[Any]) -> list[torch.Tensor]:
+        if not self._written and len(flat) == self.width:
+            return []
         return values.tensors_in([*(flat[index] for index in self._written), *flat[self.width + 1 :]])
 
     def flatten(self, given: Sequence[Any]) -> list[Any]:
@@ -148,6 +150,8 @@ class Schema:
 
     def assemble(self, flat: Sequence[Any], *, fake: bool) -> tuple[list[Any], values.Assembly]:
         assembly = values.Assembly(*(flat[self.width :] or ([], [])), fake=fake)
+        if self.is_native:
+            return list(flat), assembly
         found = [slots[0] if parameter.native else assembly.value(*slots) for parameter, slots in self._grouped(flat)]
         return found, assembly
 

@@ -19,6 +19,8 @@ import torch
 
 from ingot.custom import dynamo, objects
 
+# The commonest classes that hold no tensor.
+INERT = frozenset({type(None), bool, int, float, str, torch.dtype})
 _classes: dict[str, type] = {}
 _members: dict[str, Any] = {}
 
@@ -262,4 +264,10 @@ def objects_in(value: Any) -> list[Any]:
 def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
-    return [tensor for child in children(value) or () for tensor in tensors_in(child)]
+    found = []
+    for child in children(value) or ():
+        if isinstance(child, torch.Tensor):
+            found.append(child)
+        elif type(child) not in INERT:
+            found += tensors_in(child)
+    return found

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
-from ingot.launch import intercept
+from ingot.launch import intercept, repeat
 from ingot.launch.eager import CPU_LAUNCHER
 
 
@@ -38,8 +38,8 @@ def launch(kernel: Any, grid: Any, /, *args: Any, **kwargs: Any) -> None:
         return
     if tensor.is_cpu:
         intercept.run_on(CPU_LAUNCHER, kernel, grid, args, kwargs)
-    elif tensor.get_device() == torch.cuda.current_device():
-        kernel[grid](*args, **kwargs)
+    elif (device := tensor.get_device()) == torch._C._cuda_getDevice():
+        repeat.launch(kernel, grid, args, kwargs, device)
     else:
-        with torch.cuda.device(tensor.device):
-            kernel[grid](*args, **kwargs)
+        with torch.cuda.device(device):
+            repeat.launch(kernel, grid, args, kwargs, device)

@@ -233,6 +233,11 @@ def is_taken_over(usual: Launcher) -> bool:
     return taken_over_by(usual) is not None
 
 
+def is_patched() -> bool:
+    """Whether some thread has a launcher, which may be meant for every thread."""
+    return _users > 0
+
+
 def run_on(launcher: Launcher, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """One launch. A kernel with no autotuner or heuristics needs no patch of Triton."""
     if type(kernel) is JITFunction:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import ingot
 from ingot.kernels.signature import Float, Int, Ptr
-from ingot.kernels.sizes import cdiv, dense
+from ingot.kernels.sizes import at_least, cdiv, dense, power_over
 from ingot.launch.anywhere import launch
 from ingot.nn.kernels.scaling import in_range, padded_transpose
 from ingot.nn.kernels.sums import added_up, partial_sums
@@ -94,7 +94,7 @@ def normalize_backward(
 
 def _tiling(weight: Tensor) -> dict[str, int]:
     width = int(weight.shape[0])
-    block = triton.next_power_of_2(width)
+    block = power_over(width)
     rows = max(1, _TILE // block)
     return {"WIDTH": width, "ROWS": rows, "BLOCK": block, "num_warps": min(16, rows * block // 512)}
 
@@ -108,7 +108,7 @@ def _normalize(
     stats = x.new_empty((*x.shape[:-1], 2), dtype=torch.float32)
     total = x.new_empty(0 if addend is None else x.shape)
     launch(
-        normalize, (torch.sym_max(cdiv(rows, tiling["ROWS"]), 1),),
+        normalize, (at_least(cdiv(rows, tiling["ROWS"]), 1),),
         *(None if t is None else dense(t) for t in (x, addend, weight, bias)), out, stats,
         None if addend is None else total, *fp8, rows, eps, ZERO_CENTERED=zero_centered_gamma, **tiling,
     )  # fmt: skip
@@ -154,7 +154,7 @@ def norm_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients of the input, with `extra` added, of the weight, and of the bias, which is empty for RMSNorm."""
     tiling, rows = _tiling(weight), math.prod(x.shape[:-1])
-    programs = torch.sym_max(torch.sym_min(cdiv(rows, tiling["ROWS"]), _BACKWARD_PROGRAMS), 1)
+    programs = at_least(torch.sym_min(cdiv(rows, tiling["ROWS"]), _BACKWARD_PROGRAMS), 1)
     out = x.new_empty(x.shape)
     weight_sums = partial_sums(programs, weight.shape[0], weight)
     bias_sums = partial_sums(programs, weight.shape[0], weight) if centered else None

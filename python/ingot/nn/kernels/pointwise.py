@@ -1,6 +1,7 @@
 """One pass over a matrix: an activation or its gradient, then any of a store, an FP8 cast, its transpose, and sums."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 import ingot
 from ingot.kernels.signature import Int, Ptr, Tile
-from ingot.kernels.sizes import Size, cdiv, dense
+from ingot.kernels.sizes import Size, at_least, cdiv, dense
 from ingot.launch.anywhere import launch
 from ingot.nn.kernels.curves import Activation, apply
 from ingot.nn.kernels.scaling import in_range, padded
@@ -68,7 +69,7 @@ def sweep(
 
 def _bands(rows: Size) -> Size:
     """At least one, so that sums and an inverse scale are written for an empty batch too."""
-    return torch.sym_max(cdiv(rows, _ROWS), 1)
+    return at_least(cdiv(rows, _ROWS), 1)
 
 
 def _result_width(x: Tensor, grad: Tensor | None, kind: Activation) -> Size:
@@ -125,14 +126,15 @@ def cast_fp8(
     out = first.new_empty((rows, width), dtype=dtype)
     turned = out.new_empty((width, padded(rows)) if transposed else 0)
     sums = partial_sums(_bands(rows), width, first) if summed else None
-    inverse, start = state.new_empty(()), 0
-    for part, size in zip(parts, sizes):
-        _sweep(
-            part, grad, kind, out.narrow(dim, start, size), width,
-            None if sums is None else sums.narrow(-1, start, size),
-            turned.narrow(1 - dim, start, size) if transposed else None, state[slot], inverse,
-        )  # fmt: skip
-        start += size
+    inverse, scale = state.new_empty(()), state[slot]
+
+    def shares(whole: Tensor | None, axis: int) -> Sequence[Any]:
+        return [whole] * len(parts) if whole is None or len(parts) == 1 else whole.split_with_sizes(sizes, axis)
+
+    for part, own, own_sums, own_turned in zip(
+        parts, shares(out, dim), shares(sums, -1), shares(turned if transposed else None, 1 - dim)
+    ):
+        _sweep(part, grad, kind, own, width, own_sums, own_turned, scale, inverse)
     return out, turned, inverse, first.new_empty(0) if sums is None else added_up(sums, first)
 
 

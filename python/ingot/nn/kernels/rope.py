@@ -9,7 +9,7 @@ from torch import Tensor
 
 import ingot
 from ingot.kernels.signature import Int, Ptr, Tile
-from ingot.kernels.sizes import block_for, cdiv, dense, known
+from ingot.kernels.sizes import block_for, cdiv, dense, known, power_over
 from ingot.launch.anywhere import launch
 
 _INVERSE_PI = tl.constexpr(1 / math.pi)
@@ -128,14 +128,14 @@ def rope(
     heads, width, half = int(x.shape[2]), int(x.shape[3]), int(freqs.shape[-1]) // 2
     batch_first = tensor_format == "bshd"
     length = x.shape[int(batch_first)] if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    block_width = triton.next_power_of_2(width)
+    block_width = power_over(width)
     block_heads = block_for(heads, 1, max(1, _TILE // block_width))
     launch(
         rotate, (x.shape[0] * x.shape[1], cdiv(heads, block_heads)),
         x, dense(freqs), *(None if v is None else dense(v) for v in (start_positions, cu_seqlens)), out,
         length, x.shape[1], freqs.shape[0], *strides, cp_size, cp_rank,
         HEADS=heads, WIDTH=width, HALF=half, BATCH_FIRST=batch_first, INTERLEAVED=interleaved, TRANSPOSED=transposed,
-        BLOCK_HEADS=block_heads, BLOCK=triton.next_power_of_2(half), BLOCK_REST=block_for(width - 2 * half, 1, 1 << 20),
+        BLOCK_HEADS=block_heads, BLOCK=power_over(half), BLOCK_REST=block_for(width - 2 * half, 1, 1 << 20),
         # Each thread computes the sines of its own channels, so it should use them for several heads.
         num_warps=min(4, max(1, block_heads * block_width // 2048)),
     )  # fmt: skip

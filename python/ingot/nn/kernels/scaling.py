@@ -7,7 +7,7 @@ from torch import Tensor
 
 import ingot
 from ingot.kernels.signature import Float, Int, Ptr, Tile
-from ingot.kernels.sizes import Size, cdiv
+from ingot.kernels.sizes import Size, cdiv, power_over
 from ingot.launch.anywhere import launch
 
 # FP8 products need both sizes of the right operand in such multiples.
@@ -63,7 +63,7 @@ def update_scales(
     capacity = int(state.shape[1]) - 1
     launch(
         advance, (state.shape[0],), state, amax, capacity, length, limit, 2.0**-margin,
-        MOST_RECENT=most_recent, BLOCK=triton.next_power_of_2(capacity),
+        MOST_RECENT=most_recent, BLOCK=power_over(capacity),
     )  # fmt: skip
 
 
