@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 
 import torch
-import triton
+from rows import Rows, copies, parse
 from torch import Tensor
 from torch.nn import functional
 
@@ -18,23 +18,50 @@ from ingot import nn
 
 BANDWIDTH_TARGET, BF16_TARGET, FP8_TARGET = 0.8, 1.0, 1.2
 HEAD = 128
+HEAD_START_CYCLES = 20_000_000
 Run = Callable[[], object]
 
 
-def seconds(runs: Sequence[Run], device: str) -> list[float]:
+def _on_the_clock(run: Run, repeats: int, device: str) -> float:
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    began = time.perf_counter()
+    for _ in range(repeats):
+        run()
+    wait()
+    return time.perf_counter() - began
+
+
+def _on_the_gpu(run: Run, repeats: int) -> float:
+    """The GPU is kept busy until the host has queued every call, so that only the kernels count."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(HEAD_START_CYCLES)
+    start.record()
+    for _ in range(repeats):
+        run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
+def host_seconds(run: Run, device: str) -> float:
+    """How long a call takes to return when the device is idle."""
+    times = []
+    for _ in range(9 if device == "cuda" else 1):
+        if device == "cuda":
+            torch.cuda.synchronize()
+        began = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def seconds(runs: Sequence[Run], device: str, *, with_host: bool = True) -> list[float]:
     """Each one's median. They take turns, since a GPU's clock drifts with its temperature."""
     rounds, repeats = (9, 10) if device == "cuda" else (1, 1)
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    times: list[list[float]] = [[] for _ in runs]
-    for _ in range(1 + rounds):
-        for run, own in zip(runs, times):
-            wait()
-            began = time.perf_counter()
-            for _ in range(repeats):
-                run()
-            wait()
-            own.append((time.perf_counter() - began) / repeats)
-    return [statistics.median(own[1:]) for own in times]
+    timer = functools.partial(_on_the_clock, device=device) if with_host or device == "cpu" else _on_the_gpu
+    times = [[timer(run, repeats) / repeats for run in runs] for _ in range(1 + rounds)]
+    return [statistics.median(own) for own in zip(*times[1:])]
 
 
 def check(got: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> float:
@@ -115,42 +142,29 @@ def layer_steps(width: int, tokens: int, device: str) -> dict[str, Callable[[], 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script, small")
     parser.add_argument("--profile", action="store_true", help="also list the kernels of each layer's step")
-    arguments = parser.parse_args()
+    arguments, table = parse(parser), Rows()
     device, on_gpu = arguments.device, arguments.device == "cuda"
-    if on_gpu and not torch.cuda.is_available():
-        parser.error("there is no CUDA GPU; --device cpu tries the script")
-    torch.manual_seed(0)
     width, tokens = (4096, 4096) if on_gpu else (128, 64)
-    card = torch.cuda.get_device_name() if on_gpu else "CPU"
-    print(f"{card}, torch {torch.__version__}, triton {triton.__version__}")
-    failures = []
-
-    def report(name: str, measure: Callable[[], str]) -> None:
-        try:
-            print(f"| {name} | {measure()} |", flush=True)
-        except Exception as error:
-            failures.append(name)
-            print(f"| {name} | FAILED: {type(error).__name__}: {error} |", flush=True)
 
     def verdict(value: float, target: float) -> str:
         return ("met" if value >= target else "MISSED") if on_gpu else ""
 
-    # Large enough that the host's time for a call hides behind the GPU's.
+    # Ten times the size of the L2 cache.
     x = torch.randn(16 * tokens, width, dtype=torch.bfloat16, device=device)
-    copy = torch.empty_like(x)
+    baselines = copies(x)
 
     def bandwidth(name: str, backward: bool) -> str:
         run, moved = kernel(name, x, backward)
-        taken, copying = seconds([run, lambda: copy.copy_(x)], device)
-        share = (moved / taken) / (2 * x.nbytes / copying)
+        taken, *copying = seconds([run, *baselines], device, with_host=False)
+        share = (moved / taken) / (2 * x.nbytes / min(copying))
         return f"{taken * 1e6:,.0f} | {moved / taken / 1e9:,.0f} | {share:.0%} | {verdict(share, BANDWIDTH_TARGET)}"
 
     print(f"\n| bf16, {len(x):,} x {width:,} | µs | GB/s | Of a copy | Target of 80% |\n|---|--:|--:|--:|---|")
     for name in ("RoPE", "RMSNorm", "LayerNorm"):
         for backward in (False, True):
-            report(f"{name} {'backward' if backward else 'forward'}", functools.partial(bandwidth, name, backward))
+            title = f"{name} {'backward' if backward else 'forward'}"
+            table.report(title, functools.partial(bandwidth, name, backward))
 
     steps = layer_steps(width, tokens, device)
 
@@ -160,19 +174,20 @@ def main() -> None:
         error = check(steps[name](), steps["plain"](), tolerance)
         ours, plain = seconds([steps[name], steps["plain"]], device)
         ratio = plain / ours
-        return f"{ours * 1e3:.2f} | {plain * 1e3:.2f} | {ratio:.3f} | {error:.3f} | {target:g} {verdict(ratio, target)}"
+        times = " | ".join(f"{taken * 1e3:.2f}" for taken in (ours, host_seconds(steps[name], device), plain))
+        return f"{times} | {ratio:.3f} | {error:.3f} | {target:g} {verdict(ratio, target)}"
 
-    print(f"\n| Layer of width {width:,}, {tokens:,} tokens | ms | Plain bf16, ms | Speed-up | Error | Target |")
-    print("|---|--:|--:|--:|--:|---|")
-    report("bf16", functools.partial(speed, "bf16", BF16_TARGET, 0.05))
-    report("FP8", functools.partial(speed, "FP8", FP8_TARGET, 0.35))
+    print(f"\n| Layer of width {width:,}, {tokens:,} tokens | ms | Host, ms | Plain, ms | Speed-up | Error | Target |")
+    print("|---|--:|--:|--:|--:|--:|---|")
+    table.report("bf16", functools.partial(speed, "bf16", BF16_TARGET, 0.05))
+    table.report("FP8", functools.partial(speed, "FP8", FP8_TARGET, 0.35))
     for name, step in steps.items() if arguments.profile else ():
-        if name not in failures:
+        if name not in table.failures:
             with torch.profiler.profile() as profile:
                 step()
             order = "self_device_time_total" if on_gpu else "self_cpu_time_total"
             print(f"\n{name}\n{profile.key_averages().table(sort_by=order, row_limit=30)}")
-    sys.exit(1 if failures else 0)
+    sys.exit(1 if table.failures else 0)
 
 
 if __name__ == "__main__":

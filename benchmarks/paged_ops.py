@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 import torch
 import triton
+from rows import Rows, copies, parse
 
 from ingot import ops
 
@@ -130,24 +131,11 @@ def bandwidth_rows(device: str) -> list[tuple[str, bool, Callable[[], tuple[floa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu only tries the script, small")
-    device = parser.parse_args().device
-    if device == "cuda" and not torch.cuda.is_available():
-        parser.error("there is no CUDA GPU; --device cpu tries the script")
-    torch.manual_seed(0)
-    source, copy = torch.zeros(2, 1 << (29 if device == "cuda" else 22), dtype=torch.uint8, device=device)
-    rate = 2 * source.nbytes / seconds(lambda: copy.copy_(source), device)
-    card = torch.cuda.get_device_name() if device == "cuda" else "CPU"
-    print(f"{card}, torch {torch.__version__}, triton {triton.__version__}; a copy moves {rate / 1e9:,.0f} GB/s\n")
-    failures = []
-
-    def report(name: str, measure: Callable[[], str]) -> None:
-        try:
-            print(f"| {name} | {measure()} |", flush=True)
-        except Exception as error:
-            failures.append(name)
-            print(f"| {name} | FAILED: {type(error).__name__}: {error} |", flush=True)
+    device, table = parse(argparse.ArgumentParser(description=__doc__)).device, Rows()
+    source = torch.randn(1 << (27 if device == "cuda" else 20), device=device)
+    rates = [2 * source.nbytes / seconds(copy, device) for copy in copies(source) * 2]
+    rate = max(rates)
+    print(f"A copy moves {rate / 1e9:,.0f} GB/s, the best of {', '.join(f'{each / 1e9:,.0f}' for each in rates)}\n")
 
     def share(large: bool, measure: Callable[[], tuple[float, int]]) -> str:
         taken, moved = measure()
@@ -156,13 +144,13 @@ def main() -> None:
 
     print(f"| bf16, pages of {PAGE} | µs | GB/s | Of a copy | Target of {TARGET:.0%} |\n|---|--:|--:|--:|---|")
     for name, large, measure in bandwidth_rows(device):
-        report(name, functools.partial(share, large, measure))
+        table.report(name, functools.partial(share, large, measure))
     vocabulary = 128_256 if device == "cuda" else 5000
     print(f"\n| Top-p 0.9 of {vocabulary:,} logits | µs | PyTorch, µs |\n|---|--:|--:|")
     for batch, (top_k, spread) in itertools.product((1, 64), ((50, 3.0), (0, 3.0), (1000, 1.0))):
         measure = functools.partial(sampling, device, batch, vocabulary, top_k, spread)
-        report(f"batch {batch}, top-k {top_k or 'off'}, deviation {spread:g}", measure)
-    sys.exit(1 if failures else 0)
+        table.report(f"batch {batch}, top-k {top_k or 'off'}, deviation {spread:g}", measure)
+    sys.exit(1 if table.failures else 0)
 
 
 if __name__ == "__main__":
