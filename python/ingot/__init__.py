@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ingot import _entry_points, _versions
+from ingot import _collector, _entry_points, _versions
 from ingot._switches import use_torch_custom_ops_enabled
 from ingot.errors import DeviceError, Error, ExportError, InputError, PackageError
 from ingot.model import Model, load
@@ -52,7 +52,8 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'ingot' has no attribute {name!r}")
     _versions.require(f"ingot.{name}")
     try:
-        module = importlib.import_module(_LAZY[name])
+        with _collector.young_only():
+            module = importlib.import_module(_LAZY[name])
     except ModuleNotFoundError as error:
         if error.name not in ("rich", "sympy"):
             raise

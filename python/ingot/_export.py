@@ -14,10 +14,11 @@ from typing import Any, Literal
 
 import rich.console
 
-from ingot import _versions
+from ingot import _collector, _versions
 from ingot.capture.weights import Weight
 from ingot.dist import connect, mirror
 from ingot.errors import ExportError
+from ingot.launch import fingerprint
 from ingot.launch import targets as known_targets
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
@@ -214,6 +215,8 @@ def export(
     tuning = TuningFile(tuning_file)
     wanted = [target if known_targets.device_for(target) else tuning.card(target) for target in _targets(targets)]
     with ONE_AT_A_TIME, _status() as progress, contextlib.ExitStack() as stack:
+        stack.enter_context(_collector.young_only())
+        stack.enter_context(fingerprint.remembered())
         stack.enter_context(connect.locally(mirror.perform))
         found = entries.collect(model, examples, dynamic_shapes, host_ops, tune=bool(tune), defer=full)
         job = _Export(found, settings, full, progress)

@@ -40,6 +40,12 @@ public:
     }
   }
 
+  /// Replaces bytes that were written before.
+  void rewrite(std::size_t offset, std::span<const std::byte> bytes) {
+    check(::lseek(file_.get(), static_cast<off_t>(offset), SEEK_SET) >= 0);
+    write(bytes);
+  }
+
   void commit() {
     // A private file stays private. Some file systems have no modes, and some cannot flush a directory.
     if (struct stat old = {}; ::stat(destination_.c_str(), &old) == 0) {
@@ -145,16 +151,6 @@ std::string make_header(const std::vector<StoredTensor>& tensors, const Metadata
   return header;
 }
 
-void write_file(const std::string& path, const std::string& header, const std::vector<StoredTensor>& tensors,
-                const Pieces& pieces) {
-  Replacement file(path);
-  file.write(std::as_bytes(std::span(header)));
-  for (const StoredTensor& tensor : tensors) {
-    pour(tensor, pieces, [&](std::span<const std::byte> piece) { file.write(piece); });
-  }
-  file.commit();
-}
-
 } // namespace
 
 StoredTensor blob(std::string name, std::string_view bytes) {
@@ -164,7 +160,13 @@ StoredTensor blob(std::string name, std::string_view bytes) {
 void write_safetensors(const std::string& path, std::vector<StoredTensor> tensors, const Metadata& metadata,
                        const Pieces& pieces) {
   arrange(tensors, pieces);
-  write_file(path, make_header(tensors, metadata), tensors, pieces);
+  const std::string header = make_header(tensors, metadata);
+  Replacement file(path);
+  file.write(std::as_bytes(std::span(header)));
+  for (const StoredTensor& tensor : tensors) {
+    pour(tensor, pieces, [&](std::span<const std::byte> piece) { file.write(piece); });
+  }
+  file.commit();
 }
 
 void write_package(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces) {
@@ -175,13 +177,26 @@ void write_package(const std::string& path, std::vector<StoredTensor> tensors, c
   const std::string header = make_header(tensors, {{"format", "ingot"}, {"version", std::to_string(kFormatVersion)}});
   auto next = checksums.begin();
   *next++ = crc32c(std::as_bytes(std::span(header)));
+  Replacement file(path);
+  file.write(std::as_bytes(std::span(header)));
+  // The checksums are filled in last, so that each weight is fetched from its device once.
+  std::size_t offset = header.size();
+  std::size_t checksums_offset = 0;
   for (const StoredTensor& tensor : tensors) {
-    if (tensor.name != kChecksumsName) {
-      pour(tensor, pieces, [&](std::span<const std::byte> piece) { *next = crc32c(piece, *next); });
+    if (tensor.name == kChecksumsName) {
+      checksums_offset = offset;
+      file.write(bytes);
+    } else {
+      pour(tensor, pieces, [&](std::span<const std::byte> piece) {
+        *next = crc32c(piece, *next);
+        file.write(piece);
+      });
       ++next;
     }
+    offset += bytes_of(tensor);
   }
-  write_file(path, header, tensors, pieces);
+  file.rewrite(checksums_offset, bytes);
+  file.commit();
 }
 
 } // namespace ingot

@@ -15,7 +15,7 @@ namespace ingot {
 
 using Sink = std::function<void(std::span<const std::byte>)>;
 /// By name, for tensors that are never whole in host memory and so have no `bytes`: a function that gives the sink
-/// their bytes in order. It may be called more than once.
+/// their bytes in order.
 using Pieces = std::map<std::string, std::function<void(const Sink&)>>;
 
 void write_safetensors(const std::string& path, std::vector<StoredTensor> tensors, const Metadata& metadata = {},

@@ -1,12 +1,17 @@
 """A repeated export takes its lowering from disk, and never one that was made for something else."""
 
+import functools
+import gc
 import uuid
 
 import pytest
 import torch
+import triton
 from exporting import agree, compiled, dim, plan_of, target
 from user_kernels import scale
 
+import ingot
+from ingot.launch import fingerprint
 from ingot.lower import cache, program
 
 
@@ -68,3 +73,28 @@ def test_settings_are_part_of_the_key_and_a_damaged_entry_is_replaced(tmp_path, 
     assert [lowerings(), lowerings(), lowerings(optimize=False)] == [2, 2, 3]
     with torch._inductor.config.patch(force_disable_caches=True):
         assert [lowerings(), lowerings()] == [4, 5]
+
+
+def test_tritons_key_comes_from_disk_until_one_of_its_files_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(triton, "__file__", str(tmp_path / "__init__.py"))
+    (library := tmp_path / "_C" / "libtriton.so").parent.mkdir()
+    hashed = []
+    monkeypatch.setattr(fingerprint, "_hash_compiler", lambda: hashed.append(library.read_text()) or hashed[-1])
+
+    def key_in_a_new_process():
+        monkeypatch.setattr(fingerprint, "_from_disk", functools.cache(fingerprint._from_disk.__wrapped__))
+        with fingerprint.remembered():
+            return triton.runtime.cache.triton_key()
+
+    for build in ("first", "second"):
+        library.write_text(build)
+        assert [key_in_a_new_process(), key_in_a_new_process()] == [build, build]
+    assert hashed == ["first", "second"]
+
+
+def test_export_leaves_the_garbage_collector_as_it_was(tmp_path):
+    before = gc.get_threshold()
+    with pytest.raises(ingot.ExportError, match="NumPy"):
+        ingot.export(lambda x: x.numpy(), (torch.ones(2),), tmp_path / "model.ingot", targets=["cpu"])
+    assert gc.get_threshold() == before

@@ -11,6 +11,7 @@ from unittest import mock
 import torch
 import torch.nn.attention.flex_attention
 from torch._higher_order_ops.flex_attention import math_attention
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -24,6 +25,7 @@ from ingot.source import user_line
 
 higher_order = torch.ops.higher_order
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_NOTHING_REAL = (FakeTensor, int, float, torch.dtype, *_SYMBOLIC)
 
 
 def custom_body(function: Any, rewriter: Rewriter) -> Any:
@@ -93,7 +95,8 @@ class Functions(TorchFunctionMode):
             with self:
                 return body(*args, **kwargs)
         with builtins.suspended():
-            args, kwargs = pytree.tree_map_only(_is_plain_tensor, recorder.fake, (args, kwargs))
+            if not all(isinstance(value, _NOTHING_REAL) for value in (*args, *kwargs.values())):
+                args, kwargs = pytree.tree_map_only(_is_plain_tensor, recorder.fake, (args, kwargs))
             self._strided.check(function, args, kwargs)
             return self._call(function, args, kwargs)
 

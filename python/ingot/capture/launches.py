@@ -117,7 +117,9 @@ class Launches(Launcher):
     def _located(self, call: KernelCall) -> KernelCall:
         def located(pointer: Pointer) -> Pointer:
             tensor = self._recorder.fake(pointer.base)
-            return dataclasses.replace(pointer, base=tensor, offset=expr_of(tensor.storage_offset() * tensor.itemsize))
+            with torch._C.DisableTorchFunction():
+                offset = expr_of(tensor.storage_offset() * tensor.itemsize)
+            return dataclasses.replace(pointer, base=tensor, offset=offset)
 
         return call.mapped(located, expr_of)
 

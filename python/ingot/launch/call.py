@@ -23,6 +23,9 @@ class Scalar:
     specialize: bool = True
     align: bool = True
 
+    def typed(self, type: str) -> Scalar:
+        return Scalar(self.value, type, self.specialize, self.align)
+
 
 @dataclasses.dataclass(frozen=True)
 class Pointer:
@@ -89,7 +92,7 @@ class KernelCall:
             if isinstance(leaf, Pointer):
                 return pointer(leaf)
             if isinstance(leaf, Scalar):
-                return dataclasses.replace(leaf, value=number(leaf.value))
+                return Scalar(number(leaf.value), leaf.type, leaf.specialize, leaf.align)
             if isinstance(leaf, Descriptor):
                 sizes, strides = tuple(map(number, leaf.sizes)), tuple(map(number, leaf.strides))
                 return dataclasses.replace(leaf, pointer=pointer(leaf.pointer), sizes=sizes, strides=strides)
@@ -170,11 +173,11 @@ def specialize(
             return "constexpr"
         if isinstance(leaf, Scalar) and not leaf.type:
             if not isinstance(leaf.value, int):
-                leaf = dataclasses.replace(leaf, type="i32" if narrow(leaf.value) else "i64")
+                leaf = leaf.typed("i32" if narrow(leaf.value) else "i64")
             elif leaf.value == 1 and leaf.specialize:
                 return type_of(path, Constant(1))
             else:
-                leaf = dataclasses.replace(leaf, type=_integer_type(leaf.value))
+                leaf = leaf.typed(_integer_type(leaf.value))
         if not isinstance(leaf, Descriptor) and leaf.align and aligned(leaf):
             multiples.append(path)
         arguments.append(leaf)

@@ -35,6 +35,7 @@ UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 PARAMS = {"u1": "u8", "i1": "i8", "fp16": "f16", "fp32": "f32", "fp64": "f64"}
 _HOPPER = 90
+_facts: dict[tuple[str, str], Any] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,6 +143,13 @@ def _cached(kind: str, request: Request, make: Callable[[], Any]) -> Any:
     return result
 
 
+def _fact(kind: str, request: Request, make: Callable[[], Any]) -> Any:
+    """A small result, which is also kept in memory: every launch of a kernel asks for it again."""
+    if (key := (kind, request.key)) not in _facts:
+        _facts[key] = _cached(kind, request, make)
+    return _facts[key]
+
+
 def _for_cpu(request: Request, target: Target) -> Binary:
     if request.kernel.is_gluon():
         raise ExportError(f"kernel {request.kernel.__name__} is written in Gluon, which has no CPU form")
@@ -238,7 +246,7 @@ def accesses(request: Request, target: Target) -> list[str]:
     if isinstance(request.kernel, Foreign):
         return request.kernel.accesses(request)
     arch = target.arch if request.kernel.is_gluon() else max(target.arch, _HOPPER)
-    found = _cached(
+    found = _fact(
         f"access-{_dialect(target, arch)}", request, lambda: pointer_access(_front_end(request, arch, target))
     )
     expanded = _expand(request, tuple({} for leaf in request.arguments if isinstance(leaf, Descriptor)))
@@ -249,7 +257,7 @@ def is_steered(request: Request) -> bool:
     """Whether values in memory decide where the kernel reads and writes, or how long it runs."""
     if request.kernel.is_gluon() or isinstance(request.kernel, Foreign):
         return True
-    return bool(_cached("steered", request, lambda: steering.is_steered(_front_end(request, _HOPPER))))
+    return bool(_fact("steered", request, lambda: steering.is_steered(_front_end(request, _HOPPER))))
 
 
 def uses_last_axis(request: Request, target: Target) -> bool:
@@ -259,4 +267,4 @@ def uses_last_axis(request: Request, target: Target) -> bool:
         text = _front_end(request, max(target.arch, _HOPPER), target).str_nodebug()
         return bool(re.search(r"tt\.get_(program_id|num_programs) z|inline_asm|make_tensor_descriptor", text))
 
-    return bool(_cached(f"last-axis-{_dialect(target, _HOPPER)}", request, look))
+    return bool(_fact(f"last-axis-{_dialect(target, _HOPPER)}", request, look))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import dataclasses
+import functools
 from typing import Any
 
 import sympy
@@ -30,6 +31,7 @@ def _number(leaf: Scalar | Pointer) -> Expr:
     return leaf.offset if isinstance(leaf, Pointer) else leaf.value
 
 
+@functools.lru_cache(maxsize=4096)
 def _multiple_at(expr: Expr, value: int) -> bool:
     return bool(value_at(expr, dict.fromkeys(symbols_of(expr), value)) % 16 == 0)
 
@@ -45,6 +47,11 @@ def always_multiple(expr: Expr) -> bool:
     return bool(expr.is_Integer and expr % 16 == 0)
 
 
+@functools.lru_cache(maxsize=4096)
+def _all_narrow(*values: Expr) -> Expr:
+    return sympy.And(*(sympy.And(value >= -_INT32, value < _INT32) for value in values))
+
+
 def forms(call: KernelCall, env: SizeEnv, target: Target, *, generated: bool) -> list[Form]:
     """At most three, however many arguments vary: all aligned, plain, and with 64-bit integers."""
     leaves = [leaf for _, leaf in call.leaves() if isinstance(leaf, Scalar | Pointer)]
@@ -58,7 +65,7 @@ def forms(call: KernelCall, env: SizeEnv, target: Target, *, generated: bool) ->
 
     integers = [leaf.value for leaf in leaves if isinstance(leaf, Scalar) and not leaf.type and symbols_of(leaf.value)]
     risky = [value for value in dict.fromkeys(integers) if not fits(value)]
-    narrow = sympy.And(*(sympy.And(value >= -_INT32, value < _INT32) for value in risky))
+    narrow = _all_narrow(*risky)
     found = [Form(narrow, specialize(call, known))]
     if risky:
         found.append(Form(True, specialize(call, known, fits), optional=True))

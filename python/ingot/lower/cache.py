@@ -18,10 +18,11 @@ from triton.runtime.cache import get_cache_manager
 
 from ingot.capture import tape
 from ingot.capture.digest import Digest
-from ingot.capture.trace import Trace
+from ingot.capture.trace import Trace, without_gpu
 from ingot.capture.weights import Weight, derived_weight
 from ingot.kernels.seeds import draw_seeds
-from ingot.lower import generated
+from ingot.launch.targets import Target
+from ingot.lower import generated, settings
 from ingot.sizes.exprs import symbols_of
 
 _Result = TypeVar("_Result")
@@ -70,19 +71,21 @@ class _Reader(pickle.Unpickler):
         return self._places[details[0]] if kind == "place" else generated.from_origin(*details)
 
 
-def cached(trace: Trace, settings: Any, lower: Callable[[], _Result]) -> _Result:
+def cached(trace: Trace, target: Target, optimize: bool, lower: Callable[[], _Result]) -> _Result:
     """The result of `lower`, or an equal one from disk. Either way the trace gains the conditions that it assumed."""
     env, derived = trace.env, trace.subject.weights.derived
     digest = Digest(weights_by_value=False)
     tensors = [isinstance(leaf, torch.Tensor) for leaf in trace.results]
-    digest.add([settings, trace.tape, tensors, env.point, _assumptions(trace)])
+    digest.add([target, optimize, trace.tape, tensors, env.point, _assumptions(trace)])
     if not _can_cache(trace, digest.met):
         return lower()
     places, cache = [draw_seeds, *digest.met], get_cache_manager(digest.hash.hexdigest())
     known = len(env.conditions)
     if path := cache.get_file(_FILE):
         try:
-            result, conditions, after = _Reader(io.BytesIO(pathlib.Path(path).read_bytes()), places, derived).load()
+            with without_gpu(), settings.for_target(target):
+                reader = _Reader(io.BytesIO(pathlib.Path(path).read_bytes()), places, derived)
+                result, conditions, after = reader.load()
         except Exception:
             # A damaged entry is replaced below.
             result = None

@@ -10,7 +10,6 @@ from typing import Any
 from unittest import mock
 
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.codegen.wrapper import SymbolicCallArg
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.virtualized import V
 from triton.runtime.jit import JITFunction
@@ -52,7 +51,8 @@ def load(name: str, definition: str) -> Any:
 
 def size(value: Any) -> Expr:
     """The expression in terms of the model's own symbols."""
-    value = value.inner_expr if isinstance(value, SymbolicCallArg) else value
+    # A kernel's argument may come as a `SymbolicCallArg`, whose module is slow to import.
+    value = getattr(value, "inner_expr", value)
     if not hasattr(value, "free_symbols"):
         return value
     sizes = V.graph.sizevars

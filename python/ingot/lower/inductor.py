@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo import device_interface
-from torch._inductor import config, ir, lowering
+from torch._inductor import ir, lowering
 from torch._inductor.bounds import ValueRangeAnalysis
 from torch._inductor.codegen import common, triton, triton_utils, wrapper
 from torch._inductor.codegen.wrapper_fxir import WrapperFxCodegen
@@ -19,66 +17,12 @@ from torch._inductor.debug import DebugContext
 from torch._inductor.fx_passes.post_grad import post_grad_passes, remove_noop_ops, view_to_reshape
 from torch._inductor.fx_passes.replace_random import replace_random_passes
 from torch._inductor.graph import GraphLowering
-from torch._inductor.runtime import triton_helpers
-from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
-from torch.utils import _triton
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
-from ingot.launch import pretend
 from ingot.launch.targets import Target
-
-_SETTINGS = {
-    "fx_wrapper": True,
-    # We plan memory ourselves, and kernels must see the strides that they saw in eager.
-    "allow_buffer_reuse": False,
-    "inplace_buffers": False,
-    "comprehensive_padding": False,
-    "layout_optimization": False,
-    # We check sizes, alignment and values ourselves.
-    "size_asserts": False,
-    "alignment_asserts": False,
-    "scalar_asserts": False,
-    "nan_asserts": False,
-    # These make real GPU tensors, measure, or bring in calls of libraries that a package does not have.
-    "pattern_matcher": False,
-    "max_autotune": False,
-    "max_autotune_pointwise": False,
-    "max_autotune_gemm": False,
-    "coordinate_descent_tuning": False,
-    "benchmark_fusion": False,
-    "benchmark_kernel": False,
-    "combo_kernels": False,
-    "fallback_random": False,
-    "graph_partition": False,
-    "autotune_local_cache": False,
-    "autotune_remote_cache": False,
-    "triton.autotune_pointwise": False,
-    "triton.autotune_at_compile_time": False,
-    "triton.cudagraphs": False,
-    "triton.multi_kernel": 0,
-    "triton.cooperative_reductions": False,
-    "triton.mix_order_reduction": False,
-    "triton.unique_kernel_names": True,
-    "compile_threads": 1,
-    # A read of a value must stay ahead of the steps that use it, which no edge of the graph says.
-    "reorder_for_locality": False,
-    # With these, `x.copy_(x.T.clone())` becomes one kernel that reads what it has already overwritten.
-    "loop_ordering_after_fusion": False,
-    "loop_index_inversion_in_fusion": False,
-    "implicit_fallbacks": True,
-}
-# Only some releases have these.
-_NEWER_SETTINGS = {
-    "loop_reindexing_after_fusion": False,
-    # These bring kinds of kernels, grids or arguments that we do not read.
-    "combo_kernel_per_subkernel_blocks": False,
-    "combo_kernel_compile_time_autotune": False,
-    "triton.enable_host_side_tma": False,
-    "triton.nested_reduction": False,
-}
-_SETTINGS |= {name: value for name, value in _NEWER_SETTINGS.items() if name in vars(config)["_config"]}
+from ingot.lower import settings
 
 # From PyTorch 2.13 on, these would tie a lowering to one target: float8 is read as bytes or left to libtorch below
 # sm_89, which the CPU device passes for, and atan is written in PTX, which AMD's GPUs lack.
@@ -138,38 +82,21 @@ def _bounds_of_equality(a: Any, b: Any) -> Any:
 
 @contextlib.contextmanager
 def for_target(target: Target) -> Iterator[None]:
-    """Inside, Inductor believes in this GPU. Everything is put back on the way out."""
+    """Inside, Inductor lowers for this GPU, and hands its program to us. Everything is put back on the way out."""
     common.init_backend_registration()
-    gpu = pretend.properties(target)
-    described = DeviceProperties(
-        "cuda", 0, target.sm_count, target.arch, gpu.major, 65536, 2048, 1024, target.warp_size
-    )
-    interface = device_interface.CudaInterface
     with contextlib.ExitStack() as stack:
         for patch in (
-            pretend.answers(target),
-            config.patch(_SETTINGS),
-            # Inductor's autotuner would otherwise point Triton's cache elsewhere for the rest of the process.
-            mock.patch.dict(os.environ),
+            settings.for_target(target),
             mock.patch.object(common.device_codegens["cuda"], "fx_wrapper_codegen", _Wrapper),
             # A graph with no tensor in it counts as the CPU's.
             mock.patch.object(common.device_codegens["cpu"], "fx_wrapper_codegen", _Wrapper),
             mock.patch.object(ValueRangeAnalysis, "eq", staticmethod(_bounds_of_equality)),
             mock.patch.object(Scheduler, "codegen_extern_call", _extern_call),
-            mock.patch.object(triton_helpers, "set_driver_to_gpu", lambda: None),
-            mock.patch.object(DeviceProperties, "create", lambda device: described),
-            mock.patch.object(interface, "is_available", lambda: True),
-            mock.patch.object(interface, "get_device_properties", lambda device=None: gpu),
-            mock.patch.object(interface, "is_bf16_supported", lambda *args, **kwargs: True),
-            mock.patch.object(interface.Worker, "get_device_properties", lambda device=None: gpu),
         ):
             stack.enter_context(patch)
         for owner, name, replacement in _NEWER_PATCHES:
             if hasattr(owner, name):
                 stack.enter_context(mock.patch.object(owner, name, replacement))
-        for cached in (_triton.has_triton, _triton.triton_backend, _triton.triton_hash_with_backend):
-            cached.cache_clear()
-            stack.callback(cached.cache_clear)
         yield
 
 

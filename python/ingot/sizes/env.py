@@ -84,6 +84,7 @@ class SizeEnv(ShapeEnv):
         # Gives the example's value of a symbol that is read at run time.
         self.oracle: Callable[[sympy.Symbol], Any] | None = None
         self._fork: Fork | None = None
+        self._bounds: dict[tuple[Any, ...], ValueRanges[Any]] = {}
 
     def declare(self, name: str, hint: int, low: int | None, high: int | None) -> torch.SymInt:
         signs = {} if low is None or low < 0 else {"positive": True} if low > 0 else {"nonnegative": True}
@@ -102,9 +103,15 @@ class SizeEnv(ShapeEnv):
             return self.create_unbacked_symfloat() if real else self.create_unbacked_symint()
 
     def bounds(self, expr: Expr) -> tuple[int | None, int | None]:
-        known = self.var_to_range[expr] if expr in self.var_to_range else self.bound_sympy(sympy.sympify(expr))
+        known = self.var_to_range[expr] if expr in self.var_to_range else self._bounded(sympy.sympify(expr))
         low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in (known.lower, known.upper))
         return low, high
+
+    def _bounded(self, expr: sympy.Basic) -> ValueRanges[Any]:
+        key = expr, *(self.var_to_range.get(symbol) for symbol in symbols_of(expr))
+        if key not in self._bounds:
+            self._bounds[key] = self.bound_sympy(expr)
+        return self._bounds[key]
 
     def decided(self, expr: Expr) -> Any:
         """The value that the expression has whatever the sizes are, or None."""

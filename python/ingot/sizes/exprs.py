@@ -95,6 +95,8 @@ _NUMPY: dict[str, Callable[..., Any]] = {
 
 def expr_of(number: Any) -> Expr:
     """A Python number where the value is fixed, and otherwise a SymPy expression."""
+    if type(number) is int:
+        return number
     if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
         number = number.node.expr
     if isinstance(number, sympy.Integer):
@@ -104,23 +106,34 @@ def expr_of(number: Any) -> Expr:
     return float(number) if isinstance(number, sympy.Float) else number
 
 
-def largest(*values: Expr) -> Expr:
+@functools.lru_cache(maxsize=4096, typed=True)
+def _made(kind: Any, *args: Expr) -> Expr:
+    """PyTorch's functions are slow to simplify, and each layer of a model asks for the same ones."""
     # In PyTorch 2.10, `Max` fails on a plain number.
-    return expr_of(Max(*map(sympy.sympify, values)))
+    return expr_of(kind(*map(sympy.sympify, args)))
+
+
+def largest(*values: Expr) -> Expr:
+    return _made(Max, *map(expr_of, values))
 
 
 def blocks_of(count: Expr, block: Expr) -> Expr:
     """How many blocks hold `count` elements."""
-    return expr_of(FloorDiv(count + block - 1, block))
+    return _made(FloorDiv, expr_of(count + block - 1), expr_of(block))
 
 
 def quotient(a: Expr, b: Expr) -> Expr:
     """`a // b` for sizes, where a `b` of 0 means that `a` is 0 too."""
-    return expr_of(FloorDiv(sympy.sympify(a), largest(b, 1)))
+    return _made(FloorDiv, expr_of(a), largest(b, 1))
+
+
+@functools.lru_cache(maxsize=4096)
+def _free(expr: sympy.Basic) -> tuple[sympy.Symbol, ...]:
+    return tuple(expr.free_symbols)
 
 
 def symbols_of(*exprs: Expr) -> set[sympy.Symbol]:
-    return {symbol for expr in exprs if isinstance(expr, sympy.Basic) for symbol in expr.free_symbols}
+    return {symbol for expr in exprs if isinstance(expr, sympy.Basic) for symbol in _free(expr)}
 
 
 class Table:
