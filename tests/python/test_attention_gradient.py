@@ -38,6 +38,17 @@ def test_causal_grouped_heads_of_uneven_lengths(device, dtype, tolerance):
     agree(list(got), expected(grad, (q, k, v, None), 13), tolerance)
 
 
+@pytest.mark.parametrize(("q_len", "k_len", "causal"), [(192, 192, True), (150, 200, True), (70, 140, False)])
+def test_blocks_that_need_no_mask(device, q_len, k_len, causal):
+    q, k, v, grad = (x[:1] for x in tensors(device, torch.float16, q_len, k_len, 1, 1, 16))
+    with ingot.on_cpu():
+        out, lse, *_, seed, offset, _ = attention.cudnn(q, k, v, None, True, 0.0, causal)
+        got = attention_backward.cudnn_backward(
+            grad, q, k, v, out, lse, seed, offset, None, None, None, q_len, k_len, 0.0, causal
+        )
+    agree(list(got), expected(grad, (q, k, v, None), 0 if causal else None), 5e-3)
+
+
 def test_dropout_is_drawn_again_and_a_bias_has_its_gradient(device):
     q, k, v, grad = tensors(device, torch.float32, 40, 32, 2, 2, 32)
     bias = torch.randn(1, 2, 40, 32, device=device)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ingot.kernels.flash import MAX_HEAD
 from ingot.kernels.flash_backward import run_flash_backward
-from ingot.kernels.sizes import Size, accumulator, dense, require
+from ingot.kernels.sizes import Size, accumulator, require
 from ingot.kernels.table import form
 
 aten = torch.ops.aten
@@ -34,17 +34,17 @@ def _gradients(
 ) -> Any:  # fmt: skip
     """Those of the queries, the keys, the values and, if asked, the mask."""
     wide = accumulator(q.dtype)
-    lse, delta = dense(lse.to(wide)), dense((out.to(wide) * grad.to(wide)).sum(-1))
     scale = 1 / math.sqrt(q.shape[-1]) if scale is None else scale * 1.0
     if mask is not None:
         mask = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
         mask = mask.expand(*q.shape[:-1], k.shape[2])
     if wide == torch.float64 or not all(isinstance(n, int) and 0 < n <= MAX_HEAD for n in (q.shape[3], v.shape[3])):
         require(dropout == 0, f"attention's gradient with dropout needs heads of at most {MAX_HEAD}, and no float64")
-        return _by_formula(grad, q, k, v, mask, lse, delta, scale, diagonal)
+        delta = (out.to(wide) * grad.to(wide)).sum(-1)
+        return _by_formula(grad, q, k, v, mask, lse.to(wide), delta, scale, diagonal)
     seeds = None if seed is None or dropout == 0 else seed.view(torch.int64).reshape(-1)[:1]
     return run_flash_backward(
-        grad, q, k, v, mask, lse, delta,
+        grad, q, k, v, mask, out, lse,
         scale=scale, dropout=float(dropout), seeds=seeds, diagonal=diagonal, of_mask=of_mask,
     )  # fmt: skip
 
