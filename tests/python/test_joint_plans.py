@@ -14,11 +14,13 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-from training import Block, Stack, With, outcome, with_kernels, without_kernels
+from training import Block, Stack, With, count, outcome, with_kernels, without_kernels
 
 import ingot
 import ingot.joint
+import ingot.nn
 from ingot.backend import build
+from ingot.joint import internals, pieces, rewrites
 
 TOLERANCE = 1e-4
 
@@ -80,12 +82,70 @@ def test_a_step_trains_like_eager_and_the_same_from_a_file(device, tmp_path, mon
     data = path.read_bytes()
     for damaged in (
         data[:100],
-        data.replace(b'"version":1,"world', b'"version":2,"world'),
+        data.replace(b'"version":1,"world', b'"version":9,"world'),
         data.replace(b'"spans"', b'"spanz"'),
     ):
         path.write_bytes(damaged)
         with pytest.raises(ingot.PackageError):
             ingot.joint.load(path, model)
+
+
+class Language(nn.Module):
+    """Its logits are most of what it saves."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm = nn.Embedding(64, 16), ingot.nn.RMSNorm(16)
+        self.mix, self.head = nn.Linear(16, 16, bias=False), nn.Linear(16, 64, bias=False)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        return F.cross_entropy(self.head(x + self.mix(self.norm(x))), tokens.roll(1))
+
+
+def test_a_large_backward_frees_and_reuses_what_was_saved(device, tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "WORTHWHILE_BYTES", 1024)
+    monkeypatch.setattr(rewrites, "REPEATED_BYTES", 1024)
+    model, batches = Language().to(device), torch.randint(64, (2, 48), device=device)
+    compiled = ingot.joint.compile(copy.deepcopy(model), (batches[0],), passes=["ingot"])
+    (step,) = compiled._steps.values()
+    _, *graphs = step.forward.pair.graphs.values()
+    assert len(graphs) > 1
+    assert len(step.forward.pair.chain.overwritten) == 1
+    assert sum(count(graph, "ingot.norm.") for graph in graphs) == 1
+    ingot.joint.save(compiled, path := tmp_path / "step.ingot")
+    asked, copied = internals.is_needed_later, []
+    monkeypatch.setattr(internals, "is_needed_later", lambda saved: copied.append(asked(saved)) or copied[-1])
+
+    def gradients(module):
+        module.zero_grad()
+        first, second = map(module, batches)
+        first.backward(retain_graph=True)
+        second.backward()
+        first.backward()
+        packed = []
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda t: packed.append((t.detach(), t.clone())) or t.detach(), lambda t: t
+        ):
+            module(batches[0]).backward()
+        assert all(torch.equal(*pair) for pair in packed)
+        return [parameter.grad for parameter in module.parameters()]
+
+    with ingot.on_cpu():
+        expected = gradients(model)
+    alike(gradients(compiled), expected)
+    assert copied == [True, False, False, True]
+    alike(gradients(ingot.joint.load(path, model := copy.deepcopy(model))), expected)
+
+
+def test_few_lookups_in_a_large_table_sum_their_gradients_in_float32(device):
+    model = nn.Embedding(40, 8, padding_idx=3, device=device, dtype=torch.bfloat16)
+    tokens = torch.tensor([[5, 3, 5, 39, 0], [5, 7, 0, 3, 5]], device=device)
+    gradient = torch.randn(2, 5, 8, device=device).bfloat16()
+    ingot.joint.compile(model, (tokens,), passes=["ingot"])(tokens).backward(gradient)
+    expected = torch.zeros(40, 8, device=device).index_add(0, tokens.flatten(), gradient.flatten(0, 1).float())
+    expected[3] = 0
+    torch.testing.assert_close(model.weight.grad, expected.bfloat16())
 
 
 def test_bare_kernels_and_ops_are_part_of_the_plans(device):

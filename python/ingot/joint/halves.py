@@ -1,4 +1,4 @@
-"""A half of a step as an entry of a package. It needs no tracer, so a saved step starts quickly."""
+"""A half of a step as entries of a package. It needs no tracer, so a saved step starts quickly."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
+
+from ingot.joint import internals
+from ingot.joint.step import Half
 
 
 @dataclasses.dataclass
@@ -27,7 +30,7 @@ class Crossing:
             passed[index] = _reinterpret_tensor(passed[index], (length,), (1,), 0)
         return passed
 
-    def half(self, entry: Callable[..., Any]) -> Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]:
+    def half(self, entry: Callable[..., Any]) -> Half:
         picks = [(index, view and (tuple(view[0]), tuple(view[1]), view[2])) for index, *view in self.outputs]
 
         def run(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -36,3 +39,40 @@ class Crossing:
             return [_reinterpret_tensor(made[index], *view) if view else made[index] for index, view in picks]
 
         return run
+
+
+@dataclasses.dataclass
+class Chain:
+    """A half in pieces. Its tensors are numbered: the half's inputs, and then each piece's outputs in turn.
+
+    `takes` has each piece's inputs, `gives` the half's outputs, and `overwritten` the inputs that a piece writes to.
+    """
+
+    takes: list[list[int]]
+    gives: list[int]
+    overwritten: list[int]
+
+    def half(self, pieces: Sequence[Half]) -> Half:
+        last = {index: piece for piece, taken in enumerate([*self.takes, self.gives]) for index in taken}
+        ends = [[index for index in taken if last[index] == piece] for piece, taken in enumerate(self.takes)]
+
+        def run(tensors: list[Any]) -> Sequence[torch.Tensor]:
+            for index in self.overwritten:
+                if internals.is_needed_later(tensors[index]):
+                    tensors[index] = tensors[index].clone()
+            for piece, taken, ended in zip(pieces, self.takes, ends, strict=True):
+                given = [tensors[index] for index in taken]
+                for index in ended:
+                    tensors[index] = None
+                tensors += piece(given)
+            outputs = [tensors[index] for index in self.gives]
+            tensors.clear()
+            return outputs
+
+        return run
+
+
+def joined(entries: Sequence[Half], chain: Chain | None) -> tuple[Half, Half | None]:
+    """Forward and backward, from a step's entries in order."""
+    forward, *pieces = entries
+    return forward, chain.half(pieces) if chain else pieces[0] if pieces else None

@@ -47,12 +47,12 @@ def _loss_gradient(
     return torch.where(chosen, torch.where(counted, -scale, 0).unsqueeze(-1), 0)
 
 
-def decompose(graph: fx.GraphModule) -> fx.GraphModule:
+def decompose(graph: fx.GraphModule, more: dict[Any, Any] | None = None) -> fx.GraphModule:
     """The graph in the ops that Inductor works with, with the same inputs and labels."""
     mode, inputs = internals.fake_mode(), graphs.inputs_of(graph)
     with torch.no_grad():
         table = internals.inductor_decompositions() | {torch.ops.aten.nll_loss_backward.default: _loss_gradient}
-        traced = internals.trace(_Retrace(graph).run, graphs.examples_for(inputs, mode), mode, table)
+        traced = internals.trace(_Retrace(graph).run, graphs.examples_for(inputs, mode), mode, table | (more or {}))
     for new, old in zip(graphs.inputs_of(traced), inputs, strict=True):
         new.meta = old.meta | new.meta
     body, outputs = graphs.body_of(traced), graphs.outputs_of(traced)

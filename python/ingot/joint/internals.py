@@ -217,6 +217,14 @@ def release_saved(context: Any) -> None:
     context.maybe_clear_saved_tensors()
 
 
+def is_needed_later(saved: torch.Tensor) -> bool:
+    """In backward: whether the graph is being retained, or another tensor, such as a hook's, has this one's memory."""
+    storage = saved.untyped_storage()
+    # The two that always hold it are the tensor and `storage`.
+    shared = torch._C._storage_Use_Count(storage._cdata) > 2
+    return shared or torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def min_cut(joint: fx.GraphModule, forward_outputs: int, free_inputs: list[int]) -> set[str]:
     """The names of the nodes to save. PyTorch knows the inputs by their names, "primals_N" and "tangents_N"."""
     from torch._functorch import config, partitioners

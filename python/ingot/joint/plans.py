@@ -1,4 +1,4 @@
-"""The `ingot` pass: forward and backward as two entries of one package on Ingot's runtime."""
+"""The `ingot` pass: forward and backward as entries of one package on Ingot's runtime."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ from ingot.backend.interpret import Outside
 from ingot.capture.weights import Weights
 from ingot.custom.definition import DEFINITIONS
 from ingot.errors import ExportError
-from ingot.joint import graphs, inductor
-from ingot.joint.halves import Crossing
+from ingot.joint import graphs, pieces, rewrites
+from ingot.joint.calling import Calling
+from ingot.joint.halves import Chain, Crossing, joined
 from ingot.joint.partition import Halves
 from ingot.joint.passes import Backend
 from ingot.joint.step import Half
@@ -124,6 +125,18 @@ class Pair:
     host_ops: set[Any] = dataclasses.field(default_factory=set)
     # Why the halves are not plans from end to end, if they are not.
     problem: str | None = None
+    # How the graphs after the first make up backward, if there are several.
+    chain: Chain | None = None
+
+    def cut_backward(self, calling: Calling) -> None:
+        outputs = list(map(graphs.base_of, graphs.outputs_of(self.graphs["forward"])))
+        returned, saved = set(outputs[: calling.forward_outputs]), outputs[calling.forward_outputs :]
+        own = [index for index, node in enumerate(saved, len(calling.kept)) if node not in returned]
+        if (found := pieces.cut(self.graphs["backward"], own)) is None:
+            return
+        if not any(_why_no_plan(piece, self.device) for piece in found[0]):
+            self.graphs |= {f"backward{index + 1 if index else ''}": piece for index, piece in enumerate(found[0])}
+            self.chain = found[1]
 
     def finished(self, finish: Callable[[list[build.Build]], Any], weights: Weights, suffix: str = "") -> Any:
         """Traces the halves, and calls `finish`. Each op that turns out to have no form becomes a host step."""
@@ -176,15 +189,17 @@ class PlannedHalf:
 
 class Plans(Backend):
     def prepare(self, joint: fx.GraphModule) -> fx.GraphModule:
-        return inductor.decompose(joint)
+        return rewrites.apply(joint)
 
     def compile(self, halves: Halves) -> tuple[Half, Half | None]:
         sides = {"forward": halves.forward} | ({"backward": halves.backward} if halves.backward else {})
-        pair = Pair(sides, runner.device_of(halves.forward))
+        pair = Pair(dict(sides), runner.device_of(halves.forward))
         pair.problem = next(filter(None, (_why_no_plan(graph, pair.device) for graph in sides.values())), None)
         if halves.backward:
             ops = map(nodes.op_of, halves.forward.graph.nodes)
             pair.host_ops |= {op for op in ops if runner.pairs_with_backward(op) and _can_be_host_op(op)}
+            if not pair.problem:
+                pair.cut_backward(halves.calling)
         runs: dict[str, Half | None] = dict.fromkeys(sides)
         model = None
         if pair.problem:
@@ -192,6 +207,7 @@ class Plans(Backend):
             runs = {side: runner.Boxed(graph, options) for side, graph in sides.items()}
         elif not _only_traced.get():
             model = pair.finished(build.loaded, Weights({}))
-            runs = {side: crossing.half(model.entry(side)) for side, crossing in pair.crossings().items()}
+            entries = [crossing.half(model.entry(side)) for side, crossing in pair.crossings().items()]
+            runs = dict(zip(sides, joined(entries, pair.chain)))
         planned = {side: PlannedHalf(pair, run, model) for side, run in runs.items()}
         return planned["forward"], planned.get("backward")

@@ -18,7 +18,7 @@ from ingot import model as runtime
 from ingot.errors import InputError, PackageError
 from ingot.joint.call import Call, State
 from ingot.joint.calling import Calling
-from ingot.joint.halves import Crossing
+from ingot.joint.halves import Chain, Crossing, joined
 from ingot.joint.module import Compiled, as_module
 from ingot.joint.step import Step
 
@@ -79,8 +79,8 @@ def _record(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise PackageError(f"{path} is damaged, or is not a package") from None
     if not isinstance(manifest, dict) or not isinstance(manifest.get(FIELD), dict):
         raise PackageError(f"{path} holds no training steps: expected a file that ingot.joint.save wrote")
-    if manifest[FIELD].get("version") != 1:
-        raise PackageError(f"{path} has steps of version {manifest[FIELD].get('version')}: expected version 1")
+    if manifest[FIELD].get("version") not in (1, 2):
+        raise PackageError(f"{path} has steps of version {manifest[FIELD].get('version')}: expected 1 or 2")
     return manifest[FIELD]
 
 
@@ -102,20 +102,20 @@ def _pass_names(joint_passes: Sequence[Any], passes: Sequence[Any]) -> dict[str,
 @dataclasses.dataclass
 class _Steps:
     model: runtime.Model
-    steps: list[tuple[Calling, list[dict[str, Any]]]]
+    steps: list[tuple[Calling, list[dict[str, Any]], Chain | None]]
     described: dict[str, str]
 
     def __call__(self, call: Call) -> Step:
         _compare(self.described, describe(call.state.model))
         signature = call.signature()
 
-        def differences(step: tuple[Calling, Any]) -> int:
+        def differences(step: tuple[Calling, Any, Any]) -> int:
             return len(step[0].signature.items() ^ signature.items())
 
-        calling, halves = min(self.steps, key=differences)
+        calling, halves, chain = min(self.steps, key=differences)
         calling.check(signature)
         made = [Crossing(half["spans"], half["outputs"]).half(self.model.entry(half["entry"])) for half in halves]
-        return Step(calling, made[0], made[1] if len(made) > 1 else None, call)
+        return Step(calling, *joined(made, chain), call)
 
     def __deepcopy__(self, memo: Any) -> _Steps:
         return self
@@ -167,7 +167,10 @@ def load(
                 "give ingot.joint.save a world_size to build it for all"
             )
         expected, chosen = dict(record["models"][own["model"]]), [record["steps"][index] for index in own["steps"]]
-        steps = [(Calling.from_json(step["calling"]), step["halves"]) for step in chosen]
+        steps = [
+            (Calling.from_json(step["calling"]), step["halves"], Chain(**step["chain"]) if "chain" in step else None)
+            for step in chosen
+        ]
         listed, kind = expected["list of passes"], chosen[0]["device"]
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise PackageError(f"{path} is damaged: its record of steps cannot be read ({error!r})") from None

@@ -85,7 +85,12 @@ class _Package:
         calling = step.calling.to_json()
         names = pair.finished(self._lower, self._weights, f"_{len(self._entries)}" if self._entries else "")
         halves = [dataclasses.asdict(c) | {"entry": name} for name, c in zip(names, pair.crossings().values())]
-        return {"calling": calling, "halves": halves, "device": pair.device.type}
+        record = {"calling": calling, "halves": halves, "device": pair.device.type}
+        if pair.chain is None:
+            return record
+        # A reader of version 1 would take the first piece for all of backward.
+        self.record["version"] = 2
+        return record | {"chain": dataclasses.asdict(pair.chain)}
 
     def _lower(self, builds: list[build.Build]) -> list[str]:
         if (key := build.key_of(builds)) not in self._entries:
