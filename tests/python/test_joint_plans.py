@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import runpy
 
 import pytest
 import torch
@@ -20,7 +21,7 @@ import ingot
 import ingot.joint
 import ingot.nn
 from ingot.backend import build
-from ingot.joint import internals, pieces, rewrites
+from ingot.joint import internals, pieces, rewrites, saved
 
 TOLERANCE = 1e-4
 
@@ -296,3 +297,67 @@ def test_a_saved_step_refuses_another_setting(tmp_path):
             loaded(x)
         with pytest.raises(ingot.InputError, match=name):
             ingot.joint.load(path, model)
+
+
+SOURCE = """
+import torch, triton, triton.language as tl, ingot
+
+SHIFT, calls = 1.5, 10
+
+@triton.jit
+def inner(x):
+    return x * 2.5
+
+@triton.jit
+def kernel(x, out):
+    tl.store(out + tl.arange(0, 4), inner(tl.load(x + tl.arange(0, 4))))
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        kernel[(1,)](x, out := torch.empty_like(x))
+        return out
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * 3.5
+
+@ingot.op("edited::halve")
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return x * 4.5
+
+halve.register_autograd(lambda ctx, gradient: gradient * 5.5)
+
+@torch.enable_grad()
+def helper(x):
+    return halve(Scaled.apply(x)) + SHIFT + 6.5 + 0 * calls
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return self.finish(super().forward(x))
+
+    def finish(self, x):
+        return helper(x) + 7.5
+
+    def report(self):
+        return 20
+"""
+
+
+def test_a_saved_step_refuses_an_edit_to_what_forward_calls(tmp_path, monkeypatch):
+    def model(old, new):
+        (file := tmp_path / f"model{old}.py").write_text(SOURCE.replace(old, new))
+        return runpy.run_path(str(file), run_name=file.stem)["Model"](4, 4)
+
+    path = tmp_path / "step.ingot"
+    ingot.joint.save(ingot.joint.compile(model("", ""), (torch.randn(4),), passes=["ingot"]), path)
+    for harmless in ("10", "20"):
+        ingot.joint.load(path, model(harmless, "30"))
+    names = ("SHIFT in helper", "inner in kernel", "Scaled.backward", *["halve in helper"] * 2, "helper in", "finish")
+    for number, name in enumerate(names, 1):
+        with pytest.raises(ingot.InputError, match=f"{name}.* has changed since the step was saved"):
+            ingot.joint.load(path, model(f"{number}.5", "9.0"))
+    # A file from before the code was recorded.
+    del (record := saved._record(path))["code"], record["ranks"]["0"]["code"]
+    monkeypatch.setattr(saved, "_record", lambda path: record)
+    assert ingot.joint.load(path, model("", ""))(torch.randn(4)).shape == (4,)

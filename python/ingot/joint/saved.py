@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import hashlib
 import inspect
 import json
 import os
@@ -16,6 +14,7 @@ import torch.distributed as dist
 
 from ingot import model as runtime
 from ingot.errors import InputError, PackageError
+from ingot.joint import sources
 from ingot.joint.call import Call, State
 from ingot.joint.calling import Calling
 from ingot.joint.halves import Chain, Crossing, joined
@@ -32,16 +31,6 @@ def place_in_world() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
-def _code(function: Any) -> str:
-    """Tells edited code from what was saved. A library's own is left out: it cannot change what the plans do."""
-    function = inspect.unwrap(getattr(function, "__func__", function))
-    name = getattr(function, "__qualname__", type(function).__qualname__)
-    if (getattr(function, "__module__", None) or "torch").partition(".")[0] not in ("torch", "ingot"):
-        with contextlib.suppress(OSError, TypeError):
-            return f"{name} {hashlib.sha256(inspect.getsource(function).encode()).hexdigest()[:8]}"
-    return name
-
-
 def describe(model: torch.nn.Module) -> dict[str, str]:
     """The modules with their code and settings, the tensors that they hold, and where each rank is in the mesh."""
     call = Call.of(State(model), (), {})
@@ -50,7 +39,7 @@ def describe(model: torch.nn.Module) -> dict[str, str]:
     def setting(value: Any) -> str | None:
         if inspect.isroutine(value):
             function = getattr(value, "__func__", value)
-            return known.get(function) or known.setdefault(function, _code(function))
+            return known.get(function) or known.setdefault(function, sources.code_of(function))
         plain = all(isinstance(item, _SETTINGS) for item in (value if isinstance(value, tuple) else [value]))
         return repr(value) if plain else None
 
@@ -172,12 +161,17 @@ def load(
             for step in chosen
         ]
         listed, kind = expected["list of passes"], chosen[0]["device"]
+        code = dict(record["code"][own["code"]]) if "code" in own else {}
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise PackageError(f"{path} is damaged: its record of steps cannot be read ({error!r})") from None
     if joint_passes is not None or passes is not None:
         listed = str(_pass_names(joint_passes or (), passes or ()))
     described = describe(module)
     _compare(expected, described | {"list of passes": listed})
+    # A name that only one side reaches follows from an edit that both see, or from a module not yet imported.
+    for name, text in sources.reachable(State(module)).items() if code else ():
+        if code.get(name, text) != text:
+            raise InputError(f"{name} has changed since the step was saved: expected {code[name]}, got {text}")
     devices = (tensor.device for tensor in Call.of(State(module), (), {}).tensors if tensor.device.type == kind)
     device = next(devices, None) or torch.empty(0, device=kind).device
     return Compiled(module, _Steps(runtime.load(path, device), steps, described))

@@ -19,7 +19,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from ingot.backend import build
 from ingot.capture.weights import Weights
 from ingot.errors import ExportError, InputError
-from ingot.joint import plans, saved
+from ingot.joint import plans, saved, sources
 from ingot.joint.module import Compiled
 from ingot.joint.step import Step
 from ingot.lower.program import Program
@@ -74,6 +74,7 @@ class _Package:
         model = saved.describe(compiled._state.model) | {"list of passes": str(passes)}
         self.record["ranks"][str(rank)] = {
             "model": _place(self.record["models"], model),
+            "code": _place(self.record.setdefault("code", []), sources.reachable(compiled._state)),
             "steps": [_place(self.record["steps"], self._step(step)) for step in compiled._steps.values()],
         }
 

@@ -20,11 +20,11 @@ _DEPTH = 4
 _MOST_ITEMS = 1024
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+def names_in(code: types.CodeType) -> Iterator[str]:
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            yield from _names_in(inner)
+            yield from names_in(inner)
 
 
 def _names_used(kind: type) -> frozenset[str]:
@@ -32,7 +32,7 @@ def _names_used(kind: type) -> frozenset[str]:
     owners = [owner for owner in kind.__mro__ if owner not in torch.nn.Module.__mro__]
     members = [member for owner in owners for name, member in vars(owner).items() if name != "__init__"]
     functions = [inspect.unwrap(f) for member in members if inspect.isfunction(f := getattr(member, "fget", member))]
-    return frozenset(name for f in functions if inspect.isfunction(f) for name in _names_in(f.__code__))
+    return frozenset(name for f in functions if inspect.isfunction(f) for name in names_in(f.__code__))
 
 
 def _is_config(value: Any) -> bool:
@@ -51,6 +51,7 @@ class Settings:
 
     def __init__(self, paths: dict[torch.nn.Module, str]) -> None:
         self.values: dict[str, Any] = {}
+        self.configs: list[Any] = []
         self._names: list[str] = []
         self._tables: list[dict[Any, Any]] = []
         self._keys: list[Any] = []
@@ -64,6 +65,9 @@ class Settings:
             for name in _HOOKS:
                 self._watch_items(prefix + name, table[name].values(), 1)
         self._held = list(map(dict.get, self._tables, self._keys))
+        self._watched = [items for _, items, _ in self._containers]
+        self._lengths = list(map(len, self._watched))
+        self._filled = [container for container in self._containers if container[2]]
 
     def _watch(self, path: str, table: dict[Any, Any], key: Any, depth: int) -> None:
         if not isinstance(table[key], torch.Tensor):
@@ -74,7 +78,8 @@ class Settings:
 
     def _watch_items(self, path: str, items: Any, depth: int) -> None:
         if len(items) <= _MOST_ITEMS and not any(isinstance(item, torch.Tensor) for item in items):
-            self._containers.append((path, items, list(items)))
+            if not isinstance(items, tuple):
+                self._containers.append((path, items, list(items)))
             for index, item in enumerate(items):
                 self._enter(f"{path}[{index}]", item, depth - 1)
 
@@ -90,6 +95,7 @@ class Settings:
                 for key in (key for key in value if isinstance(key, PLAIN)):
                     self._watch(f"{path}[{key!r}]", value, key, depth - 1)
             elif _is_config(value):
+                self.configs.append(value)
                 for name in (name for name in vars(value) if not name.startswith("_")):
                     self._watch(f"{path}.{name}", vars(value), name, depth - 1)
 
@@ -100,7 +106,7 @@ class Settings:
             for name, value, before in zip(self._names, now, self._held):
                 if not _same(value, before):
                     return name
-        for path, items, held in self._containers:
-            if (items or held) and (len(items) != len(held) or not all(map(_same, items, held))):
+        for path, items, held in self._filled if list(map(len, self._watched)) == self._lengths else self._containers:
+            if len(items) != len(held) or not all(map(_same, items, held)):
                 return path
         return None
