@@ -1,13 +1,16 @@
 """Times forward and backward of the example's Llama under the `ingot` pass and under each mode of torch.compile.
 
-Each contender compiles in a process of its own, side by side, with cold caches. Then they are checked against eager
-mode and measured one at a time. Last, a new process loads the step that Ingot saved.
+Each contender compiles in a process of its own, side by side, with cold caches. Then another process loads the step
+that Ingot saved. All are checked against eager mode, and take turns at being timed.
 """
 
 from __future__ import annotations
 
 import argparse
+import collections
 import contextlib
+import fcntl
+import gc
 import json
 import multiprocessing
 import os
@@ -17,11 +20,9 @@ import tempfile
 import time
 import traceback
 from pathlib import Path
-from unittest import mock
 
 import torch
 from torch._inductor.runtime.benchmarking import benchmarker
-from torch.utils.checkpoint import CheckpointPolicy
 
 import ingot.joint
 from ingot.tuning import timing
@@ -33,151 +34,237 @@ MODELS = {"cuda": Config(12, 1024, 16, 16, 2816, 32000), "cpu": Config(1, 16, 2,
 # Sequences, and tokens in each.
 SHAPES = {"cuda": {256: (1, 256), 8192: (4, 2048)}, "cpu": {8: (1, 8)}}
 MODES = ("default", "reduce-overhead", "max-autotune")
-INGOT, LEAN, SAVED = "Ingot", "Ingot, repeating norms and gates", "Ingot, saved"
+INGOT, SAVED = "Ingot", "Ingot, saved"
 # On the gradients' relative error against eager mode in the same dtype.
 TOLERANCE = {"cuda": 0.05, "cpu": 1e-4}
 WARM_UP, ROUNDS, STEPS = 4, 5, 10
+ANSWER_SECONDS, PROFILED_STEPS, KERNELS_SHOWN = 90, 3, 32
 
 
-def repeat_norms_and_gates(joint):
-    """A joint pass that saves less, at the cost of three cheap kernels a layer."""
-    for node in joint.graph.nodes:
-        if node.target in (torch.ops.ingot.norm.default, torch.ops.ingot.activation.default):
-            for each in (node, *node.users) if node.target is torch.ops.ingot.norm.default else (node,):
-                each.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+class Turns:
+    """No timing shares the GPU with another's."""
 
-
-def _prepared(name, model, batch, saved):
-    if name == SAVED:
-        return ingot.joint.load(saved, model)
-    if name in (INGOT, LEAN):
-        return ingot.joint.compile(model, batch, [repeat_norms_and_gates] if name == LEAN else [], ["ingot"])
-    return model if name == "eager" else torch.compile(model, mode=name, fullgraph=True, dynamic=False)
-
-
-def _step(model, step, batch):
-    model.zero_grad()
-    torch.compiler.cudagraph_mark_step_begin()
-    step(*batch).backward()
-
-
-def _measure(model, step, batch, device):
-    def gradients(function):
-        _step(model, function, batch)
-        return torch.cat([parameter.grad.flatten().cpu() for parameter in model.parameters()]).float()
-
-    expected = gradients(model)
-    model.zero_grad()
-    if device == "cuda":
-        torch.cuda.empty_cache()
-    for _ in range(WARM_UP):
-        _step(model, step, batch)
-    # Not `norm`, which loses accuracy over so many elements.
-    error = float(((gradients(step) - expected).square().sum() / expected.square().sum()).sqrt())
-    if not error <= TOLERANCE[device]:
-        raise ValueError(f"wrong gradients: relative error {error:.3g}")
-    times = []
-    for _ in range(ROUNDS):
-        torch.get_device_module(device).synchronize()
-        began = time.perf_counter()
-        for _ in range(STEPS):
-            _step(model, step, batch)
-        torch.get_device_module(device).synchronize()
-        times.append((time.perf_counter() - began) / STEPS * 1e3)
-    return {"step_ms": statistics.median(times), "error": error}
-
-
-def _contender(name, tokens, device, folder, lock, pipe):
-    waits = []
+    def __init__(self, path):
+        self.path, self.held, self.waited = path, False, 0.0
 
     @contextlib.contextmanager
-    def alone():
-        """No tuner's measurement shares the GPU with another's. The wait for it does not count as compiling."""
-        asked = time.perf_counter()
-        with lock:
-            waits.append(time.perf_counter() - asked)
-            yield
-            torch.get_device_module(device).synchronize()
+    def alone(self):
+        with open(self.path, "w") as file:
+            outer, asked = self.held, time.perf_counter()
+            if not outer:
+                fcntl.flock(file, fcntl.LOCK_EX)
+            self.held, self.waited = True, self.waited + time.perf_counter() - asked
+            try:
+                yield
+            finally:
+                self.held = outer
 
-    try:
-        caches = tempfile.mkdtemp(dir=folder)
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{caches}/inductor", TRITON_CACHE_DIR=f"{caches}/triton")
+
+class Contender:
+    """One way to run the step. Its process answers calls of these methods."""
+
+    def __init__(self, name, tokens, device, folder, lock):
+        self.name, self.device, self.saved, self.turns = name, device, f"{folder}/{tokens}.ingot", Turns(lock)
+        self.caches = tempfile.mkdtemp(dir=folder)
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{self.caches}/inductor", TRITON_CACHE_DIR=f"{self.caches}/triton")
         torch._inductor.config.compile_threads = 4 if device == "cuda" else 1
         torch._inductor.config.cpp.vec_isa_ok = False
-        type(benchmarker).benchmark_gpu = alone()(type(benchmarker).benchmark_gpu)
+        type(benchmarker).benchmark_gpu = self.turns.alone()(type(benchmarker).benchmark_gpu)
+        timing.time_calls = self.turns.alone()(timing.time_calls)
         torch.manual_seed(0)
         with torch.device(device):
-            model = Llama(MODELS[device]).to(torch.bfloat16 if device == "cuda" else torch.float32)
-        batch, saved = next(batches(MODELS[device], *SHAPES[device][tokens], device)), f"{folder}/{tokens}.ingot"
-        torch.get_device_module(device).synchronize()
+            self.model = Llama(MODELS[device]).to(torch.bfloat16 if device == "cuda" else torch.float32)
+        self.parameters, self.step = list(self.model.parameters()), self.model
+        self.batch = next(batches(MODELS[device], *SHAPES[device][tokens], device))
+        self.synchronize = torch.get_device_module(device).synchronize
+        self.synchronize()
+
+    def _clear(self):
+        """As an optimiser does. A module's own `zero_grad` spends longer on finding the parameters."""
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def _run(self, step, count=1):
+        for _ in range(count):
+            self._clear()
+            torch.compiler.cudagraph_mark_step_begin()
+            step(*self.batch).backward()
+
+    def _stats(self):
+        if self.name == SAVED:
+            return self.step._obtain.model.stats()
+        return next(iter(self.step._steps.values())).forward.model.stats() if self.name == INGOT else {}
+
+    def first_result(self):
+        """Waiting for a turn does not count as compiling."""
         began = time.perf_counter()
-        with mock.patch.object(timing, "time_calls", alone()(timing.time_calls)):
-            _step(model, step := _prepared(name, model, batch, saved), batch)
-            torch.get_device_module(device).synchronize()
-            result = {"first_result_s": time.perf_counter() - began - sum(waits)}
-            if name == INGOT:
-                ingot.joint.save(step, saved)
-        pipe.send(None)
-        pipe.recv()
-        pipe.send(result | _measure(model, step, batch, device))
-        pipe.recv()
+        if self.name == SAVED:
+            self.step = ingot.joint.load(self.saved, self.model)
+        elif self.name == INGOT:
+            self.step = ingot.joint.compile(self.model, self.batch, passes=["ingot"])
+        elif self.name != "eager":
+            self.step = torch.compile(self.model, mode=self.name, fullgraph=True, dynamic=False)
+        self._run(self.step)
+        self.synchronize()
+        result = {"first_result_s": time.perf_counter() - began - self.turns.waited}
+        if self.name == INGOT:
+            try:
+                ingot.joint.save(self.step, self.saved)
+            except ingot.Error:
+                traceback.print_exc()
+        # From here on the parent takes the turns.
+        self.turns.held = True
+        return result
+
+    def _error(self):
+        self._run(self.model)
+        expected = [parameter.grad for parameter in self.parameters]
+        self._run(self.step, WARM_UP)
+        wrong = sum((p.grad.float() - e.float()).square().sum() for p, e in zip(self.parameters, expected))
+        return float((wrong / sum(e.float().square().sum() for e in expected)).sqrt())
+
+    def check(self):
+        """Memory is the most that PyTorch's allocator reserves over warm steps, and what Ingot's runtime holds."""
+        result = {"error": self._error()}
+        if not result["error"] <= TOLERANCE[self.device]:
+            raise ValueError(f"wrong gradients: relative error {result['error']:.3g}")
+        self._clear()
+        gc.collect()
+        if self.device == "cuda":
+            # Or they would pin blocks that only eager mode needed.
+            torch._C._cuda_clearCublasWorkspaces()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        self._run(self.step, STEPS)
+        self.synchronize()
+        result["runtime_mib"] = sum(size for name, size in self._stats().items() if name.endswith("_bytes")) / 2**20
+        if self.device == "cuda":
+            result["memory_mib"] = torch.cuda.max_memory_reserved() / 2**20 + result["runtime_mib"]
+        return result
+
+    def times(self):
+        """The host's time is that of queueing one step while the GPU is idle."""
+        self._run(self.step)
+        self.synchronize()
+        began = time.perf_counter()
+        self._run(self.step)
+        host = time.perf_counter() - began
+        self.synchronize()
+        began = time.perf_counter()
+        self._run(self.step, STEPS)
+        self.synchronize()
+        return {"step_ms": (time.perf_counter() - began) / STEPS * 1e3, "host_ms": host * 1e3}
+
+    def profile(self):
+        before = self._stats()
+        self._run(self.step, STEPS)
+        counts = {name: (n - before[name]) / STEPS for name, n in self._stats().items() if n != before[name]}
+        self.synchronize()
+        activity = getattr(torch.profiler.ProfilerActivity, self.device.upper())
+        with torch.profiler.profile(activities=[activity], acc_events=True) as profiler:
+            self._run(self.step, PROFILED_STEPS)
+            self.synchronize()
+        profiler.export_chrome_trace(path := f"{self.caches}/trace.json")
+        kinds = ("kernel", "gpu_memcpy", "gpu_memset") if self.device == "cuda" else ("cpu_op",)
+        events = [event for event in json.loads(Path(path).read_text())["traceEvents"] if event.get("cat") in kinds]
+        return by_kernel(events) + (f"\nThe runtime's counts for a step: {counts}" if counts else "")
+
+
+def by_kernel(events):
+    """Kernels that overlap count once in the busy time, and each in full in its row."""
+    rows, busy, end = collections.defaultdict(list), 0.0, 0.0
+    for event in sorted(events, key=lambda event: event["ts"]):
+        rows[f"{event['name'][:72]} {event['args'].get('grid', '')}"].append(event["dur"])
+        busy += max(event["ts"] + event["dur"] - max(end, event["ts"]), 0)
+        end = max(end, event["ts"] + event["dur"])
+    total = sum(map(sum, rows.values())) / PROFILED_STEPS
+    lines = [f"{len(events) // PROFILED_STEPS} launches a step, {total:,.0f} µs, busy for {busy / PROFILED_STEPS:,.0f}"]
+    for name, times in sorted(rows.items(), key=lambda row: -sum(row[1]))[:KERNELS_SHOWN]:
+        count, each = len(times) / PROFILED_STEPS, statistics.mean(times)
+        lines.append(f"{count * each:9,.0f} µs = {count:3.0f} x {each:7.1f}  {name}")
+    return "\n".join(lines)
+
+
+def _serve(arguments, pipe):
+    try:
+        contender = Contender(*arguments)
+        while True:
+            pipe.send((getattr(contender, pipe.recv())(), None))
+    except EOFError:
+        pass
     except Exception as error:
         traceback.print_exc()
-        pipe.send(f"{type(error).__name__}: {error}"[:300])
+        pipe.send((None, f"{type(error).__name__}: {error}"[:300]))
 
 
-def _free_memory():
-    time.sleep(0.5)
-    return torch.cuda.mem_get_info()[0]
+class Remote(contextlib.AbstractContextManager):
+    """A contender's process. After a `failure` every answer is None."""
 
-
-def race(jobs, device, folder, patience):
-    """A contender's memory is what the GPU gets back when its process ends, so it counts every pool and arena."""
-    context = multiprocessing.get_context("spawn")
-    lock, started, results = context.RLock(), {}, {}
-    for job in jobs:
-        ours, theirs = context.Pipe()
-        started[job] = context.Process(target=_contender, args=(*job, device, folder, lock, theirs)), ours
-        started[job][0].start()
+    def __init__(self, name, *arguments):
+        context = multiprocessing.get_context("spawn")
+        self.name, self.failure, (self.pipe, theirs) = name, None, context.Pipe()
+        self.process = context.Process(target=_serve, args=((name, *arguments), theirs))
+        self.process.start()
         theirs.close()
-    deadline = time.monotonic() + patience
 
-    def answer(pipe, seconds):
+    def __exit__(self, *error):
+        self.process.kill()
+        self.process.join()
+
+    def start(self, method):
+        with contextlib.suppress(OSError):
+            self.pipe.send(method)
+
+    def answer(self, seconds):
+        if self.failure:
+            return None
         try:
-            return pipe.recv() if pipe.poll(max(seconds, 0)) else "no answer in time"
-        except EOFError:
-            return "its process died"
+            result, self.failure = self.pipe.recv() if self.pipe.poll(max(seconds, 0)) else (None, "no answer in time")
+        except (EOFError, OSError):
+            result, self.failure = None, "its process died"
+        if self.failure:
+            self.__exit__()
+        return result
 
-    for job, (_, pipe) in started.items():
-        results[job] = answer(pipe, deadline - time.monotonic())
-    for job, (process, _) in started.items():
-        if results[job] is not None:
-            process.kill()
-            process.join()
-    for job, (process, pipe) in started.items():
-        if results[job] is None:
-            pipe.send(None)
-            results[job] = answer(pipe, patience)
-            before = _free_memory() if device == "cuda" else 0
-            process.kill()
-            process.join()
-            if device == "cuda" and isinstance(results[job], dict):
-                results[job]["memory_mib"] = (_free_memory() - before) / 2**20
-        print(*job, results[job], flush=True)
-    return results
+    def ask(self, method):
+        self.start(method)
+        return self.answer(ANSWER_SECONDS)
+
+
+def race(everyone, patience, turns):
+    """`everyone` has the contenders for each size, the saved step last. Gives each one's figures, or its failure."""
+    began, found, rows = time.monotonic(), {}, {}
+    compiling = [(tokens, remote) for tokens, remotes in everyone.items() for remote in remotes[:-1]]
+    for _, remote in compiling:
+        remote.start("first_result")
+    for tokens, remote in compiling:
+        found[remote] = remote.answer(began + patience - time.monotonic())
+        print(f"{time.monotonic() - began:.0f} s:", remote.name, tokens, found[remote] or remote.failure, flush=True)
+    for tokens, remotes in everyone.items():
+        with turns.alone():
+            found[remotes[-1]] = remotes[-1].ask("first_result")
+            checks = [remote.ask("check") for remote in remotes]
+            rounds = [[remote.ask("times") for remote in remotes] for _ in range(ROUNDS)]
+        rows[tokens] = {}
+        for remote, check, times in zip(remotes, checks, zip(*rounds)):
+            medians = {} if remote.failure else {key: statistics.median(t[key] for t in times) for key in times[0]}
+            rows[tokens][remote.name] = remote.failure or found[remote] | check | medians
+            print(f"{time.monotonic() - began:.0f} s:", remote.name, tokens, rows[tokens][remote.name], flush=True)
+    return rows
 
 
 def table(tokens, rows):
-    columns = {"step_ms": "step, ms", "memory_mib": "GPU memory, MiB", "first_result_s": "first result, s"}
-    lines = [f"| {tokens:,} tokens | {' | '.join(columns.values())} |", "|---|--:|--:|--:|"]
+    columns = {"step_ms": "step, ms", "host_ms": "host, ms", "memory_mib": "GPU memory, MiB"}
+    columns["first_result_s"] = "first result, s"
+    lines = [f"| {tokens:,} tokens | {' | '.join(columns.values())} |", "|---|--:|--:|--:|--:|"]
     ran = {name: row for name, row in rows.items() if isinstance(row, dict)}
     for name, row in ran.items():
         lines.append(f"| {name} | {' | '.join(f'{row[c]:,.2f}' if c in row else '' for c in columns)} |")
     lines += ["", *(f"Could not run {name}: {row}" for name, row in rows.items() if name not in ran)]
     best = min((name for name in ran if name in MODES), key=lambda name: ran[name]["step_ms"], default=None)
-    for ours in (name for name in (INGOT, LEAN) if best and name in ran):
-        for column in (column for column in ("step_ms", "memory_mib") if column in ran[ours]):
-            lines.append(f"{best} ÷ {ours}, {columns[column]}: {ran[best][column] / ran[ours][column]:.2f}")
+    for column in ("step_ms", "memory_mib") if best and INGOT in ran else ():
+        if column in ran[INGOT]:
+            lines.append(f"{best} ÷ {INGOT}, {columns[column]}: {ran[best][column] / ran[INGOT][column]:.2f}")
     if SAVED in ran and "default" in ran:
         ratio = ran["default"]["first_result_s"] / ran[SAVED]["first_result_s"]
         lines.append(f"default ÷ {SAVED}, first result: {ratio:.1f}")
@@ -190,6 +277,8 @@ def main():
     parser.add_argument("--tokens", type=int, nargs="+", help="256 and 8192 by default")
     parser.add_argument("--modes", nargs="*", choices=("eager", *MODES), default=["eager", *MODES])
     parser.add_argument("--patience", type=float, default=420, help="seconds that contenders get to compile")
+    parser.add_argument("--profile", action="store_true", help="print each contender's GPU time by kernel")
+    parser.add_argument("--lock", type=Path, help="a file to lock while timing, to take turns with other programs")
     parser.add_argument("--json", type=Path, help="write the figures here too")
     options = parser.parse_args()
     sizes = options.tokens or list(SHAPES[options.device])
@@ -199,16 +288,20 @@ def main():
         parser.error("no CUDA GPU is attached; try --device cpu")
     card = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
     print(f"{card}, PyTorch {torch.__version__}, {MODELS[options.device]}", flush=True)
-    jobs = [(name, tokens) for tokens in sizes for name in (INGOT, *options.modes)]
-    jobs += [(LEAN, tokens) for tokens in sizes if tokens != 256]
-    with tempfile.TemporaryDirectory() as folder:
-        results = race(jobs, options.device, folder, options.patience)
-        results |= race([(SAVED, tokens) for tokens in sizes], options.device, folder, options.patience)
-    rows = {size: {name: row for (name, tokens), row in results.items() if tokens == size} for size in sizes}
-    for tokens in sizes:
-        print(f"\n{table(tokens, rows[tokens])}")
-    if options.json:
-        options.json.write_text(json.dumps({"card": card, "torch": torch.__version__, "tokens": rows}, indent=1))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, contextlib.ExitStack() as stack:
+        place = options.device, folder, options.lock or f"{folder}/lock"
+        names = INGOT, *options.modes, SAVED
+        everyone = {size: [stack.enter_context(Remote(name, size, *place)) for name in names] for size in sizes}
+        rows = race(everyone, options.patience, Turns(place[2]))
+        for tokens in sizes:
+            print(f"\n{table(tokens, rows[tokens])}", flush=True)
+        if options.json:
+            options.json.write_text(json.dumps({"card": card, "torch": torch.__version__, "tokens": rows}, indent=1))
+        # Last, since the profiler slows a process for good.
+        for tokens, remotes in everyone.items() if options.profile else ():
+            for remote in (remote for remote in remotes[:-1] if not remote.failure):
+                with Turns(place[2]).alone():
+                    print(f"\n{remote.name}, {tokens:,} tokens: {remote.ask('profile') or remote.failure}", flush=True)
 
 
 if __name__ == "__main__":
