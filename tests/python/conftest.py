@@ -19,3 +19,20 @@ def gpu():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def _ranks(count):
+    from ranks import Ranks
+
+    with Ranks(count) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def two():
+    yield from _ranks(2)
+
+
+@pytest.fixture(scope="module")
+def four():
+    yield from _ranks(4)

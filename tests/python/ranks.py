@@ -1,9 +1,4 @@
-"""Gloo ranks on loopback that stay up between checks.
-
-    @pytest.fixture(scope="module")
-    def four():
-        with Ranks(4) as ranks:
-            yield ranks
+"""Gloo ranks on loopback that stay up between checks. The fixtures `two` and `four` give them.
 
     def test_sum(four):
         assert four.run(a_function_of_this_module, 1.5) == [6.0] * 4

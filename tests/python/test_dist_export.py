@@ -34,18 +34,6 @@ def fake_world(size):
         dist.destroy_process_group()
 
 
-@pytest.fixture(scope="module")
-def two():
-    with Ranks(2) as ranks:
-        yield ranks
-
-
-@pytest.fixture(scope="module")
-def four():
-    with Ranks(4) as ranks:
-        yield ranks
-
-
 def own(*shape, dtype=torch.float32):
     """Other numbers on each rank."""
     return torch.randn(dist.get_world_size(), *shape)[dist.get_rank()].to(dtype, copy=True)

@@ -3,19 +3,12 @@
 import pytest
 import torch
 import train_llama
-from ranks import Ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import ingot.nn
 
 SMALL = "--device cpu --layers 1 --width 16 --heads 4 --kv_heads 2 --hidden 16 --vocabulary 16 --length 8 --batch 4"
-
-
-@pytest.fixture(scope="module")
-def four():
-    with Ranks(4) as ranks:
-        yield ranks
 
 
 def trained(flags):

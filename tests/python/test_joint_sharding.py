@@ -20,18 +20,6 @@ import ingot.joint
 _meshes = {}
 
 
-@pytest.fixture(scope="module")
-def four():
-    with Ranks(4) as ranks:
-        yield ranks
-
-
-@pytest.fixture(scope="module")
-def two():
-    with Ranks(2) as ranks:
-        yield ranks
-
-
 def mesh_of(**sizes):
     if (key := tuple(sizes.items())) not in _meshes:
         _meshes[key] = init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))

@@ -1,22 +1,14 @@
 import copy
 
-import pytest
 import torch
 import torch.distributed as dist
 from layer_formulas import near, randomized
-from ranks import Ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from ingot import nn
 
 WIDTH, INNER, STEPS = 48, 80, 5
-
-
-@pytest.fixture(scope="module")
-def two():
-    with Ranks(2) as ranks:
-        yield ranks
 
 
 class Stack(torch.nn.Module):
