@@ -253,6 +253,7 @@ def test_a_step_is_rebuilt_from_plain_data():
 
 
 _OUTSIDE, _COUNTER = torch.ones(8, requires_grad=True), torch.zeros(())
+_NORM = torch.nn.BatchNorm1d(8)
 
 
 def _in_fp8(m, x):
@@ -266,6 +267,7 @@ def _in_fp8(m, x):
         (lambda m, x: m.linear(x) if x.sum() > 0 else x, r"test_joint.py:\d+: the model reads a tensor's values"),
         (lambda m, x: m.linear(x) * _OUTSIDE, r"test_joint.py:\d+: .* neither one of its parameters"),
         (lambda m, x: [_COUNTER.add_(1), m.linear(x)][1], r"test_joint.py:\d+: .*make it a buffer"),
+        (lambda m, x: _NORM(m.linear(x)), r"test_joint.py:\d+: .*compile a module that holds that one"),
         (lambda m, x: [torch.manual_seed(1), F.dropout(x)][1], r"test_joint.py:\d+: .*sets the random state"),
         (_in_fp8, "cannot run under fp8_autocast"),
         (lambda m, x: m.linear(x.t()), r"test_joint.py:\d+: tracing failed"),

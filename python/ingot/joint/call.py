@@ -7,7 +7,7 @@ import enum
 import inspect
 import operator
 import sys
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -42,6 +42,8 @@ class State:
         self._places = [table for _, table, _ in self.slots], [key for _, _, key in self.slots]
         self._held: list[Any] | None = None
         self.settings = Settings(self.paths)
+        self._kinds: dict[Hashable, int] = {}
+        self._last: tuple[Any, Callable[..., bool], int] | None = None
 
     def tensors(self) -> tuple[list[torch.Tensor], tuple[int | None, ...]]:
         """Each tensor once, and each slot's index among those."""
@@ -52,6 +54,16 @@ class State:
             self._found = list(unique.values()), tuple(map(order.get, map(id, held)))
             self._held = held
         return self._found
+
+    def kind(self) -> int:
+        """Stands for the layouts of what `tensors` last gave, and for which of them are tied."""
+        found, last = self._found, self._last
+        if last is not None and last[0] is found and last[1](*found[0]):
+            return last[2]
+        kind = self._kinds.setdefault((tuple(map(_key_of, found[0])), found[1]), len(self._kinds))
+        unchanged = internals.guard(found[0])
+        self._last = None if unchanged is None else (found, unchanged, kind)
+        return kind
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must look into the copied modules' own dicts."""
@@ -123,8 +135,8 @@ class Call:
     def key(self) -> Hashable:
         """Equal for two calls that one step serves. This runs at every call, so it formats nothing."""
         return (
-            tuple(map(_key_of, self.tensors)),
-            self.tied,
+            self.state.kind(),
+            tuple([_key_of(leaf) for leaf in self.leaves if isinstance(leaf, torch.Tensor)]),
             tuple(map(_key_of_leaf, self.leaves)),
             self.structure,
             tuple([module.training for module in self.state.paths]),

@@ -24,6 +24,11 @@ from ingot.launch import pretend, targets
 from ingot.launch.intercept import intercept
 from ingot.source import failing_line, outside_model, user_line
 
+_HIDDEN_WRITE = (
+    "the model writes to a tensor that is neither an argument nor an attribute of one of its modules; make it a "
+    "buffer. If it belongs to a module that a function refers to, compile a module that holds that one"
+)
+
 
 @dataclasses.dataclass
 class Captured:
@@ -208,16 +213,15 @@ def _traced(call: Call) -> tuple[_Trace, fx.GraphModule]:
             "use torch.where or a mask, or move that line out of the compiled module"
         ) from error
     except Exception as error:
+        if internals.WRITES_OUTSIDE in str(error):
+            raise ExportError(f"{failing_line(error)}: {_HIDDEN_WRITE}") from error
         raise ExportError(f"{failing_line(error)}: tracing failed with {type(error).__name__}: {error}") from error
 
 
 def _refuse_hidden_state(trace: _Trace, traced: fx.GraphModule) -> None:
     for node in graphs.body_of(traced):
         if internals.mutates(node):
-            raise ExportError(
-                f"{node.meta['line']}: the model writes to a tensor that is neither an argument nor an attribute of "
-                "one of its modules; make it a buffer"
-            )
+            raise ExportError(f"{node.meta['line']}: {_HIDDEN_WRITE}")
         if node.op == "get_attr" and getattr(getattr(traced, str(node.target)), "requires_grad", False):
             raise ExportError(
                 f"{node.meta['line']}: the model uses a tensor that requires a gradient, but that is neither one of "

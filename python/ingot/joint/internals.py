@@ -34,6 +34,8 @@ StridedShard: Any = placement_types._StridedShard
 PendingTensor = _functional_collectives.AsyncCollectiveTensor
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 READS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+# What functionalisation says when a traced value is written to a tensor from outside the trace.
+WRITES_OUTSIDE = "mutating a non-functional tensor"
 without_autocast = torch._C._DisableAutocast
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 copy_all = torch._foreach_copy_
@@ -278,6 +280,18 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     if isinstance(tensor, DTensor):
         tensor = tensor._local_tensor
     return tensor.wait() if isinstance(tensor, PendingTensor) else tensor
+
+
+def locals_of(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return list(tensors if set(map(type, tensors)).issubset(PLAIN) else map(local, tensors))
+
+
+def guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool] | None:
+    """A quick test that plain tensors still have their sizes, strides, dtypes, devices and needs of a gradient."""
+    if not tensors or not set(map(type, tensors)).issubset(PLAIN):
+        return None
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def spec_of(tensor: DTensor) -> Any:

@@ -61,7 +61,7 @@ class _Edge:
             if not isinstance(base, torch.Tensor) or base.dtype != value.dtype or base.numel() > 4 * value.numel():
                 root, base = node, value
             sizes, strides, offset = _layout(value)
-            plain = root is node and value.is_contiguous()
+            plain = value.is_contiguous() and _layout(base) == [sizes, strides, offset]
             view = [] if plain else [sizes, strides, offset - int(base.storage_offset())]
             self.crossing.outputs.append([roots.setdefault(root, len(roots)), *view])
         self._roots = [nodes.value_of(root) for root in roots]

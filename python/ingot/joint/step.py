@@ -64,7 +64,7 @@ class Step:
 
     def run_forward(self, context: Any, call: Call) -> tuple[torch.Tensor, ...]:
         calling = self.calling
-        given = list(map(local, call.tensors))
+        given = internals.locals_of(call.tensors)
         inputs = list(map(_from_start, given)) if calling.absolute else given
         # Autograd watches the caller's own tensors for changes, which a DTensor does not pass on to its local one.
         kept = [call.tensors[index] if inputs[index] is given[index] else inputs[index] for index in calling.kept]
@@ -91,14 +91,16 @@ class Step:
 
     def run_backward(self, context: Any, arrived: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
         assert self.backward is not None
-        inputs = list(map(local, context.saved_tensors[len(self.calling.watched) :]))
+        inputs = internals.locals_of(context.saved_tensors[len(self.calling.watched) :])
         internals.release_saved(context)
         inputs += [self._tangent(arrived[index], form, spec) for index, form, spec in self._tangents]
         with internals.without_autocast(), self._drawing(context.generators):
             outputs = self.backward(inputs)
         if context.targets:
             internals.copy_all(context.targets, list(outputs[len(self._gradients) :]))
-        return [_wrapped(tensor, spec) for tensor, (_, spec) in zip(outputs, self._gradients)]
+        return [
+            tensor if spec is None else _wrapped(tensor, spec) for tensor, (_, spec) in zip(outputs, self._gradients)
+        ]
 
     def _update(
         self, targets: list[torch.Tensor], values: Sequence[torch.Tensor], results: tuple[torch.Tensor, ...]
