@@ -31,19 +31,30 @@ public:
   }
 
   void verify() const {
-    for (std::size_t a = 0; a < uses_.size(); ++a) {
-      if (uses_[a].empty()) {
-        continue;
+    std::vector<std::size_t> slots;
+    for (std::size_t slot = 0; slot < uses_.size(); ++slot) {
+      if (!uses_[slot].empty()) {
+        slots.push_back(slot);
       }
+    }
+    // Uses are in order of time, so a slot is compared only with those that last until its first use.
+    const auto begins = [&](std::size_t slot) { return uses_[slot].front().time; };
+    std::ranges::stable_sort(slots, {}, begins);
+    std::vector<std::size_t> alive;
+    for (const std::size_t a : slots) {
       if (layout_.offsets[a] < 0 || layout_.offsets[a] % kSlotAlignment != 0 || end_of(a) > layout_.bytes) {
         fail(Fault::internal, "memory plan: slot ", a, " is misaligned or outside the arena");
       }
-      for (std::size_t b = 0; b < a; ++b) {
+      if (!alive.empty() && begins(alive.back()) < begins(a)) {
+        std::erase_if(alive, [&](std::size_t b) { return uses_[b].back().time < begins(a); });
+      }
+      for (const std::size_t b : alive) {
         const bool shared = std::max(layout_.offsets[a], layout_.offsets[b]) < std::min(end_of(a), end_of(b));
         if (shared && !all_before(b, a) && !all_before(a, b)) {
           fail(Fault::internal, "memory plan: slots ", b, " and ", a, " overlap and may be in use at once");
         }
       }
+      alive.push_back(a);
     }
   }
 

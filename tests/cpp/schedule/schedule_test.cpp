@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <numeric>
 #include <random>
 #include <set>
 
@@ -258,6 +259,50 @@ TEST(Layout, OnlyTightReuseSerialisesBranches) {
   EXPECT_EQ(edge_count(*tight.dags[0]), 7);
   tight.dags = parallel.dags;
   EXPECT_THROW(verify_layout(sketch.variant, schedule, tight), Error);
+}
+
+TEST(Layout, EachSlotOfALongPlanTakesTheLowestGap) {
+  // Host steps, so that two slots conflict exactly when their stages meet.
+  constexpr std::uint32_t kSlots = 1500;
+  std::mt19937 engine(6);
+  Sketch sketch(kSlots);
+  for (std::uint32_t slot = 1; slot < kSlots; ++slot) {
+    const std::uint32_t reach = std::min(slot, engine() % 20 == 0 ? kSlots : 8);
+    sketch.add({static_cast<std::uint32_t>(slot - 1 - (engine() % reach))}, slot);
+    sketch.variant.steps.back().action = HostStep{};
+  }
+  const Schedule schedule = make_schedule(sketch.variant, false);
+  std::vector<std::int64_t> sizes(kSlots);
+  std::ranges::generate(sizes, [&] { return kSlotAlignment * (1 + (engine() % 6)); });
+  std::vector<std::uint32_t> order(kSlots);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{}, [&](std::uint32_t slot) { return sizes[slot]; });
+  std::vector<std::int64_t> expected(kSlots);
+  for (std::size_t i = 0; i < kSlots; ++i) {
+    const Lifetime& life = schedule.slots[order[i]];
+    std::set<std::pair<std::int64_t, std::int64_t>> taken;
+    for (const std::uint32_t other : std::span(order).first(i)) {
+      const Lifetime& its = schedule.slots[other];
+      if (its.first_stage <= life.last_stage && life.first_stage <= its.last_stage) {
+        taken.emplace(expected[other], expected[other] + sizes[other]);
+      }
+    }
+    std::int64_t& offset = expected[order[i]];
+    for (const auto& [begin, end] : taken) {
+      offset = begin < offset + sizes[order[i]] ? std::max(offset, end) : offset;
+    }
+  }
+  Layout layout = plan_layout(schedule, sizes, Reuse::parallel);
+  EXPECT_EQ(layout.offsets, expected);
+  EXPECT_NO_THROW(verify_layout(sketch.variant, schedule, layout));
+  // The slot that lives longest, and one that begins as it ends.
+  const std::uint32_t longest = std::ranges::max(order, {}, [&](std::uint32_t slot) {
+    return schedule.slots[slot].last_stage - schedule.slots[slot].first_stage;
+  });
+  const auto heir = std::ranges::find(schedule.slots, schedule.slots[longest].last_stage, &Lifetime::first_stage);
+  layout.offsets[longest] = layout.offsets[heir - schedule.slots.begin()] = layout.bytes;
+  layout.bytes += 6 * kSlotAlignment;
+  EXPECT_THROW(verify_layout(sketch.variant, schedule, layout), Error);
 }
 
 TEST(Layout, ALongChainNeedsTwoSlots) {
