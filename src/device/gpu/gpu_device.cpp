@@ -7,6 +7,22 @@
 #include "device/gpu/function.hpp"
 
 namespace ingot::device {
+namespace {
+
+constexpr std::array<std::string_view, 6> kBlackwell{"sm_100", "sm_101", "sm_103", "sm_110", "sm_120", "sm_121"};
+
+/// Whether the tensor spans less than 128 KiB.
+bool is_small(const TensorMapShape& shape) {
+  constexpr std::int64_t kBytes = std::int64_t{128} << 10;
+  const auto capped = [&](std::int64_t number) { return std::clamp<std::int64_t>(number, 0, kBytes); };
+  std::int64_t elements = 1;
+  for (std::size_t axis = 0; axis < shape.map->box.size(); ++axis) {
+    elements += capped(shape.sizes[axis] - 1) * capped(shape.strides[axis]);
+  }
+  return elements * shape.map->item < kBytes;
+}
+
+} // namespace
 
 std::vector<Info> list_gpus(const Driver& driver) {
   int count = 0;
@@ -181,6 +197,11 @@ EncodedTensorMap GpuDevice::encode(const TensorMapShape& shape) {
                                    sizes.data(), &strides[1], box.data(), kSteps.data(), 0,
                                    static_cast<int>(map.swizzle), cuda::kTensorMapL2Promotion128, map.nan_fill ? 1 : 0),
                 "encode a tensor map, whose sizes must be positive, and its address and strides multiples of 16 bytes");
+  // NVIDIA's remedy for a fault of its driver, by which Blackwell may read outside a small tensor that has gaps. It is
+  // seen in CUDA 13.2 too, so no version is exempt. Other cards may lay the map out differently.
+  if (is_small(shape) && std::ranges::count(kBlackwell, info().target) != 0) {
+    encoded.words[1] &= ~(std::uint64_t{1} << 21U);
+  }
   return encoded;
 }
 

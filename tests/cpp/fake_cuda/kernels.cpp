@@ -48,7 +48,7 @@ void geometry(const Launch& launch) {
 void fetch(const Launch& launch) {
   const Words& map = launch.parameters[0];
   for (std::size_t row = 0; row < 4; ++row) {
-    std::memcpy(at(launch.parameters[1][0]) + (16 * row), at(map[0]) + (row * map[1]), 16);
+    std::memcpy(at(launch.parameters[1][0]) + (16 * row), at(map[0]) + (row * map[2]), 16);
   }
 }
 
@@ -172,7 +172,8 @@ FAKE_API cuLaunchKernelEx(const cuda::LaunchConfig* config, void* function, void
 FAKE_API cuTensorMapEncodeTiled(std::uint64_t* map, int /*type*/, unsigned /*rank*/, std::uint64_t address,
                                 const std::uint64_t* /*sizes*/, const std::uint64_t* strides, ...) {
   map[0] = address;
-  map[1] = strides[0];
+  map[1] = ~std::uint64_t{0};
+  map[2] = strides[0];
   return (address | strides[0]) % 16 == 0 ? 0 : kInvalidValue;
 }
 

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "device/gpu/driver.hpp"
+#include "device/gpu/gpu_device.hpp"
 #include "device/registry.hpp"
 #include "runtime/fixture.hpp"
 
@@ -37,6 +38,25 @@ TEST_F(FakeDriver, AWarmCallIsOneGraphLaunch) {
   std::erase(fake->calls, "cuThreadExchangeStreamCaptureMode");
   std::erase_if(fake->calls, [](const std::string& name) { return name.starts_with("cuCtx"); });
   EXPECT_EQ(fake->calls, Texts{"cuGraphLaunch"});
+}
+
+TEST_F(FakeDriver, ClearsOneBitOfASmallTensorsMapOnBlackwell) {
+  const device::Driver driver = device::open_cuda_driver();
+  device::Info card = device::open({device::Kind::cuda, 0}).info();
+  TensorMap map;
+  map.box = {4, 4};
+  map.item = 4;
+  const auto cleared = [&](const char* target, std::int64_t rows, std::int64_t columns, std::int64_t stride) {
+    card.target = target;
+    return ~device::GpuDevice(driver, card).encode({&map, nullptr, {rows, columns}, {stride, 1}}).words[1];
+  };
+  EXPECT_EQ(cleared("sm_100", 4, 4, 8), 1U << 21U);
+  EXPECT_EQ(cleared("sm_120", 128, 255, 256), 1U << 21U);
+  EXPECT_EQ(cleared("sm_90", 128, 255, 256), 0U);
+  EXPECT_EQ(cleared("sm_100", 128, 256, 256), 0U);
+  EXPECT_EQ(cleared("sm_100", 2, 4, 32768), 0U);
+  EXPECT_EQ(cleared("sm_100", 1, 4, 32768), 1U << 21U);
+  EXPECT_EQ(cleared("sm_100", std::int64_t{1} << 32, 4, std::int64_t{1} << 32), 0U);
 }
 
 TEST_F(FakeDriver, ANewSizeStartsTheGpuBeforeAllNodesArePatched) {
