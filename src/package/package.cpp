@@ -37,6 +37,17 @@ template <class File> const StoredTensor* find_weight(const File& file, const We
   return stored;
 }
 
+/// A file that no export has marked is one that somebody put there on purpose.
+void check_mark(const Shards& file, const Weight& weight, const std::string& package) {
+  const std::string_view mark = file.mark(*find_weight(file, weight));
+  if (!weight.mark.empty() && !mark.empty() && mark != weight.mark) {
+    fail(Fault::package, file.path(), ": another export has written this file, and its '", weight.name,
+         "' is not the one that ", package,
+         " was exported with. Export each package with a weights file of its own, or, to use these weights, name the "
+         "file when loading");
+  }
+}
+
 template <class File> void check_weight(const File& file, const Weight& weight) {
   const StoredTensor* stored = find_weight(file, weight);
   if (stored == nullptr) {
@@ -168,7 +179,8 @@ void Package::open_weights(std::vector<std::string> paths) {
   if (paths.empty() && manifest_.weights_file.empty()) {
     fail(Fault::package, this->path(), ": the weights are in a separate file; name it when loading");
   }
-  if (paths.empty()) {
+  const bool named = !paths.empty();
+  if (!named) {
     paths.push_back(std::filesystem::path(this->path()).replace_filename(manifest_.weights_file));
   }
   paths.front() = locate_weights(file_, paths.front());
@@ -180,6 +192,9 @@ void Package::open_weights(std::vector<std::string> paths) {
   for (const Weight& weight : weights) {
     if (weight.external || (!weight.derived && find_weight(file, weight) != nullptr)) {
       check_weight(file, weight);
+    }
+    if (weight.external && !named) {
+      check_mark(file, weight, this->path());
     }
     known.insert(weight.name);
     known.insert(weight.aliases.begin(), weight.aliases.end());

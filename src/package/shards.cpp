@@ -63,6 +63,12 @@ const StoredTensor* Shards::find(std::string_view name) const {
   return found == by_name_.end() ? nullptr : found->second.tensor;
 }
 
+std::string_view Shards::mark(const StoredTensor& tensor) const {
+  const Metadata& metadata = by_name_.at(tensor.name).file->metadata();
+  const auto found = metadata.find(concat(kReservedPrefix, tensor.name));
+  return found == metadata.end() ? std::string_view() : found->second;
+}
+
 void Shards::evict(std::span<const std::byte> bytes) const {
   for (const SafetensorsFile& file : files_) {
     file.file().evict(bytes);

@@ -28,6 +28,8 @@ public:
   [[nodiscard]] const std::vector<const StoredTensor*>& tensors() const { return tensors_; }
   /// Null when there is none of that name.
   [[nodiscard]] const StoredTensor* find(std::string_view name) const;
+  /// What an export wrote beside this tensor, or empty.
+  [[nodiscard]] std::string_view mark(const StoredTensor& tensor) const;
   /// See MappedFile::evict().
   void evict(std::span<const std::byte> bytes) const;
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
+#include <iomanip>
 #include <random>
 #include <tuple>
 #include <unordered_set>
@@ -102,6 +103,16 @@ void pour(const StoredTensor& tensor, const Pieces& pieces, const Sink& sink) {
   }
 }
 
+/// Writes the tensor, and gives its checksum.
+std::uint32_t write_checked(Replacement& file, const StoredTensor& tensor, const Pieces& pieces) {
+  std::uint32_t checksum = 0;
+  pour(tensor, pieces, [&](std::span<const std::byte> piece) {
+    checksum = crc32c(piece, checksum);
+    file.write(piece);
+  });
+  return checksum;
+}
+
 /// The format allows no padding, so the widest elements go first. Empty tensors go before all, in the reader's order.
 void arrange(std::vector<StoredTensor>& tensors, const Pieces& pieces) {
   std::unordered_set<std::string_view> names{"__metadata__"};
@@ -169,6 +180,27 @@ void write_safetensors(const std::string& path, std::vector<StoredTensor> tensor
   file.commit();
 }
 
+Metadata write_weights(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces) {
+  arrange(tensors, pieces);
+  const auto spelled = [](std::uint32_t crc) { return concat(std::hex, std::setfill('0'), std::setw(8), crc); };
+  // Hugging Face's loaders refuse metadata that names no format.
+  Metadata metadata{{"format", "pt"}};
+  for (const StoredTensor& tensor : tensors) {
+    metadata[concat(kReservedPrefix, tensor.name)] = spelled(0);
+  }
+  Replacement file(path);
+  const std::string blank = make_header(tensors, metadata);
+  file.write(std::as_bytes(std::span(blank)));
+  Metadata marks;
+  for (const StoredTensor& tensor : tensors) {
+    marks[tensor.name] = metadata[concat(kReservedPrefix, tensor.name)] = spelled(write_checked(file, tensor, pieces));
+  }
+  const std::string header = make_header(tensors, metadata);
+  file.rewrite(0, std::as_bytes(std::span(header)));
+  file.commit();
+  return marks;
+}
+
 void write_package(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces) {
   std::vector<std::uint32_t> checksums(tensors.size() + 1);
   const auto bytes = std::as_bytes(std::span(checksums));
@@ -187,11 +219,7 @@ void write_package(const std::string& path, std::vector<StoredTensor> tensors, c
       checksums_offset = offset;
       file.write(bytes);
     } else {
-      pour(tensor, pieces, [&](std::span<const std::byte> piece) {
-        *next = crc32c(piece, *next);
-        file.write(piece);
-      });
-      ++next;
+      *next++ = write_checked(file, tensor, pieces);
     }
     offset += bytes_of(tensor);
   }

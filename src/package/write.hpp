@@ -21,6 +21,9 @@ using Pieces = std::map<std::string, std::function<void(const Sink&)>>;
 void write_safetensors(const std::string& path, std::vector<StoredTensor> tensors, const Metadata& metadata = {},
                        const Pieces& pieces = {});
 
+/// A safetensors file whose metadata has a mark for each weight, which follows from its values. Gives those by name.
+Metadata write_weights(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces = {});
+
 /// `tensors` are the weights, the manifest, the plans and the kernels. This adds the metadata and the checksums.
 void write_package(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces = {});
 

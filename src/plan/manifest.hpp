@@ -20,6 +20,7 @@ struct Weight {
   bool state = false;
   bool external = false;
   bool derived = false;
+  std::string mark; ///< what its export wrote beside an external weight, or empty
 };
 
 /// See docs/format.md. Names and aliases of weights are unique.

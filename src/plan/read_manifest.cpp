@@ -85,6 +85,9 @@ Manifest read_manifest(std::string_view json) {
     weight.state = item.flag("state");
     weight.external = item.flag("external");
     weight.derived = item.flag("derived");
+    if (const auto mark = item.find("mark")) {
+      weight.mark = mark->string();
+    }
     if (weight.derived && (weight.state || weight.external)) {
       item.reject("a derived weight can be neither state nor external");
     }

@@ -1,4 +1,6 @@
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
 
 #include <algorithm>
 
@@ -83,6 +85,14 @@ void bind_write(nb::module_& module) {
         Arrays given(arrays);
         const nb::gil_scoped_release unlocked;
         write_safetensors(path, std::move(given.tensors), {}, given.pieces);
+      },
+      "path"_a, "tensors"_a);
+  module.def(
+      "write_weights",
+      [](const std::filesystem::path& path, const nb::dict& arrays) {
+        Arrays given(arrays);
+        const nb::gil_scoped_release unlocked;
+        return write_weights(path, std::move(given.tensors), given.pieces);
       },
       "path"_a, "tensors"_a);
   module.def(

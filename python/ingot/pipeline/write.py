@@ -157,7 +157,9 @@ def package(
     outside = {w.name: w.tensor for w, record in zip(contents.weights, records, strict=True) if record["external"]}
     if weights_file is not None:
         manifest |= {"weights_file": weights_file[1]} if weights_file[1] else {}
-        _core.write_safetensors(weights_file[0], outside)
+        marks = _core.write_weights(weights_file[0], outside)
+        for record in (record for record in records if record["external"]):
+            record["mark"] = marks[record["name"]]
     used = {kernel[field] for plan in plans for kernel in plan["kernels"] for field in ("binary", "ptx")}
     documents = {"manifest": manifest} | {f"plan/{plan['target']}": plan for plan in plans}
     blobs = {
