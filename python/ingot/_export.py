@@ -219,6 +219,7 @@ def export(
         stack.enter_context(fingerprint.remembered())
         stack.enter_context(connect.locally(mirror.perform))
         found = entries.collect(model, examples, dynamic_shapes, host_ops, tune=bool(tune), defer=full)
+        stack.enter_context(entries.autocast_moved_into(found))
         job = _Export(found, settings, full, progress)
         here = job.entries[0].subject.launcher.target
         if (validate and any(map(known_targets.device_for, wanted))) or (tune and here in wanted):

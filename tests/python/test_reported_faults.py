@@ -258,3 +258,89 @@ def test_every_gpu_works(tmp_path):
         assert torch.cuda.current_device() == 0
     with pytest.raises(ingot.InputError, match="cuda:1"):
         packages["cuda:1"](x.to("cuda:0"))
+
+
+def test_a_package_refuses_the_weights_that_another_export_left_in_its_file(tmp_path):
+    first, second, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(3, 4)
+    shared = tmp_path / "weights.safetensors"
+
+    def export(model, name, example=x):
+        ingot.export(model, (example,), tmp_path / name, targets=["cpu"], tune=False, weights=shared)
+
+    export(first, "first.ingot")
+    export(first, "same_weights.ingot", x[:2])
+    agree(ingot.load(tmp_path / "first.ingot", "cpu")(x), first(x))
+    second.weight = first.weight
+    export(second, "second.ingot")
+    agree(ingot.load(tmp_path / "second.ingot", "cpu")(x), second(x))
+    with pytest.raises(ingot.PackageError, match=r"another export has written this file, and its 'bias'.*first.ingot"):
+        ingot.load(tmp_path / "first.ingot", "cpu")
+
+    package = ingot.load(tmp_path / "first.ingot", "cpu", weights=shared)
+    agree(package(x), second(x))
+    third = nn.Linear(4, 4)
+    export(third, "third.ingot")
+    package.update_weights(shared)
+    agree(package(x), third(x))
+    save_file(second.state_dict(), tmp_path / "checkpoint.safetensors")
+    os.replace(tmp_path / "checkpoint.safetensors", shared)
+    agree(ingot.load(tmp_path / "first.ingot", "cpu")(x), second(x))
+
+
+@triton.jit
+def times_kernel(x, out, factor, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(out + at, tl.load(x + at) * factor)
+
+
+def test_zero_keeps_its_sign(tmp_path, device):
+    def plain(x):
+        return [
+            *(torch.full_like(x, zero, dtype=t) for zero in (0.0, -0.0) for t in (x.dtype, torch.half, torch.double)),
+            *(x * zero for zero in (0.0, -0.0)),
+            x + 0.0,
+            x + -0.0,
+            x.copysign(-0.0),
+            1 / torch.where(x > 0, -0.0, 0.0),
+            torch.atan2(torch.tensor(-0.0, device=x.device), x - 5),
+            x.masked_fill(x > 0, -0.0),
+            nn.functional.pad(x, (1, 2), value=-0.0),
+            nn.functional.pad(x.sin(), (2, 1), value=-0.0),
+            *(-x.to(t) for t in (x.dtype, torch.bfloat16, torch.double, torch.int32)),
+            -torch.zeros_like(x),
+            -torch.arange(4, device=x.device).float(),
+            torch.arange(4, device=x.device).float() * -2,
+        ]
+
+    def model(x):
+        products = [torch.empty_like(x), torch.empty_like(x)]
+        for out, zero in zip(products, (0.0, -0.0)):
+            times_kernel[(1,)](x, out, zero, BLOCK=4)
+        return *plain(x), *products
+
+    x = torch.tensor([0.0, -0.0, 1.5, -2.0], device=device)
+    results = compiled(model, (x,), tmp_path, device, validate=False)(x)
+    expected = *plain(x), x * 0.0, x * -0.0
+    agree(results, expected)
+    agree([result.signbit() for result in results], [tensor.signbit() for tensor in expected], 0)
+
+
+def test_autocast_around_export_applies_to_the_model(tmp_path, device):
+    class Model(nn.Linear):
+        def forward(self, x):
+            with torch.autocast(x.device.type, enabled=False):
+                exact = x @ self.weight
+            return super().forward(x), exact
+
+    model, x = Model(16, 16, device=device), torch.randn(5, 16, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        package = compiled(model, (x,), tmp_path, device, ({0: dim(high=16)},))
+        x = torch.randn(9, 16, device=device)
+        expected = model(x)
+    assert [tensor.dtype for tensor in expected] == [torch.bfloat16, torch.float32]
+    agree(package(x), expected, 0.02)
+
+
+def test_a_dtype_that_differs_between_autocast_rules_is_explained(tmp_path):
+    with torch.autocast("cpu"), pytest.raises(ingot.ExportError, match="a package follows the GPU's rules"):
+        compiled(lambda x: (x @ x).softmax(0), (torch.randn(4, 4),), tmp_path, "cpu")

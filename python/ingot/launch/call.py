@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,6 +23,12 @@ class Scalar:
     type: str = ""
     specialize: bool = True
     align: bool = True
+
+    def __eq__(self, other: object) -> bool:
+        """Unlike the numbers, 0.0 and -0.0 differ."""
+        if not isinstance(other, Scalar) or vars(self) != vars(other):
+            return False
+        return not isinstance(self.value, float) or math.copysign(1, self.value) == math.copysign(1, other.value)
 
     def typed(self, type: str) -> Scalar:
         return Scalar(self.value, type, self.specialize, self.align)

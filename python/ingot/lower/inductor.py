@@ -22,7 +22,7 @@ from torch._inductor.virtualized import V
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
 from ingot.launch.targets import Target
-from ingot.lower import settings
+from ingot.lower import settings, zeros
 
 # From PyTorch 2.13 on, these would tie a lowering to one target: float8 is read as bytes or left to libtorch below
 # sm_89, which the CPU device passes for, and atan is written in PTX, which AMD's GPUs lack.
@@ -91,6 +91,7 @@ def for_target(target: Target) -> Iterator[None]:
             # A graph with no tensor in it counts as the CPU's.
             mock.patch.object(common.device_codegens["cpu"], "fx_wrapper_codegen", _Wrapper),
             mock.patch.object(ValueRangeAnalysis, "eq", staticmethod(_bounds_of_equality)),
+            zeros.signed(),
             mock.patch.object(Scheduler, "codegen_extern_call", _extern_call),
         ):
             stack.enter_context(patch)

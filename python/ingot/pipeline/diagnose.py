@@ -81,4 +81,9 @@ def first_difference(case: Case, target: Target, device: str, path: str, setting
             continue
         if problem := difference(got.flatten(), expected.flatten(), tolerance(case.trace.tape)).problem:
             return f"The first step that differs is {name} at {visit[0]}: {problem}."
+    if case.expected.autocast_on_cpu:
+        return (
+            "Under torch.autocast a package follows the GPU's rules, and eager followed the CPU's, which keep other "
+            "ops in float32. Cast the result yourself, or export with the model on a GPU."
+        )
     return "No single line differs when each one's result is kept, so the difference comes from fusing them."

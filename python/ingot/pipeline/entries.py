@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -56,6 +57,26 @@ def _weights(functions: dict[str, Callable[..., Any]]) -> Weights:
             found.setdefault(module, name or entry)
     roots = [m for m in found if not any(m is not other and m in other.modules() for other in found)]
     return Weights({"" if len(roots) == 1 else f"{found[module]}.": module for module in roots})
+
+
+@contextlib.contextmanager
+def autocast_moved_into(entries: list[Entry]) -> Iterator[None]:
+    """The caller's `torch.autocast` then covers the model, wherever it is run or traced, and nothing else of export."""
+    active = [kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)]
+    with contextlib.ExitStack() as stack:
+        for kind in active:
+            torch.set_autocast_enabled(kind, False)
+            stack.callback(torch.set_autocast_enabled, kind, True)
+        for subject in (entry.subject for entry in entries):
+            # A model on the CPU takes the course that it would take on a GPU.
+            if kinds := [kind for kind in (subject.launcher.device.type, "cuda") if kind in active]:
+                subject.function = functools.partial(_autocast, torch.get_autocast_dtype(kinds[0]), subject.function)
+        yield
+
+
+def _autocast(dtype: torch.dtype, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast("cuda", dtype, cache_enabled=False):
+        return function(*args, **kwargs)
 
 
 def launcher_for(tensors: list[Any], *, tune: bool, defer: bool) -> EagerLauncher:

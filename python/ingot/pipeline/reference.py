@@ -42,6 +42,7 @@ class Outcome:
     results: list[Any]
     inputs: list[Any]
     state: dict[str, torch.Tensor]
+    autocast_on_cpu: bool = False
 
 
 def _apply(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -118,6 +119,7 @@ class _AsOnGpu(TorchFunctionMode):
         super().__init__()
         self._rewriter = subject.rewriter
         self._on_cpu = subject.launcher.target.is_cpu
+        self.autocast_on_cpu = False
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -125,6 +127,7 @@ class _AsOnGpu(TorchFunctionMode):
             with self:
                 return body(*args, **kwargs)
         if self._on_cpu:
+            self.autocast_on_cpu |= torch.is_autocast_enabled("cpu")
             if function in _ANSWERS:
                 return _ANSWERS[function](args[0])
             if function is not torch.device:
@@ -175,11 +178,11 @@ def _surroundings(launcher: EagerLauncher) -> Iterator[None]:
 
 def _once(subject: Subject, example: Example, tables: Tables, observe: Observer | None) -> Outcome:
     """Puts back every tensor, written or replaced. Other attributes keep what the model gave them."""
-    undo = _Undo(observe)
+    undo, mode = _Undo(observe), _AsOnGpu(subject)
     inputs = [copy_of(leaf) for leaf in example.leaves]
     args, kwargs = example.arrange(inputs)
     try:
-        with _surroundings(subject.launcher), intercept(_Guarded(subject.launcher, undo)), undo, _AsOnGpu(subject):
+        with _surroundings(subject.launcher), intercept(_Guarded(subject.launcher, undo)), undo, mode:
             result = subject.function(*args, **kwargs)
         leaves: list[Any] = []
         flatten_result(result, leaves)
@@ -190,9 +193,8 @@ def _once(subject: Subject, example: Example, tables: Tables, observe: Observer 
             for name, old in saved.items():
                 if isinstance(old, torch.Tensor) and table.get(name) is not old:
                     state[prefix + name], table[name] = table.get(name), old
-        return Outcome(
-            list(map(copy_of, leaves)), list(map(copy_of, inputs)), {n: copy_of(t) for n, t in state.items()}
-        )
+        copies = {name: copy_of(tensor) for name, tensor in state.items()}
+        return Outcome(list(map(copy_of, leaves)), list(map(copy_of, inputs)), copies, mode.autocast_on_cpu)
     finally:
         for memory, saved_bytes in undo.saved.values():
             memory.copy_(saved_bytes)
