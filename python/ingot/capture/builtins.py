@@ -138,9 +138,11 @@ def _profiler(function: Any) -> Iterator[None]:
         sys.setprofile(previous)
 
 
-def suspended() -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
     """For stretches that run none of the model's code, where watching each call would only cost time."""
-    return _profiler(None)
+    with _profiler(None):
+        yield
 
 
 @contextlib.contextmanager

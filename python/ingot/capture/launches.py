@@ -12,6 +12,7 @@ from typing import Any
 import sympy
 import torch
 
+from ingot.capture import builtins
 from ingot.capture.configs import Watched, leaves_a_trace
 from ingot.capture.recorder import Recorder
 from ingot.capture.tape import Launch
@@ -101,7 +102,8 @@ class Launches(Launcher):
         for config in configs:
             try:
                 for call in calls(config):
-                    compile_kernel(specialize(call.mapped(lambda p: p, expr_of)), self._questions.target)
+                    with builtins.suspended():
+                        compile_kernel(specialize(call.mapped(lambda p: p, expr_of)), self._questions.target)
             except UNFIT:
                 continue
             return config
@@ -114,6 +116,7 @@ class Launches(Launcher):
             return expr_of(sympy.And(*fork.taken)), self._located(call)
         return None
 
+    @builtins.suspended()
     def _located(self, call: KernelCall) -> KernelCall:
         def located(pointer: Pointer) -> Pointer:
             tensor = self._recorder.fake(pointer.base)
@@ -166,6 +169,7 @@ class Launches(Launcher):
     def _at(self, point: Point, symbol: sympy.Symbol) -> Any:
         return point[symbol] if symbol in point else self._env.example_value(symbol)
 
+    @builtins.suspended()
     def _space(self, conditions: list[Expr]) -> Space:
         ranges = {}
         for symbol in sorted((s for s in symbols_of(*conditions) if s.is_integer), key=str):
@@ -203,6 +207,7 @@ class Launches(Launcher):
                 tried.append(sympy.And(*fork.taken) if fork.taken else at_point(point))
         return paths, len(paths) == len(tried)
 
+    @builtins.suspended()
     def _checked(self, path: _Path, fork: Fork) -> _Path:
         """Finds out now whether the kernel compiles. It need not where it has no work, as with a block of 0."""
         try:
@@ -215,6 +220,7 @@ class Launches(Launcher):
             return _Path(sympy.And(path.condition, sympy.Eq(programs, 0)))
         return path
 
+    @builtins.suspended()
     def _record(self, paths: list[_Path], covered: Expr) -> Launch:
         step = Launch(user_line(), [], [], [], covered)
         for index, path in enumerate(paths):

@@ -8,6 +8,7 @@ import functools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import sympy
@@ -96,6 +97,10 @@ class SizeEnv(ShapeEnv):
         self.var_to_sources[symbol] = [ConstantSource(name)]
         made: torch.SymInt = self.create_symintnode(symbol, hint=hint)
         return made
+
+    def _get_user_frame(self) -> FrameType:
+        """Conditions have their own lines. PyTorch's search for one imports a part of Inductor."""
+        return sys._getframe(1)
 
     def unknown(self, *, real: bool) -> Any:
         """A number that only the run will know."""
