@@ -65,8 +65,7 @@ namespace ingot::library::dnn {
   X(kConvolutionOpOut, ATTR_OPERATION_CONVOLUTION_FORWARD_Y, 705)                                                      \
                                                                                                                        \
   X(kGraph, BACKEND_OPERATIONGRAPH_DESCRIPTOR, 15) X(kGraphHandle, ATTR_OPERATIONGRAPH_HANDLE, 800)                    \
-  X(kGraphOps, ATTR_OPERATIONGRAPH_OPS, 801) X(kGraphDynamic, ATTR_OPERATIONGRAPH_IS_DYNAMIC_SHAPE_ENABLED, 803)       \
-  X(kKernelCache, BACKEND_KERNEL_CACHE_DESCRIPTOR, 34) X(kKernelCacheGraph, ATTR_KERNEL_CACHE_OPERATION_GRAPH, 2400)   \
+  X(kGraphOps, ATTR_OPERATIONGRAPH_OPS, 801)                                                                           \
   X(kCard, BACKEND_DEVICEPROP_DESCRIPTOR, 38) X(kCardJson, ATTR_DEVICEPROP_JSON_REPRESENTATION, 2702)                  \
   X(kHeuristic, BACKEND_ENGINEHEUR_DESCRIPTOR, 4) X(kHeuristicMode, ATTR_ENGINEHEUR_MODE, 200)                         \
   X(kHeuristicGraph, ATTR_ENGINEHEUR_OPERATION_GRAPH, 201) X(kHeuristicResults, ATTR_ENGINEHEUR_RESULTS, 202)          \
@@ -75,7 +74,7 @@ namespace ingot::library::dnn {
   X(kEngine, BACKEND_ENGINE_DESCRIPTOR, 2) X(kEngineNotes, ATTR_ENGINE_NUMERICAL_NOTE, 1303)                           \
   X(kPlan, BACKEND_EXECUTION_PLAN_DESCRIPTOR, 5) X(kPlanHandle, ATTR_EXECUTION_PLAN_HANDLE, 400)                       \
   X(kPlanConfig, ATTR_EXECUTION_PLAN_ENGINE_CONFIG, 401) X(kPlanWorkspace, ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, 402)    \
-  X(kPlanKernelCache, ATTR_EXECUTION_PLAN_KERNEL_CACHE, 406) X(kPlanCard, ATTR_EXECUTION_PLAN_DEVICEPROP, 407)         \
+  X(kPlanCard, ATTR_EXECUTION_PLAN_DEVICEPROP, 407)                                                                    \
   X(kPack, BACKEND_VARIANT_PACK_DESCRIPTOR, 16) X(kPackIds, ATTR_VARIANT_PACK_UNIQUE_IDS, 1000)                        \
   X(kPackPointers, ATTR_VARIANT_PACK_DATA_POINTERS, 1001) X(kPackWorkspace, ATTR_VARIANT_PACK_WORKSPACE, 1003)
 

@@ -11,7 +11,9 @@ from torch.nn import functional
 
 import ingot
 from ingot.launch import targets
-from ingot.tuning import launches, records, trial
+from ingot.lower.steps import Library
+from ingot.sizes.exprs import symbols_of, value_at
+from ingot.tuning import buckets, launches, records, trial
 
 LIBRARIES = {"libraries": ["cudnn"], "tune": "full"}
 
@@ -42,15 +44,19 @@ def favouring_cudnn(labels):
     return {label: 1.0 if label == "cudnn" else 100.0 for label in labels}
 
 
+def pretend_that_cudnn_wins(monkeypatch):
+    monkeypatch.setattr(targets, "device_for", lambda target: "cuda:0")
+    monkeypatch.setattr(launches.LaunchTuner, "_compile", lambda *args: None)
+    monkeypatch.setattr(trial.Trial, "made_up", lambda *args: [])
+    monkeypatch.setattr(trial.Trial, "measure", lambda self, *args, **kwargs: favouring_cudnn(self.candidates))
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_the_call_in_the_plan_describes_the_op(tmp_path, monkeypatch, name):
     """No GPU takes part: PyTorch does what the format says that the call means, on the buffers that it names."""
     model, shapes = CASES[name]
     inputs = [torch.randn(shape).half() for shape in shapes]
-    monkeypatch.setattr(targets, "device_for", lambda target: "cuda:0")
-    monkeypatch.setattr(launches.LaunchTuner, "_compile", lambda *args: None)
-    monkeypatch.setattr(trial.Trial, "made_up", lambda *args: [])
-    monkeypatch.setattr(trial.Trial, "measure", lambda self, *args, **kwargs: favouring_cudnn(self.candidates))
+    pretend_that_cudnn_wins(monkeypatch)
     ingot.export(model, tuple(inputs), path := tmp_path / "m.ingot", targets=["sm_90"], validate=False, **LIBRARIES)
     assert f"cudnn {name}, float16" in subprocess.check_output(["ingot", "inspect", path], text=True)
 
@@ -93,6 +99,18 @@ def test_cudnn_agrees_with_pytorch(tmp_path, gpu, monkeypatch, name):
     for batch in (2, 2, 1, 4, 2):
         inputs[0] = torch.randn(batch, *shapes[0][1:], device=gpu).bfloat16()
         agree(package(*inputs).float(), model(*(x.float() for x in inputs)), 0.1)
+
+
+def test_cudnn_compiles_attention_only_for_the_sizes_that_were_measured(tmp_path, monkeypatch):
+    pretend_that_cudnn_wins(monkeypatch)
+    steps, decided = [], buckets.decided
+    monkeypatch.setattr(buckets, "decided", lambda *args: (steps.append(decided(*args)), steps[-1])[1])
+    example, sizes = (torch.randn(1, 70, 8, 32).half(),), ({1: dim(low=17, high=256)},)
+    ingot.export(attention, example, tmp_path / "m.ingot", sizes, ["sm_90"], validate=False, **LIBRARIES)
+    paths = steps[-1].paths
+    (length,) = symbols_of(*(when for when, _ in paths))
+    taken = {n: next(call for when, call in paths if value_at(when, {length: n})) for n in range(17, 257)}
+    assert [n for n, call in taken.items() if isinstance(call, Library)] == [17, 32, 70, 128, 256]
 
 
 def test_cudnn_needs_full_tuning(tmp_path):

@@ -11,7 +11,7 @@ import sympy
 from ingot.launch.call import KernelCall, Pointer
 from ingot.lower.steps import Library, Path, Sized
 from ingot.lower.work import head_groups
-from ingot.sizes.exprs import Expr, expr_of, largest, quotient
+from ingot.sizes.exprs import Expr, expr_of, largest, quotient, symbols_of
 
 _DTYPES = {"*fp16": "float16", "*bf16": "bfloat16", "*fp32": "float32"}
 
@@ -23,8 +23,11 @@ def _tensor(pointer: Pointer, sizes: Sequence[Expr], strides: Sequence[Expr]) ->
     return {"operand": pointer, "sizes": list(map(Sized, sizes)), "strides": list(map(Sized, strides))}
 
 
-def attention(call: KernelCall) -> list[Path]:
-    """A mask is left to our kernel: where it hides every key, cuDNN gives NaN and PyTorch gives 0."""
+def attention(call: KernelCall, point: dict[sympy.Symbol, Any]) -> list[Path]:
+    """Only for the sizes of `point`, since cuDNN compiles a kernel for each shape, which takes half a second.
+
+    A mask is left to our kernel: where it hides every key, cuDNN gives NaN and PyTorch gives 0.
+    """
     v = call.values()
     plain = all(v[name] is None for name in ("mask", "lse", "parts", "seeds")) and v["PACK"] == 1
     dense = all(v[name] == 1 for name in ("q4", "k4", "v4")) and v["D"] % 8 == v["DV"] % 8 == 0
@@ -35,7 +38,7 @@ def attention(call: KernelCall) -> list[Path]:
         strides = [v[f"{name[0]}{axis}"] for axis in (1, 2, 3)]
         return _tensor(v[name], (v["batch"], quotient(v["heads"], group), length, width), (*strides, 1))
 
-    params = {
+    params: dict[str, Any] = {
         "dtype": _DTYPES[v["q"].type],
         "scale": v["scale"],
         "causal": v["CAUSAL"],
@@ -46,7 +49,9 @@ def attention(call: KernelCall) -> list[Path]:
     }
     # Our kernel has a fifth, outer axis, which shows only in its grid.
     of_rank_4 = sympy.Eq(head_groups(call), v["batch"] * v["heads"])
-    return [(expr_of(of_rank_4), Library("cudnn", "attention", params))]
+    numbers = [n.expr for name in ("q", "k", "v", "out") for n in (*params[name]["sizes"], *params[name]["strides"])]
+    measured = (sympy.Eq(symbol, point[symbol]) for symbol in symbols_of(*numbers))
+    return [(expr_of(sympy.And(of_rank_4, *measured)), Library("cudnn", "attention", params))]
 
 
 def convolution(call: KernelCall) -> list[Path]:

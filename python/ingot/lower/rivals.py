@@ -29,7 +29,7 @@ _ATTENTION = (
 _CONVOLUTION = ((32, 32, 4, 4), (64, 64, 4, 4), (64, 128, 4, 3), (128, 64, 4, 4), (128, 128, 8, 3), (256, 64, 8, 3))
 
 
-def _attention(call: KernelCall) -> list[Path]:
+def _attention(call: KernelCall, point: Any) -> list[Path]:
     v = call.values()
     if v["q"].type == "*fp32":
         return []
@@ -40,10 +40,10 @@ def _attention(call: KernelCall) -> list[Path]:
         )
         for m, n, warps, stages in _ATTENTION
     ]
-    return [*((True, tiling) for tiling in tilings), *cudnn.attention(call)]
+    return [*((True, tiling) for tiling in tilings), *cudnn.attention(call, point)]
 
 
-def _convolution(call: KernelCall) -> list[Path]:
+def _convolution(call: KernelCall, _: Any) -> list[Path]:
     v = call.values()
     tilings = [
         call.retiled(
@@ -56,7 +56,7 @@ def _convolution(call: KernelCall) -> list[Path]:
     return [*((True, tiling) for tiling in tilings), *cudnn.convolution(call)]
 
 
-_OURS: dict[Any, Callable[[KernelCall], list[Path]]] = {
+_OURS: dict[Any, Callable[[KernelCall, Any], list[Path]]] = {
     flash_attention: _attention,
     convolve_by_product: _convolution,
 }
@@ -64,7 +64,7 @@ _OURS: dict[Any, Callable[[KernelCall], list[Path]]] = {
 
 def _rivals(record: tape.Launch, index: int, point: Any) -> list[Path]:
     call = record.paths[index][1]
-    return _OURS[call.kernel](call) if call and call.kernel in _OURS else list(record.rivals.get(index, ()))
+    return _OURS[call.kernel](call, point) if call and call.kernel in _OURS else list(record.rivals.get(index, ()))
 
 
 def of(record: tape.Launch) -> Rivals | None:

@@ -91,6 +91,10 @@ def _winner(trial: Trial, times: dict[str, float], familiar: str) -> list[str]:
     return [*ahead, (*close, best)[0]]
 
 
+def _conditions(names: list[str], trial: Trial) -> list[Expr]:
+    return [trial.candidates[name][0] for name in names]
+
+
 def decided(step: Launch, env: SizeEnv, measured: list[tuple[Trial, dict[str, Any]]]) -> Launch:
     size = size_of(step, env)
     paths: list[Path] = []
@@ -101,7 +105,7 @@ def decided(step: Launch, env: SizeEnv, measured: list[tuple[Trial, dict[str, An
         ranges: list[tuple[Expr, list[str], Trial]] = []
         for position, (trial, times) in enumerate(mine):
             names = _winner(trial, times, ranges[-1][1][-1] if ranges else OWN)
-            if ranges and ranges[-1][1] == names:
+            if ranges and ranges[-1][1] == names and _conditions(*ranges[-1][1:]) == _conditions(names, trial):
                 ranges.pop()
             last = position == len(mine) - 1
             ranges.append((last or sympy.Le(size, math.isqrt(sizes[position] * sizes[position + 1])), names, trial))

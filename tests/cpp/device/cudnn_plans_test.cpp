@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <bit>
+#include <string>
 #include <string_view>
 
 #include "library/cudnn_plan.hpp"
@@ -43,16 +44,23 @@ CudnnShape attention(std::int64_t length, std::int64_t width, bool causal) {
           .scale = std::bit_cast<std::uint32_t>(0.125F)};
 }
 
-TEST_F(CudnnPlans, AttentionHasAnEngineAndLengthsShareItsKernels) {
-  const std::optional<Plan> first = planner->plan(attention(4096, 64, true));
-  const std::optional<Plan> second = planner->plan(attention(3001, 64, true));
-  const std::optional<Plan> plain = planner->plan(attention(512, 64, false));
-  if (!first || !second || !plain) {
-    FAIL() << "cuDNN has no engine";
+/// The plan as JSON, which holds its kernel and how that is launched.
+std::string json_of(const std::optional<Plan>& plan) {
+  constexpr int kPlanJson = 405;
+  std::string text(std::size_t{1} << 22, '\0');
+  std::int64_t count = 0;
+  if (!plan || api()->get(plan->descriptor, kPlanJson, kTypeChar, std::ssize(text), &count, text.data()) != 0) {
+    ADD_FAILURE() << "cuDNN has no engine";
   }
-  EXPECT_NE(first->kernels, nullptr);
-  EXPECT_EQ(first->kernels, second->kernels);
-  EXPECT_NE(first->kernels, plain->kernels);
+  return text.substr(0, count);
+}
+
+TEST_F(CudnnPlans, AttentionsPlanDoesNotDependOnEarlierOnes) {
+  const std::optional<Plan> first = planner->plan(attention(4096, 64, true));
+  const std::string second = json_of(planner->plan(attention(3001, 64, true)));
+  EXPECT_TRUE(second != json_of(first));
+  EXPECT_TRUE(second == json_of(Planner(*api(), nullptr, card.get()).plan(attention(3001, 64, true))));
+  EXPECT_TRUE(planner->plan(attention(512, 64, false)));
   EXPECT_FALSE(planner->plan(attention(512, 13, true)));
 }
 
