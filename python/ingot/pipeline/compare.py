@@ -36,9 +36,9 @@ def _describe(tensor: torch.Tensor) -> str:
     return f"{tensor.dtype} {list(tensor.shape)}"
 
 
-def difference(got: Any, expected: Any, allowed: float) -> Difference:
+def difference(got: Any, expected: Any, allowed: float, device: torch.device | str = "cpu") -> Difference:
     got, expected = (
-        torch.as_tensor(x, dtype=torch.float64 if isinstance(x, float) else None).cpu() for x in (got, expected)
+        torch.as_tensor(x, dtype=torch.float64 if isinstance(x, float) else None).to(device) for x in (got, expected)
     )
     if got.dtype != expected.dtype or got.shape != expected.shape:
         return Difference(math.inf, math.inf, f"it is {_describe(got)}, where eager gives {_describe(expected)}")

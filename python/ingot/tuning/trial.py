@@ -59,7 +59,7 @@ def _same(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None) 
         return equal
     whole = len(got) // dtype.itemsize * dtype.itemsize
     pairs = zip(*(x[:whole].view(dtype).split(_CHUNK) for x in (got, expected)))
-    return not any(difference(a.double(), b.double(), _TOLERANCE[dtype.itemsize]).problem for a, b in pairs)
+    return not any(difference(a.double(), b.double(), _TOLERANCE[dtype.itemsize], a.device).problem for a, b in pairs)
 
 
 @dataclasses.dataclass
