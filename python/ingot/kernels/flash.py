@@ -15,6 +15,8 @@ MAX_HEAD = 256
 _FEW_ROWS = 16
 _KEYS_PER_SPLIT = 256
 _MAX_SPLITS = 32
+# Still positive as a float32.
+_LEAST_SCALE = 1e-30
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -28,7 +30,7 @@ def _attend(
     acc: Tile, top: Tile, total: Tile, query: Tile, k: Ptr, v: Ptr, mask: Ptr, k_step: Int, v_step: Int, mask_step: Int,
     begin: Int, end: Int, last_key: Tile, scale: Float, seed: Int, draws: Tile, dropout: Float,
     D: tl.constexpr, DV: tl.constexpr, BLOCK_N: tl.constexpr, EDGE: tl.constexpr, CAUSAL: tl.constexpr,
-    NATURAL: tl.constexpr, PRECISION: tl.constexpr,
+    NATURAL: tl.constexpr, SCALE_LATE: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tuple[Tile, Tile, Tile]:  # fmt: skip
     """Adds keys [begin, end). Only at an EDGE may a block cross the end or the causal diagonal."""
     lane = tl.arange(0, BLOCK_N)
@@ -39,16 +41,17 @@ def _attend(
         inside = key < end if EDGE else tl.full([BLOCK_N], True, tl.int1)
         shift = tl.cast(start, tl.int64)
         keys = tl.load(k + shift * k_step, (tl.arange(0, k.shape[0]) < D)[:, None] & inside[None, :], 0.0)
-        score = tl.dot(query, keys, input_precision=PRECISION) * scale
+        score = tl.dot(query, keys, input_precision=PRECISION)
+        score = score if SCALE_LATE else score * scale
         if mask is not None:
             given = tl.load(mask + key[None, :].to(tl.int64) * mask_step, inside[None, :], 0)
             score = score + given.to(tl.float32) if NATURAL else tl.where(given != 0, score, float("-inf"))
         if EDGE:
-            seen = inside[None, :] & (key[None, :] <= last_key[:, None]) if CAUSAL else inside[None, :]
+            seen = lane[None, :] <= (tl.minimum(last_key, end - 1) - start)[:, None] if CAUSAL else inside[None, :]
             score = tl.where(seen, score, float("-inf"))
-        new_top = tl.maximum(top, tl.max(score, 1))
+        new_top = tl.maximum(top, tl.max(score, 1) * scale if SCALE_LATE else tl.max(score, 1))
         base = tl.where(new_top == float("-inf"), 0.0, new_top)
-        weight = _power(score - base[:, None], NATURAL)
+        weight = _power((score * scale if SCALE_LATE else score) - base[:, None], NATURAL)
         fade = _power(top - base, NATURAL)
         total = total * fade + tl.sum(weight, 1)
         top = new_top
@@ -68,12 +71,14 @@ def flash_attention(
     batch: Int, heads: Int, k_group: Int, v_group: Int, q_len: Int, k_len: Int, diagonal: Int, splits: Int,
     scale: Float, dropout: Float,
     D: tl.constexpr, DV: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_DV: tl.constexpr, PACK: tl.constexpr,
-    CAUSAL: tl.constexpr, NATURAL: tl.constexpr, PRECISION: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    CAUSAL: tl.constexpr, NATURAL: tl.constexpr, SCALE_LATE: tl.constexpr, PRECISION: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tensors are [outer, batch, head, position, channel]. A block's rows take turns among PACK heads that share keys.
 
     Scores are powers of 2, or of e when NATURAL: the most negative float, a common additive mask, would overflow if it
     were rescaled. With `parts`, each program takes a share of the keys and leaves its sums there for `join_attention`.
+    A positive scale keeps the order of the scores, so SCALE_LATE applies it in one instruction with the subtraction.
     """
     blocks = tl.cdiv(q_len * PACK, BLOCK_M)
     # Late blocks see the most keys under a causal mask, so they start first.
@@ -116,7 +121,8 @@ def flash_attention(
     for edge in tl.static_range(1 if ONE_LOOP else 0, 2):
         acc, top, total = _attend(
             acc, top, total, query, k, v, mask, k3, v3, m4, clear if edge else begin, end if edge else clear,
-            position + diagonal, scale, seed, row_id * k_len, dropout, D, DV, BLOCK_N, edge, CAUSAL, NATURAL, PRECISION,
+            position + diagonal, scale, seed, row_id * k_len, dropout,
+            D, DV, BLOCK_N, edge, CAUSAL, NATURAL, SCALE_LATE, PRECISION,
         )  # fmt: skip
     top = top if NATURAL else top / _LOG2_E
 
@@ -187,13 +193,14 @@ def run_flash(
         parts = q.new_empty(outer * batch * heads * q_len * splits * (dv + 2), dtype=torch.float32)
     seeds = draw_seed(q, dropout) if seeds is None else seeds
     block_d, block_dv = block_for(d, 16, MAX_HEAD), block_for(dv, 16, MAX_HEAD)
+    natural = mask is not None and mask.dtype != torch.bool
     tiling = _tiling(q, max(block_d, block_dv), q_len * pack, mask is not None)
     flash_attention[cdiv(q_len * pack, tiling["BLOCK_M"]) * outer * batch * (heads // pack), splits](
         q, k, v, mask, out if parts is None else None, lse, parts, seeds,
         *q.stride(), *k.stride(), *v.stride(), *([0] * 5 if mask is None else mask.stride()), *out.stride()[:4],
         batch, heads, k_group, v_group, q_len, k_len, 0 if diagonal is None else diagonal, splits, scale, dropout,
         D=d, DV=dv, BLOCK_D=block_d, BLOCK_DV=block_dv, PACK=pack, CAUSAL=diagonal is not None,
-        NATURAL=mask is not None and mask.dtype != torch.bool,
+        NATURAL=natural, SCALE_LATE=not natural and isinstance(scale, float) and scale > _LEAST_SCALE,
         PRECISION="tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee", **tiling,
     )  # fmt: skip
     if parts is not None:
