@@ -23,7 +23,7 @@ def _seconds(function: Callable[[], Any]) -> float:
 def limits(device: str) -> dict[str, float]:
     """A copy counts what it reads and what it writes."""
     count, side = (1 << 30, 8192) if device != "cpu" else (1 << 24, 128)
-    source = torch.zeros(count, dtype=torch.uint8, device=device)
+    source = torch.randint(256, (count,), dtype=torch.uint8, device=device)
     copy = torch.empty_like(source)
     a, b = torch.randn(2, side, side, device=device).bfloat16()
     return {

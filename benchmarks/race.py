@@ -1,8 +1,9 @@
-"""Times one workload's contenders. Each prepares in a process of its own, side by side, and is then timed alone."""
+"""Times workloads' contenders. Each prepares in a process of its own, side by side, and is then timed alone."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -16,9 +17,9 @@ from typing import Any
 import peers
 import torch
 from torch._inductor.runtime.benchmarking import benchmarker
-from workloads import WORKLOADS, Request
+from workloads import WORKLOADS, Request, Workload
 
-CALLS = 300
+CALLS = 200
 WARM_UP = 20
 # Against fp32 eager. bf16 rounding through these models gives about 0.01.
 TOLERANCE = 0.05
@@ -29,9 +30,21 @@ def synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def _error(function: peers.Function, reference: torch.nn.Module, request: Request) -> float:
-    expected = reference(*(x.float() if x.is_floating_point() else x for x in request))
-    return float((function(*request).float() - expected).norm() / expected.norm())
+def _checked(workload: Workload, row: str) -> list[Request]:
+    """The requests whose results are checked. The first is the one that the row's contenders are prepared on."""
+    return workload.requests("small") + workload.requests(row)[:10] if row == "mixed" else workload.requests(row)
+
+
+def _write_expected(name: str, device: str, folder: Path, lock: Any) -> None:
+    workload = WORKLOADS[name](device)
+    requests = {row: _checked(workload, row) for row in peers.ROWS}
+    with lock, torch.no_grad():
+        reference = workload.reference(workload.build())
+        expected = {
+            row: [reference(*(x.float() if x.is_floating_point() else x for x in request)).cpu() for request in found]
+            for row, found in requests.items()
+        }
+    torch.save(expected, folder / "expected.pt")
 
 
 def latencies(function: peers.Function, requests: list[Request]) -> list[float]:
@@ -52,13 +65,12 @@ def columns(row: str, times: list[float]) -> dict[str, float]:
 
 
 def _measure(
-    function: peers.Function, reference: torch.nn.Module, row: str, first: Request, requests: list[Request]
+    function: peers.Function, row: str, requests: list[Request], checks: list[tuple[Request, torch.Tensor]]
 ) -> dict[str, Any]:
     """The mixed stream counts the first sight of each size, so only the example is seen before it."""
-    errors = [_error(function, reference, first)]
-    latencies(function, [first] * WARM_UP)
-    times = latencies(function, requests if row == "mixed" else [first] * CALLS)
-    errors += [_error(function, reference, request) for request in requests[:10] if row == "mixed"]
+    latencies(function, [checks[0][0]] * WARM_UP)
+    times = latencies(function, requests if row == "mixed" else [checks[0][0]] * CALLS)
+    errors = [float((function(*request).float() - wanted).norm() / wanted.norm()) for request, wanted in checks]
     if not all(error <= TOLERANCE for error in errors):
         raise ValueError(f"wrong results: relative errors {errors}")
     slowest = sorted(enumerate(map(round, times)), key=lambda call: -call[1])[:6]
@@ -80,27 +92,34 @@ def _contender(name: str, device: str, folder: Path, maker: peers.Maker, rows: l
     type(benchmarker).benchmark_gpu = alone()(type(benchmarker).benchmark_gpu)
     torch._inductor.config.compile_threads = 4 if maker is peers.tuned_inductor else 1
     peers.spare_the_cpu_probe()
+    # Those that tune take longest.
+    os.nice(0 if maker in (peers.tuned_inductor, peers.ingot_fully_tuned) else 5)
     began = time.monotonic()
     results: dict[str, dict[str, Any]] = {}
     failures: list[str] = []
     functions: peers.Functions = {}
-    with tempfile.TemporaryDirectory() as cache, torch.no_grad():
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
-        with attempt(maker.__name__):
-            workload = WORKLOADS[name](device)
-            with alone():
-                model = workload.build()
-                reference = workload.reference(model)
-                first = {row: workload.requests("small" if row == "mixed" else row)[0] for row in peers.ROWS}
-            functions = maker(peers.Job(workload, model, rows[0], first[rows[0]], folder, alone))
-            print(f"ready: {maker.__name__} ({', '.join(rows)}) after {time.monotonic() - began:.0f} s", flush=True)
-        pipe.send(None)
-        pipe.recv()
-        for row, (label, function) in ((row, pair) for row in rows for pair in functions.items()):
-            with noting(failures, f"{label} ({row})"):
-                found = _measure(function, reference, row, first[row], workload.requests(row))
-                results.setdefault(label, {}).update(found)
-        pipe.send((results, failures))
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
+    torch.set_grad_enabled(False)
+    workload = WORKLOADS[name](device)
+    checked = {row: _checked(workload, row) for row in rows}
+    requests = {row: workload.requests(row) for row in rows}
+    with attempt(maker.__name__):
+        with alone():
+            model = workload.build()
+        functions = maker(peers.Job(workload, model, rows[0], checked[rows[0]][0], folder, alone))
+        print(f"ready: {name}, {maker.__name__} ({', '.join(rows)}) after {time.monotonic() - began:.0f} s", flush=True)
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    pipe.send(None)
+    pipe.recv()
+    expected = torch.load(folder / "expected.pt", map_location=device)
+    for row, (label, function) in ((row, pair) for row in rows for pair in functions.items()):
+        with noting(failures, f"{label} ({row})"):
+            found = _measure(function, row, requests[row], list(zip(checked[row], expected[row], strict=True)))
+            results.setdefault(label, {}).update(found)
+    pipe.send((results, failures))
+    # Exiting takes a while, and would disturb the next one.
+    pipe.recv()
 
 
 @contextlib.contextmanager
@@ -113,34 +132,48 @@ def noting(failures: list[str], what: str) -> Iterator[None]:
         failures.append(f"{what}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}")
 
 
-def race(name: str, device: str, folder: Path, jobs: list[tuple[Any, list[str]]], patience: float) -> dict[str, Any]:
-    """The packages that the contenders export stay in `folder`."""
+def race(
+    folders: dict[str, Path], device: str, jobs: list[tuple[Any, list[str]]], patience: float
+) -> dict[str, dict[str, Any]]:
+    """Results for each workload in `folders`, where the packages that its contenders export stay."""
     context = multiprocessing.get_context("spawn")
     lock = context.RLock()
+    results: dict[str, dict[str, Any]] = {name: {"latency_us": {}, "failures": []} for name in folders}
+    references = [
+        context.Process(target=_write_expected, args=(name, device, folder, lock))
+        for name, folder in folders.items()
+        if jobs
+    ]
+    for reference in references:
+        reference.start()
     started = []
-    for job in jobs:
+    for (name, folder), job in itertools.product(folders.items(), jobs):
         ours, theirs = context.Pipe()
         process = context.Process(target=_contender, args=(name, device, folder, *job, lock, theirs))
         process.start()
         theirs.close()
-        started.append((f"{job[0].__name__} ({', '.join(job[1])})", process, ours))
-    latency: dict[str, dict[str, float]] = {}
-    failures: list[str] = []
+        started.append((results[name], f"{job[0].__name__} ({', '.join(job[1])})", process, ours))
     deadline = time.monotonic() + patience
+    for reference in references:
+        reference.join()
     ready = []
-    for what, process, pipe in started:
-        with noting(failures, what):
+    for result, what, process, pipe in started:
+        with noting(result["failures"], what):
             if not pipe.poll(max(deadline - time.monotonic(), 0)):
                 process.kill()
                 raise TimeoutError(f"not ready after {patience:.0f} s")
             pipe.recv()
-            ready.append((what, process, pipe))
-    for what, process, pipe in ready:
-        with noting(failures, what):
+            ready.append((result, what, pipe))
+    for result, what, pipe in ready:
+        with noting(result["failures"], what):
             pipe.send(None)
-            results, failed = pipe.recv()
-            failures += failed
-            for label, found in results.items():
-                latency.setdefault(label, {}).update(found)
+            timed, failed = pipe.recv()
+            result["failures"] += failed
+            for label, found in timed.items():
+                result["latency_us"].setdefault(label, {}).update(found)
+    for *_, pipe in ready:
+        with contextlib.suppress(BrokenPipeError):
+            pipe.send(None)
+    for *_, process, _ in started:
         process.join()
-    return {"latency_us": latency, "failures": failures}
+    return results

@@ -30,6 +30,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--rows", nargs="*", choices=peers.ROWS, default=peers.ROWS)
     parser.add_argument("--costs", nargs="*", choices=COSTS, help="by default all, unless --rows leaves some out")
     parser.add_argument("--patience", type=float, default=1800, help="seconds that contenders get to prepare")
+    parser.add_argument("--at-once", type=int, choices=(1, 2, 3, 4), default=1, help="workloads that prepare together")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="the CPU is for `rehearsal`")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
@@ -47,32 +48,39 @@ def _card(device: str) -> dict[str, Any]:
     return {"card": name, "torch": str(torch.__version__), "triton": triton.__version__} | floors.limits(device)
 
 
-def _workload(name: str, options: argparse.Namespace, card: dict[str, Any]) -> dict[str, Any]:
+def _costs(name: str, folder: Path, options: argparse.Namespace, failures: list[str]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    measures = {
+        "start": lambda who: costs.cold_start(name, options.device, who, folder) if name in STARTED else {},
+        "memory": lambda who: costs.peak_memory(name, options.device, who, folder),
+        "export": lambda who: costs.export_seconds(name, options.device, who),
+    }
+    for cost in options.costs:
+        for who in costs.CONTENDERS[: 1 if options.no_peers else None]:
+            with race.noting(failures, f"{who} ({cost})"):
+                found.setdefault(who, {}).update(measures[cost](who))
+    return found
+
+
+def _workloads(names: list[str], options: argparse.Namespace, card: dict[str, Any]) -> dict[str, Any]:
     chosen = peers.OURS if options.no_peers else peers.OURS + peers.THEIRS
     jobs = [(maker, [row for row in rows if row in options.rows]) for maker, rows in chosen]
     with tempfile.TemporaryDirectory() as temporary:
-        folder, device = Path(temporary), options.device
-        result = race.race(name, device, folder, [job for job in jobs if job[1]], options.patience)
-        result |= {"floor_us": floors.floors(name, card), "costs": {}}
-        measures = {
-            "start": lambda who: costs.cold_start(name, device, who, folder) if name in STARTED else {},
-            "memory": lambda who: costs.peak_memory(name, device, who, folder),
-            "export": lambda who: costs.export_seconds(name, device, who),
-        }
-        for cost in options.costs:
-            for who in costs.CONTENDERS[: 1 if options.no_peers else None]:
-                with race.noting(result["failures"], f"{who} ({cost})"):
-                    result["costs"].setdefault(who, {}).update(measures[cost](who))
-    return result
+        folders = {name: Path(tempfile.mkdtemp(dir=temporary)) for name in names}
+        results = race.race(folders, options.device, [job for job in jobs if job[1]], options.patience)
+        for name, result in results.items():
+            result["floor_us"] = floors.floors(name, card)
+            result["costs"] = _costs(name, folders[name], options, result["failures"])
+            print(report.tables(name, result), flush=True)
+    return results
 
 
 def main() -> None:
     options = _options()
     # This process stays off the GPU, so that it holds none of its memory.
     results = costs.in_new_process(_card, options.device)
-    for name in options.workloads:
-        results[name] = _workload(name, options, results)
-        print(report.tables(name, results[name]), flush=True)
+    for first in range(0, len(options.workloads), options.at_once):
+        results |= _workloads(options.workloads[first : first + options.at_once], options, results)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1) + "\n")
     if options.whole and not options.json:
