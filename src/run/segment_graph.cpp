@@ -4,6 +4,8 @@ namespace ingot::run {
 namespace {
 
 constexpr std::uint32_t kFirstPiece = 6;
+/// Patching a node takes almost as long as running a small one, so the GPU would wait for pieces that grew any faster.
+constexpr std::uint32_t kPieceGrowth = 4;
 /// Each parallel lane adds about a microsecond to a graph's launch, and more than these gain nothing.
 constexpr std::size_t kMaxLanes = 8;
 
@@ -26,7 +28,7 @@ SegmentGraph::SegmentGraph(Environment& environment, const BoundSegment& segment
   const schedule::Dag order = bound_lanes(*dag, kMaxLanes);
   std::vector<device::Edge> edges;
   for (std::uint32_t begin = 0; begin < order.size(); begin = pieces_.back().end) {
-    const std::uint32_t end = in_pieces ? piece_end(order, begin, begin + kFirstPiece) : order.size();
+    const std::uint32_t end = in_pieces ? piece_end(order, begin, kFirstPiece + (begin / kPieceGrowth)) : order.size();
     edges.clear();
     for (std::uint32_t node = begin; node < end; ++node) {
       for (const std::uint32_t parent : order.parents(node)) {
