@@ -12,21 +12,23 @@ import sympy
 import torch
 from triton._utils import canonicalize_dtype
 
-from ingot.kernels.matmul import activate, matmul
-from ingot.launch.call import Constant, KernelCall, Pointer, Scalar
+from ingot.kernels.matmul import activate, matmul, matmul_tma
+from ingot.launch.call import Constant, Descriptor, KernelCall, Pointer, Scalar
 from ingot.launch.targets import Target
-from ingot.lower.steps import Launch, Library, Product, Region, Sized, Step, dtype_name
+from ingot.lower.binaries import always_multiple
+from ingot.lower.steps import Launch, Library, Operand, Product, Region, Sized, Step, dtype_name
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import Expr, expr_of, symbols_of, value_at
 
 # Upper ends of the ranges of row counts. The last also serves all above it.
-_BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 4096, 16384)
+_BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 16384)
 _UNTUNED_BUCKETS = (32, 256, 4096)
 # Untuned, the library takes over at this many multiply-adds. Opening it costs far more than a small product saves.
 _LIBRARY_WORK = 1 << 30
 # Up to here requests tend to differ in size, and a graph that holds a library call serves only one.
 FEW_ROWS = 256
 _UNKNOWN_SIZE = 256
+_TMA_ARCH = 90
 _LIBRARY_ACTIVATIONS = ("", "relu")
 _ACTIVATION_BLOCK = 1024
 
@@ -38,6 +40,9 @@ class Tiling:
     k: int
     warps: int = 4
     stages: int = 4
+    shares: int = 1
+    tma: bool = False
+    programs: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +91,62 @@ def default_tiling(shape: Shape, dtype: torch.dtype, target: Target) -> Tiling:
     return Tiling(m, n, depth, 8 if m * n > 8192 else 4, 3 if wide or m * n > 8192 else 4)
 
 
+def suits_tma(step: Product, target: Target) -> bool:
+    """Whether tensor descriptors can describe the operands at every size. A launch that has them merges with no other."""
+    batch, _, n, k = _sizes(step)
+
+    def describable(operand: Operand, region: Region) -> bool:
+        (_, inner), (outer, _) = sorted(
+            zip(region.strides[1:], region.sizes[1:], strict=True), key=lambda axis: axis[0] != 1
+        )
+        numbers = isinstance(inner, int) and isinstance(outer, int)
+        return (
+            numbers
+            and 1 in region.strides[1:]
+            and 0 < inner <= outer
+            and inner % 8 == outer % 8 == 0
+            and always_multiple(operand.offset)
+        )
+
+    plain = step.dtype.itemsize == 2 and batch == step.siblings == 1 and regions(step)[2].strides[2] == 1
+    fixed = all(isinstance(size, int) and size > 0 for size in (n, k))
+    return target.arch >= _TMA_ARCH and plain and fixed and all(map(describable, step.operands[:3], regions(step)))
+
+
+def _tma_call(step: Product, tiling: Tiling) -> KernelCall:
+    _, m, n, k = _sizes(step)
+    kind, found = canonicalize_dtype(step.dtype), regions(step)
+    turned = [region.strides[2] != 1 for region in found[:3]]
+
+    def described(index: int, *block: int) -> Descriptor:
+        order = slice(2, 0, -1) if turned[index] else slice(1, 3)
+        shape = list((0, *block)[order])
+        sizes, strides = found[index].sizes[order], found[index].strides[order]
+        return Descriptor(Pointer(index, "*" + kind), f"tensordesc<{kind}{shape}>", sizes, strides, False)
+
+    c_row, c_column = found[3].strides[1:] if len(found) > 3 else (0, 0)
+    args = (
+        described(0, tiling.m, tiling.k),
+        described(1, tiling.k, tiling.n),
+        described(2, tiling.m, tiling.n),
+        Pointer(3, "*" + kind) if len(found) > 3 else Constant(None),
+        Scalar(m, specialize=False, align=False),
+        Scalar(n, specialize=False),
+        Scalar(k, specialize=False),
+        Constant(None) if c_row == 0 else Scalar(c_row),
+        Scalar(c_column),
+        *map(
+            Constant,
+            (step.alpha, step.beta, step.activation, *turned[:2], tiling.m, tiling.n, tiling.k, tiling.programs),
+        ),
+    )
+    programs = tiling.programs or expr_of(((m + tiling.m - 1) // tiling.m) * ((n + tiling.n - 1) // tiling.n))
+    return KernelCall(matmul_tma, args, {"num_warps": tiling.warps, "num_stages": tiling.stages}, (programs, 1, 1))
+
+
 def kernel_call(step: Product, tiling: Tiling) -> KernelCall:
+    if tiling.tma:
+        return _tma_call(step, tiling)
     batch, m, n, k = _sizes(step)
     kind = "*" + canonicalize_dtype(step.dtype)
     added = len(step.operands) > 3
@@ -104,7 +164,7 @@ def kernel_call(step: Product, tiling: Tiling) -> KernelCall:
         Scalar(k, specialize=False),
         *(Constant(0) if stride == 0 else Scalar(stride) for stride in (*strides, 0, 0, 0)[:12]),
         *map(Constant, (step.alpha, step.beta, step.activation, "tf32" if step.tf32 else "ieee")),
-        *map(Constant, (isinstance(k, int) and k % tiling.k == 0, tiling.m, tiling.n, tiling.k)),
+        *map(Constant, (isinstance(k, int) and k % tiling.k == 0, tiling.m, tiling.n, tiling.k, tiling.shares)),
     )
     programs = batch * ((m + tiling.m - 1) // tiling.m) * ((n + tiling.n - 1) // tiling.n)
     return KernelCall(matmul, args, {"num_warps": tiling.warps, "num_stages": tiling.stages}, (expr_of(programs), 1, 1))

@@ -10,7 +10,7 @@ import dataclasses
 import itertools
 from typing import Any
 
-from ingot.launch.call import Constant, KernelCall, Pointer, Scalar, specialize
+from ingot.launch.call import Constant, Descriptor, KernelCall, Pointer, Scalar, specialize
 from ingot.launch.compiler import uses_last_axis
 from ingot.launch.targets import Target
 from ingot.lower.binaries import always_multiple
@@ -33,6 +33,9 @@ def _likeness(step: Step) -> Any:
     found = []
     for condition, call in step.paths:
         if not isinstance(call, KernelCall) or call.grid[2] != 1 or not wrap.can_wrap(call):
+            return None
+        # A wrapper cannot choose among descriptors.
+        if any(isinstance(arg, Descriptor) for arg in call.args):
             return None
 
         def aligned(leaf: Scalar | Pointer) -> bool:

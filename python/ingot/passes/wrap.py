@@ -11,9 +11,17 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_wait
 
-from ingot.launch.call import Constant, KernelCall, Pointer, Scalar
+from ingot.launch.call import KernelCall
 
-_PLAIN_OPTIONS = {"num_warps", "num_stages", "debug", "sanitize_overflow", "enable_fp_fusion", "enable_reflect_ftz"}
+_PLAIN_OPTIONS = {
+    "num_warps",
+    "num_stages",
+    "maxnreg",
+    "debug",
+    "sanitize_overflow",
+    "enable_fp_fusion",
+    "enable_reflect_ftz",
+}
 
 
 def can_wrap(call: object) -> bool:
@@ -21,7 +29,7 @@ def can_wrap(call: object) -> bool:
         return False
     # An autotuner always names `num_ctas`.
     options = {name for name, value in call.options.items() if (name, value) != ("num_ctas", 1)}
-    return options <= _PLAIN_OPTIONS and all(isinstance(a, Constant | Scalar | Pointer) for a in call.args)
+    return options <= _PLAIN_OPTIONS and all(not isinstance(arg, tuple) for arg in call.args)
 
 
 def parameter(kernel: Any, index: int, *, constant: bool) -> str:

@@ -51,6 +51,8 @@ _MOST_ROUNDS = 48
 _BEYOND_CACHE = 96 << 20
 # The library must win clearly: opening it costs a third of a second, and each new size costs a query.
 _LIBRARY_FACTOR, _FEW_ROWS_FACTOR, _LIBRARY_MICROSECONDS = 1.03, 2.0, 1.5
+# Requests with up to this many rows are short, so where the count varies, the query would be much of their time.
+_SHORT_ROWS, _SHORT_MICROSECONDS = 2048, 6.0
 # A tiling already in use is kept when it is this close, which saves kernels and changes of kernel.
 _FAMILIAR = 1.04
 
@@ -186,5 +188,7 @@ class ProductTuner:
         *times, vendor = (math.inf if time is None else time for time in found)
         time, tiling = min(zip(times, trial.tilings), key=lambda p: p[0] / (_FAMILIAR if p[1] in self._used else 1))
         self._used.add(tiling)
-        factor = _FEW_ROWS_FACTOR if shape.batch * shape.m <= products.FEW_ROWS * step.siblings else _LIBRARY_FACTOR
-        return Choice(tiling, vendor * factor + _LIBRARY_MICROSECONDS < time)
+        rows = shape.batch * shape.m / step.siblings if point else math.inf
+        factor = _FEW_ROWS_FACTOR if rows <= products.FEW_ROWS else _LIBRARY_FACTOR
+        margin = _SHORT_MICROSECONDS if rows <= _SHORT_ROWS else _LIBRARY_MICROSECONDS
+        return Choice(tiling, vendor * factor + margin < time)
