@@ -114,6 +114,8 @@ struct TensorMapShape {
   std::byte* address = nullptr;
   std::array<std::int64_t, 5> sizes{};
   std::array<std::int64_t, 5> strides{};
+
+  bool operator==(const TensorMapShape&) const = default;
 };
 
 class Timer;

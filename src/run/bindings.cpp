@@ -171,8 +171,12 @@ void Bindings::bind_kernel(const Step& step, const KernelLaunch& call, Launch& l
         shape.sizes[axis] = values_.integer(map.sizes[axis]);
         shape.strides[axis] = values_.integer(map.strides[axis]);
       }
+      auto& last = encoded_[&map];
+      if (last.first != shape) {
+        last = {shape, device_.encode(shape)};
+      }
       launch.args[i] = launch.maps.size();
-      launch.maps.push_back(device_.encode(shape));
+      launch.maps.push_back(last.second);
     }
     }
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bit>
+#include <unordered_map>
 #include <vector>
 
 #include "device/device.hpp"
@@ -69,6 +70,8 @@ private:
   std::vector<device::Extent> slots_;
   std::vector<BoundSegment> segments_;
   Sources changed_;
+  /// Each map as it was last encoded. A new size leaves those of weights as they are.
+  mutable std::unordered_map<const TensorMap*, std::pair<device::TensorMapShape, device::EncodedTensorMap>> encoded_;
 };
 
 /// The bytes from the first element of a strided tensor to the end of its last, or -1 when that is not a size.

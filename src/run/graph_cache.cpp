@@ -11,6 +11,13 @@ namespace {
 constexpr std::size_t kDirectSteps = 2;
 /// With this many hits, a graph's size counts as one that will come again.
 constexpr std::uint64_t kSettledHits = 3;
+/// Patching a node costs more than launching it. Up to this many, a graph's parallel branches make up for that.
+constexpr std::size_t kFewPatches = 16;
+
+bool is_worth_patching(const SegmentGraph& graph, const BoundSegment& segment) {
+  const std::size_t nodes = segment.launches.size();
+  return nodes <= kFewPatches || graph.differences(segment) <= std::max(kFewPatches, nodes * 3 / 4);
+}
 
 bool calls_library(const BoundSegment& segment) {
   return std::ranges::count(segment.launches, device::Launch::Kind::library, &device::Launch::kind) != 0;
@@ -89,6 +96,9 @@ bool GraphCache::launch_new_size(const Request& request) {
   const bool frequent_grids = (entry == nullptr || entry->grid_key != grid_key) && grids_.note(grid_key);
   const bool frequent = frequent_size || frequent_grids;
   const bool room = has_room(request);
+  if (entry != nullptr && !frequent && !is_worth_patching(*entry->graph, request.segment)) {
+    return false;
+  }
   if (entry != nullptr && !(frequent && room)) {
     entry->size_key = request.size_key;
     entry->grid_key = grid_key;

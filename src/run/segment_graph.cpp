@@ -4,8 +4,6 @@ namespace ingot::run {
 namespace {
 
 constexpr std::uint32_t kFirstPiece = 6;
-/// Patching a node takes almost as long as running a small one, so the GPU would wait for pieces that grew any faster.
-constexpr std::uint32_t kPieceGrowth = 4;
 /// Each parallel lane adds about a microsecond to a graph's launch, and more than these gain nothing.
 constexpr std::size_t kMaxLanes = 8;
 
@@ -28,7 +26,7 @@ SegmentGraph::SegmentGraph(Environment& environment, const BoundSegment& segment
   const schedule::Dag order = bound_lanes(*dag, kMaxLanes);
   std::vector<device::Edge> edges;
   for (std::uint32_t begin = 0; begin < order.size(); begin = pieces_.back().end) {
-    const std::uint32_t end = in_pieces ? piece_end(order, begin, kFirstPiece + (begin / kPieceGrowth)) : order.size();
+    const std::uint32_t end = in_pieces ? piece_end(order, begin, begin + kFirstPiece) : order.size();
     edges.clear();
     for (std::uint32_t node = begin; node < end; ++node) {
       for (const std::uint32_t parent : order.parents(node)) {
@@ -59,6 +57,14 @@ bool SegmentGraph::accepts(const BoundSegment& segment, const schedule::Dag& dag
     }
   }
   return true;
+}
+
+std::size_t SegmentGraph::differences(const BoundSegment& segment) const {
+  std::size_t count = 0;
+  for (std::size_t node = 0; node < launches_.size(); ++node) {
+    count += segment.made_at[node] > clock_ && launches_[node] != segment.launches[node] ? 1 : 0;
+  }
+  return count;
 }
 
 std::size_t SegmentGraph::launch(const BoundSegment& segment, device::Stream stream) {

@@ -26,6 +26,9 @@ public:
   /// Whether patches can make it run the segment as it is now bound.
   [[nodiscard]] bool accepts(const BoundSegment& segment, const schedule::Dag& dag) const;
 
+  /// How many nodes `launch` would patch.
+  [[nodiscard]] std::size_t differences(const BoundSegment& segment) const;
+
   /// Patches what differs, launches, and returns how many nodes it patched. After an exception it must not be used.
   std::size_t launch(const BoundSegment& segment, device::Stream stream);
 

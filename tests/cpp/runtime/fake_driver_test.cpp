@@ -60,11 +60,18 @@ TEST_F(FakeDriver, ClearsOneBitOfASmallTensorsMapOnBlackwell) {
 }
 
 TEST_F(FakeDriver, ANewSizeStartsTheGpuBeforeAllNodesArePatched) {
-  const Model model = load(chain(100));
-  call(model, {Tensor(device, random(9))});
+  VariantBuilder v = chain(100);
+  const Ref fixed = v.input({8});
+  const Ref sum = v.temp(8);
+  for (int step = 0; step < 50; ++step) {
+    v.add(v.combine(sum, step == 0 ? fixed : sum, step == 0 ? fixed : sum, 8, 0));
+  }
+  const Model model = load(v);
+  const Tensor same(device, random(8));
+  call(model, {Tensor(device, random(9)), same});
   const Tensor input(device, random(10));
   fake->calls.clear();
-  call(model, {input});
+  call(model, {input, same});
   const auto launch = std::ranges::find(fake->calls, "cuGraphLaunch");
   EXPECT_LT(std::count(fake->calls.begin(), launch, "cuGraphExecKernelNodeSetParams_v2"), 20);
   EXPECT_EQ(model.stats().patched_nodes, 100);

@@ -43,7 +43,16 @@ TEST_F(Gpu, ReplaysOneSizeAndTwoThatAlternate) {
     prefixes.check(i % 2 == 0 ? 33 : 64);
   }
   EXPECT_EQ(model.stats().graph_replays - before.graph_replays, 20);
-  EXPECT_EQ(model.stats().direct_launches, 0);
+  EXPECT_EQ(model.stats().direct_launches, before.direct_launches);
+}
+
+TEST_F(Gpu, LaunchesDirectlyWhereANewSizeChangesEveryNode) {
+  const Model model = load(chain(30));
+  Prefixes prefixes(model, random(64), 30);
+  prefixes.check(20);
+  prefixes.check(21);
+  EXPECT_EQ(model.stats().direct_launches, 30);
+  EXPECT_EQ(model.stats().patched_nodes, 0);
 }
 
 TEST_F(Gpu, ManySizesPatchOneGraphInBoundedMemory) {
