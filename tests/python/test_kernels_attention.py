@@ -65,6 +65,19 @@ def test_grouped_heads_in_prefill_and_decode():
         check(q, k, v, torch.rand(2, 6, 1, k_len) > 0.5, enable_gqa=True)
 
 
+def test_causal_heads_that_start_in_groups_of_unequal_size():
+    """So many keys that only two of the three heads fit the cache together."""
+    check(*qkv(70, 16000, lead=(1, 3), width=256, value_width=256), is_causal=True)
+
+
+@pytest.mark.parametrize("scale", [0.3, 0.0, -0.3])
+def test_a_scale_of_any_sign(scale):
+    q, k, v = torch.randn(3, 1, 2, 70, 16)
+    scores = (q @ k.mT * scale).masked_fill(torch.ones(70, 70).triu(1).bool(), -torch.inf)
+    got = run(aten.scaled_dot_product_attention.default, q, k, v, is_causal=True, scale=scale)
+    torch.testing.assert_close(got, scores.softmax(-1) @ v, rtol=1e-4, atol=1e-4)
+
+
 def test_other_ranks_and_broadcast_batches():
     for lead in [(), (3,), (2, 2, 3), (2, 2, 1, 3)]:
         check(*qkv(70, 45, lead))

@@ -17,6 +17,7 @@ _KEYS_PER_SPLIT = 256
 _MAX_SPLITS = 32
 # Still positive as a float32.
 _LEAST_SCALE = 1e-30
+_CACHED_ELEMENTS = tl.constexpr(1 << 24)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -81,20 +82,28 @@ def flash_attention(
     A positive scale keeps the order of the scores, so SCALE_LATE applies it in one instruction with the subtraction.
     """
     blocks = tl.cdiv(q_len * PACK, BLOCK_M)
-    # Late blocks see the most keys under a causal mask, so they start first.
-    first_row = (blocks - 1 - tl.program_id(0) % blocks) * BLOCK_M
-    first_head = (tl.program_id(0) // blocks).to(tl.int64) * PACK
-    outer, item, head = first_head // heads // batch, first_head // heads % batch, first_head % heads
+    block, group = tl.program_id(0) % blocks, tl.program_id(0) // blocks
+    if CAUSAL:
+        # Late blocks see the most keys, so they start first, in as many heads together as the L2 cache has room for.
+        together = tl.maximum(_CACHED_ELEMENTS // (D + DV) // tl.maximum(k_len, 1), 1)
+        lead = group // together * together
+        place, count = tl.program_id(0) - lead * blocks, tl.minimum(together, tl.num_programs(0) // blocks - lead)
+        block, group = blocks - 1 - place // count, lead + place % count
+    first_row = block * BLOCK_M
+    # Division is much quicker in 32 bits.
+    sequence = group // (heads // PACK)
+    outer, item = (sequence // batch).to(tl.int64), (sequence % batch).to(tl.int64)
+    head, first_head = group % (heads // PACK) * PACK, group.to(tl.int64) * PACK
     row = first_row + tl.arange(0, BLOCK_M)
     live = row < q_len * PACK
     position = tl.minimum(row // PACK, q_len - 1)
-    wide, row_head = position.to(tl.int64), head + row % PACK
+    wide, row_head = position.to(tl.int64), (head + row % PACK).to(tl.int64)
     row_id = (first_head + row % PACK) * q_len + position
     d, dv = tl.arange(0, BLOCK_D), tl.arange(0, BLOCK_DV)
 
     q += outer * q0 + item * q1 + (row_head * q2 + wide * q3)[:, None] + d[None, :].to(tl.int64) * q4
-    k += outer * k0 + item * k1 + head // k_group * k2 + d[:, None].to(tl.int64) * k4
-    v += outer * v0 + item * v1 + head // v_group * v2 + dv[None, :].to(tl.int64) * v4
+    k += outer * k0 + item * k1 + (head // k_group).to(tl.int64) * k2 + d[:, None].to(tl.int64) * k4
+    v += outer * v0 + item * v1 + (head // v_group).to(tl.int64) * v2 + dv[None, :].to(tl.int64) * v4
     k, v = tl.broadcast_to(k, BLOCK_D, BLOCK_N), tl.broadcast_to(v, BLOCK_N, BLOCK_DV)
     if mask is not None:
         mask += outer * m0 + item * m1 + (row_head * m2 + wide * m3)[:, None]
@@ -161,7 +170,7 @@ def _tiling(q: Tensor, width: int, rows: Any, masked: bool) -> dict[str, int]:
     if q.dtype == torch.float32:
         block_m, block_n, stages = 32, 32 if width <= 64 else 16, 2
     elif width <= 64:
-        block_m, block_n, stages = 64 if masked or known(rows <= 512) else 128, 64, 3
+        block_m, block_n, stages = 64, 64, 3
     else:
         block_m, block_n, stages = (64, 32, 3) if width <= 128 else (32, 32, 2)
         if width <= 128 and not masked:
