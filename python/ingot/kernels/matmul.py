@@ -6,6 +6,9 @@ from triton.language.extra import libdevice
 
 from ingot.kernels.signature import Int, Ptr, Tile
 
+# Such a tile has the registers to load what it adds before its loop, and would otherwise end by waiting for that.
+_SMALL_TILE = tl.constexpr(4096)
+
 
 @triton.jit
 def _quick_gelu(x: Tile) -> Tile:
@@ -40,9 +43,14 @@ def _activate(x: Tile, ACTIVATION: tl.constexpr, RESULT: tl.constexpr) -> Tile:
 def _corner(tile: Int, m: Int, n: Int, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr) -> tuple[Int, Int]:
     """Tiles sweep bands of 8 row blocks, so that those running together share operands in the L2 cache."""
     down, across = tl.cdiv(m, BLOCK_M), tl.cdiv(n, BLOCK_N)
-    band = tile // (8 * across) * 8
-    height = tl.minimum(down - band, 8)
-    return (band + tile % (8 * across) % height) * BLOCK_M, tile % (8 * across) // height * BLOCK_N
+    # A short kernel feels every division, and a single band needs only one.
+    if BLOCK_M <= 64 and down <= 8:
+        row, column = tile % down, tile // down
+    else:
+        band = tile // (8 * across) * 8
+        height = tl.minimum(down - band, 8)
+        row, column = band + tile % (8 * across) % height, tile % (8 * across) // height
+    return row * BLOCK_M, column * BLOCK_N
 
 
 @triton.jit
@@ -53,7 +61,7 @@ def matmul(
     ALPHA: tl.constexpr, BETA: tl.constexpr, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
     WHOLE_K: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, SHARES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """With SHARES above 1, each warp sums its own share of every block along k, which keeps a small tile's warps busy."""
+    """With SHARES above 1, each warp sums its own share of each block along k, which shortens a small tile's loop."""
     tiles = tl.cdiv(m, BLOCK_M) * tl.cdiv(n, BLOCK_N)
     matrix = (tl.program_id(0) // tiles).to(tl.int64)
     top, first = _corner(tl.program_id(0) % tiles, m, n, BLOCK_M, BLOCK_N)
@@ -71,8 +79,7 @@ def matmul(
         total = tl.zeros((SHARES, BLOCK_M, BLOCK_N), SUM)
     left = a + matrix * a_batch + rows * a_row + along_a.to(tl.int64) * a_column
     right = b + matrix * b_batch + along_b.to(tl.int64) * b_row + columns * b_column
-    # A small tile would otherwise end by waiting for this load.
-    EARLY: tl.constexpr = BLOCK_M * BLOCK_N <= 4096
+    EARLY: tl.constexpr = BLOCK_M * BLOCK_N <= _SMALL_TILE
     if c is not None:
         c += matrix * c_batch + rows * c_row + columns * c_column
         if EARLY:
@@ -98,6 +105,15 @@ def matmul(
 
 
 @triton.jit
+def _added(c: Ptr, top: Int, first: Int, m: Int, n: Int, c_row: Int, c_column: Int, like: Tile) -> Tile:
+    rows, columns = top + tl.arange(0, like.shape[0])[:, None], first + tl.arange(0, like.shape[1])[None, :]
+    c += columns.to(tl.int64) * c_column
+    return (
+        tl.load(c, columns < n) if c_row is None else tl.load(c + rows.to(tl.int64) * c_row, (rows < m) & (columns < n))
+    )
+
+
+@triton.jit
 def _tile(
     tile: Int, a: Ptr, b: Ptr, out: Ptr, c: Ptr, m: Int, n: Int, k: Int, c_row: Int, c_column: Int,
     ALPHA: tl.constexpr, BETA: tl.constexpr, ACTIVATION: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr,
@@ -105,6 +121,9 @@ def _tile(
 ) -> None:  # fmt: skip
     top, first = _corner(tile, m, n, BLOCK_M, BLOCK_N)
     total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    EARLY: tl.constexpr = BLOCK_M * BLOCK_N <= _SMALL_TILE
+    if c is not None and EARLY:
+        added = _added(c, top, first, m, n, c_row, c_column, total)
     for start in range(0, k, BLOCK_K):
         x = a.load([start, top]).T if TURN_A else a.load([top, start])
         y = b.load([first, start]).T if TURN_B else b.load([start, first])
@@ -112,14 +131,7 @@ def _tile(
     if ALPHA != 1.0:
         total *= ALPHA
     if c is not None:
-        rows, columns = top + tl.arange(0, BLOCK_M)[:, None], first + tl.arange(0, BLOCK_N)[None, :]
-        c += columns.to(tl.int64) * c_column
-        added = (
-            tl.load(c, columns < n)
-            if c_row is None
-            else tl.load(c + rows.to(tl.int64) * c_row, (rows < m) & (columns < n))
-        )
-        total += BETA * added.to(tl.float32)
+        total += BETA * (added if EARLY else _added(c, top, first, m, n, c_row, c_column, total)).to(tl.float32)
     out.store([top, first], _activate(total, ACTIVATION, out.dtype))
 
 
@@ -129,50 +141,21 @@ def matmul_tma(
     ALPHA: tl.constexpr, BETA: tl.constexpr, ACTIVATION: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One product of 16-bit floats, given as tensor descriptors. TURN says that one describes the transpose."""
+    """One product of 16-bit floats, given as tensor descriptors. TURN says that one describes the transpose.
+
+    With PROGRAMS, so many take the tiles in turn, and each loads for its next tile while it finishes the last.
+    """
     if PROGRAMS == 0:
         _tile(
-            tl.program_id(0),
-            a,
-            b,
-            out,
-            c,
-            m,
-            n,
-            k,
-            c_row,
-            c_column,
-            ALPHA,
-            BETA,
-            ACTIVATION,
-            TURN_A,
-            TURN_B,
-            BLOCK_M,
-            BLOCK_N,
-            BLOCK_K,
-        )
+            tl.program_id(0), a, b, out, c, m, n, k, c_row, c_column,
+            ALPHA, BETA, ACTIVATION, TURN_A, TURN_B, BLOCK_M, BLOCK_N, BLOCK_K,
+        )  # fmt: skip
     else:
         for tile in tl.range(tl.program_id(0), tl.cdiv(m, BLOCK_M) * tl.cdiv(n, BLOCK_N), PROGRAMS, flatten=True):
             _tile(
-                tile,
-                a,
-                b,
-                out,
-                c,
-                m,
-                n,
-                k,
-                c_row,
-                c_column,
-                ALPHA,
-                BETA,
-                ACTIVATION,
-                TURN_A,
-                TURN_B,
-                BLOCK_M,
-                BLOCK_N,
-                BLOCK_K,
-            )
+                tile, a, b, out, c, m, n, k, c_row, c_column,
+                ALPHA, BETA, ACTIVATION, TURN_A, TURN_B, BLOCK_M, BLOCK_N, BLOCK_K,
+            )  # fmt: skip
 
 
 @triton.jit

@@ -22,6 +22,10 @@ from ingot.sizes.exprs import symbols_of, value_at
 # A kernel's parameters must fit in 4 KB.
 _PARAMETERS = 400
 _MEMBERS = 64
+# A descriptor, with its sizes, strides and padding, takes the room of so many.
+_DESCRIPTOR = 26
+_BY_SELECT = "{name} = tl.where(member == {member}, {name}_{member}, {name})"
+_BY_BRANCH = "if member == {member}: {name} = {name}_{member}"
 # Members' results all live at once, so large launches stay apart; launching costs them little anyway.
 _BYTES = 64 << 20
 
@@ -33,9 +37,6 @@ def _likeness(step: Step) -> Any:
     found = []
     for condition, call in step.paths:
         if not isinstance(call, KernelCall) or call.grid[2] != 1 or not wrap.can_wrap(call):
-            return None
-        # A wrapper cannot choose among descriptors.
-        if any(isinstance(arg, Descriptor) for arg in call.args):
             return None
 
         def aligned(leaf: Scalar | Pointer) -> bool:
@@ -60,7 +61,8 @@ def _merged_call(calls: list[KernelCall]) -> KernelCall:
             args.append(column[0])
         else:
             parameters += [name, *(f"{name}_{member}" for member in range(1, count))]
-            first += [f"{name} = tl.where(member == {member}, {name}_{member}, {name})" for member in range(1, count)]
+            choice = _BY_BRANCH if isinstance(column[0], Descriptor) else _BY_SELECT
+            first += [choice.format(name=name, member=member) for member in range(1, count)]
             args += column
     merged = wrap.wrapper(kernel, f"{kernel.__name__}_x{count}", tuple(parameters), tuple(first), tuple(names))
     return KernelCall(merged, tuple(args), calls[0].options, (*calls[0].grid[:2], count))
@@ -102,11 +104,15 @@ def _written(step: Step, env: SizeEnv) -> int:
     return sum(value_at(size, {symbol: env.point.get(symbol, 1) for symbol in symbols_of(size)}) for size in sizes)
 
 
+def _room(arg: Any) -> int:
+    return _DESCRIPTOR if isinstance(arg, Descriptor) else int(not isinstance(arg, Constant))
+
+
 def _split(indices: list[int], run: list[Any], env: SizeEnv, target: Target) -> list[list[int]]:
     first = run[indices[0]]
     if len(indices) == 1 or any(uses_last_axis(specialize(call), target) for _, call in first.paths):
         return [[index] for index in indices]
-    varying = max(sum(not isinstance(arg, Constant) for arg in call.args) for _, call in first.paths)
+    varying = max(sum(map(_room, call.args)) for _, call in first.paths)
     # Slices of one buffer add nothing to what is live.
     apart = {o.buffer for index in indices for o in run[index].operands if "w" in o.access}
     fits = _BYTES // max(_written(first, env), 1) if len(apart) >= len(indices) else _MEMBERS

@@ -13,15 +13,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from ingot.launch.call import KernelCall
 
-_PLAIN_OPTIONS = {
-    "num_warps",
-    "num_stages",
-    "maxnreg",
-    "debug",
-    "sanitize_overflow",
-    "enable_fp_fusion",
-    "enable_reflect_ftz",
-}
+_PLAIN_OPTIONS = {"num_warps", "num_stages", "debug", "sanitize_overflow", "enable_fp_fusion", "enable_reflect_ftz"}
 
 
 def can_wrap(call: object) -> bool:

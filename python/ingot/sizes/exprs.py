@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import sympy
 import torch
-from torch.utils._sympy.functions import FloorDiv, Max
+from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from ingot.errors import ExportError
 
@@ -115,6 +115,10 @@ def _made(kind: Any, *args: Expr) -> Expr:
 
 def largest(*values: Expr) -> Expr:
     return _made(Max, *map(expr_of, values))
+
+
+def smallest(*values: Expr) -> Expr:
+    return _made(Min, *map(expr_of, values))
 
 
 def blocks_of(count: Expr, block: Expr) -> Expr:

@@ -7,17 +7,20 @@ import dataclasses
 import functools
 import itertools
 import math
+import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
 import torch
 
+from ingot.kernels.matmul import matmul, matmul_tma
 from ingot.launch.targets import Target
-from ingot.lower import products
+from ingot.lower import product_calls, products
 from ingot.lower.binaries import Binaries
 from ingot.lower.emit import Contents, PlanWriter, StepWriter
-from ingot.lower.products import Choice, Shape, Tiling
+from ingot.lower.product_calls import Tiling
+from ingot.lower.products import Choice, Shape
 from ingot.lower.program import Program
 from ingot.lower.steps import Buffer, Operand, Product, Region, Step, blocks
 from ingot.passes import merge
@@ -26,50 +29,70 @@ from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import Table, value_at
 from ingot.tuning import timing
 from ingot.tuning.records import Records
+from ingot.tuning.trial import same
 
-_TILINGS = tuple(
-    Tiling(*fields)
-    for fields in (
-        (16, 16, 256, 2, 4),
-        (16, 16, 128, 2, 5),
-        (16, 32, 128, 4, 5),
-        (32, 16, 256, 4, 4),
-        (32, 32, 128, 4, 5),
-        (64, 16, 256, 4, 4),
-        (64, 32, 128, 4, 5),
-        (64, 64, 128, 4, 4),
-        (64, 128, 64, 4, 5),
-        (128, 64, 64, 4, 5),
-        (128, 128, 64, 8, 4),
-        (128, 256, 64, 8, 3),
-    )
+_FEW_ROWS_TILINGS = (Tiling(16, 32, 128, 4, 5), Tiling(32, 16, 128), Tiling(32, 32, 128))
+_SHARED_TILINGS = (Tiling(16, 16, 256, shares=4), Tiling(16, 16, 256, 4, 6, shares=4))
+_PLAIN_TILINGS = (
+    Tiling(16, 16, 256),
+    Tiling(64, 16, 256),
+    Tiling(64, 32, 128, 4, 5),
+    Tiling(64, 64, 128),
+    Tiling(64, 64, 64),
+    Tiling(64, 128, 64),
+    Tiling(128, 64, 64),
+    Tiling(128, 128, 64, 8, 3),
+    Tiling(128, 256, 64, 8, 3),
 )
-_CANDIDATES = 5
+# Where they can run, these beat the plain tilings of 64 rows or more, on an H100 by 10 to 40%.
+_TMA_TILINGS = (
+    Tiling(64, 16, 256, tma=True),
+    Tiling(64, 32, 128, 4, 6, tma=True),
+    Tiling(64, 64, 128, tma=True),
+    Tiling(64, 64, 64, tma=True),
+    Tiling(64, 128, 64, tma=True),
+    Tiling(128, 128, 64, 4, 3, tma=True),
+)
+_PERSISTENT_TILINGS = (Tiling(128, 128, 64, 8, 5, tma=True), Tiling(128, 256, 64, 8, 3, tma=True))
+# More siblings would not fit their descriptors into one launch.
+_TMA_SIBLINGS = 4
+_CANDIDATES = 6
 _REPEATS = 8
 _MOST_ROUNDS = 48
+# Past this many multiply-adds a few repeats do, and the card's clock falls as they heat it.
+_LONG_WORK, _LONG_REPEATS = 1 << 33, 2
 # Weights that are read from memory in the model must not sit in the L2 cache here.
 _BEYOND_CACHE = 96 << 20
 # The library must win clearly: opening it costs a third of a second, and each new size costs a query.
-_LIBRARY_FACTOR, _FEW_ROWS_FACTOR, _LIBRARY_MICROSECONDS = 1.03, 2.0, 1.5
+_FEW_ROWS_FACTOR, _LIBRARY_MICROSECONDS = 2.0, 1.5
 # Requests with up to this many rows are short, so where the count varies, the query would be much of their time.
 _SHORT_ROWS, _SHORT_MICROSECONDS = 2048, 6.0
 # A tiling already in use is kept when it is this close, which saves kernels and changes of kernel.
 _FAMILIAR = 1.04
 
 
-def _candidates(shape: Shape, dtype: torch.dtype, target: Target) -> list[Tiling]:
-    """The tilings whose number of programs is nearest to the number of SMs, and the default."""
+def _tilings(step: Product, target: Target) -> list[Tiling]:
+    found = [*_FEW_ROWS_TILINGS, *(_SHARED_TILINGS if target.is_nvidia and step.dtype.itemsize == 2 else ())]
+    if step.siblings > _TMA_SIBLINGS or not product_calls.suits_tma(step, target):
+        return [*found, *_PLAIN_TILINGS]
+    return [*found, *_TMA_TILINGS, *(dataclasses.replace(t, programs=target.sm_count) for t in _PERSISTENT_TILINGS)]
+
+
+def _candidates(step: Product, shape: Shape, target: Target) -> list[Tiling]:
+    """The tilings whose number of tiles is nearest to the number of SMs, and the default."""
 
     def fitted(t: Tiling) -> Tiling:
-        depth = products.fit(shape.k, max(t.k * 2 // max(dtype.itemsize, 2), 16))
-        m, n = products.fit(shape.m, t.m), products.fit(shape.n, t.n)
-        return Tiling(m, n, depth, min(t.warps, 8 if m * n > 8192 else 4), min(t.stages, 1 + -(-shape.k // depth)))
+        depth = products.fit(shape.k, max(t.k * 2 // max(step.dtype.itemsize, 2), 16))
+        m, n = t.m if t.tma else products.fit(shape.m, t.m), products.fit(shape.n, t.n)
+        warps, shares = min(t.warps, 8 if m * n > 8192 else 4), t.shares if depth == t.k else 1
+        return Tiling(m, n, depth, warps, min(t.stages, 1 + -(-shape.k // depth)), shares, t.tma, t.programs)
 
     def misfit(t: Tiling) -> float:
-        return abs(math.log(max(shape.batch * -(-shape.m // t.m) * -(-shape.n // t.n), 1) / target.sm_count))
+        tiles = max(shape.batch * -(-shape.m // t.m) * -(-shape.n // t.n), 1)
+        return math.inf if tiles < t.programs else abs(math.log(tiles / target.sm_count))
 
-    nearest = sorted(dict.fromkeys(map(fitted, _TILINGS)), key=misfit)[:_CANDIDATES]
-    default = products.default_tiling(shape, dtype, target)
+    nearest = sorted(dict.fromkeys(map(fitted, _tilings(step, target))), key=misfit)[:_CANDIDATES]
+    default = products.default_tiling(shape, step.dtype, target)
     return [*(tiling for tiling in nearest if tiling != default), default]
 
 
@@ -100,7 +123,7 @@ class _Trial:
     def facts(self) -> Any:
         step = self.step
         product = (self.regions, step.dtype, step.activation, step.tf32, step.siblings, self.cold)
-        return products.matmul.cache_key, product, tuple(self.tilings), self.library
+        return matmul.cache_key, matmul_tma.cache_key, product, tuple(self.tilings), self.library
 
     @functools.cached_property
     def _sizes(self) -> list[int]:
@@ -129,13 +152,27 @@ class _Trial:
         return [self._chain(choice, repeats) for choice in choices]
 
     def measure(self, device: str) -> list[float | None]:
-        """None stands for a way that does not run."""
-        repeats, dtype = max(_REPEATS, self._rounds), self.step.dtype
+        """None stands for a way that does not run, or whose result is not the default tiling's."""
+        (a, _, out), dtype = self.regions[:3], self.step.dtype
+        long = math.prod(out.sizes) * a.sizes[2] * self.step.siblings >= _LONG_WORK
+        repeats = _LONG_REPEATS if long else max(_REPEATS, self._rounds)
         draw = functools.partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
         inputs = [draw(buffer.bytes // dtype.itemsize, dtype=dtype) for buffer in self._buffers]
+        inputs[0] /= math.sqrt(a.sizes[2])
         functions = timing.load_steps(self.chains(repeats), inputs, self.target)
-        times = [None if f is None else round(timing.time_calls(f, device) / repeats, 3) for f in functions]
-        return [*times, None][: len(self.tilings) + 1]
+
+        def result(function: Callable[[], Any]) -> torch.Tensor:
+            inputs[2].zero_()
+            function()
+            return inputs[2].view(torch.uint8)
+
+        default = functions[len(self.tilings) - 1]
+        expected = default and result(default).clone()
+        right = [f for f in functions if f and expected is not None and same(result(f), expected, dtype)]
+        # There and back, so that a falling clock favours none.
+        timed = [(f, timing.time_calls(f, device) / repeats) for f in (*right, *(right[::-1] if long else ()))]
+        times = [[time for f, time in timed if f is function] for function in functions]
+        return [*(round(statistics.mean(own), 3) if own else None for own in times), None][: len(self.tilings) + 1]
 
 
 @dataclasses.dataclass
@@ -153,11 +190,11 @@ class ProductTuner:
     def _trial(self, step: Product, point: dict[sympy.Symbol, int], shape: Shape) -> _Trial:
         regions = tuple(
             Region(r.item, tuple(value_at(n, point) for n in r.sizes), tuple(value_at(n, point) for n in r.strides))
-            for r in products.regions(step)
+            for r in product_calls.regions(step)
         )
         cold = self.cold_weights and step.operands[1].buffer.kind == "weight"
-        library = self.library and products.library_call(step) is not None
-        return _Trial(step, regions, _candidates(shape, step.dtype, self.target), self.target, cold, library)
+        library = self.library and product_calls.library_call(step) is not None
+        return _Trial(step, regions, _candidates(step, shape, self.target), self.target, cold, library)
 
     @contextlib.contextmanager
     def compiling_ahead(self) -> Iterator[products.Tuner]:
@@ -189,6 +226,6 @@ class ProductTuner:
         time, tiling = min(zip(times, trial.tilings), key=lambda p: p[0] / (_FAMILIAR if p[1] in self._used else 1))
         self._used.add(tiling)
         rows = shape.batch * shape.m / step.siblings if point else math.inf
-        factor = _FEW_ROWS_FACTOR if rows <= products.FEW_ROWS else _LIBRARY_FACTOR
+        factor = _FEW_ROWS_FACTOR if rows <= products.FEW_ROWS else 1
         margin = _SHORT_MICROSECONDS if rows <= _SHORT_ROWS else _LIBRARY_MICROSECONDS
         return Choice(tiling, vendor * factor + margin < time)

@@ -54,7 +54,7 @@ def buffers_of(step: Step) -> list[Buffer]:
     return list({_identity(operand.buffer): operand.buffer for operand in step.operands}.values())
 
 
-def _same(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None) -> bool:
+def same(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None) -> bool:
     if (equal := torch.equal(got, expected)) or dtype is None:
         return equal
     whole = len(got) // dtype.itemsize * dtype.itemsize
@@ -168,6 +168,6 @@ class Trial:
             with contextlib.suppress(Error):
                 once()
                 expected = expected or {number: inputs[number].clone() for number in written}
-                if all(_same(inputs[number], value, self._floats[number]) for number, value in expected.items()):
+                if all(same(inputs[number], value, self._floats[number]) for number, value in expected.items()):
                     times[name] = round(timing.time_calls(repeated, str(inputs[0].device)) / _REPEATS, 3)
         return times

@@ -1,0 +1,121 @@
+"""The tilings that only tuning would pick, each forced in turn, and the tuner's choice among them."""
+
+import functools
+import uuid
+
+import pytest
+import torch
+from exporting import agree, compiled, dim, kernels, plan_of
+from torch.nn import functional
+
+import ingot
+from ingot.launch import targets
+from ingot.lower import product_calls, products
+from ingot.lower.product_calls import Tiling
+from ingot.pipeline import write
+from ingot.tuning import products as tuner
+from ingot.tuning import records, timing
+
+TILINGS = {
+    "shares": Tiling(16, 16, 256, shares=4),
+    "descriptors": Tiling(64, 32, 128, tma=True),
+    "persistent": Tiling(128, 128, 64, 8, 3, tma=True, programs=2),
+}
+
+
+class Block(torch.nn.Module):
+    """Three siblings, a bias under an activation, a residual, and operands both ways round. No tile divides a size."""
+
+    def __init__(self):
+        super().__init__()
+        self.siblings = torch.nn.ModuleList(torch.nn.Linear(264, 136) for _ in range(3))
+        self.up = torch.nn.Linear(136, 328)
+        self.down = torch.nn.Parameter(torch.randn(328, 264) / 18)
+
+    def forward(self, x):
+        q, k, v = (layer(x) for layer in self.siblings)
+        y = x + functional.gelu(self.up(q * k + v)) @ self.down
+        left, right = self.down[:, :136].T, self.down[:, 128:] + x[:1].sum(0)[:136] / 16
+        return y, torch.addmm(self.down[:136, :136], left, right, beta=2, alpha=0.5)
+
+
+def force(monkeypatch, tiling):
+    monkeypatch.setattr(products, "default_tiling", lambda *args: tiling)
+
+
+@pytest.mark.parametrize("name", TILINGS)
+def test_each_kind_of_tiling_gives_pytorchs_result(tmp_path, device, monkeypatch, name):
+    if device == "cuda" and torch.cuda.get_device_capability() >= (9, 0):
+        monkeypatch.setattr(write, "Settings", functools.partial(write.Settings, early_launch=True))
+    force(monkeypatch, TILINGS[name])
+    model = Block().to(device, torch.bfloat16).requires_grad_(False)
+    x = torch.randn(300, 264, device=device).bfloat16()
+    package = compiled(model, (x[:40],), tmp_path, device, ({0: dim(low=0, high=300)},), libraries=[])
+    kernel = "matmul_tma" if TILINGS[name].tma else "matmul"
+    assert {kernel, f"{kernel}_x3"} <= {found["name"] for found in kernels(tmp_path, device)}
+    for rows in (40, 300, 1, 0, 129, 40, 40, 40):
+        agree([y.float() for y in package(x[:rows])], list(model.float()(x[:rows].float())), 0.04)
+
+
+def test_siblings_with_descriptors_merge_for_hopper(tmp_path, monkeypatch):
+    force(monkeypatch, TILINGS["descriptors"])
+    example = (torch.randn(40, 264).half(),)
+    ingot.export(Block().half(), example, path := tmp_path / "m.ingot", targets=["sm_90"], tune=False, validate=False)
+    (merged,) = (kernel for kernel in plan_of(path, "sm_90")["kernels"] if kernel["name"] == "matmul_tma_x3")
+    assert merged["params"].count("tensormap") == 7
+
+
+@pytest.mark.parametrize(
+    ("layout", "target", "suits"),
+    [
+        (lambda x: x, "sm_90", True),
+        (lambda x: x.T, "sm_90", True),
+        (lambda x: x[8:40, 8:40], "sm_90", True),
+        (lambda x: x, "sm_80", False),
+        (lambda x: x.float(), "sm_90", False),
+        (lambda x: x[:, 4:36], "sm_90", False),
+        (lambda x: x[:, :36], "sm_90", False),
+        (lambda x: x[:, ::2], "sm_90", False),
+        (lambda x: x[:1].expand(64, 64), "sm_90", False),
+        (lambda x: x.view(2, 32, 64), "sm_90", False),
+    ],
+)
+def test_only_whole_aligned_lines_get_descriptors(tmp_path, monkeypatch, layout, target, suits):
+    class Seen(BaseException):
+        pass
+
+    def choose(step, *args, **kwargs):
+        raise Seen(product_calls.suits_tma(step, targets.find(target)))
+
+    monkeypatch.setattr(products, "choose", choose)
+    example = (torch.randn(64, 64).half(),)
+    with pytest.raises(Seen, match=str(suits)):
+        ingot.export(lambda x: layout(x) @ layout(x).mT, example, tmp_path / "m.ingot", targets=[target], tune=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_gelu_after_a_product_is_right_for_every_16_bit_value(tmp_path, device, dtype):
+    x = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)[:, None]
+    one = torch.ones(1, 1, dtype=dtype, device=device)
+    package = compiled(lambda x, w: functional.gelu(x @ w), (x.nan_to_num(0, 0, 0).clamp(-9, 9), one), tmp_path, device)
+    assert [kernel["name"] for kernel in kernels(tmp_path, device)] == ["matmul"]
+    exact = x.double() * torch.special.erfc(x.double() * -(0.5**0.5)) / 2
+    rounding = 0.51 * torch.finfo(dtype).eps
+    torch.testing.assert_close(package(x, one).double(), exact, rtol=rounding, atol=4e-8, equal_nan=True)
+
+
+def test_a_tiling_that_gives_another_result_is_not_taken(tmp_path, device, monkeypatch):
+    real, wrong = products.kernel_call, Tiling(16, 32, 16, 4, 2)
+
+    def kernel_call(step, tiling):
+        return real(step, tiling).retiled({"ALPHA": 2.0} if tiling == wrong else {}, real(step, tiling).grid)
+
+    times = iter([1.0, 2.0, 3.0])
+    monkeypatch.setattr(records, "_CACHED", f"{uuid.uuid4()}.json")
+    monkeypatch.setattr(products, "kernel_call", kernel_call)
+    monkeypatch.setattr(tuner, "_candidates", lambda *args: [wrong, Tiling(16, 16, 16), Tiling(32, 32, 16)])
+    monkeypatch.setattr(timing, "time_calls", lambda *args: 100 * next(times))
+    a, b = torch.randn(2, 16, 16, device=device)
+    package = compiled(torch.mm, (a, b), tmp_path, device, tune="full", libraries=[])
+    assert "BLOCK_M=16, BLOCK_N=16" in kernels(tmp_path, device)[0]["config"]
+    agree(package(a, b), a @ b)
