@@ -48,6 +48,7 @@ _PLAIN_TILINGS = (
 _TMA_TILINGS = (
     Tiling(64, 16, 256, tma=True),
     Tiling(64, 32, 128, 4, 6, tma=True),
+    Tiling(64, 32, 128, tma=True),
     Tiling(64, 64, 128, tma=True),
     Tiling(64, 64, 64, tma=True),
     Tiling(64, 128, 64, tma=True),
@@ -89,7 +90,7 @@ def _candidates(step: Product, shape: Shape, target: Target) -> list[Tiling]:
 
     def misfit(t: Tiling) -> float:
         tiles = max(shape.batch * -(-shape.m // t.m) * -(-shape.n // t.n), 1)
-        return math.inf if tiles < t.programs else abs(math.log(tiles / target.sm_count))
+        return math.inf if 2 * tiles < t.programs else abs(math.log(tiles / target.sm_count))
 
     nearest = sorted(dict.fromkeys(map(fitted, _tilings(step, target))), key=misfit)[:_CANDIDATES]
     default = products.default_tiling(shape, step.dtype, target)
