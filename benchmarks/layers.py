@@ -18,6 +18,7 @@ from ingot import nn
 
 BANDWIDTH_TARGET, BF16_TARGET, FP8_TARGET = 0.8, 1.0, 1.2
 HEAD = 128
+MODES = ("default", "reduce-overhead")
 HEAD_START_CYCLES = 20_000_000
 Run = Callable[[], object]
 
@@ -119,7 +120,7 @@ def plain_layer(p: dict[str, Tensor], x: Tensor, cos: Tensor, sin: Tensor) -> Te
     return x + linear(inner, "layernorm_mlp.fc2_")
 
 
-def layer_steps(width: int, tokens: int, device: str) -> dict[str, Callable[[], list[Tensor]]]:
+def layer_steps(width: int, tokens: int, device: str) -> dict[tuple[str, str], Callable[[], list[Tensor]]]:
     """Compiled forward and backward passes, which give the result and all gradients."""
     options = {"hidden_dropout": 0, "attention_dropout": 0, "params_dtype": torch.bfloat16, "device": device}
     layer = nn.TransformerLayer(width, 4 * width, width // HEAD, **options)
@@ -127,17 +128,21 @@ def layer_steps(width: int, tokens: int, device: str) -> dict[str, Callable[[], 
     x, grad = (torch.randn(tokens, 1, width, dtype=torch.bfloat16, device=device) for _ in range(2))
     wanted, cos, sin = [x.requires_grad_(), *parameters.values()], freqs.cos().bfloat16(), freqs.sin().bfloat16()
     backend = "inductor" if device == "cuda" else "aot_eager"
-    plain, ours = (torch.compile(f, fullgraph=True, backend=backend) for f in (plain_layer, layer))
 
-    def step(fp8: bool | None) -> list[Tensor]:
-        if fp8 is None:
-            out = plain(parameters, x, cos, sin)
+    def step(function: Callable[..., Tensor], name: str) -> list[Tensor]:
+        torch.compiler.cudagraph_mark_step_begin()
+        if name == "plain":
+            out = function(parameters, x, cos, sin)
         else:
-            with nn.fp8_autocast(enabled=fp8):
-                out = ours(x, rotary_pos_emb=freqs)
+            with nn.fp8_autocast(enabled=name == "FP8"):
+                out = function(x, rotary_pos_emb=freqs)
         return [out.detach(), *torch.autograd.grad(out, wanted, grad)]
 
-    return {name: functools.partial(step, fp8) for name, fp8 in (("plain", None), ("bf16", False), ("FP8", True))}
+    return {
+        (name, mode): functools.partial(step, torch.compile(f, fullgraph=True, backend=backend, mode=mode), name)
+        for mode in (MODES if device == "cuda" else MODES[:1])
+        for name, f in (("plain", plain_layer), ("bf16", layer), ("FP8", layer))
+    }
 
 
 def main() -> None:
@@ -168,21 +173,27 @@ def main() -> None:
 
     steps = layer_steps(width, tokens, device)
 
-    def speed(name: str, target: float, tolerance: float) -> str:
-        # The first FP8 step only learns the scales.
-        steps[name]()
-        error = check(steps[name](), steps["plain"](), tolerance)
-        ours, plain = seconds([steps[name], steps["plain"]], device)
-        ratio = plain / ours
-        times = " | ".join(f"{taken * 1e3:.2f}" for taken in (ours, host_seconds(steps[name], device), plain))
+    peers = [step for (name, _), step in steps.items() if name == "plain"]
+
+    def speed(step: Callable[[], list[Tensor]], target: float, tolerance: float) -> str:
+        expected = peers[0]()
+        # The first FP8 step only learns the scales, and a CUDA graph is replayed from the third.
+        for _ in range(3):
+            step()
+        error = check(step(), expected, tolerance)
+        ours, *others = seconds([step, *peers], device)
+        ratio = min(others) / ours
+        times = " | ".join(f"{taken * 1e3:.2f}" for taken in (ours, host_seconds(step, device), min(others)))
         return f"{times} | {ratio:.3f} | {error:.3f} | {target:g} {verdict(ratio, target)}"
 
-    print(f"\n| Layer of width {width:,}, {tokens:,} tokens | ms | Host, ms | Plain, ms | Speed-up | Error | Target |")
+    print(f"\n| Width {width:,}, {tokens:,} tokens | ms | Host, ms | Best plain, ms | Speed-up | Error | Target |")
     print("|---|--:|--:|--:|--:|--:|---|")
-    table.report("bf16", functools.partial(speed, "bf16", BF16_TARGET, 0.05))
-    table.report("FP8", functools.partial(speed, "FP8", FP8_TARGET, 0.35))
-    for name, step in steps.items() if arguments.profile else ():
-        if name not in table.failures:
+    for (name, mode), step in steps.items():
+        if name != "plain":
+            limits = (FP8_TARGET, 0.35) if name == "FP8" else (BF16_TARGET, 0.05)
+            table.report(f"{name}, {mode}", functools.partial(speed, step, *limits))
+    for key, step in steps.items() if arguments.profile else ():
+        if (name := ", ".join(key)) not in table.failures:
             with torch.profiler.profile() as profile:
                 step()
             order = "self_device_time_total" if on_gpu else "self_cpu_time_total"

@@ -9,6 +9,7 @@ import torch
 import triton
 from layer_formulas import near, randomized, with_gradients
 from test_kernels_gpus import TARGET, Compiler
+from torch._dynamo.utils import counters
 
 from ingot import nn
 from ingot.launch.intercept import intercept
@@ -290,6 +291,29 @@ def test_compiled_and_eager_steps_keep_the_same_scales(device, backend, region):
                 torch.testing.assert_close(own, expected, rtol=1e-3 if device == "cpu" else 0.1, atol=0)
             twin.load_state_dict(layer.state_dict())
     assert layers[1].layernorm_mlp.fp8_meta["scaling_bwd"].amax_history[1:, 0].all()
+
+
+def test_replays_of_a_cuda_graph_update_the_scales(gpu):
+    if torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8 products")
+    torch.compiler.reset()
+    recipe = nn.DelayedScaling(amax_history_len=4)
+    layer = randomized(nn.TransformerLayer(WIDTH, INNER, 6, hidden_dropout=0, attention_dropout=0, device=gpu))
+    twin, compiled = copy.deepcopy(layer), torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    skips = counters["inductor"]["cudagraph_skips"]
+
+    def run(function, layer, x):
+        out = under(recipe, function)(x)
+        return [out.detach(), *torch.autograd.grad(out, [x, layer.layernorm_mlp.fc1_weight], x.detach() * 2)]
+
+    for step in range(6):
+        torch.compiler.cudagraph_mark_step_begin()
+        x = sample(step % 3, gpu)
+        mostly_near(run(compiled, layer, x), run(twin, twin, x), 2e-2)
+        for own, expected in zip(states(layer), states(twin), strict=True):
+            torch.testing.assert_close(own, expected, rtol=0.1, atol=0)
+        twin.load_state_dict(layer.state_dict())
+    assert counters["inductor"]["cudagraph_skips"] == skips
 
 
 def test_what_fp8_cannot_do_is_refused():
