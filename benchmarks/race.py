@@ -32,7 +32,7 @@ def synchronize() -> None:
 
 def _checked(workload: Workload, row: str) -> list[Request]:
     """The requests whose results are checked. The first is the one that the row's contenders are prepared on."""
-    return workload.requests("small") + workload.requests(row)[:10] if row == "mixed" else workload.requests(row)
+    return workload.requests("small") + workload.requests(row, count=10) if row == "mixed" else workload.requests(row)
 
 
 def _write_expected(name: str, device: str, folder: Path, lock: Any) -> None:
@@ -90,7 +90,7 @@ def _contender(name: str, device: str, folder: Path, maker: peers.Maker, rows: l
         return noting(failures, f"{what} ({', '.join(rows)})")
 
     type(benchmarker).benchmark_gpu = alone()(type(benchmarker).benchmark_gpu)
-    torch._inductor.config.compile_threads = 4 if maker is peers.tuned_inductor else 1
+    torch._inductor.config.compile_threads = 6 if maker is peers.tuned_inductor else 1
     peers.spare_the_cpu_probe()
     # Those that tune take longest.
     os.nice(0 if maker in (peers.tuned_inductor, peers.ingot_fully_tuned) else 5)
@@ -160,7 +160,8 @@ def race(
     for result, what, process, pipe in started:
         with noting(result["failures"], what):
             if not pipe.poll(max(deadline - time.monotonic(), 0)):
-                process.kill()
+                with lock:
+                    process.kill()
                 raise TimeoutError(f"not ready after {patience:.0f} s")
             pipe.recv()
             ready.append((result, what, pipe))

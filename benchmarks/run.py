@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import concurrent.futures
+import itertools
 import json
 import tempfile
 from pathlib import Path
@@ -30,7 +32,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--rows", nargs="*", choices=peers.ROWS, default=peers.ROWS)
     parser.add_argument("--costs", nargs="*", choices=COSTS, help="by default all, unless --rows leaves some out")
     parser.add_argument("--patience", type=float, default=1800, help="seconds that contenders get to prepare")
-    parser.add_argument("--at-once", type=int, choices=(1, 2, 3, 4), default=1, help="workloads that prepare together")
+    parser.add_argument("--at-once", type=int, choices=(1, 2, 3, 4), default=1, help="workloads that compile together")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="the CPU is for `rehearsal`")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
@@ -48,31 +50,41 @@ def _card(device: str) -> dict[str, Any]:
     return {"card": name, "torch": str(torch.__version__), "triton": triton.__version__} | floors.limits(device)
 
 
-def _costs(name: str, folder: Path, options: argparse.Namespace, failures: list[str]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    measures = {
-        "start": lambda who: costs.cold_start(name, options.device, who, folder) if name in STARTED else {},
-        "memory": lambda who: costs.peak_memory(name, options.device, who, folder),
-        "export": lambda who: costs.export_seconds(name, options.device, who),
-    }
-    for cost in options.costs:
-        for who in costs.CONTENDERS[: 1 if options.no_peers else None]:
-            with race.noting(failures, f"{who} ({cost})"):
-                found.setdefault(who, {}).update(measures[cost](who))
-    return found
+def _cost(cost: str, name: str, who: str, folder: Path, device: str) -> dict[str, float]:
+    if cost == "export":
+        return costs.export_seconds(name, device, who)
+    if cost == "memory":
+        return costs.peak_memory(name, device, who, folder)
+    return costs.cold_start(name, device, who, folder) if name in STARTED else {}
 
 
-def _workloads(names: list[str], options: argparse.Namespace, card: dict[str, Any]) -> dict[str, Any]:
+def _workloads(names: list[str], options: argparse.Namespace, results: dict[str, Any]) -> None:
     chosen = peers.OURS if options.no_peers else peers.OURS + peers.THEIRS
     jobs = [(maker, [row for row in rows if row in options.rows]) for maker, rows in chosen]
+
+    def measure(cost: str, name: str, who: str) -> None:
+        with race.noting(results[name]["failures"], f"{who} ({cost})"):
+            results[name]["costs"][who].update(_cost(cost, name, who, folders[name], options.device))
+
+    def keep() -> None:
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1) + "\n")
+
     with tempfile.TemporaryDirectory() as temporary:
         folders = {name: Path(tempfile.mkdtemp(dir=temporary)) for name in names}
-        results = race.race(folders, options.device, [job for job in jobs if job[1]], options.patience)
-        for name, result in results.items():
-            result["floor_us"] = floors.floors(name, card)
-            result["costs"] = _costs(name, folders[name], options, result["failures"])
-            print(report.tables(name, result), flush=True)
-    return results
+        results |= race.race(folders, options.device, [job for job in jobs if job[1]], options.patience)
+        contenders = costs.CONTENDERS[: 1 if options.no_peers else None]
+        for name in names:
+            floor = {"floor_us": floors.floors(name, results)} if options.rows else {}
+            results[name] |= floor | {"costs": {who: {} for who in contenders}}
+        keep()
+        for cost in options.costs:
+            together = len(names) * len(contenders) if cost == "export" and options.at_once > 1 else 1
+            with concurrent.futures.ThreadPoolExecutor(together) as pool:
+                list(pool.map(lambda task: measure(*task), itertools.product([cost], names, contenders)))
+            keep()
+    for name in names:
+        print(report.tables(name, results[name]), flush=True)
 
 
 def main() -> None:
@@ -80,9 +92,7 @@ def main() -> None:
     # This process stays off the GPU, so that it holds none of its memory.
     results = costs.in_new_process(_card, options.device)
     for first in range(0, len(options.workloads), options.at_once):
-        results |= _workloads(options.workloads[first : first + options.at_once], options, results)
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=1) + "\n")
+        _workloads(options.workloads[first : first + options.at_once], options, results)
     if options.whole and not options.json:
         report.publish(results)
 

@@ -60,11 +60,11 @@ class Workload:
         with torch.device(self.device):
             return self.model().to(torch.bfloat16).eval().requires_grad_(False)
 
-    def requests(self, row: str) -> list[Request]:
-        torch.manual_seed(1)
-        sizes = random.Random(1)
+    def requests(self, row: str, seed: int = 1, count: int = STREAM_LENGTH) -> list[Request]:
+        torch.manual_seed(seed)
+        sizes = random.Random(seed)
         if row == "mixed":
-            return [self.request(self.mixed(sizes)) for _ in range(STREAM_LENGTH)]
+            return [self.request(self.mixed(sizes)) for _ in range(count)]
         return [self.request(getattr(self, row))]
 
 
