@@ -106,10 +106,10 @@ def _contender(name: str, device: str, folder: Path, maker: peers.Maker, rows: l
     with attempt(maker.__name__):
         with alone():
             model = workload.build()
+            torch.cuda.empty_cache()
         functions = maker(peers.Job(workload, model, rows[0], checked[rows[0]][0], folder, alone))
         print(f"ready: {name}, {maker.__name__} ({', '.join(rows)}) after {time.monotonic() - began:.0f} s", flush=True)
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+    torch.cuda.empty_cache()
     pipe.send(None)
     pipe.recv()
     expected = torch.load(folder / "expected.pt", map_location=device)
