@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import multiprocessing
 import os
 import shutil
@@ -11,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ import race
 import safetensors.torch
 import torch
 from torch.utils import cpp_extension
+from turns import Turns
 from workloads import WORKLOADS
 
 import ingot
@@ -40,9 +42,13 @@ int main(int, char** argv) {
 """
 
 
+def _new_process() -> concurrent.futures.Executor:
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
 def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+    with _new_process() as process:
+        return process.submit(function, *args).result()
 
 
 def _export(name: str, device: str, contender: str, folder: Path) -> float:
@@ -77,6 +83,7 @@ def _bytes_in_use(device: str) -> int:
 
 
 def _memory(name: str, device: str, contender: str, folder: Path) -> float:
+    peers.spare_the_cpu_probe()
     request = WORKLOADS[name](device).requests("large")[0]
     before = _bytes_in_use(device)
     if contender == "Ingot":
@@ -87,9 +94,22 @@ def _memory(name: str, device: str, contender: str, folder: Path) -> float:
     return (_bytes_in_use(device) - before) / 2**20
 
 
-def peak_memory(name: str, device: str, contender: str, folder: Path) -> dict[str, float]:
-    """All that loading and the large request add to the device. Both keep what they allocate, so this is the peak."""
-    return {"peak memory (MiB)": in_new_process(_memory, name, device, contender, folder)}
+def _memory_in_turn(turns: Turns, *arguments: Any) -> float:
+    with turns.alone():
+        return _memory(*arguments)
+
+
+@contextlib.contextmanager
+def memory_meter(turns: Turns, count: int) -> Iterator[Callable[..., dict[str, float]]]:
+    """Measures all that loading and the large request add to the device. Both keep what they allocate: it is the peak.
+
+    The `count` processes start together and end together, since one that ends would free memory under another's meter.
+    """
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(_new_process()) for _ in range(count)]
+        yield lambda *arguments: {
+            "peak memory (MiB)": processes.pop().submit(_memory_in_turn, turns, *arguments).result()
+        }
 
 
 def _aot_inductor_program(folder: Path, device: str) -> Path:

@@ -14,7 +14,6 @@ import triton
 from workloads import Request, Workload
 
 import ingot
-from ingot.tuning import timing
 
 Function = Callable[..., torch.Tensor]
 Functions = dict[str, Function]
@@ -127,10 +126,7 @@ def tuned_inductor(job: Job) -> Functions:
 
 def export_with_ingot(job: Job, path: Path, examples: Any = None, **options: Any) -> Path:
     target = "sm_{}{}".format(*torch.cuda.get_device_capability()) if job.on_gpu else "cpu"
-    with mock.patch.object(timing, "time_calls", job.alone()(timing.time_calls)) if options["tune"] else job.alone():
-        report = ingot.export(
-            job.model, examples or job.request, path, job.workload.dynamic_shapes, [target], **options
-        )
+    report = ingot.export(job.model, examples or job.request, path, job.workload.dynamic_shapes, [target], **options)
     print(report, flush=True)
     return path
 

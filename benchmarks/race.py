@@ -16,7 +16,7 @@ from typing import Any
 
 import peers
 import torch
-from torch._inductor.runtime.benchmarking import benchmarker
+from turns import Turns
 from workloads import WORKLOADS, Request, Workload
 
 CALLS = 200
@@ -35,10 +35,10 @@ def _checked(workload: Workload, row: str) -> list[Request]:
     return workload.requests("small") + workload.requests(row, count=10) if row == "mixed" else workload.requests(row)
 
 
-def _write_expected(name: str, device: str, folder: Path, lock: Any) -> None:
+def _write_expected(name: str, device: str, folder: Path, turns: Turns) -> None:
     workload = WORKLOADS[name](device)
     requests = {row: _checked(workload, row) for row in peers.ROWS}
-    with lock, torch.no_grad():
+    with turns.alone(), torch.no_grad():
         reference = workload.reference(workload.build())
         expected = {
             row: [reference(*(x.float() if x.is_floating_point() else x for x in request)).cpu() for request in found]
@@ -77,19 +77,21 @@ def _measure(
     return columns(row, times) | ({"slowest mixed calls": slowest} if row == "mixed" else {})
 
 
-def _contender(name: str, device: str, folder: Path, maker: peers.Maker, rows: list[str], lock: Any, pipe: Any) -> None:
+def _contender(
+    name: str, device: str, folder: Path, maker: peers.Maker, rows: list[str], turns: Turns, pipe: Any
+) -> None:
     """Sends its first results when it is ready, which are none or a failure, and the rest when it has been timed."""
 
     @contextlib.contextmanager
     def alone() -> Iterator[None]:
-        with lock:
+        with turns.alone():
             yield
             synchronize()
 
     def attempt(what: str) -> contextlib.AbstractContextManager[None]:
         return noting(failures, f"{what} ({', '.join(rows)})")
 
-    type(benchmarker).benchmark_gpu = alone()(type(benchmarker).benchmark_gpu)
+    turns.cover_tuners()
     torch._inductor.config.compile_threads = 6 if maker is peers.tuned_inductor else 1
     peers.spare_the_cpu_probe()
     # Those that tune take longest.
@@ -118,7 +120,7 @@ def _contender(name: str, device: str, folder: Path, maker: peers.Maker, rows: l
             found = _measure(function, row, requests[row], list(zip(checked[row], expected[row], strict=True)))
             results.setdefault(label, {}).update(found)
     pipe.send((results, failures))
-    # Exiting takes a while, and would disturb the next one.
+    # It waits to be killed: exiting takes a while, and would disturb the next one.
     pipe.recv()
 
 
@@ -133,14 +135,13 @@ def noting(failures: list[str], what: str) -> Iterator[None]:
 
 
 def race(
-    folders: dict[str, Path], device: str, jobs: list[tuple[Any, list[str]]], patience: float
+    folders: dict[str, Path], device: str, jobs: list[tuple[Any, list[str]]], patience: float, turns: Turns
 ) -> dict[str, dict[str, Any]]:
     """Results for each workload in `folders`, where the packages that its contenders export stay."""
     context = multiprocessing.get_context("spawn")
-    lock = context.RLock()
     results: dict[str, dict[str, Any]] = {name: {"latency_us": {}, "failures": []} for name in folders}
     references = [
-        context.Process(target=_write_expected, args=(name, device, folder, lock))
+        context.Process(target=_write_expected, args=(name, device, folder, turns))
         for name, folder in folders.items()
         if jobs
     ]
@@ -149,7 +150,7 @@ def race(
     started = []
     for (name, folder), job in itertools.product(folders.items(), jobs):
         ours, theirs = context.Pipe()
-        process = context.Process(target=_contender, args=(name, device, folder, *job, lock, theirs))
+        process = context.Process(target=_contender, args=(name, device, folder, *job, turns, theirs))
         process.start()
         theirs.close()
         started.append((results[name], f"{job[0].__name__} ({', '.join(job[1])})", process, ours))
@@ -160,8 +161,7 @@ def race(
     for result, what, process, pipe in started:
         with noting(result["failures"], what):
             if not pipe.poll(max(deadline - time.monotonic(), 0)):
-                with lock:
-                    process.kill()
+                process.kill()
                 raise TimeoutError(f"not ready after {patience:.0f} s")
             pipe.recv()
             ready.append((result, what, pipe))
@@ -172,9 +172,8 @@ def race(
             result["failures"] += failed
             for label, found in timed.items():
                 result["latency_us"].setdefault(label, {}).update(found)
-    for *_, pipe in ready:
-        with contextlib.suppress(BrokenPipeError):
-            pipe.send(None)
+    for *_, process, _ in started:
+        process.kill()
     for *_, process, _ in started:
         process.join()
     return results

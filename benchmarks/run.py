@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import concurrent.futures
+import contextlib
 import itertools
 import json
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ import race
 import report
 import torch
 import triton
+from turns import Turns
 from workloads import WORKLOADS
 
 COSTS = ("start", "memory", "export")
@@ -33,6 +36,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--costs", nargs="*", choices=COSTS, help="by default all, unless --rows leaves some out")
     parser.add_argument("--patience", type=float, default=1800, help="seconds that contenders get to prepare")
     parser.add_argument("--at-once", type=int, choices=(1, 2, 3, 4), default=1, help="workloads that compile together")
+    parser.add_argument("--lock", type=Path, help="a file to lock while tuning, to take turns with other programs")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="the CPU is for `rehearsal`")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
@@ -50,38 +54,44 @@ def _card(device: str) -> dict[str, Any]:
     return {"card": name, "torch": str(torch.__version__), "triton": triton.__version__} | floors.limits(device)
 
 
-def _cost(cost: str, name: str, who: str, folder: Path, device: str) -> dict[str, float]:
-    if cost == "export":
-        return costs.export_seconds(name, device, who)
+@contextlib.contextmanager
+def _meter(cost: str, turns: Turns, count: int) -> Iterator[Callable[..., dict[str, float]]]:
+    """A function of the workload, the device, the contender and the folder, for `count` measurements."""
     if cost == "memory":
-        return costs.peak_memory(name, device, who, folder)
-    return costs.cold_start(name, device, who, folder) if name in STARTED else {}
+        with costs.memory_meter(turns, count) as meter:
+            yield meter
+    elif cost == "export":
+        yield lambda name, device, who, _: costs.export_seconds(name, device, who)
+    else:
+        yield lambda name, *others: costs.cold_start(name, *others) if name in STARTED else {}
 
 
 def _workloads(names: list[str], options: argparse.Namespace, results: dict[str, Any]) -> None:
     chosen = peers.OURS if options.no_peers else peers.OURS + peers.THEIRS
     jobs = [(maker, [row for row in rows if row in options.rows]) for maker, rows in chosen]
 
-    def measure(cost: str, name: str, who: str) -> None:
+    def measure(cost: str, meter: Callable[..., dict[str, float]], name: str, who: str) -> None:
         with race.noting(results[name]["failures"], f"{who} ({cost})"):
-            results[name]["costs"][who].update(_cost(cost, name, who, folders[name], options.device))
+            results[name]["costs"][who].update(meter(name, options.device, who, folders[name]))
 
     def keep() -> None:
         if options.json:
             options.json.write_text(json.dumps(results, indent=1) + "\n")
 
-    with tempfile.TemporaryDirectory() as temporary:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         folders = {name: Path(tempfile.mkdtemp(dir=temporary)) for name in names}
-        results |= race.race(folders, options.device, [job for job in jobs if job[1]], options.patience)
+        turns = Turns(options.lock or Path(temporary) / "lock")
+        results |= race.race(folders, options.device, [job for job in jobs if job[1]], options.patience, turns)
         contenders = costs.CONTENDERS[: 1 if options.no_peers else None]
         for name in names:
             floor = {"floor_us": floors.floors(name, results)} if options.rows else {}
             results[name] |= floor | {"costs": {who: {} for who in contenders}}
         keep()
         for cost in options.costs:
-            together = len(names) * len(contenders) if cost == "export" and options.at_once > 1 else 1
-            with concurrent.futures.ThreadPoolExecutor(together) as pool:
-                list(pool.map(lambda task: measure(*task), itertools.product([cost], names, contenders)))
+            count = len(names) * len(contenders)
+            together = count if cost == "memory" or (cost == "export" and options.at_once > 1) else 1
+            with _meter(cost, turns, count) as meter, concurrent.futures.ThreadPoolExecutor(together) as pool:
+                list(pool.map(lambda task: measure(*task), itertools.product([cost], [meter], names, contenders)))
             keep()
     for name in names:
         print(report.tables(name, results[name]), flush=True)

@@ -9,7 +9,6 @@ from __future__ import annotations
 import argparse
 import collections
 import contextlib
-import fcntl
 import gc
 import json
 import multiprocessing
@@ -22,10 +21,9 @@ import traceback
 from pathlib import Path
 
 import torch
-from torch._inductor.runtime.benchmarking import benchmarker
+from turns import Turns
 
 import ingot.joint
-from ingot.tuning import timing
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from train_llama import Config, Llama, batches
@@ -41,25 +39,6 @@ WARM_UP, ROUNDS, STEPS = 4, 5, 10
 ANSWER_SECONDS, PROFILED_STEPS, KERNELS_SHOWN = 90, 3, 32
 
 
-class Turns:
-    """No timing shares the GPU with another's."""
-
-    def __init__(self, path):
-        self.path, self.held, self.waited = path, False, 0.0
-
-    @contextlib.contextmanager
-    def alone(self):
-        with open(self.path, "w") as file:
-            outer, asked = self.held, time.perf_counter()
-            if not outer:
-                fcntl.flock(file, fcntl.LOCK_EX)
-            self.held, self.waited = True, self.waited + time.perf_counter() - asked
-            try:
-                yield
-            finally:
-                self.held = outer
-
-
 class Contender:
     """One way to run the step. Its process answers calls of these methods."""
 
@@ -69,8 +48,7 @@ class Contender:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{self.caches}/inductor", TRITON_CACHE_DIR=f"{self.caches}/triton")
         torch._inductor.config.compile_threads = 4 if device == "cuda" else 1
         torch._inductor.config.cpp.vec_isa_ok = False
-        type(benchmarker).benchmark_gpu = self.turns.alone()(type(benchmarker).benchmark_gpu)
-        timing.time_calls = self.turns.alone()(timing.time_calls)
+        self.turns.cover_tuners()
         torch.manual_seed(0)
         with torch.device(device):
             self.model = Llama(MODELS[device]).to(torch.bfloat16 if device == "cuda" else torch.float32)
@@ -112,6 +90,7 @@ class Contender:
                 ingot.joint.save(self.step, self.saved)
             except ingot.Error:
                 traceback.print_exc()
+        torch.cuda.empty_cache()
         # From here on the parent takes the turns.
         self.turns.held = True
         return result
