@@ -16,7 +16,7 @@ from typing import Any
 
 import peers
 import torch
-from turns import Turns
+from turns import Turns, share_inductors_assembler
 from workloads import WORKLOADS, Request, Workload
 
 CALLS = 200
@@ -94,6 +94,8 @@ def _contender(
     turns.cover_tuners()
     torch._inductor.config.compile_threads = 6 if maker is peers.tuned_inductor else 1
     peers.spare_the_cpu_probe()
+    if maker is peers.tuned_inductor:
+        share_inductors_assembler()
     # Those that tune take longest.
     os.nice(0 if maker in (peers.tuned_inductor, peers.ingot_fully_tuned) else 5)
     began = time.monotonic()

@@ -21,7 +21,7 @@ import traceback
 from pathlib import Path
 
 import torch
-from turns import Turns
+from turns import Turns, share_inductors_assembler
 
 import ingot.joint
 
@@ -49,6 +49,8 @@ class Contender:
         torch._inductor.config.compile_threads = 4 if device == "cuda" else 1
         torch._inductor.config.cpp.vec_isa_ok = False
         self.turns.cover_tuners()
+        if name in MODES:
+            share_inductors_assembler()
         torch.manual_seed(0)
         with torch.device(device):
             self.model = Llama(MODELS[device]).to(torch.bfloat16 if device == "cuda" else torch.float32)

@@ -6,9 +6,11 @@ import contextlib
 import dataclasses
 import fcntl
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+from torch._inductor.runtime import compile_tasks
 from torch._inductor.runtime.benchmarking import benchmarker
 
 from ingot.tuning import timing
@@ -36,5 +38,17 @@ class Turns:
 
     def cover_tuners(self) -> None:
         """From now on, Inductor's and Ingot's tuners in this process take a turn for each measurement."""
-        type(benchmarker).benchmark_gpu = self.alone()(type(benchmarker).benchmark_gpu)
+        measure = self.alone()(type(benchmarker).benchmark_gpu)
+
+        def warm_and_measure(owner: Any, function: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+            # The first call may compile, which need not keep the others waiting.
+            function()
+            return measure(owner, function, *args, **kwargs)
+
+        type(benchmarker).benchmark_gpu = warm_and_measure
         timing.time_calls = self.alone()(timing.time_calls)
+
+
+def share_inductors_assembler() -> None:
+    """Inductor's workers take PyTorch's ptxas. A parent with Triton's misses their cache, and compiles all again."""
+    compile_tasks._set_triton_ptxas_path()
