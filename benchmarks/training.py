@@ -46,7 +46,7 @@ class Contender:
         self.name, self.device, self.saved, self.turns = name, device, f"{folder}/{tokens}.ingot", Turns(lock)
         self.caches = tempfile.mkdtemp(dir=folder)
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=f"{self.caches}/inductor", TRITON_CACHE_DIR=f"{self.caches}/triton")
-        torch._inductor.config.compile_threads = 4 if device == "cuda" else 1
+        torch._inductor.config.compile_threads = (8 if name == "max-autotune" else 2) if device == "cuda" else 1
         torch._inductor.config.cpp.vec_isa_ok = False
         self.turns.cover_tuners()
         if name in MODES:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import re
 import runpy
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from exporting import plan_of, target
+from packages import command
 from ranks import Ranks
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -21,7 +23,7 @@ import ingot
 import ingot.joint
 import ingot.nn
 from ingot.backend import build
-from ingot.joint import internals, pieces, rewrites, saved
+from ingot.joint import internals, packing, pieces, rewrites, saved
 
 TOLERANCE = 1e-4
 
@@ -137,6 +139,34 @@ def test_a_large_backward_frees_and_reuses_what_was_saved(device, tmp_path, monk
     alike(gradients(compiled), expected)
     assert copied == [True, False, False, True]
     alike(gradients(ingot.joint.load(path, model := copy.deepcopy(model))), expected)
+
+
+def test_small_saved_tensors_cross_as_one_and_order_no_more_steps(device, tmp_path, monkeypatch):
+    model, batches = Attention().to(device), torch.randint(11, (2, 3, 5), device=device)
+
+    def run(module):
+        module.zero_grad()
+        kept = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t.clone(), lambda t: t):
+            losses = [module(tokens)[0] for tokens in batches]
+        for loss in (*losses, losses[0]):
+            loss.backward(retain_graph=True)
+        return [parameter.grad for parameter in module.parameters()], kept
+
+    expected, counts, arrows = run(copy.deepcopy(model))[0], [], []
+    # None, then all but the attention's inputs, then all.
+    for limit in (0, 1000, 1 << 20):
+        monkeypatch.setattr(packing, "LARGEST_PART", limit)
+        compiled = ingot.joint.compile(copy.deepcopy(model), (batches[0],), passes=["ingot"])
+        gradients, kept = run(compiled)
+        alike(gradients, expected)
+        counts.append(len(kept))
+        ingot.joint.save(compiled, path := tmp_path / "step.ingot")
+        drawn = (command("graph", path, "--entry", entry).stdout for entry in ("forward", "backward"))
+        arrows.append([re.findall(r"\w+ -> \w+", text) for text in drawn])
+    assert counts[0] > counts[1] > counts[2]
+    assert all(arrows[0])
+    assert arrows[0] == arrows[1] == arrows[2]
 
 
 def test_few_lookups_in_a_large_table_sum_their_gradients_in_float32(device):

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.cache import get_cache_manager
 
 from ingot import _export
+from ingot.backend import parcel
 from ingot.backend.boundary import Edge
 from ingot.backend.fingerprint import fingerprint
 from ingot.backend.interpret import Interpreter, Outside, names_in
@@ -131,9 +132,11 @@ class Build:
         name: str = "forward",
         host_ops: Collection[Any] = (),
         weights: Weights | None = None,
+        packed: parcel.Parcel | None = None,
     ) -> None:
         """Builds that go in one package share their `weights`, which are the constants in their graphs."""
         self._boundary, self.options, self.device = boundary, options, device
+        self.parcels = {name: packed} if packed else {}
         self._function = _Function(module, boundary)
         examples = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in boundary.enter(inputs))
         shapes = {"args": specs} if (specs := boundary.dynamic_shapes()) else None
@@ -180,8 +183,14 @@ class Build:
                     raise Outside(found, name) from error
                 raise
 
-    def write(self, path: pathlib.Path, programs: _export.Programs, more: dict[str, Any] | None = None) -> None:
-        """Writes these programs for this build's device, with `more` fields in the manifest."""
+    def write(
+        self,
+        path: pathlib.Path,
+        programs: _export.Programs,
+        parcels: dict[str, parcel.Parcel],
+        more: dict[str, Any] | None = None,
+    ) -> None:
+        """Writes these programs for this build's device. `parcels` goes by entry, and `more` adds to the manifest."""
         contents, settings, tune = Contents(), self.options.settings(), self.options.tune
 
         def progress(text: str) -> None:
@@ -195,14 +204,15 @@ class Build:
                 plan = tuned_plan(programs, records, contents, settings, progress, full=full, runnable=True)
         else:
             plan = write.plan(programs, self.target, contents, settings, progress)
+        for entry in (entry for entry in plan["entries"] if entry["name"] in parcels):
+            parcel.pack(entry, parcels[entry["name"]])
         write.package(str(path), [plan], contents, [], more=more)
 
 
 def key_of(builds: list[Build]) -> str:
-    options = builds[0].options
-    return fingerprint(
-        [each.trace for each in builds], builds[0].target, options.tune, options.libraries, options.optimize
-    )
+    options, parcels = builds[0].options, [str(list(each.parcels.values())) for each in builds]
+    settings = builds[0].target, options.tune, options.libraries, options.optimize, parcels
+    return fingerprint([each.trace for each in builds], *settings)
 
 
 def loaded(builds: list[Build]) -> Model:
@@ -222,7 +232,8 @@ def loaded(builds: list[Build]) -> Model:
             cache.put(json.dumps([outside.reasons, outside.entry]), _OUTSIDE, binary=False)
         raise
     with tempfile.TemporaryDirectory(".tmp", "ingot") as folder:
-        first.write(written := pathlib.Path(folder, _PACKAGE), programs)
+        parcels = {name: packed for each in builds for name, packed in each.parcels.items()}
+        first.write(written := pathlib.Path(folder, _PACKAGE), programs, parcels)
         if cache:
             cache.put(written.read_bytes(), _PACKAGE)
         return load(written, first.device, graphs=options.graphs)

@@ -15,10 +15,11 @@ from torch import fx
 from ingot.backend import build, inplace, nodes, runner
 from ingot.backend.boundary import extent, spread
 from ingot.backend.interpret import Outside
+from ingot.backend.parcel import Parcel
 from ingot.capture.weights import Weights
 from ingot.custom.definition import DEFINITIONS
 from ingot.errors import ExportError
-from ingot.joint import graphs, pieces, rewrites
+from ingot.joint import graphs, packing, pieces, rewrites
 from ingot.joint.calling import Calling
 from ingot.joint.halves import Chain, Crossing, joined
 from ingot.joint.partition import Halves
@@ -49,9 +50,9 @@ class _Edge:
     """Both sides of a `Crossing`. Outputs that view one tensor are given as that tensor, once."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
-        self._given = [nodes.value_of(node) for node in graphs.inputs_of(graph)]
+        self.given = [nodes.value_of(node) for node in graphs.inputs_of(graph)]
         self.crossing = Crossing([], [])
-        for index, value in enumerate(self._given):
+        for index, value in enumerate(self.given):
             if nodes.order_of(value) is None:
                 self.crossing.spans.append([index, int(extent(value.shape, value.stride(), 0))])
         roots: dict[fx.Node, int] = {}
@@ -64,11 +65,11 @@ class _Edge:
             plain = value.is_contiguous() and _layout(base) == [sizes, strides, offset]
             view = [] if plain else [sizes, strides, offset - int(base.storage_offset())]
             self.crossing.outputs.append([roots.setdefault(root, len(roots)), *view])
-        self._roots = [nodes.value_of(root) for root in roots]
+        self.roots = [nodes.value_of(root) for root in roots]
         graph.graph.output_node().args = (tuple(roots),)
 
     def input_orders(self) -> dict[int, tuple[int, ...] | None]:
-        orders = dict(enumerate(map(nodes.order_of, self._given)))
+        orders = dict(enumerate(map(nodes.order_of, self.given)))
         return orders | dict.fromkeys(index for index, _ in self.crossing.spans)
 
     def dynamic_shapes(self) -> None:
@@ -80,7 +81,7 @@ class _Edge:
     def unpack(self, passed: Sequence[Any]) -> list[Any]:
         inputs = list(passed)
         for index, _ in self.crossing.spans:
-            sizes, strides, _ = _layout(self._given[index])
+            sizes, strides, _ = _layout(self.given[index])
             inputs[index] = torch.ops.aten.as_strided.default(passed[index], sizes, strides, 0)
         return inputs
 
@@ -91,11 +92,11 @@ class _Edge:
             sizes, strides, _ = _layout(recorded)
             return torch.ops.aten.as_strided.default(spread(result, strides, 0), [extent(sizes, strides, 0)], [1], 0)
 
-        return tuple(map(in_memory_order, results, self._roots))
+        return tuple(map(in_memory_order, results, self.roots))
 
     def examples(self) -> list[torch.Tensor]:
         made = []
-        for value in self._given:
+        for value in self.given:
             layout = _layout(value)
             made.append(torch.zeros(extent(*layout), dtype=value.dtype, device=value.device).as_strided(*layout))
         return made
@@ -127,6 +128,8 @@ class Pair:
     problem: str | None = None
     # How the graphs after the first make up backward, if there are several.
     chain: Chain | None = None
+    # By half, where small saved tensors cross as one.
+    parcels: dict[str, Parcel] = dataclasses.field(default_factory=dict)
 
     def cut_backward(self, calling: Calling) -> None:
         outputs = list(map(graphs.base_of, graphs.outputs_of(self.graphs["forward"])))
@@ -137,6 +140,13 @@ class Pair:
         if not any(_why_no_plan(piece, self.device) for piece in found[0]):
             self.graphs |= {f"backward{index + 1 if index else ''}": piece for index, piece in enumerate(found[0])}
             self.chain = found[1]
+
+    def pack_saved(self, calling: Calling) -> None:
+        forward, backward = (_Edge(self._prepared(side)) for side in ("forward", "backward"))
+        saved = [_layout(nodes.value_of(node))[:2] for node in graphs.outputs_of(self.graphs["forward"])]
+        taken = [_layout(value)[:2] for value in backward.given]
+        same = [a == b for a, b in zip(saved[calling.forward_outputs :], taken[len(calling.kept) :])]
+        self.parcels = packing.choose(calling, forward.crossing, forward.roots, same)
 
     def finished(self, finish: Callable[[list[build.Build]], Any], weights: Weights, suffix: str = "") -> Any:
         """Traces the halves, and calls `finish`. Each op that turns out to have no form becomes a host step."""
@@ -159,13 +169,12 @@ class Pair:
 
     def _traced(self, side: str, weights: Weights, suffix: str) -> build.Build:
         edge = _Edge(graph := self._prepared(side))
-        name, examples = side + suffix, edge.examples()
-        return build.Build(
-            graph, edge, examples, self.device, OPTIONS, name=name, host_ops=self.host_ops, weights=weights
-        )
+        options: dict[str, Any] = {"host_ops": self.host_ops, "weights": weights, "packed": self.parcels.get(side)}
+        return build.Build(graph, edge, edge.examples(), self.device, OPTIONS, name=side + suffix, **options)
 
     def crossings(self) -> dict[str, Crossing]:
-        return {side: _Edge(self._prepared(side)).crossing for side in self.graphs}
+        found = {side: _Edge(self._prepared(side)).crossing for side in self.graphs}
+        return found | {side: packing.crossing(found[side], packed) for side, packed in self.parcels.items()}
 
 
 def _can_be_host_op(op: Any) -> bool:
@@ -200,6 +209,8 @@ class Plans(Backend):
             pair.host_ops |= {op for op in ops if runner.pairs_with_backward(op) and _can_be_host_op(op)}
             if not pair.problem:
                 pair.cut_backward(halves.calling)
+            if not (pair.problem or pair.chain):
+                pair.pack_saved(halves.calling)
         runs: dict[str, Half | None] = dict.fromkeys(sides)
         model = None
         if pair.problem:

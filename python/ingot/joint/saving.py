@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from ingot.backend import build
+from ingot.backend.parcel import Parcel
 from ingot.capture.weights import Weights
 from ingot.errors import ExportError, InputError
 from ingot.joint import plans, saved, sources
@@ -59,6 +60,7 @@ class _Package:
         self._programs: list[tuple[Entry, list[Program]]] = []
         self._weights = Weights({})
         self._entries: dict[str, list[str]] = {}
+        self._parcels: dict[str, Parcel] = {}
         self._last: build.Build | None = None
 
     def add(self, rank: int, compiled: Any) -> None:
@@ -96,13 +98,15 @@ class _Package:
     def _lower(self, builds: list[build.Build]) -> list[str]:
         if (key := build.key_of(builds)) not in self._entries:
             self._programs += [(each.entry, [each.lowered()]) for each in builds]
+            self._parcels |= {name: packed for each in builds for name, packed in each.parcels.items()}
             self._entries[key], self._last = [each.entry.name for each in builds], builds[0]
         return self._entries[key]
 
     def write(self, path: pathlib.Path) -> None:
         assert self._last is not None
         with build.compiling(), tempfile.TemporaryDirectory(".tmp", ".ingot", path.parent) as folder:
-            self._last.write(written := pathlib.Path(folder, path.name), self._programs, {saved.FIELD: self.record})
+            written = pathlib.Path(folder, path.name)
+            self._last.write(written, self._programs, self._parcels, {saved.FIELD: self.record})
             os.replace(written, path)
 
 
