@@ -12,7 +12,7 @@ _SMALL_TILE = tl.constexpr(4096)
 
 @triton.jit
 def _quick_gelu(x: Tile) -> Tile:
-    """Within 4e-6 of the exact one, relatively, wherever |x| < 5.5, in a third of the instructions that erf takes.
+    """Within 6e-6 of the exact one, relatively, wherever |x| < 5.5, in a third of the instructions that erf takes.
 
     The polynomial is a minimax fit to the logarithm of the normal distribution's tail. It falls for ever, as that does.
     """
