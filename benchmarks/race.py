@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import multiprocessing
 import os
 import statistics
@@ -121,6 +122,7 @@ def _contender(
         with noting(failures, f"{label} ({row})"):
             found = _measure(function, row, requests[row], list(zip(checked[row], expected[row], strict=True)))
             results.setdefault(label, {}).update(found)
+            print(f"timed: {name}, {label}: {json.dumps(found)}", flush=True)
     pipe.send((results, failures))
     # It waits to be killed: exiting takes a while, and would disturb the next one.
     pipe.recv()
