@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,15 @@ def spare_the_cpu_probe() -> None:
     torch._inductor.config.cpp.vec_isa_ok = False
 
 
+def favour_attention(row: str) -> None:
+    """Spares the peers two defaults, each of which makes their attention many times slower than it need be."""
+    # cuDNN builds a plan for each new length, which took 45 ms on an H200.
+    torch.backends.cuda.enable_cudnn_sdp(row != "mixed")
+    # Traced, transformers passes a mask that hides nothing, in a layout that no fused kernel takes.
+    if masking := sys.modules.get("transformers.masking_utils"):
+        vars(masking)["is_tracing"] = lambda *_: False
+
+
 def _in_graph(function: Function, job: Job) -> Function:
     """Replays on the request's own tensors, so it is spared the copy of its inputs that real use would need."""
     graph = torch.cuda.CUDAGraph()
@@ -68,6 +78,7 @@ def _in_graph(function: Function, job: Job) -> Function:
 
 
 def _compiled(job: Job, **options: Any) -> Function:
+    favour_attention(job.row)
     if job.row == "mixed":
         for tensor, axes in zip(job.request, job.workload.dynamic_shapes.values(), strict=True):
             torch._dynamo.maybe_mark_dynamic(tensor, list(axes or ()))
@@ -103,6 +114,7 @@ def reduce_overhead(job: Job) -> Functions:
 
 
 def export_with_aot_inductor(job: Job) -> str:
+    favour_attention(job.row)
     declared = job.workload.dynamic_shapes.items()
     shapes = {name: dict.fromkeys(axes or (), torch.export.Dim.AUTO) for name, axes in declared}
     with _wrapped_kernels(job.workload.kernels):

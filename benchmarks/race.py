@@ -120,6 +120,7 @@ def _contender(
     expected = torch.load(folder / "expected.pt", map_location=device)
     for row, (label, function) in ((row, pair) for row in rows for pair in functions.items()):
         with noting(failures, f"{label} ({row})"):
+            peers.favour_attention(row)
             found = _measure(function, row, requests[row], list(zip(checked[row], expected[row], strict=True)))
             results.setdefault(label, {}).update(found)
             print(f"timed: {name}, {label}: {json.dumps(found)}", flush=True)

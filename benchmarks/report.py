@@ -22,12 +22,15 @@ COST_TARGETS = {"cold start (s)": 2.0, "export, cold (s)": 1.5, "export, warm (s
 _SECTION = re.compile(r"(<!-- report\.py writes from here -->\n).*(<!-- to here -->)", re.DOTALL)
 _CARD = ("card", "torch", "triton")
 
+# What was measured on one kind of card: its facts, and a result for each workload.
+Run = dict[str, Any]
+
 
 def ratios(latency: dict[str, dict[str, float]]) -> dict[str, float]:
-    """The best peer's time over Ingot's, for each column that has both."""
+    """The best peer's time over Ingot's, for each column that has both. Ingot is fully tuned, if that was timed."""
     others = [row for label, row in latency.items() if not label.startswith("Ingot")]
     best = {column: min((row[column] for row in others if column in row), default=None) for column in COLUMNS}
-    ours = latency.get("Ingot", {})
+    ours = latency.get("Ingot") or latency.get("Ingot, default settings", {})
     return {column: peer / ours[column] for column, peer in best.items() if peer and column in ours}
 
 
@@ -66,23 +69,35 @@ def tables(name: str, result: dict[str, Any]) -> str:
     return "\n\n".join([*parts, *(f"Could not run: {failure}" for failure in result["failures"])])
 
 
-def section(results: dict[str, Any]) -> str:
-    head = "One run on an {}, with PyTorch {} and Triton {}.".format(*(results[key] for key in _CARD))
-    if "bytes_per_s" in results:
-        rates = results["bytes_per_s"] / 1e9, results["flops_per_s"] / 1e12
-        head += " It copied {:,.0f} GB/s and multiplied at {:,.0f} TFLOP/s.".format(*rates)
-    if absent := [name for name in TARGETS if name not in results]:
-        head += f" It did not include: {', '.join(absent)}."
-    return "\n\n".join([head, *(tables(name, results[name]) for name in TARGETS if name in results)]) + "\n"
+def _heading(run: Run) -> str:
+    head = "On an {}, with PyTorch {} and Triton {}".format(*(run[key] for key in _CARD))
+    if "bytes_per_s" not in run:
+        return f"{head}:"
+    rates = run["bytes_per_s"] / 1e9, run["flops_per_s"] / 1e12
+    return "{}, which copied {:,.0f} GB/s and multiplied at {:,.0f} TFLOP/s:".format(head, *rates)
 
 
-def draw(results: dict[str, Any], path: Path) -> None:
+def section(runs: list[Run]) -> str:
+    parts = []
+    for run in runs:
+        parts += [_heading(run), *(tables(name, run[name]) for name in TARGETS if name in run)]
+    if absent := [name for name in TARGETS if not any(name in run for run in runs)]:
+        parts.append(f"Not compared: {', '.join(absent)}.")
+    return "\n\n".join(parts) + "\n"
+
+
+def draw(runs: list[Run], path: Path) -> None:
     """Bars start at 1, so that a lost row points the other way."""
     import matplotlib  # only the chart needs it
     from matplotlib.figure import Figure
 
-    found = {name: ratios(results[name]["latency_us"]) for name in TARGETS if name in results}
-    bars = {f"{name}, {column}": ratio for name, row in found.items() for column, ratio in row.items()}
+    bars = {
+        f"{name}, {column} ({run['card'].removeprefix('NVIDIA ').split()[0]})": ratio
+        for run in runs
+        for name in TARGETS
+        if name in run
+        for column, ratio in ratios(run[name]["latency_us"]).items()
+    }
     figure = Figure(figsize=(7, 1.1 + 0.3 * len(bars)), layout="constrained")
     axes = figure.subplots()
     colours = ["#2a7f62" if ratio >= 1 else "#c0392b" for ratio in bars.values()]
@@ -90,7 +105,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
     axes.bar_label(drawn, [f"{ratio:.2f}" for ratio in bars.values()], padding=3)
     axes.axvline(1, color="black", linewidth=1)
     axes.set(xscale="log", xlim=(min(1, *bars.values()) / 1.6, max(1, *bars.values()) * 1.8), xticks=[1])
-    axes.set(xticklabels=["1"], xlabel="log scale", title=f"The best peer's time ÷ Ingot's, on an {results['card']}")
+    axes.set(xticklabels=["1"], xlabel="log scale", title="The best peer's time ÷ Ingot's")
     axes.minorticks_off()
     axes.invert_yaxis()
     axes.spines[["top", "right", "left"]].set_visible(False)
@@ -98,20 +113,19 @@ def draw(results: dict[str, Any], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
-def publish(results: dict[str, Any], root: Path = ROOT) -> None:
-    (root / FIGURES).write_text(json.dumps(results, indent=1) + "\n")
+def publish(runs: list[Run], root: Path = ROOT) -> None:
+    (root / FIGURES).write_text(json.dumps(runs, indent=1) + "\n")
     text = (root / MANUAL).read_text()
-    (root / MANUAL).write_text(_SECTION.sub(lambda match: match[1] + section(results) + match[2], text))
-    draw(results, root / CHART)
+    (root / MANUAL).write_text(_SECTION.sub(lambda match: match[1] + section(runs) + match[2], text))
+    draw(runs, root / CHART)
 
 
-def merged(files: list[Path]) -> dict[str, Any]:
-    """Runs of different workloads, or of their costs alone, on one card. No ratio ever mixes two runs."""
-    results: dict[str, Any] = {}
-    for file in files:
-        part = json.loads(file.read_text())
-        if results and any(part[key] != results[key] for key in _CARD):
-            raise ValueError(f"{file} is from another card or other versions than {files[0]}")
+def merged(files: list[Path]) -> list[Run]:
+    """Joins the runs of one card: of different workloads, or of their costs alone. No ratio ever mixes two runs."""
+    cards: dict[tuple[str, ...], Run] = {}
+    loaded = [json.loads(file.read_text()) for file in files]
+    for part in (part for found in loaded for part in (found if isinstance(found, list) else [found])):
+        results = cards.setdefault(tuple(part[key] for key in _CARD), {})
         for key, value in part.items():
             if key not in results:
                 results[key] = value
@@ -123,7 +137,7 @@ def merged(files: list[Path]) -> dict[str, Any]:
                     known["costs"][who] = kept | value.get("costs", {}).get(who, {})
                 known["latency_us"] = value["latency_us"] or known["latency_us"]
                 known["failures"] += value["failures"]
-    return results
+    return list(cards.values())
 
 
 if __name__ == "__main__":

@@ -104,7 +104,7 @@ def main() -> None:
     for first in range(0, len(options.workloads), options.at_once):
         _workloads(options.workloads[first : first + options.at_once], options, results)
     if options.whole and not options.json:
-        report.publish(results)
+        report.publish([results])
 
 
 if __name__ == "__main__":

@@ -5,8 +5,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "benchmarks"))
 
@@ -41,9 +39,14 @@ def test_lost_missed_and_absent_rows_are_shown(tmp_path):
     manual, chart = (tmp_path / report.MANUAL).read_text(), (tmp_path / report.CHART).read_text()
     assert "| **1.50** | **2.00**, missed | not measured | **0.80**, lost |" in manual
     assert "| **AOTInductor ÷ Ingot** | **0.75**, lost |" in manual
-    assert "did not include: ranker, encoder, dlrmv3" in manual and "Could not run: tuned_inductor" in manual
+    assert "Not compared: ranker, encoder, dlrmv3" in manual and "Could not run: tuned_inductor" in manual
     assert all(text in chart for text in ("decoder, large", "0.80", "#c0392b"))
 
-    files[1].write_text(json.dumps(CARD | {"card": "NVIDIA H200"}))
-    with pytest.raises(ValueError, match="another card"):
-        report.merged(files)
+
+def test_cards_are_kept_apart(tmp_path):
+    alone = {"latency_us": {"Ingot, default settings": {"small": 50}, "eager": {"small": 200}}, "failures": []}
+    files = [tmp_path / f"{index}.json" for index in range(2)]
+    files[0].write_text(json.dumps([CARD | {"decoder": DECODER}]))
+    files[1].write_text(json.dumps(CARD | {"card": "NVIDIA H200", "decoder": alone}))
+    first, second = report.section(report.merged(files)).split("On an NVIDIA H200")
+    assert "| **1.50** |" in first and "| **4.00** |" in second
