@@ -48,7 +48,7 @@ def test_info_names_the_step_that_failed():
 def test_sizes_vary_and_a_singular_matrix_is_an_error(tmp_path, device):
     shapes = ({0: Dim("batch", min=2, max=100), **dict.fromkeys((1, 2), Dim("n", min=2, max=8))},)
     model = exported(lambda a: (a.inverse(), a.det()), (matrices(3, 4, 4),), shapes, device, tmp_path)
-    with pytest.raises(ingot.InputError, match=r"test_kernels_linalg.py:\d+"):
+    with pytest.raises(ingot.InputError, match=r"test_kernels_linalg.py:\d+.*a matrix is singular"):
         model(torch.zeros(2, 3, 3, dtype=torch.float64))
     a = matrices(9, 7, 7)
     torch.testing.assert_close(model(a), (a.inverse(), a.det()))

@@ -163,7 +163,8 @@ class Runner:
             op = nodes.op_of(node)
             if reason := blamed.get(node) or alike.get(op) or _why_outside(node, device, options):
                 self.left[str(op)] = reason
-                _log.info("PyTorch runs %s at %s: %s", op, label_of(node), reason)
+                label = label_of(node)
+                _log.info("PyTorch runs %s at %s: %s", op, label, reason.removeprefix(f"{label}: "))
             return reason is not None
 
         def make(part: GraphModule) -> Callable[..., Any]:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ingot.sizes.env import SizeEnv
+
 # An int or a torch.SymInt. PyTorch's own annotations call both `int`.
 Size = Any
 
@@ -18,7 +20,10 @@ def known(condition: Any) -> bool:
 
 def require(condition: Any, message: str) -> None:
     """Raises now if a condition on sizes is false, or has the package check it if it depends on symbols."""
-    torch._check(condition, lambda: message)
+    if isinstance(condition, torch.SymBool) and isinstance(env := condition.node.shape_env, SizeEnv):
+        env.require(condition, message)
+    else:
+        torch._check(condition, lambda: message)
 
 
 def cdiv(size: Size, block: Size) -> Size:

@@ -118,7 +118,9 @@ class StepWriter:
                 "source": check.source or read.source,
                 "operands": [],
                 "condition": self.table(check.expr),
-                "text": f"{self.text(check.expr)}, as at export, for the value read at {read.source}",
+                "text": f"{self.text(check.expr)} (otherwise, {check.failure})"
+                if check.failure
+                else f"{self.text(check.expr)}, as at export, for the value read at {read.source}",
             }
             for check in ready
         ]

@@ -26,8 +26,11 @@ from ingot.source import user_line
 
 @dataclasses.dataclass(frozen=True)
 class Condition:
+    """`failure` says what is wrong where it does not hold, if that is known."""
+
     expr: Expr
     source: str
+    failure: str = ""
 
 
 @dataclasses.dataclass
@@ -148,6 +151,11 @@ class SizeEnv(ShapeEnv):
             self.evaluate_expr(condition)
         else:
             self.guard_or_defer_runtime_assert(condition, "")
+
+    def require(self, condition: torch.SymBool, failure: str) -> None:
+        known = len(self.conditions)
+        torch._check(condition, lambda: failure)
+        self.conditions[known:] = [dataclasses.replace(added, failure=failure) for added in self.conditions[known:]]
 
     def evaluate_expr(
         self,
