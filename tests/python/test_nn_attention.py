@@ -146,6 +146,7 @@ def test_packed_and_separate_qkv_agree_in_one_graph(device, dim):
         ({"attn_mask_type": "padding"}, ValueError, "needs attention_mask"),
         ({"attn_mask_type": "arbitrary", "attention_mask": torch.ones(4, 4)}, TypeError, "of bool"),
         ({"window_size": (2, 2)}, ValueError, "window_size"),
+        ({"window_size": 2}, TypeError, "window_size to be a pair"),
         ({"core_attention_bias": torch.ones(1)}, ValueError, "no use for core_attention_bias"),
         ({"alibi_slopes": torch.ones(HEADS)}, ValueError, "no use for alibi_slopes"),
         ({"qkv_layer": torch.ones(1)}, ValueError, "qkv_layer alone"),

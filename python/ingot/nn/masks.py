@@ -30,6 +30,8 @@ def pattern(name: str, window: Window, bottom_right: bool | None) -> Pattern:
     name = name.replace(",", "_").replace("causal_padding", "padding_causal")
     one_of(OWNER, "attn_mask_type", name, _TYPES)
     causal = "causal" in name
+    if window is not None and (isinstance(window, int) or len(window) != 2):
+        raise TypeError(f"{OWNER}: expected window_size to be a pair (left, right), got {window!r}")
     left, right = (-1, -1) if window is None else window
     if left < -1 or right < -1 or (causal and right > 0) or (not causal and (left, right) == (-1, 0)):
         raise ValueError(f"{OWNER}: window_size {window} does not suit attn_mask_type={name!r}")
