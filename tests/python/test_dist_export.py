@@ -244,6 +244,19 @@ def test_a_model_that_asks_for_its_rank_serves_only_that_rank(two, tmp_path):
     two.run(for_rank_zero, tmp_path / "own.ingot")
 
 
+def test_the_rank_counts_in_an_entry_with_no_collective(tmp_path):
+    entries = {
+        "own": lambda x: x + dist.get_rank(),
+        "summed": lambda x: functional.all_reduce(x, "sum", dist.group.WORLD),
+    }
+    examples, path = dict.fromkeys(entries, (torch.randn(3),)), tmp_path / "model.ingot"
+    with fake_world(2):
+        ingot.export(entries, examples, path, targets=["cpu"])
+        assert exporting.plan_of(path, "cpu")["world"]["rank"] == 0
+        assert "asks for its rank" in str(ingot.export(entries["own"], examples["own"], path, targets=["cpu"]))
+        assert "rank" not in str(ingot.export(torch.relu, examples["own"], path, targets=["cpu"]).notes)
+
+
 def test_a_log_line_with_the_rank_is_not_the_model_asking():
     recorder = mock.Mock(asked_rank=False)
     with fake_world(2):

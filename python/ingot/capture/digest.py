@@ -63,7 +63,7 @@ class Digest:
             self.add((value.shape, value.dtype))
             self.hash.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
         elif isinstance(value, torch.distributed.ProcessGroup):
-            self.add(world.describe(value, for_this_rank=False))
+            self.add(world.describe(value))
         elif dataclasses.is_dataclass(value):
             self._record(value)
         elif isinstance(value, dict | list | tuple):

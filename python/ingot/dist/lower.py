@@ -14,7 +14,7 @@ from ingot.passes import order
 from ingot.sizes.exprs import expr_of
 
 
-def step_of(record: tape.Exchange, storages: list[Operand], *, for_this_rank: bool) -> steps.Collective:
+def step_of(record: tape.Exchange, storages: list[Operand]) -> steps.Collective:
     collective = record.collective
     operands: list[Operand] = []
 
@@ -40,7 +40,7 @@ def step_of(record: tape.Exchange, storages: list[Operand], *, for_this_rank: bo
         fields["factor"] = {"operand": place(record.factor)}
     elif record.factor is not None:
         fields["factor"] = {"value": Sized(expr_of(record.factor))}
-    communicator = world.describe(collective.group, for_this_rank=for_this_rank)
+    communicator = world.describe(collective.group)
     return steps.Collective(collective.kind, record.source, operands, communicator, fields)
 
 

@@ -12,12 +12,11 @@ Groups = tuple[tuple[int, ...], ...]
 
 @dataclasses.dataclass(frozen=True)
 class Communicator:
-    """`groups` are this rank's and those that do the same job elsewhere. `only_rank` is set for a trace that asked."""
+    """`groups` are this rank's and those that do the same job elsewhere."""
 
     label: str
     groups: Groups
     world_size: int
-    only_rank: int | None
 
 
 def tiling(ranks: list[int], world_size: int) -> Groups:
@@ -33,11 +32,11 @@ def tiling(ranks: list[int], world_size: int) -> Groups:
     return tuple(groups) if tuple(ranks) in groups else (tuple(ranks),)
 
 
-def describe(group: dist.ProcessGroup, *, for_this_rank: bool) -> Communicator:
+def describe(group: dist.ProcessGroup) -> Communicator:
     ranks, size = dist.get_process_group_ranks(group), dist.get_world_size()
     label = "group" if group.group_desc in ("", "undefined", "world") else group.group_desc.removeprefix("mesh_")
     label = "world" if ranks == list(range(size)) else label
-    return Communicator(label, tiling(ranks, size), size, dist.get_rank() if for_this_rank else None)
+    return Communicator(label, tiling(ranks, size), size)
 
 
 class World:
@@ -45,7 +44,7 @@ class World:
 
     def __init__(self) -> None:
         self._names: dict[Groups, str] = {}
-        self._fields: dict[str, Any] = {}
+        self._size = 0
 
     def index(self, communicator: Communicator) -> int:
         if communicator.groups not in self._names:
@@ -53,12 +52,13 @@ class World:
             while name in self._names.values():
                 name += f"_{len(self._names)}"
             self._names[communicator.groups] = name
-        self._fields["size"] = communicator.world_size
-        if communicator.only_rank is not None:
-            self._fields["rank"] = communicator.only_rank
+        self._size = communicator.world_size
         return list(self._names).index(communicator.groups)
 
-    def fields(self) -> dict[str, Any]:
+    def fields(self, *, for_this_rank: bool) -> dict[str, Any]:
         """What to add to the plan."""
+        if not self._names:
+            return {}
         communicators = [{"name": name, "groups": list(map(list, groups))} for groups, name in self._names.items()]
-        return {"world": self._fields | {"communicators": communicators}} if communicators else {}
+        rank = {"rank": dist.get_rank()} if for_this_rank else {}
+        return {"world": {"size": self._size, **rank, "communicators": communicators}}

@@ -113,7 +113,7 @@ class _Lowering:
         if isinstance(record, Kept) or (isinstance(record, Outputs) and self.unsupported):
             return []
         if isinstance(record, tape.Exchange):
-            return [collectives.step_of(record, operands, for_this_rank=self.trace.recorder.asked_rank)]
+            return [collectives.step_of(record, operands)]
         if isinstance(record, Outputs):
             numbers = [index for index, leaf in enumerate(self.trace.results) if isinstance(leaf, torch.Tensor)]
             return self._hand_over(operands, "output", numbers)

@@ -88,6 +88,10 @@ def ask_tuner(programs: list[Program], target: Target, settings: Settings) -> No
         _chosen(program.steps, program.trace.env, target, settings)
 
 
+def asks_for_rank(programs: list[tuple[Entry, list[Program]]]) -> bool:
+    return any(program.trace.recorder.asked_rank for _, found in programs for program in found)
+
+
 def plan(
     programs: list[tuple[Entry, list[Program]]],
     target: Target,
@@ -122,7 +126,7 @@ def plan(
         ]
         prepared = prepare.write_alone([]) if ahead else None
     parts = {"target": target.name, "kernels": writer.kernels, "entries": entries, "prepare": prepared}
-    return parts | writer.world.fields()
+    return parts | writer.world.fields(for_this_rank=asks_for_rank(programs))
 
 
 def _record(weight: Weight, *, external: bool) -> dict[str, Any]:
