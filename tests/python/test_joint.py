@@ -252,8 +252,7 @@ def test_a_step_is_rebuilt_from_plain_data():
         rebuilt(x[:2])
 
 
-_OUTSIDE, _COUNTER = torch.ones(8, requires_grad=True), torch.zeros(())
-_NORM = torch.nn.BatchNorm1d(8)
+_OUTSIDE = torch.ones(8, requires_grad=True)
 
 
 def _in_fp8(m, x):
@@ -266,8 +265,6 @@ def _in_fp8(m, x):
     [
         (lambda m, x: m.linear(x) if x.sum() > 0 else x, r"test_joint.py:\d+: the model reads a tensor's values"),
         (lambda m, x: m.linear(x) * _OUTSIDE, r"test_joint.py:\d+: .* neither one of its parameters"),
-        (lambda m, x: [_COUNTER.add_(1), m.linear(x)][1], r"test_joint.py:\d+: .*make it a buffer"),
-        (lambda m, x: _NORM(m.linear(x)), r"test_joint.py:\d+: .*compile a module that holds that one"),
         (lambda m, x: [torch.manual_seed(1), F.dropout(x)][1], r"test_joint.py:\d+: .*sets the random state"),
         (_in_fp8, "cannot run under fp8_autocast"),
         (lambda m, x: m.linear(x.t()), r"test_joint.py:\d+: tracing failed"),
@@ -279,6 +276,34 @@ def test_what_is_no_graph_is_refused(function, message):
     with pytest.raises(ingot.Error, match=message):
         ingot.joint.compile(model, (torch.randn(4, 8),))
     assert type(model.linear.weight) is nn.Parameter
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda t: t.add_(1),
+        lambda t: t.mul_(2),
+        lambda t: t.zero_(),
+        lambda t: t[1:].add_(1),
+        lambda t: t.unsqueeze_(0),
+        lambda t: torch.add(t, 1, out=t),
+        lambda t: torch._foreach_add_([t], 1),
+    ],
+)
+def test_a_write_to_an_outside_tensor_is_refused_and_not_made(write):
+    outside = torch.randn(3)
+    before = outside.clone()
+    with pytest.raises(ingot.ExportError, match=r"test_joint.py:\d+: .*make it a buffer"):
+        ingot.joint.compile(With(lambda m, x: [write(outside), m.linear(x)][1]), (torch.randn(4, 8),))
+    torch.testing.assert_close(outside, before, rtol=0, atol=0)
+
+
+def test_an_outside_module_is_refused_and_keeps_its_statistics():
+    norm = nn.BatchNorm1d(8)
+    before = copy.deepcopy(norm.state_dict())
+    with pytest.raises(ingot.ExportError, match=r"test_joint.py:\d+: .*compile a module that holds that one"):
+        ingot.joint.compile(With(lambda m, x: norm(m.linear(x))), (torch.randn(4, 8),))
+    torch.testing.assert_close(norm.state_dict(), before, rtol=0, atol=0)
 
 
 def test_a_stashed_tensor_warns_and_does_not_leak():

@@ -190,6 +190,7 @@ class _Trace:
 
 def _attempt(call: Call) -> tuple[_Trace, fx.GraphModule]:
     trace, mode = _Trace(call), internals.fake_mode()
+    internals.spare_real_tensors(mode)
     parts = [internals.local(tensor) for tensor in call.tensors]
     with mode:
         fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in parts]
