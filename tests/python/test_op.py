@@ -167,6 +167,36 @@ def test_a_slice_of_one_layer_of_a_cache_is_written_in_the_right_place(device):
     agree(layers, expected)
 
 
+@pytest.mark.parametrize("write", ["add_", "__iadd__", "mul_", "div_", "fill_"])
+def test_deriving_a_fake_leaves_outside_tensors_alone(write):
+    outside = torch.randn(3)
+    expected = getattr(outside.clone(), write)(3)
+
+    @ingot.op(f"outside::by_{write.strip('_')}")
+    def double(x: Tensor) -> Tensor:
+        assert getattr(outside, write)(3) is outside
+        return x * 2
+
+    x = torch.randn(4)
+    torch.testing.assert_close(traced(lambda x: double(x))(x), x * 2)
+    torch.testing.assert_close(outside, expected)
+
+
+def test_an_op_without_results_counts_only_its_real_calls():
+    calls = torch.zeros(())
+
+    @ingot.op("outside::counted", mutates=("x",))
+    def counted(x: Tensor) -> None:
+        calls.add_(1)
+        x.mul_(2)
+
+    x = torch.randn(4)
+    expected = x * 2
+    traced(lambda x: counted(x))(x)
+    torch.testing.assert_close(x, expected)
+    assert calls.item() == 1
+
+
 def test_an_eager_write_invalidates_what_autograd_saved(device):
     @ingot.op("test_op::double_", mutates="x")
     def double_(x: Tensor) -> None:

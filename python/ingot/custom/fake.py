@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ingot.capture import builtins
 from ingot.capture.address import Address
+from ingot.capture.fakes import sparing_real_tensors
 from ingot.capture.recorder import written_arguments
 from ingot.capture.weights import memory_of
 from ingot.errors import ExportError
@@ -89,7 +90,8 @@ def derive(body: Callable[[], Any], watch: Watch) -> Any:
     env = mode.shape_env if mode else None
     before = set(env.var_to_range) if env else set()
     reads = env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()
-    with reads, intercept(_NoLaunches()), watch, Addresses(), builtins.symbolic(), no_extensions():
+    sparing = sparing_real_tensors(mode) if mode else contextlib.nullcontext()
+    with reads, sparing, intercept(_NoLaunches()), watch, Addresses(), builtins.symbolic(), no_extensions():
         result = body()
     leaves = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
     if set(free_unbacked_symbols(leaves)) - before:

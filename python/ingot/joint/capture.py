@@ -13,6 +13,7 @@ import torch
 from torch import fx
 from torch.distributed.tensor import DTensor, Replicate
 
+from ingot.capture.fakes import sparing_real_tensors
 from ingot.errors import Error, ExportError
 from ingot.joint import graphs, internals
 from ingot.joint.call import CONSTANTS, Call
@@ -190,12 +191,17 @@ class _Trace:
 
 def _attempt(call: Call) -> tuple[_Trace, fx.GraphModule]:
     trace, mode = _Trace(call), internals.fake_mode()
-    internals.spare_real_tensors(mode)
     parts = [internals.local(tensor) for tensor in call.tensors]
     with mode:
         fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in parts]
     answers = contextlib.nullcontext() if torch.cuda.is_available() else pretend.answers(targets.CPU)
-    with answers, intercept(Launches()), torch.compiler.set_stance("force_eager"), outside_model():
+    with (
+        answers,
+        intercept(Launches()),
+        torch.compiler.set_stance("force_eager"),
+        sparing_real_tensors(mode),
+        outside_model(),
+    ):
         return trace, internals.trace(trace.run, fakes, mode)
 
 

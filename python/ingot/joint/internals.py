@@ -45,18 +45,6 @@ def fake_mode(*, for_inductor: bool = False) -> Any:
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv() if for_inductor else None)
 
 
-def spare_real_tensors(mode: Any) -> None:
-    """A fake mode really runs some ops whose tensors are all real, such as `counter.add_(1)`. This one will not."""
-    dispatch = mode.dispatch
-
-    def faking(function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(function, Operator) and function._schema.is_mutable:
-            args, kwargs = pytree.tree_map_only(lambda leaf: type(leaf) in PLAIN, mode.from_tensor, (args, kwargs))
-        return dispatch(function, types, args, kwargs or {})
-
-    mode.dispatch = faking
-
-
 def is_faking() -> bool:
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
