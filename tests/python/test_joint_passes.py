@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from training import (
     Stack,
     Watch,
@@ -176,6 +177,26 @@ def test_regional_inductor_compiles_only_what_is_marked(device):
     assert_trains_alike(model, torch.randn(4, 8, device=device), passes=["regional_inductor", watch], tolerance=1e-5)
     assert [(count(graph, "inductor_region"), count(graph, "tanh")) for graph in watch.graphs] == [(1, 0)] * 2
     assert {"aten.sin.default", "aten.exp.default"} <= set(targets(watch.graphs[0]))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("backward", [False, True])
+def test_regional_inductor_compiles_flex_attention_unmarked(device, backward):
+    if backward and torch.device(device).type == "cpu":
+        pytest.skip("PyTorch's FlexAttention has a backward only on a GPU")
+
+    def forward(m, x):
+        q, k, v = (m.linear(x + shift).repeat(1, 1, 1, 2) for shift in range(3))
+        return flex_attention(q, k, v, score_mod=lambda score, b, h, i, j: score + (i - j) * 0.01)
+
+    model, watch = With(forward).to(device).requires_grad_(backward), Watch()
+    x, passes = torch.randn(1, 2, 128, 8, device=device), ["regional_inductor", watch]
+    if backward:
+        assert_trains_alike(model, x, passes=passes, tolerance=1e-3)
+    else:
+        torch.testing.assert_close(ingot.joint.compile(model, (x,), passes=passes)(x), model(x), rtol=1e-4, atol=1e-4)
+    regions = [(count(graph, "inductor_region"), count(graph, "flex_attention")) for graph in watch.graphs]
+    assert regions == [(1, 0)] * (1 + backward)
 
 
 def refuse_draws(graph):
