@@ -184,6 +184,8 @@ def test_regional_inductor_compiles_only_what_is_marked(device):
 def test_regional_inductor_compiles_flex_attention_unmarked(device, backward):
     if backward and torch.device(device).type == "cpu":
         pytest.skip("PyTorch's FlexAttention has a backward only on a GPU")
+    if device == "cpu" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("Inductor's FlexAttention needs a CPU with AVX2")
 
     def forward(m, x):
         q, k, v = (m.linear(x + shift).repeat(1, 1, 1, 2) for shift in range(3))

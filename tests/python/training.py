@@ -1,6 +1,8 @@
 """Models and checks that the tests of `ingot.joint` share."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 import torch._inductor.config
@@ -104,9 +106,15 @@ def without_kernels(m, x):
     return (m.linear(x + F.pad(x[:, :3] + 1, (4, 1))) * 1.5).square().sum() / 50
 
 
+@contextlib.contextmanager
 def quick_inductor():
     """Spares Inductor its trial builds for each vector instruction set, and its precompiled header."""
-    return torch._inductor.config.patch({"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False})
+    # Inductor would remember `cpp.vec_isa_ok = False` for the whole process, and FlexAttention needs vector code.
+    with (
+        mock.patch("torch._inductor.cpu_vec_isa.valid_vec_isa_list", return_value=[]),
+        torch._inductor.config.patch(cpp_cache_precompile_headers=False),
+    ):
+        yield
 
 
 class Watch:
