@@ -89,6 +89,12 @@ def _tma_call(step: Product, tiling: Tiling) -> KernelCall:
     return KernelCall(matmul_tma, args, {"num_warps": tiling.warps, "num_stages": tiling.stages}, (grid, 1, 1))
 
 
+def _number(value: Expr, *, specialize: bool = True) -> Constant | Scalar:
+    """Triton marks only multiples of 16, so it loads a line of 516 element by element unless it sees the number."""
+    partly_aligned = isinstance(value, int) and value > 16 and value % 16 != 0 and value % 2 == 0
+    return Constant(value) if partly_aligned else Scalar(value, specialize=specialize)
+
+
 def kernel_call(step: Product, tiling: Tiling) -> KernelCall:
     if tiling.tma:
         return _tma_call(step, tiling)
@@ -105,9 +111,9 @@ def kernel_call(step: Product, tiling: Tiling) -> KernelCall:
         *(Pointer(index, kind) for index in range(3)),
         Pointer(3, kind) if added else Constant(None),
         Scalar(m, specialize=False, align=regions(step)[0].strides[1] == 1),
-        Scalar(n, specialize=False),
-        Scalar(k, specialize=False),
-        *(Constant(0) if stride == 0 else Scalar(stride) for stride in (*strides, 0, 0, 0)[:12]),
+        _number(n, specialize=False),
+        _number(k, specialize=False),
+        *(Constant(0) if stride == 0 else _number(stride) for stride in (*strides, 0, 0, 0)[:12]),
         *map(Constant, (step.alpha, step.beta, step.activation, "tf32" if step.tf32 else "ieee")),
         *map(Constant, (isinstance(k, int) and k % tiling.k == 0, tiling.m, tiling.n, tiling.k, tiling.shares)),
     )
