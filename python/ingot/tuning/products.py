@@ -182,7 +182,8 @@ class ProductTuner:
     library: bool
     progress: Callable[[str], None]
     cold_weights: bool = False
-    _used: set[Tiling] = dataclasses.field(default_factory=set)
+    # Products that are alike must get one tiling, or siblings among them could not merge.
+    _chosen: dict[Any, tuple[float, Tiling]] = dataclasses.field(default_factory=dict)
 
     @property
     def target(self) -> Target:
@@ -224,8 +225,9 @@ class ProductTuner:
             self.progress(f"tuning a {shape.m} x {shape.k} x {shape.n} product")
             found = self.records.put(trial.facts, trial.measure(self.records.device))
         *times, vendor = (math.inf if time is None else time for time in found)
-        time, tiling = min(zip(times, trial.tilings), key=lambda p: p[0] / (_FAMILIAR if p[1] in self._used else 1))
-        self._used.add(tiling)
+        used = {tiling for _, tiling in self._chosen.values()}
+        best = min(zip(times, trial.tilings), key=lambda pair: pair[0] / (_FAMILIAR if pair[1] in used else 1))
+        time, tiling = self._chosen.setdefault(trial.facts, best)
         rows = shape.batch * shape.m / step.siblings if point else math.inf
         factor = _FEW_ROWS_FACTOR if rows <= products.FEW_ROWS else 1
         margin = _SHORT_MICROSECONDS if rows <= _SHORT_ROWS else _LIBRARY_MICROSECONDS
