@@ -7,6 +7,9 @@ import torch
 from torch.export import Dim
 
 import ingot
+from ingot.passes import early_launch
+from ingot.pipeline import write
+from ingot.tuning import early
 
 
 def target(device):
@@ -38,3 +41,16 @@ def variants(folder, device):
 
 def kernels(folder, device):
     return plan_of(folder / "model.ingot", target(device))["kernels"]
+
+
+def launch_early(monkeypatch, release):
+    """Gives every untuned plan the early launch that only a measurement would."""
+    plain = write.plan
+
+    def plan(programs, target, contents, *others):
+        found = plain(programs, target, contents, *others)
+        steps = [step for entry in found["entries"] for variant in entry["variants"] for step in variant["steps"]]
+        kinds = map(early_launch.kind_of, early_launch.launches(steps))
+        return early.applied(found, contents, dict.fromkeys(kinds, release))
+
+    monkeypatch.setattr(write, "plan", plan)

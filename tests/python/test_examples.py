@@ -70,9 +70,9 @@ def test_the_decoder_with_and_without_early_launch(tmp_path, device, monkeypatch
     config = decoder.Config(layers=3, width=64, heads=2, hidden=96, max_tokens=40)
     model = decoder.Decoder(config).to(device, torch.bfloat16).requires_grad_(False)
     reference = decoder.reference(model, config).requires_grad_(False)
-    measure, verdicts = early.is_faster, []
-    # The trial runs, but its plan is kept whatever it measures.
-    monkeypatch.setattr(early, "is_faster", lambda *args: verdicts.append(measure(*args)) or True)
+    measure, verdicts = early.search, []
+    # The trial runs, but early launch is kept whatever it measures.
+    monkeypatch.setattr(early, "search", lambda *args: verdicts.append(measure(*args)) or verdicts[-1] or {})
     monkeypatch.setattr(early, "facts", lambda *args: tmp_path)
     example = (torch.randn(8, 64, device=device).bfloat16(),)
     for tune in (False, True) if device == "cuda" else (False,):

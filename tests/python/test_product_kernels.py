@@ -1,18 +1,17 @@
 """The tilings that only tuning would pick, each forced in turn, and the tuner's choice among them."""
 
-import functools
 import uuid
 
 import pytest
+import safetensors
 import torch
-from exporting import agree, compiled, dim, kernels, plan_of
+from exporting import agree, compiled, dim, kernels, launch_early, plan_of
 from torch.nn import functional
 
 import ingot
 from ingot.launch import targets
 from ingot.lower import product_calls, products
 from ingot.lower.product_calls import Tiling
-from ingot.pipeline import write
 from ingot.tuning import products as tuner
 from ingot.tuning import records, timing
 
@@ -46,7 +45,7 @@ def force(monkeypatch, tiling):
 @pytest.mark.parametrize("name", TILINGS)
 def test_each_kind_of_tiling_gives_pytorchs_result(tmp_path, device, monkeypatch, name):
     if device == "cuda" and torch.cuda.get_device_capability() >= (9, 0):
-        monkeypatch.setattr(write, "Settings", functools.partial(write.Settings, early_launch=True))
+        launch_early(monkeypatch, "start")
     force(monkeypatch, TILINGS[name])
     model = Block().to(device, torch.bfloat16).requires_grad_(False)
     x = torch.randn(300, 264, device=device).bfloat16()
@@ -119,3 +118,38 @@ def test_a_tiling_that_gives_another_result_is_not_taken(tmp_path, device, monke
     package = compiled(torch.mm, (a, b), tmp_path, device, tune="full", libraries=[])
     assert "BLOCK_M=16, BLOCK_N=16" in kernels(tmp_path, device)[0]["config"]
     agree(package(a, b), a @ b)
+
+
+def test_a_product_gets_one_tiling_however_often_it_is_met(tmp_path, monkeypatch):
+    """At 32 rows the first sibling keeps the familiar tiling. By the second's turn, both are familiar."""
+    few, many = Tiling(16, 16, 16), Tiling(32, 32, 16)
+    monkeypatch.setattr(records, "_CACHED", f"{uuid.uuid4()}.json")
+    monkeypatch.setattr(tuner, "_candidates", lambda *args: [few, many])
+    times = {16: [1.0, 2.0, None], 32: [1.02, 1.0, None], 64: [2.0, 1.0, None]}
+    monkeypatch.setattr(tuner._Trial, "measure", lambda self, device: times[self.regions[0].sizes[1]])
+    x, *weights = torch.randn(4, 32, 32)
+    shapes = ({0: dim(low=2, high=64)}, None, None, None)
+    package = compiled(
+        lambda x, a, b, c: (x @ a) * (x @ b) * (x @ c), (x, *weights), tmp_path, "cpu", shapes, tune="full"
+    )
+    assert {kernel["name"] for kernel in kernels(tmp_path, "cpu") if "matmul" in kernel["name"]} == {"matmul_x3"}
+    agree(package(x[:9], *weights), (x[:9] @ torch.stack(weights)).prod(0), 1e-3)
+
+
+@pytest.mark.parametrize(("k", "n"), [(516, 18), (34, 40), (35, 19)])
+def test_lines_that_are_partly_aligned_give_pytorchs_result(tmp_path, device, k, n):
+    model = torch.nn.Linear(k, n).to(device, torch.bfloat16).requires_grad_(False)
+    x = torch.randn(70, k, device=device).bfloat16()
+    package = compiled(model, (x,), tmp_path, device, ({0: dim(high=70)},), libraries=[])
+    for rows in (70, 1, 33):
+        agree(package(x[:rows]).float(), model.float()(x[:rows].float()), 0.02)
+
+
+def test_lines_that_are_partly_aligned_are_loaded_in_wide_pieces(tmp_path):
+    example = (torch.randn(70, 516).half(),)
+    options = {"targets": ["sm_80"], "tune": False, "validate": False}
+    ingot.export(torch.nn.Linear(516, 64).half(), example, path := tmp_path / "m.ingot", **options)
+    (kernel,) = plan_of(path, "sm_80")["kernels"]
+    with safetensors.safe_open(path, "np") as package:
+        ptx = package.get_tensor(f"__ingot__/kernel/{kernel['ptx']}").tobytes()
+    assert b"cp.async" in ptx and b"ld.global.b16" not in ptx

@@ -260,7 +260,7 @@ def test_a_file_tuned_on_another_card_decides_the_library_and_early_launch(tmp_p
         there.setattr(targets, "find", lambda name: card)
         there.setattr(targets, "device_for", lambda target: "cuda:0")
         there.setattr(products._Trial, "measure", lambda self, device: [50.0] * len(self.tilings) + [5.0])
-        there.setattr(early, "is_faster", lambda *args: True)
+        there.setattr(early, "search", lambda *args: {})
         ingot.export(*arguments, tmp_path / "there.ingot", **options)
     monkeypatch.setattr(targets, "attached", dict)
     report = ingot.export(*arguments, tmp_path / "here.ingot", **options)

@@ -25,6 +25,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from ingot import tile
 from ingot.errors import ExportError
 from ingot.launch import abi, amd
+from ingot.launch.assembly import Assembly
 from ingot.launch.call import Descriptor, Pointer, Request, Scalar
 from ingot.launch.targets import Target
 from ingot.tile import steering
@@ -65,6 +66,7 @@ class Binary:
     ptx: bytes | None = None
     tensor_maps: tuple[dict[str, Any], ...] = ()
     trailing: tuple[Scratch | None, ...] = ()
+    assembly: Assembly | None = None
 
     def arguments(self, request: Request) -> list[Argument]:
         """One value for each parameter of the compiled function."""
@@ -204,7 +206,8 @@ def _for_gpu(request: Request, target: Target) -> Binary:
     abi.check(meta, compiled.asm["ptx"], fields["params"])
     # From sm_90 on, Triton's PTX names one exact architecture, and would be of no use on a later card.
     ptx = compiled.asm["ptx"].encode() if target.arch < _HOPPER else None
-    return Binary(fields, compiled.asm["cubin"], ptx, tensor_maps, trailing)
+    assembly = Assembly(compiled, request.options) if target.arch >= _HOPPER else None
+    return Binary(fields, compiled.asm["cubin"], ptx, tensor_maps, trailing, assembly)
 
 
 def _for_amd(request: Request, target: Target) -> Binary:

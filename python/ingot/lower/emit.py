@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from ingot.capture.weights import Weight
 from ingot.dist.world import World
 from ingot.errors import ExportError
+from ingot.launch.assembly import Assembly
 from ingot.launch.call import KernelCall, Pointer, Scalar
 from ingot.launch.compiler import Argument, Binary, Scratch, TensorMap
 from ingot.lower import steps
@@ -28,6 +29,7 @@ class Contents:
 
     weights: list[Weight] = dataclasses.field(default_factory=list)
     code: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    assemblies: dict[str, Assembly] = dataclasses.field(default_factory=dict)
 
     def weight(self, weight: Weight) -> int:
         if weight not in self.weights:
@@ -49,7 +51,9 @@ class PlanWriter:
 
     def kernel(self, binary: Binary) -> int:
         ptx = None if binary.ptx is None else self.contents.keep(binary.ptx)
-        record = binary.fields | {"binary": self.contents.keep(binary.code), "ptx": ptx}
+        record = binary.fields | {"binary": (name := self.contents.keep(binary.code)), "ptx": ptx}
+        if binary.assembly:
+            self.contents.assemblies[name] = binary.assembly
         if record not in self.kernels:
             self.kernels.append(record)
         return self.kernels.index(record)

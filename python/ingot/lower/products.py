@@ -25,6 +25,7 @@ _LIBRARY_WORK = 1 << 30
 # Up to here requests tend to differ in size, and a graph that holds a library call serves only one.
 FEW_ROWS = 256
 _UNKNOWN_SIZE = 256
+_LARGEST_TILE = 128
 _LIBRARY_ACTIVATIONS = ("", "relu")
 
 
@@ -76,13 +77,20 @@ def point_near(rows: Expr, bucket: int, others: list[Expr], env: SizeEnv) -> dic
     return point
 
 
+def _buckets(rows: Expr, env: SizeEnv) -> list[int]:
+    """The example gets a range that ends near it: in a wide one, its tiles could fill far fewer SMs than at the end."""
+    seen = value_at(rows, env.point) if symbols_of(rows) and symbols_of(rows) <= env.point.keys() else 0
+    own = [-(-seen // _LARGEST_TILE) * _LARGEST_TILE] if FEW_ROWS < seen < _BUCKETS[-2] else []
+    return sorted({*_BUCKETS, *own})
+
+
 def _choices(
     step: Product, env: SizeEnv, target: Target, *, library: bool, tuner: Tuner | None
 ) -> list[tuple[Expr, Choice]]:
     batch, m, n, k = sizes(step)
     rows = expr_of(batch * m)
     low, high = env.bounds(rows)
-    limits = _BUCKETS if tuner else _UNTUNED_BUCKETS
+    limits = _buckets(rows, env) if tuner else _UNTUNED_BUCKETS
     numbers = [n for region in regions(step) for n in (*region.sizes, *region.strides)]
     found: list[tuple[Expr, Choice]] = []
     for before, bucket in zip((-1, *limits), limits):

@@ -1,27 +1,94 @@
-"""Programmatic dependent launch: a kernel starts while the one before it drains, and waits before it touches memory."""
+"""Programmatic dependent launch: a kernel starts before the last one ends, and waits until it needs that one's work.
+
+This pass works on a written plan, since it only swaps kernels for others with the same parameters.
+"""
 
 from __future__ import annotations
 
-import dataclasses
+import concurrent.futures
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from ingot.launch.call import Constant, KernelCall
-from ingot.lower.steps import Launch, Step
-from ingot.passes import wrap
+from ingot.launch import handover
+from ingot.lower.emit import Contents
 
 FIRST_ARCH = 90
+Json = dict[str, Any]
+# For each kind of step, one of `handover.RELEASES`. In place of these, None leaves the kernels as they are.
+Releases = dict[str, str]
+# A kernel's index, the parameters that it may read before it waits, and its release.
+_Form = tuple[int, tuple[int, ...], str]
+_BODIES = ("then", "else", "test", "body")
 
 
-def _waiting(call: KernelCall) -> KernelCall:
-    kernel = call.kernel
-    constant = [isinstance(arg, Constant) for arg in call.args]
-    names = tuple(wrap.parameter(kernel, index, constant=c) for index, c in enumerate(constant))
-    parameters = tuple(f"{name}: tl.constexpr" if c else name for name, c in zip(names, constant))
-    wrapped = wrap.wrapper(kernel, kernel.__name__, parameters, ("_wait()",), names)
-    return KernelCall(wrapped, call.args, call.options | {"launch_pdl": True}, call.grid)
+def kind_of(step: Json) -> str:
+    return f"{step['name']} at {step['source']}"
 
 
-def apply(step: Step) -> Step:
-    if not isinstance(step, Launch) or not all(wrap.can_wrap(c) for _, c in step.paths if isinstance(c, KernelCall)):
-        return step
-    paths = [(when, _waiting(call) if isinstance(call, KernelCall) else call) for when, call in step.paths]
-    return dataclasses.replace(step, paths=paths)
+def launches(steps: list[Json]) -> Iterator[Json]:
+    for step in steps:
+        if step["op"] == "launch":
+            yield step
+        for name in _BODIES:
+            yield from launches(step.get(name, []))
+
+
+def _mapped(steps: list[Json], change: Callable[[Json, Json], Json]) -> list[Json]:
+    """A copy of the steps, where each launch of a kernel is `change(step, alternative)`."""
+
+    def changed(step: Json) -> Json:
+        if step["op"] == "launch":
+            return step | {"alternatives": [change(step, a) if "kernel" in a else a for a in step["alternatives"]]}
+        return step | {name: _mapped(step[name], change) for name in _BODIES if name in step}
+
+    return list(map(changed, steps))
+
+
+class Rewriter:
+    """Makes copies of a plan's entries, which `plan` then puts over one list of kernels."""
+
+    def __init__(self, plan: Json, contents: Contents) -> None:
+        self._plan, self._contents = plan, contents
+        self._forms: dict[_Form | int, int] = {}
+
+    def _steady(self, variant: Json, step: Json, alternative: Json) -> tuple[int, ...]:
+        """The parameters that point into weights that no step writes."""
+        buffers = {
+            index: variant["buffers"][step["operands"][argument["operand"]]["buffer"]]
+            for index, argument in enumerate(alternative["args"])
+            if argument and "operand" in argument
+        }
+        weights = self._contents.weights
+        return tuple(i for i, b in buffers.items() if b["kind"] == "weight" and not weights[b["index"]].state)
+
+    def _variant(self, variant: Json, releases: Releases | None) -> Json:
+        def change(step: Json, alternative: Json) -> Json:
+            form: _Form | int = (index := alternative["kernel"])
+            kernel = self._plan["kernels"][index]
+            assembly = self._contents.assemblies.get(kernel["binary"])
+            if releases is not None and assembly and not (kernel["pdl"] or kernel["cooperative"]):
+                steady = () if assembly.may_forge_pointers else self._steady(variant, step, alternative)
+                form = (index, steady, releases.get(kind_of(step), ""))
+            return alternative | {"kernel": self._forms.setdefault(form, len(self._forms))}
+
+        return variant | {"steps": _mapped(variant["steps"], change)}
+
+    def entries(self, releases: Releases | None) -> list[Json]:
+        return [
+            entry | {"variants": [self._variant(variant, releases) for variant in entry["variants"]]}
+            for entry in self._plan["entries"]
+        ]
+
+    def _kernel(self, form: _Form | int) -> Json:
+        if isinstance(form, int):
+            return dict(self._plan["kernels"][form])
+        index, steady, release = form
+        kernel: Json = self._plan["kernels"][index]
+        assembly = self._contents.assemblies[kernel["binary"]]
+        code = assembly.assemble(handover.rewritten(assembly.ptx, kernel["params"], steady, release))
+        return kernel | {"binary": self._contents.keep(code), "pdl": True}
+
+    def plan(self, entries: list[Json], pool: concurrent.futures.Executor) -> Json:
+        prepare = self._plan["prepare"] and self._variant(self._plan["prepare"], None)
+        kernels = list(pool.map(self._kernel, self._forms))
+        return self._plan | {"kernels": kernels, "entries": entries, "prepare": prepare}

@@ -9,7 +9,6 @@ from typing import Any
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_wait
 
 from ingot.launch.call import KernelCall
 
@@ -39,6 +38,6 @@ def wrapper(
     # Triton reads a kernel's source back through `inspect`.
     filename = f"<{name} {hashlib.sha256(''.join(lines).encode()).hexdigest()[:12]}>"
     linecache.cache[filename] = (0, None, lines, filename)
-    scope = {"tl": tl, "kernel": kernel, "_wait": gdc_wait, "__name__": __name__}
+    scope = {"tl": tl, "kernel": kernel, "__name__": __name__}
     exec(compile("".join(lines), filename, "exec"), scope)
     return triton.jit(scope[name])

@@ -22,7 +22,7 @@ from ingot.lower.binaries import Binaries
 from ingot.lower.emit import Contents, PlanWriter, StepWriter
 from ingot.lower.program import Program
 from ingot.lower.variant import VariantWriter
-from ingot.passes import early_launch, merge
+from ingot.passes import merge
 from ingot.pipeline.entries import Entry
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import Expr, Table, symbols_of
@@ -35,7 +35,6 @@ LaunchTuner = Callable[[steps.Launch, SizeEnv, bool], list[steps.Step]]
 class Settings:
     library: bool = True
     optimize: bool = True
-    early_launch: bool = False
     tuner: products.Tuner | None = None
     launch_tuner: LaunchTuner | None = None
     # Those that may serve launches other than products.
@@ -52,7 +51,7 @@ def _finished(
     block = merge.launches(block, env, target) if settings.optimize else block
     if tune := settings.launch_tuner:
         block = [x for s in block for x in (tune(s, env, nested) if isinstance(s, steps.Launch) and s.rivals else [s])]
-    return list(map(early_launch.apply, block)) if settings.early_launch else block
+    return block
 
 
 def _chosen(block: list[steps.Step], env: SizeEnv, target: Target, settings: Settings) -> list[steps.Step]:

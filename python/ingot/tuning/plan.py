@@ -36,8 +36,8 @@ def tuned_plan(
     def product_tuner() -> products.ProductTuner:
         return products.ProductTuner(records, settings.library and target.is_nvidia, progress, cold)
 
-    def planned(tuner: write.LaunchTuner | None, into: Contents, *, early_launch: bool = False) -> dict[str, Any]:
-        chosen = dataclasses.replace(settings, tuner=product_tuner(), launch_tuner=tuner, early_launch=early_launch)
+    def planned(tuner: write.LaunchTuner | None, into: Contents) -> dict[str, Any]:
+        chosen = dataclasses.replace(settings, tuner=product_tuner(), launch_tuner=tuner)
         return write.plan(programs, target, into, chosen, progress)
 
     if records.device is not None:
@@ -48,12 +48,4 @@ def tuned_plan(
             if launches and runnable:
                 launches.measure(planned)
     plan = planned(launches, contents)
-    if not (settings.optimize and runnable and early.worth_trying(plan, target, contents)):
-        return plan
-    facts = early.facts(plan, entries)
-    if (faster := records.get(facts)) is False or (faster is None and records.device is None):
-        return plan
-    trial = planned(launches, contents, early_launch=True)
-    if faster is None:
-        faster = records.put(facts, early.is_faster(trial, plan, contents, entries, str(records.device)))
-    return trial if faster else plan
+    return early.tuned(plan, records, contents, entries, full=full) if settings.optimize and runnable else plan
