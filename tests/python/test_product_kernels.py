@@ -153,3 +153,16 @@ def test_lines_that_are_partly_aligned_are_loaded_in_wide_pieces(tmp_path):
     with safetensors.safe_open(path, "np") as package:
         ptx = package.get_tensor(f"__ingot__/kernel/{kernel['ptx']}").tobytes()
     assert b"cp.async" in ptx and b"ld.global.b16" not in ptx
+
+
+def test_products_are_measured_at_each_ranges_end_and_near_each_example(tmp_path, monkeypatch):
+    measured = []
+    monkeypatch.setattr(records, "_CACHED", f"{uuid.uuid4()}.json")
+    monkeypatch.setattr(tuner, "_candidates", lambda *args: [Tiling(64, 16, 16)])
+    monkeypatch.setattr(tuner._Trial, "measure", lambda self, _: measured.append(self.regions[0].sizes[1]) or [1, None])
+    weight = torch.randn(16, 16)
+    examples = [(torch.randn(rows, 16), torch.randn(9, 16)) for rows in (300, 1100)]
+    shapes = ({0: dim("a", 2, 2040)}, {0: dim("b", 2, 9)})
+    package = compiled(lambda a, b: torch.cat([a, b]) @ weight, examples, tmp_path, "cpu", shapes, tune="full")
+    assert sorted(measured)[:-1] == [16, 32, 64, 128, 256, 384, 512, 1024, 1152, 2048]
+    agree(package(*examples[1]), torch.cat(examples[1]) @ weight)

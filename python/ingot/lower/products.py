@@ -25,7 +25,7 @@ _LIBRARY_WORK = 1 << 30
 # Up to here requests tend to differ in size, and a graph that holds a library call serves only one.
 FEW_ROWS = 256
 _UNKNOWN_SIZE = 256
-_LARGEST_TILE = 128
+_LARGEST_TILE, _MOST_EXAMPLES = 128, 8
 _LIBRARY_ACTIVATIONS = ("", "relu")
 
 
@@ -72,15 +72,19 @@ def point_near(rows: Expr, bucket: int, others: list[Expr], env: SizeEnv) -> dic
     point = dict(start)
     for symbol in sorted(symbols_of(rows), key=lambda s: (start[s], str(s)), reverse=True):
         low, high = env.bounds(symbol)
-        wanted = round(point[symbol] * bucket / max(value_at(rows, point), 1))
-        point[symbol] = min(max(wanted, low or 1, 1), high or wanted or 1)
+        # Sizes add up as often as they multiply, so the slope is taken, and not the ratio.
+        now, doubled = (value_at(rows, point | {symbol: value}) for value in (point[symbol], 2 * point[symbol]))
+        if doubled > now:
+            wanted = point[symbol] + (bucket - now) * point[symbol] // (doubled - now)
+            point[symbol] = min(max(wanted, low or 1, 1), high or max(wanted, 1))
     return point
 
 
 def _buckets(rows: Expr, env: SizeEnv) -> list[int]:
-    """The example gets a range that ends near it: in a wide one, its tiles could fill far fewer SMs than at the end."""
-    seen = value_at(rows, env.point) if symbols_of(rows) and symbols_of(rows) <= env.point.keys() else 0
-    own = [-(-seen // _LARGEST_TILE) * _LARGEST_TILE] if FEW_ROWS < seen < _BUCKETS[-2] else []
+    """Each example gets a range that ends near it. How well tiles fill the SMs can differ much within a wide one."""
+    symbols = symbols_of(rows)
+    seen = [value_at(rows, point) for point in env.examples or [env.point] if symbols and symbols <= point.keys()]
+    own = [-(-count // _LARGEST_TILE) * _LARGEST_TILE for count in seen[:_MOST_EXAMPLES] if count > FEW_ROWS]
     return sorted({*_BUCKETS, *own})
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -59,6 +60,9 @@ class Cover:
     def run(self, examples: list[Example]) -> None:
         for example in examples:
             self._add_example(example)
+        for trace, example in itertools.product([program.trace for program in self.programs], examples):
+            if trace.inputs == example.inputs and trace.admits(example):
+                trace.env.examples.append({symbol: example.point[d] for d, symbol in trace.symbols.items()})
         for inputs in dict.fromkeys(program.trace.inputs for program in list(self.programs)):
             self._explore([program.trace for program in self.programs if program.trace.inputs == inputs])
 

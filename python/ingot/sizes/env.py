@@ -84,6 +84,8 @@ class SizeEnv(ShapeEnv):
     def __init__(self) -> None:
         super().__init__(specialize_zero_one=False, duck_shape=False)
         self.point: Point = {}
+        # The sizes of each example that this trace serves, which tuning favours.
+        self.examples: list[dict[sympy.Symbol, int]] = []
         self.conditions: list[Condition] = []
         # Gives the example's value of a symbol that is read at run time.
         self.oracle: Callable[[sympy.Symbol], Any] | None = None
