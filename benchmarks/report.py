@@ -37,7 +37,10 @@ def ratios(latency: dict[str, dict[str, float]]) -> dict[str, float]:
 def _verdict(ratio: float | None, target: float | None) -> str:
     if ratio is None:
         return "not measured"
-    return f"**{ratio:.2f}**" + (", lost" if ratio < 1 else ", missed" if target and ratio < target else "")
+    short_of = 1 if ratio < 1 else target if target and ratio < target else None
+    # Rounding must not carry a ratio up to what it falls short of.
+    shown = min(ratio, short_of - 0.01) if short_of else ratio
+    return f"**{shown:.2f}**" + (", lost" if ratio < 1 else ", missed" if short_of else "")
 
 
 def _table(corner: str, heads: Any, rows: dict[str, list[str]]) -> str:
