@@ -109,7 +109,11 @@ class Torch(Library):
 
     def host_pieces(self, array: Any) -> Iterator[Any]:
         if array.nbytes <= _PIECE_BYTES:
-            yield self.resolve(array).contiguous().cpu()
+            piece = self.resolve(array).contiguous()
+            if piece.is_cuda:
+                # PyTorch reuses pinned memory, whereas each pageable piece would be new pages, and a slower copy.
+                piece = self._torch.empty(piece.shape, dtype=piece.dtype, device="cpu", pin_memory=True).copy_(piece)
+            yield piece.cpu()
             return
         rows = _PIECE_BYTES // (array.nbytes // len(array))
         for part in array.detach().split(rows) if rows else array.detach():

@@ -248,9 +248,10 @@ def export(
         separate = (moves[pathlib.Path(weights)], _name_beside(pathlib.Path(weights), destination)) if weights else None
         progress("writing")
         write.package(moves[destination], list(job.plans.values()), job.contents, list(every), separate)
-        errors = {
-            t: job.check(t, moves[destination], separate and separate[0]) if validate else None for t in job.plans
-        }
+        with publish.flushing(moves[destination], destination):
+            errors = {
+                t: job.check(t, moves[destination], separate and separate[0]) if validate else None for t in job.plans
+            }
         if separate and weights:
             publish.with_weights(
                 pathlib.Path(moves[destination]), destination, pathlib.Path(separate[0]), pathlib.Path(weights)

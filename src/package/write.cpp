@@ -47,13 +47,15 @@ public:
     write(bytes);
   }
 
-  void commit() {
+  void commit(bool flush = true) {
     // A private file stays private. Some file systems have no modes, and some cannot flush a directory.
     if (struct stat old = {}; ::stat(destination_.c_str(), &old) == 0) {
       ::fchmod(file_.get(), old.st_mode & 0777);
     }
-    check(::fsync(file_.get()) == 0 && ::rename(temporary_.c_str(), destination_.c_str()) == 0);
-    ::fsync(Descriptor(::open(destination_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)).get());
+    check((!flush || ::fsync(file_.get()) == 0) && ::rename(temporary_.c_str(), destination_.c_str()) == 0);
+    if (flush) {
+      ::fsync(Descriptor(::open(destination_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC)).get());
+    }
   }
 
 private:
@@ -201,7 +203,7 @@ Metadata write_weights(const std::string& path, std::vector<StoredTensor> tensor
   return marks;
 }
 
-void write_package(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces) {
+void write_package(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces, bool flush) {
   std::vector<std::uint32_t> checksums(tensors.size() + 1);
   const auto bytes = std::as_bytes(std::span(checksums));
   tensors.push_back({std::string(kChecksumsName), DType::uint8, {std::ssize(bytes)}, bytes});
@@ -224,7 +226,7 @@ void write_package(const std::string& path, std::vector<StoredTensor> tensors, c
     offset += bytes_of(tensor);
   }
   file.rewrite(checksums_offset, bytes);
-  file.commit();
+  file.commit(flush);
 }
 
 } // namespace ingot

@@ -25,7 +25,9 @@ void write_safetensors(const std::string& path, std::vector<StoredTensor> tensor
 Metadata write_weights(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces = {});
 
 /// `tensors` are the weights, the manifest, the plans and the kernels. This adds the metadata and the checksums.
-void write_package(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces = {});
+/// Without `flush`, it returns before the disk has the file.
+void write_package(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces = {},
+                   bool flush = true);
 
 /// A U8 tensor that views `bytes`.
 StoredTensor blob(std::string name, std::string_view bytes);

@@ -97,7 +97,7 @@ void bind_write(nb::module_& module) {
       "path"_a, "tensors"_a);
   module.def(
       "write_package",
-      [](const std::filesystem::path& path, const nb::dict& weights, const nb::dict& blobs) {
+      [](const std::filesystem::path& path, const nb::dict& weights, const nb::dict& blobs, bool flush) {
         Arrays given(weights);
         for (const auto [name, value] : blobs) {
           const auto bytes = nb::cast<nb::bytes>(value);
@@ -105,9 +105,9 @@ void bind_write(nb::module_& module) {
           given.tensors.push_back(blob(nb::str(name).c_str(), {bytes.c_str(), bytes.size()}));
         }
         const nb::gil_scoped_release unlocked;
-        write_package(path, std::move(given.tensors), given.pieces);
+        write_package(path, std::move(given.tensors), given.pieces, flush);
       },
-      "path"_a, "weights"_a, "blobs"_a);
+      "path"_a, "weights"_a, "blobs"_a, "flush"_a = true);
   module.def(
       "waiting_weights",
       [](const std::filesystem::path& package, const std::filesystem::path& weights) {

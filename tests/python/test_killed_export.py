@@ -1,5 +1,6 @@
 """An export that is killed at any moment leaves the old model or the new one."""
 
+import errno
 import os
 import shutil
 import signal
@@ -135,3 +136,14 @@ def test_a_writer_that_is_really_killed_leaves_a_whole_file(folder):
         assert command("verify", path).returncode == 0
         values = ingot.load(path, "cpu")()
         agree(np.asarray(values), np.full(1 << 18, values[0], np.float32), 0)
+
+
+def test_a_package_that_the_disk_does_not_take_leaves_the_old_one(tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    export(tmp_path, 2.0, 1, separate=False)
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(ingot.PackageError, match=r"cannot write .*model\.ingot.*Input/output error"):
+        export(tmp_path, 5.0, 1, separate=False)
+    assert result(tmp_path) == 3 and os.listdir(tmp_path) == ["model.ingot"]

@@ -206,7 +206,7 @@ class Build:
             plan = write.plan(programs, self.target, contents, settings, progress)
         for entry in (entry for entry in plan["entries"] if entry["name"] in parcels):
             parcel.pack(entry, parcels[entry["name"]])
-        write.package(str(path), [plan], contents, [], more=more)
+        write.package(str(path), [plan], contents, [], more=more, flush=True)
 
 
 def key_of(builds: list[Build]) -> str:

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+import concurrent.futures
 import contextlib
 import glob
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from ingot import _core
 from ingot.errors import PackageError
+
+
+@contextlib.contextmanager
+def flushing(new: str, destination: Path) -> Iterator[None]:
+    """The disk takes the new file while the body runs, and has all of it afterwards."""
+    with open(new, "rb") as file, concurrent.futures.ThreadPoolExecutor(1) as thread:
+        flushed = thread.submit(os.fsync, file.fileno())
+        yield
+        if error := flushed.exception():
+            raise PackageError(f"cannot write {destination}: {error}") from error
 
 
 def _move(source: Path, destination: Path) -> None:

@@ -147,8 +147,13 @@ def package(
     every: list[Weight],
     weights_file: tuple[str, str | None] | None = None,
     more: dict[str, Any] | None = None,
+    *,
+    flush: bool = False,
 ) -> None:
-    """`weights_file` is where to write the named weights instead, and any name under which `load` finds them."""
+    """`weights_file` is where to write the named weights instead, and any name under which `load` finds them.
+
+    A package that is to last must be flushed to the disk, here or later.
+    """
     records = [_record(weight, external=weights_file is not None) for weight in contents.weights]
     manifest: dict[str, Any] = {
         "producer": {"ingot": ingot.__version__, "torch": str(torch.__version__), "triton": triton.__version__},
@@ -169,6 +174,5 @@ def package(
         f"__ingot__/{name}": json.dumps(value, separators=(",", ":")).encode() for name, value in documents.items()
     }
     blobs |= {f"__ingot__/kernel/{name}": code for name, code in contents.code.items() if name in used}
-    _core.write_package(
-        path, {w.name: w.tensor for w in contents.weights if not (w.derived or w.name in outside)}, blobs
-    )
+    inside = {w.name: w.tensor for w in contents.weights if not (w.derived or w.name in outside)}
+    _core.write_package(path, inside, blobs, flush)
