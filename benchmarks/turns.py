@@ -47,6 +47,7 @@ class Turns:
 
         type(benchmarker).benchmark_gpu = warm_and_measure
         timing.time_calls = self.alone()(timing.time_calls)
+        timing.time_waits = self.alone()(timing.time_waits)
 
 
 def share_inductors_assembler() -> None:

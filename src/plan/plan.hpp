@@ -90,6 +90,9 @@ struct Output {
   ExprId value = 0; ///< of a scalar
 };
 
+/// Each parallel lane adds about a microsecond to a graph's launch, and more than these gain nothing.
+inline constexpr std::uint32_t kMaxLanes = 8;
+
 struct Variant {
   std::vector<Symbol> symbols;
   Exprs exprs;
@@ -99,6 +102,7 @@ struct Variant {
   std::vector<Step> steps;
   std::vector<Output> outputs;
   std::string result = "null"; ///< JSON text
+  std::uint32_t lanes = kMaxLanes;
 };
 
 struct Entry {

@@ -176,6 +176,9 @@ Variant read_variant(const Json& json, const Plan& plan, const Manifest& manifes
   if (const auto result = json.find("result")) {
     variant.result = result->dump();
   }
+  if (const auto lanes = json.find("lanes")) {
+    variant.lanes = static_cast<std::uint32_t>(std::min<std::int64_t>(lanes->integer(1), kMaxLanes));
+  }
   try {
     verify_variant(variant, manifest, role);
   } catch (const Error& error) {

@@ -35,6 +35,7 @@ Bindings::Bindings(const Program& program, device::Device& device)
     : program_(program), device_(device), values_(program.variant.exprs, program.variant.symbols.size()),
       slots_(program.schedule.slots.size()), segments_(program.segments.size()) {
   for (std::size_t i = 0; i < segments_.size(); ++i) {
+    segments_[i].lanes = program.variant.lanes;
     segments_[i].launches.resize(program.segments[i].nodes.size());
     segments_[i].made_at.resize(program.segments[i].nodes.size());
   }

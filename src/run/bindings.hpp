@@ -18,6 +18,7 @@ struct BoundSegment {
   std::vector<device::Launch> launches;
   std::vector<std::uint64_t> made_at; ///< for each launch, the value of `clock` when it was last made
   std::uint64_t clock = 0;
+  std::uint32_t lanes = kMaxLanes;
   Sources stale{~std::uint64_t{0}, ~std::uint64_t{0}};
 };
 

@@ -4,8 +4,6 @@ namespace ingot::run {
 namespace {
 
 constexpr std::uint32_t kFirstPiece = 6;
-/// Each parallel lane adds about a microsecond to a graph's launch, and more than these gain nothing.
-constexpr std::size_t kMaxLanes = 8;
 
 /// Where a piece that should have `length` nodes ends: at a node that waits for all before it anyway.
 std::uint32_t piece_end(const schedule::Dag& dag, std::uint32_t begin, std::uint32_t length) {
@@ -23,7 +21,7 @@ SegmentGraph::SegmentGraph(Environment& environment, const BoundSegment& segment
                            const std::shared_ptr<const schedule::Dag>& dag, bool in_pieces, Charge charge)
     : environment_(environment), charge_(std::move(charge)), dag_(dag), launches_(segment.launches),
       clock_(segment.clock) {
-  const schedule::Dag order = bound_lanes(*dag, kMaxLanes);
+  const schedule::Dag order = bound_lanes(*dag, segment.lanes);
   std::vector<device::Edge> edges;
   for (std::uint32_t begin = 0; begin < order.size(); begin = pieces_.back().end) {
     const std::uint32_t end = in_pieces ? piece_end(order, begin, begin + kFirstPiece) : order.size();

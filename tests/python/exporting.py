@@ -9,7 +9,7 @@ from torch.export import Dim
 import ingot
 from ingot.passes import early_launch
 from ingot.pipeline import write
-from ingot.tuning import early
+from ingot.tuning import whole
 
 
 def target(device):
@@ -51,6 +51,6 @@ def launch_early(monkeypatch, release):
         found = plain(programs, target, contents, *others)
         steps = [step for entry in found["entries"] for variant in entry["variants"] for step in variant["steps"]]
         kinds = map(early_launch.kind_of, early_launch.launches(steps))
-        return early.applied(found, contents, dict.fromkeys(kinds, release))
+        return whole.Way(dict.fromkeys(kinds, release)).applied(found, contents)
 
     monkeypatch.setattr(write, "plan", plan)

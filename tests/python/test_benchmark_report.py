@@ -5,6 +5,8 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "benchmarks"))
 
@@ -41,6 +43,14 @@ def test_lost_missed_and_absent_rows_are_shown(tmp_path):
     assert "| **AOTInductor ÷ Ingot** | **0.75**, lost |" in manual
     assert "Not compared: ranker, encoder, dlrmv3" in manual and "Could not run: tuned_inductor" in manual
     assert all(text in chart for text in ("decoder, large", "0.80", "#c0392b"))
+
+
+@pytest.mark.parametrize(
+    ("ratio", "shown"), [(1.199, "**1.19**, missed"), (0.999, "**0.99**, lost"), (1.2, "**1.20**")]
+)
+def test_rounding_hides_no_miss(ratio, shown):
+    latency = {"Ingot": {"small": 1.0}, "eager": {"small": ratio}}
+    assert f"Ingot** | {shown} |" in report.tables("decoder", {"latency_us": latency, "failures": []})
 
 
 def test_cards_are_kept_apart(tmp_path):

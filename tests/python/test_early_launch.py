@@ -1,5 +1,6 @@
 """Programmatic dependent launch: where a kernel waits, and that no kernel then runs ahead of what it needs."""
 
+import contextlib
 import re
 import subprocess
 
@@ -9,11 +10,13 @@ import torch
 import triton
 import triton.language as tl
 from exporting import compiled, dim, kernels, launch_early, plan_of
+from triton.language.extra.cuda import gdc_wait
 
 import ingot
 from ingot.launch import handover
+from ingot.tuning import whole
 
-PTX = """.visible .entry k(
+PTX = """.visible .entry k_param_9(
 .param .u64 k_param_0,
 .param .u64 k_param_1,
 .param .u32 k_param_2
@@ -72,6 +75,12 @@ def scaled_kernel(factor, x, out, FORGED: tl.constexpr):
     tl.store(out + i, tl.load(factor + i) * tl.load(x + i))
 
 
+@triton.jit
+def waiting_kernel(out):
+    gdc_wait()
+    tl.store(out, 1.0)
+
+
 class Scaled(torch.nn.Module):
     def __init__(self, kind):
         super().__init__()
@@ -82,6 +91,8 @@ class Scaled(torch.nn.Module):
             self.factor += 1
         out = torch.empty_like(x)
         scaled_kernel[(1,)](self.factor, x, out, FORGED=self.kind == "forged")
+        if self.kind == "beside a user's":
+            waiting_kernel[(1,)](out, launch_pdl=True)
         return out
 
 
@@ -90,6 +101,7 @@ class Scaled(torch.nn.Module):
     [
         ("weight", "LDG ACQBULK PREEXIT LDG STG"),
         ("state", "ACQBULK PREEXIT LDG LDG STG"),
+        ("beside a user's", "LDG ACQBULK LDG STG"),
         ("forged", "ACQBULK PREEXIT LDG LDG STG"),
     ],
 )
@@ -143,3 +155,27 @@ def test_a_quick_kernel_waits_for_a_slow_one(tmp_path, gpu, monkeypatch, release
         for _ in range(12):
             x = 3 * x.flip(0) + model.weight[torch.arange(len(x)) % 128]
         assert torch.equal(got, x)
+
+
+@pytest.mark.parametrize(
+    ("full", "scale", "microseconds", "expected"),
+    [
+        (True, 1, 100, whole.Way({"a at m.py:1": "start", "b at m.py:1": "tail"}, lanes=4)),
+        (False, 1, 100, whole.Way({"a at m.py:1": "tail", "b at m.py:1": "tail"}, lanes=4)),
+        (False, 10, 1000, whole.Way({"a at m.py:1": "tail", "b at m.py:1": "tail"})),
+        (True, 0.01, 100, whole.Way()),
+    ],
+)
+def test_the_search_keeps_only_clear_gains(monkeypatch, full, scale, microseconds, expected):
+    """The times are made up."""
+    gains = {"a at m.py:1": {"": 1, "start": 6, "tail": 3}, "b at m.py:1": {"": 1, "start": -9, "tail": 4}}
+
+    def times(bench, ways, timer, **_):
+        bench.quickest = microseconds
+        gained = [sum(gains[kind][release] for kind, release in (way.releases or {}).items()) for way in ways]
+        return [microseconds - scale * (gain + {None: 0, 4: 3, 2: 2}[way.lanes]) for way, gain in zip(ways, gained)]
+
+    monkeypatch.setattr(whole._Bench, "times", times)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    steps = [{"op": "launch", "name": name, "source": "m.py:1"} for name in "aba"]
+    assert whole.search({"entries": [{"variants": [{"steps": steps}]}]}, None, [], "cuda", full) == expected

@@ -13,7 +13,7 @@ from programs import example_program
 from safetensors.torch import load_file, save_file
 
 import ingot
-from ingot.tuning import early
+from ingot.tuning import whole
 
 CONFIG = ranker.Config(rows=500)
 
@@ -70,10 +70,10 @@ def test_the_decoder_with_and_without_early_launch(tmp_path, device, monkeypatch
     config = decoder.Config(layers=3, width=64, heads=2, hidden=96, max_tokens=40)
     model = decoder.Decoder(config).to(device, torch.bfloat16).requires_grad_(False)
     reference = decoder.reference(model, config).requires_grad_(False)
-    measure, verdicts = early.search, []
+    measure, verdicts = whole.search, []
     # The trial runs, but early launch is kept whatever it measures.
-    monkeypatch.setattr(early, "search", lambda *args: verdicts.append(measure(*args)) or verdicts[-1] or {})
-    monkeypatch.setattr(early, "facts", lambda *args: tmp_path)
+    monkeypatch.setattr(whole, "search", lambda *args: verdicts.append(measure(*args)) or whole.Way({}, lanes=2))
+    monkeypatch.setattr(whole, "facts", lambda *args: tmp_path)
     example = (torch.randn(8, 64, device=device).bfloat16(),)
     for tune in (False, True) if device == "cuda" else (False,):
         package = compiled(model, example, tmp_path, device, ({0: dim("tokens", 2, 40)},), tune=tune)

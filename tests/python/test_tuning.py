@@ -14,7 +14,7 @@ from user_kernels import scale_kernel
 import ingot
 from ingot.launch import targets
 from ingot.sizes.exprs import value_at
-from ingot.tuning import buckets, early, products, records, timing, trial
+from ingot.tuning import buckets, products, records, timing, trial, whole
 
 
 def autotuned(kernel, *blocks, key="n"):
@@ -254,19 +254,20 @@ def test_a_file_tuned_on_another_card_decides_the_library_and_early_launch(tmp_p
     card = targets.Target("sm_90", 90, 114, 227 << 10, "NVIDIA H100 PCIe")
     arguments = (torch.nn.Linear(16, 16).half(), (torch.randn(300, 16).half(),))
     options = {"targets": ["sm_90"], "validate": False, "tuning_file": tmp_path / "tuning.json"}
-    monkeypatch.setattr(early, "worth_trying", lambda *args: True)
+    monkeypatch.setattr(whole, "worth_trying", lambda *args: True)
     monkeypatch.setattr(products, "_CANDIDATES", 1)
     with monkeypatch.context() as there:
         there.setattr(targets, "find", lambda name: card)
         there.setattr(targets, "device_for", lambda target: "cuda:0")
         there.setattr(products._Trial, "measure", lambda self, device: [50.0] * len(self.tilings) + [5.0])
-        there.setattr(early, "search", lambda *args: {})
+        there.setattr(whole, "search", lambda *args: whole.Way({}, lanes=2))
         ingot.export(*arguments, tmp_path / "there.ingot", **options)
     monkeypatch.setattr(targets, "attached", dict)
     report = ingot.export(*arguments, tmp_path / "here.ingot", **options)
     plan = plan_of(tmp_path / "here.ingot", "sm_90")
     assert plan == plan_of(tmp_path / "there.ingot", "sm_90")
     assert "cublaslt" in json.dumps(plan) and all(kernel["pdl"] for kernel in plan["kernels"])
+    assert plan["entries"][0]["variants"][0]["lanes"] == 2
     assert not any("tuning file" in note for note in report.notes)
 
 

@@ -44,7 +44,7 @@ class _Kernel:
         self.begin = self.code.index("{", head) + 1
         depths = itertools.accumulate(line.count("{") - line.count("}") for line in self.code[self.begin :])
         self.end = self.begin + next(index for index, depth in enumerate(depths) if depth < 0)
-        self.parameters = re.findall(r"\w+_param_\d+", " ".join(self.code[head : self.begin]))
+        self.parameters = _NAME.findall(" ".join(self.code[head + 1 : self.begin]))
         body = list(enumerate(self.code))[self.begin : self.end]
         labels = {line[:-1]: i for i, line in body if line.endswith(":")}
         self.jumps = [(i, labels.get(found[1], self.end)) for i, line in body if (found := _BRANCH.fullmatch(line))]

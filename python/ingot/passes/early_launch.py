@@ -50,6 +50,8 @@ class Rewriter:
     def __init__(self, plan: Json, contents: Contents) -> None:
         self._plan, self._contents = plan, contents
         self._forms: dict[_Form | int, int] = {}
+        # A kernel with a wait of its own may count on its predecessor having all but ended, as it has in eager.
+        self._may_release = not any(kernel.get("pdl") for kernel in plan["kernels"])
 
     def _steady(self, variant: Json, step: Json, alternative: Json) -> tuple[int, ...]:
         """The parameters that point into weights that no step writes."""
@@ -68,7 +70,7 @@ class Rewriter:
             assembly = self._contents.assemblies.get(kernel["binary"])
             if releases is not None and assembly and not (kernel["pdl"] or kernel["cooperative"]):
                 steady = () if assembly.may_forge_pointers else self._steady(variant, step, alternative)
-                form = (index, steady, releases.get(kind_of(step), ""))
+                form = (index, steady, releases.get(kind_of(step), "") if self._may_release else "")
             return alternative | {"kernel": self._forms.setdefault(form, len(self._forms))}
 
         return variant | {"steps": _mapped(variant["steps"], change)}

@@ -11,7 +11,7 @@ from ingot.lower.emit import Contents
 from ingot.lower.program import Program
 from ingot.pipeline import write
 from ingot.pipeline.entries import Entry
-from ingot.tuning import early, products
+from ingot.tuning import products, whole
 from ingot.tuning.launches import LaunchTuner
 from ingot.tuning.records import Records
 
@@ -48,4 +48,4 @@ def tuned_plan(
             if launches and runnable:
                 launches.measure(planned)
     plan = planned(launches, contents)
-    return early.tuned(plan, records, contents, entries, full=full) if settings.optimize and runnable else plan
+    return whole.tuned(plan, records, contents, entries, full=full) if settings.optimize and runnable else plan

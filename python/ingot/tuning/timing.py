@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -23,7 +24,7 @@ from ingot.pipeline import write
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import Expr, Table, value_at
 
-_TIMED_RUNS = 5
+_TIMED_RUNS, _ROUNDS = 5, 24
 _BUSY_CYCLES = 400_000
 
 
@@ -90,6 +91,18 @@ def time_calls(function: Callable[[], Any], device: str) -> float:
             event.record()
         events[-1].synchronize()
     return 1000 * min(float(start.elapsed_time(end)) for start, end in itertools.pairwise(events))
+
+
+def time_waits(functions: list[Callable[[], Any]], device: str) -> list[float]:
+    """For each, the lower quartile of the microseconds from a call to its result, which a busy host leaves alone."""
+    found: list[list[float]] = [[] for _ in functions]
+    for _, (function, times) in itertools.product(range(_ROUNDS), zip(functions, found)):
+        for _ in range(_TIMED_RUNS):
+            began = time.perf_counter()
+            function()
+            torch.cuda.synchronize(device)
+            times.append(1e6 * (time.perf_counter() - began))
+    return [statistics.quantiles(times)[0] for times in found]
 
 
 def _time_on_host(function: Callable[[], Any]) -> float:

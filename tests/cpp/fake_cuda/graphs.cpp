@@ -82,7 +82,14 @@ FAKE_API cuGraphKernelNodeSetAttribute(void* node, int which, const void* /*valu
 
 FAKE_API cuGraphDebugDotPrint(void* graph, const char* path, unsigned /*flags*/) {
   std::ofstream file(path);
-  file << "digraph { /* " << static_cast<Graph*>(graph)->size() << " nodes */ }\n";
+  file << "digraph {\n";
+  const Graph& nodes = *static_cast<Graph*>(graph);
+  for (std::size_t node = 0; node < nodes.size(); ++node) {
+    for (const std::size_t parent : nodes[node].parents) {
+      file << parent << " -> " << node << "\n";
+    }
+  }
+  file << "}\n";
   return file ? 0 : kInvalidValue;
 }
 

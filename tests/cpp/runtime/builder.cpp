@@ -156,7 +156,7 @@ std::string VariantBuilder::read(const Ref& from, const std::vector<E>& symbols,
 std::string VariantBuilder::json() const {
   return concat("{'symbols': ", join(symbols_), ", 'exprs': ", join(exprs_), ", 'guards': ", join(guards_),
                 ", 'inputs': ", join(inputs_), ", 'buffers': ", join(buffers_), ", 'steps': ", join(steps_),
-                ", 'outputs': ", join(outputs_), ", 'result': 0}");
+                ", 'outputs': ", join(outputs_), ", 'lanes': ", lanes, ", 'result': 0}");
 }
 
 int PackageBuilder::weight(const std::string& name, const Sizes& sizes, const Ints& values, const std::string& more) {

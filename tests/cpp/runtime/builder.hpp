@@ -86,6 +86,8 @@ public:
   [[nodiscard]] std::string json() const;
   [[nodiscard]] std::size_t input_count() const { return inputs_.size(); }
 
+  std::string lanes = "null";
+
 private:
   Ref buffer(const std::string& json);
 

@@ -1,4 +1,5 @@
 #include <filesystem>
+#include <fstream>
 #include <numeric>
 
 #include "device/gpu/driver.hpp"
@@ -228,6 +229,32 @@ TEST_F(Gpu, ChoosesTheBestTargetOrListsThem) {
   EXPECT_EQ(ints(call(older, {Tensor(device, values)})), chained(values, 3));
   EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {info.target, "cpu, sm_999"},
                     [&] { (void)Model(package.write({"cpu", "sm_999"}), {.device = "cuda"}); }));
+}
+
+TEST_F(Gpu, AVariantsLanesBoundItsGraph) {
+  VariantBuilder v;
+  const Ref a = v.input({4});
+  for (int scale = 0; scale < 10; ++scale) {
+    v.add(v.combine(v.output({4}), a, a, 4, scale));
+  }
+  // Each step beyond the lanes has to follow one other.
+  for (const auto& [lanes, expected] : {std::pair{"null", 2}, {"1", 9}, {"3", 7}, {"99", 2}}) {
+    const std::filesystem::path folder = temporary_path();
+    std::filesystem::create_directory(folder);
+    v.lanes = lanes;
+    const Ints values = random(4);
+    setenv("INGOT_DUMP_GRAPHS", folder.c_str(), 1);
+    EXPECT_EQ(ints(call(load(v), {Tensor(device, values)}), 9), combined(values, 9, values));
+    unsetenv("INGOT_DUMP_GRAPHS");
+    std::ifstream dump(std::filesystem::directory_iterator(folder)->path());
+    int edges = 0;
+    for (std::string word; dump >> word;) {
+      edges += word == "->" ? 1 : 0;
+    }
+    EXPECT_EQ(edges, expected) << lanes;
+  }
+  v.lanes = "0";
+  EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {"lanes"}, [&] { load(v); }));
 }
 
 TEST_F(Gpu, DumpsEachGraph) {

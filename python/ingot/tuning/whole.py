@@ -1,13 +1,15 @@
-"""Measures whether a plan gains by programmatic dependent launch, and where its kernels should release the next."""
+"""Measures how a plan as a whole is best launched: where kernels release the next early, and in how many lanes."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import functools
+import math
 import os
 import statistics
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,6 +32,9 @@ _MOST_BYTES = 2 << 30
 _MARGIN = 1.01
 _NOISE_MICROSECONDS = 0.5
 _MOST_KINDS = 32
+# Lanes cost a few microseconds to launch, which only a short call feels.
+_LANES, _SHORT_MICROSECONDS = (None, 4, 2), 600
+_Timer = Callable[[list[Callable[[], Any]], str], list[float]]
 
 
 def _writes_what_lasts(variant: dict[str, Any]) -> bool:
@@ -59,6 +64,23 @@ def facts(plan: dict[str, Any], entries: list[Entry]) -> Any:
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class Way:
+    """How to launch a plan. None leaves that part as it is."""
+
+    releases: Releases | None = None
+    lanes: int | None = None
+
+    def entries(self, rewriter: early_launch.Rewriter) -> list[dict[str, Any]]:
+        lanes = {} if self.lanes is None else {"lanes": self.lanes}
+        return [e | {"variants": [v | lanes for v in e["variants"]]} for e in rewriter.entries(self.releases)]
+
+    def applied(self, plan: dict[str, Any], contents: Contents) -> dict[str, Any]:
+        rewriter = early_launch.Rewriter(plan, contents)
+        with write.compile_pool() as pool:
+            return rewriter.plan(self.entries(rewriter), pool)
+
+
 @dataclasses.dataclass
 class _Bench:
     """Times ways to launch a plan. Those that are compared are entries of one package, and so share its weights."""
@@ -68,61 +90,66 @@ class _Bench:
     entries: list[Entry]
     device: str
     folder: str
+    quickest: float = math.inf
 
-    def _load(self, trials: list[Releases | None]) -> ingot.Model:
+    def _load(self, ways: list[Way]) -> ingot.Model:
         rewriter = early_launch.Rewriter(self.plan, self.contents)
-        copies = [
-            entry | {"name": f"{entry['name']}_{number}"}
-            for number, releases in enumerate(trials)
-            for entry in rewriter.entries(releases)
-        ]
+        copies = [e | {"name": f"{e['name']}_{n}"} for n, way in enumerate(ways) for e in way.entries(rewriter)]
         with write.compile_pool() as pool:
             plan = rewriter.plan(copies, pool)
         write.package(path := os.path.join(self.folder, "trial.ingot"), [plan], self.contents, [])
         return ingot.load(path, self.device)
 
-    def times(self, trials: list[Releases | None], *, every_example: bool) -> list[float]:
-        """For each trial, the geometric mean over the examples, so that a long one does not drown a short one."""
-        model = self._load(trials)
+    def times(self, ways: list[Way], timer: _Timer, *, every_example: bool = False) -> list[float]:
+        """For each way, the geometric mean over the examples, so that a long one does not drown a short one."""
+        model = self._load(ways)
         model.manual_seed(0)
-        found: list[list[float]] = [[] for _ in trials]
+        found = []
         for entry in self.entries:
             for example in entry.arguments.examples[: None if every_example else 1]:
                 args, kwargs = example.arrange([copy_of(leaf, torch.device(self.device)) for leaf in example.leaves])
-                calls = [model.entry(f"{entry.name}_{number}") for number in range(len(trials))]
-                # There and back, so that a falling clock favours none.
-                for call, times in [*(pairs := list(zip(calls, found))), *reversed(pairs)]:
-                    times.append(timing.time_calls(functools.partial(call, *args, **kwargs), self.device))
-        return list(map(statistics.geometric_mean, found))
+                names = (f"{entry.name}_{number}" for number in range(len(ways)))
+                found.append(timer([functools.partial(model.entry(n), *args, **kwargs) for n in names], self.device))
+        self.quickest = min(self.quickest, *found[0])
+        return list(map(statistics.geometric_mean, zip(*found)))
+
+
+def _on_device(calls: list[Callable[[], Any]], device: str) -> list[float]:
+    """There and back, so that a falling clock favours none."""
+    there, back = ([timing.time_calls(call, device) for call in order] for order in (calls, calls[::-1]))
+    return list(map(statistics.mean, zip(there, back[::-1])))
+
+
+def _best(ways: list[Way], times: list[float]) -> Way:
+    """The first, unless another is clearly faster."""
+    return ways[times.index(min(times))] if min(times) * _MARGIN < times[0] else ways[0]
 
 
 def _refined(bench: _Bench, start: Releases, kinds: list[str]) -> Releases:
     """With every change, of one of these kinds of step, that is a gain by itself."""
     changes = [(kind, other) for kind in kinds for other in handover.RELEASES if other != start[kind]]
-    before, *times = bench.times([start, *(start | dict([change]) for change in changes)], every_example=False)
+    before, *times = bench.times([Way(start), *(Way(start | dict([change])) for change in changes)], _on_device)
     gains = sorted((time, change) for time, change in zip(times, changes) if time < before - _NOISE_MICROSECONDS)
     return start | dict(change for _, change in reversed(gains))
 
 
-def search(plan: dict[str, Any], contents: Contents, entries: list[Entry], device: str, full: bool) -> Releases | None:
+def search(plan: dict[str, Any], contents: Contents, entries: list[Entry], device: str, full: bool) -> Way:
     variants = [variant for entry in plan["entries"] for variant in entry["variants"]]
     steps = [step for variant in variants for step in early_launch.launches(variant["steps"])]
     kinds = collections.Counter(map(early_launch.kind_of, steps))
-    trials = [dict.fromkeys(kinds, release) for release in handover.RELEASES]
+    releases = [dict.fromkeys(kinds, release) for release in handover.RELEASES]
     with tempfile.TemporaryDirectory() as folder, torch.cuda.device(device):
         bench = _Bench(plan, contents, entries, device, folder)
         if full:
-            times = bench.times([*trials], every_example=False)
+            times = bench.times(list(map(Way, releases)), _on_device)
             common = [kind for kind, _ in kinds.most_common(_MOST_KINDS)]
-            trials.append(_refined(bench, trials[times.index(min(times))], common))
-        plain, *times = bench.times([None, *trials], every_example=True)
-    return trials[times.index(min(times))] if min(times) * _MARGIN < plain else None
-
-
-def applied(plan: dict[str, Any], contents: Contents, releases: Releases) -> dict[str, Any]:
-    rewriter = early_launch.Rewriter(plan, contents)
-    with write.compile_pool() as pool:
-        return rewriter.plan(rewriter.entries(releases), pool)
+            releases.append(_refined(bench, releases[times.index(min(times))], common))
+        ways = [Way(), *map(Way, releases)]
+        way = _best(ways, bench.times(ways, _on_device, every_example=True))
+        if bench.quickest > _SHORT_MICROSECONDS:
+            return way
+        ways = [Way(way.releases, lanes) for lanes in _LANES]
+        return _best(ways, bench.times(ways, timing.time_waits))
 
 
 def tuned(
@@ -133,5 +160,5 @@ def tuned(
         return plan
     key = facts(plan, entries), full
     if (found := records.get(key)) is None and records.device is not None:
-        found = records.put(key, {"releases": search(plan, contents, entries, records.device, full)})
-    return plan if found is None or found["releases"] is None else applied(plan, contents, found["releases"])
+        found = records.put(key, dataclasses.asdict(search(plan, contents, entries, records.device, full)))
+    return plan if found is None else Way(**found).applied(plan, contents)
