@@ -55,6 +55,7 @@ BODIES = {
     "an early return": ["WAIT", "@%p1 ret;", WEIGHT],
     "a generic load": ["WAIT", "ld.b32 %r1, [%x];"],
     "two statements": ["WAIT", f"mov.b32 %r1, 0; {X}"],
+    "a statement after a declaration": ["WAIT", f".reg .b32 own; {X}"],
     "a scope": ["WAIT", "{", WEIGHT, "}"],
     "a call": ["WAIT", "call.uni f, ();"],
 }

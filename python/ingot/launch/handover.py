@@ -13,7 +13,7 @@ RELEASES = ("", "start", "tail")
 _WAIT, _RELEASE = "\tgriddepcontrol.wait;", "\tgriddepcontrol.launch_dependents;"
 # Each descriptor's first use would otherwise wait for it to be fetched, and an output's comes at the very end.
 _PREFETCH = "\t{{ .reg .b64 map; mov.b64 map, {}; cvta.param.u64 map, map; prefetch.tensormap [map]; }}"
-_NO_INSTRUCTION = re.compile(r"|\.(loc|reg|local|pragma)\s.*|\$\w+:")
+_NO_INSTRUCTION = re.compile(r"|\.(loc|reg|local|pragma)\s[^;]*;?|\$\w+:")
 _INSTRUCTION = re.compile(r"(?:@!?%\w+\s+)?([\w.:]+)\s*([^;]*);")
 _BRANCH = re.compile(r"(?:@!?%\w+\s+)?bra(?:\.uni)?\s+(\$\w+);")
 # These touch no memory beyond the block's own. Whatever is not listed comes after the wait.
