@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, Literal
 
-Json = dict[str, Any]
-_NESTED = ("then", "else", "test", "body")
+from ingot.lower.emit import Json, every_step
 
 
 @dataclasses.dataclass
@@ -29,13 +27,6 @@ class Parcel:
     def among(self, items: list[Any], own: Any) -> list[Any]:
         rest = [item for number, item in enumerate(items) if number not in self.parts]
         return [*rest[: self.place], own, *rest[self.place :]]
-
-
-def _steps(block: list[Json]) -> Iterator[Json]:
-    for step in block:
-        yield step
-        for field in _NESTED:
-            yield from _steps(step.get(field, []))
 
 
 class _Variant:
@@ -77,7 +68,7 @@ class _Variant:
             else:
                 buffers.append(buffer | {"index": parcel.number(buffer["index"])})
             numbers.append(0 if number in parts else len(buffers) - 1)
-        for step in _steps(variant["steps"]):
+        for step in every_step(variant["steps"]):
             for operand in list(step["operands"]):
                 was, operand["buffer"] = operand["buffer"], numbers[operand["buffer"]]
                 if was in parts:

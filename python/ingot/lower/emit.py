@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import sympy
@@ -21,6 +22,17 @@ from ingot.lower.binaries import Binaries, Form, forms
 from ingot.lower.steps import Buffer, Operand, dtype_name
 from ingot.sizes.env import Condition, SizeEnv
 from ingot.sizes.exprs import Expr, Table, expr_of, symbols_of
+
+Json = dict[str, Any]
+# The fields in which a written step holds other steps.
+NESTED = ("then", "else", "test", "body")
+
+
+def every_step(block: list[Json]) -> Iterator[Json]:
+    for step in block:
+        yield step
+        for field in NESTED:
+            yield from every_step(step.get(field, []))
 
 
 @dataclasses.dataclass

@@ -7,18 +7,15 @@ from __future__ import annotations
 
 import concurrent.futures
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from ingot.launch import handover
-from ingot.lower.emit import Contents
+from ingot.lower.emit import NESTED, Contents, Json, every_step
 
 FIRST_ARCH = 90
-Json = dict[str, Any]
 # For each kind of step, one of `handover.RELEASES`. In place of these, None leaves the kernels as they are.
 Releases = dict[str, str]
 # A kernel's index, the parameters that it may read before it waits, and its release.
 _Form = tuple[int, tuple[int, ...], str]
-_BODIES = ("then", "else", "test", "body")
 
 
 def kind_of(step: Json) -> str:
@@ -26,11 +23,7 @@ def kind_of(step: Json) -> str:
 
 
 def launches(steps: list[Json]) -> Iterator[Json]:
-    for step in steps:
-        if step["op"] == "launch":
-            yield step
-        for name in _BODIES:
-            yield from launches(step.get(name, []))
+    return (step for step in every_step(steps) if step["op"] == "launch")
 
 
 def _mapped(steps: list[Json], change: Callable[[Json, Json], Json]) -> list[Json]:
@@ -39,7 +32,7 @@ def _mapped(steps: list[Json], change: Callable[[Json, Json], Json]) -> list[Jso
     def changed(step: Json) -> Json:
         if step["op"] == "launch":
             return step | {"alternatives": [change(step, a) if "kernel" in a else a for a in step["alternatives"]]}
-        return step | {name: _mapped(step[name], change) for name in _BODIES if name in step}
+        return step | {name: _mapped(step[name], change) for name in NESTED if name in step}
 
     return list(map(changed, steps))
 
