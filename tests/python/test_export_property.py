@@ -72,11 +72,18 @@ def test_random_programs(tmp_path, device, seed):
 
     sizes, rows = random.Random(seed), {0: dim("rows", 1, 200)}
     example = inputs(sizes.choice([1, 6, 16]))
-    package = compiled(
-        program(seed, Kernels), example, tmp_path, device, (rows, rows, None), validate=False, optimize=seed % 3 > 0
-    )
+    model, shapes = program(seed, Kernels), (rows, rows, None)
+    packages = [
+        compiled(model, example, tmp_path, device, shapes, validate=False, optimize=optimize)
+        for optimize in ((True,) if seed % 3 else (True, False))
+    ]
     for count in (1, 2, *sizes.sample(range(3, 201), 3)):
-        ours = inputs(count)
-        theirs = [x.clone() for x in ours]
-        agree(package(*ours), program(seed, Plain)(*theirs), 1e-3)
-        agree(ours, theirs, 1e-3)
+        theirs = inputs(count)
+        copies = [[x.clone() for x in theirs] for _ in packages]
+        results = [package(*ours) for package, ours in zip(packages, copies)]
+        expected = program(seed, Plain)(*theirs)
+        for got, ours in zip(results, copies):
+            agree(got, expected, 1e-3)
+            agree(ours, list(theirs), 1e-3)
+        for unoptimised in results[1:]:
+            agree(results[0], unoptimised, 1e-3)
