@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import os
 import pathlib
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -15,29 +14,25 @@ from typing import Any, Literal
 import rich.console
 
 from ingot import _collector, _versions
-from ingot.capture.weights import Weight
 from ingot.dist import connect, mirror
 from ingot.errors import ExportError
 from ingot.launch import fingerprint
 from ingot.launch import targets as known_targets
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
-from ingot.lower.program import Program
-from ingot.pipeline import diagnose, entries, publish, reference, summary, write
+from ingot.pipeline import autocast, diagnose, entries, publish, reference, summary, write
 from ingot.pipeline import validate as validation
 from ingot.pipeline.compare import Difference
-from ingot.pipeline.cover import Cover
 from ingot.pipeline.entries import Entry
+from ingot.pipeline.programs import Programs, build_programs
 from ingot.pipeline.report import Report
 from ingot.source import failing_line, outside_model
 from ingot.tuning.plan import tuned_plan
 from ingot.tuning.records import Records, TuningFile
 
 _LIBRARIES = ("cublaslt", "cudnn")
-# Tracing patches PyTorch and Triton for the whole process.
+# Inductor, and PyTorch's tables of ops, are changed for the whole process.
 ONE_AT_A_TIME = threading.RLock()
-
-Programs = list[tuple[Entry, list[Program]]]
 
 
 @contextlib.contextmanager
@@ -48,15 +43,6 @@ def _status() -> Iterator[Callable[[str], None]]:
         return
     with console.status("ingot") as status:
         yield lambda text: status.update(rich.markup.escape(f"ingot: {text}"))
-
-
-def _mark_states(programs: Programs) -> bool:
-    """Marks the weights that some program writes. True if another had folded one, and so must be made again."""
-    every = [program for _, found in programs for program in found]
-    for storage in (storage for program in every for storage in program.trace.tape.inputs):
-        if storage.written and isinstance(storage.origin, Weight):
-            storage.origin.state = True
-    return any(weight.state for program in every if program.folded for weight in program.folded.sources)
 
 
 @dataclasses.dataclass
@@ -93,9 +79,7 @@ class _Export:
         def progress(text: str) -> None:
             self.progress(f"{target.name}: {text}")
 
-        programs = [(entry, self._programs(entry, target, progress)) for entry in self.entries]
-        if _mark_states(programs):
-            programs = [(entry, self._programs(entry, target, progress)) for entry in self.entries]
+        programs = build_programs(self.entries, target, self.programs, self.settings.optimize, progress, self.notes)
         if records is None:
             plan = write.plan(programs, target, self.contents, self.settings, progress)
         else:
@@ -108,18 +92,6 @@ class _Export:
                 f"the model asks for its rank, and the {target.name} plan acts as this one wherever it runs"
             )
         self.plans[target], self.programs[target] = plan, programs
-
-    def _programs(self, entry: Entry, target: Target, progress: Callable[[str], None]) -> list[Program]:
-        for built in self.programs.values():
-            found = next(programs for other, programs in built if other is entry)
-            if all(program.trace.portable for program in found):
-                return found
-        launcher = entry.subject.launcher
-        winners = launcher.winners if launcher.target == target else {}
-        cover = Cover(entry.subject, target, winners, self.settings.optimize, progress)
-        cover.run(entry.arguments.examples)
-        self.notes += cover.notes
-        return cover.programs
 
     def check(self, target: Target, path: str, weights: str | None) -> Difference | None:
         device = known_targets.device_for(target)
@@ -149,11 +121,6 @@ def _targets(names: Sequence[str] | None) -> list[Target]:
     if not found:
         raise ExportError("targets is empty; name at least one, or leave it out")
     return found
-
-
-def _name_beside(weights: pathlib.Path, package: pathlib.Path) -> str | None:
-    """None for weights in another folder: a file of that name beside the package would be some other model's."""
-    return weights.name if weights.parent.samefile(package.parent) else None
 
 
 def _records(target: Target, tuning: TuningFile, *, cpu: bool) -> Records | None:
@@ -211,11 +178,7 @@ def export(
     if (isinstance(tune, str) and tune != "full") or (full and not tune):
         raise ExportError(f"tune is {tune!r}: expected True, 'full', or, with no tuning_file, False")
     settings = settings_for(libraries, optimize, full_tuning=full)
-    for file in (destination, pathlib.Path(weights or path)):
-        if not file.parent.is_dir() or file.is_dir() or not os.access(file.parent, os.W_OK):
-            raise ExportError(f"cannot write {file}: it must be a file in an existing, writable folder")
-    if weights and pathlib.Path(weights).resolve() == destination.resolve():
-        raise ExportError(f"the weights and the package cannot both be written to {destination}")
+    files = publish.Files(destination, pathlib.Path(weights) if weights else None, tuning_file)
     tuning = TuningFile(tuning_file)
     wanted = [target if known_targets.device_for(target) else tuning.card(target) for target in _targets(targets)]
     with ONE_AT_A_TIME, _status() as progress, contextlib.ExitStack() as stack:
@@ -223,7 +186,7 @@ def export(
         stack.enter_context(fingerprint.remembered())
         stack.enter_context(connect.locally(mirror.perform))
         found = entries.collect(model, examples, dynamic_shapes, host_ops, tune=bool(tune), defer=full)
-        stack.enter_context(entries.autocast_moved_into(found))
+        stack.enter_context(autocast.moved_into(found))
         job = _Export(found, settings, full, progress)
         here = job.entries[0].subject.launcher.target
         if (validate and any(map(known_targets.device_for, wanted))) or (tune and here in wanted):
@@ -238,24 +201,7 @@ def export(
         tuning.save()
         every = job.entries[0].subject.weights
         every.check_states(job.contents.weights)
-        # Files take their place only once they are validated.
-        moves = {
-            file: os.path.join(
-                stack.enter_context(tempfile.TemporaryDirectory(".tmp", ".ingot", file.parent)), file.name
-            )
-            for file in ([pathlib.Path(weights)] if weights else []) + [destination]
-        }
-        separate = (moves[pathlib.Path(weights)], _name_beside(pathlib.Path(weights), destination)) if weights else None
         progress("writing")
-        write.package(moves[destination], list(job.plans.values()), job.contents, list(every), separate)
-        with publish.flushing(moves[destination], destination):
-            errors = {
-                t: job.check(t, moves[destination], separate and separate[0]) if validate else None for t in job.plans
-            }
-        if separate and weights:
-            publish.with_weights(
-                pathlib.Path(moves[destination]), destination, pathlib.Path(separate[0]), pathlib.Path(weights)
-            )
-        else:
-            publish.package(pathlib.Path(moves[destination]), destination)
+        with files.drafted(list(job.plans.values()), job.contents, list(every)) as draft:
+            errors = {t: job.check(t, draft.package, draft.weights) if validate else None for t in job.plans}
     return summary.report(destination, job.plans, job.programs, errors, job.notes, time.perf_counter() - began)

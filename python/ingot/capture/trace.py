@@ -18,8 +18,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ingot.capture import builtins
 from ingot.capture.arguments import Example
 from ingot.capture.execute import Execution
-from ingot.capture.functions import Functions, plain_python
+from ingot.capture.functions import Functions
 from ingot.capture.launches import Launches
+from ingot.capture.plain import plain_python
 from ingot.capture.recorder import Recorder, shares_memory
 from ingot.capture.rewrite import Rewriter, composite_forms
 from ingot.capture.shapes import Dimension, Input, Size

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from ingot.capture.weights import Weights
 from ingot.errors import ExportError
 from ingot.launch import targets
 from ingot.launch.eager import EagerLauncher
+from ingot.pipeline.models import function_of
 
 
 @dataclasses.dataclass
@@ -25,15 +25,6 @@ class Entry:
     name: str
     arguments: Arguments
     subject: Subject
-
-
-def _callable(model: Any) -> Callable[..., Any]:
-    if isinstance(model, torch.export.ExportedProgram):
-        return model.module(check_guards=False)
-    model = getattr(model, "_orig_mod", model) if isinstance(model, torch.nn.Module) else model
-    if not callable(model):
-        raise ExportError(f"the model must be a module, a function or an ExportedProgram, not a {type(model).__name__}")
-    return model
 
 
 def _owners(function: Callable[..., Any]) -> dict[str, torch.nn.Module]:
@@ -59,26 +50,6 @@ def _weights(functions: dict[str, Callable[..., Any]]) -> Weights:
     return Weights({"" if len(roots) == 1 else f"{found[module]}.": module for module in roots})
 
 
-@contextlib.contextmanager
-def autocast_moved_into(entries: list[Entry]) -> Iterator[None]:
-    """The caller's `torch.autocast` then covers the model, wherever it is run or traced, and nothing else of export."""
-    active = [kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)]
-    with contextlib.ExitStack() as stack:
-        for kind in active:
-            torch.set_autocast_enabled(kind, False)
-            stack.callback(torch.set_autocast_enabled, kind, True)
-        for subject in (entry.subject for entry in entries):
-            # A model on the CPU takes the course that it would take on a GPU.
-            if kinds := [kind for kind in (subject.launcher.device.type, "cuda") if kind in active]:
-                subject.function = functools.partial(_autocast, torch.get_autocast_dtype(kinds[0]), subject.function)
-        yield
-
-
-def _autocast(dtype: torch.dtype, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    with torch.autocast("cuda", dtype, cache_enabled=False):
-        return function(*args, **kwargs)
-
-
 def launcher_for(tensors: list[Any], *, tune: bool, defer: bool) -> EagerLauncher:
     """Kernels run at export where the model's tensors are."""
     gpu = next((str(t.device) for t in tensors if isinstance(t, torch.Tensor) and not t.is_cpu), None)
@@ -101,7 +72,7 @@ def collect(
         or dynamic_shapes.keys() - model.keys()
     ):
         raise ExportError(f"with the entries {list(model)}, examples and dynamic_shapes are dicts with those keys")
-    functions = {name: _callable(function) for name, function in model.items()}
+    functions = {name: function_of(function) for name, function in model.items()}
     arguments = {name: Arguments(functions[name], examples[name], dynamic_shapes.get(name)) for name in functions}
     weights = _weights(functions)
     leaves = [leaf for found in arguments.values() for example in found.examples for leaf in example.leaves]

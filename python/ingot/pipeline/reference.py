@@ -14,7 +14,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ingot.capture.arguments import Example
-from ingot.capture.functions import custom_body, higher_order, plain_python
+from ingot.capture.functions import custom_body, higher_order
+from ingot.capture.plain import plain_python
 from ingot.capture.recorder import DEVICE, written_arguments
 from ingot.capture.trace import Subject
 from ingot.capture.trees import flatten_result

@@ -13,7 +13,7 @@ import torch
 import triton
 
 import ingot
-from ingot import _core
+from ingot import _core, _patches
 from ingot.capture.weights import Weight
 from ingot.launch import pretend
 from ingot.launch.targets import Target
@@ -42,7 +42,7 @@ class Settings:
 
 
 def compile_pool() -> concurrent.futures.ThreadPoolExecutor:
-    return concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    return concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)), initializer=_patches.for_workers())
 
 
 def _finished(
