@@ -84,6 +84,7 @@ _NAMES: dict[str, Any] = {
     "max": _extreme(builtins.max, torch.sym_max),
     "isinstance": _isinstance,
 }
+LENT = frozenset(_NAMES)
 
 
 @functools.cache
@@ -94,12 +95,15 @@ def _called_names(code: types.CodeType) -> tuple[str, ...]:
 
 
 class _Injector:
-    def __init__(self) -> None:
+    def __init__(self, entered: Callable[[types.FrameType], None] | None) -> None:
+        self.entered = entered
         self.lent: dict[types.FrameType, list[str]] = {}
 
     def __call__(self, frame: types.FrameType, event: str, arg: Any) -> None:
         scope = frame.f_globals
         if event == "call" and not is_library(scope.get("__name__") or "torch"):
+            if self.entered:
+                self.entered(frame)
             if not getattr(scope.get("__spec__"), "_initializing", False):
                 self.lent[frame] = [name for name in _called_names(frame.f_code) if name not in scope]
                 scope.update({name: _NAMES[name] for name in self.lent[frame]})
@@ -146,7 +150,8 @@ def suspended() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def symbolic() -> Iterator[None]:
+def symbolic(entered: Callable[[types.FrameType], None] | None = None) -> Iterator[None]:
+    """`entered` sees the frame of each call of the model's own Python, before any name is lent to its globals."""
     functions: dict[str, Any] = {
         "sqrt": _either(math.sqrt, lambda value: torch.sym_sqrt(torch.sym_float(value))),
         "log2": _either(math.log2, _log2),
@@ -154,7 +159,7 @@ def symbolic() -> Iterator[None]:
         "pow": _either(math.pow, lambda base, power: torch.sym_float(base) ** power),
     }
     power = triton.next_power_of_2
-    injector = _Injector()
+    injector = _Injector(entered)
     with (
         mock.patch.multiple(math, **functions),
         mock.patch.object(power, "fn", _either(power.fn, _next_power_of_2)),
