@@ -100,6 +100,10 @@ class Trace:
         self.results: list[Any] = []
         self.result_tree: Any = None
         self.portable = True
+        # The inputs whose strides decided what the model does.
+        self.exact: set[int] = set()
+        # Where Python's state has phases: the one that this trace is for, and the one that it leaves.
+        self.phase: tuple[int, int] | None = None
         self._numbers: dict[Dimension, Any] = {}
         self._values: dict[sympy.Symbol, Any] = {}
         self._declare(point)

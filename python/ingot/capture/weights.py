@@ -27,6 +27,8 @@ class Weight:
     aliases: list[str] = dataclasses.field(default_factory=list)
     state: bool = False
     derived: bool = False
+    # The names of tensors that were computed from it before export.
+    copies: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def strides(self) -> tuple[int, ...]:
