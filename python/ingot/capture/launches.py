@@ -71,12 +71,12 @@ class Launches(Launcher):
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        try:
-            with intercept(self):
+        with intercept(self):
+            try:
                 yield
-        finally:
-            for tuner, config in self._watched.items():
-                tuner.best_config = config
+            finally:
+                for tuner, config in self._watched.items():
+                    tuner.best_config = config
 
     def records_for(self) -> Target:
         self._questions.asked = True

@@ -263,6 +263,18 @@ def is_steered(request: Request) -> bool:
     return bool(_fact("steered", request, lambda: steering.is_steered(_front_end(request, _HOPPER))))
 
 
+def hides_addresses(request: Request) -> bool:
+    """Whether the kernel turns numbers into pointers or back, or has raw assembly, so that `accesses` may err."""
+    if request.kernel.is_gluon():
+        return True
+
+    def look() -> bool:
+        text = _front_end(request, _HOPPER).str_nodebug()
+        return bool(re.search(r"int_to_ptr|ptr_to_int|(inline_asm|extern_elementwise).*!tt\.ptr", text))
+
+    return bool(_fact("hides-addresses", request, look))
+
+
 def uses_last_axis(request: Request, target: Target) -> bool:
     """Whether the kernel could tell that its grid's third axis had changed. Raw assembly could."""
 

@@ -8,10 +8,11 @@ import hashlib
 import pathlib
 import threading
 from collections.abc import Iterator
-from unittest import mock
 
 import triton
 from triton.runtime import cache
+
+from ingot._patches import in_this_thread
 
 _FILE = "ingot-triton-key.txt"
 _HASHED = ("_C/libtriton.*", "runtime/cache.py", "compiler/**/*.py", "backends/**/*.py", "language/**/*.py")
@@ -45,5 +46,5 @@ def _key() -> str:
 @contextlib.contextmanager
 def remembered() -> Iterator[None]:
     """Inside, Triton has the same key, but from its disk cache."""
-    with mock.patch.object(cache, "triton_key", _key):
+    with in_this_thread(cache, triton_key=_key):
         yield

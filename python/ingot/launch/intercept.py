@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import copy
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
 from triton._utils import canonicalize_dtype
 from triton.runtime.autotuner import Autotuner, Heuristics
-from triton.runtime.jit import JITCallable, JITFunction, TensorWrapper
+from triton.runtime.jit import JITCallable, JITFunction, KernelInterface, TensorWrapper
 
+from ingot._patches import in_this_thread
 from ingot.launch.call import Constant, Descriptor, KernelCall, Pointer, Scalar, rebuild
 from ingot.launch.targets import Target
 
@@ -54,13 +55,25 @@ class _Route(threading.local):
     launcher: Launcher | None = None
     inside = False
     collected: list[KernelCall] | None = None
+    observer: Callable[[KernelCall], None] | None = None
+    # While launches are only rehearsed: what to undo afterwards, and the autotuners that have been met.
+    rehearsal: tuple[contextlib.ExitStack, set[Autotuner]] | None = None
 
 
 _route = _Route()
 _lock = threading.Lock()
-_patches = contextlib.ExitStack()
 _shared: list[Launcher] = []
-_users = 0
+_subscript = KernelInterface.__getitem__
+
+
+@contextlib.contextmanager
+def _routing(**fields: Any) -> Iterator[None]:
+    previous = {name: getattr(_route, name) for name in fields}
+    vars(_route).update(fields)
+    try:
+        yield
+    finally:
+        vars(_route).update(previous)
 
 
 def _fixed(value: Any) -> Any:
@@ -134,6 +147,8 @@ def _run_kernel(launcher: Launcher, kernel: JITFunction, *args: Any, grid: Any, 
         hook(*args, **kwargs)
     launcher.see_grid(grid)
     call = bind(kernel, grid, args, kwargs)
+    if _route.observer is not None:
+        _route.observer(call)
     if _route.collected is None:
         launcher.launch(call)
     else:
@@ -148,6 +163,15 @@ def has_hooks(tuner: Autotuner) -> bool:
     return bool(kernel.pre_run_hooks) or any(config.pre_hook is not None for config in tuner.configs)
 
 
+@contextlib.contextmanager
+def _choosing_apart(tuner: Autotuner) -> Iterator[None]:
+    """Inside, this thread has a `best_config` of its own. It stays only if no real launch has set one."""
+    with in_this_thread(tuner, best_config=None):
+        yield
+        chosen = tuner.best_config
+    vars(tuner).setdefault("best_config", chosen)
+
+
 def _run_autotuner(launcher: Launcher, tuner: Autotuner, *args: Any, **kwargs: Any) -> None:
     positional = dict(zip(tuner.arg_names, args, strict=False))
     named = positional | kwargs
@@ -160,30 +184,34 @@ def _run_autotuner(launcher: Launcher, tuner: Autotuner, *args: Any, **kwargs: A
     def calls(config: Any) -> list[KernelCall]:
         # Some hooks only set a descriptor's block shape, which the call needs; others write tensors.
         found: list[KernelCall] = []
-        with mock.patch.object(_route, "collected", found):
+        with _routing(collected=found):
             run(config)
         return found
 
     config = tuner.configs[0]
     if len(tuner.configs) > 1:
-        with mock.patch.object(tuner, "nargs", positional, create=True):
-            configs = list(tuner.prune_configs(kwargs))
+        # Triton keeps a launch's arguments in the autotuner, which another thread may be launching.
+        (pruner := copy.copy(tuner)).nargs = positional
+        configs = list(pruner.prune_configs(kwargs))
         dtypes = [str(value.dtype) for name, value in named.items() if isinstance(value, torch.Tensor)]
         config = launcher.choose(
             tuner, (*[named[name] for name in tuner.keys if name in named], *dtypes), configs, calls
         )
+    if _route.rehearsal is not None and tuner not in _route.rehearsal[1]:
+        _route.rehearsal[0].enter_context(_choosing_apart(tuner))
+        _route.rehearsal[1].add(tuner)
     tuner.best_config = config
     run(config)
 
 
 def _routed(original: Callable[..., Any], ours: Callable[..., None]) -> Callable[..., Any]:
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        launcher = _route.launcher or (_shared[-1] if _shared else None)
+        launcher = _route.launcher
         if launcher is None or not launcher.accepts([*args, *kwargs.values()]):
             return original(kernel, *args, **kwargs)
         if _route.inside:
             return ours(launcher, kernel, *args, **kwargs)
-        with mock.patch.object(_route, "inside", True):
+        with _routing(inside=True):
             if launcher.take(kernel, args, kwargs):
                 return None
             return launcher.enclose(lambda: ours(launcher, kernel, *args, **kwargs))
@@ -191,37 +219,66 @@ def _routed(original: Callable[..., Any], ours: Callable[..., None]) -> Callable
     return run
 
 
-def _patch() -> None:
-    heuristics = Heuristics.run
-    for owner, ours in (
-        (JITFunction, _run_kernel),
-        (Autotuner, _run_autotuner),
-        (Heuristics, lambda _, *args, **kwargs: heuristics(*args, **kwargs)),
-    ):
-        _patches.enter_context(mock.patch.object(owner, "run", _routed(owner.run, ours)))
+@contextlib.contextmanager
+def _sent_to(launcher: Launcher, rehearsal: Any = None) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if _route.launcher is None:
+            heuristics = Heuristics.run
+            for owner, ours in (
+                (JITFunction, _run_kernel),
+                (Autotuner, _run_autotuner),
+                (Heuristics, lambda _, *args, **kwargs: heuristics(*args, **kwargs)),
+            ):
+                stack.enter_context(in_this_thread(owner, run=_routed(owner.run, ours)))
+        stack.enter_context(_routing(launcher=launcher, rehearsal=rehearsal))
+        yield
+
+
+def _subscript_in_any_thread(kernel: Any, grid: Any) -> Callable[..., Any]:
+    def launch(*args: Any, **kwargs: Any) -> Any:
+        shared = _shared[-1:] if _route.launcher is None else []
+        wanted = shared and shared[0].accepts([*args, *kwargs.values()])
+        with _sent_to(shared[0]) if wanted else contextlib.nullcontext():
+            return kernel.run(*args, grid=grid, warmup=False, **kwargs)
+
+    return _subscript(kernel, grid) if _route.launcher is not None else launch
 
 
 @contextlib.contextmanager
 def intercept(launcher: Launcher, *, all_threads: bool = False) -> Iterator[None]:
-    """Sends this thread's launches to `launcher`; with `all_threads`, those of threads that have none too."""
-    global _users
+    """Sends this thread's launches to `launcher`. Other threads see no change.
+
+    With `all_threads`, it also gets what it accepts of the launches of threads that have no launcher.
+    """
+    if not all_threads:
+        with contextlib.ExitStack() as stack, _sent_to(launcher, (stack, set())):
+            yield
+        return
     with _lock:
-        if _users == 0:
-            _patch()
-        _users += 1
-        if all_threads:
-            _shared.append(launcher)
-    previous, _route.launcher = _route.launcher, launcher
+        _shared.append(launcher)
+        KernelInterface.__getitem__ = _subscript_in_any_thread
     try:
-        yield
+        with _sent_to(launcher):
+            yield
     finally:
-        _route.launcher = previous
         with _lock:
-            if all_threads:
-                _shared.remove(launcher)
-            _users -= 1
-            if _users == 0:
-                _patches.close()
+            _shared.remove(launcher)
+            if not _shared:
+                KernelInterface.__getitem__ = _subscript
+
+
+@contextlib.contextmanager
+def observed(see: Callable[[KernelCall], None]) -> Iterator[None]:
+    """Shows `see` each of this thread's launches before it is made, by a launcher or by Triton, and perhaps twice."""
+    original = JITFunction.run
+
+    def run(kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        if not warmup:
+            see(bind(kernel, (1,), args, kwargs))
+        return original(kernel, *args, grid=grid, warmup=warmup, **kwargs)
+
+    with in_this_thread(JITFunction, run=run), _routing(observer=see):
+        yield
 
 
 def taken_over_by(usual: Launcher) -> Launcher | None:
@@ -233,9 +290,8 @@ def is_taken_over(usual: Launcher) -> bool:
     return taken_over_by(usual) is not None
 
 
-def is_patched() -> bool:
-    """Whether some thread has a launcher, which may be meant for every thread."""
-    return _users > 0
+def has_launcher() -> bool:
+    return _route.launcher is not None
 
 
 def run_on(launcher: Launcher, kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -243,5 +299,5 @@ def run_on(launcher: Launcher, kernel: Any, grid: Any, args: tuple[Any, ...], kw
     if type(kernel) is JITFunction:
         _run_kernel(launcher, kernel, *args, grid=grid, warmup=False, **kwargs)
     else:
-        with intercept(launcher):
+        with _sent_to(launcher):
             kernel[grid](*args, **kwargs)

@@ -7,12 +7,12 @@ import dataclasses
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
+from ingot._patches import in_this_thread
 from ingot.launch import amd
 from ingot.launch.targets import Target
 
@@ -90,13 +90,13 @@ def triton_driver(questions: Questions) -> Iterator[None]:
         get_device_interface=lambda: torch.cuda,
         utils=types.SimpleNamespace(get_device_properties=questions.about(_triton_properties)),
     )
-    with mock.patch.object(driver, "_active", answering):
+    with in_this_thread(driver, _active=answering):
         yield
 
 
 @contextlib.contextmanager
 def answers(target: Target) -> Iterator[Questions]:
-    """Inside, `torch.cuda` and Triton's driver describe `target`."""
+    """Inside, `torch.cuda` and Triton's driver describe `target` to this thread."""
     questions = Questions(target)
     replaced: dict[str, Any] = {
         "get_device_properties": questions.about(properties),
@@ -111,5 +111,5 @@ def answers(target: Target) -> Iterator[Questions]:
             ("device", "device_of", "stream", "Stream", "Event", "current_stream", "default_stream"), _Inert
         ),
     }
-    with triton_driver(questions), mock.patch.multiple(torch.cuda, **replaced):
+    with triton_driver(questions), in_this_thread(torch.cuda, **replaced):
         yield questions

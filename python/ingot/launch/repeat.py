@@ -22,7 +22,7 @@ _seen: dict[tuple[Any, ...], tuple[Any, list[Any], Any]] = {}
 
 def _is_watched() -> bool:
     hooks = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
-    return intercept.is_patched() or knobs.runtime.debug or any(getattr(hook, "calls", hook) for hook in hooks)
+    return intercept.has_launcher() or knobs.runtime.debug or any(getattr(hook, "calls", hook) for hook in hooks)
 
 
 def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: int) -> None:

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._inductor import ir, lowering
@@ -21,6 +20,7 @@ from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 from torch.utils._sympy.value_ranges import SymPyValueRangeAnalysis, ValueRanges
 
+from ingot._patches import in_this_thread
 from ingot.launch.targets import Target
 from ingot.lower import settings, zeros
 
@@ -82,22 +82,24 @@ def _bounds_of_equality(a: Any, b: Any) -> Any:
 
 @contextlib.contextmanager
 def for_target(target: Target) -> Iterator[None]:
-    """Inside, Inductor lowers for this GPU, and hands its program to us. Everything is put back on the way out."""
+    """Inside, Inductor lowers for this GPU, and hands its program to us. Other threads see no change."""
     common.init_backend_registration()
     with contextlib.ExitStack() as stack:
         for patch in (
             settings.for_target(target),
-            mock.patch.object(common.device_codegens["cuda"], "fx_wrapper_codegen", _Wrapper),
+            in_this_thread(common.device_codegens["cuda"], fx_wrapper_codegen=_Wrapper),
             # A graph with no tensor in it counts as the CPU's.
-            mock.patch.object(common.device_codegens["cpu"], "fx_wrapper_codegen", _Wrapper),
-            mock.patch.object(ValueRangeAnalysis, "eq", staticmethod(_bounds_of_equality)),
+            in_this_thread(common.device_codegens["cpu"], fx_wrapper_codegen=_Wrapper),
+            in_this_thread(ValueRangeAnalysis, eq=staticmethod(_bounds_of_equality)),
             zeros.signed(),
-            mock.patch.object(Scheduler, "codegen_extern_call", _extern_call),
+            in_this_thread(Scheduler, codegen_extern_call=_extern_call),
+            # PyTorch keeps its own answer for the whole process.
+            in_this_thread(torch._inductor.scheduler, has_triton=lambda: True),
         ):
             stack.enter_context(patch)
         for owner, name, replacement in _NEWER_PATCHES:
             if hasattr(owner, name):
-                stack.enter_context(mock.patch.object(owner, name, replacement))
+                stack.enter_context(in_this_thread(owner, **{name: replacement}))
         yield
 
 

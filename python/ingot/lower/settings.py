@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
+import types
 from collections.abc import Iterator
-from unittest import mock
+from typing import Any
 
 from torch._dynamo import device_interface
 from torch._inductor import config
@@ -13,6 +15,7 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.hints import DeviceProperties
 from torch.utils import _triton
 
+from ingot._patches import in_this_thread
 from ingot.launch import pretend
 from ingot.launch.targets import Target
 
@@ -69,6 +72,28 @@ _SETTINGS |= {name: value for name, value in _NEWER_SETTINGS.items() if name in 
 
 
 @contextlib.contextmanager
+def configured(changes: dict[str, Any]) -> Iterator[None]:
+    """Like `config.patch`, on a copy of Inductor's settings that only this thread reads and writes."""
+    entries = {name: copy.copy(entry) for name, entry in config._config.items()}  # type: ignore[attr-defined]
+
+    def attribute(module: types.ModuleType, name: str) -> Any:
+        return entries if name == "_config" else types.ModuleType.__getattribute__(module, name)
+
+    with in_this_thread(type(config), __getattribute__=attribute), config.patch(changes):
+        yield
+
+
+@contextlib.contextmanager
+def _own_environment() -> Iterator[None]:
+    """Inductor sets variables as it goes, and one points Triton's cache elsewhere for the rest of the process."""
+    with (
+        in_this_thread(os.environ, _data=dict(os.environ._data)),  # type: ignore[attr-defined]
+        in_this_thread(os, putenv=lambda name, value: None, unsetenv=lambda name: None),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def for_target(target: Target) -> Iterator[None]:
     """Inside, Inductor and the kernels that it has generated believe in this GPU."""
     gpu = pretend.properties(target)
@@ -76,21 +101,20 @@ def for_target(target: Target) -> Iterator[None]:
         "cuda", 0, target.sm_count, target.arch, gpu.major, 65536, 2048, 1024, target.warp_size
     )
     interface = device_interface.CudaInterface
-    with contextlib.ExitStack() as stack:
-        for patch in (
-            pretend.answers(target),
-            config.patch(_SETTINGS),
-            # Inductor's autotuner would otherwise point Triton's cache elsewhere for the rest of the process.
-            mock.patch.dict(os.environ),
-            mock.patch.object(triton_helpers, "set_driver_to_gpu", lambda: None),
-            mock.patch.object(DeviceProperties, "create", lambda device: described),
-            mock.patch.object(interface, "is_available", lambda: True),
-            mock.patch.object(interface, "get_device_properties", lambda device=None: gpu),
-            mock.patch.object(interface, "is_bf16_supported", lambda *args, **kwargs: True),
-            mock.patch.object(interface.Worker, "get_device_properties", lambda device=None: gpu),
-        ):
-            stack.enter_context(patch)
-        for cached in (_triton.has_triton, _triton.triton_backend, _triton.triton_hash_with_backend):
-            cached.cache_clear()
-            stack.callback(cached.cache_clear)
+    with (
+        pretend.answers(target),
+        configured(_SETTINGS),
+        _own_environment(),
+        in_this_thread(triton_helpers, set_driver_to_gpu=lambda: None),
+        # Only Inductor's own caches read this hash, and PyTorch would keep the one for our target.
+        in_this_thread(_triton, triton_hash_with_backend=lambda: ""),
+        in_this_thread(DeviceProperties, create=lambda device: described),
+        in_this_thread(interface.Worker, get_device_properties=lambda device=None: gpu),
+        in_this_thread(
+            interface,
+            is_available=lambda: True,
+            get_device_properties=lambda device=None: gpu,
+            is_bf16_supported=lambda *args, **kwargs: True,
+        ),
+    ):
         yield

@@ -6,11 +6,12 @@ import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 from torch._inductor.codegen import triton
 from torch._inductor.codegen.simd import constant_repr
 from torch._inductor.index_propagation import SymPyOps
+
+from ingot._patches import in_this_thread
 
 _masked = triton.TritonKernelOverrides.masked
 _neg, _mul = SymPyOps.neg, SymPyOps.mul
@@ -56,9 +57,9 @@ def _scaled_index(x: Any, y: Any) -> Any:
 @contextlib.contextmanager
 def signed() -> Iterator[None]:
     with (
-        mock.patch.object(triton, "constant_repr", _constant),
-        mock.patch.object(triton.TritonKernelOverrides, "masked", staticmethod(_padded)),
-        mock.patch.object(triton.TritonOverrides, "neg", staticmethod(_negated)),
-        mock.patch.multiple(SymPyOps, neg=staticmethod(_negated_index), mul=staticmethod(_scaled_index)),
+        in_this_thread(triton, constant_repr=_constant),
+        in_this_thread(triton.TritonKernelOverrides, masked=staticmethod(_padded)),
+        in_this_thread(triton.TritonOverrides, neg=staticmethod(_negated)),
+        in_this_thread(SymPyOps, neg=staticmethod(_negated_index), mul=staticmethod(_scaled_index)),
     ):
         yield
