@@ -8,6 +8,10 @@ from ingot._arrays import Library, Torch
 from ingot.errors import DeviceError
 
 
+# As `host_ops`, for a package that this process has itself compiled from the caller's code.
+EVERY_OP: Any = {}
+
+
 class HostFunctions:
     def __init__(self, functions: Mapping[str, Callable[..., Any]]) -> None:
         self._functions = dict(functions)
