@@ -34,12 +34,18 @@ struct Kernel {
   std::uint32_t shared = 0;
   std::uint32_t cluster = 1;
   bool cooperative = false;
-  bool pdl = false;
+  bool pdl = false;         ///< its code is written to start before its predecessor ends
+  bool pdl_added = false;   ///< that code is export's, and so is right after any predecessor
+  bool pdl_follows = false; ///< the step listed before each of its launches preceded that launch in eager
   std::string config;
+  std::uint32_t cuda = 0;     ///< the oldest driver that loads `binary`, such as 12080
+  std::uint32_t ptx_cuda = 0; ///< the same for `ptx`
+  std::uint32_t sm_count = 0; ///< the fewest processors that it is right on
+  bool sm_exact = false;      ///< and also the most
 };
 
 struct Symbol {
-  enum class Source : std::uint8_t { size, scalar, seed, read };
+  enum class Source : std::uint8_t { size, scalar, seed, read, phase };
   std::string name;
   bool is_float = false;
   std::optional<std::int64_t> min; ///< the bounds of an integer symbol
@@ -52,6 +58,9 @@ struct Symbol {
   std::int64_t scale = 1; ///< positive
   std::int64_t offset = 0;
 };
+
+/// A source's name in the format.
+std::string_view name_of(Symbol::Source source);
 
 struct Guard {
   ExprId condition = 0;
@@ -66,11 +75,12 @@ std::string_view name_of(ValueKind kind);
 
 struct Input {
   ValueKind kind = ValueKind::none;
-  DType dtype = DType::float32; ///< this and the next four: of a tensor
+  DType dtype = DType::float32; ///< this and the next five: of a tensor
   std::vector<ExprId> sizes;
   std::vector<ExprId> strides;
   std::int64_t alignment = 16; ///< a power of two, at most 256
   bool host = false;
+  bool exact = false;                    ///< the steps are wrong for other strides, even after a copy
   std::optional<std::int64_t> int_value; ///< the only value that an integer or a boolean may have
   std::optional<double> float_value;     ///< the same for a real
   bool written = false;                  ///< some step writes it; worked out by the reader
@@ -93,6 +103,12 @@ struct Output {
 /// Each parallel lane adds about a microsecond to a graph's launch, and more than these gain nothing.
 inline constexpr std::uint32_t kMaxLanes = 8;
 
+/// A variant runs only when its state's phase is `value`, and leaves it at `next`.
+struct StatePhase {
+  std::uint32_t value = 0;
+  std::uint32_t next = 0;
+};
+
 struct Variant {
   std::vector<Symbol> symbols;
   Exprs exprs;
@@ -103,6 +119,7 @@ struct Variant {
   std::vector<Output> outputs;
   std::string result = "null"; ///< JSON text
   std::uint32_t lanes = kMaxLanes;
+  std::optional<StatePhase> phase;
 };
 
 struct Entry {

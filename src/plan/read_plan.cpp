@@ -11,6 +11,7 @@ namespace {
 constexpr auto kParamNames = std::to_array<std::string_view>(
     {"ptr", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "tensormap"});
 constexpr auto kKindNames = std::to_array<std::string_view>({"none", "tensor", "int", "float", "bool"});
+constexpr auto kSourceNames = std::to_array<std::string_view>({"size", "scalar", "seed", "read", "phase"});
 
 Kernel read_kernel(const Json& json) {
   const auto number = [&](const char* key, std::uint32_t min, std::uint32_t max) {
@@ -34,7 +35,13 @@ Kernel read_kernel(const Json& json) {
           .cluster = number("cluster", 1, 1 << 10),
           .cooperative = json.flag("cooperative"),
           .pdl = json.flag("pdl"),
-          .config = json.text("config")};
+          .pdl_added = json.flag("pdl_added"),
+          .pdl_follows = json.flag("pdl_follows"),
+          .config = json.text("config"),
+          .cuda = number("cuda", 0, 1 << 30),
+          .ptx_cuda = number("ptx_cuda", 0, 1 << 30),
+          .sm_count = number("sm_count", 0, 1 << 30),
+          .sm_exact = json.flag("sm_exact")};
 }
 
 /// A list that may be left out when it is empty.
@@ -58,9 +65,9 @@ Symbol read_symbol(const Json& json) {
     json.reject("the range of '", symbol.name, "' is empty");
   }
   const Json source = json.at("source");
-  symbol.source = read_choice<Symbol::Source>(source.at("kind"), {"size", "scalar", "seed", "read"}, "symbol source");
-  if (symbol.is_float && (symbol.source == Symbol::Source::size || symbol.source == Symbol::Source::seed)) {
-    json.reject("a size or a seed is no float");
+  symbol.source = read_choice<Symbol::Source>(source.at("kind"), kSourceNames, "symbol source");
+  if (symbol.is_float && (symbol.source != Symbol::Source::scalar && symbol.source != Symbol::Source::read)) {
+    json.reject("a ", name_of(symbol.source), " is no float");
   }
   if (symbol.source == Symbol::Source::size || symbol.source == Symbol::Source::scalar) {
     symbol.input = source.at("input").index();
@@ -111,6 +118,7 @@ Input read_input(const Json& json, const Exprs& exprs) {
     input.sizes = read_integer_exprs(json.at("sizes"), exprs);
     input.strides = read_integer_exprs(json.at("strides"), exprs, input.sizes.size(), input.sizes.size());
     input.host = json.flag("host");
+    input.exact = json.flag("exact");
     if (const auto alignment = json.find("alignment")) {
       input.alignment = alignment->integer(1, 256);
       if (!std::has_single_bit(static_cast<std::uint64_t>(input.alignment))) {
@@ -154,7 +162,12 @@ Buffer read_buffer(const Json& json, const Exprs& exprs) {
 Variant read_variant(const Json& json, const Plan& plan, const Manifest& manifest, Role role) {
   Variant variant;
   for (const Json& item : items_of(json, "symbols")) {
-    variant.symbols.push_back(read_symbol(item));
+    if (variant.symbols.emplace_back(read_symbol(item)).source == Symbol::Source::phase) {
+      if (variant.phase || role == Role::prepare) {
+        item.reject(variant.phase ? "a variant has at most one phase" : "'prepare' can have no phase");
+      }
+      variant.phase = {item.at("source").at("value").index(), item.at("source").at("next").index()};
+    }
   }
   for (const Json& item : items_of(json, "exprs", kMaxExprs)) {
     read_expr(item, variant);
@@ -214,6 +227,8 @@ Entry read_entry(const Json& json, const Plan& plan, const Manifest& manifest) {
 std::string_view name_of(ParamType type) { return kParamNames[static_cast<std::size_t>(type)]; }
 
 std::string_view name_of(ValueKind kind) { return kKindNames[static_cast<std::size_t>(kind)]; }
+
+std::string_view name_of(Symbol::Source source) { return kSourceNames[static_cast<std::size_t>(source)]; }
 
 Kernel read_kernel(std::string_view json) { return read_kernel(JsonDocument(json, "kernel").root()); }
 

@@ -39,6 +39,22 @@ std::int64_t integer_of(const ingot_value& value) {
   return value.kind == INGOT_BOOL ? std::int64_t{value.as.integer != 0} : value.as.integer;
 }
 
+/// For a tensor with the input's sizes. A stride that leads to no second element does not count.
+bool has_strides(const ingot_tensor& tensor, const Input& wanted, const Values& values) {
+  bool same = true;
+  std::uint64_t row_major = 1;
+  for (std::size_t axis = wanted.strides.size(); axis-- > 0;) {
+    const std::int64_t size = tensor.shape[axis];
+    if (size == 0) {
+      return true;
+    }
+    const std::int64_t given = tensor.strides != nullptr ? tensor.strides[axis] : static_cast<std::int64_t>(row_major);
+    same &= size == 1 || (values.valid(wanted.strides[axis]) && values.integer(wanted.strides[axis]) == given);
+    row_major *= static_cast<std::uint64_t>(size);
+  }
+  return same;
+}
+
 class Matcher {
 public:
   Matcher(const Program& program, device::Id device, std::span<const ingot_value> inputs, Bindings& bindings,
@@ -52,7 +68,8 @@ public:
     }
     bindings_.update();
     return each(inputs_.size(), &Matcher::check_sizes) && each(variant_.symbols.size(), &Matcher::check_range) &&
-           each(variant_.guards.size(), &Matcher::check_guard);
+           each(variant_.guards.size(), &Matcher::check_guard) &&
+           each(program_.exact_inputs.size(), &Matcher::check_strides);
   }
 
 private:
@@ -141,6 +158,8 @@ private:
     } else if (symbol.source == Symbol::Source::scalar) {
       const ingot_value& given = inputs_[symbol.input];
       values_.set_symbol(i, symbol.is_float ? std::bit_cast<std::int64_t>(real_of(given)) : integer_of(given));
+    } else if (symbol.source == Symbol::Source::phase && variant_.phase) {
+      values_.set_symbol(i, variant_.phase->value);
     }
     return true;
   }
@@ -195,6 +214,20 @@ private:
     return false;
   }
 
+  bool check_strides(std::size_t exact) {
+    const std::size_t i = program_.exact_inputs[exact];
+    const ingot_tensor& tensor = inputs_[i].as.tensor;
+    return has_strides(tensor, variant_.inputs[i], values_) || refuse(i, [&] {
+             std::vector<std::int64_t> wanted;
+             for (const ExprId stride : variant_.inputs[i].strides) {
+               wanted.push_back(values_.integer(stride));
+             }
+             return concat("strides ", print_shape(wanted), ", got ", print_shape(view_of(tensor).strides),
+                           ". What the model does depends on this input's layout, so a copy would give another result: "
+                           "export with an example of that layout too");
+           });
+  }
+
   const Program& program_;
   const Variant& variant_;
   device::Id device_;
@@ -210,6 +243,15 @@ private:
 bool match(const Program& program, device::Id device, std::span<const ingot_value> inputs, Bindings& bindings,
            Mismatch* mismatch) {
   return Matcher(program, device, inputs, bindings, mismatch).run();
+}
+
+bool needs_copy(const Program& program, std::span<const ingot_value> inputs, const Values& values) {
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (program.inputs[i].steps != 0 && !has_strides(inputs[i].as.tensor, program.variant.inputs[i], values)) {
+      return true;
+    }
+  }
+  return false;
 }
 
 bool in_range(const Symbol& symbol, std::int64_t bits) {

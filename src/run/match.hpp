@@ -20,6 +20,9 @@ struct Mismatch {
 bool match(const Program& program, device::Id device, std::span<const ingot_value> inputs, Bindings& bindings,
            Mismatch* mismatch);
 
+/// For inputs that match: whether one of them must be copied into the strides that the steps assume.
+bool needs_copy(const Program& program, std::span<const ingot_value> inputs, const Values& values);
+
 /// Whether a symbol's value, or the bits of a float symbol's, lies in its range.
 bool in_range(const Symbol& symbol, std::int64_t bits);
 

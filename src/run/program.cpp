@@ -108,6 +108,11 @@ void index_values(Program& program) {
       program.crowded_symbols.push_back(i);
     }
   }
+  for (std::uint32_t i = 0; i < variant.inputs.size(); ++i) {
+    if (variant.inputs[i].exact) {
+      program.exact_inputs.push_back(i);
+    }
+  }
   program.writes_inputs = std::ranges::any_of(variant.inputs, &Input::written);
   for_each_step(variant.steps, [&](const Step& step) {
     for (const Operand& operand : step.operands) {

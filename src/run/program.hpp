@@ -59,6 +59,7 @@ struct Program {
   std::vector<SegmentSources> segments;
   std::vector<std::uint64_t> slot_bits; ///< each slot's bit in Sources::buffers
   std::vector<InputUse> inputs;
+  std::vector<std::uint32_t> exact_inputs;
   std::vector<std::uint32_t> output_buffers;
   std::vector<std::uint32_t> weight_buffers; ///< those that are not state
   std::vector<std::uint32_t> state_buffers;

@@ -194,6 +194,22 @@ TEST(Plan, RefusesASymbolWhereItHasNoValue) {
                   {R"("symbols": [3])", R"("symbols": [2])", "'count' is read twice"}});
 }
 
+TEST(Plan, AVariantHasAtMostOnePhase) {
+  constexpr std::string_view kPhased = R"({"target": "cpu", "kernels": [], "entries": [{"name": "f", "inputs": [],
+    "variants": [{"steps": [], "symbols": [{"name": "phase", "source": {"kind": "phase", "value": 2, "next": 5}}]}]}]})";
+  const StatePhase phase = read(kPhased).entries[0].variants[0].phase.value_or(StatePhase{});
+  EXPECT_EQ(std::pair(phase.value, phase.next), std::pair(2U, 5U));
+  EXPECT_FALSE(read(kPlan).entries[0].variants[0].phase);
+  expect_refused(
+      read, kPhased,
+      {{"5}}", R"(5}}, {"name": "again", "source": {"kind": "phase", "value": 0, "next": 0}})", "at most one"},
+       {R"("entries")",
+        R"("prepare": {"steps": [], "symbols": [{"name": "p", "source": {"kind": "phase"}}]}, "entries")",
+        "'prepare' can have no phase"},
+       {R"("next": 5)", R"("next": -1)", "next"},
+       {R"("source")", R"("float": true, "source")", "a phase is no float"}});
+}
+
 std::string nested_branches(int depth) {
   std::string steps = "[]";
   for (int i = 0; i < depth; ++i) {

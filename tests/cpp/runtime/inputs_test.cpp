@@ -90,6 +90,11 @@ TEST_P(Conformance, AWrittenInputMayInterleaveButNotOverlap) {
                     [&] { call(model, {left, all.view(3, {5, 4}, {8, 1})}); }));
   EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"input 'a'", "strides [2, 1]"},
                     [&] { call(model, {all.view(44, {5, 4}, {2, 1}), left}); }));
+  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"input 'a'", "strides [0, 1]"},
+                    [&] { call(model, {all.view(44, {5, 4}, {0, 1}), left}); }));
+  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"overlaps input 'b'"}, [&] { call(model, {left, left}); }));
+  EXPECT_TRUE(
+      fails(INGOT_ERROR_INPUT, {"overlaps input 'b'"}, [&] { call(model, {left, all.view(35, {5, 4}, {0, 0})}); }));
   call(model, {left, all.view(4, {5, 4}, {8, 1})});
   EXPECT_EQ(gather(to_host<std::int32_t>(all.get()), 0, 5, 8, 1),
             combined(gather(values, 0, 5, 8, 1), 2, gather(values, 4, 5, 8, 1)));
@@ -131,6 +136,29 @@ TEST_P(Conformance, RunsTheFirstVariantThatFits) {
                     [&] { call(model, {Tensor(device, random(9)), none_value()}); }));
   EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"input 'b'", "True", "False"},
                     [&] { call(model, {Tensor(device, random(2)), bool_value(false)}); }));
+}
+
+TEST_P(Conformance, AnInputWithExactStridesIsNeverCopiedIntoShape) {
+  std::vector<VariantBuilder> variants(2);
+  for (int i = 0; i < 2; ++i) {
+    VariantBuilder& v = variants[i];
+    const E n = v.size("n", 0, 0);
+    const Ref a =
+        v.input({n, 4}, "'dtype': 'int32', 'exact': true", i == 0 ? std::vector<E>{4, 1} : std::vector<E>{1, n});
+    v.add(v.combine(v.output({n * 4}), a, a, n * 4, i + 1));
+  }
+  PackageBuilder package;
+  package.entry("forward", variants);
+  const Model model = load(package);
+  const Ints values = random(80);
+  Tensor all(device, values);
+  for (const auto& [offset, rows, down, across, variant] :
+       {std::array{0, 5, 4, 1, 0}, {0, 5, 1, 5, 1}, {1, 5, 1, 5, 1}, {0, 1, 77, 1, 0}, {0, 0, 9, 9, 0}}) {
+    const Ints stored = gather(values, offset, rows, 4, 1);
+    EXPECT_EQ(ints(call(model, {all.view(offset, {rows, 4}, {down, across})})), combined(stored, variant + 1, stored));
+  }
+  EXPECT_TRUE(fails(INGOT_ERROR_INPUT, {"input 'a'", "strides [4, 1], got [8, 1]", "an example of that layout"},
+                    [&] { call(model, {all.view(0, {5, 4}, {8, 1})}); }));
 }
 
 TEST_P(Conformance, PutsOutputsWhereTheCallerSays) {
