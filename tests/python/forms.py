@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ingot
+from ingot.kernels import ties
 from ingot.kernels.table import FORMS
 
 
@@ -29,6 +30,12 @@ def by_forms(function, *args, **kwargs):
         result = function(*args, **kwargs)
     assert mode.used, "no form ran"
     return result
+
+
+def by_cpu_forms(function, *args, **kwargs):
+    """`by_forms` takes the course of a GPU; this, that of a model on the CPU."""
+    with ties.as_on_cpu_if(lambda: True):
+        return by_forms(function, *args, **kwargs)
 
 
 def layout(x):

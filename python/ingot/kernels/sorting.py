@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ingot.kernels import ties
 from ingot.kernels.ordering import sorted_order
 from ingot.kernels.scans import running_max_index
 from ingot.kernels.sizes import Size, dense, flat, known, laid_out_like, require
@@ -42,6 +43,8 @@ def topk(x: Tensor, k: Size, dim: int = -1, largest: bool = True, sorted: bool =
     require(k >= 0, "topk: expected k of at least 0")
     require(k <= x.shape[dim], "topk: expected k of at most the length of the axis")
     rows = x.movedim(dim, -1)
+    if ties.as_on_cpu():
+        return _take(rows, ties.rearranged(ties.select_top, rows, k, sorted, descending=largest).narrow(-1, 0, k), dim)
     return _take(rows, sorted_order(rows, largest, k), dim)
 
 
@@ -52,7 +55,8 @@ def kthvalue(x: Tensor, k: Size, dim: int = -1, keepdim: bool = False) -> Pair:
     require(k >= 1, "kthvalue: expected k of at least 1")
     require(k <= x.shape[dim], "kthvalue: expected k of at most the length of the axis")
     rows = x.movedim(dim, -1)
-    return _take(rows, sorted_order(rows, limit=k).narrow(-1, k - 1, 1), dim, keepdim)
+    order = ties.rearranged(ties.select_kth, rows, k) if ties.as_on_cpu() else sorted_order(rows, limit=k)
+    return _take(rows, order.narrow(-1, k - 1, 1), dim, keepdim)
 
 
 def _median(x: Tensor, dim: int, keepdim: bool, skip_nan: bool) -> Pair:
@@ -107,12 +111,12 @@ def nanmedian_of_all(x: Tensor) -> Tensor:
 
 @form(aten.mode.default)
 def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
-    """The smallest of the most frequent values, at its last occurrence."""
+    """The smallest of the most frequent values, at its last place in the sorted row."""
     if x.dim() == 0:
         return _scalar(x)
     require(x.shape[dim] > 0, "mode: expected an axis that is not empty")
     rows = x.movedim(dim, -1)
-    order = sorted_order(rows)
+    order = ties.rearranged(ties.sort_unstably, rows) if ties.as_on_cpu() else sorted_order(rows)
     values = rows.gather(-1, order)
     place = torch.arange(rows.shape[-1], device=x.device)
     starts_run = (values != values[..., (place - 1).clamp(min=0)]) | (place == 0)
