@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ingot import _core
 from ingot.dist import routes
 from ingot.dist.translate import Perform
+from ingot.dist.world import SELF
 from ingot.errors import DeviceError, InputError, PackageError
 
 WORLD = "world"
@@ -97,9 +98,13 @@ def connect(
     world_size = declared[0][1]
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout <= 1e9):
         raise InputError(f"expected a timeout of more than 0 seconds and at most 1e9, got {timeout!r}")
+    alone = [name for name, _, _ in declared] == [SELF]
     if not dist.is_initialized():
+        if alone and world_size == 1:
+            return
+        need = "was made for its place" if alone else "runs collectives"
         raise InputError(
-            f"the package runs collectives in a world of {world_size} rank(s): call "
+            f"the package {need} in a world of {world_size} rank(s): call "
             "torch.distributed.init_process_group before loading it"
         )
     given = _given(groups or {}, [name for name, _, _ in declared])
@@ -108,6 +113,11 @@ def connect(
     if len(members) != world_size:
         raise PackageError(f"the package was made for a world of {world_size} rank(s), but this one has {len(members)}")
     device = torch.device(runtime.device().replace("hip", "cuda"))
+    if alone:
+        _core.Communicator.routed(runtime, 0, 1, routes.Grouped(world, device, None)).connect(
+            runtime, SELF, rank, world_size
+        )
+        return
     chosen: dict[str, dist.ProcessGroup] = {}
     for name, _, sets in declared:
         ranks = next(([members[r] for r in ranks] for ranks in sets if rank in ranks), None)

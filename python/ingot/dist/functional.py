@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed import _functional_collectives
-from torch.distributed.distributed_c10d import _resolve_process_group
+from torch.distributed.distributed_c10d import (
+    _register_process_group,
+    _resolve_process_group,
+    _unregister_process_group,
+)
 
 ops = torch.ops._c10d_functional
 
@@ -20,6 +25,7 @@ REDUCTIONS: dict[str, Any] = {
 }
 # PyTorch 2.10 would pass a gradient through these as if they were the identity.
 HAVE_GRADIENTS = hasattr(_functional_collectives, "all_reduce_backward")
+_PREMUL_SUM = "/premul_sum"
 
 
 def tracing() -> bool:
@@ -28,6 +34,29 @@ def tracing() -> bool:
 
 def group_named(name: Any) -> dist.ProcessGroup:
     return name if isinstance(name, dist.ProcessGroup) else _resolve_process_group(name)
+
+
+def premul_name(name: Any) -> Any:
+    """A second name of the group, which marks a sum as pre-multiplied.
+
+    NCCL picks its algorithm by the op, so ranks must agree on it. The name is the one argument of a collective that
+    can carry that through every graph pass, whatever becomes of the multiplication on this rank.
+    """
+    group, marked = group_named(name), name + _PREMUL_SUM
+    with contextlib.suppress(RuntimeError):
+        if _resolve_process_group(marked) is group:
+            return marked
+    _unregister_process_group(marked)
+    _register_process_group(marked, group)
+    return marked
+
+
+# This is what `torch.compiler.assume_constant_result` does, after a slow import of Dynamo that loading would pay for.
+vars(premul_name)["_dynamo_marked_constant"] = True
+
+
+def is_premul_name(name: Any) -> bool:
+    return isinstance(name, str) and name.endswith(_PREMUL_SUM)
 
 
 def _reduce(input: torch.Tensor, elsewhere: torch.Tensor, reduction: str, root: int, name: str) -> torch.Tensor:

@@ -8,11 +8,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.distributed import _functional_collectives
 
+from ingot import _patches
 from ingot.capture import tape
 from ingot.dist.translate import Collective, Tensors, translate
 
@@ -58,5 +58,5 @@ def execute(step: tape.Exchange, real: Callable[[Any], Any]) -> None:
 @contextlib.contextmanager
 def plain_results() -> Iterator[None]:
     """Nothing is in flight, so functional collectives need not wrap their results to wait for them later."""
-    with mock.patch.object(_functional_collectives, "_maybe_wrap_tensor", lambda tensor: tensor):
+    with _patches.in_this_thread(_functional_collectives, _maybe_wrap_tensor=lambda tensor: tensor):
         yield

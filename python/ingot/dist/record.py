@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ingot import _patches
 from ingot.capture import tape
 from ingot.capture.recorder import Recorder
 from ingot.dist.translate import Collective, Tensors, translate
@@ -21,7 +22,13 @@ from ingot.sizes.exprs import expr_of
 from ingot.source import user_line
 
 aten = torch.ops.aten
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_QUESTIONS = (
+    (dist.ProcessGroup, "rank", "asked_rank"),
+    (DeviceMesh, "get_coordinate", "asked_rank"),
+    (DeviceMesh, "_sym_get_coordinate", "asked_rank"),
+    (dist.ProcessGroup, "size", "asked_world_size"),
+    (DeviceMesh, "size", "asked_world_size"),
+)
 
 
 def _maker(recorder: Recorder, tensor: torch.Tensor) -> tape.Op | None:
@@ -37,26 +44,29 @@ def _maker(recorder: Recorder, tensor: torch.Tensor) -> tape.Op | None:
 
 def _survives_rounding(factor: Any, dtype: torch.dtype) -> bool:
     """NCCL rounds a factor to the data's dtype, where a kernel would keep it in float32."""
+    if dtype.itemsize >= 4:
+        return True
     limits = torch.finfo(dtype)
-    return dtype.itemsize >= 4 or (isinstance(factor, int | float) and limits.tiny <= abs(factor) <= limits.max)
+    normal = type(factor) in (int, float) and limits.tiny <= abs(factor) <= limits.max
+    return normal and (2 * math.frexp(factor)[0] / limits.eps).is_integer()
 
 
 def _as_product(recorder: Recorder, tensor: torch.Tensor) -> tuple[torch.Tensor, Any] | None:
     """The data and the factor, if the tensor is one of the two products that `premul_sum` makes."""
-    made = _maker(recorder, tensor) if tensor.dtype in _FLOATS else None
+    made = _maker(recorder, tensor)
     if made is None or made.op not in (aten.mul.Scalar, aten.mul.Tensor):
         return None
     data, factor = (recorder.tensor(x) if isinstance(x, tape.Value) else x for x in made.args)
-    if made.op is aten.mul.Scalar:
-        fits = _survives_rounding(factor, tensor.dtype)
+    if isinstance(factor, torch.Tensor):
+        fits = factor.ndim == 0 and factor.dtype == tensor.dtype
     else:
-        fits = isinstance(factor, torch.Tensor) and factor.ndim == 0 and factor.dtype == tensor.dtype
+        fits = _survives_rounding(factor, tensor.dtype)
     same = isinstance(data, torch.Tensor) and data.dtype == tensor.dtype
     return (data, factor) if fits and same and data.is_contiguous() else None
 
 
 def _factored(recorder: Recorder, sends: Tensors) -> tuple[Tensors, Any]:
-    """Takes a factor out of what is summed, if all of it has the same one."""
+    """Takes a factor out of what is summed, if all of it has the same one. Otherwise the factor is 1."""
 
     def identity(data: torch.Tensor, factor: Any) -> Any:
         if isinstance(factor, torch.Tensor):
@@ -65,12 +75,12 @@ def _factored(recorder: Recorder, sends: Tensors) -> tuple[Tensors, Any]:
 
     products = [product for send in sends if (product := _as_product(recorder, send))]
     if len(products) < len(sends) or len({identity(*product) for product in products}) > 1:
-        return sends, None
+        return sends, 1.0
     return [data for data, _ in products], products[0][1]
 
 
 def _add(recorder: Recorder, collective: Collective, sends: Tensors, receives: Tensors) -> None:
-    sends, factor = _factored(recorder, sends) if collective.reduction == "sum" else (sends, None)
+    sends, factor = _factored(recorder, sends) if collective.premultiplied else (sends, None)
     step = tape.Exchange(user_line(), [], [], collective, [], [], factor)
 
     def operand(tensor: torch.Tensor, access: str) -> tape.Operand:
@@ -88,29 +98,29 @@ def record(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _shapes_the_trace(asker: FrameType) -> bool:
-    """PyTorch also asks for the rank to label its logs, and to check the arguments of its collectives."""
-    if asker.f_globals is vars(dist.distributed_c10d):
-        if asker.f_code.co_name != "get_rank" or asker.f_back is None:
+    """PyTorch and Ingot also ask, to label logs and to check the arguments of collectives."""
+    while asker.f_globals is vars(dist.distributed_c10d):
+        if asker.f_code.co_name not in ("get_rank", "get_world_size", "_get_group_size") or asker.f_back is None:
             return False
         asker = asker.f_back
     module: str = asker.f_globals.get("__name__", "")
-    return not module.startswith("torch.") or module.startswith("torch.distributed.")
+    return not module.startswith(("torch.", "ingot.")) or module.startswith("torch.distributed.")
 
 
 @contextlib.contextmanager
 def watching_rank(recorder: Recorder) -> Iterator[None]:
-    """Notes on the recorder when the model asks which rank this is, as its trace may then be wrong for any other."""
+    """Notes on the recorder when the model asks for its rank or for the number of ranks. The answer is in its trace."""
 
-    def watched(original: Callable[..., Any]) -> Callable[..., Any]:
-        def ask(*args: Any) -> Any:
-            recorder.asked_rank |= _shapes_the_trace(sys._getframe(1))
-            return original(*args)
+    def watched(original: Callable[..., Any], note: str) -> Callable[..., Any]:
+        def ask(*args: Any, **kwargs: Any) -> Any:
+            if _shapes_the_trace(sys._getframe(1)):
+                setattr(recorder, note, True)
+            return original(*args, **kwargs)
 
         return ask
 
-    questions = ((dist.ProcessGroup, "rank"), (DeviceMesh, "get_coordinate"), (DeviceMesh, "_sym_get_coordinate"))
     with contextlib.ExitStack() as stack:
-        for owner, name in questions if dist.is_initialized() else ():
+        for owner, name, note in _QUESTIONS if dist.is_initialized() else ():
             if hasattr(owner, name):
-                stack.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name))))
+                stack.enter_context(_patches.in_this_thread(owner, **{name: watched(getattr(owner, name), note)}))
         yield

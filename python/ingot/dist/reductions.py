@@ -82,6 +82,10 @@ def _process_group(group: Group) -> dist.ProcessGroup:
     return found
 
 
+def _name(group: dist.ProcessGroup, op: Any) -> Any:
+    return functional.premul_name(group.group_name) if isinstance(op, PremulSum) else group.group_name
+
+
 def _in_place(output: torch.Tensor, term: torch.Tensor) -> bool:
     """Whether PyTorch's own collective will do, which copies less but which no tracer or gradient can follow."""
     return not functional.tracing() and output.is_contiguous() and not _recorded(output) and not _recorded(term)
@@ -101,7 +105,7 @@ def all_reduce(tensor: torch.Tensor, op: Any = "sum", group: Group = None) -> to
     """
     ranks, reduction, term = _process_group(group), _reduction(op), _term(tensor, op)
     if not _in_place(tensor, term):
-        return tensor.copy_(functional.ops.wait_tensor(functional.ops.all_reduce(term, reduction, ranks.group_name)))
+        return tensor.copy_(functional.ops.wait_tensor(functional.ops.all_reduce(term, reduction, _name(ranks, op))))
     dist.all_reduce(term, functional.REDUCTIONS[reduction], ranks)
     return tensor if term is tensor else tensor.copy_(term)
 
@@ -121,7 +125,7 @@ def reduce(
     term = _term(tensor, op)
     if _recorded(term):
         raise InputError("reduce has no gradient: detach the tensor, or use all_reduce")
-    result = functional.reduce(term, tensor, _reduction(op), root, ranks.group_name)
+    result = functional.reduce(term, tensor, _reduction(op), root, _name(ranks, op))
     # The wait keeps a compiler from dropping the collective on a rank that does not use the result.
     return tensor.copy_(functional.ops.wait_tensor(result))
 
@@ -154,12 +158,12 @@ def reduce_scatter(
             )
     terms = [_term(whole.reshape(-1), op) for whole in inputs]
     if len(terms) > 1:
-        results = functional.ops.reduce_scatter_tensor_coalesced(terms, reduction, size, ranks.group_name)
+        results = functional.ops.reduce_scatter_tensor_coalesced(terms, reduction, size, _name(ranks, op))
     elif _in_place(outputs[0], terms[0]):
         dist.reduce_scatter_tensor(outputs[0].view(-1), terms[0], functional.REDUCTIONS[reduction], ranks)
         return output
     else:
-        results = [functional.ops.reduce_scatter_tensor(terms[0], reduction, size, ranks.group_name)]
+        results = [functional.ops.reduce_scatter_tensor(terms[0], reduction, size, _name(ranks, op))]
     for piece, result in zip(outputs, results):
         piece.copy_(functional.ops.wait_tensor(result).view(piece.shape))
     return output

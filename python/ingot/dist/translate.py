@@ -23,7 +23,7 @@ _ON_TRUTH = {"sum": "max", "max": "max", "product": "min", "min": "min"}
 
 @dataclasses.dataclass(frozen=True)
 class Collective:
-    """The counts are an all-to-all's elements for each rank."""
+    """The counts are an all-to-all's elements for each rank. A `premultiplied` sum was asked for with `premul_sum`."""
 
     kind: str
     group: dist.ProcessGroup
@@ -31,6 +31,7 @@ class Collective:
     root: int | None = None
     send_counts: tuple[Any, ...] = ()
     receive_counts: tuple[Any, ...] = ()
+    premultiplied: bool = False
 
 
 # Runs or records a collective, from contiguous tensors into others. Only `reduce` looks at what those held.
@@ -57,6 +58,12 @@ def _reduction(given: Any, tensors: Tensors) -> str:
     return _ON_TRUTH[name] if truth else name
 
 
+def _reducing(kind: str, group: Any, op: Any, tensors: Tensors, root: int | None = None) -> Collective:
+    return Collective(
+        kind, _group(group), _reduction(op, tensors), root, premultiplied=functional.is_premul_name(group)
+    )
+
+
 def _as_real(tensors: Tensors) -> Tensors:
     return [torch.view_as_real(tensor) if tensor.is_complex() else tensor for tensor in tensors]
 
@@ -74,13 +81,11 @@ class _Ops:
         return outputs
 
     def all_reduce(self, inputs: Tensors, op: Any, group: Any) -> list[torch.Tensor]:
-        collective = Collective("all_reduce", _group(group), _reduction(op, inputs))
-        return self._run(collective, inputs, [x.shape for x in inputs])
+        return self._run(_reducing("all_reduce", group, op, inputs), inputs, [x.shape for x in inputs])
 
     def reduce(self, x: torch.Tensor, elsewhere: torch.Tensor, op: Any, root: int, group: Any) -> torch.Tensor:
         output = elsewhere.clone(memory_format=torch.contiguous_format)
-        collective = Collective("reduce", _group(group), _reduction(op, [x]), root)
-        self.perform(collective, _as_real([x.contiguous()]), _as_real([output]))
+        self.perform(_reducing("reduce", group, op, [x], root), _as_real([x.contiguous()]), _as_real([output]))
         return output
 
     def broadcast(self, x: torch.Tensor, root: int, group: Any) -> torch.Tensor:
@@ -92,9 +97,8 @@ class _Ops:
         return self._run(Collective("all_gather", ranks), inputs, shapes)
 
     def reduce_scatter(self, inputs: Tensors, op: Any, group: Any) -> list[torch.Tensor]:
-        ranks = _group(group)
-        shapes = [(_share(x, ranks.size()), *x.shape[1:]) for x in inputs]
-        return self._run(Collective("reduce_scatter", ranks, _reduction(op, inputs)), inputs, shapes)
+        shapes = [(_share(x, _group(group).size()), *x.shape[1:]) for x in inputs]
+        return self._run(_reducing("reduce_scatter", group, op, inputs), inputs, shapes)
 
     def all_to_all(self, x: torch.Tensor, received: Sequence[Any], sent: Sequence[Any], group: Any) -> torch.Tensor:
         """The two lists count rows."""

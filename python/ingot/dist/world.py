@@ -8,6 +8,8 @@ from typing import Any
 import torch.distributed as dist
 
 Groups = tuple[tuple[int, ...], ...]
+# A plan with no collective has a communicator of this name if it depends on the world. Connecting it checks the world.
+SELF = "self"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +57,11 @@ class World:
         self._size = communicator.world_size
         return list(self._names).index(communicator.groups)
 
-    def fields(self, *, for_this_rank: bool) -> dict[str, Any]:
+    def fields(self, *, for_this_rank: bool, for_this_size: bool = False) -> dict[str, Any]:
         """What to add to the plan."""
+        if not self._names and (for_this_rank or for_this_size):
+            size = dist.get_world_size()
+            self.index(Communicator(SELF, tiling([0], size), size))
         if not self._names:
             return {}
         communicators = [{"name": name, "groups": list(map(list, groups))} for groups, name in self._names.items()]
