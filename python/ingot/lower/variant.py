@@ -57,7 +57,11 @@ class VariantWriter:
             "steps": written,
             "buffers": self._steps.buffers,
         }
-        return record | {"symbols": [self._symbol(symbol) for symbol in table.symbols], "exprs": table.nodes}
+        symbols = [self._symbol(symbol) for symbol in table.symbols]
+        if trace.phase is not None:
+            value, following = trace.phase
+            symbols.append({"name": "phase", "source": {"kind": "phase", "value": value, "next": following}})
+        return record | {"symbols": symbols, "exprs": table.nodes}
 
     def _symbol(self, symbol: sympy.Symbol) -> dict[str, Any]:
         trace = self._trace
@@ -89,7 +93,7 @@ class VariantWriter:
             "strides": list(map(self._table, layout.strides)),
             "alignment": _ALIGNMENT,
             "host": example.is_cpu and self._trace.subject.launcher.device.type != "cpu",
-        }
+        } | ({"exact": True} if index in self._trace.exact else {})
 
     def _output(self, leaf: Any) -> dict[str, Any]:
         if isinstance(leaf, torch.Tensor):
