@@ -9,8 +9,10 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ingot import _locks
+
 _ABSENT: Any = object()
-_lock = threading.Lock()
+_lock = _locks.Lock()
 
 
 class _Thread(threading.local):

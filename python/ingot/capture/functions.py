@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -16,12 +15,14 @@ from ingot.capture import builtins, control
 from ingot.capture.address import Address
 from ingot.capture.recorder import Recorder
 from ingot.capture.rewrite import Rewriter, python_body
-from ingot.capture.strided import StridedViews
+from ingot.capture.state import State
+from ingot.capture.strided import InputLayouts
 from ingot.errors import ExportError
 from ingot.source import user_line
 
 higher_order = torch.ops.higher_order
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _NOTHING_REAL = (FakeTensor, int, float, torch.dtype, *_SYMBOLIC)
 
 
@@ -52,16 +53,17 @@ def _nest(items: list[Any], sizes: list[int]) -> Any:
 
 
 class Functions(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, rewriter: Rewriter, examples: Sequence[Any]) -> None:
+    def __init__(self, recorder: Recorder, rewriter: Rewriter, state: State, layouts: InputLayouts) -> None:
         super().__init__()
         self._recorder = recorder
         self._rewriter = rewriter
-        self._strided = StridedViews(recorder, examples)
+        self._state = state
+        self._layouts = layouts
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
         if function is higher_order.cond or function is higher_order.while_loop:
-            with self:
+            with self, self._state.unchanged(f"{user_line()}: a body of torch.{function.name()}"):
                 return (control.cond if function is higher_order.cond else control.while_loop)(recorder, *args)
         if function is higher_order.flex_attention:
             with self:
@@ -72,12 +74,16 @@ class Functions(TorchFunctionMode):
         with builtins.suspended():
             if not all(isinstance(value, _NOTHING_REAL) for value in (*args, *kwargs.values())):
                 args, kwargs = pytree.tree_map_only(_is_plain_tensor, recorder.fake, (args, kwargs))
-            self._strided.check(function, args, kwargs)
-            return self._call(function, args, kwargs)
+            self._layouts.check(function, args, kwargs)
+            result = self._call(function, args, kwargs)
+            self._layouts.note(function, args, result)
+            return result
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is torch.Tensor.tolist:
             return _nest(self._recorder.read(args[0]), [int(size) for size in args[0].shape])
+        if function == _SET_DATA:
+            return self._recorder.rebind(*args)
         if function is torch.Tensor.data_ptr:
             return Address(self._recorder.storage(args[0]), args[0].storage_offset() * args[0].element_size())
         if function in (torch.Tensor.cpu, torch.Tensor.cuda, torch.Tensor.pin_memory, torch.Tensor.record_stream):

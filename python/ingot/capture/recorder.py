@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -39,6 +40,10 @@ def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def _same(a: Any, b: Any) -> bool:
     return bool(expr_of(a) == expr_of(b) or statically_known_true(a == b))
+
+
+def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return memory_of(tensor), tensor.dtype, *map(expr_of, (tensor.storage_offset(), *tensor.shape, *tensor.stride()))
 
 
 def dense_order(layout: Layout) -> tuple[int, ...] | None:
@@ -135,14 +140,23 @@ class Recorder(TorchDispatchMode):
         self.fake_mode = FakeTensorMode(shape_env=env, allow_fallback_kernels=False, allow_non_fake_inputs=True)
         self.unsupported: list[tuple[str, str]] = []
         self.asked_rank = False
+        self.last_writes: dict[Storage, int] = {}
         self._rewrite = rewrite
         self._top = self._scope = _Scope(None)
         self._lifted: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._placed: dict[int, tuple[Any, ...]] = {}
         self._weights: dict[Weight, torch.Tensor] = {}
+        # The memory of each NumPy array that the model has wrapped in a tensor, and the storage that has its values.
+        self.wrapped: list[tuple[int, Storage]] = []
 
     @property
     def tape(self) -> Tape:
         return self._scope.tape
+
+    @property
+    def position(self) -> int:
+        """How many records the outermost tape has."""
+        return len(self._top.tape.records)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -190,23 +204,58 @@ class Recorder(TorchDispatchMode):
                     )
                 weight, offset = self.weights.locate(tensor)
                 whole = Layout(weight.tensor.dtype, tuple(weight.tensor.shape), weight.strides)
-                sizes, strides = tensor.shape, tensor.stride()
+                sizes, strides, dtype = tensor.shape, tensor.stride(), tensor.dtype
             if weight not in self._weights:
                 self._weights[weight] = self.add_input(whole, weight)
             fake = self._weights[weight]
             if offset is not None:
                 with self.paused():
+                    if dtype != whole.dtype:
+                        fake = fake.as_strided((math.prod(whole.sizes),), (1,)).view(dtype)
                     fake = fake.as_strided(sizes, strides, offset)
             self._lifted[id(tensor)] = fake, tensor
+            with torch._C.DisableTorchFunction():
+                self._placed[id(tensor)] = _place(fake)
         return self._lifted[id(tensor)][0]
+
+    def rebind(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
+        """`tensor.data = data`. Views that were taken earlier keep the old memory."""
+        storage, old, new = self.storage(tensor), self.value(tensor), self.value(data)
+        if self._scope is not self._top or (isinstance(storage.origin, int) and old is storage.owner):
+            raise ExportError(f"{user_line()}: a package cannot assign to .data of an input, or in a branch or a loop")
+        with self.paused():
+            former = tensor.detach()
+            tensor.data = data
+        self._top.values |= {id(former): (old, former), id(tensor): (new, tensor)}
+        self._weights = {weight: former if fake is tensor else fake for weight, fake in self._weights.items()}
+
+    def moved(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Each real tensor that was given other memory or another layout, with its stand-in. Then all start afresh."""
+        with torch._C.DisableTorchFunction():
+            found = [(real, fake) for fake, real in self._lifted.values() if _place(fake) != self._placed[id(real)]]
+        for real, _ in found:
+            del self._lifted[id(real)]
+        return found
+
+    def storages(self) -> dict[Value, Storage]:
+        """The storage that each value of the outermost tape views."""
+        with torch._C.DisableTorchFunction():
+            return {value: self._top.storages[memory_of(tensor)] for value, tensor in self._top.values.values()}
 
     def storage(self, tensor: torch.Tensor, *, write: bool = False) -> Storage:
         with torch._C.DisableTorchFunction():
             storage = self._scope.storage(memory_of(self.fake(tensor)))
         outer: Any = storage
         while write and isinstance(outer, Storage):
-            outer.written = True
+            outer.written, self.last_writes[outer] = True, self.position
             outer = outer.origin
+        return storage
+
+    def outermost(self, tensor: torch.Tensor) -> Storage:
+        """The tensor's storage on the outermost tape that has it."""
+        storage = self.storage(tensor)
+        while isinstance(storage.origin, Storage):
+            storage = storage.origin
         return storage
 
     def value(self, tensor: torch.Tensor) -> Value:
@@ -278,10 +327,14 @@ class Recorder(TorchDispatchMode):
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             number = tensor.item() if tensor.numel() == 1 and not tensor.is_complex() else None
             stored = tensor if number is not None or tensor.numel() == 0 else self.weights.literal(tensor.cpu())
+            address = None if tensor.untyped_storage().resizable() else tensor.data_ptr()
         with self:
             if stored is tensor:
-                return torch.full(tensor.shape, 0 if number is None else number, dtype=tensor.dtype, device=DEVICE)
-            return self.fake(stored).clone()
+                made = torch.full(tensor.shape, 0 if number is None else number, dtype=tensor.dtype, device=DEVICE)
+            else:
+                made = self.fake(stored).clone()
+        self.wrapped += [] if address is None else [(address, self.storage(made))]
+        return made
 
 
 @functools.cache

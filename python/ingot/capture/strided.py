@@ -1,4 +1,4 @@
-"""Guards the model's own calls of `as_strided`, which see the memory around a tensor where other ops see its values."""
+"""Guards the ops whose effect depends on how an input lies in memory, where other ops see only its values."""
 
 from __future__ import annotations
 
@@ -7,25 +7,50 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from ingot._compat import is_dense
 from ingot.capture.recorder import Recorder
+from ingot.capture.tape import Storage
 from ingot.errors import ExportError
 from ingot.source import user_line
 
 _NAMES = ("as_strided", "as_strided_", "as_strided_copy")
 _VIEWS = {getattr(owner, name, None) for owner in (torch, torch.Tensor) for name in _NAMES}
+# Each gives a view or a copy, as the strides allow.
+_EITHER = {
+    getattr(owner, name, None)
+    for owner in (torch, torch.Tensor)
+    for name in ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
+}
 _PARAMETERS = ("input", "size", "stride", "storage_offset")
 
 
 @dataclasses.dataclass
-class StridedViews:
+class InputLayouts:
     """A package sees each input densely packed at the start of its own memory, however the example lay."""
 
     recorder: Recorder
     examples: Sequence[Any]
     # Numbers that the model works out from the layout that it asked for fit the packed tensor too.
     asked: set[Any] = dataclasses.field(default_factory=set)
+
+    _exact: set[int] = dataclasses.field(default_factory=set)
+    # For each view or copy of an input: its storage, the result's, and how long the tape then was.
+    _forks: list[tuple[Storage, Storage, int]] = dataclasses.field(default_factory=list)
+
+    def note(self, function: Any, args: tuple[Any, ...], result: Any) -> None:
+        if function in _EITHER and args and (storage := self._of_input(args[0])):
+            self._forks.append((storage, self.recorder.outermost(result), self.recorder.position))
+
+    def _of_input(self, tensor: Any) -> Storage | None:
+        storage = self.recorder.outermost(tensor) if isinstance(tensor, FakeTensor) else None
+        return storage if storage and isinstance(storage.origin, int) else None
+
+    def exact(self) -> set[int]:
+        """The inputs that must have the example's strides: with others, a write would reach other tensors."""
+        last = self.recorder.last_writes
+        return self._exact | {a.origin for a, b, at in self._forks if max(last.get(a, -1), last.get(b, -1)) >= at}
 
     def check(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if function in (torch.Tensor.stride, torch.Tensor.storage_offset):
@@ -40,6 +65,7 @@ class StridedViews:
             example = self.examples[storage.origin]
             shifted = offset is not None and example.storage_offset() and torch.Tensor.storage_offset not in self.asked
             gapped = not is_dense(example)
+            self._exact |= set() if torch.Tensor.stride in self.asked else {storage.origin}
             if shifted or (gapped and torch.Tensor.stride not in self.asked):
                 raise ExportError(
                     f"{user_line()}: as_strided depends on where an input lies in a larger tensor, which a package "

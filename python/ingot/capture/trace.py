@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import sympy
 import torch
@@ -15,18 +14,22 @@ from torch._prims_common import compute_elementwise_output_logical_to_physical_p
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ingot._patches import in_this_thread
 from ingot.capture import builtins
 from ingot.capture.arguments import Example
 from ingot.capture.execute import Execution
 from ingot.capture.functions import Functions
 from ingot.capture.launches import Launches
 from ingot.capture.plain import plain_python
-from ingot.capture.recorder import Recorder, shares_memory
+from ingot.capture.reach import Reach
+from ingot.capture.recorder import Recorder
 from ingot.capture.rewrite import Rewriter, composite_forms
 from ingot.capture.shapes import Dimension, Input, Size
+from ingot.capture.state import State
+from ingot.capture.strided import InputLayouts
 from ingot.capture.tape import Layout, Read
 from ingot.capture.trees import flatten_result
-from ingot.capture.weights import Tables, Weight, Weights
+from ingot.capture.weights import Weight, Weights
 from ingot.custom.definition import traced_through
 from ingot.dist.record import watching_rank
 from ingot.errors import ExportError
@@ -46,8 +49,14 @@ class Subject:
     weights: Weights
     rewriter: Rewriter
     launcher: EagerLauncher
+    state: State
+    phase: int = 0
     # The values read while tracing each example, in order, to steer traces at sizes that have no data.
     readings: dict[int, dict[int, Any]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def reach(self) -> Reach:
+        return self.state.reach
 
 
 def _refuse_jiterator(*args: Any) -> None:
@@ -58,13 +67,13 @@ def _refuse_jiterator(*args: Any) -> None:
 def without_gpu() -> Iterator[None]:
     """Fake GPU tensors that never touch a real GPU, so a trace is the same on every machine."""
     with (
-        mock.patch.object(fake_tensor, "init_gpu_context", lambda device: None),
-        mock.patch.object(fake_tensor.FakeTensorMode, "avoid_device_init", True),
+        in_this_thread(fake_tensor, init_gpu_context=lambda device: None),
+        in_this_thread(fake_tensor.FakeTensorMode, avoid_device_init=True),
         # It prints each error that it raises, also those of sizes that are only being tried.
-        mock.patch.object(fake_tensor.log, "disabled", True),
+        in_this_thread(fake_tensor.log, disabled=True),
         # It passes by the dispatcher, and would launch on tensors that have no memory.
-        mock.patch.object(torch._C, "_cuda_jiterator_compile_and_launch_kernel", _refuse_jiterator, create=True),
-        mock.patch.object(torch.cuda, "_lazy_init", lambda: None),
+        in_this_thread(torch._C, _cuda_jiterator_compile_and_launch_kernel=_refuse_jiterator),
+        in_this_thread(torch.cuda, _lazy_init=lambda: None),
         enable_python_dispatcher(),
     ):
         yield
@@ -102,6 +111,9 @@ class Trace:
         self.portable = True
         # The inputs whose strides decided what the model does.
         self.exact: set[int] = set()
+        self.next_phase = subject.phase
+        # The weights that the call assigns, but that no call was known to read.
+        self.dropped: set[Weight] = set()
         # Where Python's state has phases: the one that this trace is for, and the one that it leaves.
         self.phase: tuple[int, int] | None = None
         self._numbers: dict[Dimension, Any] = {}
@@ -140,7 +152,8 @@ class Trace:
         recorder, subject = self.recorder, self.subject
         promised = {symbol for dimension, symbol in self.symbols.items() if dimension.promised}
         self.env.oracle = self._example_value
-        with without_gpu(), pretend.answers(target) as questions, subject.weights.attributes_restored() as tables:
+        python = subject.reach.installed(subject.state.phases[subject.phase].contents)
+        with without_gpu(), pretend.answers(target) as questions, python:
             leaves = [self._leaf(i, *pair) for i, pair in enumerate(zip(self.inputs, self.example.leaves, strict=True))]
             self.layouts = [Layout.of(leaf) if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
             args, kwargs = self.example.arrange(leaves)
@@ -152,12 +165,16 @@ class Trace:
                 traced_through(subject.rewriter.on_host),
                 recorder.fake_mode,
                 recorder,
-                Functions(recorder, subject.rewriter, self.example.leaves),
+                Functions(
+                    recorder, subject.rewriter, subject.state, layouts := InputLayouts(recorder, self.example.leaves)
+                ),
             ):
-                with builtins.symbolic():
+                with builtins.symbolic(subject.reach.entered):
                     result = subject.function(*args, **kwargs)
                 self.result_tree = flatten_result(result, self.results)
-                self._keep_assignments(tables)
+                self.exact = layouts.exact()
+                self.next_phase, stores = subject.state.after_call(recorder, subject.phase, self._state_after)
+                self.dropped = subject.state.stores.record(recorder, stores, self.results)
                 self.tape.outputs = [recorder.value(leaf) for leaf in self.results if isinstance(leaf, torch.Tensor)]
         self.env.oracle = None
         self.portable = not questions.asked
@@ -189,41 +206,13 @@ class Trace:
         )
         return inside and all(value_at(check, numbers) for check in checks)
 
-    def _keep_assignments(self, tables: Tables) -> None:
-        """`self.total = self.total + x` is state too, if the next call would read the old tensor."""
-        recorder, updates = self.recorder, []
-        read = {storage.origin for storage in self.tape.inputs if isinstance(storage.origin, Weight)}
-        for prefix, table, saved in tables:
-            for name, old in saved.items():
-                new = table.get(name)
-                if not isinstance(old, torch.Tensor) or new is old:
-                    continue
-                with torch._C.DisableTorchFunction(), _disable_current_modes():
-                    if self.subject.weights.locate(old)[0] not in read:
-                        continue
-                kept = recorder.fake(old)
-                if (
-                    not isinstance(new, torch.Tensor)
-                    or new.dtype != kept.dtype
-                    or list(map(expr_of, new.shape)) != list(kept.shape)
-                ):
-                    raise ExportError(
-                        f"forward replaces {prefix + name!r} with a value of another shape or dtype, but a package's "
-                        "state has a fixed size; allocate it once and write into it"
-                    )
-                if recorder.fake(new) is not kept:
-                    self.results[:] = [_detached(leaf, kept) for leaf in self.results]
-                    updates.append((kept, new.clone()))
-        for kept, new in updates:
-            kept.copy_(new)
-
     def _example_value(self, symbol: sympy.Symbol) -> Any:
         if symbol in self._values:
             return self._values[symbol]
         unknown = sorted((s for s in self.env.var_to_range if s not in self.env.point), key=self._age)
         known = self.subject.readings.setdefault(id(self.example), {})
         if unknown.index(symbol) not in known:
-            values = self._execute()
+            values = self._execute().numbers
             known.update({i: values[s] for i, s in enumerate(unknown) if s in values})
         if unknown.index(symbol) not in known:
             raise ExportError("a body of torch.cond or torch.while_loop branches on a value that it reads")
@@ -236,8 +225,9 @@ class Trace:
         """The example's tensor for each input of the tape, copied where the tape writes it."""
         device = self.subject.launcher.device
         origins = [(storage, storage.origin) for storage in self.tape.inputs]
+        state = self.subject.state.phases[self.subject.phase].values
         return [
-            (origin.tensor if isinstance(origin, Weight) else self.example.leaves[origin])
+            (state.get(origin, origin.tensor) if isinstance(origin, Weight) else self.example.leaves[origin])
             .detach()
             .to(device, copy=s.written)
             for s, origin in origins
@@ -246,16 +236,17 @@ class Trace:
     def example_numbers(self) -> dict[sympy.Symbol, Any]:
         return dict(self._values)
 
-    def _execute(self) -> dict[sympy.Symbol, Any]:
+    def _execute(self) -> Execution:
         with torch._C.DisableTorchFunction(), _disable_current_modes(), builtins.suspended(), really():
             execution = Execution(self.tape, self.real_inputs(), self.example_numbers(), self.subject.launcher)
             execution.finish()
-        return execution.numbers
+        return execution
 
-
-def _detached(leaf: Any, kept: torch.Tensor) -> Any:
-    """A result that views the old tensor keeps the old values."""
-    return leaf.clone() if isinstance(leaf, torch.Tensor) and shares_memory(leaf, kept) else leaf
+    def _state_after(self) -> dict[Weight, torch.Tensor]:
+        """What the example's call leaves in the weights that it writes."""
+        tensors, inputs = self._execute().tensors, self.tape.inputs
+        written = {s.origin: tensors[s.owner] for s in inputs if s.written and isinstance(s.origin, Weight)}
+        return self.subject.state.phases[self.subject.phase].values | written
 
 
 @contextlib.contextmanager

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 
 from ingot.capture.arguments import Arguments
+from ingot.capture.reach import Reach
 from ingot.capture.rewrite import Rewriter
+from ingot.capture.state import State
 from ingot.capture.trace import Subject
 from ingot.capture.weights import Weights
 from ingot.errors import ExportError
@@ -40,14 +42,14 @@ def _owners(function: Callable[..., Any]) -> dict[str, torch.nn.Module]:
     return {name: v for name, v in {**seen.globals, **seen.nonlocals}.items() if isinstance(v, torch.nn.Module)}
 
 
-def _weights(functions: dict[str, Callable[..., Any]]) -> Weights:
+def _modules(functions: dict[str, Callable[..., Any]]) -> dict[str, torch.nn.Module]:
     """One module keeps its own `state_dict` names. Several are told apart by a prefix."""
     found: dict[torch.nn.Module, str] = {}
     for entry, function in functions.items():
         for name, module in _owners(function).items():
             found.setdefault(module, name or entry)
     roots = [m for m in found if not any(m is not other and m in other.modules() for other in found)]
-    return Weights({"" if len(roots) == 1 else f"{found[module]}.": module for module in roots})
+    return {"" if len(roots) == 1 else f"{found[module]}.": module for module in roots}
 
 
 def launcher_for(tensors: list[Any], *, tune: bool, defer: bool) -> EagerLauncher:
@@ -74,8 +76,12 @@ def collect(
         raise ExportError(f"with the entries {list(model)}, examples and dynamic_shapes are dicts with those keys")
     functions = {name: function_of(function) for name, function in model.items()}
     arguments = {name: Arguments(functions[name], examples[name], dynamic_shapes.get(name)) for name in functions}
-    weights = _weights(functions)
+    modules = _modules(functions)
+    reach = Reach(
+        [*((prefix.rstrip("."), module) for prefix, module in modules.items()), *(("", f) for f in functions.values())]
+    )
+    weights = Weights(modules, reach.paths)
     leaves = [leaf for found in arguments.values() for example in found.examples for leaf in example.leaves]
     launcher = launcher_for([*(weight.tensor for weight in weights), *leaves], tune=tune, defer=defer)
-    rewriter = Rewriter(host_ops)
-    return [Entry(name, arguments[name], Subject(functions[name], weights, rewriter, launcher)) for name in functions]
+    shared = weights, Rewriter(host_ops), launcher, State(reach, weights)
+    return [Entry(name, arguments[name], Subject(functions[name], *shared)) for name in functions]
