@@ -139,7 +139,7 @@ class Recorder(TorchDispatchMode):
         self.weights = weights
         self.fake_mode = FakeTensorMode(shape_env=env, allow_fallback_kernels=False, allow_non_fake_inputs=True)
         self.unsupported: list[tuple[str, str]] = []
-        self.asked_rank = False
+        self.asked_rank = self.asked_world_size = False
         self.last_writes: dict[Storage, int] = {}
         self._rewrite = rewrite
         self._top = self._scope = _Scope(None)

@@ -33,6 +33,7 @@ from ingot.capture.weights import Weight, Weights
 from ingot.custom.definition import traced_through
 from ingot.dist.record import watching_rank
 from ingot.errors import ExportError
+from ingot.kernels import ties
 from ingot.launch import pretend
 from ingot.launch.eager import EagerLauncher, Winners
 from ingot.launch.targets import Target
@@ -161,6 +162,7 @@ class Trace:
                 plain_python("cuda"),
                 composite_forms(),
                 watching_rank(recorder),
+                ties.as_on_cpu_if(lambda: subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()),
                 Launches(recorder, questions, promised, winners, offer=subject.launcher.defer).recording(),
                 traced_through(subject.rewriter.on_host),
                 recorder.fake_mode,
