@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -29,6 +30,7 @@ _QUESTIONS = (
     (dist.ProcessGroup, "size", "asked_world_size"),
     (DeviceMesh, "size", "asked_world_size"),
 )
+_RANK = re.compile(r"(?:\w*_)?rank(?:_\w*)?", re.IGNORECASE)
 
 
 def _maker(recorder: Recorder, tensor: torch.Tensor) -> tape.Op | None:
@@ -124,3 +126,15 @@ def watching_rank(recorder: Recorder) -> Iterator[None]:
             if hasattr(owner, name):
                 stack.enter_context(_patches.in_this_thread(owner, **{name: watched(getattr(owner, name), note)}))
         yield
+
+
+def reads_stored_rank(names: Collection[str], stored: Iterable[tuple[str, Any]]) -> bool:
+    """Whether code that uses these names can have read a rank that was asked for earlier, as in `__init__`.
+
+    `stored` has the path and the value of all that the model can reach. An int does not say where it came from, so it
+    counts if it is named like `tp_rank`, and is this process's rank in one of its groups.
+    """
+    if not dist.is_initialized() or not (read := {name for name in names if _RANK.fullmatch(name)}):
+        return False
+    ranks = {group.rank() for group in dist.distributed_c10d._world.pg_map if group.size() > 1}
+    return any(type(value) is int and value in ranks and path.rpartition(".")[2] in read for path, value in stored)
