@@ -20,15 +20,14 @@ from ingot.launch import fingerprint
 from ingot.launch import targets as known_targets
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
-from ingot.pipeline import autocast, diagnose, entries, publish, reference, summary, write
-from ingot.pipeline import validate as validation
-from ingot.pipeline.compare import Difference
+from ingot.pipeline import autocast, entries, publish, summary, write
 from ingot.pipeline.entries import Entry
 from ingot.pipeline.programs import Programs, build_programs
 from ingot.pipeline.report import Report
-from ingot.source import failing_line, outside_model
 from ingot.tuning.plan import tuned_plan
 from ingot.tuning.records import Records, TuningFile
+from ingot.validation import stage
+from ingot.validation.examples import Examples
 
 _LIBRARIES = ("cublaslt", "cudnn")
 # Inductor, and PyTorch's tables of ops, are changed for the whole process.
@@ -55,23 +54,14 @@ class _Export:
     contents: Contents = dataclasses.field(default_factory=Contents)
     programs: dict[Target, Programs] = dataclasses.field(default_factory=dict)
     plans: dict[Target, dict[str, Any]] = dataclasses.field(default_factory=dict)
-    expected: dict[int, reference.Outcome] = dataclasses.field(default_factory=dict)
-    failure: ExportError | None = None
+    examples: Examples = dataclasses.field(default_factory=Examples)
+    stages: dict[str, float] = dataclasses.field(default_factory=dict)
 
-    def run_eagerly(self) -> None:
-        """Gives validation its reference, and lets the model's autotuners measure on real values."""
-        for entry in self.entries:
-            self.progress(f"running {entry.name} eagerly")
-            for example in entry.arguments.examples:
-                try:
-                    with outside_model():
-                        self.expected[id(example)] = reference.run(entry.subject, example)
-                except Exception as error:
-                    line = failing_line(error) or "the model"
-                    self.failure = ExportError(
-                        f"{line}: the model fails on its example: {type(error).__name__}: {error}"
-                    )
-                    self.failure.__cause__ = error
+    @contextlib.contextmanager
+    def timed(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.stages[name] = time.perf_counter() - began
 
     def build(self, target: Target, records: Records | None) -> None:
         """`records` is None for a target that is not tuned."""
@@ -83,7 +73,7 @@ class _Export:
         if records is None:
             plan = write.plan(programs, target, self.contents, self.settings, progress)
         else:
-            options = {"full": self.full_tuning, "runnable": self.failure is None}
+            options = {"full": self.full_tuning, "runnable": self.examples.failure is None}
             plan = tuned_plan(programs, records, self.contents, self.settings, progress, **options)
             if records.missed:
                 self.notes.append(f"{len(records.missed)} choices for {target.name} are not in the tuning file")
@@ -92,26 +82,6 @@ class _Export:
                 f"the model asks for its rank, and the {target.name} plan acts as this one wherever it runs"
             )
         self.plans[target], self.programs[target] = plan, programs
-
-    def check(self, target: Target, path: str, weights: str | None) -> Difference | None:
-        device = known_targets.device_for(target)
-        if device is None:
-            return None
-        if self.failure is not None:
-            raise self.failure
-        self.progress(f"{target.name}: validating")
-        cases = [
-            validation.Case(entry, example, program.trace, self.expected[id(example)], program.random)
-            for entry, programs in self.programs[target]
-            for example in entry.arguments.examples
-            for program in [next((p for p in programs if p.trace.example.leaves is example.leaves), programs[0])]
-        ]
-        try:
-            return validation.check(path, weights, device, cases, self.notes)
-        except validation.Mismatch as mismatch:
-            self.progress(f"{target.name}: looking for the first step that differs")
-            found = diagnose.first_difference(mismatch.case, target, device, f"{path}.probed", self.settings)
-            raise ExportError(f"{mismatch}. {found}") from None
 
 
 def _targets(names: Sequence[str] | None) -> list[Target]:
@@ -167,7 +137,7 @@ def export(
             only the GPU's driver.
         host_ops: Ops, or their names, that the serving program will run.
         weights: A safetensors file to write the weights to, in place of the package.
-        validate: Compare the package with the model on the examples.
+        validate: Compare the package with the model: on the examples, and on other values and sizes.
         optimize: Apply Ingot's own passes.
         tuning_file: Where full tuning finds and keeps its results, so that a machine with no GPU can use them.
     """
@@ -190,18 +160,21 @@ def export(
         job = _Export(found, settings, full, progress)
         here = job.entries[0].subject.launcher.target
         if (validate and any(map(known_targets.device_for, wanted))) or (tune and here in wanted):
-            job.run_eagerly()
+            with job.timed("running the examples, to autotune and validate"):
+                job.examples.run(found, progress)
         for target in wanted:
             try:
-                job.build(target, _records(target, tuning, cpu=full and len(wanted) == 1) if tune else None)
+                with job.timed(f"compiling and tuning for {target.name}"):
+                    job.build(target, _records(target, tuning, cpu=full and len(wanted) == 1) if tune else None)
             except ExportError as error:
                 if targets is not None or not job.plans:
                     raise
                 job.notes.append(f"the cpu target was dropped: {error}")
         tuning.save()
         every = job.entries[0].subject.weights
-        every.check_states(job.contents.weights)
         progress("writing")
-        with files.drafted(list(job.plans.values()), job.contents, list(every)) as draft:
-            errors = {t: job.check(t, draft.package, draft.weights) if validate else None for t in job.plans}
-    return summary.report(destination, job.plans, job.programs, errors, job.notes, time.perf_counter() - began)
+        with files.drafted(list(job.plans.values()), job.contents, list(every)) as draft, job.timed("validating"):
+            given = job.programs, job.plans, job.examples, settings, progress
+            findings = stage.validate(draft.package, draft.weights, *given) if validate else {}
+    seconds = time.perf_counter() - began
+    return summary.report(destination, job.plans, job.programs, findings, job.notes, seconds, job.stages)

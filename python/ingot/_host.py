@@ -7,7 +7,6 @@ from ingot import _core
 from ingot._arrays import Library, Torch
 from ingot.errors import DeviceError
 
-
 # As `host_ops`, for a package that this process has itself compiled from the caller's code.
 EVERY_OP: Any = {}
 

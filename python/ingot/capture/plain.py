@@ -3,31 +3,51 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
+import torch._dynamo.eval_frame
 import torch.nn.attention.flex_attention
+
+from ingot._patches import in_this_thread
+from ingot.capture import disabled_autocast
+
+_MAKE, _ENTER, _EXIT = torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__
+
+
+def _autocast_methods(device_type: str, home: str) -> dict[str, Any]:
+    entered: list[Any] = []
+
+    def make(self: Any, *args: Any, **kwargs: Any) -> None:
+        _MAKE(self, *args, **kwargs)
+        self._made_beside_gpu = True
+
+    def enter(self: Any) -> Any:
+        # The user's own object may outlive the export.
+        block = copy.copy(self)
+        block._enabled = self._enabled if hasattr(self, "_made_beside_gpu") else disabled_autocast.was_asked_for(self)
+        block.device = device_type if self.device in ("cuda", home) else self.device
+        entered.append(_ENTER(block))  # type: ignore[no-untyped-call]
+        return self
+
+    return {"__init__": make, "__enter__": enter, "__exit__": lambda self, *error: _EXIT(entered.pop(), *error)}
 
 
 @contextlib.contextmanager
-def plain_python(device_type: str) -> Iterator[None]:
-    """Inside, `torch.compile` does nothing, gradients are off, and autocast applies to the device in use."""
-    make_autocast = torch.autocast.__init__
+def plain_python(device_type: str, home: str) -> Iterator[None]:
+    """Inside, `torch.compile` does nothing and gradients are off, for this thread alone.
 
-    def autocast(self: Any, device_type_asked: str = "cuda", *args: Any, **kwargs: Any) -> None:
-        asked = kwargs.pop("device_type", device_type_asked)
-        make_autocast(self, asked, *args, **kwargs)
-        self.device = device_type
-
+    An autocast for "cuda", or for `home`, where the model's tensors are, applies to `device_type`.
+    """
     with (
         torch.no_grad(),
-        torch.compiler.set_stance("force_eager"),
-        mock.patch.object(torch.autocast, "__init__", autocast),
-        mock.patch.object(torch.nn.attention.flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True),
-        mock.patch.object(torch.cuda, "is_available", lambda: True),
+        in_this_thread(torch._dynamo.eval_frame._stance, stance="force_eager"),
+        in_this_thread(torch.autocast, **_autocast_methods(device_type, home)),
+        in_this_thread(torch.nn.attention.flex_attention, _FLEX_ATTENTION_DISABLE_COMPILE_DEBUG=True),
+        in_this_thread(torch.cuda, is_available=lambda: True),
         # The original takes only plain numbers. PyTorch 2.13 no longer has it.
-        mock.patch.object(torch.nn.functional, "_infer_size", torch.broadcast_shapes, create=True),
+        in_this_thread(torch.nn.functional, _infer_size=torch.broadcast_shapes),
     ):
         yield

@@ -159,7 +159,7 @@ class Trace:
             self.layouts = [Layout.of(leaf) if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
             args, kwargs = self.example.arrange(leaves)
             with (
-                plain_python("cuda"),
+                plain_python("cuda", subject.launcher.device.type),
                 composite_forms(),
                 watching_rank(recorder),
                 ties.as_on_cpu_if(lambda: subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()),

@@ -56,23 +56,30 @@ class EagerLauncher(Launcher):
     ) -> Any:
         known = self.winners.setdefault(tuner, {})
         if key not in known:
-            times: dict[int, float] = {}
-            timed = self.tune and (has_hooks(tuner) or not self.defer)
-            for index, config in enumerate(configs):
-                with contextlib.suppress(*UNFIT):
-                    times[index] = self._measure(calls(config), timed)
-                if times and not timed:
-                    break
+            if self.tune and (has_hooks(tuner) or not self.defer):
+                times = {i: self._measure(found) for i, c in enumerate(configs) if self.fits(found := calls(c))}
+                best = min(times, key=times.__getitem__, default=0)
+            else:
+                best = next((i for i, config in enumerate(configs) if self.fits(calls(config))), 0)
             # When no config fits, launching the first raises the reason.
-            known[key] = configs[min(times, key=times.__getitem__, default=0)]
+            known[key] = configs[best]
         return known[key]
 
-    def _measure(self, calls: list[KernelCall], timed: bool) -> float:
+    def fits(self, calls: list[KernelCall]) -> bool:
+        """Whether the kernels compile, within the device's limits."""
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), contextlib.suppress(*UNFIT):
+            for call in calls:
+                self._prepare(call)
+            return True
+        return False
+
+    def has_compiled(self, call: KernelCall) -> bool:
+        return self._request(call).key in self._loaded
+
+    def _measure(self, calls: list[KernelCall]) -> float:
         """Times the launches on their real operands, and puts back what they write."""
         with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
             launches = [self._prepare(call) for call in calls]
-            if not timed:
-                return 0.0
             written = [bytes_of(tensor) for call in calls for tensor in self.written(call)]
             saved = [tensor.clone() for tensor in written]
             times = []
@@ -96,6 +103,9 @@ class EagerLauncher(Launcher):
         end.synchronize()
         return float(start.elapsed_time(end))
 
+    def _request(self, call: KernelCall) -> Request:
+        return specialize(call) if self.target.is_cpu else specialize(call, _is_multiple)
+
     def _load(self, request: Request) -> tuple[Binary, Any]:
         key = request.key
         if key not in self._loaded:
@@ -111,7 +121,7 @@ class EagerLauncher(Launcher):
         for pointer in call.pointers():
             if pointer.base.device != self.device:
                 raise ValueError(f"kernel {call.name} runs on {self.device} but got a tensor on {pointer.base.device}")
-        request = specialize(call) if self.target.is_cpu else specialize(call, _is_multiple)
+        request = self._request(call)
         binary, kernel = self._load(request)
         x, y, z = map(int, call.grid)
         arguments = [

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ingot.capture import disabled_autocast
 from ingot.pipeline.entries import Entry
 
 
@@ -16,13 +17,14 @@ from ingot.pipeline.entries import Entry
 def moved_into(entries: list[Entry]) -> Iterator[None]:
     """The caller's `torch.autocast` then covers the model, wherever it is run or traced, and nothing else of export."""
     active = [kind for kind in ("cuda", "cpu") if torch.is_autocast_enabled(kind)]
+    asked = active or ["cuda"] * disabled_autocast.surrounds_caller()
     with contextlib.ExitStack() as stack:
         for kind in active:
             torch.set_autocast_enabled(kind, False)
             stack.callback(torch.set_autocast_enabled, kind, True)
         for subject in (entry.subject for entry in entries):
             # A model on the CPU takes the course that it would take on a GPU.
-            if kinds := [kind for kind in (subject.launcher.device.type, "cuda") if kind in active]:
+            if kinds := [kind for kind in (subject.launcher.device.type, "cuda") if kind in asked]:
                 subject.function = functools.partial(_autocast, torch.get_autocast_dtype(kinds[0]), subject.function)
         yield
 

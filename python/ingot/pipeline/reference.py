@@ -1,10 +1,12 @@
-"""Runs the model's own Python on an example, with our launcher, and leaves its tensors and state as they were."""
+"""Runs the model's own Python, with our launcher, and leaves its tensors and state as they were."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import functools
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,74 +21,112 @@ from ingot.capture.plain import plain_python
 from ingot.capture.recorder import DEVICE, written_arguments
 from ingot.capture.trace import Subject
 from ingot.capture.trees import flatten_result
-from ingot.capture.weights import Tables, memory_of
+from ingot.capture.weights import memory_of
 from ingot.dist import mirror
 from ingot.dist.translate import is_collective
-from ingot.errors import ExportError
 from ingot.kernels.table import FORMS
 from ingot.launch import pretend
 from ingot.launch.call import KernelCall
 from ingot.launch.eager import EagerLauncher, bytes_of
 from ingot.launch.intercept import Launcher, intercept
-from ingot.pipeline.compare import difference
 
-# Sees each new or changed tensor, with the name of the op or kernel that made it.
-Observer = Callable[[str, torch.Tensor], None]
-# Atomics make two runs differ in their last bits, which a 16-bit float magnifies.
-_REPEAT_TOLERANCE = 1e-3
+Call = tuple[Subject, Example]
 
 
 @dataclasses.dataclass
 class Outcome:
-    """The leaves of the result, the inputs after the call, and each weight that the call changed, by name."""
+    """The leaves of the result, the inputs after the call, and on the host each weight changed so far, by name."""
 
     results: list[Any]
     inputs: list[Any]
     state: dict[str, torch.Tensor]
+    ops: int = 0
     autocast_on_cpu: bool = False
 
 
-def _apply(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Believing itself on a GPU, the model may ask the CPU for what PyTorch has only there. Our form then serves."""
+class Executor:
+    """Carries out the ops and launches of a run. Subclasses check them, or repeat them in another precision."""
+
+    def apply(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Believing itself on a GPU, the model may ask the CPU for what PyTorch has only there. Our form serves."""
+        try:
+            return op(*args, **kwargs)
+        except NotImplementedError:
+            if op not in FORMS or (result := FORMS[op](*args, **kwargs)) is NotImplemented:
+                raise
+            return result
+
+    def choose(
+        self, launcher: EagerLauncher, tuner: Any, key: Any, configs: list[Any], calls: Callable[[Any], Any]
+    ) -> Any:
+        return launcher.choose(tuner, key, configs, calls)
+
+    def launch(self, launcher: EagerLauncher, call: KernelCall) -> None:
+        launcher.launch(call)
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Inside, work on tensors is no part of the model's run."""
+    watcher = sys.getprofile()
+    sys.setprofile(None)
     try:
-        return op(*args, **kwargs)
-    except NotImplementedError:
-        if op not in FORMS or (result := FORMS[op](*args, **kwargs)) is NotImplemented:
-            raise
-        return result
+        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableAutocast():
+            yield
+    finally:
+        sys.setprofile(watcher)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """The dense tensors among an op's arguments or results."""
+    if isinstance(tree, torch.Tensor):
+        return [tree] if tree.layout == torch.strided else []
+    return [tensor for item in tree for tensor in tensors_in(item)] if isinstance(tree, tuple | list) else []
+
+
+@functools.cache
+def _may_write(op: Any) -> bool:
+    return bool(op._schema.is_mutable) or "batch_norm" in op._schema.name
+
+
+@functools.cache
+def _allocates(op: Any) -> bool:
+    aliases = any(returned.alias_info is not None for returned in op._schema.returns)
+    return not aliases and op is not torch.ops.aten._unsafe_view.default
+
+
+def written_by(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    return written_arguments(op, args, kwargs) if _may_write(op) else []
 
 
 class _Undo(TorchDispatchMode):
     """Copies memory that existed before the run, just ahead of the first write to it."""
 
-    def __init__(self, observe: Observer | None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.observe = observe
+        self.executor = Executor()
+        self.ops = 0
         self.saved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._fresh: set[int] = set()
+        self.fresh: set[int] = set()
 
     def before_write(self, tensor: torch.Tensor) -> None:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with unseen():
             memory = memory_of(tensor)
-            if memory not in self._fresh and memory not in self.saved:
+            if memory not in self.fresh and memory not in self.saved:
                 self.saved[memory] = bytes_of(tensor), bytes_of(tensor).clone()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        for tensor in written_arguments(op, args, kwargs or {}):
+        self.ops += 1
+        kwargs = kwargs or {}
+        for tensor in written_by(op, args, kwargs):
             self.before_write(tensor)
         if is_collective(op):
             # What a collective writes, its schema may not say; the copies that stand in for it do.
             with self:
-                return mirror.apply(op, args, kwargs or {})
-        result = _apply(op, args, kwargs or {})
-        made = [t for t in pytree.tree_leaves(result) if isinstance(t, torch.Tensor) and t.layout == torch.strided]
-        if (
-            all(returned.alias_info is None for returned in op._schema.returns)
-            and op is not torch.ops.aten._unsafe_view.default
-        ):
-            self._fresh.update(memory_of(tensor) for tensor in made)
-        if self.observe and made and not op.is_view and "empty" not in str(op):
-            self.observe(str(op), made[0])
+                return mirror.apply(op, args, kwargs)
+        result = self.executor.apply(op, args, kwargs)
+        if _allocates(op):
+            self.fresh.update(map(memory_of, tensors_in(result)))
         return result
 
 
@@ -95,16 +135,14 @@ class _Guarded(Launcher):
         self._launcher, self._undo = launcher, undo
 
     def choose(self, *args: Any) -> Any:
-        return self._launcher.choose(*args)
+        return self._undo.executor.choose(self._launcher, *args)
 
     def launch(self, call: KernelCall) -> None:
-        written = self._launcher.written(call)
-        for tensor in written:
-            self._undo.before_write(tensor)
-        self._launcher.launch(call)
-        if self._undo.observe and written:
-            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-                self._undo.observe(call.name, bytes_of(written[0]).view(written[0].dtype))
+        self._undo.ops += 1
+        with unseen():
+            for tensor in self._launcher.written(call):
+                self._undo.before_write(tensor)
+            self._undo.executor.launch(self._launcher, call)
 
 
 def _is_gpu(value: Any) -> bool:
@@ -166,61 +204,89 @@ def copy_of(leaf: Any, device: torch.device | None = None) -> Any:
 @contextlib.contextmanager
 def _surroundings(launcher: EagerLauncher) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng([] if launcher.target.is_cpu else [launcher.device]))
         if launcher.target.is_cpu:
             stack.enter_context(pretend.answers(launcher.target))
         else:
             stack.enter_context(torch.cuda.device(launcher.device))
             stack.enter_context(pretend.triton_driver(pretend.Questions(launcher.target)))
         stack.enter_context(mirror.plain_results())
-        stack.enter_context(plain_python(launcher.device.type))
+        stack.enter_context(plain_python(launcher.device.type, launcher.device.type))
         yield
 
 
-def _once(subject: Subject, example: Example, tables: Tables, observe: Observer | None) -> Outcome:
-    """Puts back every tensor, written or replaced. Other attributes keep what the model gave them."""
-    undo, mode = _Undo(observe), _AsOnGpu(subject)
-    inputs = [copy_of(leaf) for leaf in example.leaves]
-    args, kwargs = example.arrange(inputs)
-    try:
-        with _surroundings(subject.launcher), intercept(_Guarded(subject.launcher, undo)), undo, mode:
+class Session:
+    """Eager calls, each of which finds the state that the one before left."""
+
+    def __init__(self, subject: Subject, undo: _Undo, watcher: Any) -> None:
+        self._subject, self._undo, self._watcher = subject, undo, watcher
+        self._results: list[Any] = []
+        self._inputs: list[Any] = []
+        self._autocast_on_cpu = False
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
+        """Only inside are the globals found that the model's code names. That slows all Python."""
+        outer = sys.getprofile()
+        sys.setprofile(self._watcher)
+        try:
+            yield
+        finally:
+            sys.setprofile(outer)
+
+    def call(self, subject: Subject, example: Example, executor: Executor | None = None) -> Outcome:
+        self.advance(subject, example, executor)
+        return self.outcome()
+
+    def advance(self, subject: Subject, example: Example, executor: Executor | None = None) -> None:
+        """A call whose outcome may not be wanted."""
+        undo, mode = self._undo, _AsOnGpu(subject)
+        undo.executor, undo.ops = executor or Executor(), 0
+        self._results, self._inputs = [], [copy_of(leaf) for leaf in example.leaves]
+        undo.fresh.update(map(memory_of, tensors_in(self._inputs)))
+        args, kwargs = example.arrange(self._inputs)
+        with _surroundings(subject.launcher), intercept(_Guarded(subject.launcher, undo)), undo, mode, self.watched():
             result = subject.function(*args, **kwargs)
-        leaves: list[Any] = []
-        flatten_result(result, leaves)
-        state: dict[str, Any] = {
-            weight.name: weight.tensor for weight in subject.weights if memory_of(weight.tensor) in undo.saved
-        }
-        for prefix, table, saved in tables:
-            for name, old in saved.items():
-                if isinstance(old, torch.Tensor) and table.get(name) is not old:
-                    state[prefix + name], table[name] = table.get(name), old
-        copies = {name: copy_of(tensor) for name, tensor in state.items()}
-        return Outcome(list(map(copy_of, leaves)), list(map(copy_of, inputs)), copies, mode.autocast_on_cpu)
-    finally:
-        for memory, saved_bytes in undo.saved.values():
-            memory.copy_(saved_bytes)
+        flatten_result(result, self._results)
+        self._autocast_on_cpu = mode.autocast_on_cpu
+
+    def outcome(self, value: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor) -> Outcome:
+        """Of the last call, with a copy of `value(tensor)` for each tensor."""
+        subject, saved = self._subject, self._undo.saved
+        assigned = subject.state.stores.assigned
+        written = {w.name: w.tensor for w in subject.weights if memory_of(w.tensor) in saved and w not in assigned}
+
+        def copied(leaf: Any, device: torch.device | None = None) -> Any:
+            return copy_of(value(leaf.detach()), device) if isinstance(leaf, torch.Tensor) else leaf
+
+        return Outcome(
+            list(map(copied, self._results)),
+            list(map(copied, self._inputs)),
+            {name: copied(tensor, torch.device("cpu")) for name, tensor in (written | subject.state.values()).items()},
+            self._undo.ops,
+            self._autocast_on_cpu,
+        )
 
 
-def _summary(tables: Tables) -> dict[str, Any]:
-    """Each attribute, in a form that shows a change: a number itself, a container's length, or else an identity."""
+@contextlib.contextmanager
+def session(subject: Subject, seed: int = 0) -> Iterator[Session]:
+    """For calls of any entry that shares this one's weights. At the end, all that they changed is put back."""
+    undo, gpus, outer = _Undo(), [] if subject.launcher.target.is_cpu else [subject.launcher.device], sys.getprofile()
+    with subject.reach.restored(), torch.random.fork_rng(gpus):
+        watcher = sys.getprofile()
+        sys.setprofile(outer)
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu.index] for gpu in gpus)):
+            generator.manual_seed(seed)
+        try:
+            yield Session(subject, undo, watcher)
+        finally:
+            for memory, saved_bytes in undo.saved.values():
+                memory.copy_(saved_bytes)
 
-    def brief(value: Any) -> Any:
-        return value if isinstance(value, int | str) else len(value) if type(value) in (list, dict) else id(value)
 
-    return {prefix + name: brief(value) for prefix, table, _ in tables for name, value in table.items()}
+def run_all(calls: Sequence[Call], executor: Executor | None = None) -> list[Outcome]:
+    with session(calls[0][0]) as eager:
+        return [eager.call(subject, example, executor) for subject, example in calls]
 
 
-def run(subject: Subject, example: Example, observe: Observer | None = None) -> Outcome:
-    with subject.weights.attributes_restored() as tables:
-        before = _summary(tables)
-        outcome = _once(subject, example, tables, observe)
-        changed = [name for name, value in _summary(tables).items() if before.get(name) != value]
-        if changed:
-            again = _once(subject, example, tables, None).results
-            pairs = zip(again, outcome.results)
-            if len(again) != len(outcome.results) or any(difference(a, b, _REPEAT_TOLERANCE).problem for a, b in pairs):
-                raise ExportError(
-                    f"a second call gives another result, as forward keeps state in Python ({', '.join(changed)}); "
-                    "a package's state must be tensors that exist before the call, such as buffers"
-                )
-        return outcome
+def run(subject: Subject, example: Example, executor: Executor | None = None) -> Outcome:
+    return run_all([(subject, example)], executor)[0]

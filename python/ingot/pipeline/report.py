@@ -7,7 +7,11 @@ import dataclasses
 
 @dataclasses.dataclass(frozen=True)
 class TargetReport:
-    """`kernels` names each compiled kernel. The errors are None unless the target was `executed` at export."""
+    """`kernels` names each compiled kernel. The errors are those on the examples, or None if nothing was compared.
+
+    `calls` describes each call that was validated, `left_out` each that was not, and `not_compared` each output or
+    state that was not compared in full.
+    """
 
     kernels: tuple[str, ...]
     variants: int
@@ -15,11 +19,23 @@ class TargetReport:
     executed: bool
     max_error: float | None
     relative_error: float | None
+    calls: tuple[str, ...]
+    left_out: tuple[str, ...]
+    not_compared: tuple[str, ...]
+
+    def _validated(self) -> str:
+        if not self.executed:
+            return "not executed"
+        error = "not compared" if self.max_error is None else f"largest error {self.max_error:.2g}"
+        return f"{error}; {len(self.calls)} calls validated"
 
 
 @dataclasses.dataclass(frozen=True)
 class Report:
-    """`sizes` gives the least and greatest value that runs, by name; None is no bound."""
+    """`sizes` gives the least and greatest value that runs, by name; None is no bound.
+
+    `checks` has each condition on values that can refuse a later call. `stages` has the seconds that each took.
+    """
 
     path: str
     bytes: int
@@ -27,6 +43,8 @@ class Report:
     sizes: dict[str, tuple[int | None, int | None]]
     notes: tuple[str, ...]
     seconds: float
+    checks: tuple[str, ...]
+    stages: dict[str, float]
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -35,16 +53,17 @@ class Report:
 
     @property
     def max_error(self) -> float | None:
-        """The largest absolute difference from eager on the examples, or None if no target was executed."""
+        """The largest absolute difference from eager on the examples, or None if nothing was compared."""
         return max((t.max_error for t in self.targets.values() if t.max_error is not None), default=None)
 
     def __str__(self) -> str:
         lines = [f"{self.path}: {self.bytes / 1e6:,.2f} MB, exported in {self.seconds:.1f} s"]
         for name, target in self.targets.items():
-            checked = f"largest error {target.max_error:.2g}" if target.executed else "not executed"
             counts = f"{len(target.kernels)} kernels, {target.variants} variants, {target.steps} steps in the first"
-            lines.append(f"  {name}: {counts}; {checked}")
+            lines.append(f"  {name}: {counts}; {target._validated()}")
+            lines += [f"    not validated: {text}" for text in target.left_out]
         for name, (low, high) in self.sizes.items():
             span = f"{'any' if low is None else low} to {'any' if high is None else high}"
             lines.append(f"  {name}: {'any' if low is None and high is None else span}")
+        lines += [f"  each call checks: {check}" for check in self.checks]
         return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])

@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import pathlib
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import sympy
 
+from ingot.capture.tape import Op
 from ingot.capture.trace import Trace
 from ingot.launch.targets import Target
+from ingot.lower.emit import NESTED
 from ingot.lower.program import Program
-from ingot.pipeline.compare import Difference
 from ingot.pipeline.entries import Entry
 from ingot.pipeline.report import Report, TargetReport
 from ingot.sizes.exprs import symbols_of
 from ingot.sizes.space import Range, Space
+from ingot.validation.package import Findings
 
 _FAR = 2**40
+_BOTH = [True, False], [False, True]
 Ends = tuple[int | None, int | None]
 
 
@@ -45,19 +50,55 @@ def _sizes(programs: list[Program]) -> dict[str, Ends]:
     }
 
 
+def _once(texts: list[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(texts))
+
+
+def _asserts(steps: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    for step in steps:
+        if step["op"] == "assert":
+            yield step["source"], step["text"]
+        for field in NESTED:
+            yield from _asserts(step.get(field, []))
+
+
+def _checks(entry: Entry, programs: list[Program], variants: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    """Each condition on the values of a call, with its line. An int input's limits are among the sizes."""
+    for variant in variants:
+        floats = [s["name"] for s in variant["symbols"] if s.get("float") and s["source"]["kind"] == "scalar"]
+        for guard in variant["guards"]:
+            if any(re.search(rf"(?<![\w.]){re.escape(name)}(?![\w.])", guard["text"]) for name in floats):
+                yield guard["source"], guard["text"]
+        yield from _asserts(variant["steps"])
+    for index, name in enumerate(entry.arguments.names):
+        specs = [variant["inputs"][index] for variant in variants]
+        values = list(dict.fromkeys(spec["value"] for spec in specs if "value" in spec))
+        if values and all("value" in spec or spec["kind"] == "none" for spec in specs) and values not in _BOTH:
+            yield "", f"{name} is {' or '.join(map(str, values))}"
+    for record in (record for program in programs for record in program.trace.tape.records):
+        if isinstance(record, Op) and "_assert_async" in str(record.op):
+            yield record.source, next((a for a in record.args if isinstance(a, str) and a), "torch._assert_async")
+
+
 def report(
     path: pathlib.Path,
     plans: dict[Target, dict[str, Any]],
     programs: dict[Target, list[tuple[Entry, list[Program]]]],
-    errors: dict[Target, Difference | None],
+    findings: dict[Target, Findings],
     notes: list[str],
     seconds: float,
+    stages: dict[str, float],
 ) -> Report:
-    targets = {}
+    targets, checks = {}, []
     for target, plan in plans.items():
         variants = [variant for entry in plan["entries"] for variant in entry["variants"]]
-        kernels, error = tuple(kernel["name"] for kernel in plan["kernels"]), errors[target]
-        measured = (False, None, None) if error is None else (True, error.largest, error.relative)
-        targets[target.name] = TargetReport(kernels, len(variants), len(variants[0]["steps"]), *measured)
-    sizes = _sizes([program for _, found in next(iter(programs.values())) for program in found])
-    return Report(str(path), path.stat().st_size, targets, sizes, tuple(dict.fromkeys(notes)), seconds)
+        kernels, found = tuple(kernel["name"] for kernel in plan["kernels"]), findings.get(target, Findings())
+        counts = kernels, len(variants), len(variants[0]["steps"])
+        lists = tuple(found.calls), _once(found.left_out), _once(found.not_compared)
+        targets[target.name] = TargetReport(*counts, bool(found.calls), found.largest, found.relative, *lists)
+        notes = [*notes, *found.not_compared]
+        for (entry, own), written in zip(programs[target], plan["entries"], strict=True):
+            for source, text in _checks(entry, own, written["variants"]):
+                checks.append(": ".join(filter(None, (entry.name, source, text))))
+    sizes = _sizes([program for _, own in next(iter(programs.values())) for program in own])
+    return Report(str(path), path.stat().st_size, targets, sizes, _once(notes), seconds, _once(checks), stages)

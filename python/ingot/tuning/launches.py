@@ -18,18 +18,21 @@ import sympy
 import torch
 
 import ingot
+from ingot.capture.arguments import Example
+from ingot.errors import InputError
 from ingot.launch.call import KernelCall, specialize
 from ingot.launch.compiler import is_steered
 from ingot.lower.binaries import Binaries
 from ingot.lower.emit import Contents, PlanWriter, StepWriter
 from ingot.lower.steps import SEED, Host, Launch, Library, Operand, Sized, Step
-from ingot.pipeline import validate, write
+from ingot.pipeline import write
 from ingot.pipeline.entries import Entry
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import Table, symbols_of, value_at
 from ingot.tuning import buckets
 from ingot.tuning.records import Records
 from ingot.tuning.trial import Point, Trial, buffers_of
+from ingot.validation import package
 
 _PROBE = "ingot::probe.default"
 
@@ -161,12 +164,25 @@ class LaunchTuner:
         with tempfile.TemporaryDirectory() as folder:
             write.package(path := os.path.join(folder, "probed.ingot"), [plan], contents, [])
             model = ingot.load(path, device, host_ops={_PROBE: probe})
-            for entry in self.entries:
-                for example in entry.arguments.examples:
-                    validate.call(model, entry, example, device)
+            calls = [(entry, example) for entry in self.entries for example in entry.arguments.examples]
+            for index, (entry, example) in enumerate(calls):
+                model.reset_state()
+                model.manual_seed(0)
+                if not _is_served(model, entry, example, device):
+                    # It may need other entries to have run.
+                    for other in (*calls[:index], *calls[index + 1 :], calls[index]):
+                        _is_served(model, *other, device)
         for subject, results in zip(subjects, found, strict=True):
             if subject.needs_real_values:
                 self.records.put(subject.facts, list(results.values()))
+
+
+def _is_served(model: ingot.Model, entry: Entry, example: Example, device: str) -> bool:
+    try:
+        package.call(model, entry, example, device)
+    except InputError:
+        return False
+    return True
 
 
 def _probe(number: int, subject: _Subject) -> Host:

@@ -15,7 +15,6 @@ from ingot.launch.call import KernelCall, specialize
 from ingot.launch.compiler import accesses
 from ingot.launch.targets import Target
 from ingot.lower.steps import Buffer, Copy, Launch, Library, Operand, Path, Step
-from ingot.pipeline.compare import difference
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import value_at
 from ingot.tuning import timing
@@ -35,6 +34,8 @@ _DTYPES = {
 }
 # By the bytes of a float. Another order of summation must pass, and another layout of the result must not.
 _TOLERANCE = {1: 0.1, 2: 0.01, 4: 0.002, 8: 1e-9}
+# Results that cancel to nearly nothing keep the rounding error of terms of about this size.
+_SMALLEST_SCALE = 0.01
 _CHUNK = 1 << 24
 
 
@@ -54,12 +55,19 @@ def buffers_of(step: Step) -> list[Buffer]:
     return list({_identity(operand.buffer): operand.buffer for operand in step.operands}.values())
 
 
+def _near(got: torch.Tensor, expected: torch.Tensor, allowed: float) -> bool:
+    """A buffer has no rows and no higher precision to go by, so it is judged as a whole, and its worst element."""
+    error = (got - expected).masked_fill((got == expected) | (got.isnan() & expected.isnan()), 0).abs()
+    size = expected.nan_to_num(0, 0, 0).abs().clamp(min=_SMALLEST_SCALE)
+    return not len(got) or bool(error.norm() <= allowed * size.norm() and error.max() <= 5 * allowed * size.max())
+
+
 def same(got: torch.Tensor, expected: torch.Tensor, dtype: torch.dtype | None) -> bool:
     if (equal := torch.equal(got, expected)) or dtype is None:
         return equal
     whole = len(got) // dtype.itemsize * dtype.itemsize
     pairs = zip(*(x[:whole].view(dtype).split(_CHUNK) for x in (got, expected)))
-    return not any(difference(a.double(), b.double(), _TOLERANCE[dtype.itemsize], a.device).problem for a, b in pairs)
+    return all(_near(a.double(), b.double(), _TOLERANCE[dtype.itemsize]) for a, b in pairs)
 
 
 @dataclasses.dataclass

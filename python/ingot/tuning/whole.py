@@ -50,6 +50,7 @@ def worth_trying(plan: dict[str, Any], target: Target, contents: Contents) -> bo
     light = sum(weight.tensor.nbytes for weight in contents.weights) <= _MOST_BYTES
     # Calling a model that writes its inputs or its state over and over could take it where no real call would.
     repeatable = "host" not in steps and "world" not in plan and not any(map(_writes_what_lasts, variants))
+    repeatable &= not any(s["source"]["kind"] == "phase" for variant in variants for s in variant["symbols"])
     return target.arch >= early_launch.FIRST_ARCH and long and light and repeatable
 
 

@@ -20,12 +20,12 @@ from ingot.launch.call import KernelCall
 from ingot.launch.eager import EagerLauncher
 from ingot.launch.targets import Target
 from ingot.pipeline import entries, reference
-from ingot.pipeline.compare import difference
+from ingot.validation.compare import Comparison
 
 __all__ = ["LoweringArtifact", "LoweringOptions", "LoweringResult", "lower_model"]
 
 # Both runs use the same code, so they differ only where atomics add in another order, at worst in 16 bits.
-_TOLERANCE = 0.05
+_TOLERANCE = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,7 +115,7 @@ def _compare(index: int, got: reference.Outcome, expected: reference.Outcome) ->
         *((name, got.state[name], expected.state[name]) for name in got.state.keys() & expected.state.keys()),
     ]
     for name, ours, theirs in pairs:
-        if theirs is not None and (problem := difference(ours, theirs, _TOLERANCE).problem):
+        if theirs is not None and (problem := Comparison(ours, theirs, _TOLERANCE).problem):
             raise ExportError(f"lower_model: on example {index}, {name} differs from the original's: {problem}")
 
 

@@ -1,0 +1,60 @@
+"""Validation as a stage of export: loads the package for each target whose device is here, and explains a mismatch."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from ingot.errors import ExportError
+from ingot.launch import targets
+from ingot.launch.targets import Target
+from ingot.pipeline import write
+from ingot.pipeline.programs import Programs
+from ingot.validation import diagnose, kernels
+from ingot.validation.budget import Meter
+from ingot.validation.configs import Trials
+from ingot.validation.examples import Examples
+from ingot.validation.package import Findings, Mismatch, Package
+from ingot.validation.points import Served
+from ingot.validation.run import Validation, user_launches
+
+
+def validate(
+    path: str,
+    weights: str | None,
+    programs: dict[Target, Programs],
+    plans: dict[Target, dict[str, Any]],
+    examples: Examples,
+    settings: write.Settings,
+    progress: Callable[[str], None],
+) -> dict[Target, Findings]:
+    """Where no target can run, the configs of the model's autotuners are still compared with each other."""
+    devices = {t: device for t in sorted(plans, key=lambda t: t.is_cpu) if (device := targets.device_for(t))}
+    first = programs[next(iter(devices or plans))]
+    if not devices:
+        if not any(map(kernels.is_autotuned, user_launches(first))):
+            return {}
+        if not examples.expected:
+            examples.run([entry for entry, _ in first], progress)
+        if examples.failure is not None:
+            return {target: Findings(left_out=[f"the autotuners' configs: {examples.failure}"]) for target in plans}
+    if examples.failure is not None:
+        raise examples.failure
+    packages = {target: Package(path, weights, device) for target, device in devices.items()}
+    validation = Validation(first, list(packages.values()), examples, Trials.of(plans.values()), progress)
+    try:
+        validation.run()
+    except Mismatch as mismatch:
+        progress("looking for the first step that differs")
+        case, target = mismatch.case, next(t for t, device in devices.items() if device == mismatch.device)
+        served = Served([Meter(p) for entry, found in programs[target] if entry is case.entry for p in found])
+        trace, found = served.meter_for(case.example).program.trace, ""
+        # The mismatch must be told even if the search fails, as for want of memory.
+        with contextlib.suppress(Exception):
+            found = diagnose.first_difference(case, trace, target, mismatch.device, f"{path}.probed", settings)
+        raise ExportError(f"{mismatch}. {found}".strip()) from None
+    findings = {t: package.findings for t, package in packages.items()} or {target: Findings() for target in plans}
+    for own in findings.values():
+        own.left_out[:0] = validation.left_out
+    return findings
