@@ -228,6 +228,14 @@ class Reach:
         self.roots += roots
         self._put({holder: self.start[holder] for holder in self._add(roots)})
 
+    def names(self) -> set[str]:
+        """The attributes and variables that the model's code has named so far."""
+        return {name for code in self._entered for name in (*_named_by(code), *code.co_freevars)}
+
+    def values(self) -> Iterator[tuple[str, Any]]:
+        """What a call finds, with its path."""
+        yield from leaves(self.snapshot(self.start))
+
     def _globals(self, scope: dict[str, Any], names: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
         """The code's own globals, and those of each module that it may name, import or be handed."""
         imported = (sys.modules.get(name) for name in names)

@@ -31,7 +31,7 @@ from ingot.capture.tape import Layout, Read
 from ingot.capture.trees import flatten_result
 from ingot.capture.weights import Weight, Weights
 from ingot.custom.definition import traced_through
-from ingot.dist.record import watching_rank
+from ingot.dist.record import reads_stored_rank, watching_rank
 from ingot.errors import ExportError
 from ingot.kernels import ties
 from ingot.launch import pretend
@@ -178,6 +178,7 @@ class Trace:
                 self.next_phase, stores = subject.state.after_call(recorder, subject.phase, self._state_after)
                 self.dropped = subject.state.stores.record(recorder, stores, self.results)
                 self.tape.outputs = [recorder.value(leaf) for leaf in self.results if isinstance(leaf, torch.Tensor)]
+        recorder.asked_rank |= reads_stored_rank(subject.reach.names(), subject.reach.values())
         self.env.oracle = None
         self.portable = not questions.asked
 
