@@ -5,7 +5,9 @@
  *   zero always means the default, and so does a null pointer to options.
  * - A model and its states may be used from any number of threads at once; a results handle from one at a time.
  * - Strings that a model returns live as long as the model. Every destroy function accepts null.
- * - No function changes the thread's current GPU context. */
+ * - No function changes the thread's current GPU context.
+ * - A forked child can use a model on the CPU that no thread was using at the fork, unless it has collectives. Any
+ *   other gives it INGOT_ERROR_DEVICE, and is not freed when the child destroys it. */
 #ifndef INGOT_INGOT_H
 #define INGOT_INGOT_H
 
@@ -153,7 +155,7 @@ typedef struct ingot_load_options {
   size_t struct_size;
   const char*
       device; /* as for ingot_device_parse; by default the first GPU that the package has a plan for, else "cpu" */
-  const char* weights;   /* the separate weights file, if it is not beside the package; or an index of shards */
+  const char* weights;   /* a file of all the weights, or an index of its shards, in place of the package's own */
   uint64_t no_graphs;    /* nonzero: launch every kernel directly */
   uint64_t max_graphs;   /* executable graphs that a context keeps for one stretch of steps; 8 by default */
   uint64_t max_contexts; /* calls that can be in flight on different streams or threads; 16 by default */
@@ -165,6 +167,7 @@ typedef struct ingot_load_options {
   size_t weight_shard_count;
 } ingot_load_options;
 
+/* Copies all that it needs, so the files may change or go once it has returned. */
 INGOT_API ingot_status ingot_model_load(const char* path, const ingot_load_options* options, ingot_model** model);
 /* Waits for the model's queued work. No call may be in progress. */
 INGOT_API void ingot_model_destroy(ingot_model* model);
@@ -231,7 +234,8 @@ INGOT_API ingot_status ingot_model_seed(ingot_model* model, uint64_t seed);
 
 /* Replaces the named weights, all or none: each call, in any thread, sees only old values or only new ones. The tensors
  * are in host memory or on the model's device, are read after the work queued on `stream`, and are free on return.
- * A weight that the model writes is set in the default state, and is what other states start from after a reset. */
+ * A weight that the model writes is set in the default state, and is what other states start from after a reset.
+ * The names of one tied weight must have the same value, and a weight's copies must come with it. */
 INGOT_API ingot_status ingot_model_update_weights(ingot_model* model, const char* const* names,
                                                   const ingot_tensor* tensors, size_t count, ingot_stream stream);
 /* The same, from one safetensors file or from the shards of one. A path that ends in ".json" is an index of shards,
@@ -271,6 +275,11 @@ INGOT_API ingot_status ingot_state_reset(ingot_model* model, ingot_state* state)
  */
 INGOT_API ingot_status ingot_state_read(ingot_model* model, ingot_state* state, const char* name,
                                         const ingot_tensor* to);
+/* The model's two updates of weights, which set what the model writes in this state and not in the default one. */
+INGOT_API ingot_status ingot_state_update_weights(ingot_model* model, ingot_state* state, const char* const* names,
+                                                  const ingot_tensor* tensors, size_t count, ingot_stream stream);
+INGOT_API ingot_status ingot_state_update_weights_from_files(ingot_model* model, ingot_state* state,
+                                                             const char* const* paths, size_t count);
 
 /* Calls */
 

@@ -264,18 +264,18 @@ public:
     check(ingot_model_register(get(), name.c_str(), function, user));
   }
   void update_weights(std::span<const char* const> names, std::span<const ingot_tensor> tensors,
-                      ingot_stream stream = nullptr) const {
+                      ingot_stream stream = nullptr, ingot_state* state = nullptr) const {
     if (names.size() != tensors.size()) {
       throw Exception(INGOT_ERROR_ARGUMENT, "update_weights: expected one name for each tensor");
     }
-    check(ingot_model_update_weights(get(), names.data(), tensors.data(), names.size(), stream));
+    check(ingot_state_update_weights(get(), state, names.data(), tensors.data(), names.size(), stream));
   }
-  void update_weights(const std::string& path) const {
+  void update_weights(const std::string& path, ingot_state* state = nullptr) const {
     const char* text = path.c_str();
-    check(ingot_model_update_weights_from_files(get(), &text, 1));
+    check(ingot_state_update_weights_from_files(get(), state, &text, 1));
   }
-  void update_weights(std::span<const char* const> shards) const {
-    check(ingot_model_update_weights_from_files(get(), shards.data(), shards.size()));
+  void update_weights(std::span<const char* const> shards, ingot_state* state = nullptr) const {
+    check(ingot_state_update_weights_from_files(get(), state, shards.data(), shards.size()));
   }
 
 private:

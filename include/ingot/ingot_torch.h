@@ -16,11 +16,15 @@ typedef struct ingot_torch_options {
   const char* libtorch;
   const char* const* extensions; /* libraries that register custom ops, opened after libtorch */
   size_t extension_count;
+  /* The ops that the package may call, such as "aten::sort" for every overload or "aten::sort.stable" for one. */
+  const char* const* ops;
+  size_t op_count;
 } ingot_torch_options;
 
 /* Registers each of the model's host functions as a call of the op with that name. Libraries stay open until the
  * process ends, and none is opened for a model that has no host functions.
  *
+ * INGOT_ERROR_ARGUMENT: the package calls ops that `ops` lacks, which the message lists, and nothing was registered.
  * INGOT_ERROR_DEVICE: a library can't be opened or is too old, and nothing was registered.
  * INGOT_ERROR_PACKAGE: the stable ABI can't call the functions that the message names. All others were registered, and
  * those are left for ingot_model_register(). */

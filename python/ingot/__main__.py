@@ -98,7 +98,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ImportError as error:
         print(f"ingot: {error}", file=sys.stderr)
         return 1
+    from ingot.pipeline import places
+
     try:
+        # The factory may take minutes to build its model.
+        if "path" in options:
+            places.check(Path(options["path"]), "package")
+        if options.get("weights"):
+            places.check(Path(options["weights"]), "weights file")
         given: dict[str, Any] = {"path": "model.ingot", **_arguments(_find(name)(), name), **options}
         print(export(**given))
     except (_UsageError, ingot.Error) as error:

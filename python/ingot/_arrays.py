@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from ingot.errors import InputError
+
 Sizes = tuple[int, ...]
 
 _PIECE_BYTES = 4 << 20
@@ -120,6 +122,11 @@ class Torch(Library):
             yield from self.host_pieces(part)
 
     def draw_seed(self) -> int:
+        if self._device.type != "cpu" and self._torch.cuda.is_current_stream_capturing():
+            raise InputError(
+                "the model draws random numbers, and every replay of the graph being captured would repeat them: "
+                "call it outside the capture"
+            )
         return int(self._torch.empty((), dtype=self._torch.int64, device="cpu").random_())
 
     def current_stream(self) -> int:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ingot import _core
-from ingot._host import HostFunctions
+from ingot._host import HostFunctions, HostOps
 from ingot.errors import InputError
 
 Path = str | os.PathLike[str]
@@ -81,12 +81,15 @@ class Model(_Entry):
     def update_weights(self, weights: Mapping[str, Any] | Path | Sequence[Path]) -> None:
         """Replaces some or all weights, from arrays by name, a safetensors file, or a list or an index of its shards.
 
-        Each call, on any state, sees only old values or only new ones. A wrong name, shape or dtype changes nothing.
+        Each call, on any state, sees only old values or only new ones. A wrong name, shape or dtype changes nothing,
+        and neither do two values for one tied weight, or a weight without the tensors that were computed from it.
+        A buffer that calls write gets the value in this state, and in any state that is made or reset later.
         """
         if isinstance(weights, Mapping):
-            self._runtime.update_weights(dict(weights))
+            self._runtime.update_weights(dict(weights), self._state)
         else:
-            self._runtime.update_weights_from_files(_paths(weights, "update_weights: expected a mapping, a path"))
+            paths = _paths(weights, "update_weights: expected a mapping, a path")
+            self._runtime.update_weights_from_files(paths, self._state)
 
     def manual_seed(self, seed: int) -> None:
         """Restarts the model's random numbers, for all its states. From now on PyTorch's generator plays no part."""
@@ -127,7 +130,7 @@ def load(
     *,
     weights: Path | Sequence[Path] | None = None,
     graphs: bool = True,
-    host_ops: Mapping[str, Callable[..., Any]] | None = None,
+    host_ops: HostOps | None = None,
     max_memory: int | None = None,
     max_contexts: int | None = None,
     max_graphs: int | None = None,
@@ -143,7 +146,8 @@ def load(
             plan for, and else the CPU.
         weights: a safetensors file, or a list or an index of its shards, in place of those in or beside the package.
         graphs: False launches each kernel by itself, not in CUDA graphs.
-        host_ops: functions for the ops that were named in `host_ops` at export. The rest come from `torch.ops`.
+        host_ops: the ops that the package may call in `torch.ops`, named as at export; or a mapping from their names
+            to functions or ops. A package that calls any other is refused.
         max_memory: bytes for the temporaries and graphs of all calls. Calls that do not fit together take turns.
         max_contexts: how many calls may be in flight on different streams or threads; 16 by default.
         max_graphs: how many graphs a context keeps for one stretch of steps; 8 by default.
@@ -152,7 +156,7 @@ def load(
         timeout: the seconds that a collective may wait for other ranks.
         nccl: False sends collectives through an NCCL process group too, where the runtime would call NCCL itself.
     """
-    host = HostFunctions(host_ops or {})
+    host = HostFunctions()
     runtime = _core.Runtime(
         path,
         _device_name(device),
@@ -163,13 +167,7 @@ def load(
         _bound("max_contexts", max_contexts),
         _bound("max_graphs", max_graphs),
     )
-    host.device = runtime.device()
-    called = runtime.host_functions()
-    for name, function in (host_ops or {}).items():
-        if not any(name in (full, full.partition(".")[0]) for full in called):
-            raise InputError(f"host_ops names {name!r}, but the package calls {called or 'no host function'}")
-        if not callable(function):
-            raise InputError(f"host_ops: expected a function for {name!r}, got {type(function).__name__}")
+    host.serve(runtime.host_functions(), () if host_ops is None else host_ops, runtime.device())
     if _core.communicators(runtime):
         from ingot.dist.connect import connect
 

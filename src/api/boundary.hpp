@@ -27,6 +27,8 @@ struct ingot_results {
 
 namespace ingot::api {
 
+inline run::State* state_of(const ingot_state* handle) { return handle != nullptr ? handle->state.get() : nullptr; }
+
 /// Records the exception in flight as this thread's last error, after `operation` unless that is null.
 ingot_status report(const char* operation) noexcept;
 

@@ -3,12 +3,6 @@
 using namespace ingot;
 using namespace ingot::api;
 
-namespace {
-
-run::State* state_of(const ingot_state* handle) { return handle != nullptr ? handle->state.get() : nullptr; }
-
-} // namespace
-
 ingot_status ingot_state_create(ingot_model* model, ingot_state** state) {
   return guarded("state_create", [&] {
     required(state, "state") = nullptr;
@@ -17,7 +11,11 @@ ingot_status ingot_state_create(ingot_model* model, ingot_state** state) {
   });
 }
 
-void ingot_state_destroy(ingot_state* state) { delete state; }
+void ingot_state_destroy(ingot_state* state) {
+  if (state != nullptr && !state->model->lost_to_fork()) {
+    delete state;
+  }
+}
 
 ingot_status ingot_state_reset(ingot_model* model, ingot_state* state) {
   return guarded("state_reset", [&] { required(model, "model").model->reset(state_of(state)); });

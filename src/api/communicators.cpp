@@ -11,6 +11,7 @@ using namespace ingot::api;
 
 struct ingot_communicator {
   std::shared_ptr<comm::Communicator> communicator;
+  unsigned depth = fork_depth; ///< a forked child has neither its threads nor its connections
 };
 
 namespace {
@@ -48,6 +49,13 @@ std::shared_ptr<comm::Communicator> create(const ingot_communicator_options& opt
   return options.nccl_comm != nullptr
              ? comm::borrow_nccl(membership, timeout, options.nccl_comm)
              : comm::create_nccl(membership, timeout, std::bit_cast<library::nccl::UniqueId>(*options.nccl_id));
+}
+
+const std::shared_ptr<comm::Communicator>& communicator_of(const ingot_communicator* handle) {
+  if (required(handle, "communicator").depth != fork_depth) {
+    fail(Fault::device, "this process was forked from the one that made the communicator, and cannot use it");
+  }
+  return handle->communicator;
 }
 
 } // namespace
@@ -88,17 +96,20 @@ ingot_status ingot_communicator_create(const ingot_communicator_options* options
   });
 }
 
-void ingot_communicator_destroy(ingot_communicator* communicator) { delete communicator; }
+void ingot_communicator_destroy(ingot_communicator* communicator) {
+  if (communicator != nullptr && communicator->depth == fork_depth) {
+    delete communicator;
+  }
+}
 
 ingot_status ingot_communicator_check(const ingot_communicator* communicator) {
-  return guarded(nullptr, [&] { required(communicator, "communicator").communicator->check(); });
+  return guarded(nullptr, [&] { communicator_of(communicator)->check(); });
 }
 
 ingot_status ingot_model_connect(ingot_model* model, const char* name, ingot_communicator* communicator,
                                  uint64_t world_rank, uint64_t world_size) {
   return guarded("connect", [&] {
     required(model, "model")
-        .model->communicators()
-        .connect(&required(name, "name"), required(communicator, "communicator").communicator, world_rank, world_size);
+        .model->connect(&required(name, "name"), communicator_of(communicator), world_rank, world_size);
   });
 }

@@ -39,6 +39,12 @@ run::Options options_of(const ingot_load_options& given) {
   return options;
 }
 
+void destroy(run::Model* model) {
+  if (!model->lost_to_fork()) {
+    delete model;
+  }
+}
+
 template <class Item> const Item& at(const std::vector<Item>& items, std::size_t index) {
   if (index >= items.size()) {
     fail(Fault::argument, "expected an index below ", items.size(), ", got ", index);
@@ -52,7 +58,7 @@ ingot_status ingot_model_load(const char* path, const ingot_load_options* option
   return guarded(nullptr, [&] {
     required(model, "model") = nullptr;
     auto handle = std::make_unique<ingot_model>();
-    handle->model = std::make_shared<run::Model>(&required(path, "path"), options_of(read_options(options)));
+    handle->model = {new run::Model(&required(path, "path"), options_of(read_options(options))), destroy};
     for (const Entry& entry : handle->model->plan().entries) {
       std::ranges::transform(entry.inputs, std::back_inserter(handle->input_names.emplace_back()), &std::string::c_str);
       std::vector<std::uint8_t>& written = handle->input_written.emplace_back(entry.inputs.size());
@@ -154,18 +160,29 @@ ingot_status ingot_model_seed(ingot_model* model, uint64_t seed) {
 
 ingot_status ingot_model_update_weights(ingot_model* model, const char* const* names, const ingot_tensor* tensors,
                                         size_t count, ingot_stream stream) {
+  return ingot_state_update_weights(model, nullptr, names, tensors, count, stream);
+}
+
+ingot_status ingot_state_update_weights(ingot_model* model, ingot_state* state, const char* const* names,
+                                        const ingot_tensor* tensors, size_t count, ingot_stream stream) {
   return guarded("update_weights", [&] {
     for (const char* name : required(names, count, "names")) {
       required(name, "name");
     }
-    model_of(model).update_weights({names, count}, required(tensors, count, "tensors"), stream);
+    model_of(model).update_weights({names, count}, required(tensors, count, "tensors"), stream, state_of(state));
   });
 }
 
 ingot_status ingot_model_update_weights_from_files(ingot_model* model, const char* const* paths, size_t count) {
-  return guarded("update_weights", [&] { model_of(model).update_weights(Shards(paths_of(paths, count, "paths"))); });
+  return ingot_state_update_weights_from_files(model, nullptr, paths, count);
+}
+
+ingot_status ingot_state_update_weights_from_files(ingot_model* model, ingot_state* state, const char* const* paths,
+                                                   size_t count) {
+  return guarded("update_weights",
+                 [&] { model_of(model).update_weights(Shards(paths_of(paths, count, "paths")), state_of(state)); });
 }
 
 ingot_status ingot_model_register(ingot_model* model, const char* name, ingot_host_function function, void* user) {
-  return guarded(nullptr, [&] { model_of(model).host_functions().set(&required(name, "name"), function, user); });
+  return guarded(nullptr, [&] { model_of(model).register_function(&required(name, "name"), function, user); });
 }

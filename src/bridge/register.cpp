@@ -2,12 +2,14 @@
 
 #include <ingot/ingot_torch.h>
 
+#include <algorithm>
 #include <charconv>
 #include <map>
 #include <mutex>
 #include <tuple>
 
 #include "api/structs.hpp"
+#include "base/fork.hpp"
 #include "bridge/op.hpp"
 
 namespace ingot::bridge {
@@ -40,10 +42,29 @@ std::uint64_t parse_version(const std::string& text, std::uint64_t otherwise) {
 
 /// Ops last as long as libtorch does, so that no model has to own one. Models share them.
 Op& op_for(const Torch& torch, const std::string& schema, std::uint64_t version) {
-  static std::mutex mutex;
+  const std::scoped_lock lock(process_mutex);
   static auto& ops = *new std::map<std::tuple<const Torch*, std::string, std::uint64_t>, Op>;
-  const std::scoped_lock lock(mutex);
   return ops.try_emplace({&torch, schema, version}, torch, parse_schema(schema), version).first->second;
+}
+
+/// Throws unless the caller names every op. It goes by the schemas, since they say what libtorch would call.
+void check_named(const ingot_model_info& info, std::span<const char* const> named) {
+  std::string unnamed;
+  for (const char* text : std::span(info.host_schemas, info.host_function_count)) {
+    const std::string_view op = std::string_view(text).substr(0, std::string_view(text).find('('));
+    const std::string_view name = op.substr(0, op.find('.'));
+    const std::string full = concat(op, op == name ? ".default" : "");
+    // Registering refuses a function that has no schema.
+    if (!op.empty() && std::ranges::none_of(named, [&](const char* given) {
+          return &api::required(given, "ops[i]") == name || given == full;
+        })) {
+      unnamed += concat(unnamed.empty() ? "" : ",", full);
+    }
+  }
+  if (!unnamed.empty()) {
+    fail(Fault::argument, "the package calls host ops that were not named. If you trust it to call them, add them to ",
+         "the command's --host-ops, or to `ops` in ingot_torch_options: ", unnamed);
+  }
 }
 
 void register_all(ingot_model* model, const ingot_torch_options& options) {
@@ -54,6 +75,7 @@ void register_all(ingot_model* model, const ingot_torch_options& options) {
   if (info.host_function_count == 0) {
     return;
   }
+  check_named(info, api::required(options.ops, options.op_count, "ops"));
   const Torch& torch = Torch::open(options.libtorch != nullptr ? options.libtorch : "libtorch.so");
   if (info.device.type != INGOT_DEVICE_CPU) {
     torch.need_cuda();

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "base/error.hpp"
+#include "base/fork.hpp"
 #include "device/shared_library.hpp"
 
 namespace ingot::bridge {
@@ -31,10 +32,10 @@ const Torch& Torch::open(const char* path) {
   // Global, for extensions that leave its symbols undefined.
   void* library = open_library("libtorch", path, RTLD_LAZY | RTLD_GLOBAL);
   // One for each handle, since libtorch.so reaches CUDA's functions and libtorch_cpu.so does not.
-  static std::mutex mutex;
+  const Torch torch(library);
+  const std::scoped_lock lock(process_mutex);
   static auto& opened = *new std::map<void*, Torch>;
-  const std::scoped_lock lock(mutex);
-  return opened.try_emplace(library, Torch(library)).first->second;
+  return opened.try_emplace(library, torch).first->second;
 }
 
 void Torch::open_extension(const char* path) { open_library("an extension", path, RTLD_NOW); }

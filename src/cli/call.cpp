@@ -97,14 +97,20 @@ std::string input_list(const Entry& entry) { return concat(entry.name, '(', join
 
 void serve_host_ops(const Model& model, const Options& options) {
   if (options.libtorch.empty()) {
-    if (!options.extensions.empty()) {
-      fail(Fault::argument, "--extension needs --libtorch");
+    if (!options.extensions.empty() || !options.host_ops.empty()) {
+      fail(Fault::argument, options.extensions.empty() ? "--host-ops" : "--extension", " needs --libtorch");
     }
     return;
   }
-  std::vector<const char*> extensions(options.extensions.size());
-  std::ranges::transform(options.extensions, extensions.begin(), [](const std::string& path) { return path.c_str(); });
-  const ingot_torch_options bridge{sizeof(bridge), options.libtorch.c_str(), extensions.data(), extensions.size()};
+  const auto texts = [](const std::vector<std::string>& strings) {
+    std::vector<const char*> found(strings.size());
+    std::ranges::transform(strings, found.begin(), [](const std::string& text) { return text.c_str(); });
+    return found;
+  };
+  const std::vector<const char*> extensions = texts(options.extensions);
+  const std::vector<const char*> ops = texts(options.host_ops);
+  const ingot_torch_options bridge{
+      sizeof(bridge), options.libtorch.c_str(), extensions.data(), extensions.size(), ops.data(), ops.size()};
   if (const ingot_status status = ingot_torch_register(model.get(), &bridge); status != INGOT_OK) {
     throw Exception(status, ingot_torch_last_error());
   }
@@ -188,6 +194,17 @@ ingot_value Call::place(const StoredTensor& tensor, const Entry& entry, std::siz
   const Memory& memory = memory_.emplace_back(device, tensor.bytes);
   const ingot_dtype dtype{info_of(tensor.dtype).dlpack_code, static_cast<std::uint8_t>(8 * size_of(tensor.dtype)), 1};
   return tensor_value(memory.data(), device, dtype, tensor.sizes);
+}
+
+std::map<std::string, ingot_value> Call::written_inputs() const {
+  const ingot_entry_info entry = model_.entry(entry_);
+  std::map<std::string, ingot_value> written;
+  for (std::size_t i = 0; i < inputs_.size(); ++i) {
+    if (entry.input_written[i] != 0 && inputs_[i].kind == INGOT_TENSOR) {
+      written.emplace(entry.input_names[i], inputs_[i]);
+    }
+  }
+  return written;
 }
 
 void Call::run() {

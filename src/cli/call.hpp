@@ -2,6 +2,7 @@
 
 #include <ingot/ingot.hpp>
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -25,6 +26,8 @@ public:
 
   [[nodiscard]] const std::string& entry() const { return entry_name_; }
   [[nodiscard]] ingot_stream stream() const { return stream_.get(); }
+  /// By name, the inputs that the last call may have written.
+  [[nodiscard]] std::map<std::string, ingot_value> written_inputs() const;
   [[nodiscard]] const Results& results() const { return results_; }
 
 private:

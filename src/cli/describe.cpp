@@ -65,6 +65,9 @@ public:
       variant["fits"] = misfit_.empty();
       variant["needs"] = misfit_.empty() ? Description() : Description(misfit_);
     }
+    if (variant_.phase) {
+      variant["phase"] = {{"value", variant_.phase->value}, {"next", variant_.phase->next}};
+    }
     variant["symbols"] = describe_each(variant_.symbols, describe_symbol);
     variant["guards"] = describe_each(variant_.guards, [&](const Guard& guard) {
       return Description{{"condition", print_expr(variant_, guard.condition)}, {"source", guard.source}};
@@ -88,12 +91,11 @@ private:
     const auto bound = [](std::optional<std::int64_t> integer, std::optional<double> real) {
       return integer ? Description(*integer) : real ? Description(*real) : Description();
     };
-    constexpr std::array kSources{"size", "scalar", "seed", "read"};
     return {{"name", symbol.name},
             {"min", bound(symbol.min, symbol.float_min)},
             {"max", bound(symbol.max, symbol.float_max)},
             {"range", print_range(symbol)},
-            {"source", kSources[static_cast<std::size_t>(symbol.source)]}};
+            {"source", name_of(symbol.source)}};
   }
 
   /// A number where the value is known, else a formula.
@@ -120,6 +122,7 @@ private:
     Description item = describe_value(input, name);
     if (input.kind == ValueKind::tensor) {
       item["host"] = input.host;
+      item["exact"] = input.exact;
       item["written"] = input.written;
     } else if (input.int_value) {
       item["value"] =
@@ -249,9 +252,19 @@ Description describe_plan(const Package& package, const Plan& plan, const Option
   const auto kernel = [&](const Kernel& item) {
     const std::size_t bytes =
         package.kernel(item.binary).size() + (item.ptx.empty() ? 0 : package.kernel(item.ptx).size());
-    return Description{{"name", item.name},     {"config", item.config},   {"threads", item.threads},
-                       {"shared", item.shared}, {"cluster", item.cluster}, {"ptx", !item.ptx.empty()},
-                       {"bytes", bytes}};
+    Description found{{"name", item.name},     {"config", item.config},   {"threads", item.threads},
+                      {"shared", item.shared}, {"cluster", item.cluster}, {"ptx", !item.ptx.empty()},
+                      {"bytes", bytes}};
+    for (const auto& [key, value] :
+         {std::pair{"cuda", item.cuda}, {"ptx_cuda", item.ptx_cuda}, {"sm_count", item.sm_count}}) {
+      if (value != 0) {
+        found[key] = value;
+      }
+    }
+    if (item.sm_exact) {
+      found["sm_exact"] = true;
+    }
+    return found;
   };
   return {{"target", plan.target},
           {"world", plan.world.communicators.empty() ? Description() : describe_world(plan.world)},
@@ -290,12 +303,12 @@ void check_names(const std::vector<Plan>& plans, const Options& options) {
 Description describe_bytes(const SafetensorsFile& file) {
   const auto total = [&](std::string_view prefix) {
     std::size_t bytes = 0;
-    for (const StoredTensor& tensor : file.tensors()) {
-      bytes += tensor.name.starts_with(prefix) ? tensor.bytes.size() : 0;
+    for (const FileTensor& tensor : file.tensors()) {
+      bytes += tensor.name.starts_with(prefix) ? tensor.bytes : 0;
     }
     return bytes;
   };
-  return {{"file", file.file().bytes().size()},
+  return {{"file", file.file().size()},
           {"weights", total("") - total(kReservedPrefix)},
           {"kernels", total("__ingot__/kernel/")},
           {"plans", total("__ingot__/plan/")}};

@@ -28,21 +28,22 @@ InputFiles::InputFiles(std::span<const std::string> sources, std::span<const std
 }
 
 void InputFiles::add(const std::string& path, const std::string& name, bool name_is_given) {
-  const MappedFile file(path);
-  const std::string_view text(reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size());
-  if (text.starts_with("PK\x03\x04")) {
+  const InputFile file(path);
+  const std::vector<std::byte> start = file.read_first(16);
+  if (as_text(start).starts_with("PK\x03\x04")) {
     fail(Fault::input, path, ": expected a safetensors or .npy file, got a zip archive, as numpy.savez and torch.save ",
          "write. Unzip a .npz file, and give each .npy file in it");
   }
-  if (!name_is_given && !is_npy(file.bytes()) && !path.ends_with(".npy")) {
-    for (const StoredTensor& tensor : files_.emplace_back(path).tensors()) {
-      tensors_[tensor.name] = {tensor, path};
+  if (!name_is_given && !is_npy(start) && !path.ends_with(".npy")) {
+    const SafetensorsFile inputs(path);
+    for (const FileTensor& tensor : inputs.tensors()) {
+      tensors_[tensor.name] = {{tensor.name, tensor.dtype, tensor.sizes, bytes_.emplace_back(tensor.read())}, path};
     }
     return;
   }
   try {
-    const NpyArray& array = arrays_.emplace_back(read_npy(file.bytes()));
-    tensors_[name] = {{name, array.dtype, array.sizes, array.bytes}, path};
+    NpyArray array = read_npy(file.read_first());
+    tensors_[name] = {{name, array.dtype, array.sizes, bytes_.emplace_back(std::move(array.bytes))}, path};
   } catch (const Error& error) {
     fail(Fault::input, path, ": ", error.what());
   }

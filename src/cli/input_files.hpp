@@ -29,8 +29,7 @@ public:
 private:
   void add(const std::string& path, const std::string& name, bool name_is_given);
 
-  std::deque<SafetensorsFile> files_;
-  std::deque<NpyArray> arrays_;
+  std::deque<std::vector<std::byte>> bytes_;
   std::map<std::string, Given> tensors_;
 };
 

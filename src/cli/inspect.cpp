@@ -97,7 +97,7 @@ void print_variant(const Description& variant, int depth) {
     for (const Description& item : variant[key]) {
       line(depth, key == std::string_view("inputs") ? "input   " : "output  ", field(item, "name"), ": ",
            field(item, item.contains("dtype") ? "dtype" : "kind"), field(item, "sizes"), field(item, "value", " = "),
-           flags(item, {"host", "written"}));
+           flags(item, {"host", "written", "exact"}));
     }
   }
   for (const Description& symbol : variant["symbols"]) {
@@ -127,7 +127,8 @@ void print_plan(const Description& plan) {
     line(1, "entry ", field(entry, "name"), '(', joined(entry["inputs"]), ')');
     std::size_t index = 0;
     for (const Description& variant : entry["variants"]) {
-      line(2, "variant ", index++);
+      const Description phase = variant.value("phase", Description::object());
+      line(2, "variant ", index++, field(phase, "value", ": phase "), field(phase, "next", ", then "));
       print_variant(variant, 3);
     }
   }
@@ -141,7 +142,9 @@ void print_plan(const Description& plan) {
         plan["target"] == "cpu" ? ""
                                 : concat(field(kernel, "threads"), " threads, ", bytes(kernel["shared"]), " shared, ");
     line(2, field(kernel, "name"), field(kernel, "config", " (", ")"), ": ", resources, bytes(kernel["bytes"]),
-         flags(kernel, {"ptx"}));
+         flags(kernel, {"ptx"}), field(kernel, "cuda", ", driver from "),
+         field(kernel, "ptx_cuda", ", PTX's driver from "),
+         field(kernel, "sm_count", kernel.contains("sm_exact") ? ", exactly " : ", at least ", " SMs"));
   }
 }
 

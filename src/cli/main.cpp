@@ -17,13 +17,13 @@ enum ExitCode : std::uint8_t { kSuccess = 0, kOther = 1, kUsage = 2, kPackage = 
 constexpr auto kCommands = std::to_array<Command>({
     {"inspect", "Show a package's inputs, steps, kernels and weights", " target entry sizes json ", inspect},
     {"run", "Call the model once, on safetensors or .npy files",
-     " inputs outputs device entry weights libtorch extension no-graphs seed ", run},
+     " inputs outputs device entry weights libtorch host-ops extension no-graphs seed ", run},
     {"bench", "Measure the latency of a call",
-     " inputs device entry weights libtorch extension no-graphs seed warmup iterations json ", bench},
+     " inputs device entry weights libtorch host-ops extension no-graphs seed warmup iterations json ", bench},
     {"profile", "Time each step of a call",
-     " inputs device entry weights libtorch extension no-graphs seed warmup iterations trace json ", profile},
+     " inputs device entry weights libtorch host-ops extension no-graphs seed warmup iterations trace json ", profile},
     {"graph", "Draw the steps and their critical path, as Graphviz text",
-     " target entry variant inputs device weights libtorch extension seed warmup iterations ", graph},
+     " target entry variant inputs device weights libtorch host-ops extension seed warmup iterations ", graph},
     {"verify", "Check every checksum and every plan", " weights ", verify},
     {"doctor", "Show the drivers, libraries and devices that are found", " json ", doctor, false},
 });

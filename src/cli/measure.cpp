@@ -83,6 +83,10 @@ Measurement measure(const Model& model, Call& call, const Options& options) {
   for (auto& [sum, samples] : calls) {
     call.run();
     samples = profiler.take();
+    if (call.results().variant() != found.variant_index) {
+      fail(Fault::argument, "expected every timed call to run one variant, got variants ", found.variant_index, " and ",
+           call.results().variant(), ", since the model's state chooses them. More --warmup may settle it");
+    }
     for (const auto& [step, cost] : add_up(samples)) {
       sum += times[step].emplace_back(cost.total.microseconds);
     }

@@ -33,6 +33,13 @@ void parse_sizes(Options& options, const char* text) {
   }
 }
 
+void parse_host_ops(Options& options, const char* text) {
+  std::istringstream list(text);
+  for (std::string name; std::getline(list >> std::ws, name, ',');) {
+    options.host_ops.push_back(name);
+  }
+}
+
 template <std::string Options::* Field> void set_text(Options& options, const char* text) { options.*Field = text; }
 template <bool Options::* Field> void set_flag(Options& options, const char* /*text*/) { options.*Field = true; }
 
@@ -56,6 +63,7 @@ constexpr auto kFlags = std::to_array<Flag>({
      [](Options& options, const char* text) { options.variant = parse_count("--variant", text, 0, UINT32_MAX); }},
     {"weights", "FILE", "safetensors file of weights to use", set_text<&Options::weights>},
     {"libtorch", "FILE", "libtorch.so, to run the package's host ops with", set_text<&Options::libtorch>},
+    {"host-ops", "LIST", "the ops that libtorch may run, such as aten::sort,lib::scale", parse_host_ops},
     {"extension", "FILE", "a library of custom ops for libtorch; may be repeated",
      [](Options& options, const char* text) { options.extensions.emplace_back(text); }},
     {"no-graphs", "", "launch each kernel by itself, not in CUDA graphs", set_flag<&Options::no_graphs>},

@@ -21,6 +21,7 @@ struct Options {
   std::string trace;
   std::string libtorch;
   std::vector<std::string> extensions;
+  std::vector<std::string> host_ops;
   std::map<std::string, std::string> sizes; ///< a symbol's name and its value
   std::optional<std::uint64_t> seed;
   std::optional<std::uint64_t> iterations;

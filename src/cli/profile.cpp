@@ -7,6 +7,7 @@
 
 #include "base/json.hpp"
 #include "base/text.hpp"
+#include "cli/destination.hpp"
 #include "cli/flow.hpp"
 #include "cli/measure.hpp"
 #include "cli/peers.hpp"
@@ -116,9 +117,7 @@ void print_table(const Profile& profile) {
 /// In the JSON trace format that Perfetto reads. Steps follow one another, without the gaps that timing them made.
 void write_trace(const Profile& profile, const std::string& path) {
   std::ofstream file(path);
-  file << R"({"displayTimeUnit": "ns", "traceEvents": [)" << '\n'
-       << R"( {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": )" << quote(profile.device.product)
-       << "}},\n"
+  file << kTraceStart << quote(profile.device.product) << "}},\n"
        << R"( {"ph": "M", "pid": 1, "tid": 1, "name": "thread_name", "args": {"name": )" << quote(profile.entry)
        << "}}";
   double now = 0;
@@ -139,10 +138,14 @@ void write_trace(const Profile& profile, const std::string& path) {
 } // namespace
 
 void profile(const Options& options) {
+  if (!options.trace.empty()) {
+    check_destination("--trace", options.trace, FileKind::trace, options);
+  }
   const Model model = load_model(options);
   stand_in_for_peers(model);
   const Profile found = make_profile(model, options);
   if (!options.trace.empty()) {
+    check_destination("--trace", options.trace, FileKind::trace, options);
     write_trace(found, options.trace);
   }
   (options.json ? print_json : print_table)(found);

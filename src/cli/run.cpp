@@ -2,6 +2,7 @@
 
 #include "base/error.hpp"
 #include "cli/call.hpp"
+#include "cli/destination.hpp"
 #include "package/write.hpp"
 
 namespace ingot::cli {
@@ -27,17 +28,25 @@ void run(const Options& options) {
   if (options.outputs.empty()) {
     fail(Fault::argument, "run needs --outputs");
   }
+  check_destination("--outputs", options.outputs, FileKind::outputs, options);
   const Model model = load_model(options);
   Call call(model, options);
   call.run();
 
   std::vector<std::vector<std::byte>> bytes;
   std::vector<StoredTensor> outputs;
-  for (const ingot_value& value : call.results().values()) {
-    StoredTensor stored{.name = concat("output", outputs.size())};
+  const auto add = [&](std::string name, const ingot_value& value) {
+    StoredTensor stored{.name = std::move(name)};
     stored.bytes = bytes.emplace_back(download(value, stored));
     outputs.push_back(std::move(stored));
+  };
+  for (const ingot_value& value : call.results().values()) {
+    add(concat("output", outputs.size()), value);
   }
+  for (const auto& [name, value] : call.written_inputs()) {
+    add(concat(kWrittenPrefix, name), value);
+  }
+  check_destination("--outputs", options.outputs, FileKind::outputs, options);
   write_safetensors(options.outputs, std::move(outputs));
 }
 

@@ -29,14 +29,25 @@ void verify_tile_programs(const Package& package) {
 
 void verify(const Options& options) {
   Package package(options.package);
+  package.open_weights(options.weights.empty() ? std::vector<std::string>() : std::vector{options.weights});
   package.verify();
   verify_tile_programs(package);
-  package.open_weights(options.weights);
   const Manifest& manifest = package.manifest();
   std::cout << plain_text(options.package) << ": OK (" << package.file().tensors().size() << " checksums, "
             << manifest.targets.size() << (manifest.targets.size() == 1 ? " plan)\n" : " plans)\n");
-  if (!options.weights.empty() || std::ranges::any_of(manifest.weights, &Weight::external)) {
-    std::cout << "The separate weights have the right names, dtypes and sizes. Their values have no checksums.\n";
+  std::size_t checked = 0;
+  std::size_t unchecked = 0;
+  for (std::size_t i = 0; i < manifest.weights.size(); ++i) {
+    if (!manifest.weights[i].derived && package.weight(i).file != &package.file().file()) {
+      ++(package.weight(i).checksum ? checked : unchecked);
+    }
+  }
+  if (checked != 0) {
+    std::cout << checked << " separate weight(s) match their checksums.\n";
+  }
+  if (unchecked != 0) {
+    std::cout << unchecked << " separate weight(s) have the right names, dtypes and sizes. Export did not write them, "
+              << "so their values have no checksums.\n";
   }
 }
 

@@ -2,23 +2,16 @@
 
 #include <algorithm>
 #include <charconv>
-#include <cstring>
 #include <filesystem>
 #include <unordered_set>
 
 #include "base/error.hpp"
-#include "base/shape.hpp"
-#include "package/crc32c.hpp"
 #include "package/waiting.hpp"
 #include "plan/read.hpp"
 #include "plan/verify_ranges.hpp"
 
 namespace ingot {
 namespace {
-
-std::string_view as_text(std::span<const std::byte> bytes) {
-  return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
-}
 
 /// Runs `read`, and puts `place` before the message of an error from it.
 template <class Read> auto within(const std::string& place, Read read) {
@@ -29,53 +22,58 @@ template <class Read> auto within(const std::string& place, Read read) {
   }
 }
 
-template <class File> const StoredTensor* find_weight(const File& file, const Weight& weight) {
-  const StoredTensor* stored = file.find(weight.name);
-  for (auto alias = weight.aliases.begin(); stored == nullptr && alias != weight.aliases.end(); ++alias) {
-    stored = file.find(*alias);
+/// The name and the aliases of the weight that has this one among them; for an unused weight, only this one.
+std::vector<std::string_view> names_of(const Manifest& manifest, std::string_view name) {
+  for (const Weight& weight : manifest.weights) {
+    if (weight.name == name || std::ranges::count(weight.aliases, name) != 0) {
+      std::vector<std::string_view> names(weight.aliases.begin(), weight.aliases.end());
+      names.push_back(weight.name);
+      return names;
+    }
   }
-  return stored;
+  return {name};
 }
 
-/// A file that no export has marked is one that somebody put there on purpose.
-void check_mark(const Shards& file, const Weight& weight, const std::string& package) {
-  const std::string_view mark = file.mark(*find_weight(file, weight));
-  if (!weight.mark.empty() && !mark.empty() && mark != weight.mark) {
-    fail(Fault::package, file.path(), ": another export has written this file, and its '", weight.name,
-         "' is not the one that ", package,
-         " was exported with. Export each package with a weights file of its own, or, to use these weights, name the "
-         "file when loading");
+/// Such as "'a', 'b', 'c' and 5 more".
+std::string first_few(const std::vector<std::string_view>& names) {
+  constexpr std::size_t kShown = 3;
+  std::string list;
+  for (std::size_t i = 0; i < std::min(kShown, names.size()); ++i) {
+    list += concat(i == 0 ? "'" : ", '", names[i], "'");
   }
-}
-
-template <class File> void check_weight(const File& file, const Weight& weight) {
-  const StoredTensor* stored = find_weight(file, weight);
-  if (stored == nullptr) {
-    fail(Fault::package, file.path(), ": the weight '", weight.name, "' is missing");
-  }
-  if (stored->dtype != weight.dtype || stored->sizes != weight.sizes) {
-    fail(Fault::package, file.path(), ": expected the weight '", weight.name, "' to be ", weight.dtype,
-         print_shape(weight.sizes), ", got ", stored->dtype, print_shape(stored->sizes));
-  }
+  return names.size() > kShown ? concat(list, " and ", names.size() - kShown, " more") : list;
 }
 
 } // namespace
 
-Package::Package(const std::string& path) : file_(path) {
-  check_version();
-  check_header();
-  const std::string_view text = as_text(checked(tensor("__ingot__/manifest")));
-  manifest_ = within(path, [&] { return read_manifest(text); });
-  for (const Weight& weight : manifest_.weights) {
-    if (!weight.external && !weight.derived) {
-      check_weight(file_, weight);
+void check_copies(const Manifest& manifest, const std::function<bool(std::string_view)>& given,
+                  const std::function<bool(std::string_view)>& changed) {
+  for (const auto& [weight, copy] : manifest.copies) {
+    if (std::ranges::none_of(names_of(manifest, copy), given) &&
+        std::ranges::any_of(names_of(manifest, weight), changed)) {
+      fail(Fault::input, "'", copy, "' was computed from '", weight,
+           "' before export and would go stale; give it in the same update, or export again");
     }
   }
 }
 
+Package::Package(const std::string& path) : file_(path) {
+  check_version();
+  file_.read_checksums();
+  const std::vector<std::byte> text = tensor("__ingot__/manifest").read();
+  manifest_ = within(path, [&] { return read_manifest(as_text(text)); });
+  for (const Weight& weight : manifest_.weights) {
+    embedded_.push_back(weight.external || weight.derived ? nullptr : &tensor(weight.name));
+    if (embedded_.back() != nullptr) {
+      check_fits(*embedded_.back(), weight, Fault::package);
+    }
+  }
+  separate_.resize(embedded_.size());
+}
+
 void Package::check_version() const {
   const Metadata& metadata = file_.metadata();
-  if (const auto format = metadata.find("format"); format == metadata.end() || format->second != "ingot") {
+  if (!file_.is_package()) {
     fail(Fault::package, path(), ": this is a safetensors file, but not an Ingot package");
   }
   const std::string text = metadata.contains("version") ? metadata.at("version") : "";
@@ -90,47 +88,12 @@ void Package::check_version() const {
   }
 }
 
-void Package::check_header() {
-  checksums_ = &tensor(kChecksumsName);
-  if (checksums_->bytes.size() != file_.tensors().size() * sizeof(std::uint32_t)) {
-    fail(Fault::package, path(), ": the package is damaged: expected ", file_.tensors().size(), " checksums, got ",
-         checksums_->bytes.size(), " bytes of them");
-  }
-  if (crc32c(file_.header()) != stored_checksum(0)) {
-    fail(Fault::package, path(), ": the package is damaged: the checksum of its header does not match");
-  }
-}
-
-std::uint32_t Package::stored_checksum(std::size_t position) const {
-  std::uint32_t checksum = 0;
-  std::memcpy(&checksum, &checksums_->bytes[position * sizeof(checksum)], sizeof(checksum));
-  return checksum;
-}
-
-const StoredTensor& Package::tensor(std::string_view name) const {
-  const StoredTensor* found = file_.find(name);
+const FileTensor& Package::tensor(std::string_view name) const {
+  const FileTensor* found = file_.find(name);
   if (found == nullptr) {
     fail(Fault::package, path(), ": the package is damaged: '", name, "' is missing");
   }
   return *found;
-}
-
-std::span<const std::byte> Package::checked(const StoredTensor& tensor, bool resident) const {
-  // The header's checksum comes first, and the checksums have none of their own.
-  const auto position = static_cast<std::size_t>(&tensor - file_.tensors().data()) + (&tensor < checksums_ ? 1 : 0);
-  constexpr std::size_t kPiece = std::size_t{16} << 20U;
-  std::uint32_t checksum = 0;
-  for (std::size_t done = 0; done < tensor.bytes.size(); done += kPiece) {
-    const auto piece = tensor.bytes.subspan(done, std::min(kPiece, tensor.bytes.size() - done));
-    checksum = crc32c(piece, checksum);
-    if (!resident) {
-      evict(piece);
-    }
-  }
-  if (checksum != stored_checksum(position)) {
-    fail(Fault::package, path(), ": the package is damaged: the checksum of '", tensor.name, "' does not match");
-  }
-  return tensor.bytes;
 }
 
 Plan Package::read_plan(std::string_view target) const {
@@ -141,9 +104,9 @@ Plan Package::read_plan(std::string_view target) const {
     }
     fail(Fault::package, path(), ": there is no plan for ", target, ", only for ", list);
   }
-  const std::string_view text = as_text(checked(tensor(concat(kReservedPrefix, "plan/", target))));
+  const std::vector<std::byte> text = tensor(concat(kReservedPrefix, "plan/", target)).read();
   Plan plan = within(concat(path(), " (", target, ")"), [&] {
-    Plan read = ingot::read_plan(text, manifest_);
+    Plan read = ingot::read_plan(as_text(text), manifest_);
     verify_ranges(read, manifest_);
     return read;
   });
@@ -156,24 +119,21 @@ Plan Package::read_plan(std::string_view target) const {
     ids.insert(kernel.ptx.empty() ? kernel.binary : kernel.ptx);
   }
   for (const std::string_view id : ids) {
-    if (checked(tensor(concat(kReservedPrefix, "kernel/", id))).empty()) {
+    if (kernel(id).empty()) {
       fail(Fault::package, path(), ": the kernel '", id, "' is empty");
     }
   }
   return plan;
 }
 
-std::span<const std::byte> Package::kernel(std::string_view id) const {
-  return tensor(concat(kReservedPrefix, "kernel/", id)).bytes;
-}
-
-void Package::open_weights(const std::string& path) {
-  open_weights(path.empty() ? std::vector<std::string>() : std::vector{path});
+std::vector<std::byte> Package::kernel(std::string_view id) const {
+  return tensor(concat(kReservedPrefix, "kernel/", id)).read();
 }
 
 void Package::open_weights(std::vector<std::string> paths) {
   const std::vector<Weight>& weights = manifest_.weights;
-  if (paths.empty() && std::ranges::none_of(weights, &Weight::external)) {
+  const bool any_external = std::ranges::any_of(weights, &Weight::external);
+  if (paths.empty() && !any_external) {
     return;
   }
   if (paths.empty() && manifest_.weights_file.empty()) {
@@ -183,53 +143,89 @@ void Package::open_weights(std::vector<std::string> paths) {
   if (!named) {
     paths.push_back(std::filesystem::path(this->path()).replace_filename(manifest_.weights_file));
   }
-  paths.front() = locate_weights(file_, paths.front());
-  Shards file = within(concat("the weights of ", this->path()), [&] { return Shards(paths); });
+  const std::string first = paths.front();
+  paths.front() = locate_weights(file_, first);
+  std::ranges::fill(separate_, nullptr);
+  const Shards& files = weights_file_.emplace(within(concat("the weights of ", path()), [&] { return Shards(paths); }));
   check_not_replaced(file_);
-  // A file that the caller names is meant as the model's weights. Were it to match in part, a misspelt name would
-  // silently keep its old value.
+  if (!named) {
+    check_marks(first);
+  }
+  // The files are meant as all of the model's weights. A misspelt or absent name would silently keep its old value.
   std::unordered_set<std::string_view> known(manifest_.unused_weights.begin(), manifest_.unused_weights.end());
-  for (const Weight& weight : weights) {
-    if (weight.external || (!weight.derived && find_weight(file, weight) != nullptr)) {
-      check_weight(file, weight);
-    }
-    if (weight.external && !named) {
-      check_mark(file, weight, this->path());
+  std::vector<std::string_view> missing;
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const Weight& weight = weights[i];
+    separate_[i] = weight.derived ? nullptr : files.value_of(weight, Fault::package);
+    if (separate_[i] == nullptr && (any_external ? weight.external : weight.named && !weight.derived)) {
+      missing.push_back(weight.name);
     }
     known.insert(weight.name);
     known.insert(weight.aliases.begin(), weight.aliases.end());
   }
-  for (const StoredTensor* stored : file.tensors()) {
-    if (!known.contains(stored->name)) {
-      fail(Fault::package, file.path(), ": the model has no weight named '", stored->name, "'");
+  if (!missing.empty()) {
+    fail(Fault::package, files.path(), ": expected all the weights of ", path(), ", but ", first_few(missing),
+         missing.size() == 1 ? " is" : " are", " missing",
+         any_external ? "" : ". To replace only some, load the package and then update its weights");
+  }
+  for (const FileTensor* stored : files.tensors()) {
+    if (!known.contains(stored->name) && !files.is_shared(*stored)) {
+      fail(Fault::package, files.path(), ": the model has no weight named '", stored->name, "'");
     }
   }
-  weights_file_ = std::move(file);
+  check_new_values();
 }
 
-std::span<const std::byte> Package::weight(std::size_t index, bool resident) const {
-  const Weight& weight = manifest_.weights.at(index);
-  if (const StoredTensor* stored = weights_file_ && !weight.derived ? find_weight(*weights_file_, weight) : nullptr) {
-    return stored->bytes;
+// A file that no export has marked is one that somebody put there on purpose.
+void Package::check_marks(const std::string& weights) const {
+  for (const Weight& weight : manifest_.weights) {
+    const FileTensor* stored = weight.external ? weights_file_->find(weight.name) : nullptr;
+    if (stored != nullptr && stored->checksum && !weight.mark.empty() && mark_of(*stored->checksum) != weight.mark) {
+      const std::string kept = waiting_weights(file_, weights);
+      std::error_code ignored;
+      fail(Fault::package, weights, ": another export has written this file, and its '", weight.name,
+           "' is not the one that ", path(), " was exported with. Export this package again, or name a file when ",
+           "loading: this one for the new weights",
+           std::filesystem::exists(kept, ignored) ? concat(", or ", kept, " for its own") : "");
+    }
   }
-  if (weight.external || weight.derived) {
-    fail(Fault::internal, "the weight '", weight.name, "' is not stored in an open file");
-  }
-  return checked(*find_weight(file_, weight), resident);
 }
 
-void Package::evict(std::span<const std::byte> bytes) const {
-  file_.file().evict(bytes);
-  if (weights_file_) {
-    weights_file_->evict(bytes);
+void Package::check_new_values() const {
+  if (manifest_.copies.empty()) {
+    return;
   }
+  const auto changed = [&](std::string_view name) {
+    const FileTensor* stored = weights_file_->find(name);
+    if (stored == nullptr) {
+      return false;
+    }
+    const auto place = std::ranges::find(manifest_.weights, names_of(manifest_, name).back(), &Weight::name);
+    if (place == manifest_.weights.end()) {
+      // No checksum of an unused weight is kept. A shared file has it for another package.
+      return !weights_file_->is_shared(*stored);
+    }
+    const FileTensor* embedded = embedded_[static_cast<std::size_t>(place - manifest_.weights.begin())];
+    return mark_of(stored->checksum ? *stored->checksum : stored->check()) !=
+           (embedded != nullptr ? mark_of(*embedded->checksum) : place->mark);
+  };
+  check_copies(manifest_, [&](std::string_view name) { return weights_file_->find(name) != nullptr; }, changed);
+}
+
+const FileTensor& Package::weight(std::size_t index) const {
+  const FileTensor* stored = separate_.at(index) != nullptr ? separate_[index] : embedded_[index];
+  if (stored == nullptr) {
+    fail(Fault::internal, "the weight '", manifest_.weights[index].name, "' is not stored in an open file");
+  }
+  return *stored;
 }
 
 void Package::verify() const {
-  for (const StoredTensor& stored : file_.tensors()) {
-    if (&stored != checksums_) {
-      evict(checked(stored));
-    }
+  for (const FileTensor& stored : file_.tensors()) {
+    stored.check();
+  }
+  if (weights_file_) {
+    std::ranges::for_each(weights_file_->tensors(), &FileTensor::check);
   }
   for (const std::string& target : manifest_.targets) {
     static_cast<void>(read_plan(target));

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -14,11 +15,8 @@
 namespace ingot {
 
 inline constexpr int kFormatVersion = 1;
-inline constexpr std::string_view kReservedPrefix = "__ingot__/";
-inline constexpr std::string_view kChecksumsName = "__ingot__/checksums";
 
-/// A mapped package. Every failure is Fault::package and names the file. The const functions are thread-safe, and the
-/// bytes that they return live as long as the package.
+/// An open package. Every failure is Fault::package and names the file. The const functions are thread-safe.
 class Package {
 public:
   /// Checks the header, the version and the manifest, and that each embedded weight is as the manifest says.
@@ -31,38 +29,36 @@ public:
   /// Reads and verifies the plan of one of the manifest's targets, and checks the checksums of its kernels.
   [[nodiscard]] Plan read_plan(std::string_view target) const;
 
-  /// The bytes of a Kernel's `binary` or `ptx`, which read_plan() has checked. PTX has no terminating zero.
-  [[nodiscard]] std::span<const std::byte> kernel(std::string_view id) const;
+  /// The checked bytes of a Kernel's `binary` or `ptx`. PTX has no terminating zero.
+  [[nodiscard]] std::vector<std::byte> kernel(std::string_view id) const;
 
-  /// Maps the file of the external weights: `path`, or when that is empty the manifest's `weights_file` beside the
-  /// package. Checks that it has each of them, under its name or an alias, with the right dtype and sizes.
-  /// With an empty `path` and no external weights it does nothing. Otherwise the file's tensors also stand in for the
-  /// embedded weights of the same name. A tensor that the model does not know is an error.
-  void open_weights(const std::string& path = {});
-  /// The same, for any paths that Shards takes.
-  void open_weights(std::vector<std::string> paths);
+  /// Opens the files of the model's weights, which are any that Shards takes. They must hold every weight of the
+  /// `state_dict` that the plans use, and no tensor that the model does not know; they stand in for embedded ones.
+  /// With no paths it opens the manifest's `weights_file` beside the package, if some weight is external.
+  void open_weights(std::vector<std::string> paths = {});
 
-  /// The row-major bytes of a weight of the manifest that is not derived. Each call checks an embedded weight's
-  /// checksum, so it reads all of them; without `resident`, it evicts them as it goes.
-  [[nodiscard]] std::span<const std::byte> weight(std::size_t index, bool resident = true) const;
+  /// Where the value of a weight is. It must not be derived, and an external one needs open_weights().
+  [[nodiscard]] const FileTensor& weight(std::size_t index) const;
 
-  /// Says that bytes from weight() have been copied, so they need not stay in the process's resident memory.
-  void evict(std::span<const std::byte> bytes) const;
-
-  /// Checks every checksum and verifies every plan.
+  /// Checks every checksum, those of open weights too, and verifies every plan.
   void verify() const;
 
 private:
-  [[nodiscard]] const StoredTensor& tensor(std::string_view name) const;
-  [[nodiscard]] std::span<const std::byte> checked(const StoredTensor& tensor, bool resident = true) const;
-  [[nodiscard]] std::uint32_t stored_checksum(std::size_t position) const;
+  [[nodiscard]] const FileTensor& tensor(std::string_view name) const;
   void check_version() const;
-  void check_header();
+  void check_marks(const std::string& weights) const;
+  void check_new_values() const;
 
   SafetensorsFile file_;
-  const StoredTensor* checksums_ = nullptr;
   Manifest manifest_;
   std::optional<Shards> weights_file_;
+  std::vector<const FileTensor*> embedded_; ///< by the manifest's index, like the next; null where there is none
+  std::vector<const FileTensor*> separate_;
 };
+
+/// Throws Fault::input if an update would give a weight a new value, and leave a copy of it with the old. `given` and
+/// `changed` say of a name whether the update has it, and whether with a new value.
+void check_copies(const Manifest& manifest, const std::function<bool(std::string_view)>& given,
+                  const std::function<bool(std::string_view)>& changed);
 
 } // namespace ingot

@@ -8,10 +8,14 @@
 #include <vector>
 
 #include "package/safetensors.hpp"
+#include "plan/manifest.hpp"
 
 namespace ingot {
 
-/// The tensors of one or more mapped safetensors files, as one set of weights. Immutable, so thread-safe.
+/// In the metadata of a weights file that export wrote for packages with different sets of weights.
+inline constexpr std::string_view kSharedKey = "ingot_shared";
+
+/// The tensors of one or more open safetensors files, as one set of weights. Immutable, so thread-safe.
 class Shards {
 public:
   /// A path that ends in ".json" is an index, whose `weight_map` gives each tensor's file in the same folder. A package
@@ -25,18 +29,20 @@ public:
 
   /// For messages: the first path, and how many more there were.
   [[nodiscard]] const std::string& path() const { return path_; }
-  [[nodiscard]] const std::vector<const StoredTensor*>& tensors() const { return tensors_; }
+  [[nodiscard]] const std::vector<const FileTensor*>& tensors() const { return tensors_; }
   /// Null when there is none of that name.
-  [[nodiscard]] const StoredTensor* find(std::string_view name) const;
-  /// What an export wrote beside this tensor, or empty.
-  [[nodiscard]] std::string_view mark(const StoredTensor& tensor) const;
-  /// See MappedFile::evict().
-  void evict(std::span<const std::byte> bytes) const;
+  [[nodiscard]] const FileTensor* find(std::string_view name) const;
+  /// Whether the tensor may be there for another package.
+  [[nodiscard]] bool is_shared(const FileTensor& tensor) const { return by_name_.at(tensor.name).shared; }
+
+  /// The value of a weight, under its name or an alias, or null. Throws `fault` for another dtype or other sizes, and
+  /// when two of its names have different values.
+  [[nodiscard]] const FileTensor* value_of(const Weight& weight, Fault fault) const;
 
 private:
   struct Place {
-    const SafetensorsFile* file;
-    const StoredTensor* tensor;
+    const FileTensor* tensor;
+    bool shared;
   };
 
   const SafetensorsFile& add_file(const std::string& path);
@@ -44,8 +50,14 @@ private:
 
   std::string path_;
   std::deque<SafetensorsFile> files_;
-  std::vector<const StoredTensor*> tensors_;
+  std::vector<const FileTensor*> tensors_;
   std::unordered_map<std::string_view, Place> by_name_;
 };
+
+/// Throws `fault` unless the tensor has the weight's dtype and sizes.
+void check_fits(const FileTensor& tensor, const Weight& weight, Fault fault);
+
+/// The message for two names of one weight that were given different values.
+std::string untied(std::string_view first, std::string_view second);
 
 } // namespace ingot

@@ -1,23 +1,25 @@
 #include "package/waiting.hpp"
 
-#include <algorithm>
 #include <filesystem>
-#include <iomanip>
 
 #include "base/error.hpp"
 #include "package/crc32c.hpp"
-#include "package/package.hpp"
 
 namespace ingot {
 namespace {
 
-/// They stand for the whole package.
-std::span<const std::byte> checksums_of(const SafetensorsFile& package) {
-  const StoredTensor* checksums = package.find(kChecksumsName);
-  if (checksums == nullptr) {
+/// The checksums stand for the whole package.
+std::uint32_t identity_of(const SafetensorsFile& package) {
+  if (!package.is_package()) {
     fail(Fault::package, package.path(), ": this is a safetensors file, but not an Ingot package");
   }
-  return checksums->bytes;
+  std::vector<std::uint32_t> checksums{crc32c(package.header())};
+  for (const FileTensor& tensor : package.tensors()) {
+    if (tensor.checksum) {
+      checksums.push_back(*tensor.checksum);
+    }
+  }
+  return crc32c(std::as_bytes(std::span(checksums)));
 }
 
 bool is_present(const std::string& path) {
@@ -28,7 +30,7 @@ bool is_present(const std::string& path) {
 } // namespace
 
 std::string waiting_weights(const SafetensorsFile& package, const std::string& weights) {
-  return concat(weights, '.', std::hex, std::setfill('0'), std::setw(8), crc32c(checksums_of(package)), ".waiting");
+  return concat(weights, '.', mark_of(identity_of(package)), ".waiting");
 }
 
 std::string locate_weights(const SafetensorsFile& package, const std::string& weights) {
@@ -40,11 +42,9 @@ void check_not_replaced(const SafetensorsFile& package) {
   if (!is_present(package.path())) {
     return;
   }
-  const MappedFile now(package.path());
-  const std::span<const std::byte> mine = checksums_of(package);
-  const auto offset = static_cast<std::size_t>(mine.data() - package.file().bytes().data());
-  if (now.bytes().size() != package.file().bytes().size() ||
-      !std::ranges::equal(mine, now.bytes().subspan(offset, mine.size()))) {
+  SafetensorsFile now(package.path());
+  now.read_checksums();
+  if (identity_of(now) != identity_of(package)) {
     fail(Fault::package, package.path(), ": the package was replaced while it was being loaded; load it again");
   }
 }

@@ -1,7 +1,8 @@
 #pragma once
 
-// While an export replaces a package and its weights file, the weights of each package wait under a name of their own.
-// An export that is killed may leave them there. python/ingot/pipeline/publish.py is the other side.
+// While an export replaces a weights file, the weights of each package that uses it wait under a name of their own.
+// They stay there if the export is killed, or if it wrote other values. python/ingot/pipeline/publish.py is the other
+// side. Each `package` has had its checksums read.
 
 #include <string>
 

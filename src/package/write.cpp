@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <cstring>
 #include <filesystem>
-#include <iomanip>
 #include <random>
 #include <tuple>
 #include <unordered_set>
 
+#include "base/interrupt.hpp"
 #include "base/json.hpp"
 #include "base/shape.hpp"
 #include "package/crc32c.hpp"
@@ -35,7 +35,8 @@ public:
 
   void write(std::span<const std::byte> bytes) {
     while (!bytes.empty()) {
-      const ssize_t written = ::write(file_.get(), bytes.data(), bytes.size());
+      check_interrupt();
+      const ssize_t written = ::write(file_.get(), bytes.data(), std::min(bytes.size(), std::size_t{16} << 20U));
       check(written >= 0 || errno == EINTR);
       bytes = bytes.subspan(static_cast<std::size_t>(std::max<ssize_t>(written, 0)));
     }
@@ -182,25 +183,49 @@ void write_safetensors(const std::string& path, std::vector<StoredTensor> tensor
   file.commit();
 }
 
-Metadata write_weights(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces) {
+Metadata write_weights(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces,
+                       const Metadata& more) {
   arrange(tensors, pieces);
-  const auto spelled = [](std::uint32_t crc) { return concat(std::hex, std::setfill('0'), std::setw(8), crc); };
   // Hugging Face's loaders refuse metadata that names no format.
-  Metadata metadata{{"format", "pt"}};
+  Metadata metadata = more;
+  metadata["format"] = "pt";
   for (const StoredTensor& tensor : tensors) {
-    metadata[concat(kReservedPrefix, tensor.name)] = spelled(0);
+    metadata[concat(kReservedPrefix, tensor.name)] = mark_of(0);
   }
   Replacement file(path);
   const std::string blank = make_header(tensors, metadata);
   file.write(std::as_bytes(std::span(blank)));
   Metadata marks;
   for (const StoredTensor& tensor : tensors) {
-    marks[tensor.name] = metadata[concat(kReservedPrefix, tensor.name)] = spelled(write_checked(file, tensor, pieces));
+    marks[tensor.name] = metadata[concat(kReservedPrefix, tensor.name)] = mark_of(write_checked(file, tensor, pieces));
   }
   const std::string header = make_header(tensors, metadata);
   file.rewrite(0, std::as_bytes(std::span(header)));
   file.commit();
   return marks;
+}
+
+void copy_weights(const std::string& path, std::span<const FileTensor* const> tensors, const Metadata& more) {
+  std::vector<StoredTensor> listed;
+  Pieces pieces;
+  for (const FileTensor* tensor : tensors) {
+    listed.push_back({tensor->name, tensor->dtype, tensor->sizes, {}});
+    pieces[tensor->name] = [tensor](const Sink& sink) {
+      TensorReader reader(*tensor);
+      for (auto piece = reader.next(); !piece.empty(); piece = reader.next()) {
+        sink(piece);
+      }
+    };
+  }
+  write_weights(path, std::move(listed), pieces, more);
+}
+
+bool has_our_header(const SafetensorsFile& file) {
+  std::vector<StoredTensor> tensors;
+  for (const FileTensor& tensor : file.tensors()) {
+    tensors.push_back({tensor.name, tensor.dtype, tensor.sizes, {}});
+  }
+  return make_header(tensors, file.metadata()) == as_text(file.header());
 }
 
 void write_package(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces, bool flush) {

@@ -1,6 +1,6 @@
 #pragma once
 
-// Both writers stream from the caller's memory into a temporary file, flush it and rename it, so `path` holds the old
+// The writers stream from the caller's memory into a temporary file, flush it and rename it, so `path` holds the old
 // file or the whole new one. Each tensor starts at a multiple of its element size. They throw Fault::argument for a
 // bad tensor, and Fault::package when the file cannot be written.
 
@@ -21,8 +21,16 @@ using Pieces = std::map<std::string, std::function<void(const Sink&)>>;
 void write_safetensors(const std::string& path, std::vector<StoredTensor> tensors, const Metadata& metadata = {},
                        const Pieces& pieces = {});
 
-/// A safetensors file whose metadata has a mark for each weight, which follows from its values. Gives those by name.
-Metadata write_weights(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces = {});
+/// A safetensors file whose metadata has, besides `more`, a mark for each weight: its checksum. Gives those by name.
+Metadata write_weights(const std::string& path, std::vector<StoredTensor> tensors, const Pieces& pieces = {},
+                       const Metadata& more = {});
+
+/// As write_weights(), for tensors of other files.
+void copy_weights(const std::string& path, std::span<const FileTensor* const> tensors, const Metadata& more);
+
+/// Whether the file's header is, byte for byte, what these writers make of its tensors and metadata. Other libraries
+/// order, space and pad theirs differently.
+bool has_our_header(const SafetensorsFile& file);
 
 /// `tensors` are the weights, the manifest, the plans and the kernels. This adds the metadata and the checksums.
 /// Without `flush`, it returns before the disk has the file.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -20,7 +21,17 @@ struct Weight {
   bool state = false;
   bool external = false;
   bool derived = false;
-  std::string mark; ///< what its export wrote beside an external weight, or empty
+  bool named = false; ///< the model's `state_dict` has it, so a file of the model's weights must
+  std::string mark;   ///< what its export wrote beside an external weight, or empty
+};
+
+/// The state weight, one int64, by which a state's phase is read and set. No step refers to it; see StatePhase.
+inline constexpr std::string_view kPhaseName = "ingot.phase";
+
+/// A weight that was computed from another before export.
+struct WeightCopy {
+  std::string weight; ///< a name or an alias, of an unused weight too
+  std::string copy;
 };
 
 /// See docs/format.md. Names and aliases of weights are unique.
@@ -29,6 +40,7 @@ struct Manifest {
   std::vector<std::string> targets;
   std::vector<Weight> weights;
   std::vector<std::string> unused_weights;
+  std::vector<WeightCopy> copies;
   std::string weights_file; ///< a bare file name, or empty
 };
 

@@ -85,6 +85,12 @@ Manifest read_manifest(std::string_view json) {
     weight.state = item.flag("state");
     weight.external = item.flag("external");
     weight.derived = item.flag("derived");
+    // Packages that do not say cannot tell a buffer of the state_dict from any other, but parameters are plain.
+    const std::string_view last = std::string_view(weight.name).substr(weight.name.rfind('.') + 1);
+    weight.named = item.find("named") ? item.flag("named") : last == "weight" || last == "bias";
+    if (weight.name == kPhaseName && (weight.dtype != DType::int64 || !weight.sizes.empty() || !weight.state)) {
+      item.reject("expected '", kPhaseName, "' to be state, and an int64 with no axes");
+    }
     if (const auto mark = item.find("mark")) {
       weight.mark = mark->string();
     }
@@ -95,6 +101,15 @@ Manifest read_manifest(std::string_view json) {
   });
   if (const auto unused = root.find("unused_weights")) {
     manifest.unused_weights = unused->map(unique_name);
+  }
+  if (const auto copies = root.find("copies")) {
+    manifest.copies = copies->map([&](const Json& item) {
+      WeightCopy copy{item.at("weight").string(), item.at("copy").string()};
+      if (!seen.contains(copy.weight) || !seen.contains(copy.copy)) {
+        item.reject("expected the names of two weights, got '", copy.weight, "' and '", copy.copy, "'");
+      }
+      return copy;
+    });
   }
   if (const auto file = root.find("weights_file")) {
     manifest.weights_file = read_name(*file);

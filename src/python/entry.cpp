@@ -8,6 +8,7 @@
 #include "python/destinations.hpp"
 #include "python/plain_array.hpp"
 #include "python/runtime.hpp"
+#include "python/signals.hpp"
 #include "python/tree.hpp"
 
 namespace ingot::python {
@@ -204,20 +205,26 @@ private:
     const ingot_device device = runtime_->device();
     const bool blocking = arrays.foreign_on_gpu || (device.type != INGOT_DEVICE_CPU && !library.is_torch());
     ActiveCall active(library);
-    ingot_status status = INGOT_OK;
-    {
-      const nb::gil_scoped_release unlocked;
-      if (blocking && options.stream != nullptr) {
-        check(ingot_stream_synchronize(device, nullptr));
-      }
-      status = ingot_model_call(runtime_->model().get(), index_, frame.inputs.data(), frame.inputs.size(), &options,
-                                frame.results.get());
-      if (blocking && status == INGOT_OK) {
-        status = ingot_stream_synchronize(device, options.stream);
-      }
+    try {
+      unlocked([&] {
+        if (blocking && options.stream != nullptr) {
+          check(ingot_stream_synchronize(device, nullptr));
+        }
+        const ingot_status status = ingot_model_call(runtime_->model().get(), index_, frame.inputs.data(),
+                                                     frame.inputs.size(), &options, frame.results.get());
+        const std::string message = status == INGOT_OK ? "" : ingot_last_error();
+        // A call that ended early may have queued work too.
+        const ingot_status waited = blocking ? ingot_stream_synchronize(device, options.stream) : INGOT_OK;
+        if (status != INGOT_OK) {
+          throw Exception(status, message.c_str());
+        }
+        check(waited);
+      });
+    } catch (const Exception&) {
+      active.rethrow();
+      throw;
     }
     active.rethrow();
-    check(status);
   }
 
   nb::object collect(Frame& frame, const Library& library) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "python/signals.hpp"
 
 namespace ingot::python {
 
@@ -84,6 +85,7 @@ void NativeKernel::launch(std::array<std::int64_t, 3> grid, std::span<const Oper
     }
   }
   void* stream = device_.is_host() ? nullptr : torch_.current_stream(device_.info().id.index);
+  const Interruptible interruptible(poll_ctrl_c);
   const device::Scope scope(device_);
   device_.launch(launch, stream);
 }

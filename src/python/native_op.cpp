@@ -14,6 +14,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "base/fork.hpp"
 #include "device/registry.hpp"
 #include "plan/read.hpp"
 #include "python/bindings.hpp"
@@ -33,7 +34,7 @@ public:
   NativeOp(std::string name, std::string kinds) : name_(std::move(name)), kinds_(std::move(kinds)) {}
 
   void set(std::int64_t form, std::shared_ptr<const Kernels> kernels) {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(process_mutex);
     std::swap(forms_[form], kernels);
     if (!forms_[form]) {
       forms_.erase(form);
@@ -72,7 +73,7 @@ private:
   };
 
   std::shared_ptr<const Kernels> find(std::int64_t form) {
-    const std::scoped_lock lock(mutex_);
+    const std::scoped_lock lock(process_mutex);
     const auto found = forms_.find(form);
     if (found == forms_.end()) {
       fail(Fault::input, name_, ": expected a form of a lowered module that is still alive, got ", form);
@@ -106,7 +107,6 @@ private:
   const TorchAbi& torch_ = TorchAbi::get();
   std::string name_;
   std::string kinds_;
-  std::mutex mutex_;
   std::unordered_map<std::int64_t, std::shared_ptr<const Kernels>> forms_;
 };
 

@@ -54,7 +54,15 @@ PlainArray PlainArray::allocate(const ingot_tensor& like) {
   return array;
 }
 
+bool PlainArray::revoke() {
+  revoked_ = true;
+  return shared_.use_count() == 1;
+}
+
 nb::object PlainArray::capsule(bool versioned) const {
+  if (revoked_) {
+    throw nb::buffer_error("this array was lent to a host function, which has returned");
+  }
   if (versioned) {
     return make_capsule(dlpack::VersionedManaged{.version = {dlpack::kMajorVersion, 1}, .tensor = tensor()}, shared_);
   }
@@ -67,6 +75,7 @@ void bind_plain_array(nb::module_& module) {
     return nb::make_tuple(array.tensor().device.type, array.tensor().device.index);
   };
   nb::class_<PlainArray>(module, "Array")
+      .def("revoke", &PlainArray::revoke)
       .def("__dlpack_device__", device_of)
       .def(
           "__dlpack__",

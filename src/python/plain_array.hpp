@@ -21,6 +21,8 @@ public:
   [[nodiscard]] const ingot_tensor& tensor() const { return shared_->tensor; }
   /// The memory lasts until the capsule's receiver lets go of it.
   [[nodiscard]] nanobind::object capsule(bool versioned) const;
+  /// Ends a loan of memory: there will be no more capsules. False while some receiver still has one.
+  bool revoke();
 
 private:
   struct Shared {
@@ -31,6 +33,7 @@ private:
   };
 
   std::shared_ptr<Shared> shared_;
+  bool revoked_ = false;
 };
 
 } // namespace ingot::python

@@ -8,16 +8,14 @@
 #include "base/error.hpp"
 #include "python/bindings.hpp"
 #include "python/plain_array.hpp"
+#include "python/signals.hpp"
 
 namespace ingot::python {
 namespace {
 
 using Path = std::filesystem::path;
 
-template <class Work> auto unlocked(Work work) {
-  const nb::gil_scoped_release release;
-  return work();
-}
+ingot_state* handle_of(const State* state) { return state == nullptr ? nullptr : state->get(); }
 
 nb::object to_python(const ingot_value& value) {
   switch (value.kind) {
@@ -72,8 +70,8 @@ std::vector<const char*> texts_of(const std::vector<Path>& paths) {
   return texts;
 }
 
-void update_from_files(const Runtime& runtime, const std::vector<Path>& paths) {
-  unlocked([&] { runtime.model().update_weights(texts_of(paths)); });
+void update_from_files(const Runtime& runtime, const std::vector<Path>& paths, const State* state) {
+  unlocked([&] { runtime.model().update_weights(texts_of(paths), handle_of(state)); });
 }
 
 } // namespace
@@ -109,7 +107,7 @@ void Runtime::seed(std::uint64_t seed) {
   seeded_ = true;
 }
 
-void Runtime::update_weights(const nb::dict& arrays) {
+void Runtime::update_weights(const nb::dict& arrays, const State* state) {
   std::vector<nb::object> keep;
   std::vector<const char*> names;
   std::vector<ingot_tensor> tensors;
@@ -133,7 +131,7 @@ void Runtime::update_weights(const nb::dict& arrays) {
     if (on_default_stream && stream != nullptr) {
       check(ingot_stream_synchronize(device_, nullptr));
     }
-    model_.update_weights(names, tensors, stream);
+    model_.update_weights(names, tensors, stream, handle_of(state));
   });
 }
 
@@ -147,7 +145,7 @@ nb::dict Runtime::read_state(const State* state) const {
       ingot_tensor tensor{.device = host, .ndim = weight.ndim, .dtype = weight.dtype, .shape = weight.shape};
       auto [array, data] = library.allocate(tensor);
       tensor.data = data;
-      unlocked([&] { model_.read(weight.name, tensor, state == nullptr ? nullptr : state->get()); });
+      unlocked([&] { model_.read(weight.name, tensor, handle_of(state)); });
       arrays[weight.name] = array;
     }
   }
@@ -188,17 +186,21 @@ void bind_runtime(nb::module_& module) {
       .def("host_functions",
            [](const Runtime& self) {
              const ingot_model_info info = self.model().info();
-             return std::vector<std::string>(info.host_functions, info.host_functions + info.host_function_count);
+             nb::dict schemas;
+             for (std::size_t i = 0; i < info.host_function_count; ++i) {
+               schemas[info.host_functions[i]] = info.host_schemas[i];
+             }
+             return schemas;
            })
       .def("stats", stats_of)
       .def("seed", &Runtime::seed)
-      .def("update_weights", &Runtime::update_weights)
-      .def("update_weights_from_files", update_from_files)
+      .def("update_weights", &Runtime::update_weights, "arrays"_a, "state"_a.none())
+      .def("update_weights_from_files", update_from_files, "paths"_a, "state"_a.none())
       .def("new_state", [](const Runtime& self) { return unlocked([&] { return self.model().new_state(); }); })
       .def(
           "reset_state",
           [](const Runtime& self, const State* state) {
-            unlocked([&] { self.model().reset_state(state == nullptr ? nullptr : state->get()); });
+            unlocked([&] { self.model().reset_state(handle_of(state)); });
           },
           "state"_a.none())
       .def("read_state", &Runtime::read_state, "state"_a.none());

@@ -27,7 +27,7 @@ public:
   [[nodiscard]] bool seeded() const { return seeded_; }
 
   void seed(std::uint64_t seed);
-  void update_weights(const nb::dict& arrays);
+  void update_weights(const nb::dict& arrays, const State* state);
   [[nodiscard]] nb::dict read_state(const State* state) const;
 
 private:

@@ -8,6 +8,7 @@
 #include "device/cpu/tile/program.hpp"
 #include "device/cpu/tile/routines/narrow_float.hpp"
 #include "python/bindings.hpp"
+#include "python/signals.hpp"
 
 namespace nb = nanobind;
 
@@ -62,8 +63,7 @@ void run(const tile::Program& program, std::array<int64_t, 3> grid, const nb::li
   for (size_t index = 0; arguments.size() == program.params().size() && index < arguments.size(); ++index) {
     arguments[index] = argument(program, index, values[index]);
   }
-  const nb::gil_scoped_release unlocked;
-  program.run(grid, arguments);
+  unlocked([&] { program.run(grid, arguments); });
 }
 
 } // namespace

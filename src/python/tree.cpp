@@ -47,6 +47,7 @@ Tree::Tree(const Json& json, std::size_t leaf_count, std::string path) : path_(s
     }
   } else {
     kind_ = json.has("object") ? Kind::object : Kind::dict;
+    ordered_ = json.flag("ordered");
     nb::list fields;
     for (const Json& item : json.at(kind_ == Kind::object ? "object" : "dict").items()) {
       const std::vector<Json> pair = item.items(2, 2);
@@ -114,14 +115,21 @@ void Tree::flatten_mapping(nb::handle value, std::span<nb::object> leaves) const
     }
     return found == 1;
   };
+  const auto expected = [&] {
+    nb::list keys;
+    for (const nb::object& key : keys_) {
+      keys.append(key);
+    }
+    return keys;
+  };
   const bool mapping = is_mapping(value);
   if (!mapping || nb::len(value) != keys_.size() || !std::ranges::all_of(keys_, present)) {
-    nb::list expected;
-    for (const nb::object& key : keys_) {
-      expected.append(key);
-    }
-    fail(Fault::input, "'", path_, "': expected a dict with the keys ", text_of(expected), ", got ",
+    fail(Fault::input, "'", path_, "': expected a dict with the keys ", text_of(expected()), ", got ",
          mapping ? "the keys " + text_of(nb::list(value)) : show(value));
+  }
+  if (ordered_ && !nb::list(value).equal(expected())) {
+    fail(Fault::input, "'", path_, "': the model iterates over this dict, so expected its keys in the order ",
+         text_of(expected()), ", got ", text_of(nb::list(value)));
   }
   for (std::size_t i = 0; i < keys_.size(); ++i) {
     children_[i].flatten(nb::object(value[keys_[i]]), leaves);

@@ -43,6 +43,7 @@ private:
   void flatten_fields(nb::handle value, std::span<nb::object> leaves) const;
 
   Kind kind_ = Kind::leaf;
+  bool ordered_ = false; ///< the model iterates over this dict
   std::size_t leaf_ = 0;
   std::string path_;
   nb::object value_; ///< a constant, or what makes an object from a tuple of its fields

@@ -1,15 +1,20 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 
 #include "base/error.hpp"
 #include "base/shape.hpp"
+#include "package/kind.hpp"
+#include "package/package.hpp"
 #include "package/waiting.hpp"
 #include "package/write.hpp"
 #include "python/arrays.hpp"
 #include "python/bindings.hpp"
+#include "python/signals.hpp"
 #include "run/tensor.hpp"
 
 namespace ingot::python {
@@ -67,13 +72,38 @@ private:
       if (!bytes) {
         fail(Fault::input, "'", name, "': expected a contiguous array in host memory");
       }
-      const nb::gil_scoped_release unlocked;
+      const nb::gil_scoped_release release;
       sink(*bytes);
     }
   }
 
   Libraries libraries_{{INGOT_DEVICE_CPU, 0}};
 };
+
+SafetensorsFile checked_file(const std::filesystem::path& path) {
+  SafetensorsFile file(path);
+  file.read_checksums();
+  return file;
+}
+
+/// Writes the weights file at `path` again, with this metadata and also the named tensors of `other`.
+void merge_weights(const std::filesystem::path& path, const std::filesystem::path& other,
+                   const std::vector<std::string>& names, const Metadata& metadata) {
+  unlocked([&] {
+    const SafetensorsFile first = checked_file(path);
+    const SafetensorsFile second = checked_file(other);
+    std::vector<const FileTensor*> tensors;
+    for (const FileTensor& tensor : first.tensors()) {
+      tensors.push_back(&tensor);
+    }
+    for (const std::string& name : names) {
+      if (tensors.emplace_back(second.find(name)) == nullptr) {
+        fail(Fault::package, second.path(), ": the weight '", name, "' is missing");
+      }
+    }
+    copy_weights(path, tensors, metadata);
+  });
+}
 
 } // namespace
 
@@ -83,18 +113,17 @@ void bind_write(nb::module_& module) {
       "write_safetensors",
       [](const std::filesystem::path& path, const nb::dict& arrays) {
         Arrays given(arrays);
-        const nb::gil_scoped_release unlocked;
-        write_safetensors(path, std::move(given.tensors), {}, given.pieces);
+        unlocked([&] { write_safetensors(path, std::move(given.tensors), {}, given.pieces); });
       },
       "path"_a, "tensors"_a);
   module.def(
       "write_weights",
-      [](const std::filesystem::path& path, const nb::dict& arrays) {
+      [](const std::filesystem::path& path, const nb::dict& arrays, const Metadata& metadata) {
         Arrays given(arrays);
-        const nb::gil_scoped_release unlocked;
-        return write_weights(path, std::move(given.tensors), given.pieces);
+        return unlocked([&] { return write_weights(path, std::move(given.tensors), given.pieces, metadata); });
       },
-      "path"_a, "tensors"_a);
+      "path"_a, "tensors"_a, "metadata"_a);
+  module.def("merge_weights", merge_weights, "path"_a, "other"_a, "names"_a, "metadata"_a);
   module.def(
       "write_package",
       [](const std::filesystem::path& path, const nb::dict& weights, const nb::dict& blobs, bool flush) {
@@ -104,16 +133,21 @@ void bind_write(nb::module_& module) {
           given.keep.push_back(bytes);
           given.tensors.push_back(blob(nb::str(name).c_str(), {bytes.c_str(), bytes.size()}));
         }
-        const nb::gil_scoped_release unlocked;
-        write_package(path, std::move(given.tensors), given.pieces, flush);
+        unlocked([&] { write_package(path, std::move(given.tensors), given.pieces, flush); });
       },
       "path"_a, "weights"_a, "blobs"_a, "flush"_a = true);
   module.def(
       "waiting_weights",
       [](const std::filesystem::path& package, const std::filesystem::path& weights) {
-        return std::filesystem::path(waiting_weights(SafetensorsFile(package), weights));
+        return std::filesystem::path(waiting_weights(checked_file(package), weights));
       },
       "package"_a, "weights"_a);
+  module.def("kind_of", [](const std::filesystem::path& path) { return name_of(kind_of(path)); });
+  module.def("metadata", [](const std::filesystem::path& path) { return checked_file(path).metadata(); });
+  module.def("manifest", [](const std::filesystem::path& path) {
+    const std::vector<std::byte> text = Package(path).file().find("__ingot__/manifest")->read();
+    return nb::bytes(text.data(), text.size());
+  });
 }
 
 } // namespace ingot::python

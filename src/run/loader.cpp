@@ -7,6 +7,7 @@
 
 #include "base/error.hpp"
 #include "device/registry.hpp"
+#include "run/weight_copy.hpp"
 
 namespace ingot::run {
 namespace {
@@ -56,7 +57,7 @@ std::string why_no_gpu(const Manifest& manifest) {
 }
 
 void open_device_and_plan(Loaded& loaded, std::optional<device::Id> wanted) {
-  const Manifest& manifest = loaded.package.manifest();
+  const Manifest& manifest = loaded.manifest;
   const device::Info& info = wanted ? device::describe(*wanted) : choose_device(manifest);
   const std::optional<std::string> target = best_target(manifest.targets, info);
   if (!target) {
@@ -64,14 +65,27 @@ void open_device_and_plan(Loaded& loaded, std::optional<device::Id> wanted) {
     for (const std::string& name : manifest.targets) {
       held += concat(held.empty() ? "" : ", ", name);
     }
-    fail(Fault::package, loaded.package.path(), ": expected a plan for ", info.target, " (", info.name, ", ",
+    fail(Fault::package, loaded.package->path(), ": expected a plan for ", info.target, " (", info.name, ", ",
          info.product, "), but the package holds only ", held,
          !wanted && info.id.kind == device::Kind::cpu ? why_no_gpu(manifest) : "");
   }
-  auto plan = std::async(std::launch::async, [&] { return loaded.package.read_plan(*target); });
+  auto plan = std::async(std::launch::async, [&] { return loaded.package->read_plan(*target); });
   loaded.device = &device::open(info.id);
   loaded.plan = plan.get();
   loaded.from_ptx = architecture_of(*target) / 10 != info.architecture / 10;
+}
+
+void read_ahead(Loaded& loaded, const std::atomic<bool>& started) {
+  // The host holds these until they are uploaded. Larger weights, and the rest, go through a small buffer.
+  constexpr std::int64_t kLargest = std::int64_t{64} << 20;
+  std::int64_t left = std::int64_t{384} << 20;
+  const std::vector<Weight>& all = loaded.manifest.weights;
+  for (std::size_t i = 0; i < all.size() && !started; ++i) {
+    if (!all[i].derived && !all[i].state && all[i].bytes <= std::min(kLargest, left)) {
+      loaded.ahead[i] = read_to_host(loaded.package->weight(i));
+      left -= all[i].bytes;
+    }
+  }
 }
 
 } // namespace
@@ -94,21 +108,16 @@ std::optional<std::string> best_target(std::span<const std::string> targets, con
 Loaded open_package(const std::string& path, const std::vector<std::string>& weights,
                     std::optional<device::Id> device) {
   Loaded loaded{Package(path)};
-  loaded.package.open_weights(weights);
-  const bool may_start_gpu =
-      device ? device->kind != device::Kind::cpu : !vendors_of(loaded.package.manifest()).empty();
+  loaded.manifest = loaded.package->manifest();
+  loaded.package->open_weights(weights);
+  const bool may_start_gpu = device ? device->kind != device::Kind::cpu : !vendors_of(loaded.manifest).empty();
   if (!may_start_gpu) {
     open_device_and_plan(loaded, device);
     return loaded;
   }
-  // Starting a GPU takes a few tenths of a second, in which the file can be read and checked.
+  // Starting a GPU takes a few tenths of a second, in which weights can be read and checked.
   std::atomic<bool> started = false;
-  auto checker = std::async(std::launch::async, [&] {
-    const std::vector<Weight>& all = loaded.package.manifest().weights;
-    for (std::size_t i = 0; i < all.size() && !started; ++i) {
-      loaded.checked.push_back(all[i].derived ? std::span<const std::byte>() : loaded.package.weight(i));
-    }
-  });
+  auto reader = std::async(std::launch::async, [&] { read_ahead(loaded, started); });
   try {
     open_device_and_plan(loaded, device);
   } catch (...) {
@@ -116,7 +125,7 @@ Loaded open_package(const std::string& path, const std::vector<std::string>& wei
     throw;
   }
   started = true;
-  checker.get();
+  reader.get();
   return loaded;
 }
 
@@ -125,11 +134,11 @@ Functions load_kernels(const Loaded& loaded) {
   Functions functions;
   for (const Kernel& kernel : loaded.plan.kernels) {
     if (loaded.from_ptx && kernel.ptx.empty()) {
-      fail(Fault::package, loaded.package.path(), ": kernel '", kernel.name, "' is built for ", loaded.plan.target,
+      fail(Fault::package, loaded.package->path(), ": kernel '", kernel.name, "' is built for ", loaded.plan.target,
            " and has no PTX, so it can't run on ", loaded.device->info().target);
     }
     functions.push_back(
-        loaded.device->load(kernel, loaded.package.kernel(loaded.from_ptx ? kernel.ptx : kernel.binary)));
+        loaded.device->load(kernel, loaded.package->kernel(loaded.from_ptx ? kernel.ptx : kernel.binary)));
   }
   loaded.device->warm_up();
   return functions;

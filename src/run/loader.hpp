@@ -2,11 +2,12 @@
 
 // The choices and the slow parts of loading a package.
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "device/device.hpp"
+#include "device/memory.hpp"
 #include "package/package.hpp"
 #include "run/program.hpp"
 
@@ -14,11 +15,12 @@ namespace ingot::run {
 
 /// A package, its plan for one device, and that device.
 struct Loaded {
-  Package package;
+  std::optional<Package> package; ///< closed once the model is on its device
+  Manifest manifest;
   device::Device* device = nullptr;
   Plan plan;
   bool from_ptx = false;
-  std::vector<std::span<const std::byte>> checked; ///< the first weights, checked while the device started
+  std::map<std::size_t, device::Memory> ahead; ///< by index, weights that were read while the device started
 };
 
 /// The one of `targets` that runs best on the device: its own, or else the latest whose kernels it can run.

@@ -22,16 +22,18 @@ Model::Model(const std::string& path, const Options& options)
       EntryPrograms& programs = entries_.emplace_back();
       for (const Variant& variant : entry.variants) {
         programs.variants.emplace_back(entry.name, entry.inputs, variant, manifest(), functions_, libraries);
-        programs.stateful |= !programs.variants.back().state_buffers.empty();
+        programs.stateful |= !programs.variants.back().state_buffers.empty() || variant.phase;
       }
     }
     if (plan().prepare) {
       prepare_.emplace("prepare", std::span<const std::string>(), *plan().prepare, manifest(), functions_, libraries);
     }
   });
-  weights_.emplace(environment_, loaded_.package, plan(), loaded_.checked);
+  weights_.emplace(environment_, manifest(), plan(), *loaded_.package, loaded_.ahead);
   kernels.get();
+  loaded_.package.reset();
   derive(weights_->table(), nullptr);
+  first_phase_ = phase_in(weights_->table(), nullptr);
   state_ = new_state();
   std::random_device entropy;
   seed((std::uint64_t{entropy()} << 32U) | entropy());
@@ -42,6 +44,17 @@ void Model::seed(std::uint64_t seed) {
   next_seed_ = seed * 0xd1342543de82ef95U;
 }
 
+void Model::register_function(const std::string& name, ingot_host_function function, void* user) {
+  const ForkGuard::Use use(fork_guard_);
+  host_functions_.set(name, function, user);
+}
+
+void Model::connect(std::string_view name, std::shared_ptr<comm::Communicator> communicator, std::uint64_t world_rank,
+                    std::uint64_t world_size) {
+  const ForkGuard::Use use(fork_guard_);
+  communicators_.connect(name, std::move(communicator), world_rank, world_size);
+}
+
 State& Model::checked(State* state) {
   if (state != nullptr && !state->belongs_to(environment_)) {
     fail(Fault::argument, "expected a state of this model, got one of another");
@@ -49,20 +62,39 @@ State& Model::checked(State* state) {
   return state != nullptr ? *state : *state_;
 }
 
-std::size_t Model::select(std::size_t entry, std::span<const ingot_value> inputs, const ContextPool::Lease& context) {
+std::size_t Model::select(std::size_t entry, std::uint32_t phase, std::span<const ingot_value> inputs,
+                          const ContextPool::Lease& context) {
   const std::vector<Program>& variants = entries_[entry].variants;
   const device::Id id = environment_.device.info().id;
+  const auto in_phase = [&](const Program& it) { return !it.variant.phase || it.variant.phase->value == phase; };
+  // Of those that fit, one that takes the inputs' strides as they are is better than an earlier one.
+  std::optional<std::size_t> first;
   for (std::size_t i = 0; i < variants.size(); ++i) {
-    if (match(variants[i], id, inputs, context->frame(variants[i]).bindings(), nullptr)) {
-      return i;
+    if (!in_phase(variants[i])) {
+      continue;
+    }
+    if (Bindings& bindings = context->frame(variants[i]).bindings();
+        match(variants[i], id, inputs, bindings, nullptr)) {
+      if ((!first && i + 1 == variants.size()) || !needs_copy(variants[i], inputs, bindings.values())) {
+        return i;
+      }
+      first = first.value_or(i);
     }
   }
-  std::vector<Mismatch> mismatches(variants.size());
-  for (std::size_t i = 0; i < variants.size(); ++i) {
-    match(variants[i], id, inputs, context->frame(variants[i]).bindings(), &mismatches[i]);
+  if (first) {
+    return *first;
+  }
+  std::vector<Mismatch> mismatches;
+  for (const Program& variant : variants) {
+    if (in_phase(variant)) {
+      match(variant, id, inputs, context->frame(variant).bindings(), &mismatches.emplace_back());
+    }
+  }
+  if (mismatches.empty()) {
+    fail(Fault::input, "the model cannot run this entry after the calls that came before; export's report says why");
   }
   fail(Fault::input, std::ranges::max_element(mismatches, {}, &Mismatch::progress)->reason,
-       variants.size() > 1 ? concat(" (the closest of the entry's ", variants.size(), " variants)") : "");
+       mismatches.size() > 1 ? concat(" (the closest of the entry's ", mismatches.size(), " variants)") : "");
 }
 
 void Model::call(std::size_t entry, std::span<const ingot_value> inputs, const ingot_call_options& options,
@@ -81,6 +113,7 @@ void Model::call(std::size_t entry, std::span<const ingot_value> inputs, const i
              "' is held by the results that this call overwrites: ", "alternate between two results handles");
       }
     }
+    const ForkGuard::Use use(fork_guard_);
     const device::nvtx::Range range([&] { return declared.name; });
     State& own = checked(state);
     const device::Scope scope(environment_.device);
@@ -91,13 +124,21 @@ void Model::call(std::size_t entry, std::span<const ingot_value> inputs, const i
     }
     std::optional<std::uint64_t> seed = options.seed != nullptr ? std::optional(*options.seed) : std::nullopt;
     pool_.run(queue, [&](const ContextPool::Lease& context) {
-      const std::size_t variant = select(entry, inputs, context);
+      const std::size_t variant = select(entry, turn ? turn->phase() : 0, inputs, context);
       const Program& program = entries_[entry].variants[variant];
+      const std::optional<StatePhase>& phase = program.variant.phase;
+      if (phase && phase->next != phase->value && queue.capture != 0) {
+        fail(Fault::argument, "this call differs from the one after it, as a first call that allocates a cache does, ",
+             "so a graph cannot repeat it; call the model before capturing it");
+      }
       if (!seed && !program.seeds.empty()) {
         seed = next_seed_++;
       }
       context->frame(program).run(inputs, {options, queue, weights_->table(), own.table(), host_functions_, variant,
                                            seed.value_or(0), results});
+      if (phase) {
+        turn->set_phase(phase->next);
+      }
     });
     ++environment_.counters.calls;
   } catch (const Error& error) {
@@ -123,7 +164,24 @@ void Model::derive(const WeightTable& table, device::Stream stream) {
   once.device.synchronize(stream);
 }
 
+std::uint32_t Model::phase_in(const WeightTable& table, device::Stream stream) const {
+  const std::optional<std::size_t> index = weights_->find(kPhaseName);
+  std::int64_t phase = 0;
+  if (index && table.extents[*index].data != nullptr) {
+    environment_.device.copy({reinterpret_cast<std::byte*>(&phase), table.extents[*index].data, sizeof(phase)}, stream);
+    environment_.device.synchronize(stream);
+  }
+  const auto leads_there = [&](const Variant& variant) { return variant.phase && variant.phase->next == phase; };
+  if (phase != 0 && std::ranges::none_of(plan().entries, [&](const Entry& entry) {
+        return std::ranges::any_of(entry.variants, leads_there);
+      })) {
+    fail(Fault::input, "'", kPhaseName, "': expected a value from a state of this model, got ", phase);
+  }
+  return static_cast<std::uint32_t>(phase);
+}
+
 std::unique_ptr<State> Model::new_state() {
+  const ForkGuard::Use use(fork_guard_);
   const device::Scope scope(environment_.device);
   auto state = std::make_unique<State>(environment_, manifest());
   reset(state.get());
@@ -131,10 +189,12 @@ std::unique_ptr<State> Model::new_state() {
 }
 
 void Model::reset(State* state) {
+  const ForkGuard::Use use(fork_guard_);
   State& own = checked(state);
   const device::Scope scope(environment_.device);
-  const std::scoped_lock lock(weights_mutex_);
+  const auto lock = lock_interruptibly(weights_mutex_);
   const State::Turn turn(own, {});
+  turn.set_phase(first_phase_);
   for (std::size_t i = 0; i < manifest().weights.size(); ++i) {
     own.reset(i, weights_->table(), nullptr);
   }
@@ -142,31 +202,46 @@ void Model::reset(State* state) {
 }
 
 void Model::read(State* state, std::string_view name, const ingot_tensor& to) {
+  const ForkGuard::Use use(fork_guard_);
   State& own = checked(state);
   const device::Scope scope(environment_.device);
-  const std::scoped_lock lock(weights_mutex_);
+  const auto lock = lock_interruptibly(weights_mutex_);
   const std::optional<std::size_t> index = weights_->find(name);
   if (!index) {
     fail(Fault::argument, "the model has no weight named '", name, "'");
   }
   const device::View view = weights_->checked_view(*index, name, to);
   const State::Turn turn(own, {});
+  if (name == kPhaseName) {
+    std::int64_t phase = turn.phase();
+    transfer(environment_.device, view, {reinterpret_cast<std::byte*>(&phase), true, sizeof(phase)}, nullptr);
+    return;
+  }
   const WeightTable& table = manifest().weights[*index].state ? own.table() : weights_->table();
   transfer(environment_.device, view, weights_->view(*index, table.extents[*index].data), nullptr);
 }
 
 void Model::update_weights(std::span<const char* const> names, std::span<const ingot_tensor> tensors,
-                           device::Stream stream, const Shards* files) {
+                           device::Stream stream, State* state) {
+  update(stream, checked(state), [&] { return weights_->stage(names, tensors, stream); });
+}
+
+void Model::update_weights(const Shards& files, State* state) {
+  update(nullptr, checked(state), [&] { return weights_->stage(files, nullptr); });
+}
+
+void Model::update(device::Stream stream, State& state, const std::function<Weights::Staged()>& stage) {
+  const ForkGuard::Use use(fork_guard_);
   device::Device& device = environment_.device;
   const device::Scope scope(device);
   const device::Queue queue = device.inspect(stream);
   if (queue.capture != 0) {
     fail(Fault::argument, "expected a stream that is not being captured");
   }
-  const std::scoped_lock lock(weights_mutex_);
+  const auto lock = lock_interruptibly(weights_mutex_);
 
   // All that can fail happens beside the live weights, while calls go on.
-  Weights::Staged staged = weights_->stage(names, tensors, files, stream);
+  Weights::Staged staged = stage();
   std::vector<std::size_t> given;
   WeightTable table = weights_->table();
   for (std::size_t i = 0; i < table.extents.size(); ++i) {
@@ -180,26 +255,27 @@ void Model::update_weights(std::span<const char* const> names, std::span<const i
     table.extents[i].data = staged[i].data();
   }
   derive(table, stream);
+  const std::optional<std::size_t> phase_index = weights_->find(kPhaseName);
+  const bool has_phase = phase_index && staged.contains(*phase_index);
+  for (const std::size_t index : given) {
+    // In another phase, the next call might allocate this tensor anew.
+    if (const Weight& weight = manifest().weights[index]; phase_index && !has_phase && weight.state && !weight.named) {
+      fail(Fault::input, "what the model does with '", weight.name, "' depends on the calls that came before; give '",
+           kPhaseName, "' from the same state in this update");
+    }
+  }
+  const std::uint32_t phase = phase_in(table, stream);
 
-  const State::Turn turn(*state_, queue);
+  const State::Turn turn(state, queue);
   const ContextPool::Pause pause(pool_);
+  if (has_phase) {
+    turn.set_phase(first_phase_ = phase);
+  }
   weights_->commit(staged, stream);
   for (const std::size_t index : given) {
-    state_->reset(index, weights_->table(), stream);
+    state.reset(index, weights_->table(), stream);
   }
   device.synchronize(stream);
-}
-
-void Model::update_weights(const Shards& files) {
-  std::vector<const char*> names;
-  std::vector<ingot_tensor> tensors;
-  for (const StoredTensor* stored : files.tensors()) {
-    names.push_back(stored->name.c_str());
-    tensors.push_back({const_cast<std::byte*>(stored->bytes.data()), to_api(device::Id{}),
-                       static_cast<std::int32_t>(stored->sizes.size()), to_api(stored->dtype), stored->sizes.data(),
-                       nullptr, 0});
-  }
-  update_weights(names, tensors, nullptr, &files);
 }
 
 } // namespace ingot::run

@@ -3,6 +3,7 @@
 #include <ingot/ingot.h>
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -11,6 +12,7 @@
 #include <vector>
 
 #include "run/context.hpp"
+#include "run/fork_guard.hpp"
 #include "run/loader.hpp"
 #include "run/state.hpp"
 #include "run/weights.hpp"
@@ -27,11 +29,16 @@ public:
   Model& operator=(const Model&) = delete;
   ~Model() = default;
 
-  [[nodiscard]] const Manifest& manifest() const { return loaded_.package.manifest(); }
+  [[nodiscard]] const Manifest& manifest() const { return loaded_.manifest; }
   [[nodiscard]] const Plan& plan() const { return loaded_.plan; }
   [[nodiscard]] const Environment& environment() const { return environment_; }
-  [[nodiscard]] HostFunctions& host_functions() { return host_functions_; }
-  [[nodiscard]] Communicators& communicators() { return communicators_; }
+  [[nodiscard]] const HostFunctions& host_functions() const { return host_functions_; }
+  /// See ForkGuard. The model and its states must then not be destroyed.
+  [[nodiscard]] bool lost_to_fork() { return fork_guard_.lost(); }
+
+  void register_function(const std::string& name, ingot_host_function function, void* user);
+  void connect(std::string_view name, std::shared_ptr<comm::Communicator> communicator, std::uint64_t world_rank,
+               std::uint64_t world_size);
   /// While no call is in progress. Null ends profiling.
   void set_profiler(Profiler* profiler) { environment_.profiler = profiler; }
 
@@ -45,8 +52,8 @@ public:
   std::unique_ptr<State> new_state();
   void seed(std::uint64_t seed);
   void update_weights(std::span<const char* const> names, std::span<const ingot_tensor> tensors, device::Stream stream,
-                      const Shards* files = nullptr);
-  void update_weights(const Shards& files);
+                      State* state);
+  void update_weights(const Shards& files, State* state);
 
 private:
   struct EntryPrograms {
@@ -55,19 +62,26 @@ private:
   };
 
   State& checked(State* state);
-  std::size_t select(std::size_t entry, std::span<const ingot_value> inputs, const ContextPool::Lease& context);
+  std::size_t select(std::size_t entry, std::uint32_t phase, std::span<const ingot_value> inputs,
+                     const ContextPool::Lease& context);
+  /// `stage` gives the new values.
+  void update(device::Stream stream, State& state, const std::function<Weights::Staged()>& stage);
   /// Computes the derived weights of `table` from its others, and waits for that.
   void derive(const WeightTable& table, device::Stream stream);
+  /// The checked value of the weight kPhaseName, or 0 if there is none.
+  [[nodiscard]] std::uint32_t phase_in(const WeightTable& table, device::Stream stream) const;
 
   Loaded loaded_;
   Environment environment_;
+  ForkGuard fork_guard_{environment_.device.is_host() && loaded_.plan.world.communicators.empty()};
   Functions functions_;
   HostFunctions host_functions_;
   Communicators communicators_{loaded_.plan.world, environment_};
   std::vector<EntryPrograms> entries_;
   std::optional<Program> prepare_;
-  std::mutex weights_mutex_;
+  std::timed_mutex weights_mutex_;
   std::optional<Weights> weights_;
+  std::uint32_t first_phase_ = 0; ///< under weights_mutex_
   std::unique_ptr<State> state_;
   std::atomic<std::uint64_t> next_seed_;
   ContextPool pool_; ///< last, so that its work is waited for before anything is freed

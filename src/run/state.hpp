@@ -4,6 +4,7 @@
 #include <mutex>
 #include <vector>
 
+#include "base/interrupt.hpp"
 #include "run/frame.hpp"
 
 namespace ingot::run {
@@ -14,15 +15,20 @@ public:
   /// Holds the state for one call, and orders that call's work behind the last one's, whatever their streams.
   class Turn {
   public:
-    Turn(State& state, const device::Queue& queue) : lock_(state.mutex_), state_(state), queue_(queue) {
+    Turn(State& state, const device::Queue& queue)
+        : lock_(lock_interruptibly(state.mutex_)), state_(state), queue_(queue) {
       state.fence_->order(queue);
     }
     Turn(const Turn&) = delete;
     Turn& operator=(const Turn&) = delete;
     ~Turn() { state_.fence_->mark(queue_); }
 
+    /// Which variants may run next; see StatePhase.
+    [[nodiscard]] std::uint32_t phase() const { return state_.phase_; }
+    void set_phase(std::uint32_t phase) const { state_.phase_ = phase; }
+
   private:
-    std::scoped_lock<std::mutex> lock_;
+    std::unique_lock<std::timed_mutex> lock_;
     State& state_;
     device::Queue queue_;
   };
@@ -42,11 +48,12 @@ public:
 
 private:
   Environment& environment_;
-  std::mutex mutex_;
+  std::timed_mutex mutex_;
   std::unique_ptr<device::Fence> fence_;
   std::vector<device::Memory> memory_;
   WeightTable table_;
   std::int64_t bytes_ = 0;
+  std::uint32_t phase_ = 0;
 };
 
 } // namespace ingot::run

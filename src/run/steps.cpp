@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "base/error.hpp"
+#include "base/interrupt.hpp"
 #include "device/nvtx.hpp"
 #include "device/small_float.hpp"
 #include "plan/print.hpp"
@@ -81,10 +82,12 @@ void Frame::run_phases(const std::vector<schedule::Phase>& phases, const Call& c
       run_phases(values.holds(branch->condition) ? phase.first : phase.second, call);
     } else if (const auto* loop = std::get_if<LoopStep>(&phase.control->action)) {
       for (run_phases(phase.first, call); values.holds(loop->condition); run_phases(phase.first, call)) {
+        check_interrupt();
         run_phases(phase.second, call);
       }
     } else {
       watch(*phase.control, nullptr, call, [&] { run_read(*phase.control, phase.stage, call); });
+      check_interrupt();
     }
   }
 }

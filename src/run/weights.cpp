@@ -1,7 +1,7 @@
 #include "run/weights.hpp"
 
 #include <algorithm>
-#include <cstring>
+#include <unordered_set>
 
 #include "base/error.hpp"
 #include "run/tensor.hpp"
@@ -11,39 +11,12 @@ namespace {
 
 std::int64_t aligned(std::int64_t bytes) { return (bytes + 255) / 256 * 256; }
 
-bool all_zero(std::span<const std::byte> bytes) {
-  return bytes.empty() || (bytes[0] == std::byte{} && std::memcmp(bytes.data(), &bytes[0] + 1, bytes.size() - 1) == 0);
-}
-
-/// Copies a row-major tensor out of a mapped file, and evicts it from `file`. The host copies a few rows at a time, so
-/// that the two are never both resident.
-template <class File>
-void copy_out(device::Device& device, device::View to, device::View from, const File& file, device::Stream stream) {
-  constexpr std::int64_t kPieceBytes = std::int64_t{16} << 20;
-  const auto evict = [&] { file.evict({from.data, static_cast<std::size_t>(from.elements() * from.item)}); };
-  if (!device.is_host() || from.elements() * from.item <= kPieceBytes) {
-    transfer(device, to, from, stream);
-    evict();
-    return;
-  }
-  evict();
-  const auto axis = static_cast<std::size_t>(
-      std::ranges::find_if(from.sizes, [](std::int64_t size) { return size != 1; }) - from.sizes.begin());
-  const std::int64_t rows = std::max<std::int64_t>(kPieceBytes / (from.strides[axis] * from.item), 1);
-  for (std::int64_t left = from.sizes[axis]; left > 0; left -= rows) {
-    to.sizes[axis] = from.sizes[axis] = std::min(rows, left);
-    copy_out(device, to, from, file, stream);
-    to.data += to.sizes[axis] * to.strides[axis] * to.item;
-    from.data += from.sizes[axis] * from.strides[axis] * from.item;
-  }
-}
-
 } // namespace
 
-Weights::Weights(Environment& environment, const Package& package, const Plan& plan,
-                 std::span<const std::span<const std::byte>> checked)
-    : environment_(environment), package_(package), owned_(package.manifest().weights.size()) {
-  const std::vector<Weight>& weights = package.manifest().weights;
+Weights::Weights(Environment& environment, const Manifest& manifest, const Plan& plan, const Package& package,
+                 std::map<std::size_t, device::Memory>& ahead)
+    : environment_(environment), manifest_(manifest), owned_(manifest.weights.size()) {
+  const std::vector<Weight>& weights = manifest.weights;
   std::vector<bool> prepared(weights.size());
   if (plan.prepare) {
     for (const Buffer& buffer : plan.prepare->buffers) {
@@ -61,6 +34,7 @@ Weights::Weights(Environment& environment, const Package& package, const Plan& p
   }
   block_ = device::Memory(environment.device, total);
 
+  Uploader uploader(environment.device, nullptr);
   std::byte* next = block_.data();
   for (std::size_t i = 0; i < weights.size(); ++i) {
     by_name_.emplace(weights[i].name, i);
@@ -69,39 +43,39 @@ Weights::Weights(Environment& environment, const Package& package, const Plan& p
     }
     table_.extents.push_back({in_block(weights[i]) ? next : nullptr, weights[i].bytes});
     next += in_block(weights[i]) ? aligned(weights[i].bytes) : 0;
+    auto read = ahead.extract(i);
     if (weights[i].derived) {
-      load(i, {}, true);
-    } else {
-      // The host reads a weight where it is mapped, so only the pages that calls touch need be resident.
-      load(i, i < checked.size() ? checked[i] : package.weight(i, !environment.device.is_host()), prepared[i]);
+      if (!in_block(weights[i])) {
+        owned_[i] = device::Memory(environment.device, weights[i].bytes);
+        table_.extents[i].data = owned_[i].data();
+      }
+    } else if (!weights[i].state || prepared[i] || !is_all_zero(package.weight(i))) {
+      load(i, package.weight(i), read ? std::move(read.mapped()) : device::Memory(), uploader);
     }
     environment.counters.weight_bytes += table_.extents[i].data != nullptr ? weights[i].bytes : 0;
   }
 }
 
-void Weights::load(std::size_t index, std::span<const std::byte> stored, bool keep_zeros) {
-  const Weight& weight = package_.manifest().weights[index];
-  device::Device& device = environment_.device;
+void Weights::load(std::size_t index, const FileTensor& stored, device::Memory read, Uploader& uploader) {
   std::byte*& data = table_.extents[index].data;
-  auto* mapped = const_cast<std::byte*>(stored.data()); // No step may write a weight where it is mapped.
-  if (weight.state && !keep_zeros && all_zero(stored)) {
-    package_.evict(stored);
-    return;
-  }
-  if (device.is_host() && !weight.derived && weight.row_major &&
-      device::to_word(mapped) % static_cast<std::uint64_t>(size_of(weight.dtype)) == 0) {
-    data = mapped;
-    return;
-  }
   if (data == nullptr) {
-    owned_[index] = device::Memory(device, weight.bytes);
+    const bool ready = read.is_on(environment_.device) && manifest_.weights[index].row_major;
+    owned_[index] = ready ? std::move(read) : fetch(index, stored, uploader);
     data = owned_[index].data();
+  } else if (read.data() != nullptr) {
+    uploader.copy(read.data(), view(index, data));
+  } else {
+    uploader.copy(stored, view(index, data));
   }
-  if (!weight.derived) {
-    copy_out(device, view(index, data),
-             {mapped, true, size_of(weight.dtype), weight.sizes, device::row_major_strides(weight.sizes)}, package_,
-             nullptr);
+}
+
+device::Memory Weights::fetch(std::size_t index, const FileTensor& stored, Uploader& uploader) const {
+  if (environment_.device.is_host() && manifest_.weights[index].row_major) {
+    return read_to_host(stored);
   }
+  device::Memory memory(environment_.device, manifest_.weights[index].bytes);
+  uploader.copy(stored, view(index, memory.data()));
+  return memory;
 }
 
 std::optional<std::size_t> Weights::find(std::string_view name) const {
@@ -110,12 +84,12 @@ std::optional<std::size_t> Weights::find(std::string_view name) const {
 }
 
 device::View Weights::view(std::size_t index, std::byte* data) const {
-  const Weight& weight = package_.manifest().weights[index];
+  const Weight& weight = manifest_.weights[index];
   return {data, environment_.device.is_host(), size_of(weight.dtype), weight.sizes, weight.strides};
 }
 
 device::View Weights::checked_view(std::size_t index, std::string_view name, const ingot_tensor& tensor) const {
-  const Weight& weight = package_.manifest().weights[index];
+  const Weight& weight = manifest_.weights[index];
   const device::Info& info = environment_.device.info();
   if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr) ||
       (tensor.data == nullptr && weight.bytes != 0)) {
@@ -135,31 +109,65 @@ device::View Weights::checked_view(std::size_t index, std::string_view name, con
   return view_of(tensor);
 }
 
+std::optional<std::size_t> Weights::updatable(std::string_view name) const {
+  const std::optional<std::size_t> index = find(name);
+  if (!index && std::ranges::count(manifest_.unused_weights, name) == 0) {
+    fail(Fault::input, "the model has no weight named '", name, "'");
+  }
+  if (index && manifest_.weights[*index].derived) {
+    fail(Fault::input, "weight '", name, "' is computed from other weights: update those");
+  }
+  return index;
+}
+
 Weights::Staged Weights::stage(std::span<const char* const> names, std::span<const ingot_tensor> tensors,
-                               const Shards* files, device::Stream stream) const {
-  const Manifest& manifest = package_.manifest();
-  std::map<std::size_t, device::View> views;
+                               device::Stream stream) const {
+  std::map<std::size_t, std::vector<std::pair<const char*, device::View>>> views;
   for (std::size_t i = 0; i < names.size(); ++i) {
-    const std::optional<std::size_t> index = find(names[i]);
-    if (!index) {
-      if (std::ranges::count(manifest.unused_weights, names[i]) == 0) {
-        fail(Fault::input, "the model has no weight named '", names[i], "'");
-      }
-    } else if (manifest.weights[*index].derived) {
-      fail(Fault::input, "weight '", names[i], "' is computed from other weights: update those");
-    } else {
-      views[*index] = checked_view(*index, names[i], tensors[i]);
+    if (const std::optional<std::size_t> index = updatable(names[i])) {
+      views[*index].emplace_back(names[i], checked_view(*index, names[i], tensors[i]));
     }
   }
+  const std::unordered_set<std::string_view> listed(names.begin(), names.end());
+  const auto given = [&](std::string_view name) { return listed.contains(name); };
+  check_copies(manifest_, given, given);
+
+  device::Device& device = environment_.device;
+  const auto copied = [&](std::size_t index, const device::View& from) {
+    device::Memory memory(device, manifest_.weights[index].bytes);
+    transfer(device, view(index, memory.data()), from, stream);
+    return memory;
+  };
   Staged staged;
-  for (const auto& [index, from] : views) {
-    staged[index] = device::Memory(environment_.device, manifest.weights[index].bytes);
-    const device::View to = view(index, staged[index].data());
-    if (files != nullptr) {
-      copy_out(environment_.device, to, from, *files, stream);
-    } else {
-      transfer(environment_.device, to, from, stream);
+  for (const auto& [index, values] : views) {
+    const auto& [name, first] = values.front();
+    staged[index] = copied(index, first);
+    for (const auto& [alias, other] : values) {
+      const bool same_memory = other.data == first.data && other.strides == first.strides;
+      if (!same_memory && !same_bytes(device, staged[index], copied(index, other), stream)) {
+        fail(Fault::input, untied(name, alias));
+      }
     }
+  }
+  return staged;
+}
+
+Weights::Staged Weights::stage(const Shards& files, device::Stream stream) const {
+  std::map<std::size_t, const FileTensor*> values;
+  for (const FileTensor* tensor : files.tensors()) {
+    const std::optional<std::size_t> index =
+        files.is_shared(*tensor) && !find(tensor->name) ? std::nullopt : updatable(tensor->name);
+    if (index && !values.contains(*index)) {
+      values[*index] = files.value_of(manifest_.weights[*index], Fault::input);
+    }
+  }
+  const auto given = [&](std::string_view name) { return files.find(name) != nullptr; };
+  check_copies(manifest_, given, given);
+
+  Uploader uploader(environment_.device, stream);
+  Staged staged;
+  for (const auto& [index, tensor] : values) {
+    staged[index] = fetch(index, *tensor, uploader);
   }
   return staged;
 }
@@ -168,11 +176,8 @@ void Weights::commit(Staged& staged, device::Stream stream) {
   device::Device& device = environment_.device;
   for (auto& [index, memory] : staged) {
     device::Extent& extent = table_.extents[index];
-    if (device.is_host() || package_.manifest().weights[index].state) {
+    if (device.is_host() || manifest_.weights[index].state) {
       environment_.counters.weight_bytes += extent.data == nullptr ? extent.bytes : 0;
-      if (extent.data != nullptr) {
-        package_.evict({extent.data, static_cast<std::size_t>(extent.bytes)});
-      }
       extent.data = memory.data();
       std::swap(owned_[index], memory);
       ++table_.version;

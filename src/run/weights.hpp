@@ -10,6 +10,7 @@
 
 #include "package/package.hpp"
 #include "run/frame.hpp"
+#include "run/weight_copy.hpp"
 
 namespace ingot::run {
 
@@ -20,9 +21,9 @@ public:
   /// New values, on the device and in its layout, by the manifest's index.
   using Staged = std::map<std::size_t, device::Memory>;
 
-  /// `checked` has Package::weight() of the first so many weights; the rest are checked here.
-  Weights(Environment& environment, const Package& package, const Plan& plan,
-          std::span<const std::span<const std::byte>> checked);
+  /// `ahead` has read_to_host() of some weights, and is left empty. Only `manifest` must outlive this.
+  Weights(Environment& environment, const Manifest& manifest, const Plan& plan, const Package& package,
+          std::map<std::size_t, device::Memory>& ahead);
 
   /// A state's first value has a null address when it is all zeros, which spares a KV cache its second copy.
   [[nodiscard]] const WeightTable& table() const { return table_; }
@@ -35,21 +36,25 @@ public:
   /// A caller's tensor, after checking that it has the weight's dtype and sizes. Throws Fault::input.
   [[nodiscard]] device::View checked_view(std::size_t index, std::string_view name, const ingot_tensor& tensor) const;
 
-  /// Checks all the tensors, and then copies them. Changes nothing. `files` is null, or where the tensors are mapped.
+  /// These two check all the tensors, and copy them. They change nothing.
   [[nodiscard]] Staged stage(std::span<const char* const> names, std::span<const ingot_tensor> tensors,
-                             const Shards* files, device::Stream stream) const;
+                             device::Stream stream) const;
+  [[nodiscard]] Staged stage(const Shards& files, device::Stream stream) const;
   /// On a GPU the addresses stay, so graphs, the caller's own too, go on working. `staged` is left with what to free.
   void commit(Staged& staged, device::Stream stream);
 
 private:
-  void load(std::size_t index, std::span<const std::byte> stored, bool keep_zeros);
+  void load(std::size_t index, const FileTensor& stored, device::Memory read, Uploader& uploader);
+  [[nodiscard]] device::Memory fetch(std::size_t index, const FileTensor& stored, Uploader& uploader) const;
+  /// The index of a weight that an update may name; nothing for one that no plan reads. Throws Fault::input.
+  [[nodiscard]] std::optional<std::size_t> updatable(std::string_view name) const;
 
   Environment& environment_;
-  const Package& package_;
+  const Manifest& manifest_;
   std::unordered_map<std::string_view, std::size_t> by_name_;
   WeightTable table_;
   device::Memory block_;              ///< a GPU's weights in one allocation, but for first values of state
-  std::vector<device::Memory> owned_; ///< the others, unless they are used where the file is mapped
+  std::vector<device::Memory> owned_; ///< the others
 };
 
 } // namespace ingot::run

@@ -19,7 +19,7 @@ def target(device):
 def compiled(model, examples, folder, device, shapes=None, **options):
     path = folder / "model.ingot"
     ingot.export(model, examples, path, shapes, [target(device)], **({"tune": False} | options))
-    return ingot.load(path, device)
+    return ingot.load(path, device, host_ops=options.get("host_ops"))
 
 
 def agree(got, expected, tolerance=1e-4):

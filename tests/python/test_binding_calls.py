@@ -223,6 +223,17 @@ def test_nested_arguments_and_results(path):
             model(batch, None)
 
 
+def test_a_dict_that_the_model_iterates_over_keeps_its_order(path):
+    entry = Entry()
+    entry.scalar("d.a", "int"), entry.scalar("d.b", "int")
+    entry.parameters = [parameter("d", {"dict": [["a", 0], ["b", 1]], "ordered": True})]
+    entry.result = {"list": [0, 1]}
+    model = ingot.load(packages.write(path, entry), "cpu")
+    assert model({"a": 1, "b": 2}) == [1, 2]
+    with refused("expected its keys in the order ['a', 'b'], got ['b', 'a']"):
+        model({"b": 2, "a": 1})
+
+
 def returning(path, name, form, fields=("first", "second")):
     entry = Entry()
     entry.scalar("a", "int")

@@ -138,10 +138,44 @@ def calling(path, function):
 
 def test_host_steps_are_served_from_torch_ops(path, device):
     x = torch.randn(9, device=device) * 9
-    model = ingot.load(calling(path, "aten::div.Scalar_mode"), device)
+    model = ingot.load(calling(path, "aten::div.Scalar_mode"), device, host_ops=["aten::div"])
     assert torch.equal(model(x), torch.div(x, 2, rounding_mode="floor"))
     with pytest.raises(ingot.DeviceError, match=r"'nowhere::f\.default'.*not registered"):
-        ingot.load(calling(path, "nowhere::f.default"), device)(x)
+        ingot.load(calling(path, "nowhere::f.default"), device, host_ops=["nowhere::f"])(x)
+
+
+def test_torch_ops_serves_only_the_ops_that_are_named(path):
+    calling(path, name := "aten::div.Scalar_mode")
+    div, x = torch.ops.aten.div, torch.arange(5.0)
+    for ops in [name], [div], [div.Scalar_mode], ["torch.ops.aten.div"], name, {"aten::div": div}:
+        assert torch.equal(ingot.load(path, "cpu", host_ops=ops)(x), x // 2)
+    for ops in None, [], {}, ["aten::div_"], [div.Tensor], ["aten"], "aten::div.Scalar_mode_out":
+        with pytest.raises(ingot.InputError, match=f"host_ops does not name: {name}"):
+            ingot.load(path, "cpu", host_ops=ops)
+
+
+def test_an_op_whose_schema_has_changed_is_refused(path):
+    entry = Entry()
+    entry.host("aten::cumsum.default", entry.tensor("x"), {"int": entry.expr("int", 0)})
+
+    def call(schema):
+        entry.variant["steps"][0]["schema"] = schema
+        return ingot.load(packages.write(path, entry), "cpu", host_ops=["aten::cumsum"])(torch.ones(3))
+
+    assert call("aten::cumsum(Tensor self, int dim) -> Tensor").tolist() == [1, 2, 3]
+    with pytest.raises(ingot.DeviceError, match=r"exported for .*int start"):
+        call("aten::cumsum(Tensor self, int start) -> Tensor")
+
+
+@pytest.mark.parametrize("x", [torch.ones(2), np.ones(2, np.float32)])
+def test_a_host_function_cannot_keep_the_models_memory(path, x):
+    def load(keep):
+        return ingot.load(calling(path, "f"), "cpu", host_ops={"f": lambda x, *_: kept.append(keep(x)) or x})
+
+    kept = []
+    assert load(lambda x: x * 1)(x).tolist() == [1, 1]
+    with pytest.raises(ingot.DeviceError, match="kept an argument"):
+        load(lambda x: x[1:])(x)
 
 
 def test_host_functions_get_arrays_in_kind(path):

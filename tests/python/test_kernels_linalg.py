@@ -60,4 +60,4 @@ def test_large_matrices_are_left_to_host_ops(tmp_path):
     a = matrices(65, 65)
     path = tmp_path / "model.ingot"
     ingot.export(lambda a: a.inverse() * 2, (a,), path, targets=["cpu"], host_ops=["aten::linalg_inv_ex"])
-    torch.testing.assert_close(ingot.load(path, "cpu")(a), a.inverse() * 2)
+    torch.testing.assert_close(ingot.load(path, "cpu", host_ops=["aten::linalg_inv_ex"])(a), a.inverse() * 2)

@@ -85,4 +85,4 @@ def test_an_extension_compiles_and_exports(extension, tmp_path):
     with pytest.raises(ingot.ExportError, match="is given an object"):
         ingot.export(lambda x: model(x, counter=counter), (x,), path, targets=["cpu"], host_ops=[rounded])
     ingot.export(lambda x: model(x), (x,), path, targets=["cpu"], host_ops=[rounded])
-    agree(ingot.load(path)(x := torch.randn(12)), (x * 3).ceil() + x)
+    agree(ingot.load(path, host_ops=[rounded])(x := torch.randn(12)), (x * 3).ceil() + x)

@@ -38,7 +38,7 @@ def test_recorded_calls_give_their_results(path, device):
         def values(items):
             return [record.get_tensor(item["tensor"]).clone() if isinstance(item, dict) else item for item in items]
 
-        model = ingot.load(path, device)
+        model = ingot.load(path, device, host_ops=["aten::_linalg_eigh"])
         states = [model, model.new_state()]
         for call in json.loads(record.metadata()["calls"]):
             arguments = values(call["arguments"])

@@ -12,6 +12,10 @@ from safetensors.torch import load_file, save_file
 TORCH = Path(torch.__file__).parent
 LIBTORCH = TORCH / "lib/libtorch.so"
 aten = torch.ops.aten
+OPS = (
+    "aten::sort.stable,aten::searchsorted,aten::cat.default,aten::roll,aten::cumsum_,aten::cumprod,aten::ones_like,"
+    "aten::cumsum,aten::clamp,aten::pow,aten::mul,aten::sum,bridged::mix,bridged::wipe,bridged::own_stream,lib::op"
+)
 
 EXTENSION = """
 #include <torch/csrc/stable/accelerator.h>
@@ -55,7 +59,8 @@ CLIENT = """
 
 int main(int argc, char** argv) {
   ingot_load_options load = {sizeof load, "cpu"};
-  ingot_torch_options options = {sizeof options, argv[2]};
+  const char* ops[] = {"aten::cumsum", "aten::pow"};
+  ingot_torch_options options = {sizeof options, argv[2], NULL, 0, ops, 2};
   float x[] = {1, 2, 4};
   int64_t size = 3;
   ingot_value input = {INGOT_TENSOR, {{x, {INGOT_DEVICE_CPU, 0}, 1, {INGOT_DTYPE_FLOAT, 32, 1}, &size}}};
@@ -87,9 +92,10 @@ def extension(tmp_path_factory):
     return path
 
 
-def run(folder, device, x, *options, libtorch=LIBTORCH):
+def run(folder, device, x, *options, libtorch=LIBTORCH, ops=OPS):
     save_file({"x": x.cpu().contiguous()}, folder / "in")
     files = "--inputs", folder / "in", "--outputs", folder / "out"
+    options = "--host-ops", ops, *options
     return command("run", folder / "model.ingot", *files, "--device", device, "--libtorch", libtorch, *options)
 
 
@@ -175,6 +181,14 @@ def test_what_cannot_be_served_is_named(tmp_path, call, code, message):
     write(tmp_path / "model.ingot", calling(*call))
     done = run(tmp_path, "cpu", torch.ones(3), libtorch=TORCH / "lib/libtorch_cpu.so")
     assert (done.returncode, message in done.stderr) == (code, True), done.stderr
+
+
+@pytest.mark.parametrize("ops", ["", "aten::cumsum_", "aten::cumsum.out", "aten::cum", "forward_op"])
+def test_only_named_ops_are_served(tmp_path, ops):
+    write(tmp_path / "model.ingot", calling(CUMSUM, number, None))
+    done = run(tmp_path, "cpu", torch.ones(3), ops=ops)
+    assert (done.returncode, done.stderr.split()[-1]) == (2, "aten::cumsum.default")
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(("library", "message"), [("missing.so", "cannot open libtorch"), (LIBRARY, "2.10 or later")])

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.cache import get_cache_manager
 
 from ingot import _export
+from ingot._host import EVERY_OP
 from ingot.backend import parcel
 from ingot.backend.boundary import Edge
 from ingot.backend.fingerprint import fingerprint
@@ -224,7 +225,7 @@ def loaded(builds: list[Build]) -> Model:
             raise Outside(*json.loads(pathlib.Path(path).read_text()))
     if cache and (path := cache.get_file(_PACKAGE)):
         with contextlib.suppress(PackageError):
-            return load(path, first.device, graphs=options.graphs)
+            return load(path, first.device, graphs=options.graphs, host_ops=EVERY_OP)
     try:
         programs = [(each.entry, [each.lowered()]) for each in builds]
     except Outside as outside:
@@ -236,4 +237,4 @@ def loaded(builds: list[Build]) -> Model:
         first.write(written := pathlib.Path(folder, _PACKAGE), programs, parcels)
         if cache:
             cache.put(written.read_bytes(), _PACKAGE)
-        return load(written, first.device, graphs=options.graphs)
+        return load(written, first.device, graphs=options.graphs, host_ops=EVERY_OP)

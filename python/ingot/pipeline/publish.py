@@ -5,10 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import dataclasses
-import glob
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +14,7 @@ from ingot import _core
 from ingot.capture.weights import Weight
 from ingot.errors import ExportError, PackageError
 from ingot.lower.emit import Contents
-from ingot.pipeline import write
+from ingot.pipeline import places, sharing, write
 
 
 @contextlib.contextmanager
@@ -30,32 +27,15 @@ def flushing(new: str, destination: Path) -> Iterator[None]:
             raise PackageError(f"cannot write {destination}: {error}") from error
 
 
-def _move(source: Path, destination: Path) -> None:
-    os.replace(source, destination)
-    # Flushing keeps the renames in order through a power cut. Some file systems cannot flush a folder.
-    with contextlib.suppress(OSError):
-        folder = os.open(destination.parent, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+def _package(new: Path, destination: Path) -> None:
+    places.keep_mode(new, destination)
+    places.move(new, destination)
 
 
-def _keep_mode(new: Path, old: Path) -> None:
-    """A private file stays private."""
-    with contextlib.suppress(OSError):
-        shutil.copymode(old, new)
-
-
-def package(new: Path, destination: Path) -> None:
-    _keep_mode(new, destination)
-    _move(new, destination)
-
-
-def with_weights(new: Path, destination: Path, new_weights: Path, weights: Path) -> None:
+def _with_weights(new: Path, destination: Path, new_weights: Path, weights: Path) -> None:
     """No rename replaces two files. So each package's weights wait under a name that only it looks for, and the
     weights' own name is empty while the packages change places: it never stands for the other package's."""
-    _keep_mode(new_weights, weights)
+    places.keep_mode(new_weights, weights)
     incoming = _core.waiting_weights(new, weights)
     try:
         outgoing = _core.waiting_weights(destination, weights)
@@ -63,22 +43,22 @@ def with_weights(new: Path, destination: Path, new_weights: Path, weights: Path)
         outgoing = incoming
     if outgoing == incoming:
         # The old package is absent or unreadable, or is the same as the new one.
-        _move(new_weights, weights)
-        package(new, destination)
-    else:
-        _move(new_weights, incoming)
-        if os.path.lexists(weights):
-            _move(weights, outgoing)
-        try:
-            package(new, destination)
-        except OSError:
-            if os.path.lexists(outgoing):
-                _move(outgoing, weights)
-            incoming.unlink()
-            raise
-        _move(incoming, weights)
-    for left in weights.parent.glob(f"{glob.escape(weights.name)}.{'[0-9a-f]' * 8}.waiting"):
-        left.unlink(missing_ok=True)
+        places.move(new_weights, weights)
+        _package(new, destination)
+        return
+    places.move(new_weights, incoming)
+    # If the old package's weights are waiting already, the file is another export's.
+    aside = new_weights if outgoing.exists() else outgoing
+    if moved := os.path.lexists(weights):
+        places.move(weights, aside)
+    try:
+        _package(new, destination)
+    except OSError:
+        if moved:
+            places.move(aside, weights)
+        incoming.unlink()
+        raise
+    places.move(incoming, weights)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,33 +70,45 @@ class Draft:
 
 
 class Files:
-    """Where one export writes. Making it refuses places that cannot be written."""
+    """Where one export writes. Making it refuses places that cannot be written, and files that are not its own."""
 
     def __init__(self, package: Path, weights: Path | None, tuning_file: str | os.PathLike[str] | None) -> None:
-        for file in (package, weights or package):
-            if not file.parent.is_dir() or file.is_dir() or not os.access(file.parent, os.W_OK):
-                raise ExportError(f"cannot write {file}: it must be a file in an existing, writable folder")
-        if weights and weights.resolve() == package.resolve():
-            raise ExportError(f"the weights and the package cannot both be written to {package}")
         self._package, self._weights = package, weights
+        named = {"package": package, "weights": weights, "tuning file": Path(tuning_file) if tuning_file else None}
+        seen: dict[str, str] = {}
+        for name, file in named.items():
+            if file and (other := seen.setdefault(os.path.realpath(file), name)) != name:
+                raise ExportError(f"the {name} and the {other} cannot both be written to {file}")
+        self._check()
+
+    def _check(self) -> None:
+        places.check(self._package, "package")
+        if self._weights:
+            places.check(self._weights, "weights file")
 
     @contextlib.contextmanager
     def drafted(self, plans: list[dict[str, Any]], contents: Contents, every: list[Weight]) -> Iterator[Draft]:
         """The files take their places only if the body, which validates them, ends without an error."""
         with contextlib.ExitStack() as stack:
-
-            def beside(file: Path) -> Path:
-                return Path(stack.enter_context(tempfile.TemporaryDirectory(".tmp", ".ingot", file.parent)), file.name)
-
-            new, weights = beside(self._package), self._weights
+            new, weights = stack.enter_context(places.beside(self._package)), self._weights
             separate = None
             if weights:
-                # A file of that name beside the package would be some other model's, if these are in another folder.
-                separate = str(beside(weights)), weights.name if weights.parent.samefile(self._package.parent) else None
+                separate = write.Separate(
+                    str(stack.enter_context(places.beside(weights))),
+                    # A file of that name beside the package would be another model's, if these are in another folder.
+                    weights.name if weights.parent.samefile(self._package.parent) else None,
+                    sharing.folders_record(weights, {self._package.parent}),
+                )
             write.package(str(new), plans, contents, every, separate)
             with flushing(str(new), self._package):
-                yield Draft(str(new), separate[0] if separate else None)
+                yield Draft(str(new), separate.path if separate else None)
+            stack.enter_context(places.locked(self._package, *filter(None, [weights])))
+            self._check()
             if separate and weights:
-                with_weights(new, self._package, Path(separate[0]), weights)
+                others = sharing.Sharing(self._package, weights)
+                others.carry_over(Path(separate.path))
+                others.set_aside()
+                _with_weights(new, self._package, Path(separate.path), weights)
+                others.tidy()
             else:
-                package(new, self._package)
+                _package(new, self._package)

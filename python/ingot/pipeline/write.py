@@ -23,6 +23,7 @@ from ingot.lower.emit import Contents, PlanWriter, StepWriter
 from ingot.lower.program import Program
 from ingot.lower.variant import VariantWriter
 from ingot.passes import merge
+from ingot.pipeline import manifest, prune
 from ingot.pipeline.entries import Entry
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import Expr, Table, symbols_of
@@ -39,6 +40,15 @@ class Settings:
     launch_tuner: LaunchTuner | None = None
     # Those that may serve launches other than products.
     libraries: frozenset[str] = frozenset()
+
+
+@dataclasses.dataclass(frozen=True)
+class Separate:
+    """Where to write the named weights in place of the package, and any name under which `load` finds them."""
+
+    path: str
+    name: str | None
+    metadata: dict[str, str]
 
 
 def compile_pool() -> concurrent.futures.ThreadPoolExecutor:
@@ -125,19 +135,8 @@ def plan(
         ]
         prepared = prepare.write_alone([]) if ahead else None
     parts = {"target": target.name, "kernels": writer.kernels, "entries": entries, "prepare": prepared}
-    return parts | writer.world.fields(for_this_rank=asks_for_rank(programs))
-
-
-def _record(weight: Weight, *, external: bool) -> dict[str, Any]:
-    tensor = weight.tensor
-    record = {
-        "name": weight.name,
-        "aliases": weight.aliases,
-        "dtype": steps.dtype_name(tensor.dtype),
-        "sizes": list(tensor.shape),
-    }
-    strides = {} if weight.strides == torch.empty(tensor.shape, device="meta").stride() else {"strides": weight.strides}
-    return record | strides | {"state": weight.state, "derived": weight.derived, "external": external and weight.named}
+    sized = any(program.trace.recorder.asked_world_size for _, found in programs for program in found)
+    return parts | writer.world.fields(for_this_rank=asks_for_rank(programs), for_this_size=sized)
 
 
 def package(
@@ -145,34 +144,36 @@ def package(
     plans: list[dict[str, Any]],
     contents: Contents,
     every: list[Weight],
-    weights_file: tuple[str, str | None] | None = None,
+    separate: Separate | None = None,
     more: dict[str, Any] | None = None,
     *,
     flush: bool = False,
 ) -> None:
-    """`weights_file` is where to write the named weights instead, and any name under which `load` finds them.
-
-    A package that is to last must be flushed to the disk, here or later.
-    """
-    records = [_record(weight, external=weights_file is not None) for weight in contents.weights]
-    manifest: dict[str, Any] = {
+    """A package that is to last must be flushed to the disk, here or later."""
+    plans, weights = prune.used_only(plans, contents.weights)
+    weights = [*weights, *manifest.phase_weights(plans)]
+    records = [manifest.record(weight, external=separate is not None) for weight in weights]
+    kept = set(weights)
+    fields: dict[str, Any] = {
         "producer": {"ingot": ingot.__version__, "torch": str(torch.__version__), "triton": triton.__version__},
         "targets": [plan["target"] for plan in plans],
         "weights": records,
-        "unused_weights": [n for w in every if w.named and w not in contents.weights for n in (w.name, *w.aliases)],
+        "unused_weights": [n for w in every if w.named and w not in kept for n in (w.name, *w.aliases)],
         **(more or {}),
     }
-    outside = {w.name: w.tensor for w, record in zip(contents.weights, records, strict=True) if record["external"]}
-    if weights_file is not None:
-        manifest |= {"weights_file": weights_file[1]} if weights_file[1] else {}
-        marks = _core.write_weights(weights_file[0], outside)
+    outside = {w.name: w.tensor for w, record in zip(weights, records, strict=True) if record["external"]}
+    if copies := manifest.copies(every, kept):
+        fields["copies"] = copies
+    if separate is not None:
+        fields |= {"weights_file": separate.name} if separate.name else {}
+        marks = _core.write_weights(separate.path, outside, separate.metadata)
         for record in (record for record in records if record["external"]):
             record["mark"] = marks[record["name"]]
     used = {kernel[field] for plan in plans for kernel in plan["kernels"] for field in ("binary", "ptx")}
-    documents = {"manifest": manifest} | {f"plan/{plan['target']}": plan for plan in plans}
+    documents = {"manifest": fields} | {f"plan/{plan['target']}": plan for plan in plans}
     blobs = {
         f"__ingot__/{name}": json.dumps(value, separators=(",", ":")).encode() for name, value in documents.items()
     }
     blobs |= {f"__ingot__/kernel/{name}": code for name, code in contents.code.items() if name in used}
-    inside = {w.name: w.tensor for w in contents.weights if not (w.derived or w.name in outside)}
+    inside = {w.name: w.tensor for w in weights if not (w.derived or w.name in outside)}
     _core.write_package(path, inside, blobs, flush)

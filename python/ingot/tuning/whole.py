@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 import ingot
+from ingot._host import EVERY_OP
 from ingot.launch import handover
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
@@ -99,7 +100,7 @@ class _Bench:
         with write.compile_pool() as pool:
             plan = rewriter.plan(copies, pool)
         write.package(path := os.path.join(self.folder, "trial.ingot"), [plan], self.contents, [])
-        return ingot.load(path, self.device)
+        return ingot.load(path, self.device, host_ops=EVERY_OP)
 
     def times(self, ways: list[Way], timer: _Timer, *, every_example: bool = False) -> list[float]:
         """For each way, the geometric mean over the examples, so that a long one does not drown a short one."""

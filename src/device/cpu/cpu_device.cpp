@@ -7,6 +7,7 @@
 #include <new>
 
 #include "base/error.hpp"
+#include "base/fork.hpp"
 #include "device/cpu/tile/program.hpp"
 #include "device/memory.hpp"
 
@@ -108,8 +109,7 @@ struct Host {
 } // namespace
 
 Device& cpu_device() {
-  static auto* const host = new Host;
-  return host->device;
+  return made_once([] { return std::make_unique<Host>(); }).device;
 }
 
 } // namespace ingot::device

@@ -19,7 +19,6 @@ struct Control {
   int queued = 0;                 ///< work that has not run yet
   /// Runs at the start of each call, on its thread and with no lock held. Set it while no other thread makes any.
   std::function<void(const std::string& function)> before;
-  const void* uploaded = nullptr; ///< the source of the last copy from pageable memory
   std::string failing;
   int failure = 0;
 };

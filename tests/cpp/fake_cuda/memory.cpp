@@ -64,7 +64,6 @@ FAKE_API cuMemcpyAsync(void* to, const void* from, std::size_t bytes, void* hand
     } else if (machine().on_device(from)) {
       stream.enqueue([=] { std::memcpy(to, from, bytes); });
     } else {
-      machine().control.uploaded = from;
       stream.enqueue([to, held = std::string(static_cast<const char*>(from), bytes)] {
         held.copy(static_cast<char*>(to), held.size());
       });

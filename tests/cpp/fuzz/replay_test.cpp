@@ -3,7 +3,7 @@
 #include <filesystem>
 
 #include "fuzz/targets.hpp"
-#include "package/mapped_file.hpp"
+#include "package/input_file.hpp"
 
 namespace ingot::fuzz {
 namespace {

@@ -56,21 +56,17 @@ private:
 
 void mend_checksums(const MemoryFile& memory) {
   const SafetensorsFile file(memory.path());
-  const Bytes whole = file.file().bytes();
-  const StoredTensor* stored = file.find(kChecksumsName);
+  const FileTensor* stored = file.find(kChecksumsName);
   std::vector<std::uint32_t> checksums{crc32c(file.header())};
-  for (const StoredTensor& tensor : file.tensors()) {
-    // AddressSanitizer does not watch mapped files.
-    require(tensor.bytes.data() >= whole.data() + file.header().size() &&
-                tensor.bytes.data() + tensor.bytes.size() <= whole.data() + whole.size(),
+  for (const FileTensor& tensor : file.tensors()) {
+    require(tensor.offset >= file.header().size() && tensor.offset + tensor.bytes <= file.file().size(),
             "a tensor lies outside its file");
     if (&tensor != stored) {
-      checksums.push_back(crc32c(tensor.bytes));
+      checksums.push_back(tensor.check());
     }
   }
-  if (const Bytes bytes = std::as_bytes(std::span(checksums));
-      stored != nullptr && stored->bytes.size() == bytes.size()) {
-    memory.write(bytes, stored->bytes.data() - whole.data());
+  if (const Bytes bytes = std::as_bytes(std::span(checksums)); stored != nullptr && stored->bytes == bytes.size()) {
+    memory.write(bytes, static_cast<std::ptrdiff_t>(stored->offset));
   }
 }
 
@@ -147,7 +143,7 @@ bool container(Bytes input) {
     const std::vector<Weight>& weights = package.manifest().weights;
     for (std::size_t i = 0; i < weights.size(); ++i) {
       if (!weights[i].external && !weights[i].derived) {
-        require(std::ssize(package.weight(i)) == weights[i].bytes, "a weight has the wrong number of bytes");
+        require(std::ssize(package.weight(i).read()) == weights[i].bytes, "a weight has the wrong number of bytes");
       }
     }
     package.verify();
@@ -203,7 +199,7 @@ std::vector<std::string> seeds(std::string_view target, const std::string& path)
     return {};
   }
   if (target == "container" || target == "npy") {
-    return {std::string(text_in(MappedFile(path).bytes()))};
+    return {std::string(text_in(InputFile(path).read_first()))};
   }
   const Package package(path);
   std::vector<std::string> found;

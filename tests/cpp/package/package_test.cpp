@@ -11,6 +11,7 @@
 #include "base/error.hpp"
 #include "base/text.hpp"
 #include "package/crc32c.hpp"
+#include "package/kind.hpp"
 #include "package/package.hpp"
 #include "package/write.hpp"
 
@@ -50,7 +51,7 @@ protected:
   void SetUp() override { fs::create_directory(folder); }
   void TearDown() override { fs::remove_all(folder); }
 
-  [[nodiscard]] std::string contents() const { return text_of(MappedFile(path).bytes()); }
+  [[nodiscard]] std::string contents() const { return text_of(InputFile(path).read_first()); }
   void replace(const std::string& bytes) const {
     fs::remove(path);
     std::ofstream(path, std::ios::binary) << bytes;
@@ -74,7 +75,7 @@ protected:
   void load() const {
     const Package package(path);
     EXPECT_EQ(text_of(package.kernel(package.read_plan("cpu").kernels.at(0).binary)), "code");
-    EXPECT_EQ(text_of(package.weight(0)), kWeight);
+    EXPECT_EQ(text_of(package.weight(0).read()), kWeight);
   }
 
   fs::path folder = fs::path(testing::TempDir()) / concat("ingot-", std::random_device()());
@@ -115,11 +116,11 @@ TEST_F(Files, TensorsComeBackAligned) {
   const SafetensorsFile file(path);
   ASSERT_EQ(file.tensors().size(), 4U);
   EXPECT_EQ(file.metadata().at("key"), "value");
-  EXPECT_EQ(text_of(file.find("a\"\n")->bytes), "xyz");
-  EXPECT_EQ(text_of(file.find("b")->bytes), kWeight);
+  EXPECT_EQ(text_of(file.find("a\"\n")->read()), "xyz");
+  EXPECT_EQ(text_of(file.find("b")->read()), kWeight);
   EXPECT_EQ(file.find("e"), nullptr);
-  for (const StoredTensor& tensor : file.tensors()) {
-    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(tensor.bytes.data()) % size_of(tensor.dtype), 0U) << tensor.name;
+  for (const FileTensor& tensor : file.tensors()) {
+    EXPECT_EQ(tensor.offset % size_of(tensor.dtype), 0U) << tensor.name;
   }
 }
 
@@ -129,7 +130,7 @@ TEST_F(Files, OffsetsPass4GiB) {
             "");
   fs::resize_file(path, fs::file_size(path) + 5'000'000'000);
   std::ofstream(path, std::ios::binary | std::ios::app) << "end";
-  EXPECT_EQ(text_of(SafetensorsFile(path).find("last")->bytes), "end");
+  EXPECT_EQ(text_of(SafetensorsFile(path).find("last")->read()), "end");
 }
 
 TEST_F(Files, ABadContainerIsRefused) {
@@ -210,15 +211,69 @@ TEST_F(Files, ExternalWeightsAreFoundAndChecked) {
   };
   EXPECT_TRUE(mentions(refusal([&] { package.open_weights(); }), "w.safetensors: No such file"));
   EXPECT_TRUE(mentions(with({}), "'w' is missing"));
-  EXPECT_TRUE(mentions(with({floats("w", "1234")}), "float32[3], got float32[1]"));
+  EXPECT_TRUE(mentions(with({floats("w", "1234")}), "expected sizes [3], got [1]"));
   EXPECT_TRUE(mentions(with({floats("w"), floats("typo")}), "no weight named 'typo'"));
+  EXPECT_TRUE(mentions(with({floats("w"), floats("tied", "ba9876543210")}), "'w' and 'tied' are one tied weight"));
+  EXPECT_EQ(with({floats("w"), floats("tied")}), "");
   ASSERT_EQ(with({floats("tied", "ba9876543210")}), "");
-  EXPECT_EQ(text_of(package.weight(0)), "ba9876543210");
+  EXPECT_EQ(text_of(package.weight(0).read()), "ba9876543210");
 
   write_model();
   Package embedded(path);
-  embedded.open_weights(beside);
-  EXPECT_EQ(text_of(embedded.weight(0)), "ba9876543210");
+  embedded.open_weights({beside});
+  EXPECT_EQ(text_of(embedded.weight(0).read()), "ba9876543210");
+}
+
+TEST_F(Files, EveryChangedByteOfWrittenWeightsIsRefused) {
+  write_model(true);
+  const std::string package = path;
+  path = folder / "w.safetensors";
+  write_weights(path, {floats("w")});
+  const auto verify = [&] {
+    Package opened(package);
+    opened.open_weights();
+    opened.verify();
+  };
+  ASSERT_EQ(refusal(verify), "");
+  const std::string sound = contents();
+  for (std::size_t at = sound.size() - kWeight.size(); at < sound.size(); ++at) {
+    replace(std::string(sound).replace(at, 1, "_"));
+    EXPECT_TRUE(mentions(refusal(verify), "the checksum of 'w' does not match")) << at;
+  }
+}
+
+TEST_F(Files, AFileThatChangesWhileItIsOpenIsRefused) {
+  for (const bool truncate : {false, true}) {
+    write_safetensors(path, {floats("w")});
+    fs::last_write_time(path, fs::last_write_time(path) - std::chrono::hours(1));
+    const SafetensorsFile file(path);
+    if (truncate) {
+      fs::resize_file(path, 10);
+    } else {
+      std::fstream(path, std::ios::in | std::ios::out).seekp(-1, std::ios::end) << '_';
+    }
+    EXPECT_TRUE(mentions(refusal([&] { return file.find("w")->read(); }), "changed while it was being read"));
+  }
+}
+
+TEST_F(Files, KindsAreToldApart) {
+  EXPECT_EQ(kind_of(path), FileKind::empty);
+  write_model();
+  EXPECT_EQ(kind_of(path), FileKind::package);
+  fs::resize_file(path, 60);
+  EXPECT_EQ(kind_of(path), FileKind::package);
+  write_weights(path, {floats("output0")});
+  EXPECT_EQ(kind_of(path), FileKind::weights);
+  write_safetensors(path, {floats("output0"), blob("output1", "x")});
+  EXPECT_EQ(kind_of(path), FileKind::outputs);
+  write_safetensors(path, {floats("output0"), floats("w")});
+  EXPECT_EQ(kind_of(path), FileKind::foreign);
+  write_safetensors(path, {floats("w")}, {{"format", "pt"}});
+  EXPECT_EQ(kind_of(path), FileKind::foreign);
+  write_raw(R"({"output0":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}})", "x");
+  EXPECT_EQ(kind_of(path), FileKind::foreign);
+  replace("short");
+  EXPECT_EQ(kind_of(path), FileKind::foreign);
 }
 
 TEST_F(Files, AFailedWriteLeavesTheOldFileAlone) {
@@ -251,7 +306,7 @@ TEST_F(Files, AWriteKeepsLinksModesAndOpenReaders) {
   EXPECT_TRUE(fs::is_symlink(folder / "link"));
   EXPECT_NE(SafetensorsFile(path).find("new"), nullptr);
   EXPECT_EQ(fs::status(path).permissions(), mode);
-  EXPECT_EQ(text_of(open.weight(0)), kWeight);
+  EXPECT_EQ(text_of(open.weight(0).read()), kWeight);
 }
 
 } // namespace

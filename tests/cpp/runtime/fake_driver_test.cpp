@@ -1,8 +1,6 @@
 // What only the fake driver can show: its two GPUs, its record of calls, and faults on demand.
 
 #include <condition_variable>
-#include <filesystem>
-#include <fstream>
 #include <set>
 
 #include "device/gpu/driver.hpp"
@@ -135,21 +133,7 @@ TEST_F(FakeDriver, SaysThatAnIndexWasOutOfRange) {
   EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"index was out of range", "context is lost"}, [&] { call(model, {input}); }));
 }
 
-/// The file that is mapped at an address, or "".
-std::string file_at(const void* address) {
-  std::ifstream maps("/proc/self/maps");
-  for (std::string line; std::getline(maps, line);) {
-    std::size_t dash = 0;
-    const std::uint64_t begin = std::stoull(line, &dash, 16);
-    const std::uint64_t end = std::stoull(line.substr(dash + 1), nullptr, 16);
-    if (begin <= device::to_word(address) && device::to_word(address) < end) {
-      return line.substr(std::min(line.find('/'), line.size()));
-    }
-  }
-  return "";
-}
-
-TEST_F(FakeDriver, WeightsUploadFromTheMappedFileWhileKernelsLoad) {
+TEST_F(FakeDriver, WeightsUploadWhileKernelsLoad) {
   PackageBuilder package;
   package.weight("table", {5000}, random(5000));
   package.entry("forward", {chain(2)});
@@ -170,7 +154,6 @@ TEST_F(FakeDriver, WeightsUploadFromTheMappedFileWhileKernelsLoad) {
   const Model model(path, {.device = "cuda"});
   fake->before = nullptr;
   EXPECT_EQ(begun.size(), 2);
-  EXPECT_TRUE(std::filesystem::equivalent(file_at(fake->uploaded), path));
 }
 
 TEST_F(FakeDriver, PinnedCopiesLeaveTheHostFree) {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "base/interrupt.hpp"
 #include "device/cpu/tile/executable.hpp"
 #include "device/cpu/tile/pool.hpp"
 
@@ -17,6 +18,7 @@ namespace {
 constexpr uint64_t thread_cost = 30'000;
 constexpr uint64_t claim_cost = 20'000;
 
+constexpr uint32_t jumps_before_check = 32;
 constexpr uint32_t polls_before_yield = 16;
 constexpr uint32_t polls_before_help = 4096;
 constexpr size_t max_extra_threads = 1024;
@@ -43,7 +45,10 @@ public:
     const uint64_t cost = std::max<uint64_t>(executable_.cost, 1);
     const uint64_t threads = std::clamp<uint64_t>(programs_ / (thread_cost / cost + 1), 1, thread_count());
     claim_ = executable_.polls ? 1 : std::clamp<uint64_t>(programs_ / (4 * threads), 1, claim_cost / cost + 1);
-    share(static_cast<int>(threads) - 1, [this] { work(); });
+    share(static_cast<int>(threads) - 1, [this] { work(); }, [this] { notice_interrupt(); });
+    for (; extra_running_ != 0; notice_interrupt()) {
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
     while (true) {
       std::unique_lock lock(mutex_);
       if (extra_.empty()) {
@@ -64,11 +69,12 @@ private:
     Frame frame{nullptr, arguments_, {}, grid_};
     try {
       for (uint64_t first = next_.fetch_add(claim_); first < programs_ && !failed_; first = next_.fetch_add(claim_)) {
+        notice_interrupt();
         if (frame.registers == nullptr) {
           frame.registers = registers(executable_.register_bytes);
           execute(0, executable_.program_start, frame);
         }
-        for (uint64_t program = first; program < std::min(first + claim_, programs_); ++program) {
+        for (uint64_t program = first; program < std::min(first + claim_, programs_) && !failed_; ++program) {
           const uint64_t row = program / grid_[0];
           frame.id = {static_cast<int32_t>(program % grid_[0]), static_cast<int32_t>(row % grid_[1]),
                       static_cast<int32_t>(row / grid_[1])};
@@ -85,6 +91,7 @@ private:
 
   void execute(size_t from, size_t to, Frame& frame) {
     const Step* const steps = executable_.steps.data();
+    uint32_t jumps = 0;
     uint64_t polls = 0;
     uint64_t finished = 0;
     for (size_t at = from; at < to;) {
@@ -94,6 +101,9 @@ private:
       } else if (step.flow == Flow::jump_unless) {
         at = *step.input<int32_t>(frame, 0) != 0 ? at : step.target;
       } else {
+        if (++jumps % jumps_before_check == 0) {
+          notice_interrupt();
+        }
         // A loop may be waiting for the program that failed.
         at = failed_.load(std::memory_order_relaxed) ? to : step.target;
         if (step.flow == Flow::poll && ++polls % polls_before_yield == 0) {
@@ -112,7 +122,22 @@ private:
     }
     const std::scoped_lock lock(mutex_);
     if (next_ < programs_ && extra_.size() < std::min<uint64_t>(programs_, max_extra_threads)) {
-      extra_.emplace_back([this] { work(); });
+      extra_.emplace_back([this] {
+        work();
+        --extra_running_;
+      });
+      ++extra_running_;
+    }
+  }
+
+  /// Only the thread that launched can be interrupted. The others end as they do after a failure.
+  void notice_interrupt() noexcept {
+    try {
+      check_interrupt();
+    } catch (...) {
+      const std::scoped_lock lock(mutex_);
+      failed_ = true;
+      error_ = std::current_exception();
     }
   }
 
@@ -138,6 +163,7 @@ private:
   std::mutex mutex_;
   std::exception_ptr error_;
   std::vector<std::thread> extra_;
+  std::atomic<int> extra_running_ = 0;
   alignas(register_alignment) std::atomic<uint64_t> next_ = 0;
   std::atomic<uint64_t> finished_ = 0; ///< counted only for kernels that poll
 };

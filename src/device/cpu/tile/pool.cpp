@@ -17,6 +17,8 @@
 #include <vector>
 
 #include "base/error.hpp"
+#include "base/fork.hpp"
+#include "base/interrupt.hpp"
 #include "device/cpu/tile/program.hpp"
 
 namespace ingot::tile {
@@ -35,7 +37,7 @@ template <class Condition> void spin_until(const Condition& holds) {
 
 class Pool {
 public:
-  void share(int helpers, const std::function<void()>& work) {
+  void share(int helpers, const std::function<void()>& work, const std::function<void()>& meanwhile) {
     Job job{work, helpers};
     std::unique_lock lock(mutex_);
     grow(helpers);
@@ -51,7 +53,12 @@ public:
     lock.unlock();
     spin_until([&] { return job.running == 0; });
     lock.lock();
-    finished_.wait(lock, [&] { return job.running == 0; });
+    while (!finished_.wait_until(lock, std::chrono::system_clock::now() + kInterruptPeriod,
+                                 [&] { return job.running == 0; })) {
+      lock.unlock();
+      meanwhile();
+      lock.lock();
+    }
   }
 
 private:
@@ -104,13 +111,10 @@ private:
 // The pool lasts as long as the process, since a launch may still be running while statics are destroyed. A forked
 // child has none of its threads and may find its mutex held, so it builds another in the same place.
 Pool& pool() {
-  static Pool* const instance = [] {
-    static Pool* const made = new Pool;
-    pthread_atfork(nullptr, nullptr, [] { new (made) Pool; });
-    return made;
-  }();
-  return *instance;
+  return made_once([] { return std::make_unique<Pool>(); });
 }
+
+const int kPoolAtFork = pthread_atfork(nullptr, nullptr, [] { new (&pool()) Pool; });
 
 int usable_cores() {
 #if defined(__linux__)
@@ -146,17 +150,16 @@ int read_thread_count() {
 
 } // namespace
 
-void share(int helpers, const std::function<void()>& work) {
+void share(int helpers, const std::function<void()>& work, const std::function<void()>& meanwhile) {
   if (helpers > 0) {
-    pool().share(helpers, work);
+    pool().share(helpers, work, meanwhile);
   } else {
     work();
   }
 }
 
 int thread_count() {
-  static const int count = read_thread_count();
-  return count;
+  return made_once([] { return std::make_unique<int>(read_thread_count()); });
 }
 
 } // namespace ingot::tile
