@@ -148,7 +148,8 @@ def library_of(array_type: type, on_gpu: bool, index: int) -> Library | None:
         return Torch(on_gpu, index) if plain else None
     if numpy is not None and issubclass(array_type, numpy.ndarray):
         return NumPy(on_gpu)
-    if hasattr(array_type, "__dlpack__"):
+    # NumPy's scalars are numbers, though later versions give them DLPack too.
+    if hasattr(array_type, "__dlpack__") and not (numpy is not None and issubclass(array_type, numpy.generic)):
         return Library(array_type.__module__.partition(".")[0])
     return None
 
