@@ -109,7 +109,9 @@ def test_an_update_of_a_buffer_sets_the_state_that_is_given_it(tmp_path):
 
 
 class Running(nn.Module):
-    total = None
+    def __init__(self):
+        super().__init__()
+        self.total = None
 
     def forward(self, x):
         self.total = x * 3 if self.total is None else self.total + x

@@ -13,6 +13,7 @@ from ingot.capture.arguments import Example
 from ingot.capture.trees import flatten_result
 from ingot.errors import ExportError
 from ingot.pipeline.entries import Entry
+from ingot.pipeline.manifest import PHASE
 from ingot.pipeline.reference import Outcome, copy_of
 from ingot.validation.compare import Comparison
 from ingot.validation.judge import RANDOM, Case, Comparisons, Judge, parts
@@ -43,7 +44,8 @@ def call(model: Any, entry: Entry, example: Example, device: str) -> Outcome:
     args, kwargs = example.arrange(inputs)
     results: list[Any] = []
     flatten_result(model.entry(entry.name)(*args, **kwargs), results)
-    return Outcome(results, inputs, {name: torch.from_dlpack(value) for name, value in model.state_dict().items()})
+    state = {name: torch.from_dlpack(value) for name, value in model.state_dict().items() if name != PHASE}
+    return Outcome(results, inputs, state)
 
 
 class Package:
