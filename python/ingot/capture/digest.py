@@ -16,6 +16,8 @@ from triton.runtime.jit import JITCallable
 import ingot
 from ingot.capture.weights import Weight
 from ingot.dist import world
+from ingot.launch.call import Constant
+from ingot.launch.keys import PLAIN, key_of
 
 
 @functools.cache
@@ -48,6 +50,7 @@ class Digest:
         self.met: list[Any] = []
         self._weights_by_value = weights_by_value
         self._seen: dict[int, int] = {}
+        self._keys: dict[int, tuple[Any, str]] = {}
         self.add([_software(), _switches()])
 
     def _text(self, text: str) -> None:
@@ -64,6 +67,11 @@ class Digest:
             self.hash.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes())
         elif isinstance(value, torch.distributed.ProcessGroup):
             self.add(world.describe(value))
+        elif isinstance(value, JITCallable):
+            self._text(self._key(value))
+        elif isinstance(value, Constant) and type(value.value) not in PLAIN:
+            self.met.append(value)
+            self._text(self._key(value.value))
         elif dataclasses.is_dataclass(value):
             self._record(value)
         elif isinstance(value, dict | list | tuple):
@@ -76,7 +84,12 @@ class Digest:
             self._text(_spelled(value))
         else:
             # What has no better text than its address only makes the cache miss.
-            self._text(value.cache_key if isinstance(value, JITCallable) else repr(value))
+            self._text(repr(value))
+
+    def _key(self, value: Any) -> str:
+        if id(value) not in self._keys:
+            self._keys[id(value)] = value, key_of(value)
+        return self._keys[id(value)][1]
 
     def _record(self, value: Any) -> None:
         if not value.__dataclass_params__.eq:

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import hashlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
+
+from ingot.errors import ExportError
+from ingot.launch import keys
 
 Path = tuple[int, ...]
 
@@ -60,6 +65,19 @@ Leaf = Constant | Scalar | Pointer | Descriptor
 
 
 @dataclasses.dataclass(frozen=True)
+class Traced:
+    """What was so when the model made a launch. `code` is the key of the kernel and of the helpers passed to it.
+
+    `number` counts the launches, and `follows` is the number of the one that came directly before in the stream.
+    """
+
+    code: str
+    told_sm_count: bool
+    number: int
+    follows: int | None
+
+
+@dataclasses.dataclass(frozen=True)
 class KernelCall:
     """`args` has a leaf, or nested tuples of leaves, for each of the kernel's parameters."""
 
@@ -67,6 +85,7 @@ class KernelCall:
     args: tuple[Any, ...]
     options: dict[str, Any]
     grid: tuple[Any, ...]
+    traced: Traced | None = None
 
     @property
     def name(self) -> str:
@@ -86,7 +105,8 @@ class KernelCall:
         """The same call with other constants and options."""
         named = self.named()
         args = tuple(Constant(config[name]) if name in config else leaf for name, leaf in named.items())
-        return KernelCall(self.kernel, args, self.options | {k: v for k, v in config.items() if k not in named}, grid)
+        options = self.options | {k: v for k, v in config.items() if k not in named}
+        return KernelCall(self.kernel, args, options, grid, self.traced)
 
     def pointers(self) -> list[Pointer]:
         found = (leaf.pointer if isinstance(leaf, Descriptor) else leaf for _, leaf in self.leaves())
@@ -105,7 +125,13 @@ class KernelCall:
                 return dataclasses.replace(leaf, pointer=pointer(leaf.pointer), sizes=sizes, strides=strides)
             return leaf
 
-        return KernelCall(self.kernel, map_leaves(self.args, convert), self.options, tuple(map(number, self.grid)))
+        grid = tuple(map(number, self.grid))
+        return KernelCall(self.kernel, map_leaves(self.args, convert), self.options, grid, self.traced)
+
+    def code(self) -> keys.Key:
+        """The key of the kernel as it is now, with those of its constants that can hold code or change."""
+        constants = (leaf.value for _, leaf in self.leaves() if isinstance(leaf, Constant))
+        return keys.examine((self.kernel, *(value for value in constants if type(value) not in keys.PLAIN)))
 
     def numbers(self) -> list[Any]:
         """Every run-time number: the grid, scalars, offsets, and descriptors' sizes and strides."""
@@ -124,9 +150,17 @@ class Request:
     aligned: tuple[Path, ...]
     options: dict[str, Any]
     arguments: tuple[Scalar | Pointer | Descriptor, ...]
+    code: keys.Key
+
+    @functools.cached_property
+    def key(self) -> str:
+        constants = [(path, type(value) in keys.PLAIN and repr(value)) for path, value in self.constants.items()]
+        facts = self.code.digest, self.signature, constants, self.aligned, sorted(self.options.items())
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
 
     @property
-    def key(self) -> str:
+    def tritons_key(self) -> str:
+        """Blind to some of what a kernel depends on. Tuning files that have no better key name a launch by it."""
         constants = [(path, getattr(value, "cache_key", value)) for path, value in self.constants.items()]
         options = sorted(self.options.items())
         return repr((self.kernel.cache_key, self.signature, constants, self.aligned, options))
@@ -191,4 +225,10 @@ def specialize(
         return leaf.type
 
     signature = dict(zip(call.kernel.arg_names, map_leaves(call.args, type_of), strict=True))
-    return Request(call.kernel, signature, constants, tuple(multiples), call.options, tuple(arguments))
+    code = call.code()
+    if call.traced is not None and call.traced.code != code.digest:
+        raise ExportError(
+            f"a constant or a helper of kernel {call.name} changed after the model had launched it; "
+            "pass what varies as a tl.constexpr argument"
+        )
+    return Request(call.kernel, signature, constants, tuple(multiples), call.options, tuple(arguments), code)
