@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
 from ingot.cuda import nvrtc, signature
 from ingot.errors import ExportError
-from ingot.launch import targets
+from ingot.launch import resources, targets, toolchain
 from ingot.launch.call import Pointer, Request
 from ingot.launch.compiler import PARAMS, Binary, Foreign
 from ingot.launch.targets import Target
@@ -21,7 +22,9 @@ class Function(Foreign):
     def __init__(self, source: str, name: str, options: Sequence[str], writes: Collection[int] | None) -> None:
         self.__name__, self._source, self._options = name, source, tuple(options)
         self._compiled: dict[int, nvrtc.Compiled] = {}
-        first = self._for(next((t.arch for t in targets.attached().values() if t.is_nvidia), _HOPPER))
+        for arch in [t.arch for t in targets.attached().values() if t.is_nvidia] or [_HOPPER]:
+            self._compiled[arch] = self._compiled.get(arch) or self._compile(arch)
+        first = next(iter(self._compiled.values()))
         self.parameters = signature.parameters(name, first.symbols[1])
         open_to_writes = [i for i, p in enumerate(self.parameters) if p.is_pointer and not p.is_constant]
         if wrong := sorted(set(writes or ()) - set(open_to_writes)):
@@ -32,17 +35,36 @@ class Function(Foreign):
         self.written = tuple(open_to_writes if writes is None else sorted(writes))
         self.arg_names = [f"argument{index}" for index in range(len(self.parameters))]
         # The PTX stands for the headers that the source includes.
-        self.cache_key = hashlib.sha256(repr((source, name, options, self.written, first.ptx)).encode()).hexdigest()
+        facts = source, name, options, self.written, *(compiled.ptx for compiled in self._compiled.values())
+        self._key = hashlib.sha256(repr(facts).encode()).hexdigest()
+
+    @property
+    def cache_key(self) -> str:
+        return self._key
 
     def __repr__(self) -> str:
         return f"<CUDA kernel {self.__name__} {self.cache_key}>"
 
+    def _compile(self, arch: int) -> nvrtc.Compiled:
+        name, source = self.__name__, self._source + signature.PROBE
+        return nvrtc.compile_source(source, name, (name, signature.probe_of(name)), arch, self._options)
+
     def _for(self, arch: int) -> nvrtc.Compiled:
         if arch not in self._compiled:
-            name, source = self.__name__, self._source + signature.PROBE
-            expressions = (name, signature.probe_of(name))
-            self._compiled[arch] = nvrtc.compile_source(source, name, expressions, arch, self._options)
+            first, compiled = next(iter(self._compiled.items()))
+            if "include" in f"{self._source}{self._options}" and self._compile(first).ptx != compiled.ptx:
+                raise ExportError(
+                    f"a header of CUDA kernel {self.__name__} has changed since the kernel was made, so its code for "
+                    f"sm_{arch} would differ from that for sm_{first}; call ingot.cuda_kernel again"
+                )
+            self._compiled[arch] = self._compile(arch)
         return self._compiled[arch]
+
+    def ptx(self, target: Target) -> str:
+        """The source's other kernels are left out."""
+        compiled = self._for(target.arch)
+        parts = re.split(r"^(?=(?:\.visible |\.weak )?\.(?:entry|func) )", compiled.ptx.decode(), flags=re.MULTILINE)
+        return "".join(part for part in parts if ".entry " not in part or f".entry {compiled.symbols[0]}(" in part)
 
     def binary(self, block: tuple[int, ...], shared: int, target: Target) -> Binary:
         if not target.is_nvidia:
@@ -55,10 +77,20 @@ class Function(Foreign):
             "shared": shared,
             "config": f"block={'x'.join(map(str, block))}",
         }
-        return Binary(fields, compiled.cubin, compiled.ptx if target.arch < _HOPPER else None)
+        ptx = compiled.ptx if target.arch < _HOPPER else None
+        fields |= toolchain.driver_needs(nvrtc.major_version(), target.arch, ptx.decode() if ptx else None)
+        return Binary(fields, compiled.cubin, ptx)
+
+    def _check_fit(self, binary: Binary, threads: int, target: Target) -> None:
+        usage = resources.usage(binary.code, binary.fields["name"], target.arch)
+        resources.require("shared memory", usage.static_shared + binary.fields["shared"], target.shared_memory)
+        resources.require("threads", threads, usage.most_threads)
+        for bounds in re.findall(r"^\.maxntid ([\d, ]+)", self.ptx(target), re.MULTILINE):
+            resources.require("threads", threads, math.prod(map(int, bounds.split(","))))
 
     def compile(self, request: Request, target: Target) -> Binary:
         binary = self.binary(request.options["block"], request.options["shared"], target)
+        self._check_fit(binary, math.prod(request.options["block"]), target)
         # A null pointer is passed as the number 0.
         pairs = zip(binary.fields["params"], request.arguments, strict=True)
         binary.fields["params"] = ["u64" if kind == "ptr" and not isinstance(a, Pointer) else kind for kind, a in pairs]

@@ -55,6 +55,12 @@ def _call(function: str, *arguments: Any) -> None:
         raise ExportError(f"{function} failed: {_library().nvrtcGetErrorString(status).decode()}")
 
 
+def major_version() -> int:
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
+    return major.value
+
+
 def _fetch(program: ctypes.c_void_p, what: str) -> bytes:
     size = ctypes.c_size_t()
     _call(f"nvrtcGet{what}Size", program, ctypes.byref(size))

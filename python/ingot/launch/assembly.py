@@ -11,6 +11,8 @@ from triton.backends.compiler import Language
 from triton.compiler.compiler import make_backend
 from triton.runtime.cache import get_cache_manager
 
+from ingot.launch import toolchain
+
 _FILE = "ingot-edited.cubin"
 
 
@@ -34,5 +36,6 @@ class Assembly:
             return pathlib.Path(path).read_bytes()
         backend, stages = make_backend(self.compiled.metadata.target), dict[str, Any]()
         backend.add_stages(stages, backend.parse_options(dict(self.options)), Language.TRITON)
-        cache.put(cubin := bytes(stages["cubin"](ptx, {})), _FILE)
+        with toolchain.selected():
+            cache.put(cubin := bytes(stages["cubin"](ptx, {})), _FILE)
         return cubin

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
 import pathlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import triton
@@ -24,7 +25,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from ingot import tile
 from ingot.errors import ExportError
-from ingot.launch import abi, amd
+from ingot.launch import abi, amd, pretend, resources, targets, toolchain
 from ingot.launch.assembly import Assembly
 from ingot.launch.call import Descriptor, Pointer, Request, Scalar
 from ingot.launch.targets import Target
@@ -87,6 +88,9 @@ class Foreign(abc.ABC):
     @abc.abstractmethod
     def accesses(self, request: Request) -> list[str]: ...
 
+    @abc.abstractmethod
+    def ptx(self, target: Target) -> str: ...
+
 
 def _expand(request: Request, tensor_maps: tuple[dict[str, Any], ...]) -> list[Argument]:
     layouts = iter(tensor_maps)
@@ -104,13 +108,27 @@ def _expand(request: Request, tensor_maps: tuple[dict[str, Any], ...]) -> list[A
     return result
 
 
-def _source(request: Request) -> ASTSource:
+def _key(request: Request, target: Target) -> str:
+    return f"{request.key} {target}" if request.code.asks_for_target else request.key
+
+
+def _source(request: Request, target: Target) -> ASTSource:
     kind = GluonASTSource if request.kernel.is_gluon() else ASTSource
     attributes = {path: [["tt.divisibility", 16]] for path in request.aligned}
-    return kind(request.kernel, request.signature, request.constants, attributes)
+    source = kind(request.kernel, request.signature, request.constants, attributes)
+    # Under its own key, Triton's disk cache could hold this kernel with other constants or helpers.
+    source.hash = lambda: _key(request, target)
+    return source
 
 
-def _front_end(request: Request, arch: int, target: Target | None = None) -> Any:
+@contextlib.contextmanager
+def _compiling_for(target: Target) -> Iterator[None]:
+    """A kernel may ask Triton's driver or PyTorch which GPU it is for, in whatever thread it compiles."""
+    with pretend.answers(target), toolchain.selected():
+        yield
+
+
+def _front_end(request: Request, arch: int, target: Target) -> Any:
     """The kernel's IR after inlining. Below sm_90, descriptors have become pointers."""
     gpu = GPUTarget("cuda", arch, 32)
     backend = make_backend(gpu)
@@ -122,22 +140,24 @@ def _front_end(request: Request, arch: int, target: Target | None = None) -> Any
     ir.load_dialects(context)
     backend.load_dialects(context)
     codegen = backend.get_codegen_implementation(options)
-    if target is not None and target.is_amd:
-        module = amd.first_ir(_source(request), request, target, context)
-    else:
-        module = _source(request).make_ir(gpu, options, codegen, backend.get_module_map(), context)
+    with _compiling_for(target):
+        if target.is_amd:
+            module = amd.first_ir(_source(request, target), request, target, context)
+        else:
+            module = _source(request, target).make_ir(gpu, options, codegen, backend.get_module_map(), context)
     return module if request.kernel.is_gluon() else backend.make_ttir(module, {}, options, arch)
 
 
 @functools.cache
 def _translator_version() -> str:
-    sources = sorted(pathlib.Path(tile.__file__).parent.glob("*.py"))
+    here = pathlib.Path(__file__)
+    sources = [*sorted(pathlib.Path(tile.__file__).parent.glob("*.py")), here, here.with_name("residency.py")]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest() + triton.__version__
 
 
-def _cached(kind: str, request: Request, make: Callable[[], Any]) -> Any:
+def _cached(kind: str, key: str, make: Callable[[], Any]) -> Any:
     """Keeps a JSON result in Triton's own disk cache."""
-    cache = get_cache_manager(hashlib.sha256(f"{_translator_version()}{request.key}".encode()).hexdigest())
+    cache = get_cache_manager(hashlib.sha256(f"{_translator_version()}{key}".encode()).hexdigest())
     if path := cache.get_file(f"ingot-{kind}.json"):
         return json.loads(pathlib.Path(path).read_text())
     result = make()
@@ -145,10 +165,11 @@ def _cached(kind: str, request: Request, make: Callable[[], Any]) -> Any:
     return result
 
 
-def _fact(kind: str, request: Request, make: Callable[[], Any]) -> Any:
-    """A small result, which is also kept in memory: every launch of a kernel asks for it again."""
-    if (key := (kind, request.key)) not in _facts:
-        _facts[key] = _cached(kind, request, make)
+def ir_fact(kind: str, request: Request, target: Target, look: Callable[[Any], Any]) -> Any:
+    """What `look` finds in the kernel's IR. It is also kept in memory: every launch of a kernel asks for it again."""
+    arch = target.arch if request.kernel.is_gluon() else max(target.arch, _HOPPER)
+    if (key := (f"{kind}-{target.name if target.is_amd else arch}", _key(request, target))) not in _facts:
+        _facts[key] = _cached(*key, lambda: look(_front_end(request, arch, target)))
     return _facts[key]
 
 
@@ -157,10 +178,10 @@ def _for_cpu(request: Request, target: Target) -> Binary:
         raise ExportError(f"kernel {request.kernel.__name__} is written in Gluon, which has no CPU form")
 
     def make() -> tuple[list[str], str]:
-        program = tile.translate(_front_end(request, target.arch))
+        program = tile.translate(_front_end(request, target.arch, target))
         return list(program.params), program.binary.hex()
 
-    params, code = _cached("tile", request, make)
+    params, code = _cached("tile", request.key, make)
     return Binary(
         {"name": request.kernel.__name__, "params": params, "config": request.describe()}, bytes.fromhex(code)
     )
@@ -172,15 +193,24 @@ def _param(argument: Argument) -> str:
     return "tensormap" if isinstance(argument, TensorMap) else "ptr"
 
 
-def _for_gpu(request: Request, target: Target) -> Binary:
+def by_triton(request: Request, target: Target) -> Any:
+    """Triton's compiled kernel, not yet loaded. The CPU device gets that of the GPU which it passes for."""
+    if target.is_amd:
+        with _compiling_for(target):
+            return amd.compile_fitting(_source(request, target), request, target)[0]
     gpu = GPUTarget("cuda", target.arch, 32)
     known = make_backend(gpu).parse_options({}).__dict__
     if unknown := sorted(set(request.options) - set(known)):
         raise TypeError(f"kernel {request.kernel.__name__} has no parameter or option named {unknown[0]!r}")
-    compiled = triton.compile(_source(request), target=gpu, options=dict(request.options))
+    with _compiling_for(target):
+        return triton.compile(_source(request, target), target=gpu, options=dict(request.options))
+
+
+def _for_gpu(request: Request, target: Target) -> Binary:
+    resources.check_options(request.options, target)
+    compiled = by_triton(request, target)
+    resources.check(compiled, target)
     meta = compiled.metadata
-    if meta.shared > target.shared_memory:
-        raise OutOfResources(meta.shared, target.shared_memory, "shared memory")
     tensor_maps = tuple(
         {
             "box": list(m["block_size"]),
@@ -205,17 +235,17 @@ def _for_gpu(request: Request, target: Target) -> Binary:
     }
     abi.check(meta, compiled.asm["ptx"], fields["params"])
     # From sm_90 on, Triton's PTX names one exact architecture, and would be of no use on a later card.
-    ptx = compiled.asm["ptx"].encode() if target.arch < _HOPPER else None
+    ptx = compiled.asm["ptx"] if target.arch < _HOPPER else None
+    fields |= toolchain.driver_needs(int(toolchain.assembler(target.arch).version.split(".")[0]), target.arch, ptx)
     assembly = Assembly(compiled, request.options) if target.arch >= _HOPPER else None
-    return Binary(fields, compiled.asm["cubin"], ptx, tensor_maps, trailing, assembly)
+    return Binary(fields, compiled.asm["cubin"], ptx and ptx.encode(), tensor_maps, trailing, assembly)
 
 
 def _for_amd(request: Request, target: Target) -> Binary:
-    if found := _cached(
-        f"nvidia-only-{target.name}", request, lambda: amd.nvidia_only(_front_end(request, target.arch, target))
-    ):
+    if found := ir_fact("nvidia-only", request, target, amd.nvidia_only):
         raise ExportError(f"kernel {request.kernel.__name__} uses {found}, which only NVIDIA's GPUs have")
-    compiled, built = amd.compile_fitting(_source(request), request, target)
+    with _compiling_for(target):
+        compiled, built = amd.compile_fitting(_source(request, target), request, target)
     meta = compiled.metadata
     # Triton adds two pointers to scratch memory, which no kernel for this target uses.
     trailing = (None, None)
@@ -239,47 +269,33 @@ def compile_kernel(request: Request, target: Target) -> Binary:
     return _for_cpu(request, target) if target.is_cpu else _for_gpu(request, target)
 
 
-def _dialect(target: Target, arch: int) -> str:
-    """Tells apart the targets for which a kernel's IR may differ, since it can ask which vendor it is built for."""
-    return target.name if target.is_amd else str(arch)
-
-
 def accesses(request: Request, target: Target) -> list[str]:
     """For each pointer or descriptor of the request, in order: "", "r", "w" or "rw"."""
     if isinstance(request.kernel, Foreign):
         return request.kernel.accesses(request)
-    arch = target.arch if request.kernel.is_gluon() else max(target.arch, _HOPPER)
-    found = _fact(
-        f"access-{_dialect(target, arch)}", request, lambda: pointer_access(_front_end(request, arch, target))
-    )
+    found = ir_fact("access", request, target, pointer_access)
     expanded = _expand(request, tuple({} for leaf in request.arguments if isinstance(leaf, Descriptor)))
     return [access for leaf, access in zip(expanded, found, strict=True) if not isinstance(leaf, Scalar)]
 
 
 def is_steered(request: Request) -> bool:
     """Whether values in memory decide where the kernel reads and writes, or how long it runs."""
-    if request.kernel.is_gluon() or isinstance(request.kernel, Foreign):
+    if request.kernel.is_gluon() or isinstance(request.kernel, Foreign) or request.code.asks_for_target:
         return True
-    return bool(_fact("steered", request, lambda: steering.is_steered(_front_end(request, _HOPPER))))
+    return bool(ir_fact("steered", request, targets.CPU, steering.is_steered))
+
+
+def _has(pattern: str) -> Callable[[Any], bool]:
+    return lambda module: bool(re.search(pattern, module.str_nodebug()))
 
 
 def hides_addresses(request: Request) -> bool:
     """Whether the kernel turns numbers into pointers or back, or has raw assembly, so that `accesses` may err."""
-    if request.kernel.is_gluon():
-        return True
-
-    def look() -> bool:
-        text = _front_end(request, _HOPPER).str_nodebug()
-        return bool(re.search(r"int_to_ptr|ptr_to_int|(inline_asm|extern_elementwise).*!tt\.ptr", text))
-
-    return bool(_fact("hides-addresses", request, look))
+    look = _has(r"int_to_ptr|ptr_to_int|(inline_asm|extern_elementwise).*!tt\.ptr")
+    return bool(request.kernel.is_gluon() or ir_fact("hides-addresses", request, targets.CPU, look))
 
 
 def uses_last_axis(request: Request, target: Target) -> bool:
     """Whether the kernel could tell that its grid's third axis had changed. Raw assembly could."""
-
-    def look() -> bool:
-        text = _front_end(request, max(target.arch, _HOPPER), target).str_nodebug()
-        return bool(re.search(r"tt\.get_(program_id|num_programs) z|inline_asm|make_tensor_descriptor", text))
-
-    return bool(_fact(f"last-axis-{_dialect(target, _HOPPER)}", request, look))
+    look = _has(r"tt\.get_(program_id|num_programs) z|inline_asm|make_tensor_descriptor")
+    return bool(ir_fact("last-axis", request, target, look))

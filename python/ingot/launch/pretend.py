@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import types
@@ -23,6 +24,9 @@ class Questions:
 
     target: Target
     asked: bool = False
+    asked_sm_count: bool = False
+    # How often a stream or an event has been used, which sets the launches before apart from those after.
+    barriers: int = 0
 
     def about(self, answer: Callable[[Target], Any]) -> Callable[..., Any]:
         def ask(*args: Any, **kwargs: Any) -> Any:
@@ -30,6 +34,9 @@ class Questions:
             return answer(self.target)
 
         return ask
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self.barriers += 1
 
 
 def properties(target: Target) -> Any:
@@ -51,31 +58,54 @@ def properties(target: Target) -> Any:
     )
 
 
+def _watched_properties(questions: Questions) -> Callable[..., Any]:
+    class Properties(types.SimpleNamespace):
+        def __getattribute__(self, name: str) -> Any:
+            questions.asked_sm_count |= name == "multi_processor_count"
+            return super().__getattribute__(name)
+
+    return questions.about(lambda target: Properties(**vars(properties(target))))
+
+
 def _triton_target(target: Target) -> GPUTarget:
     return amd.gpu_of(target) if target.is_amd else GPUTarget("cuda", target.arch, 32)
 
 
-def _triton_properties(target: Target) -> dict[str, int]:
-    return {
-        "max_shared_mem": target.shared_memory,
-        "max_num_regs": 65536,
-        "multiprocessor_count": target.sm_count,
-        "warpSize": target.warp_size,
-    }
+def _triton_properties(questions: Questions) -> Callable[..., Any]:
+    class Properties(collections.UserDict[str, int]):
+        def __getitem__(self, name: str) -> int:
+            questions.asked_sm_count |= name == "multiprocessor_count"
+            return super().__getitem__(name)
+
+    return questions.about(
+        lambda target: Properties(
+            max_shared_mem=target.shared_memory,
+            max_num_regs=65536,
+            multiprocessor_count=target.sm_count,
+            warpSize=target.warp_size,
+        )
+    )
 
 
-class _Inert(contextlib.nullcontext):  # type: ignore[type-arg]
-    """A device guard, a stream or an event. Work is recorded in program order, and the runtime places it."""
-
-    cuda_stream = 0
-
+class _Guard(contextlib.nullcontext):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(self)
 
-    def _nothing(self, *args: Any, **kwargs: Any) -> _Inert:
-        return self
 
-    wait_stream = wait_event = record_event = record = wait = synchronize = _nothing
+def _inert_stream(questions: Questions) -> type:
+    class Inert(_Guard):
+        """A stream or an event. Work is recorded in program order, and the runtime places it."""
+
+        cuda_stream = 0
+
+        def _use(self, *args: Any, **kwargs: Any) -> Any:
+            questions.barrier()
+            return self
+
+        wait_stream = wait_event = record_event = record = wait = synchronize = __enter__ = _use
+        __exit__ = staticmethod(questions.barrier)
+
+    return Inert
 
 
 @contextlib.contextmanager
@@ -88,7 +118,7 @@ def triton_driver(questions: Questions) -> Iterator[None]:
         get_active_torch_device=lambda: torch.device("cuda", 0),
         get_device_capability=questions.about(lambda target: target.capability),
         get_device_interface=lambda: torch.cuda,
-        utils=types.SimpleNamespace(get_device_properties=questions.about(_triton_properties)),
+        utils=types.SimpleNamespace(get_device_properties=lambda device=None: _triton_properties(questions)()),
     )
     with in_this_thread(driver, _active=answering):
         yield
@@ -99,17 +129,23 @@ def answers(target: Target) -> Iterator[Questions]:
     """Inside, `torch.cuda` and Triton's driver describe `target` to this thread."""
     questions = Questions(target)
     replaced: dict[str, Any] = {
-        "get_device_properties": questions.about(properties),
+        "get_device_properties": _watched_properties(questions),
         "get_device_capability": questions.about(lambda target: target.capability),
         "get_device_name": questions.about(lambda target: target.product),
         "is_bf16_supported": lambda *args, **kwargs: True,
         "current_device": lambda: 0,
         "set_device": lambda device: None,
-        "synchronize": lambda device=None: None,
+        "synchronize": questions.barrier,
         "is_current_stream_capturing": lambda: False,
-        **dict.fromkeys(
-            ("device", "device_of", "stream", "Stream", "Event", "current_stream", "default_stream"), _Inert
-        ),
+        **dict.fromkeys(("device", "device_of"), _Guard),
+        **dict.fromkeys(("stream", "Stream", "Event", "current_stream", "default_stream"), _inert_stream(questions)),
     }
-    with triton_driver(questions), in_this_thread(torch.cuda, **replaced):
+    with (
+        triton_driver(questions),
+        # The model may hold real streams and events.
+        in_this_thread(torch.cuda.streams.Stream, synchronize=questions.barrier),
+        in_this_thread(torch.cuda.streams.Event, synchronize=questions.barrier),
+        in_this_thread(torch.accelerator, synchronize=questions.barrier),
+        in_this_thread(torch.cuda, **replaced),
+    ):
         yield questions
