@@ -57,12 +57,12 @@ def test_export_changes_no_library_for_another_thread(tmp_path, monkeypatch):
         on_graph(*arguments)
 
     def model(x):
-        seen.append(elsewhere(libraries))
+        assert elsewhere(libraries) == before
         return -halved(x)
 
     monkeypatch.setattr(passes, "on_graph", while_lowering)
     agree(compiled(model, (x := torch.randn(20),), tmp_path, "cpu")(x), x / -2)
-    assert len(seen) >= 3 and all(found == before for found in seen) and libraries() == before
+    assert seen and all(found == before for found in seen) and libraries() == before
 
 
 @config.patch(max_autotune=False)

@@ -18,9 +18,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import ingot
 from ingot.launch import abi, compiler, targets
+from ingot.launch.binding import bind
 from ingot.launch.call import Pointer, Scalar, specialize
 from ingot.launch.compiler import Scratch, TensorMap, compile_kernel
-from ingot.launch.intercept import bind
 
 can_round = pytest.mark.skipif(
     not hasattr(TensorDescriptor, "round_f32_to_tf32"), reason="this Triton's descriptors do not round"

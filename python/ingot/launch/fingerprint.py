@@ -6,19 +6,19 @@ import contextlib
 import functools
 import hashlib
 import pathlib
-import threading
 from collections.abc import Iterator
 
 import triton
 from triton.runtime import cache
 
+from ingot import _locks
 from ingot._patches import in_this_thread
 
 _FILE = "ingot-triton-key.txt"
 _HASHED = ("_C/libtriton.*", "runtime/cache.py", "compiler/**/*.py", "backends/**/*.py", "language/**/*.py")
 _hash_compiler = cache.triton_key
 # Or each thread of a pool would hash it.
-_lock = threading.Lock()
+_lock = _locks.Lock()
 
 
 def _stamp() -> str:

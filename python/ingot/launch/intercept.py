@@ -5,19 +5,23 @@ from __future__ import annotations
 import abc
 import contextlib
 import copy
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import triton
-import triton.language as tl
-from triton._utils import canonicalize_dtype
+from torch._subclasses.fake_tensor import FakeTensor
+from triton.compiler.compiler import CompiledKernel
 from triton.runtime.autotuner import Autotuner, Heuristics
-from triton.runtime.jit import JITCallable, JITFunction, KernelInterface, TensorWrapper
+from triton.runtime.jit import JITFunction, KernelInterface
 
+from ingot import _locks
 from ingot._patches import in_this_thread
-from ingot.launch.call import Constant, Descriptor, KernelCall, Pointer, Scalar, rebuild
+from ingot.errors import ExportError
+from ingot.launch import compiled, targets
+from ingot.launch.binding import bind
+from ingot.launch.call import KernelCall, Pointer, Request, Scalar, specialize
 from ingot.launch.targets import Target
 
 
@@ -41,6 +45,10 @@ class Launcher(abc.ABC):
     def see_grid(self, grid: Any) -> None:  # noqa: B027
         """Is shown each launch's grid as the user gave it."""
 
+    def compiles(self, call: KernelCall) -> Callable[[], tuple[Request, Target]]:
+        """Gives what to compile, and for which target, should the caller look at what its launch returns."""
+        return functools.partial(_as_triton_would, call)
+
     @abc.abstractmethod
     def choose(
         self, tuner: Autotuner, key: tuple[Any, ...], configs: list[Any], calls: Callable[[Any], list[KernelCall]]
@@ -49,6 +57,20 @@ class Launcher(abc.ABC):
 
     @abc.abstractmethod
     def launch(self, call: KernelCall) -> None: ...
+
+
+def _as_triton_would(call: KernelCall) -> tuple[Request, Target]:
+    def aligned(leaf: Scalar | Pointer) -> bool:
+        if isinstance(leaf, Scalar):
+            return bool(leaf.value % 16 == 0)
+        fake = isinstance(leaf.base, FakeTensor)
+        return bool((leaf.base.storage_offset() * leaf.base.itemsize if fake else leaf.base.data_ptr()) % 16 == 0)
+
+    # Validation tells the model that CPU tensors are on a GPU.
+    with torch._C.DisableTorchFunction():
+        devices = [str(pointer.base.device) for pointer in call.pointers() if hasattr(pointer.base, "device")]
+        device = next(iter([*devices, *targets.attached()]), "cpu")
+        return specialize(call, aligned), targets.attached().get(device, targets.CPU)
 
 
 class _Route(threading.local):
@@ -61,7 +83,7 @@ class _Route(threading.local):
 
 
 _route = _Route()
-_lock = threading.Lock()
+_lock = _locks.Lock()
 _shared: list[Launcher] = []
 _subscript = KernelInterface.__getitem__
 
@@ -76,73 +98,9 @@ def _routing(**fields: Any) -> Iterator[None]:
         vars(_route).update(previous)
 
 
-def _fixed(value: Any) -> Any:
-    """A compile-time value. Reading a symbolic one makes the tracer record what was assumed."""
-    if isinstance(value, tuple):
-        return rebuild(value, [_fixed(item) for item in value])
-    if isinstance(value, tl.constexpr):
-        return _fixed(value.value)
-    plain: Any = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}.get(type(value))
-    return plain(value) if plain else value
-
-
-def _leaf(value: Any, param: Any) -> Any:
-    specialize = not param.do_not_specialize
-    align = specialize and not param.do_not_specialize_on_alignment
-    declared = param.annotation_type
-    if value is None or isinstance(value, tl.constexpr | JITCallable | str | tl.dtype):
-        return Constant(_fixed(value))
-    if isinstance(value, tuple):
-        return rebuild(value, [_leaf(item, param) for item in value])
-    if isinstance(value, torch.Tensor | TensorWrapper):
-        inferred = ("*k" if param.is_const else "*") + canonicalize_dtype(value.dtype)
-        return Pointer(value.base if isinstance(value, TensorWrapper) else value, declared or inferred, 0, align)
-    if isinstance(value, bool | torch.SymBool):
-        return Scalar(value, declared or "u1", False, False)
-    if isinstance(value, float | torch.SymFloat) or declared.startswith(("fp", "bf")):
-        return Scalar(value, declared or "fp32", False, False)
-    if isinstance(value, int | torch.SymInt) and not declared.startswith("*"):
-        return Scalar(value, declared, specialize, align)
-    if hasattr(value, "block_shape"):
-        if getattr(value, "mode", "tiled") != "tiled":
-            raise TypeError(f"kernel parameter {param.name!r} takes a tiled descriptor, not one of mode {value.mode}")
-        layout = f",{value.layout!r}" if hasattr(value, "layout") else ""
-        block = list(_fixed(tuple(value.block_shape)))
-        kind = f"tensordesc<{canonicalize_dtype(value.base.dtype)}{block}{layout}>"
-        flags = value.padding == "nan", getattr(value, "round_f32_to_tf32", False)
-        return Descriptor(_leaf(value.base, param), kind, tuple(value.shape), tuple(value.strides), *flags)
-    raise TypeError(
-        f"kernel parameter {param.name!r} takes a tensor, number, tuple or None, not {type(value).__name__}"
-    )
-
-
-def bind(kernel: JITFunction, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:
-    options = {name: _fixed(value) for name, value in kwargs.items() if name not in kernel.arg_names}
-    if options.get("debug", kernel.debug) or triton.knobs.runtime.debug:
-        options["debug"] = True
-    if kernel.module.startswith("ingot.kernels."):
-        options |= {"debug": True, "sanitize_overflow": False}
-    bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
-    bound.apply_defaults()
-    values = {
-        p.name: _fixed(bound.arguments[p.name]) if p.is_constexpr else bound.arguments[p.name] for p in kernel.params
-    }
-    # A kernel may name an option, such as num_warps, as a parameter too.
-    options |= {
-        name: values[name] for name in ("num_warps", "num_stages", "num_ctas") if name in values and name in kwargs
-    }
-    leaves = tuple(Constant(values[p.name]) if p.is_constexpr else _leaf(values[p.name], p) for p in kernel.params)
-    extents = [
-        extent.value if isinstance(extent, tl.constexpr) else extent
-        for extent in (grid(values) if callable(grid) else grid)
-    ]
-    extents = [extent.item() if isinstance(extent, torch.Tensor) else extent for extent in extents]
-    return KernelCall(kernel, leaves, {k: v for k, v in options.items() if v is not None}, (*extents, 1, 1)[:3])
-
-
-def _run_kernel(launcher: Launcher, kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+def _run_kernel(launcher: Launcher, kernel: JITFunction, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     if warmup:
-        return
+        return compiled.Compiled(launcher.compiles(bind(kernel, (1,), args, kwargs)))
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
     launcher.see_grid(grid)
@@ -153,6 +111,7 @@ def _run_kernel(launcher: Launcher, kernel: JITFunction, *args: Any, grid: Any, 
         launcher.launch(call)
     else:
         _route.collected.append(call)
+    return compiled.Compiled(launcher.compiles(call))
 
 
 def has_hooks(tuner: Autotuner) -> bool:
@@ -172,14 +131,14 @@ def _choosing_apart(tuner: Autotuner) -> Iterator[None]:
     vars(tuner).setdefault("best_config", chosen)
 
 
-def _run_autotuner(launcher: Launcher, tuner: Autotuner, *args: Any, **kwargs: Any) -> None:
+def _run_autotuner(launcher: Launcher, tuner: Autotuner, *args: Any, **kwargs: Any) -> Any:
     positional = dict(zip(tuner.arg_names, args, strict=False))
     named = positional | kwargs
 
-    def run(config: Any) -> None:
+    def run(config: Any) -> Any:
         if config.pre_hook is not None:
             config.pre_hook(named | config.all_kwargs())
-        tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+        return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
 
     def calls(config: Any) -> list[KernelCall]:
         # Some hooks only set a descriptor's block shape, which the call needs; others write tensors.
@@ -201,10 +160,19 @@ def _run_autotuner(launcher: Launcher, tuner: Autotuner, *args: Any, **kwargs: A
         _route.rehearsal[0].enter_context(_choosing_apart(tuner))
         _route.rehearsal[1].add(tuner)
     tuner.best_config = config
-    run(config)
+    return run(config)
 
 
-def _routed(original: Callable[..., Any], ours: Callable[..., None]) -> Callable[..., Any]:
+def _of_taken(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Request, Target]:
+    if not isinstance(kernel, JITFunction):
+        raise ExportError(
+            "the model looks at what the launch of an autotuner or of heuristics returns, but in a training step "
+            "the kernel is chosen only when it runs; ask warmup() of the plain kernel"
+        )
+    return _as_triton_would(bind(kernel, (1,), args, {k: v for k, v in kwargs.items() if k not in ("grid", "warmup")}))
+
+
+def _routed(original: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
     def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
         launcher = _route.launcher
         if launcher is None or not launcher.accepts([*args, *kwargs.values()]):
@@ -213,8 +181,11 @@ def _routed(original: Callable[..., Any], ours: Callable[..., None]) -> Callable
             return ours(launcher, kernel, *args, **kwargs)
         with _routing(inside=True):
             if launcher.take(kernel, args, kwargs):
-                return None
-            return launcher.enclose(lambda: ours(launcher, kernel, *args, **kwargs))
+                return compiled.Compiled(functools.partial(_of_taken, kernel, args, kwargs))
+            # A tracer runs the launch again at other sizes.
+            results: list[Any] = []
+            launcher.enclose(lambda: results.append(ours(launcher, kernel, *args, **kwargs)))
+            return results[0]
 
     return run
 
@@ -251,7 +222,8 @@ def intercept(launcher: Launcher, *, all_threads: bool = False) -> Iterator[None
     With `all_threads`, it also gets what it accepts of the launches of threads that have no launcher.
     """
     if not all_threads:
-        with contextlib.ExitStack() as stack, _sent_to(launcher, (stack, set())):
+        rerouted = in_this_thread(CompiledKernel, **compiled.REROUTED)
+        with contextlib.ExitStack() as stack, _sent_to(launcher, (stack, set())), rerouted:
             yield
         return
     with _lock:
