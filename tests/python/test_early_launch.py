@@ -92,8 +92,6 @@ class Scaled(torch.nn.Module):
             self.factor += 1
         out = torch.empty_like(x)
         scaled_kernel[(1,)](self.factor, x, out, FORGED=self.kind == "forged")
-        if self.kind == "beside a user's":
-            waiting_kernel[(1,)](out, launch_pdl=True)
         return out
 
 
@@ -102,7 +100,6 @@ class Scaled(torch.nn.Module):
     [
         ("weight", "LDG ACQBULK PREEXIT LDG STG"),
         ("state", "ACQBULK PREEXIT LDG LDG STG"),
-        ("beside a user's", "LDG ACQBULK LDG STG"),
         ("forged", "ACQBULK PREEXIT LDG LDG STG"),
     ],
 )
@@ -113,7 +110,7 @@ def test_the_machine_code_reads_only_an_unwritten_weight_before_it_waits(tmp_pat
     with safetensors.safe_open(path, "np") as package:
         (cubin := tmp_path / "k.cubin").write_bytes(package.get_tensor(f"__ingot__/kernel/{kernel['binary']}"))
     listing = subprocess.run([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], capture_output=True, check=True).stdout
-    assert kernel["pdl"]
+    assert kernel["pdl"] and kernel["pdl_added"]
     assert " ".join(re.findall(r"\b(?:LDG|STG|ACQBULK|PREEXIT)\b", listing.decode())) == expected
 
 

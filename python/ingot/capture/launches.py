@@ -15,14 +15,15 @@ import torch
 from ingot.capture import builtins
 from ingot.capture.configs import Watched, leaves_a_trace
 from ingot.capture.recorder import Recorder
-from ingot.capture.tape import Launch
+from ingot.capture.tape import Launch, Op, View
 from ingot.errors import ExportError
-from ingot.launch.call import KernelCall, Pointer, specialize
+from ingot.launch.call import KernelCall, Pointer, Request, Traced, specialize
 from ingot.launch.compiler import UNFIT, accesses, compile_kernel
 from ingot.launch.eager import Winners
 from ingot.launch.intercept import Launcher, has_hooks, intercept
 from ingot.launch.pretend import Questions
 from ingot.launch.targets import Target
+from ingot.lower.binaries import Form, forms
 from ingot.sizes.env import Fork
 from ingot.sizes.exprs import Expr, expr_of, symbols_of, value_at
 from ingot.sizes.space import OPEN_LIMIT, Point, Range, Space, at_point
@@ -43,6 +44,8 @@ class _Path:
     configs: dict[Any, Any] = dataclasses.field(default_factory=dict)
     # The model may have learnt which course this was.
     revealed: bool = False
+    # What to do when it learns that later.
+    reveal: Callable[[], None] = lambda: None
 
 
 class Uncovered(Exception):
@@ -68,6 +71,10 @@ class Launches(Launcher):
         self._path = _Path()
         self._point: Point = {}
         self._watched: dict[Any, Any] = {}
+        # Each recorded launch's number, and how many barriers had been met by then.
+        self._recorded: dict[Launch, tuple[int, int]] = {}
+        self._fitting: dict[str, bool] = {}
+        self._over = False
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -75,6 +82,7 @@ class Launches(Launcher):
             try:
                 yield
             finally:
+                self._over = True
                 for tuner, config in self._watched.items():
                     tuner.best_config = config
 
@@ -85,29 +93,58 @@ class Launches(Launcher):
     def see_grid(self, grid: Any) -> None:
         self._path.revealed |= leaves_a_trace(grid)
 
+    def compiles(self, call: KernelCall) -> Callable[[], tuple[Request, Target]]:
+        """The form that a GPU runs when the sizes are multiples of 16."""
+        path = self._path
+
+        def look() -> tuple[Request, Target]:
+            if not self._over:
+                path.reveal()
+            return self._forms(call, marks=True)[0].request, self.records_for()
+
+        return look
+
+    @builtins.suspended()
+    def _forms(self, call: KernelCall, *, marks: bool) -> list[Form]:
+        with torch._C.DisableTorchFunction():
+            placed = call.mapped(lambda pointer: dataclasses.replace(pointer, offset=_offset(pointer.base)), expr_of)
+        return forms(placed, self._env, marks=marks)
+
     def choose(
         self, tuner: Any, key: tuple[Any, ...], configs: list[Any], calls: Callable[[Any], list[KernelCall]]
     ) -> Any:
-        """The config that won at the nearest example, or else the first that fits the target."""
+        """The config that won at the nearest example if it fits the target, or else the first that does."""
         self._questions.asked = True
         offered = self._offer and not has_hooks(tuner)
         winners = {} if offered else self._winners.get(tuner, {})
-        config = _nearest(winners, key, configs) or self._first_that_fits(configs, calls)
+        config = self._first_that_fits(_nearest(winners, key, configs), configs, calls)
         if offered and not self._path.revealed:
             self._path.rivals += [rival for c in configs if c is not config and (rival := self._rival(c, calls))]
         self._path.configs[tuner] = config
         return config
 
-    def _first_that_fits(self, configs: list[Any], calls: Callable[[Any], list[KernelCall]]) -> Any:
-        for config in configs:
+    def _first_that_fits(self, winner: Any, configs: list[Any], calls: Callable[[Any], list[KernelCall]]) -> Any:
+        """Tries the forms that would be packaged. A config with all its forms is preferred, unless another has won."""
+        passable = []
+        for config in configs if winner is None else [winner, *configs]:
             try:
-                for call in calls(config):
-                    with builtins.suspended():
-                        compile_kernel(specialize(call.mapped(lambda p: p, expr_of)), self._questions.target)
+                made = calls(config)
             except UNFIT:
                 continue
-            return config
-        return configs[0]
+            unfit = [form for call in made for form in self._unfit(self._located(call))]
+            if all(form.optional for form in unfit):
+                if config is winner or not unfit:
+                    return config
+                passable.append(config)
+        return [*passable, *configs][0]
+
+    @builtins.suspended()
+    def _unfit(self, call: KernelCall) -> list[Form]:
+        target = self._questions.target
+        found = self._forms(call, marks=not target.is_cpu)
+        for form in (form for form in found if form.request.key not in self._fitting):
+            self._fitting[form.request.key] = _fits(form, target)
+        return [form for form in found if not self._fitting[form.request.key]]
 
     def _rival(self, config: Any, calls: Callable[[Any], list[KernelCall]]) -> tuple[Expr, KernelCall] | None:
         fork = Fork(functools.partial(self._at, self._point))
@@ -121,8 +158,7 @@ class Launches(Launcher):
         def located(pointer: Pointer) -> Pointer:
             tensor = self._recorder.fake(pointer.base)
             with torch._C.DisableTorchFunction():
-                offset = expr_of(tensor.storage_offset() * tensor.itemsize)
-            return dataclasses.replace(pointer, base=tensor, offset=offset)
+                return dataclasses.replace(pointer, base=tensor, offset=_offset(tensor))
 
         return call.mapped(located, expr_of)
 
@@ -150,6 +186,7 @@ class Launches(Launcher):
             self._assume(first)
             step.rivals.clear()
 
+        first.reveal = seen
         self._watched |= first.configs
         for tuner, config in first.configs.items():
             tuner.best_config = Watched(config, seen)
@@ -222,14 +259,29 @@ class Launches(Launcher):
 
     @builtins.suspended()
     def _record(self, paths: list[_Path], covered: Expr) -> Launch:
-        step = Launch(user_line(), [], [], [], covered)
+        step, follows = Launch(user_line(), [], [], [], covered), self._last_in_stream()
+        self._recorded[step] = (number := len(self._recorded)), self._questions.barriers
+
+        def traced(call: KernelCall) -> KernelCall:
+            code = call.code()
+            self._questions.asked |= code.asks_for_target
+            return dataclasses.replace(
+                call, traced=Traced(code.digest, self._questions.asked_sm_count, number, follows)
+            )
+
         for index, path in enumerate(paths):
-            call = self._attach(step, path.calls[0]) if path.calls else None
+            call = traced(self._attach(step, path.calls[0])) if path.calls else None
             step.paths.append((expr_of(path.condition), call))
             if call and (rivals := [self._alongside(step, call, *rival) for rival in path.rivals]) and any(rivals):
-                step.rivals[index] = [rival for rival in rivals if rival]
+                step.rivals[index] = [(rival[0], traced(rival[1])) for rival in rivals if rival]
         self._recorder.add(step)
         return step
+
+    def _last_in_stream(self) -> int | None:
+        """The number of the launch before, if eager would have done nothing on the GPU since."""
+        last = next((record for record in reversed(self._recorder.tape.records) if not _is_idle(record)), None)
+        number, barriers = self._recorded.get(last, (None, 0)) if isinstance(last, Launch) else (None, 0)
+        return number if barriers == self._questions.barriers else None
 
     def _alongside(self, step: Launch, own: KernelCall, when: Expr, call: KernelCall) -> tuple[Expr, KernelCall] | None:
         """The rival over the step's storages, unless it needs a storage or a value that the step does not have."""
@@ -249,6 +301,26 @@ class Launches(Launcher):
             return dataclasses.replace(pointer, base=step.use(storage, access))
 
         return call.mapped(attach)
+
+
+def _fits(form: Form, target: Target) -> bool:
+    try:
+        compile_kernel(form.request, target)
+    except Exception as error:
+        if not (form.optional or isinstance(error, UNFIT)):
+            raise
+        return False
+    return True
+
+
+def _offset(tensor: Any) -> Expr:
+    """In bytes. `warmup` may be given a dtype in place of a tensor."""
+    return expr_of(tensor.storage_offset() * tensor.itemsize) if isinstance(tensor, torch.Tensor) else 0
+
+
+def _is_idle(record: Any) -> bool:
+    allocates = isinstance(record, Op) and record.op.namespace == "aten" and "empty" in record.op.name()
+    return allocates or isinstance(record, View) or (isinstance(record, Op) and record.op.is_view)
 
 
 def _nearest(winners: dict[tuple[Any, ...], Any], key: tuple[Any, ...], configs: list[Any]) -> Any:

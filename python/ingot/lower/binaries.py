@@ -52,8 +52,11 @@ def _all_narrow(*values: Expr) -> Expr:
     return sympy.And(*(sympy.And(value >= -_INT32, value < _INT32) for value in values))
 
 
-def forms(call: KernelCall, env: SizeEnv, target: Target, *, generated: bool) -> list[Form]:
-    """At most three, however many arguments vary: all aligned, plain, and with 64-bit integers."""
+def forms(call: KernelCall, env: SizeEnv, *, marks: bool, generated: bool = False) -> list[Form]:
+    """At most three, however many arguments vary: all aligned, plain, and with 64-bit integers.
+
+    Without `marks`, no argument is marked as a multiple of 16.
+    """
     leaves = [leaf for _, leaf in call.leaves() if isinstance(leaf, Scalar | Pointer)]
 
     def fits(value: Expr) -> bool:
@@ -61,7 +64,7 @@ def forms(call: KernelCall, env: SizeEnv, target: Target, *, generated: bool) ->
         return low is not None and high is not None and low >= -_INT32 and high < _INT32
 
     def known(leaf: Scalar | Pointer) -> bool:
-        return not target.is_cpu and always_multiple(_number(leaf))
+        return marks and always_multiple(_number(leaf))
 
     integers = [leaf.value for leaf in leaves if isinstance(leaf, Scalar) and not leaf.type and symbols_of(leaf.value)]
     risky = [value for value in dict.fromkeys(integers) if not fits(value)]
@@ -70,7 +73,7 @@ def forms(call: KernelCall, env: SizeEnv, target: Target, *, generated: bool) ->
     if risky:
         found.append(Form(True, specialize(call, known, fits), optional=True))
     # Worth a form are the numbers that are multiples of 16 whenever the sizes are.
-    numbers = [] if target.is_cpu or generated else [_number(leaf) for leaf in leaves if leaf.align and not known(leaf)]
+    numbers = [] if generated or not marks else [_number(leaf) for leaf in leaves if leaf.align and not known(leaf)]
     hoped = [n for n in dict.fromkeys(numbers) if symbols_of(n) and _multiple_at(n, 16) and _multiple_at(n, 48)]
     if hoped:
         aligned = sympy.And(narrow, *(sympy.Eq(sympy.Mod(n, 16, evaluate=False), 0, evaluate=False) for n in hoped))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -14,12 +15,14 @@ from torch.utils import _pytree as pytree
 from ingot.capture.weights import Weight
 from ingot.dist.world import World
 from ingot.errors import ExportError
+from ingot.launch import residency
 from ingot.launch.assembly import Assembly
 from ingot.launch.call import KernelCall, Pointer, Scalar
 from ingot.launch.compiler import Argument, Binary, Scratch, TensorMap
 from ingot.lower import steps
 from ingot.lower.binaries import Binaries, Form, forms
 from ingot.lower.steps import Buffer, Operand, dtype_name
+from ingot.passes import user_pdl
 from ingot.sizes.env import Condition, SizeEnv
 from ingot.sizes.exprs import Expr, Table, expr_of, symbols_of
 
@@ -61,9 +64,10 @@ class PlanWriter:
     kernels: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     world: World = dataclasses.field(default_factory=World)
 
-    def kernel(self, binary: Binary) -> int:
+    def kernel(self, binary: Binary, more: Json) -> int:
+        """`more` has the fields that depend on the launch."""
         ptx = None if binary.ptx is None else self.contents.keep(binary.ptx)
-        record = binary.fields | {"binary": (name := self.contents.keep(binary.code)), "ptx": ptx}
+        record = binary.fields | more | {"binary": (name := self.contents.keep(binary.code)), "ptx": ptx}
         if binary.assembly:
             self.contents.assemblies[name] = binary.assembly
         if record not in self.kernels:
@@ -79,7 +83,9 @@ class StepWriter:
         self.buffers: list[dict[str, Any]] = []
         self.read: list[sympy.Symbol] = []
         self._plan = plan
+        self._env = env
         self._steps = found
+        self._before = {b: a for block in steps.blocks(found) for a, b in itertools.pairwise(block)}
         self._indices: dict[Buffer | Weight, int] = {}
         self._forms: dict[int, list[Form]] = {}
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
@@ -87,7 +93,9 @@ class StepWriter:
         for step in (step for block in steps.blocks(found) for step in block if isinstance(step, steps.Launch)):
             for call in (call for _, call in step.paths if isinstance(call, KernelCall)):
                 placed = call.mapped(lambda p, step=step: _placed(p, step))  # type: ignore[misc]
-                self._forms[id(call)] = forms(placed, env, plan.binaries.target, generated=step.generated)
+                self._forms[id(call)] = forms(
+                    placed, env, marks=not plan.binaries.target.is_cpu, generated=step.generated
+                )
                 for form in self._forms[id(call)]:
                     plan.binaries.start(form.request)
 
@@ -223,7 +231,10 @@ class StepWriter:
             name = self._plan.binaries.target.name
             raise ExportError(f"{step.source}: kernel {call.name} does not compile for {name}: {error}") from error
         args = [self._argument(argument, call, operands) for argument in binary.arguments(form.request)]
-        return {"kernel": self._plan.kernel(binary), "grid": list(map(self.table, call.grid)), "args": args}
+        more = residency.fields(call, form.request, self._plan.binaries.target, lambda n: self._env.bounds(n)[1])
+        if binary.fields.get("pdl"):
+            more |= user_pdl.fields(call, self._before.get(step))
+        return {"kernel": self._plan.kernel(binary, more), "grid": list(map(self.table, call.grid)), "args": args}
 
     def _argument(self, argument: Argument, call: KernelCall, operands: list[Operand]) -> dict[str, Any] | None:
         if isinstance(argument, Scalar):

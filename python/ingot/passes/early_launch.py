@@ -43,8 +43,8 @@ class Rewriter:
     def __init__(self, plan: Json, contents: Contents) -> None:
         self._plan, self._contents = plan, contents
         self._forms: dict[_Form | int, int] = {}
-        # A kernel with a wait of its own may count on its predecessor having all but ended, as it has in eager.
-        self._may_release = not any(kernel.get("pdl") for kernel in plan["kernels"])
+        # A user's early kernel counts on what its neighbours do in eager, and need not wait for the one before at all.
+        self._may_edit = not any(kernel.get("pdl") for kernel in plan["kernels"])
 
     def _steady(self, variant: Json, step: Json, alternative: Json) -> tuple[int, ...]:
         """The parameters that point into weights that no step writes."""
@@ -61,9 +61,14 @@ class Rewriter:
             form: _Form | int = (index := alternative["kernel"])
             kernel = self._plan["kernels"][index]
             assembly = self._contents.assemblies.get(kernel["binary"])
-            if releases is not None and assembly and not (kernel["pdl"] or kernel["cooperative"]):
+            if (
+                releases is not None
+                and self._may_edit
+                and assembly
+                and not (kernel["cooperative"] or "sm_count" in kernel)
+            ):
                 steady = () if assembly.may_forge_pointers else self._steady(variant, step, alternative)
-                form = (index, steady, releases.get(kind_of(step), "") if self._may_release else "")
+                form = (index, steady, releases.get(kind_of(step), ""))
             return alternative | {"kernel": self._forms.setdefault(form, len(self._forms))}
 
         return variant | {"steps": _mapped(variant["steps"], change)}
@@ -81,7 +86,7 @@ class Rewriter:
         kernel: Json = self._plan["kernels"][index]
         assembly = self._contents.assemblies[kernel["binary"]]
         code = assembly.assemble(handover.rewritten(assembly.ptx, kernel["params"], steady, release))
-        return kernel | {"binary": self._contents.keep(code), "pdl": True}
+        return kernel | {"binary": self._contents.keep(code), "pdl": True, "pdl_added": True}
 
     def plan(self, entries: list[Json], pool: concurrent.futures.Executor) -> Json:
         prepare = self._plan["prepare"] and self._variant(self._plan["prepare"], None)

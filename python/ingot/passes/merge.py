@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 from typing import Any
 
+from ingot.launch import residency
 from ingot.launch.call import Constant, Descriptor, KernelCall, Pointer, Scalar, specialize
 from ingot.launch.compiler import uses_last_axis
 from ingot.launch.targets import Target
@@ -108,9 +109,15 @@ def _room(arg: Any) -> int:
     return _DESCRIPTOR if isinstance(arg, Descriptor) else int(not isinstance(arg, Constant))
 
 
+def _must_run_alone(call: KernelCall, target: Target) -> bool:
+    """Blocks that wait for each other need not all be resident in a grid that is several times as large."""
+    request = specialize(call)
+    return uses_last_axis(request, target) or residency.depends_on_placement(call, request, target)
+
+
 def _split(indices: list[int], run: list[Any], env: SizeEnv, target: Target) -> list[list[int]]:
     first = run[indices[0]]
-    if len(indices) == 1 or any(uses_last_axis(specialize(call), target) for _, call in first.paths):
+    if len(indices) == 1 or any(_must_run_alone(call, target) for _, call in first.paths):
         return [[index] for index in indices]
     varying = max(sum(map(_room, call.args)) for _, call in first.paths)
     # Slices of one buffer add nothing to what is live.
