@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from ingot.cuda import nvrtc, signature
+from ingot.cuda import nvrtc, signature, stores
 from ingot.errors import ExportError
 from ingot.launch import resources, targets, toolchain
 from ingot.launch.call import Pointer, Request
@@ -32,7 +32,8 @@ class Function(Foreign):
                 f"CUDA kernel {name}: expected writes to hold positions of pointers that are not const, "
                 f"{open_to_writes}, got {wrong[0]}"
             )
-        self.written = tuple(open_to_writes if writes is None else sorted(writes))
+        found = (self._stores(compiled) for compiled in self._compiled.values())
+        self.written = tuple(sorted(set(open_to_writes if writes is None else writes).union(*found)))
         self.arg_names = [f"argument{index}" for index in range(len(self.parameters))]
         # The PTX stands for the headers that the source includes.
         facts = source, name, options, self.written, *(compiled.ptx for compiled in self._compiled.values())
@@ -49,6 +50,10 @@ class Function(Foreign):
         name, source = self.__name__, self._source + signature.PROBE
         return nvrtc.compile_source(source, name, (name, signature.probe_of(name)), arch, self._options)
 
+    def _stores(self, compiled: nvrtc.Compiled) -> set[int]:
+        pointers = [index for index, parameter in enumerate(self.parameters) if parameter.is_pointer]
+        return stores.written(compiled.ptx.decode(), compiled.symbols[0], pointers)
+
     def _for(self, arch: int) -> nvrtc.Compiled:
         if arch not in self._compiled:
             first, compiled = next(iter(self._compiled.items()))
@@ -57,14 +62,17 @@ class Function(Foreign):
                     f"a header of CUDA kernel {self.__name__} has changed since the kernel was made, so its code for "
                     f"sm_{arch} would differ from that for sm_{first}; call ingot.cuda_kernel again"
                 )
-            self._compiled[arch] = self._compile(arch)
+            if more := sorted(self._stores(compiled := self._compile(arch)) - set(self.written)):
+                raise ExportError(
+                    f"CUDA kernel {self.__name__} may write its argument {more[0]} on sm_{arch}, unlike on sm_{first}; "
+                    "declare that pointer without const, and name it in any writes="
+                )
+            self._compiled[arch] = compiled
         return self._compiled[arch]
 
     def ptx(self, target: Target) -> str:
-        """The source's other kernels are left out."""
         compiled = self._for(target.arch)
-        parts = re.split(r"^(?=(?:\.visible |\.weak )?\.(?:entry|func) )", compiled.ptx.decode(), flags=re.MULTILINE)
-        return "".join(part for part in parts if ".entry " not in part or f".entry {compiled.symbols[0]}(" in part)
+        return stores.own_part(compiled.ptx.decode(), compiled.symbols[0])
 
     def binary(self, block: tuple[int, ...], shared: int, target: Target) -> Binary:
         if not target.is_nvidia:

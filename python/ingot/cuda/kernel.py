@@ -197,6 +197,7 @@ def cuda_kernel(
         name: The `__global__` function, with any namespace and template arguments, such as "ops::scale<float>".
         reference: A PyTorch function with the kernel's parameters, which writes the same tensors. It serves the CPU.
         writes: The positions of the pointers that the kernel writes. By default, all that do not point to const.
+            Any other that its compiled code may write is added.
         options: More flags for NVRTC, such as "-DWIDTH=4".
     """
     if not isinstance(source, str) or not isinstance(name, str) or isinstance(options, str):
