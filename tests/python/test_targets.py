@@ -154,6 +154,21 @@ def test_launchers_see_an_amd_gpu_and_nvidias_options_are_dropped(tmp_path):
 
 
 @triton.jit
+def counting_kernel(out):
+    tl.store(out, tl.extra.cuda.num_warps())
+
+
+def test_a_kernel_that_reads_its_number_of_warps_never_gets_fewer():
+    def built(warps):
+        call = KernelCall(counting_kernel, (Pointer(0, "*i32"),), {"num_warps": warps}, (1, 1, 1))
+        return compile_kernel(specialize(call), targets.find("gfx942"))
+
+    assert built(16).fields["threads"] == 1024
+    with pytest.raises(triton.OutOfResources, match="threads, Required: 2048"):
+        built(32)
+
+
+@triton.jit
 def nvidia_kernel(x, PTX: tl.constexpr):
     if PTX:
         tl.store(x, tl.inline_asm_elementwise("ex2.approx.f32 $0, $1;", "=f,f", [tl.load(x)], tl.float32, True, 1))

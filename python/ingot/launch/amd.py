@@ -39,10 +39,18 @@ def _options(request: Request, target: Target) -> dict[str, Any]:
 def first_ir(source: Any, request: Request, target: Target, context: Any) -> Any:
     """The kernel's IR before any pass, with AMD's types and its math library."""
     backend = make_backend(gpu_of(target))
-    options = backend.parse_options(_options(request, target))
     backend.load_dialects(context)
-    codegen = backend.get_codegen_implementation(options)
-    return source.make_ir(gpu_of(target), options, codegen, backend.get_module_map(), context)
+
+    def made(chosen: dict[str, Any]) -> Any:
+        options = backend.parse_options(chosen)
+        codegen = backend.get_codegen_implementation(options)
+        return source.make_ir(gpu_of(target), options, codegen, backend.get_module_map(), context)
+
+    module, asked = made(chosen := _options(request, target)), request.options.get("num_warps")
+    if asked != chosen.get("num_warps") and made(chosen | {"num_warps": asked}).str_nodebug() != module.str_nodebug():
+        # The kernel reads its number of warps, so with fewer it would compute something else.
+        raise OutOfResources(request.options["num_warps"] * target.warp_size, _MAX_THREADS, "threads")
+    return module
 
 
 def nvidia_only(module: Any) -> str:
