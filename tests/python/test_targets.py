@@ -139,16 +139,14 @@ def block_kernel(source, out, ROWS: tl.constexpr):
 
 
 def test_launchers_see_an_amd_gpu_and_nvidias_options_are_dropped(tmp_path):
-    seen = []
-
     def model(x):
-        seen.append((triton.runtime.driver.active.get_current_target(), torch.cuda.get_device_properties(0).warp_size))
+        gpu, size = triton.runtime.driver.active.get_current_target(), torch.cuda.get_device_properties(0).warp_size
+        assert (gpu.backend, gpu.arch, gpu.warp_size, size) == ("hip", "gfx942", 64, 64)
         out = torch.empty_like(x)
         block_kernel[(1,)](TensorDescriptor.from_tensor(x, [8, 16]), out, 8, num_warps=32, maxnreg=64, waves_per_eu=2)
         return out
 
     ingot.export(model, (torch.randn(8, 16),), tmp_path / "model.ingot", targets=["gfx942"])
-    assert {(gpu.backend, gpu.arch, gpu.warp_size, size) for gpu, size in seen} == {("hip", "gfx942", 64, 64)}
     (kernel,) = check_plan(tmp_path / "model.ingot")["kernels"]
     assert kernel["threads"] == 1024
 
