@@ -1,5 +1,6 @@
 """What a package asks of a card and its driver. None of this needs a GPU."""
 
+import functools
 import pathlib
 import re
 
@@ -13,7 +14,7 @@ from triton.runtime.errors import OutOfResources
 
 import ingot
 from ingot.capture import launches
-from ingot.launch import targets, toolchain
+from ingot.launch import pretend, targets, toolchain
 from ingot.launch.binding import bind
 from ingot.launch.call import specialize
 from ingot.launch.compiler import compile_kernel
@@ -126,6 +127,20 @@ def sms_by_triton():
     return triton.runtime.driver.active.utils.get_device_properties(0)["multiprocessor_count"]
 
 
+@pytest.fixture(autouse=True)
+def nothing_told(monkeypatch):
+    monkeypatch.setattr(pretend, "SM_COUNTS_TOLD", set())
+
+
+def test_a_count_that_was_kept_from_another_target_is_the_one_recorded(tmp_path):
+    kept = functools.cache(sms)
+    for name in ("sm_89", "sm_80"):
+        _, kernels = packaged(
+            lambda x: blocks[(kept(),)](x, "barrier") and None, (torch.zeros(4).int(),), tmp_path, name
+        )
+        assert kernels["blocks"]["sm_count"] == kept()
+
+
 @pytest.mark.parametrize(
     ("kind", "grid", "options", "expected"),
     [
@@ -137,6 +152,7 @@ def sms_by_triton():
         ("volatile", lambda: sms_by_triton() - 1, {}, {"sm_count": 71}),
         ("barrier", lambda: 72, {}, {"sm_count": 72}),
         ("barrier", lambda: 50, {}, {}),
+        ("barrier", lambda: 2 * 170, {}, {}),
         ("by SM", sms, {}, {"sm_count": 72, "sm_exact": True}),
     ],
 )

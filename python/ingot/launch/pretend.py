@@ -17,6 +17,9 @@ from ingot._patches import in_this_thread
 from ingot.launch import amd
 from ingot.launch.targets import Target
 
+# A launcher may keep the SM count that it was told for one target, and use it for the next.
+SM_COUNTS_TOLD: set[int] = set()
+
 
 @dataclasses.dataclass
 class Questions:
@@ -34,6 +37,10 @@ class Questions:
             return answer(self.target)
 
         return ask
+
+    def tell_sm_count(self) -> None:
+        self.asked_sm_count = True
+        SM_COUNTS_TOLD.add(self.target.sm_count)
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         self.barriers += 1
@@ -61,7 +68,8 @@ def properties(target: Target) -> Any:
 def _watched_properties(questions: Questions) -> Callable[..., Any]:
     class Properties(types.SimpleNamespace):
         def __getattribute__(self, name: str) -> Any:
-            questions.asked_sm_count |= name == "multi_processor_count"
+            if name == "multi_processor_count":
+                questions.tell_sm_count()
             return super().__getattribute__(name)
 
     return questions.about(lambda target: Properties(**vars(properties(target))))
@@ -74,7 +82,8 @@ def _triton_target(target: Target) -> GPUTarget:
 def _triton_properties(questions: Questions) -> Callable[..., Any]:
     class Properties(collections.UserDict[str, int]):
         def __getitem__(self, name: str) -> int:
-            questions.asked_sm_count |= name == "multiprocessor_count"
+            if name == "multiprocessor_count":
+                questions.tell_sm_count()
             return super().__getitem__(name)
 
     return questions.about(

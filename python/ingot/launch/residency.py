@@ -14,7 +14,7 @@ from typing import Any
 
 import sympy
 
-from ingot.launch import targets
+from ingot.launch import pretend, targets
 from ingot.launch.call import KernelCall, Request
 from ingot.launch.compiler import Foreign, ir_fact
 from ingot.launch.targets import Target
@@ -81,7 +81,8 @@ def depends_on_placement(call: KernelCall, request: Request, target: Target) -> 
 def _count_in(grid: tuple[Any, ...], target: Target) -> int | None:
     """The SM count of a card, if the grid is made of it. It may date from import time, or from another target."""
     numbers = [int(n) for extent in (*grid, math.prod(grid)) for n in sympy.sympify(extent).atoms(sympy.Integer)]
-    counts = (card.sm_count for card in (target, *targets.attached().values(), *targets.GPUS))
+    told = sorted(pretend.SM_COUNTS_TOLD - {targets.CPU.sm_count})
+    counts = [*(card.sm_count for card in (target, *targets.attached().values())), *told]
     return next((count for count in counts if any(n > 0 and n % count == 0 for n in numbers)), None)
 
 

@@ -57,7 +57,6 @@ _KNOWN = {
         Target("gfx942", 80, 304, 64 << 10, "AMD Instinct MI300X", 192 << 30),
     )
 }
-GPUS = tuple(target for target in _KNOWN.values() if not target.is_cpu)
 
 
 @functools.cache
