@@ -63,7 +63,7 @@ def test_a_config_that_could_not_be_launched_is_passed_over(tmp_path, name, size
 def test_a_config_that_won_at_the_example_must_fit_too(tmp_path, monkeypatch):
     configs = [triton.Config(dict.fromkeys("MNK", 16), num_warps=warps) for warps in (2, 64)]
     tuned = triton.autotune(configs, key=[])(squared)
-    monkeypatch.setattr(launches, "_nearest", lambda *_: configs[1])
+    monkeypatch.setattr(launches, "nearest", lambda *_: configs[1])
     _, kernels = packaged(lambda x: tuned[(1,)](x, x, 16) and None, (torch.ones(512, 512).half(),), tmp_path, "sm_90")
     assert kernels["squared"]["threads"] == 64
 

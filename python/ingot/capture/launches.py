@@ -13,7 +13,7 @@ import sympy
 import torch
 
 from ingot.capture import builtins
-from ingot.capture.configs import Watched, leaves_a_trace
+from ingot.capture.configs import Watched, leaves_a_trace, nearest
 from ingot.capture.recorder import Recorder
 from ingot.capture.tape import Launch, Op, View
 from ingot.errors import ExportError
@@ -117,7 +117,7 @@ class Launches(Launcher):
         self._questions.asked = True
         offered = self._offer and not has_hooks(tuner)
         winners = {} if offered else self._winners.get(tuner, {})
-        config = self._first_that_fits(_nearest(winners, key, configs), configs, calls)
+        config = self._first_that_fits(nearest(winners, key, configs), configs, calls)
         if offered and not self._path.revealed:
             self._path.rivals += [rival for c in configs if c is not config and (rival := self._rival(c, calls))]
         self._path.configs[tuner] = config
@@ -321,32 +321,3 @@ def _offset(tensor: Any) -> Expr:
 def _is_idle(record: Any) -> bool:
     allocates = isinstance(record, Op) and record.op.namespace == "aten" and "empty" in record.op.name()
     return allocates or isinstance(record, View) or (isinstance(record, Op) and record.op.is_view)
-
-
-def _nearest(winners: dict[tuple[Any, ...], Any], key: tuple[Any, ...], configs: list[Any]) -> Any:
-    measured = [(seen, config) for seen, config in winners.items() if config in configs]
-    alike = [(seen, config) for seen, config in measured if _comparable(seen, key)] or measured[:1]
-    if not alike:
-        return None
-    best = alike[0]
-    for other in alike[1:]:
-        if other[1] is not best[1] and _distance(other[0], key) < _distance(best[0], key):
-            best = other
-    return best[1]
-
-
-def _is_size(value: Any) -> bool:
-    return isinstance(value, int | torch.SymInt) and not isinstance(value, bool)
-
-
-def _comparable(seen: tuple[Any, ...], key: tuple[Any, ...]) -> bool:
-    pairs = zip(seen, key, strict=False)
-    return len(seen) == len(key) and all(
-        (_is_size(a) and _is_size(b)) or isinstance(a, torch.Tensor) or a == b for a, b in pairs
-    )
-
-
-def _distance(seen: tuple[Any, ...], key: tuple[Any, ...]) -> Any:
-    """How many times larger or smaller the sizes are, multiplied over the key."""
-    pairs = [(max(a, 1), torch.sym_max(b, 1)) for a, b in zip(seen, key, strict=True) if _is_size(a)]
-    return math.prod(torch.sym_max(a, b) / torch.sym_min(a, b) for a, b in pairs)

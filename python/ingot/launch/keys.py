@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import dis
 import functools
 import hashlib
 import importlib
@@ -26,6 +25,8 @@ import triton.language as tl
 from triton.runtime import driver
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITCallable
+
+from ingot.launch.names import Names, names_in
 
 PLAIN = frozenset({type(None), bool, int, float, str, bytes, tl.dtype})
 # Their code is known by its name, since their versions are in the key of each cache.
@@ -47,42 +48,6 @@ class Key:
     digest: str
     # The kernel can learn, while it compiles, which GPU it is for.
     asks_for_target: bool
-
-
-@dataclasses.dataclass
-class _Names:
-    globals: set[str] = dataclasses.field(default_factory=set)
-    locals: set[str] = dataclasses.field(default_factory=set)
-    attributes: set[str] = dataclasses.field(default_factory=set)
-    imports: set[tuple[str, int]] = dataclasses.field(default_factory=set)
-    strings: set[str] = dataclasses.field(default_factory=set)
-    text: str = ""
-
-    def read(self, code: types.CodeType) -> None:
-        instructions = list(dis.get_instructions(code))
-        for index, instruction in enumerate(instructions):
-            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
-                self.globals.add(instruction.argval)
-            elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
-                self.attributes.add(instruction.argval)
-            elif instruction.opname == "IMPORT_NAME":
-                level = [i.argval for i in instructions[:index] if i.opname == "LOAD_CONST"][-2]
-                self.imports.add((instruction.argval, level))
-        self.locals.update(code.co_varnames[code.co_argcount + code.co_kwonlyargcount :])
-        self.strings.update(constant for constant in code.co_consts if isinstance(constant, str))
-        self.text += f"{code.co_code.hex()}{code.co_names}"
-        for constant in code.co_consts:
-            if isinstance(constant, types.CodeType):
-                self.read(constant)
-            else:
-                self.text += repr(sorted(map(repr, constant)) if isinstance(constant, frozenset) else constant)
-
-
-@functools.lru_cache(maxsize=4096)
-def _names(code: str | types.CodeType) -> _Names:
-    names = _Names()
-    names.read(compile(code, "<kernel>", "exec", dont_inherit=True) if isinstance(code, str) else code)
-    return names
 
 
 def _is_library(module: Any) -> bool:
@@ -264,14 +229,14 @@ class _Walk:
         # The line is in the messages of the kernel's assertions.
         self.parts.append(f"{type(kernel).__name__} {kernel.__qualname__}:{kernel.starting_line_number}\n{kernel.src}")
         self._items("", (getattr(kernel, "noinline", None), getattr(kernel, "_repr", None)))
-        self._computes_names |= not _names(kernel.src).globals.isdisjoint(("getattr", "hasattr", "vars"))
-        self._follow(kernel.fn, _names(kernel.src))
+        self._computes_names |= not names_in(kernel.src).globals.isdisjoint(("getattr", "hasattr", "vars"))
+        self._follow(kernel.fn, names_in(kernel.src))
 
     def _function(self, function: Any) -> None:
         module = function.__globals__.get("__name__")
         if not _is_library(module):
-            self.parts.append(_names(function.__code__).text)
-            self._follow(function, _names(function.__code__))
+            self.parts.append(names_in(function.__code__).text)
+            self._follow(function, names_in(function.__code__))
             return
         self.asks_for_target |= module in _ASKS_FOR_TARGET
         self.parts.append(f"{module}.{function.__qualname__}")
@@ -279,7 +244,7 @@ class _Walk:
         if not _is_library(function.__module__) and hasattr(function, "__wrapped__"):
             self._add(function.__wrapped__)
 
-    def _follow(self, function: Any, names: _Names) -> None:
+    def _follow(self, function: Any, names: Names) -> None:
         self._attributes |= names.attributes
         self._strings |= names.strings
         scope = function.__globals__
