@@ -77,10 +77,6 @@ class _Export:
             plan = tuned_plan(programs, records, self.contents, self.settings, progress, **options)
             if records.missed:
                 self.notes.append(f"{len(records.missed)} choices for {target.name} are not in the tuning file")
-        if "world" not in plan and write.asks_for_rank(programs):
-            self.notes.append(
-                f"the model asks for its rank, and the {target.name} plan acts as this one wherever it runs"
-            )
         self.plans[target], self.programs[target] = plan, programs
 
 

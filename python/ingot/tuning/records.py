@@ -7,13 +7,13 @@ import hashlib
 import json
 import os
 import pathlib
-import tempfile
 from typing import Any
 
 from triton.runtime.cache import get_cache_manager
 
 from ingot.errors import ExportError
 from ingot.launch.targets import Target
+from ingot.pipeline import places
 
 _HEADER = {"format": "ingot-tuning", "version": 1}
 _CARD = {"product": str, "sm_count": int, "shared_memory": int}
@@ -72,11 +72,13 @@ class TuningFile:
         self._path = None if path is None else pathlib.Path(path)
         if self._path and not self._path.parent.is_dir():
             raise ExportError(f"cannot use the tuning file {path}: its folder does not exist")
-        self._sections: dict[str, Any] = self._read(self._path) if self._path and self._path.exists() else {}
+        self._sections: dict[str, Any] = self._read(self._path) if self._path else {}
         self._opened: list[Records] = []
 
     @staticmethod
     def _read(path: pathlib.Path) -> dict[str, Any]:
+        if not path.exists() or (path.is_file() and path.stat().st_size == 0):
+            return {}
         try:
             whole = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
@@ -107,10 +109,14 @@ class TuningFile:
             return
         if all(r.known == self._sections.get(r.target.name, {}).get("results") for r in measured):
             return
-        for records in measured:
-            section = {name: getattr(records.target, name) for name in _CARD} | {"results": records.known}
-            self._sections[records.target.name] = section | {"checksum": _checksum(section)}
-        with tempfile.TemporaryDirectory(".tmp", ".ingot", self._path.parent) as folder:
-            written = pathlib.Path(folder, self._path.name)
+        with places.replacing(self._path, "tuning file") as written:
+            # Another export may have added to it since it was read.
+            self._sections = self._read(self._path)
+            for records in measured:
+                card, old = (
+                    {name: getattr(records.target, name) for name in _CARD},
+                    self._sections.get(records.target.name),
+                )
+                section = card | {"results": (old["results"] if old else {}) | records.known}
+                self._sections[records.target.name] = section | {"checksum": _checksum(section)}
             written.write_text(json.dumps(_HEADER | {"targets": self._sections}, indent=1, sort_keys=True) + "\n")
-            os.replace(written, self._path)

@@ -40,7 +40,9 @@ _PACKAGE = {"cpu": _Rates(1 / 500e6, 1 / 4e9), "cuda": _GPU}
 _PASSES = 8
 # A run with shadows costs as much as this many without.
 SHADOWED = 4
-_SHARE, _LEAST = 0.2, 0.15
+_SHARE = 0.2
+# For any model. An export that opens a GPU, and tunes on it, takes longer.
+_LEAST, _LEAST_ON_GPU = 0.15, 1.0
 # A call may hold this many tensors like its largest at once. On the host it may take this many bytes.
 _ALIVE, _HOST_MEMORY = 12, 2 << 30
 
@@ -160,9 +162,10 @@ class Budget:
 
     left: float = math.inf
 
-    def grant(self, meters: list[Meter], examples: float, spent: float) -> None:
+    def grant(self, meters: list[Meter], examples: float, spent: float, *, on_gpu: bool) -> None:
         """A share of the least that the rest of the export costs, of which `examples` is for validating those."""
         weights = {weight for meter in meters for weight in meter.weights}
         written = sum(weight.tensor.nbytes for weight in weights) * _WRITTEN_BYTE
-        allowed = _LEAST + _SHARE * (sum(meter.ops for meter in meters) * _TRACED_OP + written + examples)
+        least = _LEAST_ON_GPU if on_gpu else _LEAST
+        allowed = least + _SHARE * (sum(meter.ops for meter in meters) * _TRACED_OP + written + examples)
         self.left = max(allowed - spent, allowed / 2)

@@ -46,7 +46,7 @@ class Comparison:
         got, expected = _tensor(got), _tensor(expected)
         self.usual = usual
         self.largest = self.relative = 0.0
-        # How many elements differ where a tie, or memory that nothing wrote, leaves eager's value open.
+        # Counts the places that differ where a tie, rounding or memory that nothing wrote leaves eager's value open.
         self.excused = 0
         # By how many times the worst open row exceeds what is allowed.
         self.excess = 0.0
@@ -167,7 +167,7 @@ class Comparison:
             each, norm = each.maximum(self._own[0][rows]), norm.maximum(self._own[1][rows])
         excess = self._excess(error, expected, (each, norm))[:, 0]
         kept = excess > 1
-        self.excused += int(each[~kept].isinf().sum())
+        self.excused += int(each[~kept].isinf().sum()) + int((_ROW * usual[~kept] >= 1).sum())
         return kept, each[kept], norm[kept], usual[:, 0], float(excess.max())
 
     @property

@@ -62,7 +62,7 @@ class _Watched(Shadows):
         self.made: dict[Visit, list[tuple[torch.Tensor, torch.Tensor]]] = collections.defaultdict(list)
 
     def _note(self, tensors: list[torch.Tensor]) -> None:
-        self.made[self.visits.enter(user_line())] += [(t.clone(), self.value(t).clone()) for t in tensors]
+        self.made[self.visits.enter(user_line())] += [(t.clone(), self.memory.value(t).clone()) for t in tensors]
 
     def apply(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = super().apply(op, args, kwargs)

@@ -124,9 +124,7 @@ class Judge:
             if comparison.is_open and name not in verdict.doubts:
                 return Verdict(f"{name} differs from eager: {comparison.problem}")
             if comparison.excused:
-                verdict.doubts[name] = (
-                    "has elements that were not compared, as a tie decides them or nothing writes them"
-                )
+                verdict.doubts[name] = "was not compared where a tie or rounding decides it, or nothing writes it"
         return verdict
 
     def _run(self, case: Case, shadows: Shadows, number: int) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -135,7 +133,7 @@ class Judge:
         with outside_model(), reference.session(case.entry.subject, seed=int(number == 0)) as eager:
             for subject, example in case.calls():
                 eager.advance(subject, example, shadows)
-            return parts(eager.outcome(), case.entry), parts(eager.outcome(shadows.value), case.entry)
+            return parts(eager.outcome(), case.entry), parts(eager.outcome(shadows.memory.value), case.entry)
 
 
 def _hopeless(doubtful: Comparisons) -> bool:

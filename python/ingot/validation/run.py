@@ -123,7 +123,7 @@ class Validation:
                     got = [self._call(package, each) for each in (*case.earlier, case)][-1]
                 package.settle(self._judge, case, got, package.compare(self._judge, case, got, expected), example=True)
         meters = [meter for served in self._served.values() for meter in served.meters]
-        self._budget.grant(meters, price, spent=-self._budget.left)
+        self._budget.grant(meters, price, spent=-self._budget.left, on_gpu=self._judge.on_gpu)
 
     def _call(self, package: Package, case: Case) -> Outcome:
         made_up = isinstance(case.example, MadeUp)

@@ -128,6 +128,26 @@ def _check_arithmetic(name: str, args: tuple[Any, ...], result: Any) -> None:
         raise Stopped("an integer is divided by 0")
 
 
+def plain_attention(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The fused forms take only some dtypes and strides."""
+    given = dict(zip((argument.name for argument in op._schema.arguments), args)) | kwargs
+    query, key, value = args[:3]
+    mask = given.get("attn_bias", given.get("attn_mask"))
+    options = {"is_causal": given.get("is_causal", False), "scale": given.get("scale")}
+    grouped = query.shape[-3] != key.shape[-3]
+    found = torch.ops.aten._scaled_dot_product_attention_math(query, key, value, mask, enable_gqa=grouped, **options)
+    return found[0]  # type: ignore[no-any-return]
+
+
+def _without_cudnn(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """cuDNN would take half a second to compile its attention for these sizes. Only a backward pass needs the rest."""
+    query, key, value = args[:3]
+    found = plain_attention(op, *args, **kwargs)
+    out = torch.empty_like(query).copy_(found) if value.shape[-1] == query.shape[-1] else found
+    rest = [query.new_empty(0) for _ in op._schema.returns]
+    return out, *rest[1:4], query.shape[2], key.shape[2], *rest[6:]
+
+
 @dataclasses.dataclass
 class Screen(Executor):
     """`unspecified` comes to say why the call's result is open, if it is."""
@@ -155,6 +175,8 @@ class Screen(Executor):
         name = name_of(op)
         if self.suspicious and not op.is_view:
             self._check(op, name, args, kwargs)
+        if self.resized and name == "_scaled_dot_product_cudnn_attention" and not any(args[4:6]):
+            return _without_cudnn(op, args, kwargs)
         result = super().apply(op, args, kwargs)
         if name in _ALLOCATING and tensors_in(result) and not result.is_meta:
             memory = kernels.whole(result)

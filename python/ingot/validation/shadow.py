@@ -8,7 +8,6 @@ the shadows, let them decide the integers, and turn near ties the other way.
 from __future__ import annotations
 
 import functools
-import weakref
 from typing import Any
 
 import torch
@@ -19,7 +18,8 @@ from ingot.launch.call import KernelCall
 from ingot.launch.eager import EagerLauncher
 from ingot.pipeline.reference import tensors_in, written_by
 from ingot.validation import kernels
-from ingot.validation.screen import Rehearsals, Screen, name_of
+from ingot.validation.screen import Rehearsals, Screen, name_of, plain_attention
+from ingot.validation.shadow_memory import LARGE, NOISE, Memory, Noise, is_float, wider, with_parts
 from ingot.validation.ties import Ties
 
 # These give only values that they were given, unless they change the dtype.
@@ -30,25 +30,9 @@ _MOVING = {
     *("max", "min", "amax", "amin", "maximum", "minimum", "sort", "topk", "max_pool2d_with_indices", "fill", "zero"),
 }
 _MATMULS = ("mm", "mv", "dot", "attention")
-# In 32 bits and more, another order of summation or an approximate instruction costs many units in the last place.
-_NOISE = {torch.float32: 2.0**-19, torch.float64: 2.0**-30}
 _TF32 = 2.0**-10
 # A tie inside a kernel can be turned only by magnifying the error of its operands.
 _MAGNIFIED = 8
-# A larger cache or table is not widened as a whole.
-_LARGE = 64 << 20
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex())
-
-
-def _wider(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype.to_real().itemsize < 4 else torch.float64
-
-
-def _as(dtype: torch.dtype, real: torch.dtype) -> torch.dtype:
-    return real.to_complex() if dtype.is_complex else real
 
 
 def _may_take_tf32(name: str) -> bool:
@@ -64,17 +48,6 @@ def _reads_no_values(op: Any) -> bool:
     return bool(views or "empty" in name or name.endswith("_like") or name.startswith("new_"))
 
 
-def _attention(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """The fused forms take only some dtypes and strides."""
-    given = dict(zip((argument.name for argument in op._schema.arguments), args)) | kwargs
-    query, key, value = args[:3]
-    mask = given.get("attn_bias", given.get("attn_mask"))
-    options = {"is_causal": given.get("is_causal", False), "scale": given.get("scale")}
-    grouped = query.shape[-3] != key.shape[-3]
-    found = torch.ops.aten._scaled_dot_product_attention_math(query, key, value, mask, enable_gqa=grouped, **options)
-    return found[0]  # type: ignore[no-any-return]
-
-
 class Shadows(Screen):
     """Run 0 adds no noise. `on_gpu` says that a GPU is on either side of the comparison, where `tl.dot` takes TF32."""
 
@@ -82,63 +55,9 @@ class Shadows(Screen):
         super().__init__(rehearsals, most_ops, resized=False, suspicious=False)
         self.met_ties = False
         self._number, self._on_gpu = number, on_gpu
+        self.memory, self._noise = Memory(), Noise(number)
         # Every fourth run leaves ties alone, as turning them may make a call invalid.
-        self._ties = Ties(number - 1 - number // 4, self._uniform) if number % 4 else None
-        self._generators: dict[torch.device, torch.Generator] = {}
-        # For each memory: the dtype that it holds, and its shadow.
-        self._shadows: weakref.WeakKeyDictionary[Any, tuple[torch.dtype, torch.Tensor]] = weakref.WeakKeyDictionary()
-
-    def _uniform(self, like: torch.Tensor) -> torch.Tensor:
-        if like.device not in self._generators:
-            self._generators[like.device] = torch.Generator(like.device).manual_seed(self._number)
-        dtype = torch.float64 if like.dtype.to_real() == torch.float64 else torch.float32
-        return torch.rand(like.shape, dtype=dtype, device=like.device, generator=self._generators[like.device])
-
-    def _noisy(self, x: torch.Tensor, dtype: torch.dtype, exact: torch.Tensor | None = None) -> torch.Tensor:
-        """As if rounded to `dtype` some other way. Whole numbers are taken to be exact, where nothing else tells."""
-        size = _NOISE.get(dtype.to_real()) or torch.finfo(dtype).eps / 2
-        exact = x == x.real.round() if exact is None else exact
-        return torch.where(exact | ~x.isfinite(), x, x * (1 + size * (2 * self._uniform(x) - 1)))
-
-    def _truncated(self, x: torch.Tensor, size: float) -> torch.Tensor:
-        """Towards zero, as TF32 is. That also keeps a value inside its range."""
-        whole = (x == x.real.round()) & (x.abs() <= 1 / size)
-        return torch.where(whole | ~x.isfinite(), x, x * (1 - size * self._uniform(x))).to(x.dtype)
-
-    def _shadow(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        if not _is_float(tensor) or (found := self._shadows.get(tensor.untyped_storage())) is None:
-            return None
-        held, dtype = found[0], tensor.dtype.to_real()
-        if len(found[1]) != tensor.untyped_storage().nbytes() // held.itemsize:
-            return None
-        return found[1] if held == dtype else kernels.whole(found[1].to(held)).view(dtype)
-
-    def _writable(self, tensor: torch.Tensor) -> torch.Tensor:
-        if (shadow := self._shadow(tensor)) is None:
-            shadow = kernels.whole(tensor)
-            shadow = shadow.to(shadow.dtype if shadow.nbytes > _LARGE else _wider(shadow.dtype), copy=True)
-        self._shadows[tensor.untyped_storage()] = tensor.dtype.to_real(), shadow
-        return kernels.placed(shadow, tensor)
-
-    def value(self, tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.layout != torch.strided or (shadow := self._shadow(tensor)) is None:
-            return tensor
-        view = kernels.placed(shadow, tensor)
-        torch._C._set_conj(view, tensor.is_conj())
-        return view
-
-    def _keep(self, tensor: torch.Tensor, shadow: torch.Tensor) -> None:
-        """Gives a new tensor its shadow."""
-        shadow = shadow.to(_as(tensor.dtype, _wider(tensor.dtype)))
-        memory, count = kernels.whole(shadow), len(kernels.whole(tensor))
-        same = (shadow.stride(), shadow.storage_offset(), len(memory)) == (
-            tensor.stride(),
-            tensor.storage_offset(),
-            count,
-        )
-        if not same:
-            kernels.placed(memory := memory.new_zeros(count), tensor).copy_(shadow)
-        self._shadows[tensor.untyped_storage()] = tensor.dtype.to_real(), memory
+        self._ties = Ties(number - 1 - number // 4, self._noise.uniform) if number % 4 else None
 
     def apply(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(op)
@@ -146,20 +65,20 @@ class Shadows(Screen):
         if not given or given[0].is_meta:
             return super().apply(op, args, kwargs)
         written = written_by(op, args, kwargs)
-        targets = {id(t): self._writable(t) if _is_float(t) else t.clone() for t in written}
+        targets = {id(t): self.memory.writable(t) if is_float(t) else t.clone() for t in written}
         before = args, kwargs
         if self._ties and written and (name == "copy" or name not in _MOVING):
             before = pytree.tree_map_only(torch.Tensor, lambda t: t.clone() if id(t) in targets else t, before)
         result = super().apply(op, args, kwargs)
         if torch.Tag.nondeterministic_seeded in op.tags and "attention" not in name and "rnn" not in name:
-            for tensor in filter(_is_float, written):
+            for tensor in filter(is_float, written):
                 targets[id(tensor)].copy_(tensor)
             return result
-        floats, made = list(filter(_is_float, given)), list(filter(_is_float, [*written, *tensors_in(result)]))
+        floats, made = list(filter(is_float, given)), list(filter(is_float, [*written, *tensors_in(result)]))
         if not (self._number or made):
             return result
         rounds = bool(made) and not (name in _MOVING and len({t.dtype for t in (*floats, *made)}) == 1)
-        shadowed = {id(t): targets[id(t)] if id(t) in targets else self.value(t) for t in given}
+        shadowed = {id(t): targets[id(t)] if id(t) in targets else self.memory.value(t) for t in given}
         turned = self._turn(op, name, before, (args, kwargs), shadowed, result)
         if rounds or any(shadowed[id(t)] is not t for t in floats):
             again = self._repeat(op, args, kwargs, shadowed, floats, written, rounds)
@@ -172,7 +91,7 @@ class Shadows(Screen):
                     self._settle(tensor, shadow, False, rounds)
         if turned is not None:
             last = tensors_in(result)[-1]
-            self.value(last).copy_(turned)
+            self.memory.value(last).copy_(turned)
             last.copy_(turned)
         return result
 
@@ -206,26 +125,26 @@ class Shadows(Screen):
         def attempt(wide: torch.dtype | None) -> Any:
             operands = {}
             for tensor in floats:
-                x = shadowed[id(tensor)].to(tensor.dtype if wide is None else _as(tensor.dtype, wide))
+                x = shadowed[id(tensor)].to(tensor.dtype if wide is None else with_parts(tensor.dtype, wide))
                 # The error of a sum follows the size of its terms, which may cancel.
-                size = _TF32 if tf32 and tensor.dtype == torch.float32 else self._number and _NOISE.get(tensor.dtype)
+                size = _TF32 if tf32 and tensor.dtype == torch.float32 else self._number and NOISE.get(tensor.dtype)
                 operands[id(tensor)] = self._noisy_terms(x, size) if sums and size and id(tensor) not in writes else x
 
             def convert(x: Any) -> Any:
                 if isinstance(x, torch.dtype) and wide and (x.is_floating_point or x.is_complex):
-                    return _as(x, wide)
+                    return with_parts(x, wide)
                 if isinstance(x, list | tuple):
                     return list(map(convert, x))
                 return operands.get(id(x), shadowed.get(id(x), x))
 
-            function = functools.partial(_attention, op) if wide and "_scaled_dot_product" in name_of(op) else op
+            function = functools.partial(plain_attention, op) if wide and "_scaled_dot_product" in name_of(op) else op
             again = function(*map(convert, args), **{key: convert(value) for key, value in kwargs.items()})
-            for tensor in (t for t in written if _is_float(t) and operands[id(t)] is not shadowed[id(t)]):
+            for tensor in (t for t in written if is_float(t) and operands[id(t)] is not shadowed[id(t)]):
                 shadowed[id(tensor)].copy_(operands[id(tensor)])
             return again
 
-        narrow = [t for t in (written if rounds else floats) if shadowed[id(t)].dtype == t.dtype and t.nbytes > _LARGE]
-        widest = torch.float64 if any(_wider(t.dtype).itemsize == 8 for t in floats) else torch.float32
+        narrow = [t for t in (written if rounds else floats) if shadowed[id(t)].dtype == t.dtype and t.nbytes > LARGE]
+        widest = torch.float64 if any(wider(t.dtype).itemsize == 8 for t in floats) else torch.float32
         for wide in (widest, None) if op.namespace == "aten" and not narrow else (None,):
             try:
                 return attempt(wide)
@@ -239,53 +158,55 @@ class Shadows(Screen):
         return None
 
     def _noisy_terms(self, x: torch.Tensor, size: float) -> torch.Tensor:
-        return self._truncated(x, size if size == _TF32 else 2 * size)
+        return self._noise.truncated(x, size if size == _TF32 else 2 * size)
 
     def _settle(self, tensor: torch.Tensor, shadow: torch.Tensor, in_place: bool, rounds: bool) -> None:
         if shadow.shape != tensor.shape or tensor.numel() == 0:
             return
-        if not _is_float(tensor):
+        if not is_float(tensor):
             if self._number and shadow.dtype == tensor.dtype and not torch.equal(tensor, shadow):
                 self.met_ties = self.suspicious = True
                 tensor.copy_(shadow)
             return
         noisy = shadow
-        if self._number and rounds and not (in_place and shadow.dtype == tensor.dtype and shadow.nbytes > _LARGE):
-            x = shadow.to(_as(tensor.dtype, _wider(tensor.dtype)))
-            noisy = self._noisy(x, tensor.dtype, x == tensor.to(x.dtype) if shadow.dtype != tensor.dtype else None)
+        if self._number and rounds and not (in_place and shadow.dtype == tensor.dtype and shadow.nbytes > LARGE):
+            x = shadow.to(with_parts(tensor.dtype, wider(tensor.dtype)))
+            noisy = self._noise.rounded(
+                x, tensor.dtype, x == tensor.to(x.dtype) if shadow.dtype != tensor.dtype else None
+            )
         if not in_place:
-            self._keep(tensor, noisy)
+            self.memory.keep(tensor, noisy)
         elif noisy is not shadow:
             shadow.copy_(noisy)
 
     def launch(self, launcher: EagerLauncher, call: KernelCall) -> None:
         """A kernel has no higher precision. It runs again on the shadows, rounded, which carries their error on."""
         written = {memory_of(tensor): tensor for tensor in launcher.written(call)}
-        decides = self._ties is not None and not all(map(_is_float, written.values()))
-        terms = _TF32 if self._on_gpu and kernels.has_dot(call) else 2 * _NOISE[torch.float32] * bool(self._number)
+        decides = self._ties is not None and not all(map(is_float, written.values()))
+        terms = _TF32 if self._on_gpu and kernels.has_dot(call) else 2 * NOISE[torch.float32] * bool(self._number)
         copies = {key: kernels.whole(tensor).clone() for key, tensor in written.items()}
         for key, tensor in kernels.memories(call).items():
-            own, shadow = kernels.whole(tensor), self._shadow(tensor)
-            if shadow is not None and decides and key not in written and own.nbytes <= _LARGE:
+            own, shadow = kernels.whole(tensor), self.memory.whole(tensor)
+            if shadow is not None and decides and key not in written and own.nbytes <= LARGE:
                 error = (shadow - own.to(shadow.dtype)).nan_to_num(0, 0, 0)
                 self.met_ties = self.suspicious = True
                 moved = shadow + error * (_MAGNIFIED if self._number % 2 else -_MAGNIFIED)
                 shadow = moved.where(moved.sign() == shadow.sign(), shadow)
             if shadow is not None:
                 copies[key] = shadow.to(own.dtype, copy=key in written)
-            if terms and own.dtype == torch.float32 and key not in written and own.nbytes <= _LARGE:
-                copies[key] = self._truncated(copies.get(key, own), terms)
-        blank = {key: copies[key].clone() for key in written if copies[key].nbytes <= _LARGE}
+            if terms and own.dtype == torch.float32 and key not in written and own.nbytes <= LARGE:
+                copies[key] = self._noise.truncated(copies.get(key, own), terms)
+        blank = {key: copies[key].clone() for key in written if copies[key].nbytes <= LARGE}
         super().launch(launcher, kernels.redirected(call, copies))
         super().launch(launcher, call)
         for key, tensor in written.items():
             own, copy = kernels.whole(tensor), copies[key]
-            if not _is_float(tensor):
+            if not is_float(tensor):
                 self._settle(own, copy, True, False)
                 continue
             if key in blank:
-                wide, old = copy.to(_wider(copy.dtype)), self._shadow(tensor)
+                wide, old = copy.to(wider(copy.dtype)), self.memory.whole(tensor)
                 untouched = wide == blank[key].to(wide.dtype)
-                wide = self._noisy(wide, own.dtype) if self._number else wide
+                wide = self._noise.rounded(wide, own.dtype) if self._number else wide
                 copy = torch.where(untouched, (copy if old is None else old).to(wide.dtype), wide)
-            self._shadows[tensor.untyped_storage()] = own.dtype, copy
+            self.memory.put(tensor, copy)
