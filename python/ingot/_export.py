@@ -16,7 +16,7 @@ import rich.console
 from ingot import _collector, _versions
 from ingot.dist import connect, mirror
 from ingot.errors import ExportError
-from ingot.launch import fingerprint
+from ingot.launch import fingerprint, residency
 from ingot.launch import targets as known_targets
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
@@ -77,6 +77,7 @@ class _Export:
             plan = tuned_plan(programs, records, self.contents, self.settings, progress, **options)
             if records.missed:
                 self.notes.append(f"{len(records.missed)} choices for {target.name} are not in the tuning file")
+        self.notes += residency.notes(plan)
         self.plans[target], self.programs[target] = plan, programs
 
 

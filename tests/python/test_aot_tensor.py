@@ -306,3 +306,24 @@ def test_what_cannot_be_lowered(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(ValueError, match="must be empty"):
         lowered(model, [(x,)], tmp_path)
+
+
+GAIN = tl.constexpr(2.0)
+
+
+@triton_aot({})
+@triton.jit
+def gained(x):
+    tl.store(x, tl.load(x) * GAIN)
+
+
+def test_a_lowered_module_never_mixes_two_values_of_a_constant(tmp_path, monkeypatch):
+    def model(x):
+        gained[(1,)](y := x.clone())
+        return y
+
+    module = lowered(model, [(torch.ones(1),)], tmp_path).module
+    assert module(torch.ones(1)) == 2
+    monkeypatch.setitem(globals(), "GAIN", tl.constexpr(3.0))
+    with pytest.raises(ingot.ExportError, match="kernel gained has changed"):
+        module(torch.ones(1).double())

@@ -160,8 +160,9 @@ def test_only_a_launch_that_relies_on_the_sm_count_records_it(tmp_path, kind, gr
     def model(x):
         blocks[(grid(),)](x, kind, **options)
 
-    _, kernels = packaged(model, (torch.zeros(200, dtype=torch.int32),), tmp_path, "sm_86")
+    report, kernels = packaged(model, (torch.zeros(200, dtype=torch.int32),), tmp_path, "sm_86")
     assert {field: value for field, value in kernels["blocks"].items() if field.startswith("sm_")} == expected
+    assert [note.split()[-1] for note in report.notes if "SMs" in note] == [str(n) for n in [*expected.values()][:1]]
 
 
 @pytest.mark.parametrize(("name", "expected"), [("summed", None), ("meeting", 72)])

@@ -1,6 +1,7 @@
 """Full tuning. Candidates really run and are compared, but the tests say which of them is the fastest."""
 
 import json
+import types
 import uuid
 
 import pytest
@@ -14,7 +15,7 @@ from user_kernels import scale_kernel
 import ingot
 from ingot.launch import targets
 from ingot.sizes.exprs import value_at
-from ingot.tuning import buckets, products, records, timing, trial, whole
+from ingot.tuning import buckets, launches, products, records, timing, trial, whole
 
 
 def autotuned(kernel, *blocks, key="n"):
@@ -247,6 +248,34 @@ def test_a_tuning_file_gives_the_same_plan_where_nothing_can_be_measured(tmp_pat
     assert file.read_bytes() == written
     other = ingot.export(Layer(16, 32).to(device), arguments[0], path, arguments[3], [target(device)], tuning_file=file)
     assert any("not in the tuning file" in note for note in other.notes)
+
+
+SETTINGS = types.ModuleType("settings")
+
+
+@triton.jit
+def gain_kernel(x, n, BLOCK: tl.constexpr):
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(x + i, tl.load(x + i, i < n) * SETTINGS.GAIN, i < n)
+
+
+@pytest.mark.parametrize("earlier", [False, True], ids=["a changed constant", "a file with Triton's keys"])
+def test_a_tuning_file_serves_only_the_kernel_that_was_measured(tmp_path, clock, monkeypatch, earlier):
+    clock.rule, tuned = lambda label, size: 0.5 if label else 1.0, autotuned(gain_kernel, 32, 64)
+
+    def block(gain):
+        SETTINGS.GAIN = tl.constexpr(gain)
+        options = {"tune": True, "tuning_file": tmp_path / "tuning.json", "validate": False}
+        compiled(lambda x: tuned[over(99)](x, 99) and None, (torch.ones(99),), tmp_path, "cpu", **options)
+        return blocks_of(tmp_path, "cpu", "gain")
+
+    with monkeypatch.context() as patch:
+        if earlier:
+            patch.setattr(launches._Subject, "facts", property(lambda s: s._facts(lambda request: request.tritons_key)))
+        assert block(2.0) == [64]
+    monkeypatch.setattr(targets, "device_for", lambda target: None)
+    assert block(2.0) == [64]
+    assert earlier or block(3.0) == [32]
 
 
 def test_a_file_tuned_on_another_card_decides_the_library_and_early_launch(tmp_path, monkeypatch, clock):

@@ -15,6 +15,7 @@ from ingot.aot_tensor._variants import Variants
 from ingot.aot_tensor.types import TritonAOT, active
 from ingot.errors import InputError
 from ingot.launch import intercept
+from ingot.launch.binding import bind
 from ingot.launch.eager import CPU_LAUNCHER, Winners
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -34,7 +35,7 @@ def _native(marker: TritonAOT, variants: Variants) -> Launch:
     def learn(grid: Any, /, *args: Any, **kwargs: Any) -> None:
         """Takes a call that the launcher has not seen the like of, or has no kernel for."""
         annotations.check(*args, **kwargs)
-        call = intercept.bind(kernel, (1,), args, kwargs)
+        call = bind(kernel, (1,), args, kwargs)
         given = dict(zip(kernel.arg_names, args)) | kwargs
         places = {name: place for place, name in enumerate(given)}
         for extend in (False, True):

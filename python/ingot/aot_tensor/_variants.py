@@ -14,10 +14,11 @@ from triton._utils import canonicalize_dtype
 from ingot import _core
 from ingot.aot_tensor._annotations import FLOATS, range_of
 from ingot.aot_tensor._ops import NativeOp, Signature, native_op
-from ingot.errors import InputError
+from ingot.errors import ExportError, InputError
 from ingot.launch import targets
 from ingot.launch.call import Constant, KernelCall, Pointer, Request, Scalar, specialize
 from ingot.launch.compiler import UNFIT, Binary, Scratch, accesses, compile_kernel
+from ingot.launch.keys import key_of
 from ingot.launch.targets import Target
 
 Hints = Mapping[str, int]
@@ -117,10 +118,13 @@ class Variants:
         self.namespace, self.target = namespace, target
         self.families: dict[tuple[Any, ...], Family] = {}
         self.binaries: dict[str, Binary] = {}
+        self._code: dict[int, str] = {}
         self._lock = threading.Lock()
 
     def form(self, call: KernelCall, hints: Hints, *, extend: bool) -> tuple[NativeOp, _core.NativeForm]:
         """The op, and the kernels of the call's family. Compiles for the call if that is new, or if `extend`."""
+        if self._code.setdefault(id(call.kernel), code := key_of(call.kernel)) != code:
+            raise ExportError(f"a constant or a helper of kernel {call.name} has changed; lower the model again")
         device, target = _device(call)
         general = _request(call, hints, exact=False)
         op = native_op(self.namespace, call.name, _signature(call, accesses(general, target)))

@@ -20,7 +20,7 @@ import torch
 import ingot
 from ingot.capture.arguments import Example
 from ingot.errors import InputError
-from ingot.launch.call import KernelCall, specialize
+from ingot.launch.call import KernelCall, Request, specialize
 from ingot.launch.compiler import is_steered
 from ingot.lower.binaries import Binaries
 from ingot.lower.emit import Contents, PlanWriter, StepWriter
@@ -72,8 +72,14 @@ class _Subject:
 
     @functools.cached_property
     def facts(self) -> Any:
+        facts = self._facts(lambda request: request.key)
+        # Ingot 0.1 named a kernel by Triton's key.
+        self.records.rename(self._facts(lambda request: request.tritons_key), facts)
+        return facts
+
+    def _facts(self, name: Callable[[Request], str]) -> str:
         kernels = [(when, call) for when, call in self.step.paths if isinstance(call, KernelCall)]
-        calls = [(when, specialize(call).key, call.numbers()) for when, call in kernels]
+        calls = [(when, name(specialize(call)), call.numbers()) for when, call in kernels]
         sizes = [buffer.bytes for buffer in buffers_of(self.step)]
         trials = [(sorted(trial.point.items(), key=str), list(trial.candidates)) for trial in self.trials]
         return repr((calls, sizes, trials, self.needs_real_values and self.example_sizes))

@@ -47,6 +47,11 @@ class Records:
             self.missed.add(key)
         return self.known.get(key)
 
+    def rename(self, old: Any, new: Any) -> None:
+        """Takes over a result that the tuning file has under facts of an earlier form."""
+        if (key := self._key(old)) in self.known:
+            self.known.setdefault(self._key(new), self.known.pop(key))
+
     def put(self, facts: Any, result: Any) -> Any:
         key = self._key(facts)
         self._cache(key).put(json.dumps(result, allow_nan=False), _CACHED, binary=False)
