@@ -14,8 +14,10 @@ from user_kernels import scale_kernel
 
 import ingot
 from ingot.launch import targets
+from ingot.launch.targets import CPU
 from ingot.sizes.exprs import value_at
 from ingot.tuning import buckets, launches, products, records, timing, trial, whole
+from ingot.tuning.records import TuningFile
 
 
 def autotuned(kernel, *blocks, key="n"):
@@ -133,6 +135,17 @@ def partial_sums_kernel(x, sums, n, BLOCK: tl.constexpr):
     tl.store(sums + tl.program_id(0), tl.sum(tl.load(x + at, at < n, 0.0)))
 
 
+def test_exports_that_share_a_tuning_file_keep_each_others_results(tmp_path):
+    (path := tmp_path / "tuning.json").touch()
+    files = [TuningFile(path), TuningFile(path)]
+    for number, file in enumerate(files):
+        file.records(CPU, "cpu").put(("facts", number), [number])
+    for file in files:
+        file.save()
+    kept = TuningFile(path).records(CPU, None)
+    assert [kept.get(("facts", number)) for number in range(2)] == [[0], [1]]
+
+
 def test_a_config_that_gives_another_result_is_not_taken(tmp_path, device, clock):
     tuned = autotuned(partial_sums_kernel, 16, 32)
     clock.rule = lambda label, size: 0.5 if label else 1.0
@@ -143,8 +156,10 @@ def test_a_config_that_gives_another_result_is_not_taken(tmp_path, device, clock
         return sums
 
     x = torch.randn(64, device=device)
-    agree(compiled(model, (x,), tmp_path, device, tune="full")(x), x.view(4, 16).sum(1))
+    agree(compiled(model, (x,), tmp_path, device, tune="full", validate=False)(x), x.view(4, 16).sum(1))
     assert [labels for name, _, labels in clock.seen if "partial" in name] == [[trial.OWN]]
+    with pytest.raises(ingot.ExportError, match="configs of kernel partial_sums_kernel disagree"):
+        compiled(model, (x,), tmp_path, device, tune="full")
 
 
 @pytest.mark.parametrize("tune", [True, "full"])

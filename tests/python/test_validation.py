@@ -79,7 +79,9 @@ def test_validation_leaves_the_model_the_example_and_the_generators_alone(tmp_pa
 
 
 class Decoder(nn.Module):
-    memory = None
+    def __init__(self):
+        super().__init__()
+        self.memory = None
 
     def prefill(self, x):
         self.memory = x.sum(0)

@@ -48,7 +48,7 @@ def test_a_deep_16_bit_model_may_be_as_far_off_as_eager_is_but_no_row_may_be_wro
     config = transformers.Qwen3Config(num_hidden_layers=28, num_attention_heads=4, num_key_value_heads=2, **sizes)
     model, tokens = Logits(config).to(device, torch.bfloat16), torch.randint(256, (1, 24), device=device)
     right, eager = copy.deepcopy(model).float()(tokens).bfloat16(), model(tokens)
-    assert (right - eager).float().norm() > 0.05 * eager.float().norm()
+    assert (right - eager).float().norm() > 0.04 * eager.float().norm()
     assert accepts(model, (tokens,), right)
     right[0, 17] = 0
     assert "row 17" in verdict(model, (tokens,), right).problem

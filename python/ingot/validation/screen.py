@@ -212,7 +212,7 @@ class Screen(Executor):
     ) -> Any:
         """Measures nothing, and leaves the examples' winners as they are."""
         winners = launcher.winners.get(tuner, {})
-        known = [config for config in (winners.get(key), *winners.values()) if config in configs]
+        known = [config for config in (winners.get(key), *winners.values()) if config and config in configs]
         return known[0] if known else next((c for c in configs if launcher.fits(calls(c))), configs[0])
 
     def launch(self, launcher: EagerLauncher, call: KernelCall) -> None:
