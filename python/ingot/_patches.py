@@ -72,6 +72,9 @@ class _ObjectSwitch(_Switch):
         kind = type(self.owner)
         if "_switched" not in vars(kind):
             members = {"_switched": set(), "__module__": kind.__module__, "__slots__": ()}
+            if isinstance(self.owner, types.ModuleType):
+                # Triton copies each global of a kernel whose type is not exactly that of a module.
+                members["__deepcopy__"] = lambda module, memo: module
             self.owner.__class__ = kind = type(kind.__name__, (kind,), members)
         vars(kind)["_switched"].add(self.name)
         setattr(kind, self.name, self)

@@ -6,8 +6,10 @@ import abc
 import array
 import collections
 import contextvars
+import enum
 import functools
 import gc
+import itertools
 import operator
 import pickle
 import random
@@ -18,6 +20,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ingot.capture.tripwire import Tripwire
 from ingot.source import is_library
@@ -31,6 +34,7 @@ _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 # A library's objects are its own business, but for these, in which a model keeps its data.
 _OPEN = ("types", "argparse", "collections", "queue", "weakref", "functools", "contextlib", "torch.distributions")
 _RANDOM = (random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
+_SERIAL, _SERIALS = itertools.count(1), WeakIdKeyDictionary()
 
 
 def same(a: Any, b: Any) -> bool:
@@ -67,7 +71,8 @@ class Holder(abc.ABC):
         return isinstance(other, Holder) and self.owner is other.owner and type(self) is type(other)
 
     def path_of(self, path: str, key: Any) -> str:
-        return joined(path, key if isinstance(key, str | int) or _is_plain(key) else f"<{type(key).__name__}>")
+        """Each key has a path of its own."""
+        return joined(path, key if type(key) is str and (self.named or key.isidentifier() or not key) else _spelt(key))
 
     @abc.abstractmethod
     def read(self) -> Contents: ...
@@ -76,8 +81,12 @@ class Holder(abc.ABC):
     def write(self, contents: Contents) -> None: ...
 
 
-def _is_plain(value: Any) -> bool:
-    return type(value) in PLAIN or (isinstance(value, tuple) and all(map(_is_plain, value)))
+def _spelt(key: Any) -> str:
+    if isinstance(key, tuple):
+        return f"({', '.join(map(_spelt, key))})"
+    if type(key) in PLAIN or isinstance(key, enum.Enum) or not type(key).__weakrefoffset__:
+        return repr(key)
+    return f"<{type(key).__name__} {_SERIALS.get(key) or _SERIALS.setdefault(key, next(_SERIAL))}>"
 
 
 class Items(Holder):
@@ -171,6 +180,9 @@ class Global(Holder):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Global) and self.owner is other.owner and self.name == other.name
+
+    def path_of(self, path: str, key: Any) -> str:
+        return path
 
     def read(self) -> Contents:
         return {self.name: self.owner[self.name]} if self.name in self.owner else {}

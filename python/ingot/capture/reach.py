@@ -23,10 +23,12 @@ import torch
 from ingot._patches import in_this_thread
 from ingot.capture.holders import (
     PLAIN,
+    Cell,
     Contents,
     Data,
     Global,
     Holder,
+    Variable,
     holders_of,
     is_own,
     joined,
@@ -97,9 +99,9 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif kind is weakref.ref:
         yield "", value()
     elif issubclass(kind, type):
-        yield from (("", base) for base in value.__bases__ if is_own(value))
+        yield from ((f"<{base.__name__}>", base) for base in value.__bases__ if is_own(value))
     elif is_own(kind):
-        yield "", kind
+        yield f"<{kind.__name__}>", kind
     elif kind is property:
         yield from (("", value.fget), ("", value.fset))
     elif callable(value) or kind is classmethod:
@@ -107,9 +109,13 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def walk(roots: Iterable[tuple[str, Any]], view: Callable[[Holder], Contents | None]) -> Snapshot:
-    """Each path is the shortest from the first root that has one. `view` gives a holder's contents, or None to stop."""
+    """Each object gets a path of its own, the shortest from the first root that has one.
+
+    `view` gives a holder's contents, or None to stop there.
+    """
     found: Snapshot = {}
     seen: dict[int, Any] = {}
+    uses: collections.Counter[tuple[str, bool]] = collections.Counter()
     pending: collections.deque[tuple[str, Any]] = collections.deque()
     for root in roots:
         pending.append(root)
@@ -124,6 +130,10 @@ def walk(roots: Iterable[tuple[str, Any]], view: Callable[[Holder], Contents | N
                 holders = list(holders_of(value))
                 seen |= {id(holder.owner): holder.owner for holder in holders}
                 pending += ((joined(path, name), part) for name, part in _parts(value))
+            if holders:
+                # A variable shares its path with the object in it.
+                uses[kind := (path, isinstance(holders[0], Global | Cell | Variable))] += 1
+                path = path if uses[kind] == 1 else f"{path}#{uses[kind]}"
             for holder in holders:
                 if holder not in found and (contents := view(holder)) is not None:
                     found[holder] = path, contents
@@ -251,7 +261,7 @@ class Reach:
                 if is_library(path):
                     yield from [(path, getattr(value, "__self__", None))] if callable(value) else ()
                 elif not name.startswith("__") and Global(table, name) not in self._saved:
-                    yield "" if table is scope else path, Global(table, name)
+                    yield f"<{path}>.{name}", Global(table, name)
 
     def _put(self, wanted: dict[Holder, Contents]) -> None:
         with unrecorded():

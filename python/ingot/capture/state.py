@@ -160,8 +160,8 @@ class State:
             self._forget_memos(recorder, changes(before), before, old)
             first = self.reach.snapshot(self.reach.start)
             after = self.reach.snapshot()
-            placed, stores = self.stores.place(recorder, dict(leaves(after)), old, dict(leaves(first)))
-            stores += [store for pair in moved if (store := self._rebound(recorder, *pair, old))]
+            data = {id(real): fake for real, fake in moved if self._keeps_data(recorder, real, fake, old)}
+            placed, stores = self.stores.place(recorder, dict(leaves(after)), old, dict(leaves(first)), data)
             contents = self._settled(after, view, placed, old)
             key = keys.difference(self.reach.snapshot(contents), first)
         different = {holder: found for holder, found in contents.items() if found is not self.reach.start.get(holder)}
@@ -272,15 +272,16 @@ class State:
             for holder, (path, contents) in after.items()
         }
 
-    def _rebound(self, recorder: Recorder, real: torch.Tensor, fake: torch.Tensor, old: dict[str, Any]) -> Store | None:
+    def _keeps_data(self, recorder: Recorder, real: torch.Tensor, fake: torch.Tensor, old: dict[str, Any]) -> bool:
+        """Whether `real.data = fake` makes state. If not, it makes a memo."""
         path = next((path for path, value in old.items() if value is real), "")
         tensors = (value for value in old.values() if type(value) in (torch.Tensor, torch.nn.Parameter))
         if not path or any(other is not real and overlap(other, real) for other in tensors):
             raise ExportError(f"the model gives other memory or sizes to {path or 'a tensor'!r}, which another views")
         if fits(real, fake) and recorder.storage(fake).origin is not self._weights.locate(real)[0]:
-            return self.stores.rebound(path, real, fake)
+            return True
         self.memos[joined(path, "data")] = False
-        return None
+        return False
 
     def _check_arrays(self, recorder: Recorder) -> None:
         """A write that passes between a tensor and an array in the same memory would be lost."""

@@ -87,23 +87,34 @@ class Stores:
         self._written.update(storage.origin for storage in used if storage.written)
 
     def place(
-        self, recorder: Recorder, now: dict[str, Any], before: dict[str, Any], first: dict[str, Any]
+        self,
+        recorder: Recorder,
+        now: dict[str, Any],
+        before: dict[str, Any],
+        first: dict[str, Any],
+        data: dict[int, torch.Tensor],
     ) -> tuple[dict[str, torch.Tensor], list[Store]]:
         """The real tensor for each path whose tensor has changed, and the copies that must fill those.
 
-        The dicts have the values by path: after the call, before it, and before any call.
+        The dicts have the values by path: after the call, before it, and before any call. `data` has what was assigned
+        to a tensor's `.data`, by the tensor's id.
         """
         taken, placed, left = _Taken(), {}, {}
+        stores: list[Store] = []
         for path, tensor in now.items():
             if issubclass(type(tensor), torch.Tensor):
                 old = before.get(path)
+                if id(tensor) in data and tensor is old:
+                    stores += [] if old in taken else [Store(path, old, data[id(old)])]
+                    self._stood[path][identity(old)] = old.detach()
+                elif id(tensor) in data:
+                    tensor = data[id(tensor)]
                 real = old if tensor is old else real_view(recorder, tensor)
                 if tensor is old or (real is not None and fits(old, real) and identity(old) == identity(real)):
                     taken.add(old)
                     placed[path] = old
                 else:
                     left[path] = tensor, real
-        stores: list[Store] = []
         for path, (_, real) in left.items():
             if real is not None and real in taken:
                 placed[path] = real
@@ -111,7 +122,7 @@ class Stores:
             taken.add(placed[path])
         for path, (tensor, real) in ((path, pair) for path, pair in left.items() if path not in placed):
             if twin := next((store for store in stores if _same_view(store.value, tensor)), None):
-                placed[path] = twin.place
+                placed[path] = twin.place if twin.value is tensor else twin.place.detach()
                 continue
             places = itertools.chain((before.get(path), first.get(path)), self._new(recorder.weights, path, tensor))
             placed[path] = next(place for place in places if fits(place, tensor) and place not in taken)
@@ -122,11 +133,6 @@ class Stores:
             stood = (t for t in (before.get(path), placed[path]) if issubclass(type(t), torch.Tensor))
             self._stood[path] |= {identity(tensor): tensor for tensor in stood}
         return placed, stores
-
-    def rebound(self, path: str, real: torch.Tensor, value: torch.Tensor) -> Store:
-        """For `real.data = value`."""
-        self._stood[path][identity(real)] = real.detach()
-        return Store(path, real, value)
 
     def _new(self, weights: Weights, path: str, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         sizes = tuple(map(expr_of, tensor.shape))

@@ -19,6 +19,7 @@ from ingot.capture import builtins
 from ingot.capture.arguments import Example
 from ingot.capture.execute import Execution
 from ingot.capture.functions import Functions
+from ingot.capture.given import Given
 from ingot.capture.launches import Launches
 from ingot.capture.plain import plain_python
 from ingot.capture.reach import Reach
@@ -112,6 +113,8 @@ class Trace:
         self.portable = True
         # The inputs whose strides decided what the model does.
         self.exact: set[int] = set()
+        # What the call adds to the dicts among its arguments.
+        self.added_keys: list[str] = []
         self.next_phase = subject.phase
         # The weights that the call assigns, but that no call was known to read.
         self.dropped: set[Weight] = set()
@@ -158,6 +161,7 @@ class Trace:
             leaves = [self._leaf(i, *pair) for i, pair in enumerate(zip(self.inputs, self.example.leaves, strict=True))]
             self.layouts = [Layout.of(leaf) if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
             args, kwargs = self.example.arrange(leaves)
+            given = Given([*args, *kwargs.values()])
             with (
                 plain_python("cuda", subject.launcher.device.type),
                 composite_forms(),
@@ -174,7 +178,9 @@ class Trace:
                 with builtins.symbolic(subject.reach.entered):
                     result = subject.function(*args, **kwargs)
                 self.result_tree = flatten_result(result, self.results)
-                self.exact = layouts.exact()
+                # A weight that is returned untouched is read too.
+                self.results[:] = [recorder.fake(x) if isinstance(x, torch.Tensor) else x for x in self.results]
+                self.exact, self.added_keys = layouts.exact(), given.added_keys(result)
                 self.next_phase, stores = subject.state.after_call(recorder, subject.phase, self._state_after)
                 self.dropped = subject.state.stores.record(recorder, stores, self.results)
                 self.tape.outputs = [recorder.value(leaf) for leaf in self.results if isinstance(leaf, torch.Tensor)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,8 +11,6 @@ import torch
 
 from ingot._compat import is_dense
 from ingot.errors import ExportError
-
-Tables = list[tuple[str, dict[str, Any], dict[str, Any]]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -141,9 +138,6 @@ class Weights:
     def is_literal(self, weight: Weight) -> bool:
         return weight in self._literals.values()
 
-    def check_states(self, used: list[Weight]) -> None:
-        pass
-
     def join_overlapping(self, used: set[Weight]) -> bool:
         """A write must reach every view of its memory, so such views become one weight. True if some did."""
         for state in (weight for weight in self if weight.state and weight in used):
@@ -166,23 +160,3 @@ class Weights:
             self._add(Weight(state.name, whole, named=False, state=True))
             return True
         return False
-
-    def _tables(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        for prefix, root in self.modules.items():
-            for name, module in root.named_modules(prefix=prefix.rstrip(".")):
-                for table in (module.__dict__, module._parameters, module._buffers):
-                    yield f"{name}." if name else "", table
-
-    @contextlib.contextmanager
-    def attributes_restored(self) -> Iterator[Tables]:
-        """Undoes what forward assigns to the modules."""
-        tables = [(prefix, table, dict(table)) for prefix, table in self._tables()]
-        containers = [
-            (value, value.copy()) for _, _, saved in tables for value in saved.values() if type(value) in (list, dict)
-        ]
-        try:
-            yield tables
-        finally:
-            for container, saved in (*containers, *((table, saved) for _, table, saved in tables)):
-                container.clear()
-                container.extend(saved) if isinstance(container, list) else container.update(saved)

@@ -11,13 +11,13 @@ import torch
 
 from ingot.capture import copies
 from ingot.capture.digest import Digest
-from ingot.capture.state import Revised
+from ingot.capture.state import REMEDY, Revised, listed
 from ingot.capture.trace import Trace
 from ingot.capture.weights import Weight
 from ingot.errors import ExportError
 from ingot.launch.targets import Target
 from ingot.lower.program import Program
-from ingot.pipeline import memos
+from ingot.pipeline import containers, memos
 from ingot.pipeline.cover import Cover
 from ingot.pipeline.entries import Entry
 from ingot.sizes.exprs import expr_of
@@ -117,6 +117,11 @@ class _Phases:
         for (phase, name), error in self.found.items():
             entry = next(entry for entry in self._entries if entry.name == name)
             if isinstance(error, ExportError) and not (self.programs(phase) and self.programs(entry=entry)):
+                if self._state.memos and not self.programs(entry=entry):
+                    raise ExportError(
+                        f"{error}. If it needs what another call leaves in Python ({listed(self._state.memos)}): "
+                        f"that changes its size or follows a size; {REMEDY}"
+                    ) from error.__cause__
                 raise error
 
     def merged(self) -> list[int]:
@@ -148,8 +153,10 @@ def build_programs(
         state.restart()
         with contextlib.suppress(Revised):
             (phases := _Phases(entries, target, optimize, progress)).run()
-            memos.check(entries, phases.programs(), progress)
+            memos.check([(entry, p.trace) for entry in entries for p in phases.programs(entry=entry)], progress)
             break
+    for entry in entries:
+        containers.check(entry, [program.trace for program in phases.programs(entry=entry)])
     copies.mark(entries[0].subject.weights, state.reach, dict(_used(phases.programs())))
     first = phases.merged()
     kept = sorted(set(first))
