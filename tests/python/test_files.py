@@ -80,7 +80,7 @@ def test_export_replaces_its_own_files_only_with_their_like(tmp_path):
         with pytest.raises(ingot.ExportError, match=message):
             export(path, weights=other)
     with pytest.raises(ingot.ExportError, match="cannot both be written"):
-        export(tmp_path / "b", tuning_file=tmp_path / "b")
+        ingot.export(Affine(2.0), (X,), tmp_path / "b", tuning_file=tmp_path / "b")
     assert contents(tmp_path) == before
     for file in package, weights:
         os.truncate(file, 200)

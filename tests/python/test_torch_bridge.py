@@ -187,7 +187,7 @@ def test_what_cannot_be_served_is_named(tmp_path, call, code, message):
 def test_only_named_ops_are_served(tmp_path, ops):
     write(tmp_path / "model.ingot", calling(CUMSUM, number, None))
     done = run(tmp_path, "cpu", torch.ones(3), ops=ops)
-    assert (done.returncode, done.stderr.split()[-1]) == (2, "aten::cumsum.default")
+    assert (done.returncode, "options: aten::cumsum.default" in done.stderr) == (2, True), done.stderr
     assert not (tmp_path / "out").exists()
 
 
