@@ -75,7 +75,8 @@ class Sharing:
     def _find_others(self) -> Iterator[_User]:
         listed = json.loads(self._metadata.get(_FOLDERS, "[]"))
         replaced = places.entry(self._package)
-        for folder in {(self._weights.parent / name).resolve() for name in (".", replaced.parent, *listed)}:
+        listed_folders = (self._weights.parent / name for name in (".", *listed))
+        for folder in {replaced.parent, *(each.resolve() for each in listed_folders)}:
             with contextlib.suppress(OSError):
                 for path in folder.iterdir():
                     if replaced not in (path, Path(os.path.realpath(path))) and (user := _User.at(path, self._weights)):
