@@ -1,7 +1,10 @@
+import exporting
 import pytest
 import torch
-from forms import by_forms, check, check_exported
+from forms import by_cpu_forms, by_forms, check, check_exported
 from torch.export import Dim
+
+import ingot
 
 
 def awkward(*shape):
@@ -51,6 +54,60 @@ def test_mode_points_at_the_smallest_most_frequent_value():
         values, index = by_forms(torch.mode, x, dim, True)
         assert torch.equal(values, torch.mode(x, dim, True).values)
         assert torch.equal(x.gather(dim, index), values)
+
+
+def assert_ties_as_in_eager(x, ranks):
+    calls = [(torch.mode, ())] if not x.isnan().any() else []
+    calls += [(torch.sort, ()), (torch.sort, (0, True)), (torch.argsort, (-1, True))]
+    calls += [(function, (1,)) for function in (torch.median, torch.nanmedian, torch.cummax, torch.cummin)]
+    for k in ranks:
+        calls += [(torch.kthvalue, (k,)), (torch.topk, (k,)), (torch.topk, (k, -1, False, False))]
+    for function, args in calls:
+        torch.testing.assert_close(by_cpu_forms(function, x, *args), function(x, *args), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("length", [1, 2, 4, 17, 70, 700])
+def test_ties_go_as_in_eager_on_the_cpu(length):
+    ranks = {1, min(3, length), max(length // 64, 1), length // 64 + 1, (length + 1) // 2, length}
+    for x in (torch.zeros(1, length), torch.randint(4, (9, length)).bfloat16(), awkward(length, 9).t()):
+        assert_ties_as_in_eager(x, ranks)
+
+
+def test_ties_go_as_in_eager_where_quicksort_gives_way_to_a_heap():
+    x = torch.randint(20, 24, (8, 48))
+    # Each median of three is then the second smallest of what is left.
+    x[:, 1:20:2], x[:, 24:34] = torch.arange(1, 20, 2), torch.arange(0, 20, 2)
+    assert_ties_as_in_eager(x, [41])
+
+
+def test_ties_among_integers_go_as_in_eager_on_both_sides_of_its_radix_sort(tmp_path):
+    ids = torch.randint(5, (32768,))
+    assert torch.equal(by_cpu_forms(torch.argsort, ids), ids.argsort())
+    shape = {0: Dim("ids", min=1, max=2**16)}
+    ingot.export(lambda x: x.argsort(), (ids[:9],), tmp_path / "m.ingot", (shape,), ["cpu"], tune=False, validate=False)
+    for x in (ids[:40], ids[1:], ids):
+        assert torch.equal(ingot.load(tmp_path / "m.ingot", "cpu")(x), x.argsort())
+
+
+def route(scores):
+    return scores.topk(3).indices, scores.argsort(descending=True), scores.max(1).indices, scores.argmin()
+
+
+def test_a_router_with_tied_scores_picks_the_experts_that_eager_does(tmp_path):
+    shape = {0: Dim("tokens", max=64), 1: Dim("experts", min=3, max=512)}
+    ingot.export(route, (torch.randn(5, 6),), tmp_path / "model.ingot", (shape,), ["sm_90", "cpu"], tune=False)
+    model = ingot.load(tmp_path / "model.ingot", "cpu")
+    for scores in (torch.full((2, 8), 0.5), torch.randint(3, (7, 40)).float(), torch.randint(9, (3, 500)).float()):
+        exporting.agree(model(scores), route(scores))
+    assert "select_top" not in str(exporting.plan_of(tmp_path / "model.ingot", "sm_90")["kernels"])
+
+
+def test_a_router_with_tied_scores_picks_the_experts_that_eager_does_on_a_gpu(gpu, tmp_path):
+    def experts(scores):
+        return scores.topk(3).indices.sort().values
+
+    scores = torch.randint(3, (7, 40), device="cuda").float()
+    exporting.agree(exporting.compiled(experts, (scores,), tmp_path, "cuda")(scores), experts(scores))
 
 
 def test_running_extremes():

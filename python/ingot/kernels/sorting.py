@@ -11,6 +11,7 @@ from ingot.kernels.table import form
 
 aten = torch.ops.aten
 Pair = tuple[Tensor, Tensor]
+_RADIX_LENGTH = 32768
 
 
 def _scalar(x: Tensor) -> Pair:
@@ -23,17 +24,29 @@ def _take(rows: Tensor, index: Tensor, dim: int, keepdim: bool = True) -> Pair:
     return dense(values), dense(index)
 
 
-@form(aten.sort.default)
-def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Pair:
-    if x.dim() == 0:
-        return _scalar(x)
-    index = sorted_order(x.movedim(dim, -1), descending).movedim(-1, dim)
-    return laid_out_like(x, x.gather(dim, index)), laid_out_like(x, index)
+def _order_on_cpu(rows: Tensor, descending: bool) -> Tensor:
+    """PyTorch gives a long vector of integers a radix sort, which is stable."""
+    radix = rows.dim() == 1 and not (descending or rows.is_floating_point() or rows.dtype == torch.bool)
+    if radix and known(rows.shape[0] >= _RADIX_LENGTH):
+        return sorted_order(rows)
+    order = ties.rearranged(ties.sort_unstably, rows, descending=descending)
+    if not radix or known(rows.shape[0] < _RADIX_LENGTH):
+        return order
+    return order.where(order.new_full((), rows.shape[0]) < _RADIX_LENGTH, sorted_order(rows))
 
 
 @form(aten.sort.stable)
-def stable_sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Pair:
-    return sort(x, dim, descending)
+def sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Pair:
+    if x.dim() == 0:
+        return _scalar(x)
+    order = sorted_order if stable or not ties.as_on_cpu() else _order_on_cpu
+    index = order(x.movedim(dim, -1), descending).movedim(-1, dim)
+    return laid_out_like(x, x.gather(dim, index)), laid_out_like(x, index)
+
+
+@form(aten.sort.default)
+def unstable_sort(x: Tensor, dim: int = -1, descending: bool = False) -> Pair:
+    return sort(x, stable=False, dim=dim, descending=descending)
 
 
 @form(aten.topk.default)

@@ -1,8 +1,8 @@
 """Orders equal elements as PyTorch's CPU ops do, which differs from a GPU's lowest index first.
 
 Which of several equal scores wins decides, for example, a token's experts. On the CPU it follows from each swap of an
-unstable algorithm, so these kernels make the same swaps: libstdc++'s for `topk` and `mode`, and Sedgewick's quickselect
-for `kthvalue`. One program takes a row, an element at a time, which suits only the CPU device.
+unstable algorithm, so these kernels make the same swaps: libstdc++'s for `sort`, `topk` and `mode`, and Sedgewick's
+quickselect for `kthvalue`. One program takes a row, an element at a time, which suits only the CPU device.
 """
 
 import contextlib
