@@ -142,8 +142,9 @@ def test_export_with_a_plan_made_beforehand_and_fresh_draws(device, tmp_path):
     draws += package(q, probs)[2:]
     assert len({tuple(tokens.tolist()) for tokens in draws}) == 4
     assert all(kept_tokens(probs, min_p=0.5)[range(40), tokens.cpu()].all() for tokens in draws)
+    probs[7, 3] = torch.nan
     with pytest.raises(ingot.InputError):
-        package(q, probs * torch.nan)
+        package(q, probs)
 
 
 def test_the_kernels_compile_for_an_h100(tmp_path):
@@ -170,7 +171,7 @@ def test_the_ops_keep_to_their_schemas_and_fakes(device):
         "append_paged_kv_cache": (new_k, new_v, first, first, keys, values, indices, indptr, last, False),
         "get_batch_indices_positions": (new_indptr, last, 2),
         "paged_decode": (q, keys, values, *table.tensors, None, False, True, -1, 0.2, None, 1.0, torch.float32),
-        "sample": (probs, None, last, None, None, 0.6, *[None] * 3, 3, None, 0, False, False, False, ""),
+        "sample": (probs, None, last, None, None, 0.6, *[None] * 3, 3, None, 0, *[False] * 4, ""),
         "cut_rows": (probs, last, None, None, False, False, ""),
     }
     for name, arguments in cases.items():

@@ -137,6 +137,15 @@ def test_graph_mode_keeps_the_tables_in_the_callers_buffers(device):
         wrapper(device, use_cuda_graph=True)
 
 
+def test_a_pinned_table_may_be_overwritten_once_plan_returns(gpu):
+    table, q, keys, values, sizes = problem(gpu, [7, 12])
+    pinned, decode = [x.cpu().pin_memory() for x in table.tensors], wrapper(gpu)
+    torch.cuda._sleep(200_000_000)
+    decode.plan(*pinned, *sizes, q_data_type="float32")
+    pinned[2].fill_(1)
+    agree(decode.run(q, (keys, values)).double(), dense_attention(q, keys, values, table)[0], 5e-3)
+
+
 def test_bad_arguments_are_named(device):
     table, q, keys, values, sizes = problem(device, [7, 12])
     indptr, indices, last = table.tensors

@@ -116,11 +116,46 @@ def test_rows_with_little_or_nothing_to_draw(device):
     probs[1], probs[1, 8], probs[2, 49], probs[3, 3] = torch.nan, 0.1, 1e-30, torch.inf
     tokens, valid = ops.sampling_from_probs(probs, return_valid=True)
     assert (tokens.tolist(), valid.tolist()) == ([0, 8, 49, 0], [False, True, True, False])
-    assert ops.sampling_from_logits(probs.log()).tolist() == [0, 8, 49, 3]
+    tokens, valid = ops.sampling_from_logits(probs.log(), return_valid=True)
+    assert (tokens.tolist(), valid.tolist()) == ([0, 8, 49, 3], [False, True, True, True])
     assert ops.top_k_top_p_sampling_from_logits(torch.ones(2, 1, device=device), 1, 0.5).tolist() == [0, 0]
     assert ops.sampling_from_probs(probs[:0]).shape == (0,)
     with pytest.raises(ValueError, match="contains NaN"):
         ops.sampling_from_probs(probs, check_nan=True)
+
+
+@pytest.mark.parametrize("value", [0, torch.nan])
+def test_a_row_with_nothing_to_draw_is_an_error_unless_the_caller_asks_which_are_valid(value):
+    probs = torch.rand(3, SMALL)
+    probs[1] = value
+    with pytest.raises(RuntimeError):
+        torch.multinomial(probs, 1)
+    for call, x in (
+        (ops.sampling_from_probs, probs),
+        (ops.sampling_from_logits, probs.log()),
+        (lambda x, **options: ops.top_k_top_p_sampling_from_logits(x, 5, 0.9, **options), probs.log()),
+    ):
+        with pytest.raises(ingot.DeviceError, match="finite, positive mass"):
+            call(x)
+        assert call(x, return_valid=True)[1].tolist() == [True, False, True]
+        assert call(x, indices=torch.tensor([2, 0])).shape == (2,)
+
+
+@pytest.mark.parametrize("negative", [-0.25, -torch.inf])
+def test_logits_given_as_probabilities_are_an_error(negative):
+    logits = torch.rand(3, SMALL)
+    logits[2, -1] = negative
+    for call in (
+        ops.sampling_from_probs,
+        lambda x: ops.top_k_top_p_sampling_from_probs(x, 5, 0.9),
+        lambda x: ops.top_k_renorm_probs(x, 5),
+        lambda x: ops.top_p_renorm_probs(x, 0.9),
+    ):
+        with pytest.raises(ingot.DeviceError, match="probs that are not negative"):
+            call(logits)
+    logits[2] = -0.0
+    logits[2, 7] = 1
+    assert ops.sampling_from_probs(logits)[2] == 7
 
 
 def test_zeros_of_both_signs_tie_and_strides_are_free(device):

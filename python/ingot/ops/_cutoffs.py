@@ -28,6 +28,19 @@ def read(x: Ptr, at: Tile, width: Int) -> Tile:
 
 
 @triton.jit
+def read_probs(x: Ptr, at: Tile, width: Int, least: Tile) -> tuple[Tile, Tile]:
+    """Like `read`, with 0 for what is missing, and each lane's least value so far."""
+    value = tl.load(x + at, at < width, 0.0).to(tl.float32)
+    value = tl.where(value == value, value, 0.0)
+    return value, tl.minimum(least, value)
+
+
+@triton.jit
+def check_probs(least: Tile) -> None:
+    tl.device_assert(least >= 0, "sampling: expected probs that are not negative. For logits, use a _logits function")
+
+
+@triton.jit
 def _rank(value: Float) -> Int:
     """An integer that orders floats, and in which neighbouring floats are neighbours."""
     bits = value.to(tl.int32, bitcast=True)
@@ -135,9 +148,11 @@ def cut_rows(
     x += row * stride
     floor, _ = cutoff(x, width, of_row(limit, row), BY_MASS, BLOCK, KEPT)
     if not LOGITS:
-        sums = tl.zeros([BLOCK], tl.float32)
+        sums, least = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
         for start in tl.range(0, width, BLOCK, num_stages=STAGES):
-            sums += _measure(read(x, start + tl.arange(0, BLOCK), width), floor, True)
+            prob, least = read_probs(x, start + tl.arange(0, BLOCK), width, least)
+            sums += tl.where(prob >= floor, prob, 0.0)
+        check_probs(least)
         total = tl.sum(sums, 0)
         total = tl.where(total > 0, total, 1.0)
     for start in tl.range(0, width, BLOCK, num_stages=STAGES):

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ingot.kernels.signature import Float, Int, Ptr, Tile
-from ingot.ops._cutoffs import LOWEST, STAGES, cutoff, largest, of_row, read
+from ingot.ops._cutoffs import LOWEST, STAGES, check_probs, cutoff, largest, of_row, read, read_probs
 
 
 @triton.jit
@@ -37,7 +37,8 @@ def _key(value: Ptr, step: Int, sample: Int) -> Int:
 def draw_tokens(
     x: Ptr, indices: Ptr, out: Ptr, valid: Ptr, top_k: Ptr, top_p: Ptr, min_p: Ptr, seed: Ptr, offset: Ptr,
     seed_step: Int, offset_step: Int, rows: Int, stride: Int, width: Int,
-    LOGITS: tl.constexpr, JOINT: tl.constexpr, BLOCK: tl.constexpr, KEPT: tl.constexpr, DEPTH: tl.constexpr,
+    LOGITS: tl.constexpr, JOINT: tl.constexpr, RETURN_VALID: tl.constexpr, BLOCK: tl.constexpr, KEPT: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     """A draw picks a lane by the lanes' sums, and then one of that lane's DEPTH values.
 
@@ -61,11 +62,17 @@ def draw_tokens(
         floor = top * tl.minimum(of_row(min_p, sample).to(tl.float32), 1.0)
 
     sums, whole = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
+    least = tl.zeros([BLOCK], tl.float32)
     for start in tl.range(0, width, BLOCK, num_stages=STAGES):
-        value = read(x, start + lane, width)
+        if LOGITS:
+            value = read(x, start + lane, width)
+        else:
+            value, least = read_probs(x, start + lane, width, least)
         weight = _weight(value, top, LOGITS)
         whole += weight
         sums += tl.where(value >= floor, weight, 0.0)
+    if not LOGITS:
+        check_probs(least)
     total = tl.sum(sums, 0)
     sound = (total > 0) & (total < -LOWEST)
     if top_p is not None:
@@ -96,3 +103,5 @@ def draw_tokens(
         attempt += 1
     tl.store(out + sample, token)
     tl.store(valid + sample, sound)
+    if not RETURN_VALID:
+        tl.device_assert(sound, "sampling: expected rows with a finite, positive mass, or else return_valid=True")

@@ -68,7 +68,8 @@ def random_key(like: Tensor, generator: torch.Generator | None) -> Tensor:
 def sample(
     x: Tensor, indices: Tensor | None, top_ks: Tensor | None, top_k: int | None, top_ps: Tensor | None,
     top_p: float | None, min_ps: Tensor | None, min_p: float | None, seeds: Tensor | None, seed: int | None,
-    offsets: Tensor | None, offset: int | None, logits: bool, joint: bool, check_nan: bool, where: str,
+    offsets: Tensor | None, offset: int | None, logits: bool, joint: bool, check_nan: bool,
+    return_valid: bool, where: str,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     x, tiling = _rows(where, x, logits, top_k)
     if indices is not None:
@@ -83,8 +84,8 @@ def sample(
         draw_tokens, (out.shape[0],), x, indices, out, valid, _setting(where, "top_k", top_ks, top_k, *place),
         _setting(where, "top_p", top_ps, top_p, *place), _setting(where, "min_p", min_ps, min_p, *place),
         key, counter, key_step, counter_step, x.shape[0], x.stride(0), x.shape[1],
-        LOGITS=logits, JOINT=joint, DEPTH=check.block_over(cdiv(x.shape[1], tiling["BLOCK"]), 2),
-        **tiling, **check.ASSERTING,
+        LOGITS=logits, JOINT=joint, RETURN_VALID=return_valid,
+        DEPTH=check.block_over(cdiv(x.shape[1], tiling["BLOCK"]), 2), **tiling, **check.ASSERTING,
     )  # fmt: skip
     return out, valid
 
@@ -102,7 +103,10 @@ def cut(
     name, common = ("top_p", top_p) if by_mass else ("top_k", top_k)
     limit = _setting(where, name, limits, common, x.shape[0], x.device)
     out = _cut(x, limits, top_k, top_p, by_mass)
-    launch(cut_rows, (x.shape[0],), x, out, limit, x.stride(0), x.shape[1], BY_MASS=by_mass, LOGITS=logits, **tiling)
+    launch(
+        cut_rows, (x.shape[0],), x, out, limit, x.stride(0), x.shape[1], BY_MASS=by_mass, LOGITS=logits,
+        **tiling, **check.ASSERTING,
+    )  # fmt: skip
     return out
 
 

@@ -49,9 +49,15 @@ def summary(where: str, tables: Tables, page_size: int, window: int) -> Tensor:
     return torch.tensor([int(used.max(initial=-1)) + 1, seen], dtype=torch.int64, device="cpu")
 
 
+def _unpinned(table: Tensor) -> Tensor:
+    """The GPU reads pinned memory only when its turn comes, and by then the caller may have written the next table."""
+    return table.clone() if not check.is_traced() and table.is_pinned() else table
+
+
 def moved(tables: Tables, device: torch.device, non_blocking: bool) -> Tables:
     # A copy to the host that did not block could be read before it has arrived.
-    indptr, indices, last = (t.to(device, non_blocking=non_blocking and device.type != "cpu") for t in tables)
+    early = non_blocking and device.type != "cpu"
+    indptr, indices, last = (_unpinned(table).to(device, non_blocking=early) for table in tables)
     return indptr, indices, last
 
 
@@ -62,4 +68,4 @@ def copy(where: str, buffers: Tables, tables: Tables, non_blocking: bool) -> Non
     if entries > buffers[1].shape[0]:
         raise ValueError(f"{where}: expected at most the {buffers[1].shape[0]} indices of the buffer, got {entries}")
     for buffer, table in zip((buffers[0], buffers[1][:entries], buffers[2]), tables):
-        buffer.copy_(table, non_blocking=non_blocking and not buffer.is_cpu)
+        buffer.copy_(_unpinned(table), non_blocking=non_blocking and not buffer.is_cpu)

@@ -9,7 +9,8 @@ What the sampling functions share:
     generator: The source of the seed; by default that of the device.
     check_nan: Raise if the input holds NaN. This waits for the device. Otherwise NaN is never drawn.
     seed, offset: Numbers or int64 tensors that fix the draw, in place of a generator.
-    return_valid: Also give whether each row had anything to draw. A row that had not gives 0.
+    return_valid: Also give whether each row had anything to draw. A row that had not then gives 0, and is
+        otherwise an error.
 """
 
 import numbers
@@ -60,7 +61,7 @@ def _draw(
     x = x.detach()
     settings += _signed(where, "seed", random_key(x, generator) if seed is None else seed)
     settings += _signed(where, "offset", 0 if offset is None else offset)
-    settings += [logits, order == "joint", check_nan, where]
+    settings += [logits, order == "joint", check_nan, return_valid, where]
     tokens, valid = sample(x, indices, *settings)
     return (tokens, valid) if return_valid else tokens
 
@@ -75,10 +76,10 @@ def sampling_from_probs(
 
 def sampling_from_logits(
     logits: Tensor, indices: Tensor | None = None, deterministic: bool = True, generator: torch.Generator | None = None,
-    check_nan: bool = False, seed: Key = None, offset: Key = None,
+    check_nan: bool = False, seed: Key = None, offset: Key = None, *, return_valid: bool = False,
 ) -> Any:  # fmt: skip
     """Draws from the softmax of each row."""
-    return _draw("sampling_from_logits", logits, indices, generator, check_nan, seed, offset, logits=True)
+    return _draw("sampling_from_logits", logits, indices, generator, check_nan, seed, offset, return_valid, logits=True)
 
 
 def top_k_sampling_from_probs(
@@ -131,13 +132,14 @@ def top_k_top_p_sampling_from_probs(
 def top_k_top_p_sampling_from_logits(
     logits: Tensor, top_k: Tensor | int, top_p: Tensor | float, indices: Tensor | None = None,
     filter_apply_order: str = "top_k_first", deterministic: bool = True, generator: torch.Generator | None = None,
-    check_nan: bool = False, seed: Key = None, offset: Key = None, max_top_k: int | None = None,
+    check_nan: bool = False, seed: Key = None, offset: Key = None, max_top_k: int | None = None, *,
+    return_valid: bool = False,
 ) -> Any:  # fmt: skip
     """`top_k_top_p_sampling_from_probs` of the softmax of each row, which is never written out."""
     check.refuse("top_k_top_p_sampling_from_logits", max_top_k=(max_top_k, None))
     return _draw(
-        "top_k_top_p_sampling_from_logits", logits, indices, generator, check_nan, seed, offset, logits=True,
-        order=filter_apply_order, top_k=top_k, top_p=top_p,
+        "top_k_top_p_sampling_from_logits", logits, indices, generator, check_nan, seed, offset, return_valid,
+        logits=True, order=filter_apply_order, top_k=top_k, top_p=top_p,
     )  # fmt: skip
 
 
