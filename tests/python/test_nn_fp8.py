@@ -1,3 +1,4 @@
+import concurrent.futures
 import copy
 import io
 import math
@@ -10,6 +11,7 @@ import triton
 from layer_formulas import near, randomized, with_gradients
 from test_kernels_gpus import TARGET, Compiler
 from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 from ingot import nn
 from ingot.launch.intercept import intercept
@@ -242,6 +244,53 @@ def test_a_recipes_own_functions_choose_the_amax_and_the_scale(device):
     own = nn.DelayedScaling(5, scaling_factor_compute_algo=lambda amax, old, limit, r: amax + old + limit + r.margin)
     under(own, layer)(2 * x)
     assert layer.fp8_meta["scaling_fwd"].scale[0] == 2 + 64 + 448 + 5
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_reentrant_checkpoint_recomputes_in_fp8_or_fails(device, compiled):
+    torch.compiler.reset()
+    layer, x = randomized(nn.Linear(WIDTH, INNER, device=device)), sample(0, device).requires_grad_()
+    twin = copy.deepcopy(layer)
+    call = torch.compile(layer, backend="aot_eager") if compiled else layer
+    with nn.fp8_autocast():
+        checkpoint(call, x, use_reentrant=True).sum().backward()
+        twin(x).sum().backward()
+    near([layer.weight.grad], [twin.weight.grad], 0)
+    with nn.fp8_autocast():
+        late, plain = checkpoint(call, x, use_reentrant=True), checkpoint(torch.sin, x, use_reentrant=True)
+    x.grad = None
+    plain.sum().backward()
+    near([x.grad], [x.cos()])
+    with pytest.raises(RuntimeError, match="Call backward inside the region"):
+        late.sum().backward()
+
+
+def test_a_checkpoint_recomputes_in_the_precision_of_its_own_region(device):
+    layer, x = randomized(nn.Linear(WIDTH, INNER, device=device)), sample(0, device)
+    with nn.fp8_autocast():
+        with nn.fp8_autocast(enabled=False):
+            out = checkpoint(layer, x, use_reentrant=True)
+        out.sum().backward()
+    near([x.grad], [layer.weight.sum(0).expand_as(x)])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_region_is_its_own_threads(device, compiled):
+    torch.compiler.reset()
+    layer, x = nn.Linear(WIDTH, INNER, device=device), torch.full((ROWS, WIDTH), 1 / 3, device=device)
+    call = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    exact, theirs = torch.nn.functional.linear(x, layer.weight, layer.bias), nn.fp8_autocast()
+    with concurrent.futures.ThreadPoolExecutor(1) as other:
+        with nn.fp8_autocast():
+            assert not torch.equal(call(x), exact)
+            assert torch.equal(other.submit(call, x).result(), exact)
+            other.submit(under(None, int)).result()
+            assert layer.fp8_meta["scaling_fwd"].scale[0] == 1
+            other.submit(theirs.__enter__).result()
+        assert layer.fp8_meta["scaling_fwd"].scale[0] == pytest.approx(3 * 448)
+        assert not torch.equal(other.submit(call, x).result(), exact)
+        other.submit(theirs.__exit__, None, None, None).result()
+    assert torch.equal(call(x), exact)
 
 
 def test_a_checkpoint_resumes_identically_and_casts_leave_the_scales(device):

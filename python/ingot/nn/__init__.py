@@ -17,10 +17,11 @@ from ingot.nn.activations import (
     SwiGLU,
 )
 from ingot.nn.attention import DotProductAttention
-from ingot.nn.fp8 import DelayedScaling, Format, fp8_autocast
+from ingot.nn.fp8 import fp8_autocast
 from ingot.nn.linear import LayerNormLinear, LayerNormMLP, Linear
 from ingot.nn.moe import moe_permute, moe_unpermute
 from ingot.nn.norms import LayerNorm, RMSNorm
+from ingot.nn.recipe import DelayedScaling, Format
 from ingot.nn.rotary import RotaryPositionEmbedding, apply_rotary_pos_emb
 from ingot.nn.sequential import AddExtraInput, BasicLinear, Bias, MakeExtraOutput, Sequential
 from ingot.nn.transformer import TransformerLayer

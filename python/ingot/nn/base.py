@@ -76,6 +76,7 @@ class ScaledLayer(Layer):
         """The product's state, if it is to run in FP8 now."""
         region = fp8.current.region
         if region is None:
+            fp8.check_not_recomputing()
             return None
         if torch.compiler.is_dynamo_compiling():
             fp8.fit_all(region.recipe.amax_history_len)

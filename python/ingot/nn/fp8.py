@@ -1,11 +1,11 @@
-"""FP8 with delayed scaling: the recipe, the region that turns it on, and the state of each product."""
+"""FP8 with delayed scaling: the region that turns it on, and the state of each product."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
-import enum
+import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,49 +13,16 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
-from ingot.nn.arguments import one_of, refuse
+from ingot import _patches
+from ingot.nn.arguments import refuse
 from ingot.nn.kernels.scaling import update_scales
+from ingot.nn.recipe import DEFAULT_HISTORY, DelayedScaling, Format
 
-_DEFAULT_HISTORY = 1024
 # As in Transformer Engine: input, weight and output; then the output's gradient and the input's.
 FORWARD_SLOTS, BACKWARD_SLOTS = 3, 2
 INPUT, WEIGHT, GRADIENT = 0, 1, 0
-
-
-class Format(enum.Enum):
-    """HYBRID casts gradients to e5m2, and all else to e4m3. No GPU multiplies two e5m2 matrices."""
-
-    E4M3 = "E4M3"
-    E5M2 = "E5M2"
-    HYBRID = "HYBRID"
-
-
-@dataclasses.dataclass(frozen=True)
-class DelayedScaling:
-    """Scales each tensor by the largest magnitudes that it had in earlier steps.
-
-    `amax_compute_algo` may be a function of the history, [length, tensors]. `scaling_factor_compute_algo` takes the
-    amax, the old scale, the format's largest number and this recipe.
-    """
-
-    margin: float = 0
-    fp8_format: Format = Format.HYBRID
-    amax_history_len: int = _DEFAULT_HISTORY
-    amax_compute_algo: str | Callable[[Tensor], Tensor] = "max"
-    scaling_factor_compute_algo: Callable[[Tensor, Tensor, float, DelayedScaling], Tensor] | None = None
-    reduce_amax: bool = True
-    fp8_dpa: bool = False
-    fp8_mha: bool = False
-
-    def __post_init__(self) -> None:
-        attention = {"fp8_dpa": self.fp8_dpa, "fp8_mha": self.fp8_mha}
-        refuse("DelayedScaling", attention, {"fp8_dpa": False, "fp8_mha": False})
-        one_of("DelayedScaling", "fp8_format", self.fp8_format, (Format.HYBRID, Format.E4M3))
-        if not callable(self.amax_compute_algo):
-            one_of("DelayedScaling", "amax_compute_algo", self.amax_compute_algo, ("max", "most_recent"))
-        if self.amax_history_len < 1:
-            raise ValueError(f"DelayedScaling: expected a positive amax_history_len, got {self.amax_history_len}")
 
 
 class Region:
@@ -64,6 +31,7 @@ class Region:
     def __init__(self, recipe: DelayedScaling, group: Any) -> None:
         self.recipe = recipe
         self.group = group
+        self.thread = current.thread
         self.gradient_dtype = torch.float8_e5m2 if recipe.fp8_format is Format.HYBRID else torch.float8_e4m3fn
 
 
@@ -83,9 +51,9 @@ class Scaling:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self.forward = _fresh(FORWARD_SLOTS, _DEFAULT_HISTORY, device)
-        self.backward = _fresh(BACKWARD_SLOTS, _DEFAULT_HISTORY, device)
-        self.length = _DEFAULT_HISTORY
+        self.forward = _fresh(FORWARD_SLOTS, DEFAULT_HISTORY, device)
+        self.backward = _fresh(BACKWARD_SLOTS, DEFAULT_HISTORY, device)
+        self.length = DEFAULT_HISTORY
         # Set from a forward pass until the outermost region ends.
         self.region: Region | None = None
 
@@ -105,12 +73,13 @@ class Scales(NamedTuple):
     amax_history: Tensor
 
 
-class _Current:
-    """Shared by all threads, since backward passes run on threads of their own."""
-
+class _Current(threading.local):
     def __init__(self) -> None:
+        self.thread = object()
         self.region: Region | None = None
         self.inside = False
+        # Whether a checkpoint is repeating what it first ran in a region that has ended.
+        self.recomputing = False
         # The states in use, where Dynamo traces the outermost region too. Otherwise a graph would depend on what ran
         # before it, so each state is only marked, and the end of the region looks for the marks.
         self.traced: list[Scaling] | None = None
@@ -127,7 +96,9 @@ def enrol(module: torch.nn.Module) -> None:
 
 
 def _enrolled() -> list[Any]:
-    return [module for module in _modules.values() if "_scalings" in module.__dict__]
+    # Another thread may be making a layer, so this walks a copy.
+    modules = (reference() for reference in _modules.valuerefs())
+    return [module for module in modules if module is not None and "_scalings" in module.__dict__]
 
 
 @torch.compiler.assume_constant_result
@@ -168,8 +139,8 @@ def update(states: list[Tensor], region: Region, dtype: torch.dtype) -> None:
 
 @torch.compiler.disable
 def _marked() -> list[Scaling]:
-    found = (scaling for module in _enrolled() for scaling in module._scalings if scaling.region is not None)
-    return list(dict.fromkeys(found))
+    scalings = dict.fromkeys(scaling for module in _enrolled() for scaling in module._scalings)
+    return [scaling for scaling in scalings if (region := scaling.region) and region.thread is current.thread]
 
 
 def _finish(used: list[Scaling], learn: bool) -> None:
@@ -183,11 +154,48 @@ def _finish(used: list[Scaling], learn: bool) -> None:
             update([scaling.forward for scaling in batch], region, torch.float8_e4m3fn)
 
 
+def check_not_recomputing() -> None:
+    """For a layer that is about to run without FP8."""
+    if current.recomputing and not current.inside:
+        raise RuntimeError(
+            "fp8_autocast: a checkpoint would recompute a layer without FP8 that first ran with it. Call backward "
+            "inside the region"
+        )
+
+
+def _recompute(function: Callable[..., Any], region: Region | None, *args: Any) -> Any:
+    outer = current.region, current.recomputing
+    if current.inside:
+        current.region = region
+    else:
+        current.recomputing = region is not None
+    try:
+        return function(*args)
+    finally:
+        current.region, current.recomputing = outer
+
+
+def _checkpoint(context: Any, *args: Any, forward: Callable[..., Any] = CheckpointFunction.forward) -> Any:
+    """Unlike the other kind, a reentrant checkpoint does not notice when its second run differs from its first."""
+    result = forward(context, *args)
+    context.run_function = functools.partial(_recompute, context.run_function, current.region)
+    return result
+
+
+@torch.compiler.disable
+def _watch_checkpoints() -> contextlib.ExitStack:
+    stack = contextlib.ExitStack()
+    # Autograd would recompute on a GPU's own thread, which is in no region.
+    stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+    stack.enter_context(_patches.in_this_thread(CheckpointFunction, forward=staticmethod(_checkpoint)))
+    return stack
+
+
 @contextlib.contextmanager
 def fp8_autocast(
     enabled: bool = True, calibrating: bool = False, fp8_recipe: DelayedScaling | None = None, fp8_group: Any = None
 ) -> Iterator[None]:
-    """Inside, the layers' matrix products run in FP8. Their backward passes do too, wherever those are called.
+    """Inside, and in this thread, the layers' matrix products run in FP8. So do their backward passes, anywhere.
 
     The forward scales are updated on leaving the outermost region with gradients enabled. Ranks of `fp8_group`, by
     default all, share their amax, and so must run the same layers.
@@ -201,13 +209,18 @@ def fp8_autocast(
         group = dist.group.WORLD if fp8_group is None else fp8_group
     outer, outermost, completed = current.region, not current.inside, False
     current.region, current.inside = Region(recipe, group) if enabled else None, True
+    watching = None
     if outermost and torch.compiler.is_dynamo_compiling():
         current.traced = []
+    elif outermost:
+        watching = _watch_checkpoints()
     try:
         yield
         completed = True
     finally:
         current.region = outer
+        if watching is not None:
+            watching.close()
         if outermost:
             used = _marked() if current.traced is None else current.traced
             current.inside, current.traced = False, None
