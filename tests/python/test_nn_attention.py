@@ -248,6 +248,17 @@ def test_transformer_layer(device, options):
     follows(run, formula, inputs, randomized(layer))
 
 
+def test_a_transformer_layer_trains_angles_that_need_a_gradient(device):
+    layer = nn.TransformerLayer(HIDDEN, 80, HEADS, hidden_dropout=0, attention_dropout=0, device=device)
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in ((9, HIDDEN), (9, 1, 1, WIDTH))]
+    follows(
+        lambda x, angles: layer(x, rotary_pos_emb=angles),
+        lambda p, x, angles: transformer(p, x, None, angles, {}),
+        inputs,
+        randomized(layer),
+    )
+
+
 def test_the_names_in_a_transformer_layers_checkpoint():
     norm = ["layer_norm_weight", "layer_norm_bias"]
     parts = [f"{part}_{kind}" for kind in ("weight", "bias") for part in ("query", "key", "value")]

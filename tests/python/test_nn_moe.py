@@ -91,6 +91,14 @@ def test_a_mask_of_other_values_is_refused(routing):
         nn.moe_permute(torch.ones(2, 8), torch.tensor(routing), 4)
 
 
+@pytest.mark.parametrize("map_type", ["mask", "index"])
+def test_merging_fewer_rows_than_the_map_names_is_an_error(map_type):
+    chosen, probs, _ = routing("cpu", map_type)
+    grouped, row_map = nn.moe_permute(torch.ones(TOKENS, WIDTH), chosen, TOKENS * K, map_type=map_type)
+    with pytest.raises(DeviceError, match="every row that row_id_map names"):
+        nn.moe_unpermute(grouped[:-1], row_map, probs, map_type=map_type)
+
+
 def test_bad_arguments_are_refused():
     x, mask = torch.ones(4, 8), torch.ones(4, 2, dtype=torch.int32)
     grouped, row_map = nn.moe_permute(x, mask, 8)

@@ -1,9 +1,11 @@
 import itertools
 
+import exporting
 import pytest
 import torch
 from layer_formulas import FULL, follows, near, rotated, with_gradients
 
+import ingot
 from ingot import nn
 
 HEADS, WIDTH, LENGTHS = 3, 16, (5, 0, 1, 8)
@@ -99,11 +101,38 @@ def test_new_lengths_and_positions_need_no_new_graph(device, fused):
         near(got, with_gradients(alone, [t]))
 
 
-def test_a_position_beyond_the_table_gives_nan(device):
-    t, freqs = torch.randn(6, 4, HEADS, WIDTH, device=device), torch.randn(8, 1, 1, WIDTH, device=device)
-    out = nn.apply_rotary_pos_emb(t, freqs, start_positions=integers([0, 3, -1, 2], device), fused=True)
-    assert out.isnan().any(-1).any(-1).nonzero().tolist() == [[0, 2], [5, 1]]
-    assert nn.apply_rotary_pos_emb(t, freqs + 1e9, fused=True).isnan().all()
+@pytest.mark.parametrize("starts", [[0, 3, 0, 2], [0, 1, -1, 2]])
+def test_a_position_outside_the_table_is_an_error(starts):
+    t, freqs = torch.randn(6, 4, HEADS, WIDTH), torch.randn(8, 1, 1, WIDTH)
+    with pytest.raises(ingot.DeviceError, match="positions inside freqs"):
+        nn.apply_rotary_pos_emb(t, freqs, start_positions=integers(starts, "cpu"), fused=True)
+    with pytest.raises(IndexError):
+        nn.apply_rotary_pos_emb(t, freqs, start_positions=integers(starts, "cpu"))
+
+
+def test_an_angle_beyond_the_kernels_polynomials_is_an_error():
+    with pytest.raises(ingot.DeviceError, match="angles below 2"):
+        nn.apply_rotary_pos_emb(torch.randn(6, 4, HEADS, WIDTH), torch.full((8, 1, 1, WIDTH), -1e9), fused=True)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_a_table_made_for_the_other_pairing_is_an_error(interleaved, fused):
+    t = torch.randn(6, 4, HEADS, WIDTH)
+    right, wrong = (nn.RotaryPositionEmbedding(6, interleaved=x).cpu()(9)[2:] for x in (interleaved, not interleaved))
+    got = nn.apply_rotary_pos_emb(t, right, interleaved=interleaved, fused=fused)
+    near([got[:, 0]], [rotated(t[:, 0], right[:6], interleaved)])
+    with pytest.raises((RuntimeError, ingot.DeviceError), match="same setting of interleaved"):
+        nn.apply_rotary_pos_emb(t, wrong, interleaved=interleaved, fused=fused)
+
+
+def test_a_package_checks_the_pairing_too(tmp_path):
+    t = torch.randn(6, 4, HEADS, WIDTH)
+    right, wrong = (nn.RotaryPositionEmbedding(WIDTH, interleaved=x).cpu()(6) for x in (False, True))
+    package = exporting.compiled(lambda t, freqs: nn.apply_rotary_pos_emb(t, freqs), (t, right), tmp_path, "cpu")
+    near([package(t, right)[:, 0]], [rotated(t[:, 0], right)])
+    with pytest.raises(ingot.DeviceError, match="same setting of interleaved"):
+        package(t, wrong)
 
 
 @pytest.mark.parametrize(

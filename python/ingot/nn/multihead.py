@@ -86,7 +86,9 @@ class MultiheadAttention(Layer):
         if layout == "thd":
             name = f"cu_seqlens_{side}"
             starts = sequences.starts_of(options[name], options[f"{name}_padded"], options["pad_between_seqs"])
-        return apply_rotary_pos_emb(x, angles, layout, None, self.rotary_pos_interleaved, True, starts)
+        # The fused kernel has no gradient for angles that are being learned.
+        fused = not (angles.requires_grad and torch.is_grad_enabled())
+        return apply_rotary_pos_emb(x, angles, layout, None, self.rotary_pos_interleaved, fused, starts)
 
     def forward(
         self, x: Tensor, memory: Tensor | None, angles: Angles, fusion: dict[str, Any], options: dict[str, Any]

@@ -5,12 +5,14 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from ingot.nn import sequences
 from ingot.nn.arguments import check_device, check_float, check_indices, default_device, one_of
-from ingot.nn.kernels.rope import rope
+from ingot.nn.kernels.rope import OTHER_PAIRING, rope
 
 _OWNER = "apply_rotary_pos_emb"
+_OTHER_PAIRING = OTHER_PAIRING.value
 
 
 class RotaryPositionEmbedding(torch.nn.Module):
@@ -93,6 +95,14 @@ def _check(
             raise ValueError(f"{_OWNER}: expected {batch} start_positions, got {starts.shape[0]}")
 
 
+def _check_pairing(freqs: Tensor, interleaved: bool) -> None:
+    """Channels may have any angles, but a table whose pairs are equal only the other way round was made for that."""
+    last, half = freqs.detach()[-1:], freqs.shape[3] // 2
+    neighbours, halves = (last[..., ::2] == last[..., 1::2]).all(), (last[..., :half] == last[..., half:]).all()
+    suits = neighbours | ~halves if interleaved else halves | ~neighbours
+    torch._assert_async(suits.full_tensor() if isinstance(suits, DTensor) else suits, _OTHER_PAIRING)
+
+
 def _angles(
     t: Tensor, freqs: Tensor, tensor_format: str, starts: Tensor | None, cu_seqlens: Tensor | None, cp_size: int,
     cp_rank: int,
@@ -113,7 +123,8 @@ def _angles(
     if cp_size > 1:
         position = position + torch.where(position < half, cp_rank, 2 * cp_size - 2 - cp_rank) * half
     if first is not None:
-        position = position + first
+        # Indexing would count a negative position from the end.
+        position = (position + first).where(position + first >= 0, freqs.shape[0])
     if real is not None:
         return freqs[position[0].where(real[0], 0), 0].where(real[0, :, None, None], 0)
     return freqs[position.t() if tensor_format == "sbhd" else position, 0]
@@ -134,6 +145,7 @@ def apply_rotary_pos_emb(
         check_float(_OWNER, "t", t)
         angles = freqs.detach().float() if freqs.requires_grad else freqs.float()
         return rope(t, angles, start_positions, cu_seqlens, tensor_format, interleaved, cp_size, cp_rank, False)
+    _check_pairing(freqs, interleaved)
     angles = _angles(t, freqs, tensor_format, start_positions, cu_seqlens, cp_size, cp_rank)
     width = freqs.shape[3]
     x = t[..., :width]

@@ -17,18 +17,19 @@ _INVERSE_PI = tl.constexpr(1 / math.pi)
 _PI_HIGH = tl.constexpr(3.1415927410125732)
 _PI_LOW = tl.constexpr(math.pi - 3.1415927410125732)
 _TILE = 4096
+OTHER_PAIRING = tl.constexpr("apply_rotary_pos_emb: expected freqs made with the same setting of interleaved")
 
 
 @triton.jit
 def _sin_cos(angle: Tile) -> tuple[Tile, Tile]:
     """Polynomials, since with the library's functions arithmetic would bound the kernel.
 
-    They are within 1e-6 for angles below 2^22. From 2^24, where float32 skips whole positions, they give NaN.
+    They are within 1e-6 for angles below 2^22, and fail from 2^24, where float32 skips whole positions.
     """
     turns = tl.floor(angle * _INVERSE_PI + 0.5)
     r = tl.fma(turns, -_PI_LOW, tl.fma(turns, -_PI_HIGH, angle))
     sign = tl.where((turns.to(tl.int32) & 1) == 0, 1.0, -1.0)
-    s = tl.where(tl.abs(angle) < 16777216.0, r * r, float("nan"))
+    s = r * r
     sin = -1 / 5040 + s * (1 / 362880 + s * (-1 / 39916800 + s * (1 / 6227020800)))
     sin = r + r * s * (-1 / 6 + s * (1 / 120 + s * sin))
     cos = -1 / 720 + s * (1 / 40320 + s * (-1 / 3628800 + s * (1 / 479001600)))
@@ -53,6 +54,16 @@ def _load_pairs(
 
 
 @triton.jit
+def _check_pairing(row: Ptr, exists: Int, HALF: tl.constexpr, INTERLEAVED: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    pair = tl.arange(0, BLOCK)
+    inside = exists & (pair < HALF)
+    neighbours = tl.load(row + 2 * pair, inside, 0.0) != tl.load(row + 2 * pair + 1, inside, 0.0)
+    halves = tl.load(row + pair, inside, 0.0) != tl.load(row + HALF + pair, inside, 0.0)
+    differ, differ_otherwise = (neighbours, halves) if INTERLEAVED else (halves, neighbours)
+    tl.device_assert(tl.max(tl.where(differ_otherwise, 2, differ.to(tl.int32))) != 1, OTHER_PAIRING)
+
+
+@triton.jit
 def _sequence_of(token: Int, offsets: Ptr, sequences: Int, cp_size: Int) -> Int:
     ended = 0
     for first in range(1, sequences, 256):
@@ -72,6 +83,10 @@ def rotate(
 ) -> None:  # fmt: skip
     """A program takes some heads of one token, which share their angles. With `offsets`, `length` counts sequences."""
     token = tl.program_id(0)
+    # One more program checks the table, so that no token waits for that. The gradient's arguments have already passed.
+    if not TRANSPOSED and token == tl.num_programs(0) - 1:
+        _check_pairing(angles + (positions - 1).to(tl.int64) * (2 * HALF), positions > 0, HALF, INTERLEAVED, BLOCK)
+        return
     major, minor = token // inner, token % inner
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]).to(tl.int64)
     valid = head < HEADS
@@ -93,11 +108,12 @@ def rotate(
     if starts is not None:
         position += tl.load(starts + sequence)
 
-    angles += position.to(tl.int64) * (2 * HALF)
     known = (position >= 0) & (position < positions)
-    a, b = _load_pairs(angles, 1, known, float("nan"), HALF, INTERLEAVED, BLOCK)
-    sin_a, cos_a = _sin_cos(tl.where(is_padding, 0.0, a))
-    sin_b, cos_b = _sin_cos(tl.where(is_padding, 0.0, b))
+    a, b = _load_pairs(
+        angles + position.to(tl.int64) * (2 * HALF), 1, known & ~is_padding, 0.0, HALF, INTERLEAVED, BLOCK
+    )
+    sin_a, cos_a = _sin_cos(a)
+    sin_b, cos_b = _sin_cos(b)
     if TRANSPOSED:
         sin_a, sin_b = -sin_b, -sin_a
     low = (first * cos_a - second * sin_a).to(out.dtype.element_ty)
@@ -115,6 +131,12 @@ def rotate(
         kept = valid & (rest < WIDTH)
         tl.store(out + rest, tl.load(x + rest.to(tl.int64) * channel_step, kept), kept)
 
+    # These come last, so that no load waits for them.
+    if not TRANSPOSED:
+        tl.device_assert(known | is_padding, "apply_rotary_pos_emb: expected positions inside freqs")
+        huge = tl.maximum(tl.abs(a), tl.abs(b)) >= 16777216.0
+        tl.device_assert(~huge, "apply_rotary_pos_emb: expected angles below 2^24, or else fused=False")
+
 
 @ingot.op("ingot::rope")
 def rope(
@@ -131,13 +153,13 @@ def rope(
     block_width = power_over(width)
     block_heads = block_for(heads, 1, max(1, _TILE // block_width))
     launch(
-        rotate, (x.shape[0] * x.shape[1], cdiv(heads, block_heads)),
+        rotate, (x.shape[0] * x.shape[1] + (0 if transposed else 1), cdiv(heads, block_heads)),
         x, dense(freqs), *(None if v is None else dense(v) for v in (start_positions, cu_seqlens)), out,
         length, x.shape[1], freqs.shape[0], *strides, cp_size, cp_rank,
         HEADS=heads, WIDTH=width, HALF=half, BATCH_FIRST=batch_first, INTERLEAVED=interleaved, TRANSPOSED=transposed,
         BLOCK_HEADS=block_heads, BLOCK=power_over(half), BLOCK_REST=block_for(width - 2 * half, 1, 1 << 20),
         # Each thread computes the sines of its own channels, so it should use them for several heads.
-        num_warps=min(4, max(1, block_heads * block_width // 2048)),
+        num_warps=min(4, max(1, block_heads * block_width // 2048)), debug=True, sanitize_overflow=False,
     )  # fmt: skip
     return out
 

@@ -89,17 +89,17 @@ def gather(
 ) -> None:  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
+    total, furthest = tl.zeros([BLOCK], tl.float32), tl.full([], -1, tl.int64)
     for slot in range(_count(row_map, token, slots, FROM_MASK)):
         row, column = _route(row_map, token, slot, tokens, slots, FROM_MASK)
         routed = (row >= 0) & (column >= 0) & (column < slots)
-        # A map that points past the rows given makes a NaN, since nothing here can raise.
-        value = tl.load(x + row * width + channel, routed & (row < rows) & (channel < width), float("nan"))
-        value = value.to(tl.float32)
+        furthest = tl.maximum(furthest, row)
+        value = tl.load(x + row * width + channel, routed & (row < rows) & (channel < width), 0.0).to(tl.float32)
         if probs is not None:
             value *= tl.load(probs + token * slots + column, routed, 0.0).to(tl.float32)
         total += tl.where(routed, value, 0.0)
     tl.store(out + token * width + channel, total, channel < width)
+    tl.device_assert(furthest < rows, "moe_unpermute: expected inp with every row that row_id_map names")
 
 
 @ingot.op("ingot::moe_map")
@@ -153,6 +153,7 @@ def moe_merge(x: Tensor, row_map: Tensor, probs: Tensor | None, tokens: int) -> 
     launch(
         gather, (tokens, cdiv(width, block)), dense(x), dense(row_map), None if probs is None else dense(probs), out,
         tokens, rows, _slots(row_map, tokens), width, FROM_MASK=row_map.dim() == 2, BLOCK=block,
+        debug=True, sanitize_overflow=False,
     )  # fmt: skip
     return out
 
