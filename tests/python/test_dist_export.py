@@ -1,10 +1,12 @@
 """Packages with collectives. One process exports each with a fake group, and gloo ranks then compare it with eager."""
 
+import concurrent.futures
 import contextlib
 import json
 import logging
 import re
 import signal
+import types
 from unittest import mock
 
 import exporting
@@ -26,8 +28,8 @@ from ingot.dist.translate import translate
 
 
 @contextlib.contextmanager
-def fake_world(size):
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+def fake_world(size, rank=0):
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
     try:
         yield
     finally:
@@ -148,6 +150,47 @@ def test_a_factor_is_left_to_the_collective_and_a_coalesced_scatter_is_one_step(
     ]
 
 
+def unlike_on_each_rank(x, y, scale):
+    """The ranks agree on their collectives, and on nothing around them."""
+    rank = dist.get_rank()
+    plain = x * scale if rank else x * scale + y
+    dist.all_reduce(plain)
+    scaled = torch.ops.aten.mul.Scalar(x, 0.5) if rank else x.clone()
+    dist.all_reduce(scaled)
+    pieces = [x.new_empty(3), y.new_empty(3)]
+    return (
+        plain,
+        scaled,
+        ingot.dist.all_reduce(x.clone(), premul_sum(1 / 3 if rank else 0)),
+        ingot.dist.all_reduce(x.float(), premul_sum(scale if rank else 1)),
+        ingot.dist.reduce(y.half(), 0, premul_sum(0.75 if rank else 1e-9)),
+        *ingot.dist.reduce_scatter(pieces, [x, y if rank else y.flip(0)], premul_sum(rank + 1)),
+    )
+
+
+def with_a_plan_of_its_own(folder):
+    path = folder / f"{dist.get_rank()}.ingot"
+    given = own(6, dtype=torch.bfloat16), own(6, dtype=torch.bfloat16), own(1, dtype=torch.bfloat16)[0]
+    ingot.export(unlike_on_each_rank, given, path, targets=["cpu"], tune=False)
+    expected = unlike_on_each_rank(*given)
+    exporting.agree(ingot.load(path, "cpu")(*given), expected, 3e-2)
+
+    torch.compiler.reset()
+    step = torch.compile(unlike_on_each_rank, backend=compile_graph, fullgraph=True, options={"tune": False})
+    with mock.patch.object(routes.Grouped, "_start", autospec=True, side_effect=routes.Grouped._start) as started:
+        exporting.agree(step(*given), expected, 3e-2)
+    factors = [step.get("factor") for step in steps_of(path) if step["op"] == "collective"]
+    return [factor is not None for factor in factors], [call.args[-1] for call in started.call_args_list]
+
+
+def test_ranks_agree_on_the_op_whatever_their_factors_and_their_other_code(two, tmp_path):
+    found = two.run(with_a_plan_of_its_own, tmp_path)
+    for exported, compiled in found:
+        assert exported == [factor is not None for factor in compiled] == [False, False, True, True, True, True]
+    # A number that NCCL would round is left to a kernel.
+    assert [(compiled[2], *compiled[4:]) for _, compiled in found] == [(1, 1, 1), (1, 0.75, 2)]
+
+
 def test_a_collective_whose_result_is_unused_still_runs(pair_package):
     steps = steps_of(pair_package, list(ENTRIES).index("in_a_branch"))
     assert [step["reduction"] for step in steps if step["op"] == "collective"] == ["min"]
@@ -253,8 +296,62 @@ def test_the_rank_counts_in_an_entry_with_no_collective(tmp_path):
     with fake_world(2):
         ingot.export(entries, examples, path, targets=["cpu"])
         assert exporting.plan_of(path, "cpu")["world"]["rank"] == 0
-        assert "asks for its rank" in str(ingot.export(entries["own"], examples["own"], path, targets=["cpu"]))
-        assert "rank" not in str(ingot.export(torch.relu, examples["own"], path, targets=["cpu"]).notes)
+
+
+def with_no_collective(folder):
+    x = torch.ones(3)
+    exporting.agree(ingot.load(folder / "size.ingot", "cpu")(x), x / 2)
+    exporting.agree(ingot.load(folder / "neither.ingot", "cpu")(x), x)
+    with pytest.raises(ingot.PackageError, match=r"a world of 1 rank\(s\), but this one has 2"):
+        ingot.load(folder / "alone.ingot", "cpu")
+    if dist.get_rank() == 1:
+        exporting.agree(ingot.load(folder / "rank.ingot", "cpu")(x), x + 1)
+    else:
+        with pytest.raises(ingot.PackageError, match="for rank 1 alone, but this is rank 0"):
+            ingot.load(folder / "rank.ingot", "cpu")
+
+
+def test_a_model_with_no_collective_serves_only_the_rank_and_the_world_that_it_asked_about(two, tmp_path):
+    def export(name, function):
+        ingot.export(function, (torch.randn(3),), tmp_path / f"{name}.ingot", targets=["cpu"], tune=False)
+
+    with fake_world(2, rank=1):
+        export("rank", lambda x: x + dist.get_rank())
+        export("size", lambda x: x / dist.get_world_size())
+        export("neither", torch.relu)
+    with fake_world(1):
+        export("alone", lambda x: x / dist.get_world_size())
+    two.run(with_no_collective, tmp_path)
+    exporting.agree(ingot.load(tmp_path / "alone.ingot", "cpu")(torch.ones(3)), torch.ones(3))
+    with pytest.raises(ingot.InputError, match=r"its place in a world of 2 .*init_process_group"):
+        ingot.load(tmp_path / "size.ingot", "cpu")
+
+
+class Share(torch.nn.Module):
+    def __init__(self, rank, lora_rank):
+        super().__init__()
+        self.parallel, self.lora_rank, self.local_rank = types.SimpleNamespace(tp_rank=rank), lora_rank, dist.get_rank()
+
+    def forward(self, x):
+        row = x[0] if self.parallel.tp_rank is None else x[self.parallel.tp_rank]
+        return functional.all_reduce(row / self.lora_rank, "sum", dist.group.WORLD)
+
+
+def test_a_rank_that_was_stored_earlier_counts_if_the_call_reads_it(tmp_path):
+    def rank_of(model):
+        ingot.export(model.eval(), (torch.randn(4, 3),), tmp_path / "model.ingot", targets=["cpu"], validate=False)
+        return exporting.plan_of(tmp_path / "model.ingot", "cpu")["world"].get("rank")
+
+    with fake_world(4, rank=3):
+        assert rank_of(Share(new_mesh().get_local_rank("tp"), 8)) == 3
+        assert rank_of(Share(None, 8)) is None
+
+
+def test_another_thread_that_asks_for_its_rank_is_not_the_model_asking():
+    recorder = mock.Mock(asked_rank=False)
+    with fake_world(2, rank=1), record.watching_rank(recorder), concurrent.futures.ThreadPoolExecutor() as pool:
+        assert pool.submit(lambda: dist.get_rank()).result() == 1
+    assert not recorder.asked_rank
 
 
 def test_a_log_line_with_the_rank_is_not_the_model_asking():
