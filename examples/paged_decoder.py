@@ -101,9 +101,7 @@ def export(model: PagedDecoder, path: str, targets: list[str] | None = None, *, 
     tensors = [torch.tensor(x, dtype=torch.int32, device=device) for x in ([5, 6], [0, 2, 3], [2, 0, 1], [1, 4])]
     batch, pages = Dim("batch", min=1, max=config.max_batch), Dim("pages", min=1, max=config.pages)
     shapes = {"tokens": {0: batch}, "indptr": {0: batch + 1}, "indices": {0: pages}, "last_page_len": {0: batch}}
-    # Validation expects the same tokens as eager. In 16 bits the logits round differently, which can change a draw.
-    exact = config.dtype == torch.float32
-    return ingot.export(model, (*tensors, 40, 0.9, 1, 0), path, shapes, targets, tune=tune, validate=exact)
+    return ingot.export(model, (*tensors, 40, 0.9, 1, 0), path, shapes, targets, tune=tune)
 
 
 def main() -> None:
