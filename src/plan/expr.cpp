@@ -55,8 +55,20 @@ constexpr auto kOps = std::to_array<OpInfo>({
     {"cos", 1, Typing::gives_float},
     {"tan", 1, Typing::gives_float},
     {"tanh", 1, Typing::gives_float},
+    {"log10", 1, Typing::gives_float},
+    {"log1p", 1, Typing::gives_float},
+    {"expm1", 1, Typing::gives_float},
+    {"asin", 1, Typing::gives_float},
+    {"acos", 1, Typing::gives_float},
+    {"atan", 1, Typing::gives_float},
+    {"sinh", 1, Typing::gives_float},
+    {"cosh", 1, Typing::gives_float},
+    {"erf", 1, Typing::gives_float},
+    {"atan2", 2, Typing::gives_float},
+    {"copysign", 2, Typing::gives_float},
+    {"round_digits", 2, Typing::gives_float},
 });
-static_assert(kOps.size() == static_cast<std::size_t>(ExprOp::tanh) + 1);
+static_assert(kOps.size() == static_cast<std::size_t>(ExprOp::round_digits) + 1);
 
 const OpInfo& info_of(ExprOp op) { return kOps[static_cast<std::size_t>(op)]; }
 

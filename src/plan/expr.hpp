@@ -51,6 +51,18 @@ enum class ExprOp : std::uint8_t {
   cos,
   tan,
   tanh,
+  log10,
+  log1p,
+  expm1,
+  asin,
+  acos,
+  atan,
+  sinh,
+  cosh,
+  erf,
+  atan2,
+  copysign,
+  round_digits,
 };
 
 /// An op's name in the format.

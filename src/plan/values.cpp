@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <limits>
 
@@ -50,6 +51,47 @@ std::optional<std::int64_t> power(std::int64_t base, std::int64_t exponent) {
   return result;
 }
 
+/// The double nearest to the exact quotient. Converting each side first would round twice beyond 2^53.
+double true_divide(std::int64_t a, std::int64_t b) {
+  using Wide = __uint128_t;
+  const auto magnitude = [](std::int64_t value) {
+    return value < 0 ? 0 - static_cast<std::uint64_t>(value) : static_cast<std::uint64_t>(value);
+  };
+  // The quotient gets at least 63 bits, and its last one records whether there was a remainder.
+  const int shift = 63 + std::countl_zero(magnitude(a));
+  const Wide scaled = Wide{magnitude(a)} << shift;
+  const Wide quotient = (scaled / magnitude(b)) | (scaled % magnitude(b) != 0 ? 1U : 0U);
+  const double result = std::ldexp(static_cast<double>(quotient), -shift);
+  return (a < 0) != (b < 0) ? -result : result;
+}
+
+/// Rounds in decimal, through text, so that 2.675 gives 2.67: its double lies below the tie.
+std::optional<double> round_digits(double value, double digits) {
+  constexpr double kMostDigits = 323; // more change no double
+  if (std::isnan(digits) || digits < 0) {
+    return std::nullopt;
+  }
+  if (std::isfinite(value) && digits <= kMostDigits) {
+    std::array<char, 640> text{};
+    const auto written =
+        std::to_chars(text.begin(), text.end(), value, std::chars_format::fixed, static_cast<int>(digits));
+    std::from_chars(text.data(), written.ptr, value);
+  }
+  return value;
+}
+
+bool is_comparison(ExprOp op) { return op >= ExprOp::eq && op <= ExprOp::le; }
+
+// Every int64 and every double is a long double, so the two compare without rounding.
+static_assert(std::numeric_limits<long double>::digits >= 64);
+
+bool compare(ExprOp op, long double a, long double b) {
+  if (op == ExprOp::eq || op == ExprOp::ne) {
+    return (a == b) == (op == ExprOp::eq);
+  }
+  return op == ExprOp::lt ? a < b : a <= b;
+}
+
 std::optional<double> compute_real(ExprOp op, double a, double b) {
   switch (op) {
   case ExprOp::add:
@@ -70,14 +112,6 @@ std::optional<double> compute_real(ExprOp op, double a, double b) {
     return b == 0 ? std::nullopt : std::optional(divide(a, b).remainder);
   case ExprOp::truediv:
     return b == 0 ? std::nullopt : std::optional(a / b);
-  case ExprOp::eq:
-    return a == b;
-  case ExprOp::ne:
-    return a != b;
-  case ExprOp::lt:
-    return a < b;
-  case ExprOp::le:
-    return a <= b;
   case ExprOp::abs:
     return std::fabs(a);
   case ExprOp::floor:
@@ -104,6 +138,30 @@ std::optional<double> compute_real(ExprOp op, double a, double b) {
     return std::tan(a);
   case ExprOp::tanh:
     return std::tanh(a);
+  case ExprOp::log10:
+    return std::log10(a);
+  case ExprOp::log1p:
+    return std::log1p(a);
+  case ExprOp::expm1:
+    return std::expm1(a);
+  case ExprOp::asin:
+    return std::asin(a);
+  case ExprOp::acos:
+    return std::acos(a);
+  case ExprOp::atan:
+    return std::atan(a);
+  case ExprOp::sinh:
+    return std::sinh(a);
+  case ExprOp::cosh:
+    return std::cosh(a);
+  case ExprOp::erf:
+    return std::erf(a);
+  case ExprOp::atan2:
+    return std::atan2(a, b);
+  case ExprOp::copysign:
+    return std::copysign(a, b);
+  case ExprOp::round_digits:
+    return round_digits(a, b);
   default:
     return a;
   }
@@ -120,7 +178,14 @@ Values::Slot Values::compute_rare(const Expr& node) const {
     if (valid(first) && valid(side)) {
       result = real(side);
     }
-  } else if (valid(first) && valid(second)) {
+  } else if (!valid(first) || !valid(second)) {
+    return {};
+  } else if (is_comparison(node.op)) {
+    const auto exact = [&](ExprId id) { return is_float(id) ? real(id) : static_cast<long double>(integer(id)); };
+    return {compare(node.op, exact(first), exact(second)), true};
+  } else if (node.op == ExprOp::truediv && !node.float_operands && integer(second) != 0) {
+    result = true_divide(integer(first), integer(second));
+  } else {
     result = compute_real(node.op, real(first), real(second));
   }
   if (!result) {
