@@ -20,7 +20,7 @@ from ingot.launch import fingerprint, residency
 from ingot.launch import targets as known_targets
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
-from ingot.pipeline import autocast, entries, publish, summary, write
+from ingot.pipeline import autocast, entries, limits, publish, summary, write
 from ingot.pipeline.entries import Entry
 from ingot.pipeline.programs import Programs, build_programs
 from ingot.pipeline.report import Report
@@ -77,6 +77,7 @@ class _Export:
             plan = tuned_plan(programs, records, self.contents, self.settings, progress, **options)
             if records.missed:
                 self.notes.append(f"{len(records.missed)} choices for {target.name} are not in the tuning file")
+        limits.check(plan, programs, target)
         self.notes += residency.notes(plan)
         self.plans[target], self.programs[target] = plan, programs
 

@@ -29,12 +29,21 @@ class Example:
     arrange: Callable[[Sequence[Any]], tuple[tuple[Any, ...], dict[str, Any]]]
 
 
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module that `torch.compile` has wrapped. It has the signature and the names; a call goes to the wrapper."""
+    while isinstance(module, torch._dynamo.OptimizedModule):
+        module = module._orig_mod
+    return module
+
+
 def _named(function: Callable[..., Any], example: Any) -> dict[str, tuple[str, Any, Any]]:
     """Each parameter's kind, value and default; `*args` and `**kwargs` become parameters of their own."""
     if not isinstance(example, tuple | Mapping):
         raise ExportError(f"an example is a tuple of arguments or a dict of keywords, not a {type(example).__name__}")
     try:
-        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        signature = inspect.signature(
+            uncompiled(function).forward if isinstance(function, torch.nn.Module) else function
+        )
     except ValueError:
         # A function written in C, such as `torch.tanh`, does not tell.
         signature = inspect.signature(lambda *args, **kwargs: None)

@@ -1,135 +1,139 @@
-"""Keeps sizes symbolic through `int()`, `len()`, `max()`, `math.sqrt` and the like.
+"""Keeps sizes symbolic through `int()`, `len()`, `max()` and the like.
 
-Python makes these give plain numbers, which would tie a package to one size. While a function of the model's that
-calls one of them is running, its module sees a version that passes symbolic numbers through.
+Python makes these give plain numbers, which would tie a package to one size. While the model is traced, its calls of
+them reach versions that pass symbolic numbers through.
 """
 
 from __future__ import annotations
 
-import builtins
 import contextlib
 import dis
 import functools
-import math
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-import triton
 
+from ingot.capture import exported, methods, usage
+from ingot.sizes.arithmetic import is_symbolic, plain_sum
+from ingot.sizes.numbers import apply, is_traced, type_of
 from ingot.source import is_library
 
-_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+def _conversion(kind: type) -> Callable[..., Any]:
+    def convert(*args: Any, **kwargs: Any) -> Any:
+        if len(args) != 1 or kwargs:
+            return kind(*args, **kwargs)
+        return apply(kind, args[0].item() if isinstance(args[0], torch.Tensor) else args[0])
+
+    return convert
 
 
-def _number(value: Any) -> Any:
-    value = value.item() if isinstance(value, torch.Tensor) else value
-    return torch.sym_ite(value, 1, 0) if isinstance(value, torch.SymBool) else value
-
-
-class _StandIn(type):
-    """The class of `int` and `float` as the model sees them."""
-
-    real: type
-    symbolic: type
-    convert: Callable[[Any], Any]
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and isinstance(args[0], (torch.Tensor, *_SYMBOLIC)):
-            return cls.convert(_number(args[0]))
-        return cls.real(*args, **kwargs)
-
-    def __instancecheck__(cls, value: Any) -> bool:
-        return isinstance(value, (cls.real, cls.symbolic))
-
-    def __eq__(cls, other: object) -> bool:
-        return other in (cls.real, cls.symbolic) if other is not cls else True
-
-    def __hash__(cls) -> int:
-        return hash(cls.real)
-
-
-def _stand_in(real: type, symbolic: type, convert: Callable[[Any], Any]) -> type:
-    return _StandIn(real.__name__, (), {"real": real, "symbolic": symbolic, "convert": staticmethod(convert)})
-
-
-def _extreme(plain: Callable[..., Any], symbolic: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def _extreme(plain: Callable[..., Any]) -> Callable[..., Any]:
     def pick(*args: Any, **kwargs: Any) -> Any:
-        if kwargs:
-            return plain(*args, **kwargs)
         items = list(args[0] if len(args) == 1 else args)
-        numbers = all(isinstance(item, int | float | torch.SymInt | torch.SymFloat) for item in items)
-        if numbers and any(isinstance(item, _SYMBOLIC) for item in items):
-            return functools.reduce(symbolic, items)
-        return plain(items)
+        if not kwargs and any(map(is_symbolic, items)) and all(type_of(item) in (int, float) for item in items):
+            return functools.reduce(functools.partial(apply, plain), items)
+        return plain(*([items] if len(args) == 1 else args), **kwargs)
 
     return pick
 
 
-def _isinstance(value: Any, kinds: Any) -> bool:
-    for symbolic, example in ((torch.SymInt, 2), (torch.SymFloat, 2.0), (torch.SymBool, True)):
-        if isinstance(value, symbolic) and isinstance(example, kinds):
-            return True
-    return isinstance(value, kinds)
+def _sum(values: Any, /, start: Any = 0) -> Any:
+    items = [start, *values]
+    if any(map(is_traced, items)) and all(type_of(item) in (int, float, bool) for item in items):
+        return apply(plain_sum, *items)
+    return sum(items[1:], start)
 
 
+def _type(*args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1:
+        return type_of(args[0])
+    # A new class takes its module from the caller.
+    return type(
+        *args[:2], *({"__module__": sys._getframe(1).f_globals.get("__name__")} | a for a in args[2:]), **kwargs
+    )
+
+
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _NAMES: dict[str, Any] = {
-    "int": _stand_in(int, torch.SymInt, torch.sym_int),
-    "float": _stand_in(float, torch.SymFloat, torch.sym_float),
+    "int": _conversion(int),
+    "float": _conversion(float),
     "len": lambda value: value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value),
-    "min": _extreme(builtins.min, torch.sym_min),
-    "max": _extreme(builtins.max, torch.sym_max),
-    "isinstance": _isinstance,
+    "min": _extreme(min),
+    "max": _extreme(max),
+    "sum": _sum,
+    "type": _type,
 }
-LENT = frozenset(_NAMES)
 
 
-@functools.cache
-def _called_names(code: types.CodeType) -> tuple[str, ...]:
-    # The low bit of LOAD_GLOBAL's argument marks a name that is loaded in order to be called.
-    called = {i.argval for i in dis.get_instructions(code) if i.opname == "LOAD_GLOBAL" and (i.arg or 0) & 1}
-    return tuple(called & _NAMES.keys())
+@functools.lru_cache(maxsize=4096)
+def _calls(code: types.CodeType) -> dict[int, str]:
+    """By offset, the instructions that load one of the names in order to call it, or to have `map` call it."""
+    if _NAMES.keys().isdisjoint(code.co_names):
+        return {}
+    found = {}
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for before, load, after in zip(steps, steps[1:], steps[2:], strict=False):
+        if load.opname in _LOADS and load.argval in _NAMES and after.opname not in ("LOAD_ATTR", "LOAD_METHOD"):
+            # What will be called has a null beside it, which LOAD_GLOBAL pushes if the low bit of its argument is set.
+            beside = (before if sys.version_info < (3, 13) else after).opname == "PUSH_NULL"
+            marked = load.opname == "LOAD_GLOBAL" and (load.arg or 0) & 1
+            if beside or marked or (before.opname in _LOADS and before.argval == "map"):
+                found[load.offset] = load.argval
+    return found
 
 
-class _Injector:
+class _Key(str):
+    """A key in a module's globals that only the tracing thread finds, and only where it calls the name.
+
+    So `type(x) is int` and `dtype=int` see the real `int`, as does all code in other threads.
+    """
+
+    thread: int
+
+    def __eq__(self, name: object) -> bool:
+        frame = sys._getframe(1)
+        called = self.thread == threading.get_ident() and frame.f_lasti in _calls(frame.f_code)
+        return called and str.__eq__(self, name) is True and name not in frame.f_globals
+
+    def __ne__(self, name: object) -> bool:
+        return True
+
+    __hash__ = str.__hash__
+
+
+class _Lender:
     def __init__(self, entered: Callable[[types.FrameType], None] | None) -> None:
-        self.entered = entered
-        self.lent: dict[types.FrameType, list[str]] = {}
+        self._entered = entered
+        self._lent: dict[tuple[int, str], tuple[dict[str, Any], _Key]] = {}
 
     def __call__(self, frame: types.FrameType, event: str, arg: Any) -> None:
-        scope = frame.f_globals
-        if event == "call" and not is_library(scope.get("__name__") or "torch"):
-            if self.entered:
-                self.entered(frame)
-            if not getattr(scope.get("__spec__"), "_initializing", False):
-                self.lent[frame] = [name for name in _called_names(frame.f_code) if name not in scope]
-                scope.update({name: _NAMES[name] for name in self.lent[frame]})
-        elif event == "return" and frame in self.lent:
-            self.take_back(frame)
+        if event != "call":
+            return
+        scope, code = frame.f_globals, frame.f_code
+        # Generated code, such as a `GraphModule`'s, belongs to no module.
+        module = scope.get("__name__")
+        if module and is_library(module):
+            return
+        if module and self._entered:
+            self._entered(frame)
+        if getattr(scope.get("__spec__"), "_initializing", False):
+            return
+        for name in _calls(code).values():
+            if (id(scope), name) not in self._lent and name not in scope:
+                (key := _Key(name)).thread = threading.get_ident()
+                scope[key], self._lent[id(scope), name] = _NAMES[name], (scope, key)
+        if usage.has_identity_test(code):
+            variables = frame.f_locals
+            variables.update({name: bool(v) for name, v in variables.items() if type(v) is torch.SymBool})
 
-    def take_back(self, frame: types.FrameType) -> None:
-        for name in self.lent.pop(frame):
-            frame.f_globals.pop(name, None)
-
-
-def _log2(value: Any) -> Any:
-    return torch.sym_float(value).__sym_log2__()
-
-
-def _bit_length(value: Any) -> Any:
-    # Exact below 2**47, where a double still tells 2n + 1 from the next power of two.
-    return torch.sym_max(torch.sym_int(_log2(2 * abs(value) + 1)), 0)
-
-
-def _next_power_of_2(value: Any) -> Any:
-    return torch.sym_min(value, 1) * 2 ** _bit_length(torch.sym_max(value - 1, 0))
-
-
-def _either(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: (symbolic if any(isinstance(a, _SYMBOLIC) for a in args) else plain)(*args, **kwargs)
+    def take_back(self) -> None:
+        for scope, key in self._lent.values():
+            scope.pop(key, None)
 
 
 @contextlib.contextmanager
@@ -151,23 +155,10 @@ def suspended() -> Iterator[None]:
 
 @contextlib.contextmanager
 def symbolic(entered: Callable[[types.FrameType], None] | None = None) -> Iterator[None]:
-    """`entered` sees the frame of each call of the model's own Python, before any name is lent to its globals."""
-    functions: dict[str, Any] = {
-        "sqrt": _either(math.sqrt, lambda value: torch.sym_sqrt(torch.sym_float(value))),
-        "log2": _either(math.log2, _log2),
-        "log": _either(math.log, lambda value, base=math.e: _log2(value) / math.log2(base)),
-        "pow": _either(math.pow, lambda base, power: torch.sym_float(base) ** power),
-    }
-    power = triton.next_power_of_2
-    injector = _Injector(entered)
-    with (
-        mock.patch.multiple(math, **functions),
-        mock.patch.object(power, "fn", _either(power.fn, _next_power_of_2)),
-        mock.patch.object(torch.SymInt, "bit_length", _bit_length),
-        _profiler(injector),
-    ):
-        try:
+    """Inside, this thread's Python on sizes is exact. `entered` sees the frame of each call of the model's own code."""
+    lender = _Lender(entered)
+    try:
+        with methods.exact(), exported.checking_inputs(), _profiler(lender):
             yield
-        finally:
-            for frame in list(injector.lent):
-                injector.take_back(frame)
+    finally:
+        lender.take_back()

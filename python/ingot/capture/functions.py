@@ -18,6 +18,7 @@ from ingot.capture.rewrite import Rewriter, python_body
 from ingot.capture.state import State
 from ingot.capture.strided import InputLayouts
 from ingot.errors import ExportError
+from ingot.sizes.numbers import as_tensor_data
 from ingot.source import user_line
 
 higher_order = torch.ops.higher_order
@@ -91,7 +92,7 @@ class Functions(TorchFunctionMode):
         if function in (torch.Tensor.numpy, torch.Tensor.__array__):
             raise ExportError(f"{user_line()}: the model hands a tensor to NumPy, which a package cannot do")
         if function in (torch.tensor, torch.as_tensor) and args and _holds_symbols(args[0]):
-            return torch._refs.tensor(*args, **kwargs)
+            return torch._refs.tensor(pytree.tree_map(as_tensor_data, args[0]), *args[1:], **kwargs)
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             args = (*_selected(args[0], _read_bounds(args[1])), *args[2:])
         return function(*args, **kwargs)

@@ -19,7 +19,7 @@ from ingot.launch.call import Constant, KernelCall, Pointer, Scalar
 from ingot.lower.steps import Path, Rivals
 from ingot.sizes.exprs import Expr, blocks_of, expr_of, largest, value_at
 
-_GRID_Y_LIMIT = 65535
+GRID_Y_LIMIT = 65535
 # With these grids any power of two is a valid block, whatever the sizes.
 _FREE_GRIDS = ("Grid1D", "Grid2D", "Grid2DWithYZOverflow")
 _MOST_RIVALS = 6
@@ -49,6 +49,12 @@ def load(name: str, definition: str) -> Any:
     return _import(source, stem)
 
 
+def computed_arguments() -> dict[Expr, Expr]:
+    """The symbol of each expression that the runtime computes for the kernels of the graph that is being lowered."""
+    found: dict[Expr, Expr] = vars(V.graph).setdefault("ingot_arguments", {})
+    return found
+
+
 def size(value: Any) -> Expr:
     """The expression in terms of the model's own symbols."""
     # A kernel's argument may come as a `SymbolicCallArg`, whose module is slow to import.
@@ -56,6 +62,7 @@ def size(value: Any) -> Expr:
     if not hasattr(value, "free_symbols"):
         return value
     sizes = V.graph.sizevars
+    value = value.xreplace({symbol: expr for expr, symbol in computed_arguments().items()})
     while value.free_symbols & sizes.inv_precomputed_replacements.keys():
         value = value.xreplace(sizes.inv_precomputed_replacements)
     return expr_of(sizes.shape_env.replace(value))
@@ -75,7 +82,7 @@ def _combined_grid(
     # Only PyTorch 2.10 combines kernels of three axes.
     if depths := [size for name, size in sizes.items() if name[0] == "z"]:
         return programs, down, blocks_of(largest(*depths), blocks.get("ZBLOCK", 1))
-    layers = blocks_of(down, _GRID_Y_LIMIT)
+    layers = blocks_of(down, GRID_Y_LIMIT)
     return programs, blocks_of(down, layers), layers
 
 
@@ -88,7 +95,7 @@ def _grid(meta: dict[str, Any], counts: dict[str, Expr], blocks: dict[str, Any])
     if kind in ("Grid1D", "Grid2D", "Grid3D"):
         return along("x"), along("y"), along("z")
     if kind == "Grid2DWithYZOverflow":
-        layers = blocks_of(along("y"), _GRID_Y_LIMIT)
+        layers = blocks_of(along("y"), GRID_Y_LIMIT)
         return along("x"), blocks_of(along("y"), largest(layers, 1)), layers
     if kind == "SplitScanGrid":
         return along("r0_"), counts["xnumel"], 1

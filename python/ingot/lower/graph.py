@@ -20,6 +20,7 @@ from ingot.errors import ExportError
 from ingot.lower import ops
 from ingot.lower.pairs import apply_to_pairs, as_real, complex_types
 from ingot.passes.epilogues import KEPT_WHOLE
+from ingot.sizes.arithmetic import as_int
 from ingot.sizes.exprs import expr_of
 
 
@@ -44,7 +45,7 @@ class _Functional(Replay):
         if isinstance(value, bool | int | float):
             return value
         if isinstance(symbolic, torch.SymBool):
-            return self.number(torch.sym_ite(symbolic, 1, 0)) == 1
+            return self.number(as_int(symbolic)) == 1
         return (ops.integer if isinstance(symbolic, torch.SymInt) else ops.real)(ops.enter(symbolic))
 
     def apply(self, record: Op) -> Any:

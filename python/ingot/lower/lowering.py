@@ -14,7 +14,7 @@ from ingot.capture.trace import Trace, without_gpu
 from ingot.capture.weights import Weight
 from ingot.dist import lower as collectives
 from ingot.launch.targets import Target
-from ingot.lower import inductor, ops, pairs, rivals, steps, work
+from ingot.lower import inductor, ops, pairs, rivals, scalars, scans, steps, work
 from ingot.lower.graph import Kept, Outputs, functional_graph
 from ingot.lower.lines import Expand, Reader
 from ingot.lower.program import Prepare, Unsupported
@@ -167,7 +167,7 @@ def lower(trace: Trace, target: Target, optimize: bool) -> tuple[list[steps.Step
     ]
     lowering = _Lowering(trace, optimize)
     try:
-        with without_gpu(), inductor.for_target(target):
+        with without_gpu(), inductor.for_target(target), scalars.computed_on_host(), scans.within_grid():
             found = lowering.of(trace.tape, inputs)
     except Exception:
         # Past an op that has no form, lowering goes on only to list the others.

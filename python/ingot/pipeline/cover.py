@@ -17,7 +17,7 @@ from ingot.errors import ExportError
 from ingot.launch.eager import Winners
 from ingot.launch.targets import Target
 from ingot.lower.program import Program, Unsupported, lower
-from ingot.sizes.exprs import Expr, evaluate, symbols_of
+from ingot.sizes.exprs import Expr, evaluate, symbols_of, value_at
 from ingot.sizes.space import OPEN_LIMIT, Range, Space
 from ingot.source import failing_line, outside_model
 
@@ -125,11 +125,14 @@ class Cover:
             regions.append(_region(trace, names))
 
     def _give_up(self, last: Trace, point: Sizes, promised: bool) -> None:
-        lines = ", ".join(dict.fromkeys(c.source for c in last.assumed() if c.source)) or "the model"
+        numbers = {symbol: point[dimension] for dimension, symbol in last.symbols.items()}
+        known = [c for c in last.assumed() if c.source and symbols_of(c.expr) <= numbers.keys()]
+        lines = ", ".join(dict.fromkeys(c.source for c in known if not value_at(c.expr, numbers))) or "the model"
         reason = f"the code at {lines} takes another course for too many sizes, such as {_show(point)}"
         if promised:
             raise ExportError(
-                f"the declared range cannot be covered: {reason}. Narrow the range, or keep the size symbolic there."
+                f"the declared range cannot be covered: {reason}. Narrow the range, or keep the size symbolic there: "
+                "a loop over it, its text, its hash and a NumPy array of it each need a plain number."
             )
         self.notes.append(f"some sizes are refused at run time: {reason}")
 

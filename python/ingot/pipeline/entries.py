@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ingot.capture.arguments import Arguments
+from ingot.capture.arguments import Arguments, uncompiled
 from ingot.capture.reach import Reach
 from ingot.capture.rewrite import Rewriter
 from ingot.capture.state import State
@@ -19,7 +19,7 @@ from ingot.capture.weights import Weights
 from ingot.errors import ExportError
 from ingot.launch import targets
 from ingot.launch.eager import EagerLauncher
-from ingot.pipeline.models import function_of
+from ingot.pipeline.models import function_of, warn_of_training
 
 
 @dataclasses.dataclass
@@ -35,7 +35,7 @@ def _owners(function: Callable[..., Any]) -> dict[str, torch.nn.Module]:
         return _owners(function.func)
     owner = getattr(function, "__self__", function)
     if isinstance(owner, torch.nn.Module):
-        return {"": owner}
+        return {"": uncompiled(owner)}
     if not inspect.isfunction(function):
         return {}
     seen = inspect.getclosurevars(function)
@@ -77,6 +77,7 @@ def collect(
     functions = {name: function_of(function) for name, function in model.items()}
     arguments = {name: Arguments(functions[name], examples[name], dynamic_shapes.get(name)) for name in functions}
     modules = _modules(functions)
+    warn_of_training(modules)
     reach = Reach(
         [*((prefix.rstrip("."), module) for prefix, module in modules.items()), *(("", f) for f in functions.values())]
     )

@@ -139,6 +139,11 @@ class SizeEnv(ShapeEnv):
         assert self.oracle is not None
         return self.oracle(symbol)
 
+    def current_value(self, expr: Expr) -> Any:
+        """The value at the point that is being traced. It assumes nothing."""
+        ask = self.example_value if self._fork is None else self._fork.point
+        return value_at(expr, {symbol: ask(symbol) for symbol in symbols_of(expr)})
+
     @contextlib.contextmanager
     def forked(self, fork: Fork) -> Iterator[None]:
         """Inside, questions are answered at the fork's point, and assume nothing about the model as a whole."""
@@ -174,8 +179,7 @@ class SizeEnv(ShapeEnv):
             return answer
         ours = symbols and (self._fork is not None if backed else fallback_value is None and self.oracle is not None)
         if ours and self.decided(orig_expr) is None:
-            ask = self.example_value if self._fork is None else self._fork.point
-            value = value_at(orig_expr, {symbol: ask(symbol) for symbol in symbols})
+            value = self.current_value(orig_expr)
             if self._fork is None:
                 self.guard_or_defer_runtime_assert(_holding(orig_expr, value), "")
             else:

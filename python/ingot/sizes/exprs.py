@@ -1,10 +1,10 @@
-"""Turns SymPy expressions into a plan's expression DAG, and evaluates that DAG at many points at once."""
+"""Turns SymPy expressions into a plan's expression DAG, and evaluates them as the runtime would."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ import torch
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from ingot.errors import ExportError
+from ingot.sizes.batch import Batch
+from ingot.sizes.opaque import HIGHEST, LOWEST, Opaque, plain_constant
 
 # A Python number or a SymPy expression.
 Expr = Any
@@ -40,6 +42,7 @@ _FOLDED = {
     "BitwiseFn_bitwise_or": "bitor",
     "BitwiseFn_bitwise_xor": "bitxor",
 }
+_MATH = ("sqrt", "log", "log2", "exp", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh")
 _DIRECT = {
     "Not": "not",
     "Abs": "abs",
@@ -50,47 +53,10 @@ _DIRECT = {
     "CeilToInt": "ceil",
     "TruncToInt": "trunc",
     "RoundToInt": "round",
-    **{f"OpaqueUnaryFn_{name}": name for name in ("sqrt", "log", "log2", "exp", "sin", "cos", "tan", "tanh")},
+    "RoundDecimal": "round_digits",
+    **{f"OpaqueUnaryFn_{name}": name for name in _MATH},
 }
 _MIRRORED = {"StrictGreaterThan": "lt", "GreaterThan": "le"}
-
-
-def _to_integer(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return lambda value: np.asarray(rounding(value)).astype(np.int64)
-
-
-def _as_number(condition: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *values: np.asarray(condition(*values)).astype(np.int64)
-
-
-_NUMPY: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "mul": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-    "pow": lambda base, power: np.power(base, np.maximum(power, 0) if np.asarray(power).dtype.kind == "i" else power),
-    "floordiv": np.floor_divide,
-    "mod": np.mod,
-    "truediv": np.true_divide,
-    "bitand": np.bitwise_and,
-    "bitor": np.bitwise_or,
-    "bitxor": np.bitwise_xor,
-    "eq": _as_number(np.equal),
-    "ne": _as_number(np.not_equal),
-    "lt": _as_number(np.less),
-    "le": _as_number(np.less_equal),
-    "and": _as_number(np.logical_and),
-    "or": _as_number(np.logical_or),
-    "not": _as_number(np.logical_not),
-    "select": np.where,
-    "abs": np.abs,
-    "to_float": lambda value: np.asarray(value, dtype=np.float64),
-    "floor": _to_integer(np.floor),
-    "ceil": _to_integer(np.ceil),
-    "trunc": _to_integer(np.trunc),
-    "round": _to_integer(np.rint),
-    **{name: getattr(np, name) for name in ("sqrt", "log", "log2", "exp", "sin", "cos", "tan", "tanh")},
-}
 
 
 def expr_of(number: Any) -> Expr:
@@ -175,17 +141,22 @@ class Table:
         kind, args = type(expr).__name__, expr.args
         if isinstance(expr, sympy.Symbol):
             return self._node("symbol", self.symbol(expr))
+        if isinstance(expr, Opaque):
+            return self._convert_opaque(expr)
         if kind in ("Infinity", "NegativeInfinity", "NaN") or isinstance(expr, sympy.Rational):
             return self(float(expr))
         if kind in ("IntInfinity", "NegativeIntInfinity"):
-            return self(2**63 - 1 if kind == "IntInfinity" else -(2**63))
+            return self(HIGHEST if kind == "IntInfinity" else LOWEST)
         if kind in ("Mul", "Pow", "Add") and _divides(expr):
             top, bottom = expr.as_numer_denom()
-            whole = all(symbol.is_integer for symbol in expr.free_symbols) and not expr.has(sympy.Float)
-            return self._node("floordiv" if whole and top.is_integer else "truediv", self(top), self(bottom))
+            return self._node(
+                "floordiv" if top.is_integer and bottom.is_integer else "truediv", self(top), self(bottom)
+            )
         if expr.is_Relational and any(map(_exceeds_int64, args)) and all(side.is_integer for side in args):
             # Every number that a package can hold lies on the same side of such a bound as 0 does.
             return self(expr.func(*(side if _exceeds_int64(side) else 0 for side in args)))
+        if any(map(_exceeds_int64, args)):
+            raise ExportError(f"a package computes sizes in 64 bits, and {expr} needs more")
         if kind in _FOLDED or kind == "Pow":
             return functools.reduce(lambda a, b: self._node(_FOLDED.get(kind, "pow"), a, b), map(self, args))
         if kind in _DIRECT:
@@ -193,6 +164,30 @@ class Table:
         if kind in _MIRRORED:
             return self._node(_MIRRORED[kind], self(args[1]), self(args[0]))
         return self._convert_compound(kind, expr)
+
+    def _convert_opaque(self, expr: Opaque) -> int:
+        op, node = expr.operation.op, self._node
+        if op == "of_bits":
+            return self(plain_constant(expr))
+        first, *rest = map(self, expr.args)
+        if op == "to_int":
+            return first
+        if op == "isnan":
+            return node("ne", first, first)
+        if op == "isfinite":
+            return node("lt", node("abs", first), self(math.inf))
+        if op == "lost":
+            added = node("sub", total := node("add", first, *rest), first)
+            return node("add", node("sub", first, node("sub", total, added)), node("sub", *rest, added))
+        if op == "correction":
+            finite = node("lt", node("abs", first), self(math.inf))
+            return node("select", node("and", finite, node("ne", first, self(0))), first, self(-0.0))
+        if op == "bit_length":
+            # The logarithm may round up to the next integer, and the comparison makes up for that.
+            size = node("abs", first)
+            power = node("min", node("trunc", node("log2", node("max", size, self(1)))), self(62))
+            return node("add", power, node("le", node("pow", self(2), power), size))
+        return node(op, first, *rest)
 
     def _convert_compound(self, kind: str, expr: sympy.Basic) -> int:
         args = expr.args
@@ -214,7 +209,7 @@ class Table:
 
 
 def _exceeds_int64(expr: sympy.Basic) -> bool:
-    return bool(expr.is_Integer and not -(2**63) <= expr < 2**63)
+    return bool(expr.is_Integer and not LOWEST <= expr <= HIGHEST)
 
 
 def _divides(expr: sympy.Basic) -> bool:
@@ -231,16 +226,7 @@ def _alone(expr: Expr) -> tuple[Table, int]:
 def evaluate(expr: Expr, points: Mapping[sympy.Symbol, Any]) -> Any:
     """The value at each point, given an array or a number for each symbol."""
     table, root = _alone(expr_of(expr))
-    values: list[Any] = []
-    with np.errstate(all="ignore"):
-        for op, *args in table.nodes:
-            if op == "symbol":
-                values.append(points[table.symbols[args[0]]])
-            elif op in ("int", "float"):
-                values.append(np.int64(args[0]) if op == "int" else np.float64(args[0]))
-            else:
-                values.append(_NUMPY[op](*(values[i] for i in args)))
-    return values[root]
+    return Batch(table.nodes, [points[symbol] for symbol in table.symbols]).value(root)
 
 
 def value_at(expr: Expr, point: Mapping[sympy.Symbol, Any]) -> Any:

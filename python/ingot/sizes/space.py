@@ -42,23 +42,26 @@ def _landmarks(span: Range, hint: int, constants: Iterable[int]) -> np.ndarray:
 
 
 class Space:
-    def __init__(self, ranges: Mapping[sympy.Symbol, Range], hint: Point, conditions: Iterable[Expr] = ()) -> None:
-        """`conditions` only suggest values worth sampling."""
-        constants = {abs(int(n)) for c in conditions if isinstance(c, sympy.Basic) for n in c.atoms(sympy.Integer)}
+    def __init__(
+        self, ranges: Mapping[sympy.Symbol, Range], hint: Point, conditions: Iterable[Expr] = (), sweep: int = 0
+    ) -> None:
+        """`conditions` only suggest values worth sampling. `sweep` makes the sample about that small."""
+        numbers = (n for c in conditions if isinstance(c, sympy.Basic) for n in c.atoms(sympy.Integer, sympy.Float))
+        constants = {abs(int(n)) for n in numbers}
         self.symbols = list(ranges)
         self._hint = np.array([hint[s] for s in self.symbols], dtype=np.int64)
         spans = list(ranges.values())
         marks = [_landmarks(span, hint[s], constants) for s, span in ranges.items()]
         blocks = [self._hint[None, :]]
         for axis, span in enumerate(spans):
-            count = min(span.high - span.low + 1, _EXHAUSTIVE if len(spans) == 1 else _SWEEP)
+            count = min(span.high - span.low + 1, sweep // len(spans) or (_EXHAUSTIVE if len(spans) == 1 else _SWEEP))
             values = np.concatenate([marks[axis], span.low + np.arange(count)])
             block = np.tile(self._hint, (len(values), 1))
             block[:, axis] = values
             blocks.append(block)
         if len(spans) > 1:
             random = np.random.default_rng(0)
-            blocks.append(np.stack([random.choice(values, _RANDOM_POINTS) for values in marks], axis=1))
+            blocks.append(np.stack([random.choice(values, sweep or _RANDOM_POINTS) for values in marks], axis=1))
             every = np.unique(np.concatenate(marks))
             blocks.append(np.stack([np.clip(every, span.low, span.high) for span in spans], axis=1))
         if 1 < len(spans) <= _CORNER_SYMBOLS:
@@ -67,11 +70,11 @@ class Space:
         self._points = np.concatenate(blocks)
 
     def where(self, condition: Expr) -> np.ndarray:
-        return np.broadcast_to(np.asarray(evaluate(condition, self._columns())) != 0, len(self._points))
+        return np.broadcast_to(np.asarray(evaluate(condition, self.columns())) != 0, len(self._points))
 
     def tie(self, symbol: sympy.Symbol, expr: Expr) -> None:
         """Makes `symbol` follow the others at every point."""
-        self._points[:, self.symbols.index(symbol)] = evaluate(expr, self._columns())
+        self._points[:, self.symbols.index(symbol)] = evaluate(expr, self.columns())
 
     def remove(self, condition: Expr) -> None:
         self._points = self._points[~self.where(condition)]
@@ -90,7 +93,7 @@ class Space:
         values = self._points[:, self.symbols.index(symbol)]
         return (int(values.min()), int(values.max())) if len(values) else None
 
-    def _columns(self) -> dict[sympy.Symbol, np.ndarray]:
+    def columns(self) -> dict[sympy.Symbol, np.ndarray]:
         return {symbol: self._points[:, axis] for axis, symbol in enumerate(self.symbols)}
 
 
