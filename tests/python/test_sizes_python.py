@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import triton
+import triton.language as tl
 from exporting import agree, compiled, dim, variants
 
 import ingot
@@ -101,6 +102,20 @@ def test_scalar_inputs_and_values_are_exact_too(tmp_path, device):
         assert repr(package(*given)) == repr(model(*given))
     with pytest.raises(ingot.InputError, match="share"):
         package(torch.ones(2, device=device), 1, math.nan)
+
+
+@triton.jit
+def turn(out, share):
+    tl.store(out, share * math.pi * np.e)
+
+
+def test_a_kernel_may_use_the_constants_of_math_and_numpy(tmp_path, device):
+    def model(x):
+        turn[(1,)](out := x.new_empty(()), math.log(len(x)))
+        return out
+
+    package = compiled(model, (torch.ones(5, device=device),), tmp_path, device, ({0: dim()},), validate=False)
+    agree(package(torch.ones(99, device=device)).item(), math.log(99) * math.pi * math.e)
 
 
 def guarded(n):

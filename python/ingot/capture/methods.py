@@ -249,4 +249,7 @@ def exact() -> Iterator[None]:
         in_this_thread(np, prod=_PRODUCT),
         in_this_thread(triton.next_power_of_2, fn=_NEXT_POWER),
     ):
+        # A patched module has a class of its own. Triton lets a kernel use `math.pi` from a plain module, or from this.
+        for module in (math, np):
+            type(module).__triton_builtin__ = True  # type: ignore[attr-defined]
         yield

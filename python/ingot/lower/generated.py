@@ -7,13 +7,13 @@ import inspect
 import re
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_heuristics
 from torch._inductor.virtualized import V
 from triton.runtime.jit import JITFunction
 
+from ingot._patches import in_this_thread
 from ingot.errors import ExportError
 from ingot.launch.call import Constant, KernelCall, Pointer, Scalar
 from ingot.lower.steps import Path, Rivals
@@ -141,7 +141,7 @@ def _configs(tuner: Any, hints: dict[str, int]) -> list[Any]:
     if "return_configs" in inspect.signature(heuristic).parameters:
         return heuristic(hints, return_configs=True, **reduction)
     # PyTorch 2.10 only hands them on.
-    with mock.patch.object(triton_heuristics, "cached_autotune", lambda size_hints, configs, **rest: configs):
+    with in_this_thread(triton_heuristics, cached_autotune=lambda size_hints, configs, **rest: configs):
         return heuristic(hints, **reduction)
 
 
