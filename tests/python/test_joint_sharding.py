@@ -232,6 +232,37 @@ def test_a_models_own_collective_is_traced(two):
     assert two.run(sums_over_ranks) == [[6, 6]] * 2
 
 
+def built_differently():
+    torch.manual_seed(dist.get_rank())
+    model = torch.nn.Linear(3, 4)
+    model.gain = torch.nn.Parameter(torch.randn(()))
+    own = model.weight.tolist(), model.gain.item()
+    ingot.joint.shard(model, mesh_of(copies=2, dp=2))
+    return own, (model.weight.to_local().tolist(), model.gain.to_local().item())
+
+
+def test_replicas_start_from_the_first_ranks_values(four):
+    built, kept = zip(*four.run(built_differently))
+    assert [rows for rows, _ in kept] == [built[0][0][:2], built[1][0][2:]] * 2
+    assert [gain for _, gain in kept] == [built[0][1]] * 4
+
+
+def reduces_around_a_product_of_its_own():
+    def function(x):
+        first, second = x.detach() * 2, x.detach() * 3
+        extra = (x @ x).sum() * 0 if dist.get_rank() == 0 else 0
+        dist.all_reduce(first)
+        dist.all_reduce(second)
+        return x * (first if dist.get_rank() else first.abs()) + extra, second
+
+    x = torch.ones(2, 2, requires_grad=True)
+    return [each[0, 0].item() for each in ingot.joint.compile(function, (x,), [], ["autobucketing_reordering"])(x)]
+
+
+def test_ranks_with_different_graphs_keep_their_collectives_in_one_order(two):
+    assert two.run(reduces_around_a_product_of_its_own) == [[4, 6]] * 2
+
+
 def refuses_bad_meshes():
     mesh = mesh_of(dp=2, tp=2)
     with pytest.raises(ingot.InputError, match="expected a DeviceMesh"):

@@ -19,6 +19,7 @@ from ingot.backend.build import Options
 from ingot.backend.runner import Boxed
 from ingot.custom import repairs
 from ingot.errors import ExportError
+from ingot.lower.settings import configured
 
 _MODES: dict[str | None, dict[str, Any]] = {
     None: {},
@@ -52,7 +53,7 @@ def compile_graph(
     training = dataclasses.replace(chosen, for_backward=True)
     kernels.convert(module)
     # Only the second form says which views of one tensor an op writes.
-    with torch._inductor.config.patch(enable_auto_functionalized_v2=True):
+    with configured({"enable_auto_functionalized_v2": True}):
         return aot_autograd(
             inference_compiler=lambda graph, _: Boxed(graph, chosen),
             fw_compiler=lambda graph, _: Boxed(graph, training),

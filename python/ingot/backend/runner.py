@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import operator
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from ingot._locks import Lock
 from ingot.backend import inplace, nodes
 from ingot.backend.boundary import Boundary
 from ingot.backend.build import Build, Options, compiling, loaded
@@ -108,7 +108,7 @@ class Segment:
 
     def __init__(self, module: GraphModule, device: torch.device, options: Options) -> None:
         self._module, self._device, self._options = module, device, options
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self.plans: tuple[_Plan, ...] = ()
         self.instead: Runner | None = None
 

@@ -10,7 +10,6 @@ import contextlib
 import copy
 import enum
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,10 +18,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ingot._locks import Lock
 from ingot.errors import ExportError, InputError
 
 _serials = itertools.count(1)
-_lock = threading.Lock()
+_lock = Lock()
 # An object lives as long as the memory of its handle, which may be saved for a backward pass.
 _handles: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 # The objects that graphs were traced with, by number.

@@ -86,6 +86,7 @@ class Calling:
     """`forward(inputs)` gives the results, a new value for each of `updated`, and any tensors that it saves.
 
     `backward([*kept inputs, *saved, *tangents])` gives the `gradients`, and a new value for each of `updated_later`.
+    If there are `gates`, the last tangent has a flag for each: whether one of those results has a gradient.
     The inputs are the local tensors of the model's state, then those among the arguments. Numbers are indices.
     """
 
@@ -104,6 +105,11 @@ class Calling:
     kept: list[int] = dataclasses.field(default_factory=list)
     # The results that share memory with a saved tensor.
     watched: list[int] = dataclasses.field(default_factory=list)
+    # The rest is for a step with several tangents. See `Routes`.
+    gates: list[list[int]] = dataclasses.field(default_factory=list)
+    sources: list[list[int]] = dataclasses.field(default_factory=list)
+    writers: list[list[list[int]]] = dataclasses.field(default_factory=list)
+    upstream: dict[int, list[int]] = dataclasses.field(default_factory=dict)
 
     @property
     def forward_outputs(self) -> int:
@@ -132,5 +138,6 @@ class Calling:
             "results": [Form(**form) for form in data["results"]],
             "tangents": {int(index): Form(**form) for index, form in data["tangents"].items()},
             "gradients": {int(index): Form(**form) for index, form in data["gradients"].items()},
+            "upstream": {int(index): others for index, others in data.get("upstream", {}).items()},
         }
         return Calling(**(data | read))

@@ -7,12 +7,12 @@ import dataclasses
 import warnings
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
 from torch.distributed.tensor import DTensor, Replicate
 
+from ingot._patches import in_this_thread
 from ingot.capture.fakes import sparing_real_tensors
 from ingot.errors import Error, ExportError
 from ingot.joint import graphs, internals
@@ -21,6 +21,7 @@ from ingot.joint.calling import Calling, Form, encode_placement
 from ingot.joint.internals import pytree, value_of
 from ingot.joint.labels import Labels
 from ingot.joint.launches import Launches
+from ingot.joint.routes import Routes
 from ingot.launch import pretend, targets
 from ingot.launch.intercept import intercept
 from ingot.source import failing_line, outside_model, user_line
@@ -81,6 +82,8 @@ class _Trace:
             # What a backward kernel leaves in an argument is scratch; what it leaves in a buffer is state.
             after = list(map(value_of, inputs[: calling.state]))
             calling.updated_later = [index for index, value in enumerate(after) if value is not self._own[index]]
+            if len(calling.tangents) > 1:
+                calling.writers = [self._routes.writers(index) for index in calling.updated_later]
             return [*outputs, *(after[index] for index in calling.updated_later)]
 
     @contextlib.contextmanager
@@ -89,7 +92,7 @@ class _Trace:
             self.reseeded = self.reseeded or user_line() or "a library"
 
         replaced: dict[str, Any] = dict.fromkeys(("manual_seed", "set_rng_state"), note)
-        with mock.patch.multiple(torch, **replaced), mock.patch.multiple(torch.cuda, **replaced):
+        with in_this_thread(torch, **replaced), in_this_thread(torch.cuda, **replaced):
             yield
 
     @contextlib.contextmanager
@@ -158,9 +161,13 @@ class _Trace:
             return []
         tangents = [self._tangent(result) for result in roots.values()]
         self.calling.tangents = {index: self._form(tangent) for index, tangent in zip(roots, tangents)}
+        if len(roots) > 1:
+            self._mask(roots, inputs[: self.calling.state])
         found = torch.autograd.grad(list(roots.values()), [inputs[i] for i in wanted], tangents, allow_unused=True)
         gradients = {index: _plainly_placed(g) for index, g in zip(wanted, found) if g is not None}
         self.calling.gradients = {index: self._form(gradient) for index, gradient in gradients.items()}
+        if len(roots) > 1:
+            self.calling.sources = self._routes.sources([inputs[index] for index in gradients])
         # Autograd adopts each gradient as a `.grad`, so no two may share memory, nor any with an input.
         taken = {internals.memory_of(internals.local(tensor)) for tensor in (*inputs, *tangents, *results)}
         outputs = []
@@ -168,6 +175,13 @@ class _Trace:
             outputs.append(value_of(gradient.clone() if internals.memory_of(gradient) in taken else gradient))
             taken.add(internals.memory_of(gradient))
         return outputs
+
+    def _mask(self, roots: dict[int, torch.Tensor], state: list[torch.Tensor]) -> None:
+        self._routes = routes = Routes(roots)
+        self.calling.gates, self.calling.upstream = list(map(sorted, routes.gates)), routes.upstream()
+        first = internals.local(next(iter(roots.values())))
+        is_open = self._tangent(first.new_empty(len(routes.gates), dtype=torch.bool)) if routes.gates else None
+        routes.mask(is_open, lambda: [None if tensor.requires_grad else value_of(tensor) for tensor in state])
 
     def _tangent(self, result: torch.Tensor) -> torch.Tensor:
         """A new tensor, whose node becomes an input of the graph. So one run finds the results and differentiates."""
@@ -198,7 +212,7 @@ def _attempt(call: Call) -> tuple[_Trace, fx.GraphModule]:
     with (
         answers,
         intercept(Launches()),
-        torch.compiler.set_stance("force_eager"),
+        internals.without_dynamo(),
         sparing_real_tensors(mode),
         outside_model(),
     ):
@@ -249,7 +263,7 @@ def capture(call: Call) -> Captured:
     for index, (node, name, tensor) in enumerate(zip(inputs, calling.names, call.tensors)):
         held = "parameter" if isinstance(tensor, torch.nn.Parameter) else "buffer"
         node.meta |= {"role": held if index < calling.state else "argument", "name": name}
-    for index, node in zip(calling.tangents, trace.tangents):
+    for index, node in zip([*calling.tangents, "_gates"], trace.tangents):
         node.meta |= {"role": "tangent", "name": f"tangent{index}"}
     for index, node in zip(calling.gradients, outputs[calling.forward_outputs :]):
         node.meta["gradient_of"] = calling.names[index]

@@ -120,7 +120,7 @@ class _Graphed:
 
     def backward(self, inputs: list[torch.Tensor]) -> Tensors:
         calling, forward = self._calling, self._graphs.get("forward")
-        saved = range(len(calling.kept), len(inputs) - len(calling.tangents) - 1)
+        saved = range(len(calling.kept), len(inputs) - len(calling.tangents) - bool(calling.gates) - 1)
         del inputs[saved.stop]
         if "backward" not in self._warm:
             return self._warm_up("backward", inputs)

@@ -6,7 +6,6 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -26,6 +25,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ingot._locks import Lock
+from ingot._patches import in_this_thread
+
 pytree: Any = _pytree
 collectives: Any = torch.ops._c10d_functional
 Operator = torch._ops.OpOverload
@@ -39,6 +41,8 @@ WRITES_OUTSIDE = "mutating a non-functional tensor"
 without_autocast = torch._C._DisableAutocast
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 copy_all = torch._foreach_copy_
+# `make_fx` keeps its decompositions in a global.
+_tracing = Lock()
 
 
 def fake_mode(*, for_inductor: bool = False) -> Any:
@@ -76,8 +80,16 @@ def trace(function: Callable[..., Any], inputs: Sequence[Any], mode: Any, decomp
         return function(*tensors)
 
     # Only through the Python dispatcher does batch norm declare that it writes its statistics.
-    with mode, enable_python_dispatcher():
+    with _tracing, mode, enable_python_dispatcher(), in_this_thread(proxy_tensor.PythonKeyTracer, trace=_bare_trace):
         return proxy_tensor.make_fx(run, decomposition_table=decompositions)(*inputs)
+
+
+def _bare_trace(tracer: Any, root: Callable[..., Any], concrete_args: Any = None) -> fx.Graph:
+    """FX's own also patches `nn.Module` for all threads, and sets a flag that makes their compiled functions raise."""
+    tracer.root, tracer.graph, tracer.tensor_attrs = torch.nn.Module(), fx.Graph(), {}
+    function, args = tracer.create_args_for_root(root, False, concrete_args)
+    tracer.create_node("output", "output", (tracer.create_arg(function(*args)),), {})
+    return tracer.graph
 
 
 def _tracer() -> Any:
@@ -132,7 +144,7 @@ def functional() -> Iterator[None]:
             torch.autograd.graph.saved_tensors_hooks(_same, _same)
             if _hooks_saved_tensors()
             else contextlib.nullcontext(),
-            mock.patch.object(torch.nn.attention.flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True),
+            in_this_thread(torch.nn.attention.flex_attention, _FLEX_ATTENTION_DISABLE_COMPILE_DEBUG=True),
         ):
             yield
     finally:
@@ -141,7 +153,23 @@ def functional() -> Iterator[None]:
 
 def as_if_compiling() -> contextlib.AbstractContextManager[Any]:
     """Inside, `torch.compiler.is_compiling()` is true."""
-    return mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+    return in_this_thread(torch.compiler, _is_compiling_flag=True)
+
+
+def without_dynamo() -> contextlib.AbstractContextManager[Any]:
+    """The stance "force_eager", for this thread alone."""
+    return in_this_thread(torch._dynamo.eval_frame, _callback_from_stance=lambda callback: None)
+
+
+def around_modules(wrap: Callable[[torch.nn.Module], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Inside, this thread calls each module, hooks included, within the context `wrap(module)`."""
+    original = torch.nn.Module._call_impl
+
+    def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        with wrap(module):
+            return original(module, *args, **kwargs)
+
+    return in_this_thread(torch.nn.Module, _call_impl=call)
 
 
 def _same(tensor: torch.Tensor) -> torch.Tensor:
@@ -208,8 +236,8 @@ def checkpoints_as(region: Callable[[Any], contextlib.AbstractContextManager[Any
             return function(*args)
 
     with (
-        mock.patch.object(torch.utils.checkpoint, name, generator),
-        mock.patch.object(torch.utils.checkpoint.CheckpointFunction, "apply", reentrant),
+        in_this_thread(torch.utils.checkpoint, **{name: generator}),
+        in_this_thread(torch.utils.checkpoint.CheckpointFunction, apply=staticmethod(reentrant)),
     ):
         yield
 
@@ -217,6 +245,23 @@ def checkpoints_as(region: Callable[[Any], contextlib.AbstractContextManager[Any
 def release_saved(context: Any) -> None:
     """Lets backward free each saved tensor after its last use, unless the graph is being retained."""
     context.maybe_clear_saved_tensors()
+
+
+def hooks_of(tensor: torch.Tensor) -> dict[int, Any]:
+    """The live table of the hooks on the tensor's gradient, which exists once it has had one."""
+    return tensor._backward_hooks  # type: ignore[return-value]
+
+
+def spare_hooks(tensor: torch.Tensor) -> None:
+    """In backward: autograd calls the tensor's hooks even with None, where eager mode would not have reached them."""
+    hooks: Any = tensor._backward_hooks or {}
+    for key, hook in hooks.items():
+
+        def guarded(gradient: Any, key: int = key, hook: Any = hook) -> Any:
+            hooks[key] = hook
+            return None if gradient is None else hook(gradient)
+
+        hooks[key] = guarded
 
 
 def is_needed_later(saved: torch.Tensor) -> bool:
@@ -250,6 +295,8 @@ def inductor_compile(graph: fx.GraphModule, inputs: list[Any], mode: Any, option
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
+    from ingot.lower.settings import configured
+
     made = []
 
     def inner(*args: Any, **kwargs: Any) -> Any:
@@ -259,7 +306,7 @@ def inductor_compile(graph: fx.GraphModule, inputs: list[Any], mode: Any, option
     # Padding would change the strides that the other half expects. Inductor's own cache stays on.
     options = {"comprehensive_padding": False, "triton.cudagraphs": False} | options
     tracing = torch._guards.tracing(torch._guards.TracingContext(mode))
-    with torch.no_grad(), tracing, config.patch(enable_autograd_cache=False):
+    with torch.no_grad(), tracing, configured({}), config.patch(enable_autograd_cache=False):
         compile_fx(graph, inputs, inner_compile=inner, config_patches=options)
     return made[-1]
 

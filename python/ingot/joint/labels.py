@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.nn.modules import module as modules
 from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
 from ingot.joint import graphs, internals
@@ -37,20 +36,18 @@ class Labels:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        def enter(module: torch.nn.Module, args: Any) -> None:
-            self._modules.append(self._paths.get(module, self._modules[-1]))
-            refuse_fp8()
-
-        def leave(module: torch.nn.Module, args: Any, result: Any) -> None:
-            self._modules.pop()
-
         internals.on_new_node(self._label)
-        with (
-            modules.register_module_forward_pre_hook(enter),
-            modules.register_module_forward_hook(leave, always_call=True),
-            internals.checkpoints_as(self._checkpoint),
-        ):
+        with internals.around_modules(self._inside), internals.checkpoints_as(self._checkpoint):
             yield
+
+    @contextlib.contextmanager
+    def _inside(self, module: torch.nn.Module) -> Iterator[None]:
+        refuse_fp8()
+        self._modules.append(self._paths.get(module, self._modules[-1]))
+        try:
+            yield
+        finally:
+            self._modules.pop()
 
     def _label(self, node: fx.Node) -> None:
         self.newest = node

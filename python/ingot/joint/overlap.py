@@ -19,12 +19,15 @@ def _sorted(graph: fx.GraphModule) -> list[fx.Node]:
 
 
 def final_reductions(graph: fx.GraphModule) -> dict[fx.Node, int]:
-    """The reductions that no computation waits for, such as a gradient's, and how many of them come before each."""
-    body, final = _sorted(graph), {graph.graph.output_node()}
+    """The reductions that only finish a gradient, and how many of them come before each.
+
+    The model's own stay in their order, since what reads them may differ from rank to rank.
+    """
+    body, final = _sorted(graph), {output := graph.graph.output_node()}
     for node in reversed(body):
         light = graphs.only_moves(node) or graphs.packet(node) in _SCALES
         passes_on = light or node.target in (graphs.WAIT, operator.getitem) or _reduces(node)
-        if passes_on and final.issuperset(node.users):
+        if passes_on and final.issuperset(node.users) and (output not in node.users or "gradient_of" in node.meta):
             final.add(node)
     before: dict[fx.Node, int] = {}
     for node in body:
@@ -63,7 +66,8 @@ def _hide_behind_product(order: list[fx.Node], start: fx.Node) -> None:
     needed = graphs.ancestors([start])
     for begin in reversed(range(end)):
         node = order[begin]
-        if graphs.is_random(node) or (node in needed and graphs.is_collective(node)):
+        # Another rank may have no such product, and all must start their collectives in one order.
+        if graphs.is_random(node) or graphs.is_collective(node):
             return
         if graphs.is_product(node) and node not in needed:
             span = order[begin : end + 1]

@@ -132,6 +132,8 @@ def load(
     model: Callable[..., Any],
     joint_passes: Sequence[Any] | None = None,
     passes: Sequence[Any] | None = None,
+    *,
+    host_ops: Any = None,
 ) -> Compiled:
     """Gives a module like `ingot.joint.compile`'s, whose steps come from a package. A call that has none is refused.
 
@@ -140,6 +142,7 @@ def load(
         model: The model, sharded as it was then. Its own parameters are the ones that are trained.
         joint_passes: With `passes`, the lists that the steps must have been compiled with. By default any will do.
         passes: See `joint_passes`.
+        host_ops: The ops that the steps may ask PyTorch to run, as for `ingot.load`.
     """
     record, module = _record(path), as_module(model)
     rank, world_size = place_in_world()
@@ -174,4 +177,4 @@ def load(
             raise InputError(f"{name} has changed since the step was saved: expected {code[name]}, got {text}")
     devices = (tensor.device for tensor in Call.of(State(module), (), {}).tensors if tensor.device.type == kind)
     device = next(devices, None) or torch.empty(0, device=kind).device
-    return Compiled(module, _Steps(runtime.load(path, device), steps, described))
+    return Compiled(module, _Steps(runtime.load(path, device, host_ops=host_ops), steps, described))

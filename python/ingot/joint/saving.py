@@ -10,12 +10,12 @@ import pathlib
 import tempfile
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from ingot._patches import in_this_thread
 from ingot.backend import build
 from ingot.backend.parcel import Parcel
 from ingot.capture.weights import Weights
@@ -37,10 +37,13 @@ def _as_rank(rank: int, world_size: int) -> Iterator[None]:
     field that tells them apart when ranks are threads does so here.
     """
     mark = -next(_worlds)
-    marked = property(lambda mesh: vars(mesh)["_thread_id"], lambda mesh, _: vars(mesh).update(_thread_id=mark))
+
+    def marking(mesh: DeviceMesh, name: str, value: Any) -> None:
+        object.__setattr__(mesh, name, mark if name == "_thread_id" else value)
+
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
     try:
-        with mock.patch.object(DeviceMesh, "_thread_id", marked, create=True):
+        with in_this_thread(DeviceMesh, __setattr__=marking):
             yield
     finally:
         dist.destroy_process_group()

@@ -129,6 +129,10 @@ def _sharded(
     strides = torch.empty(parameter.shape, device="meta").stride()
     spec = internals.make_spec(whole_mesh, placements, parameter.shape, strides, parameter.dtype)
     part = part.to("meta" if part.is_meta else mesh.device_type).clone(memory_format=torch.contiguous_format)
+    # Copies that began differently would never meet again, since they get the same gradients.
+    for dim, placement in enumerate(placements):
+        if placement.is_replicate() and whole_mesh.size(dim) > 1 and not part.is_meta:
+            torch.distributed.broadcast(part, group=whole_mesh.get_group(dim), group_src=0)
     dtype, reduce_dtype = dtypes if parameter.is_floating_point() else (None, None)
     replicas = mesh.get_group(0) if mesh.ndim == 2 else None
     layout = _Layout(rows, mesh.get_group(mesh.ndim - 1), replicas, dtype, reduce_dtype, inner)
@@ -158,8 +162,8 @@ def shard(
 ) -> Model:
     """Splits every parameter's rows over the mesh, in place, and averages gradients over it. Returns the model.
 
-    Each rank keeps its rows of its own copy, so all must have built the same model. Apply tensor parallelism first,
-    and make the optimiser afterwards.
+    Each rank keeps its rows of its own copy, and what is replicated comes from the first rank that has it. Apply
+    tensor parallelism first, and make the optimiser afterwards.
 
     Args:
         model: A module. Its parameters may be DTensors on other dimensions of the same mesh.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -54,10 +55,14 @@ class Step:
         self._devices = {tensor.device.type: tensor.device for tensor in call.tensors}
         # An input with no gradient stays out of autograd's graph, as it would in eager.
         self._linked = list(calling.gradients)
+        self._gates: dict[frozenset[int], torch.Tensor] = {}
 
     def __call__(self, call: Call) -> Any:
         with internals.without_autocast():
             leaves = list(_Function.apply(self, call, *[call.tensors[index] for index in self._linked]))
+        for index in self.calling.upstream if self.backward else ():
+            if (node := leaves[index].grad_fn) is not None:
+                node.observers[index] = _Observers(index, leaves[index])
         for position, value in self.calling.constants.items():
             leaves.insert(position, value)
         return pytree.tree_unflatten(leaves, self.calling.structure)
@@ -83,24 +88,54 @@ class Step:
             )
         if self.backward is not None:
             context.step, context.targets = self, [given[index] for index in calling.updated_later]
+            context.observers, context.linked = {}, [weakref.ref(call.tensors[i]) for i in self._linked if calling.sources]
             context.set_materialize_grads(False)
             context.mark_non_differentiable(*[results[index] for index in self._constant_results])
             watched = [results[index] for index in calling.watched]
             context.save_for_backward(*watched, *kept, *outputs[calling.forward_outputs :])
         return results
 
-    def run_backward(self, context: Any, arrived: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
+    def run_backward(self, context: Any, arrived: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         assert self.backward is not None
+        present = frozenset(index for index in self.calling.tangents if arrived[index] is not None)
+        if not present:
+            return [None] * len(self._gradients)
+        for index, observers in context.observers.items():
+            if not present.isdisjoint(self.calling.upstream[index]):
+                observers.refuse()
         inputs = internals.locals_of(context.saved_tensors[len(self.calling.watched) :])
         internals.release_saved(context)
         inputs += [self._tangent(arrived[index], form, spec) for index, form, spec in self._tangents]
+        if self.calling.gates:
+            inputs.append(self._open_gates(present, inputs[-len(self._tangents)].device))
         with internals.without_autocast(), self._drawing(context.generators):
             outputs = self.backward(inputs)
         if context.targets:
-            internals.copy_all(context.targets, list(outputs[len(self._gradients) :]))
-        return [
+            self._update_later(context.targets, outputs[len(self._gradients) :], present)
+        gradients: list[torch.Tensor | None] = [
             tensor if spec is None else _wrapped(tensor, spec) for tensor, (_, spec) in zip(outputs, self._gradients)
         ]
+        for position, sources in enumerate(self.calling.sources if len(present) < len(self._tangents) else ()):
+            if present.isdisjoint(sources):
+                gradients[position] = None
+                if (tensor := context.linked[position]()) is not None:
+                    internals.spare_hooks(tensor)
+        return gradients
+
+    def _open_gates(self, present: frozenset[int], device: torch.device) -> torch.Tensor:
+        if present not in self._gates:
+            flags = [not present.isdisjoint(gate) for gate in self.calling.gates]
+            self._gates[present] = torch.tensor(flags, device=device)
+        return self._gates[present]
+
+    def _update_later(self, targets: list[torch.Tensor], values: Sequence[Any], present: frozenset[int]) -> None:
+        made = [{not present.isdisjoint(each) for each in writers} for writers in self.calling.writers]
+        if {True, False} in made:
+            name = self.calling.names[self.calling.updated_later[made.index({True, False})]]
+            raise InputError(f"backward writes to {name} for several results, and only some of them have a gradient")
+        chosen = [index for index in range(len(targets)) if not made or True in made[index]]
+        if chosen:
+            internals.copy_all([targets[index] for index in chosen], [values[index] for index in chosen])
 
     def _update(
         self, targets: list[torch.Tensor], values: Sequence[torch.Tensor], results: tuple[torch.Tensor, ...]
@@ -140,6 +175,24 @@ class Step:
 
     def _drawing(self, given: list[torch.Generator]) -> contextlib.AbstractContextManager[None]:
         return _borrowed(self._generators, given) if self._generators else contextlib.nullcontext()
+
+
+class _Observers:
+    """What flows from one result back to another stays inside the step, where a hook on the latter would miss it."""
+
+    def __init__(self, index: int, result: torch.Tensor) -> None:
+        self._index, self._result = index, weakref.ref(result)
+        # Autograd calls hooks before the step's backward, with None if nothing else has used the result.
+        this = weakref.ref(self)
+        result.register_hook(lambda gradient: own.refuse() if gradient is None and (own := this()) else None)
+        self._hooks = internals.hooks_of(result)
+
+    def refuse(self) -> None:
+        if len(self._hooks) > 1 or ((result := self._result()) is not None and result.retains_grad):
+            raise InputError(
+                f"result {self._index} of a compiled step has a hook or retains its gradient, but other results are "
+                "computed from it inside the step; register the hook in forward, or compute those outside"
+            )
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
