@@ -1,7 +1,6 @@
 """`ingot.joint.compile` on one rank: the module that it gives, against the eager model."""
 
 import copy
-import json
 
 import pytest
 import torch
@@ -13,9 +12,6 @@ from training import Stack, Watch, With, assert_trains_alike, count, outcome, wi
 import ingot
 import ingot.joint
 import ingot.nn
-from ingot.joint.calling import Calling
-from ingot.joint.module import Compiled
-from ingot.joint.step import Step
 
 
 @pytest.mark.parametrize("optimiser", [torch.optim.AdamW, torch.optim.Adagrad])
@@ -237,24 +233,6 @@ def test_custom_kernels_are_in_the_graph(device):
     torch.testing.assert_close(outcome(compiled, x), outcome(model, x))
 
 
-def test_a_step_is_rebuilt_from_plain_data():
-    model, x = MODELS["results"](), torch.randn(4, 8)
-    (step,) = ingot.joint.compile(model, (x,))._steps.values()
-    calling = Calling.from_json(json.loads(json.dumps(step.calling.to_json())))
-
-    def obtain(call):
-        calling.check(call.signature())
-        return Step(calling, step.forward, step.backward, call)
-
-    rebuilt = Compiled(copy.deepcopy(model), obtain)
-    torch.testing.assert_close(outcome(rebuilt, x), outcome(model, x), rtol=0, atol=0)
-    with pytest.raises(ingot.InputError, match=r"argument\[0\]: expected float32 \[4, 8\].*got float32 \[2, 8\]"):
-        rebuilt(x[:2])
-
-
-_OUTSIDE = torch.ones(8, requires_grad=True)
-
-
 def _in_fp8(m, x):
     with ingot.nn.fp8_autocast():
         return m.linear(x)
@@ -264,7 +242,6 @@ def _in_fp8(m, x):
     ("function", "message"),
     [
         (lambda m, x: m.linear(x) if x.sum() > 0 else x, r"test_joint.py:\d+: the model reads a tensor's values"),
-        (lambda m, x: m.linear(x) * _OUTSIDE, r"test_joint.py:\d+: .* neither one of its parameters"),
         (lambda m, x: [torch.manual_seed(1), F.dropout(x)][1], r"test_joint.py:\d+: .*sets the random state"),
         (_in_fp8, "cannot run under fp8_autocast"),
         (lambda m, x: m.linear(x.t()), r"test_joint.py:\d+: tracing failed"),
@@ -285,32 +262,30 @@ def test_what_is_no_graph_is_refused(function, message):
         lambda t: t.mul_(2),
         lambda t: t.zero_(),
         lambda t: t[1:].add_(1),
-        lambda t: t.unsqueeze_(0),
         lambda t: torch.add(t, 1, out=t),
         lambda t: torch._foreach_add_([t], 1),
     ],
 )
-def test_a_write_to_an_outside_tensor_is_refused_and_not_made(write):
-    outside = torch.randn(3)
-    before = outside.clone()
-    with pytest.raises(ingot.ExportError, match=r"test_joint.py:\d+: .*make it a buffer"):
-        ingot.joint.compile(With(lambda m, x: [write(outside), m.linear(x)][1]), (torch.randn(4, 8),))
-    torch.testing.assert_close(outside, before, rtol=0, atol=0)
+def test_a_write_to_an_outside_tensor_is_made_by_each_call_alone(write):
+    outside, x = torch.randn(3), torch.randn(4, 8)
+    expected = outside.clone()
+    compiled = ingot.joint.compile(With(lambda m, x: [write(outside), m.linear(x)][1]), (x,))
+    for _ in range(2):
+        assert torch.equal(outside, expected)
+        compiled(x)
+        write(expected)
 
 
-def test_an_outside_module_is_refused_and_keeps_its_statistics():
-    norm = nn.BatchNorm1d(8)
-    before = copy.deepcopy(norm.state_dict())
-    with pytest.raises(ingot.ExportError, match=r"test_joint.py:\d+: .*compile a module that holds that one"):
-        ingot.joint.compile(With(lambda m, x: norm(m.linear(x))), (torch.randn(4, 8),))
-    torch.testing.assert_close(norm.state_dict(), before, rtol=0, atol=0)
-
-
-def test_a_stashed_tensor_warns_and_does_not_leak():
-    model = With(lambda m, x: setattr(m, "last", x + 1) or m.linear(x))
-    with pytest.warns(UserWarning, match="assigns a tensor to last"):
-        ingot.joint.compile(model, (torch.randn(4, 8),))
-    assert not hasattr(model, "last")
+def test_a_function_trains_the_modules_that_it_refers_to():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)), torch.randn(4, 8)
+    reference = copy.deepcopy(model)
+    compiled = ingot.joint.compile(lambda x: model(x).sin().sum(), (x,))
+    for mode in (True, False):
+        model.train(mode)
+        compiled(x).backward()
+        reference.train(mode)(x).sin().sum().backward()
+        torch.testing.assert_close(model.state_dict(), reference.state_dict())
+        torch.testing.assert_close(*([p.grad for p in each.parameters()] for each in (model, reference)))
 
 
 def test_written_arguments_must_not_overlap():

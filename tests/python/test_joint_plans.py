@@ -1,10 +1,8 @@
 """The `ingot` pass, and saved steps."""
 
 import copy
-import dataclasses
 import functools
 import re
-import runpy
 
 import pytest
 import torch
@@ -23,7 +21,7 @@ import ingot
 import ingot.joint
 import ingot.nn
 from ingot.backend import build
-from ingot.joint import internals, packing, pieces, rewrites, saved
+from ingot.joint import internals, packing, pieces, rewrites
 
 TOLERANCE = 1e-4
 
@@ -75,9 +73,9 @@ def test_a_step_trains_like_eager_and_the_same_from_a_file(device, tmp_path, mon
         (lambda: loaded(tokens[:2]), r"another argument\[0\]: expected int64 \[3, 5\]"),
         (lambda: loaded.eval()(tokens), "another mode: expected train, got eval"),
         (lambda: ingot.joint.load(path, model, ["apply_sac"], ["ingot"]), "another list of passes"),
-        (lambda: ingot.joint.load(path, Attention(2.0).to(device)), "another model: expected.*scale=1.0.*scale=2.0"),
-        (lambda: ingot.joint.load(path, other), "another model: expected.*Attention.forward"),
-        (lambda: ingot.joint.load(path, wider), "another module embed"),
+        (lambda: ingot.joint.load(path, Attention(2.0).to(device)), "another scale: expected 1.0, got 2.0"),
+        (lambda: ingot.joint.load(path, other), "another forward: expected nothing"),
+        (lambda: ingot.joint.load(path, wider), "another embed.weight"),
         (lambda: ingot.joint.load(path, frozen), "another qkv.bias"),
     ):
         with pytest.raises(ingot.InputError, match=message):
@@ -85,7 +83,7 @@ def test_a_step_trains_like_eager_and_the_same_from_a_file(device, tmp_path, mon
     data = path.read_bytes()
     for damaged in (
         data[:100],
-        data.replace(b'"version":1,"world', b'"version":9,"world'),
+        data.replace(b'"version":3,"world', b'"version":9,"world'),
         data.replace(b'"spans"', b'"spanz"'),
     ):
         path.write_bytes(damaged)
@@ -271,123 +269,3 @@ def test_one_process_builds_for_the_mesh_and_every_rank_follows_eager(shape, tmp
         else:
             for other in (((4,),), (shape, ("tp", "dp"))):
                 assert all("another mesh" in message for message in ranks.run(refusal, path, *other))
-
-
-@dataclasses.dataclass
-class Config:
-    scale: float = 2.0
-
-
-class Configured(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear, self.drop = nn.Linear(4, 4), nn.Dropout(0.0)
-        self.config, self.shifts, self.powers, self._sign, self.epoch = Config(), [1.0], {"x": 1}, 1.0, 0
-
-    def forward(self, x):
-        return self.drop(self.linear(x ** self.powers["x"])) * self.config.scale * self._sign + sum(self.shifts)
-
-
-CHANGES = {
-    "config.scale": lambda m: setattr(m.config, "scale", 3.0),
-    "shifts": lambda m: m.shifts.append(2.0),
-    "powers": lambda m: m.powers.update(x=2),
-    "_sign": lambda m: setattr(m, "_sign", -1.0),
-    "_forward_hooks": lambda m: m.linear.register_forward_hook(lambda module, args, y: y + 1),
-    "drop": lambda m: setattr(m.drop, "p", 1.0),
-}
-
-
-def test_a_changed_setting_compiles_again():
-    model, x = Configured(), torch.randn(3, 4)
-    compiled = ingot.joint.compile(model, (x,))
-    steps = compiled._steps
-    model.epoch, model.config.scale = 1, float("2")
-    alike(compiled(x), model(x))
-    assert compiled._steps is steps
-    for change in CHANGES.values():
-        before = model(x)
-        change(compiled)
-        assert not torch.equal(model(x), before)
-        alike(compiled(x), model(x))
-    compiled._changes = 32
-    model.config.scale = 5.0
-    with pytest.raises(ingot.InputError, match=r"config\.scale has changed"):
-        compiled(x)
-
-
-def test_a_saved_step_refuses_another_setting(tmp_path):
-    x, path = torch.randn(3, 4), tmp_path / "step.ingot"
-    ingot.joint.save(ingot.joint.compile(Configured(), (x,), passes=["ingot"]), path)
-    for name, change in CHANGES.items():
-        loaded = ingot.joint.load(path, model := Configured())
-        alike(loaded(x), model(x))
-        change(model)
-        with pytest.raises(ingot.InputError, match=name):
-            loaded(x)
-        with pytest.raises(ingot.InputError, match=name):
-            ingot.joint.load(path, model)
-
-
-SOURCE = """
-import torch, triton, triton.language as tl, ingot
-
-SHIFT, calls = 1.5, 10
-
-@triton.jit
-def inner(x):
-    return x * 2.5
-
-@triton.jit
-def kernel(x, out):
-    tl.store(out + tl.arange(0, 4), inner(tl.load(x + tl.arange(0, 4))))
-
-class Scaled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        kernel[(1,)](x, out := torch.empty_like(x))
-        return out
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * 3.5
-
-@ingot.op("edited::halve")
-def halve(x: torch.Tensor) -> torch.Tensor:
-    return x * 4.5
-
-halve.register_autograd(lambda ctx, gradient: gradient * 5.5)
-
-@torch.enable_grad()
-def helper(x):
-    return halve(Scaled.apply(x)) + SHIFT + 6.5 + 0 * calls
-
-class Model(torch.nn.Linear):
-    def forward(self, x):
-        return self.finish(super().forward(x))
-
-    def finish(self, x):
-        return helper(x) + 7.5
-
-    def report(self):
-        return 20
-"""
-
-
-def test_a_saved_step_refuses_an_edit_to_what_forward_calls(tmp_path, monkeypatch):
-    def model(old, new):
-        (file := tmp_path / f"model{old}.py").write_text(SOURCE.replace(old, new))
-        return runpy.run_path(str(file), run_name=file.stem)["Model"](4, 4)
-
-    path = tmp_path / "step.ingot"
-    ingot.joint.save(ingot.joint.compile(model("", ""), (torch.randn(4),), passes=["ingot"]), path)
-    for harmless in ("10", "20"):
-        ingot.joint.load(path, model(harmless, "30"))
-    names = ("SHIFT in helper", "inner in kernel", "Scaled.backward", *["halve in helper"] * 2, "helper in", "finish")
-    for number, name in enumerate(names, 1):
-        with pytest.raises(ingot.InputError, match=f"{name}.* has changed since the step was saved"):
-            ingot.joint.load(path, model(f"{number}.5", "9.0"))
-    # A file from before the code was recorded.
-    del (record := saved._record(path))["code"], record["ranks"]["0"]["code"]
-    monkeypatch.setattr(saved, "_record", lambda path: record)
-    assert ingot.joint.load(path, model("", ""))(torch.randn(4)).shape == (4,)

@@ -24,11 +24,15 @@ from ingot.backend.boundary import Edge
 from ingot.backend.fingerprint import fingerprint
 from ingot.backend.interpret import Interpreter, Outside, names_in
 from ingot.capture.shapes import Input
+from ingot.capture.state import State
 from ingot.capture.tape import Layout
 from ingot.capture.trace import Trace
 from ingot.capture.weights import Weights
 from ingot.dist import connect, mirror
 from ingot.errors import ExportError, PackageError
+from ingot.guards.guard import Guard
+from ingot.guards.reads import Walk
+from ingot.guards.watch import Watch
 from ingot.launch.targets import Target
 from ingot.lower.emit import Contents
 from ingot.lower.program import Program, Unsupported, lower
@@ -67,6 +71,9 @@ class _Trace(Trace):
 
     orders: dict[int, tuple[int, ...] | None]
     questions = 0
+    watch: Watch
+    # The node that first ran each piece of the model's Python, with its label.
+    scripted: dict[str, str]
 
     def _leaf(self, index: int, spec: Input, example: Any) -> Any:
         if spec.kind != "tensor":
@@ -142,7 +149,9 @@ class Build:
         examples = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in boundary.enter(inputs))
         shapes = {"args": specs} if (specs := boundary.dynamic_shapes()) else None
         (self.entry,) = entries.collect({name: self._function}, {name: examples}, {name: shapes}, host_ops, tune=False)
-        self.entry.subject.weights = Weights({}) if weights is None else weights
+        subject = self.entry.subject
+        subject.weights = Weights({}) if weights is None else weights
+        subject.state = State(subject.reach, subject.weights)
         here = torch.empty(0, device=device)
         self.entry.subject.launcher = entries.launcher_for(
             [here], tune=bool(options.tune), defer=options.tune == "full"
@@ -150,11 +159,21 @@ class Build:
         self.target: Target = self.entry.subject.launcher.target
         self.entry.subject.launcher.winners = self._winners = _Winners()
         self.trace = self._traced()
+        self.guard = self._guard()
+
+    def _guard(self) -> Guard | None:
+        """Of the Python values that ops' bodies and kernels have read, if there are any."""
+        trace = self.trace
+        walk = Walk(trace.watch, {}, set()).run([])
+        if walk.impure:
+            reason = f"it may call {walk.impure[0]}()"
+            raise Outside({name: f"{label}: {reason}" for name, label in trace.scripted.items()}, self.entry.name)
+        return Guard(walk.reads, {}, walk.values) if walk.reads else None
 
     def _traced(self) -> _Trace:
         example, subject = self.entry.arguments.examples[0], self.entry.subject
         trace = self._function.trace = _Trace(subject, example, example.inputs, example.point)
-        trace.orders = self._boundary.input_orders()
+        trace.orders, trace.watch, trace.scripted = self._boundary.input_orders(), Watch(), {}
         try:
             with outside_model():
                 trace.run(self.target, self._winners)
@@ -205,6 +224,9 @@ class Build:
                 plan = tuned_plan(programs, records, contents, settings, progress, full=full, runnable=True)
         else:
             plan = write.plan(programs, self.target, contents, settings, progress)
+        for kernel in plan["kernels"]:
+            # The graph may have put another launch before it than eager mode did.
+            kernel.pop("pdl_follows", None)
         for entry in (entry for entry in plan["entries"] if entry["name"] in parcels):
             parcel.pack(entry, parcels[entry["name"]])
         write.package(str(path), [plan], contents, [], more=more, flush=True)

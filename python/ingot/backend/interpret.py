@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import os
@@ -17,9 +18,8 @@ from torch.utils import _pytree as pytree
 
 from ingot.backend import inplace, kernels, nodes
 from ingot.capture import builtins
-from ingot.capture.tape import Launch
-from ingot.capture.trace import Trace
-from ingot.custom.definition import unaliased
+from ingot.capture.tape import Launch, Op
+from ingot.custom.definition import DEFINITIONS, unaliased
 from ingot.errors import ExportError
 from ingot.sizes.exprs import symbols_of
 from ingot.source import is_library_file, labelled
@@ -98,11 +98,28 @@ def _as_recorded(value: Any, recorded: Any) -> Any:
     return value if order is None else in_order(value, order)
 
 
+def runs_python(node: Node) -> bool:
+    """Whether tracing the node may run code of the user's: an op's body, or a kernel's heuristics and hooks."""
+    op = nodes.op_of(node)
+    if not isinstance(op, torch._ops.OpOverload):
+        return isinstance(op, torch._ops.HigherOrderOperator)
+    if op.namespace == "ingot":
+        return op._opname == "triton_launch"
+    return op.namespace not in ("aten", "prims", "_c10d_functional")
+
+
+def _may_be_repeated(node: Node) -> bool:
+    """Whether it is an `ingot.op` that partitioning takes for a pure function. Its own kernel tells if that matters."""
+    op = nodes.op_of(node)
+    ours = isinstance(op, torch._ops.OpOverload) and op._schema.name in DEFINITIONS
+    return ours and torch.Tag.nondeterministic_seeded not in op.tags
+
+
 class Interpreter:
     """`trace` is the one in progress. Its `questions` counts how often it has looked at the example's values."""
 
     def __init__(self, trace: Any) -> None:
-        self._trace: Trace = trace
+        self._trace = trace
         self._questions: Callable[[], int] = lambda: trace.questions
 
     def run(self, module: GraphModule, *inputs: Any, top: bool = False) -> Any:
@@ -115,7 +132,10 @@ class Interpreter:
                 values[node] = functools.partial(self.run, held) if isinstance(held, GraphModule) else held
             elif node.op == "call_function":
                 args, kwargs = torch.fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                last_writes = dict(self._trace.recorder.last_writes) if top and runs_python(node) else None
                 values[node] = (self._watched if top else self._call)(node, _plain(args), _plain(kwargs))
+                if last_writes is not None:
+                    self._refuse_undeclared(node, values, last_writes)
         return torch.fx.map_arg(graph.output_node().args[0], values.__getitem__)
 
     def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
@@ -130,17 +150,42 @@ class Interpreter:
                 result = unaliased(own, given)
             return result if node.target is inplace.copy_exactly else _as_recorded(result, nodes.value_of(node))
 
+    def _refuse_undeclared(self, node: Node, values: dict[Node, Any], last_writes: dict[Any, int]) -> None:
+        """The rest of the graph takes an argument that the op's schema does not mark as written to be unchanged."""
+        recorder = self._trace.recorder
+
+        def storages(sources: list[Node]) -> set[Any]:
+            leaves = pytree.tree_leaves([values[source] for source in sources])
+            return {recorder.storage(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor)}
+
+        written = {storage for storage, at in recorder.last_writes.items() if last_writes.get(storage) != at}
+        declared = storages(nodes.written_roots(node))
+        if (
+            node.target is not wrapped.triton_kernel_wrapper_mutation
+            and written & storages(node.all_input_nodes) - declared
+        ):
+            op = node.args[0] if node.target is auto_functionalized_v2 else nodes.op_of(node)
+            raise ExportError(f"{label_of(node)}: {op} writes an argument that it does not declare as mutated")
+
     def _watched(self, node: Node, args: Any, kwargs: Any) -> Any:
         trace = self._trace
         weights, records = trace.subject.weights, trace.tape.records
         before = self._questions(), len(trace.env.conditions), len(records), weights.captured()
         label = label_of(node)
         try:
-            with labelled(label):
+            with labelled(label), trace.watch.running() if runs_python(node) else contextlib.nullcontext():
                 result = self._call(node, args, kwargs)
+                changed = trace.watch.changes() if runs_python(node) else []
         except Exception as error:
             reason = str(error).partition("\nException raised from")[0]
             raise Outside({node.name: f"{label}: {nodes.op_of(node)} cannot be traced: {reason}"}) from error
+        if changed:
+            raise Outside({node.name: f"{label}: {nodes.op_of(node)} changes {changed[0].path!r} in Python"})
+        if runs_python(node):
+            trace.scripted[node.name] = label
+            tags = [record.op.tags for record in records[before[2] :] if isinstance(record, Op)]
+            if _may_be_repeated(node) and any(torch.Tag.nondeterministic_seeded in each for each in tags):
+                raise Outside({node.name: f"{label}: {nodes.op_of(node)} draws random numbers, but has no such tag"})
         assumed = [condition.expr for condition in trace.env.conditions[before[1] :]]
         assumed += [step.covered for step in records[before[2] :] if isinstance(step, Launch)]
         if self._questions() > before[0] and not symbols_of(*assumed) <= trace.env.point.keys():

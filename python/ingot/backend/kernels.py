@@ -23,11 +23,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ingot.capture.weights import memory_of
 from ingot.custom.fake import Addresses
-from ingot.launch import targets
+from ingot.custom.writes import written_by
+from ingot.guards import watch
 from ingot.launch.anywhere import launch
-from ingot.launch.call import specialize
-from ingot.launch.compiler import accesses
-from ingot.launch.intercept import bind
+from ingot.launch.binding import bind
 from ingot.sizes.exprs import expr_of
 
 
@@ -49,6 +48,8 @@ def recognise_without_gpu() -> None:
 
 def _arguments(constant_args_idx: int, tma_descriptor_metadata: Any, kwargs: Any, **_: Any) -> dict[str, Any]:
     arguments = {**kwargs, **wrapped.kernel_side_table.get_constant_args(constant_args_idx)}
+    # The graph may have put another launch before it than eager mode did.
+    arguments.pop("launch_pdl", None)
     for name, metadata in tma_descriptor_metadata.items():
         (block,) = wrapped.maybe_unpack_tma_stable_metadata(metadata)  # type: ignore[misc]
         arguments[name] = TensorDescriptor.from_tensor(arguments[name], list(block))
@@ -58,6 +59,7 @@ def _arguments(constant_args_idx: int, tma_descriptor_metadata: Any, kwargs: Any
 def run_kernel(*, kernel_idx: int, grid: Sequence[Any], **rest: Any) -> None:
     """Does what a node of `triton_kernel_wrapper_mutation` says. An autotuner comes with a grid for each config."""
     kernel: Any = wrapped.kernel_side_table.get_kernel(kernel_idx)
+    watch.note_kernel(kernel)
 
     def pick(meta: dict[str, Any]) -> Any:
         if len(grid) == 1:
@@ -78,8 +80,7 @@ def _written_memory(node: dict[str, Any]) -> set[int]:
     for choice in choices:
         with contextlib.suppress(Exception), Addresses():
             call = bind(kernel, (1,), (), _arguments(**node) | choice).mapped(lambda p: p, expr_of)
-            pairs = zip(call.pointers(), accesses(specialize(call), targets.CPU), strict=True)
-            found.append({memory_of(pointer.base) for pointer, access in pairs if "w" in access})
+            found.append(set(map(memory_of, written_by(call))))
     tensors = [value for value in node["kwargs"].values() if isinstance(value, torch.Tensor)]
     return set().union(*found) if found else set(map(memory_of, tensors))
 

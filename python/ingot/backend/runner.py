@@ -23,6 +23,7 @@ from ingot.kernels.table import FORMS
 from ingot.sizes.exprs import symbols_of, value_at
 
 _log = logging.getLogger("ingot.backend")
+_MOST_CHANGES = 4
 
 
 def device_of(module: GraphModule) -> torch.device:
@@ -74,7 +75,7 @@ class _Plan:
 
     def __init__(self, build: Build, boundary: Boundary) -> None:
         self.model = model = loaded([build])
-        self._boundary = boundary
+        self._boundary, self.guard, self.scripted = boundary, build.guard, list(build.trace.scripted)
         entry = model.entry("forward")
         self.run: Callable[..., Any] = (
             entry if boundary.is_plain else lambda *inputs: boundary.leave(entry(*boundary.enter(inputs)))
@@ -111,10 +112,14 @@ class Segment:
         self._lock = Lock()
         self.plans: tuple[_Plan, ...] = ()
         self.instead: Runner | None = None
+        self._changes = 0
 
     def run(self, *inputs: Any) -> Any:
         plans = self.plans
         for plan in plans:
+            if plan.guard and not plan.guard.is_unchanged() and (changed := plan.guard.difference()):
+                self._drop(plan, changed)
+                return self.run(*inputs)
             try:
                 results = plan.run(*inputs)
             except InputError:
@@ -131,6 +136,17 @@ class Segment:
             if self.instead is None:
                 return next((plan for plan in self.plans if not plan.refuses(inputs)), self.plans[0]).run(*inputs)
         return self.instead.run(*inputs)
+
+    def _drop(self, plan: _Plan, changed: str) -> None:
+        """The plan holds a Python value that has changed. If that goes on, PyTorch runs whatever may read it."""
+        with self._lock:
+            if plan not in self.plans:
+                return
+            self.plans, self._changes = tuple(other for other in self.plans if other is not plan), self._changes + 1
+            if self._changes > _MOST_CHANGES:
+                scripted = (node for node in self._module.graph.nodes if node.name in plan.scripted)
+                culprits = dict.fromkeys(scripted, f"it reads a value that keeps changing, {changed}")
+                self.instead = Runner(self._module, self._device, self._options, culprits)
 
     def _extend(self, inputs: Sequence[Any]) -> None:
         with compiling():

@@ -14,11 +14,12 @@ from torch.utils import _pytree as pytree
 
 from ingot import _switches
 from ingot.capture.weights import memory_of
-from ingot.custom import dynamo, fake, gradient, objects, repairs
+from ingot.custom import checks, dynamo, fake, gradient, objects, repairs
 from ingot.custom.schema import Schema, Unregistrable
 from ingot.custom.values import objects_in, tensors_in
 from ingot.errors import ExportError, InputError
-from ingot.source import failing_line
+from ingot.guards import watch
+from ingot.source import failing_line, is_library
 
 DEFINITIONS: dict[str, Definition] = {}
 PLAIN_TENSORS = frozenset({torch.Tensor, torch.nn.Parameter})
@@ -80,6 +81,8 @@ class Definition:
         self._variadic = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in self.parameters)
         self.fake: Callable[..., Any] | None = None
         self.problem = ""
+        self._is_ours = is_library(str(body.__module__))
+        self._checks = checks.Checks(name, self._undeclared)
         self.overload: Any = None
         self._library: torch.library.Library | None = None
         if earlier := DEFINITIONS.pop(name, None):
@@ -211,12 +214,21 @@ class Definition:
     def _kernel(self, *flat: Any) -> Any:
         arguments, assembly = self.schema.assemble(flat, fake=False)
         with assembly:
-            result = self.schema.to_dispatcher(self._run(arguments))
+            result = self.schema.to_dispatcher(self._checks.run(self.overload, flat, lambda: self._run(arguments)))
+        if assembly.renumbered and result is not None:
+            self._checks.shapes(flat, result, self._fake_kernel, assembly.renumbered)
         return None if result is None else unaliased(result, tensors_in(list(flat)))
 
+    def _undeclared(self, flat: Sequence[Any], written: set[int]) -> None:
+        declared = set(map(memory_of, self.schema.written(flat)))
+        for argument, value in zip(self._form(flat)._schema.arguments, flat):
+            if set(map(memory_of, _tensors(value))) & (written - declared):
+                raise ExportError(f"op {self.name} writes {argument.name!r}, so mutates must name it")
+
     def _fake_kernel(self, *flat: Any) -> Any:
-        arguments, assembly = self.schema.assemble(flat, fake=True)
-        with traced_through(None):
+        self._checks.due = not self._is_ours
+        with traced_through(None), contextlib.nullcontext() if self._is_ours else watch.aside():
+            arguments, assembly = self.schema.assemble(flat, fake=True)
             if self.fake is not None:
                 result = self._apply(self.fake, arguments)
             else:
@@ -224,12 +236,12 @@ class Definition:
         return unaliased(self.schema.to_dispatcher(result), _tensors(flat))
 
     def _derived(self, flat: Sequence[Any], arguments: list[Any], *, runnable: bool) -> Any:
-        watch = fake.Watch()
+        seen = fake.Watch()
         result = None
         try:
             if not runnable:
                 raise fake.Opaque("it takes an object that cannot be copied")
-            result = fake.derive(lambda: self._apply(self.body, arguments), watch)
+            result = fake.derive(lambda: self._apply(self.body, arguments), seen)
         except Exception as error:
             # With no result there is nothing to work out, and the real call will raise any real error.
             if self.schema.results:
@@ -237,11 +249,8 @@ class Definition:
                     f"op {self.name} fails on fake tensors: {type(error).__name__}: {error}. If its body cannot be "
                     "traced, give the shapes of its results with register_fake"
                 ) from error
-        declared = set(map(memory_of, self.schema.written(flat)))
-        for argument, value in zip(self._form(flat)._schema.arguments, flat):
-            if set(map(memory_of, _tensors(value))) & (watch.written - declared):
-                raise ExportError(f"op {self.name} writes {argument.name!r}, so mutates must name it")
-        if watch.random and torch.Tag.nondeterministic_seeded not in self.overload.tags:
+        self._undeclared(flat, seen.written)
+        if seen.random and torch.Tag.nondeterministic_seeded not in self.overload.tags:
             # Recomputation, as in a checkpoint, restores the generator only for ops with this tag.
             self.overload._tags = [*self.overload.tags, torch.Tag.nondeterministic_seeded]
         return result

@@ -75,6 +75,27 @@ def constant(function: Callable[[Any], _T], value: Any, pin: bool = True) -> _T:
     return result
 
 
+def _note_reads(context: Any) -> None:
+    variable = _local(context, "value")
+    names = _local(context, "function").get_function()(_real(_local(context, "key")))
+
+    def noting(original: Any, frame: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        if not str(frame.output.current_tx.f_globals.get("__name__")).startswith("ingot.custom."):
+            names.add(name)
+        return original(frame, name, *args, **kwargs)
+
+    # Later versions of PyTorch use the second name.
+    for method in ("var_getattr", "getattro_impl"):
+        if hasattr(variable, method):
+            setattr(variable, method, functools.partial(noting, getattr(variable, method)))
+
+
+def note_reads(value: Any, function: Callable[[Any], set[str]], key: Any) -> None:
+    """From here on, each attribute of the value that the traced code reads is added to `function(key)`."""
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_note_reads)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Computed(Source):
     """An input of the graph that a function makes ahead of each call. Nothing about it needs a guard."""

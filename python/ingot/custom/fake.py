@@ -19,9 +19,9 @@ from ingot.capture.address import Address
 from ingot.capture.fakes import sparing_real_tensors
 from ingot.capture.recorder import written_arguments
 from ingot.capture.weights import memory_of
+from ingot.custom.writes import Rehearsal
 from ingot.errors import ExportError
-from ingot.launch.call import KernelCall
-from ingot.launch.intercept import Launcher, intercept
+from ingot.launch.intercept import intercept
 from ingot.source import is_library
 
 
@@ -47,17 +47,6 @@ def no_extensions() -> Iterator[None]:
         yield
     finally:
         sys.setprofile(previous)
-
-
-class _NoLaunches(Launcher):
-    def enclose(self, run: Callable[[], None]) -> None:
-        pass
-
-    def choose(self, tuner: Any, key: Any, configs: list[Any], calls: Any) -> Any:
-        return configs[0]
-
-    def launch(self, call: KernelCall) -> None:
-        pass
 
 
 class Addresses(TorchFunctionMode):
@@ -91,7 +80,7 @@ def derive(body: Callable[[], Any], watch: Watch) -> Any:
     before = set(env.var_to_range) if env else set()
     reads = env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()
     sparing = sparing_real_tensors(mode) if mode else contextlib.nullcontext()
-    with reads, sparing, intercept(_NoLaunches()), watch, Addresses(), builtins.symbolic(), no_extensions():
+    with reads, sparing, intercept(Rehearsal(watch.written)), watch, Addresses(), builtins.symbolic(), no_extensions():
         result = body()
     leaves = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
     if set(free_unbacked_symbols(leaves)) - before:

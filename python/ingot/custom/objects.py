@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import enum
 import itertools
 import weakref
@@ -73,6 +74,31 @@ def attribute_names(value: Any) -> tuple[str, ...]:
     if isinstance(value, torch.nn.Module):
         names = [*(name for name in names if not name.startswith("_")), *value._parameters, *value._buffers]
     return tuple(name for name in names if isinstance(a := getattr(value, name), torch.Tensor) or is_setting(a))
+
+
+def numbers_of(value: Any) -> dict[str, Any]:
+    return {name: a for name, a in getattr(value, "__dict__", {}).items() if type(a) in (int, float)}
+
+
+@dataclasses.dataclass
+class Site:
+    """One place in a graph where an op is given an object.
+
+    `numbers` is what the object had when that was traced, and `read_later` the attributes that the compiled function
+    goes on to read.
+    """
+
+    numbers: dict[str, Any]
+    read_later: set[str] = dataclasses.field(default_factory=set)
+
+
+SITES: list[Site] = []
+
+
+def new_site(value: Any) -> int:
+    with _lock:
+        SITES.append(Site(numbers_of(value)))
+        return len(SITES) - 1
 
 
 def tensors_of(value: Any) -> dict[str, torch.Tensor]:

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ingot.custom import dynamo, objects
+from ingot.custom import checks, dynamo, objects
 
 # The commonest classes that hold no tensor.
 INERT = frozenset({type(None), bool, int, float, str, torch.dtype})
@@ -154,7 +154,13 @@ def _refer(value: Any, parts: Parts) -> tuple[Any, ...]:
             (parts.tensors if attribute.requires_grad else parts.state).append(attribute)
         elif objects.is_setting(attribute):
             settings.append(take_apart(attribute, parts))
-    return ("object", number, place, tuple(own), dynamo.constant(_class_name, type(value)), tuple(settings))
+    site = -1 if number < 0 else dynamo.constant(objects.new_site, value, False)
+    dynamo.note_reads(value, _read_later, site)
+    return ("object", number, place, tuple(own), site, dynamo.constant(_class_name, type(value)), tuple(settings))
+
+
+def _read_later(site: int) -> set[str]:
+    return objects.SITES[site].read_later
 
 
 class Assembly(contextlib.ExitStack):
@@ -167,6 +173,8 @@ class Assembly(contextlib.ExitStack):
         self._travelled: dict[int, tuple[int, torch.Tensor | None]] = {}
         # True if an object had no copy, so that running the body would change the real one.
         self.shares_objects = False
+        # The numbers of real objects that are not what they were when the graph was traced.
+        self.renumbered: list[str] = []
 
     def value(self, description: str, tensors: Any = (), integers: Any = (), reals: Any = ()) -> Any:
         self._lists = {"tensor": iter(tensors), "integer": iter(integers), "real": iter(reals)}
@@ -188,9 +196,11 @@ class Assembly(contextlib.ExitStack):
                 return _record(_classes[name], {field: self._build(part) for field, part in fields})
             case ("list" | "tuple" as kind, *items):
                 return (list if kind == "list" else tuple)(map(self._build, items))
-        return self._object(*node[:4])
+        kind, number, place, detail = node[:4]
+        return self._object(kind, number, place, detail, node[4] if kind == "object" else -1)
 
-    def _object(self, kind: str, number: int, place: int, detail: Any) -> Any:
+    def _object(self, kind: str, number: int, place: int, detail: Any, at_site: int) -> Any:
+        site = objects.SITES[at_site] if 0 <= at_site < len(objects.SITES) else objects.Site({})
         handle = self._handles[place] if place >= 0 else None
         own = () if kind == "generator" else detail
         tensors = {name: next(self._lists["tensor"]) if at < 0 else self._state[at] for name, at in own}
@@ -198,12 +208,18 @@ class Assembly(contextlib.ExitStack):
             self._token_place = -1
         if not self._fake:
             real = objects.numbered(number) if handle is None else objects.held_by(handle)
+            if read_later := site.read_later - tensors.keys():
+                self.enter_context(checks.unchanged(real, read_later))
+            now = objects.numbers_of(real)
+            self.renumbered += [f"{type(real).__name__}.{k}" for k, n in site.numbers.items() if now.get(k) != n]
             found = self.enter_context(objects.holding(real, tensors))
         elif kind == "generator":
             found = torch.Generator(detail)
         else:
             found = objects.stand_in(objects.numbered(number), tensors)
             self.shares_objects |= found is objects.numbered(number)
+            if site.numbers and found is not objects.numbered(number):
+                vars(found).update(site.numbers)
         self._travelled[id(found)] = number, handle
         return found
 

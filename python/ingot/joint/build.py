@@ -39,7 +39,10 @@ class Builder:
             backend: Backend | None = self.passes.backend.function() if self.passes.backend else None
             halves = self._halves(captured.graph, captured.calling, backend)
             forward, backward = self._callables(halves, backend)
-        return Step(halves.calling, forward, backward, call, captured.generators, captured.meshes)
+        captured.context.guards += backend.guards if backend else []
+        return Step(
+            halves.calling, forward, backward, captured.call, captured.context, captured.generators, captured.meshes
+        )
 
     def _halves(self, joint: fx.GraphModule, calling: Calling, backend: Backend | None) -> Halves:
         self._write(joint, "joint", "traced")

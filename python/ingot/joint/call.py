@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
+import itertools
 import operator
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -18,10 +19,10 @@ from ingot.errors import InputError
 from ingot.joint import internals
 from ingot.joint.calling import Form
 from ingot.joint.internals import pytree
-from ingot.joint.settings import Settings
 
 CONSTANTS = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, torch.Size)
 _layout = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_training = operator.itemgetter("training")
 
 
 class State:
@@ -37,11 +38,15 @@ class State:
             for table, keys in ((parameters, parameters), (buffers, buffers), (vars(module), plain)):
                 self.slots += [(f"{path}.{key}" if path else key, table, key) for key in keys]
         self._tables = [table for module in self.paths for table in internals.tables(module)]
-        self._children = self._tables[2::3]
+        self._children = [table.values() for table in self._tables[2::3] if table]
+        self._attributes = list(map(vars, self.paths))
         self._outline = self._outline_now()
         self._places = [table for _, table, _ in self.slots], [key for _, _, key in self.slots]
         self._held: list[Any] | None = None
-        self.settings = Settings(self.paths)
+        # Where each way to a Python value begins. A compiled part stands for the model that it runs.
+        self.modules = {path: module for module, path in self.paths.items()}
+        inner = ((path, vars(module).get("_state")) for module, path in self.paths.items())
+        self.modules |= {f"{path}.<model>": state.model for path, state in inner if isinstance(state, State)}
         self._kinds: dict[Hashable, int] = {}
         self._last: tuple[Any, Callable[..., bool], int] | None = None
 
@@ -52,25 +57,29 @@ class State:
             unique = {id(tensor): tensor for tensor in held if isinstance(tensor, torch.Tensor)}
             order = dict(zip(unique, range(len(unique))))
             self._found = list(unique.values()), tuple(map(order.get, map(id, held)))
+            self.order = order
             self._held = held
         return self._found
 
     def kind(self) -> int:
         """Stands for the layouts of what `tensors` last gave, and for which of them are tied."""
         found, last = self._found, self._last
-        if last is not None and last[0] is found and last[1](*found[0]):
+        if last is not None and (last[0] is found or last[0][1] == found[1]) and last[1](*found[0]):
             return last[2]
         kind = self._kinds.setdefault((tuple(map(_key_of, found[0])), found[1]), len(self._kinds))
         unchanged = internals.guard(found[0])
         self._last = None if unchanged is None else (found, unchanged, kind)
         return kind
 
+    def modes(self) -> tuple[bool, ...]:
+        return tuple(map(_training, self._attributes))
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy must look into the copied modules' own dicts."""
         return State, (self.model,)
 
     def _outline_now(self) -> tuple[list[int], list[Any]]:
-        return list(map(len, self._tables)), [child for table in self._children for child in table.values()]
+        return list(map(len, self._tables)), list(itertools.chain.from_iterable(self._children))
 
     def is_current(self) -> bool:
         """False once a submodule has been replaced, or a parameter or buffer has come or gone."""
@@ -112,13 +121,18 @@ def _autocast() -> tuple[tuple[str, torch.dtype], ...]:
 
 @dataclasses.dataclass
 class Call:
-    """`tensors` has each tensor of the state once, then the arguments'. `tied` gives each slot's index in it."""
+    """`tensors` has each tensor of the state once, then the arguments'. `tied` gives each slot's index in it.
+
+    `found` names the further slots of a step that finds tensors elsewhere in Python. Those count as state.
+    """
 
     state: State
     tensors: list[torch.Tensor]
     tied: tuple[int | None, ...]
     leaves: list[Any]
     structure: Any
+    found: Sequence[str] = ()
+    found_key: Any = None
 
     @staticmethod
     def of(state: State, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -132,6 +146,15 @@ class Call:
             state, [*own, *(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))], tied, leaves, structure
         )
 
+    def extended(self, names: Sequence[str], tensors: list[Any]) -> Call:
+        own = self.state.order
+        added = {id(tensor): tensor for tensor in tensors if isinstance(tensor, torch.Tensor) and id(tensor) not in own}
+        order = dict(zip(added, range(len(own), len(own) + len(added))))
+        tied = tuple([own.get(id(tensor), order.get(id(tensor))) for tensor in tensors])
+        whole = [*self.tensors[: len(own)], *added.values(), *self.tensors[len(own) :]]
+        key = tied, list(map(_key_of, added.values()))
+        return Call(self.state, whole, self.tied + tied, self.leaves, self.structure, names, key)
+
     def key(self) -> Hashable:
         """Equal for two calls that one step serves. This runs at every call, so it formats nothing."""
         return (
@@ -139,9 +162,10 @@ class Call:
             tuple([_key_of(leaf) for leaf in self.leaves if isinstance(leaf, torch.Tensor)]),
             tuple(map(_key_of_leaf, self.leaves)),
             self.structure,
-            tuple([module.training for module in self.state.paths]),
+            self.state.modes(),
             torch.is_grad_enabled(),
             _autocast(),
+            tuple([read() for read in internals.SETTINGS.values()]),
         )
 
     @property
@@ -152,8 +176,11 @@ class Call:
     def meshes(self) -> list[DeviceMesh]:
         return list(dict.fromkeys(tensor.device_mesh for tensor in self.tensors if isinstance(tensor, DTensor)))
 
+    def _slots(self) -> list[tuple[str, int | None]]:
+        return list(zip([*(name for name, _, _ in self.state.slots), *self.found], self.tied))
+
     def state_names(self) -> list[str]:
-        first = {index: name for (name, _, _), index in reversed(list(zip(self.state.slots, self.tied)))}
+        first = {index: name for name, index in reversed(self._slots())}
         return [first[index] for index in sorted(index for index in first if index is not None)]
 
     def leaf_names(self) -> list[str]:
@@ -171,7 +198,7 @@ class Call:
             if type(internals.local(tensor)) not in internals.PLAIN or tensor.layout != torch.strided:
                 raise InputError(f"{name}: expected a dense tensor or DTensor, got a {tensor.layout} {type(tensor)}")
             found[name] = f"{Form.of(tensor)}{', requiring a gradient' if tensor.requires_grad else ''}"
-        for (name, _, _), index in zip(self.state.slots, self.tied):
+        for name, index in self._slots():
             if index is not None:
                 found.setdefault(name, f"the same tensor as {names[index]}")
         for name, leaf in zip(self.leaf_names(), self.leaves):
@@ -184,4 +211,5 @@ class Call:
             "mode": mode,
             "gradient mode": "enabled" if torch.is_grad_enabled() else "disabled",
             "autocast": str(list(_autocast()) or "off"),
+            **{name: str(read()) for name, read in internals.SETTINGS.items()},
         }

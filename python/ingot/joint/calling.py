@@ -81,6 +81,13 @@ class Form:
         return f"{text}, part of {self.whole['shape']} as {self.whole['placements']} over {self.whole['mesh']}"
 
 
+def difference(expected: dict[str, str], found: dict[str, str]) -> str | None:
+    for name in expected | found:
+        if expected.get(name) != found.get(name):
+            return f"{name}: expected {expected.get(name, 'nothing')}, got {found.get(name, 'nothing')}"
+    return None
+
+
 @dataclasses.dataclass
 class Calling:
     """`forward(inputs)` gives the results, a new value for each of `updated`, and any tensors that it saves.
@@ -105,6 +112,8 @@ class Calling:
     kept: list[int] = dataclasses.field(default_factory=list)
     # The results that share memory with a saved tensor.
     watched: list[int] = dataclasses.field(default_factory=list)
+    # How many of the last results forward does not return, but stores in Python.
+    stored: int = 0
     # The rest is for a step with several tangents. See `Routes`.
     gates: list[list[int]] = dataclasses.field(default_factory=list)
     sources: list[list[int]] = dataclasses.field(default_factory=list)
@@ -115,11 +124,8 @@ class Calling:
     def forward_outputs(self) -> int:
         return len(self.results) + len(self.updated)
 
-    def check(self, signature: dict[str, str]) -> None:
-        for name in {**self.signature, **signature}:
-            if self.signature.get(name) != signature.get(name):
-                expected, got = self.signature.get(name, "nothing"), signature.get(name, "nothing")
-                raise InputError(f"the step was built for another {name}: expected {expected}, got {got}")
+    def difference(self, signature: dict[str, str]) -> str | None:
+        return difference(self.signature, signature)
 
     def to_json(self) -> dict[str, Any]:
         data = dataclasses.asdict(dataclasses.replace(self, structure=None))

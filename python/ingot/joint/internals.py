@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,6 +29,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ingot._locks import Lock
 from ingot._patches import in_this_thread
+from ingot.errors import ExportError
+from ingot.source import is_library, user_line
 
 pytree: Any = _pytree
 collectives: Any = torch.ops._c10d_functional
@@ -41,6 +45,16 @@ WRITES_OUTSIDE = "mutating a non-functional tensor"
 without_autocast = torch._C._DisableAutocast
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 copy_all = torch._foreach_copy_
+_SDPA = ("flash", "mem_efficient", "math", "cudnn")
+# PyTorch's switches that choose what an op computes with.
+SETTINGS: dict[str, Callable[[], Any]] = {
+    "default dtype": torch.get_default_dtype,
+    "deterministic mode": torch._C._get_deterministic_algorithms,
+    "precision of float32 matmuls": functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
+    "precision of float32 convolutions": functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv"),
+    **{f"switch for {name} attention": getattr(torch._C, f"_get_{name}_sdp_enabled") for name in _SDPA},
+}
+_SET_DATA, _GET_GRAD = torch.Tensor.data.__set__, torch.Tensor.grad.__get__  # type: ignore[attr-defined, union-attr]
 # `make_fx` keeps its decompositions in a global.
 _tracing = Lock()
 
@@ -109,10 +123,33 @@ def on_new_node(callback: Callable[[fx.Node], None]) -> None:
     tracer.create_node = create
 
 
+def _asked_by_model() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name != "__torch_function__")
+    names = (frame.f_globals.get("__name__") or "torch" for frame in frames)
+    return not is_library(next(name for name in names if name != __name__))
+
+
+def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """`x.data += 1` ends by giving `x` the memory that it has."""
+    places = [(memory_of(t), t.storage_offset(), t.shape, t.stride(), t.dtype) for t in map(local, (tensor, value))]
+    if places[0] != places[1]:
+        raise ExportError(
+            f"{user_line()}: the model assigns to a tensor's data, which a compiled step cannot do; "
+            "write into it with .data.copy_(), or assign the attribute itself"
+        )
+
+
 class _Traceable(TorchFunctionMode):
     """Steers calls that no graph can hold to forms that one can."""
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if function == _SET_DATA:
+            return _set_data(*args)
+        if function is torch.Tensor.retain_grad or (function == _GET_GRAD and args[0].is_leaf and _asked_by_model()):
+            raise ExportError(
+                f"{user_line()}: the model looks at a tensor's grad, which a compiled step does not have; "
+                "register a hook on the tensor, or look outside the step"
+            )
         if function in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
             # The libraries' kernels keep a workspace that only autograd knows of, and the Python form of LSTM gives
             # its last states an extra axis.
@@ -153,7 +190,7 @@ def functional() -> Iterator[None]:
 
 def as_if_compiling() -> contextlib.AbstractContextManager[Any]:
     """Inside, `torch.compiler.is_compiling()` is true."""
-    return in_this_thread(torch.compiler, _is_compiling_flag=True)
+    return in_this_thread(torch.compiler, is_compiling=lambda: True)
 
 
 def without_dynamo() -> contextlib.AbstractContextManager[Any]:
@@ -309,6 +346,12 @@ def inductor_compile(graph: fx.GraphModule, inputs: list[Any], mode: Any, option
     with torch.no_grad(), tracing, configured({}), config.patch(enable_autograd_cache=False):
         compile_fx(graph, inputs, inner_compile=inner, config_patches=options)
     return made[-1]
+
+
+def paired_ops() -> list[str]:
+    """ATen's backward ops and their forward ops, all of which only compute on tensors."""
+    names = {name.partition(".")[0] for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")}
+    return [each for name in names if "_backward" in name for each in (name, name.partition("_backward")[0])]
 
 
 def group_size(name: str) -> int:

@@ -96,6 +96,8 @@ class Launches(Launcher):
     def take(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         kwargs = dict(kwargs)
         grid, warmup = kwargs.pop("grid"), kwargs.pop("warmup")
+        # The graph may put another launch before it than eager mode did.
+        kwargs.pop("launch_pdl", None)
         tensors: dict[tuple[Any, ...], torch.Tensor] = {}
         map_tensors((args, kwargs), lambda tensor: tensors.setdefault(_place(tensor), tensor))
         # An op's fake implementation may run its body, on tensors that are no part of the trace.

@@ -13,7 +13,6 @@ from ingot.errors import InputError
 from ingot.joint import internals
 from ingot.joint.call import Call, State
 from ingot.joint.passes import GraphPass, Passes
-from ingot.joint.settings import Settings
 from ingot.joint.step import Step
 
 _STEP_LIMIT = 32
@@ -28,6 +27,8 @@ class Compiled(torch.nn.Module):
         super().__init__()
         vars(self).update({name: vars(model)[name] for name in _SHARED}, training=model.training)
         self._steps: dict[Hashable, Step] = {}
+        # For the same kinds of call, the steps that served until Python values changed. A flag often changes back.
+        self._earlier: dict[Hashable, Step] = {}
         self._obtain, self._changes = obtain, 0
         # Last, as from here on the names that the model has are set on the model.
         self._state = State(model)
@@ -40,29 +41,50 @@ class Compiled(torch.nn.Module):
         return step(call)
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, Step]:
-        if changed := self._state.settings.changed():
-            self._changes += 1
-            if self._changes > _STEP_LIMIT:
-                raise InputError(
-                    f"the module has been compiled again {_STEP_LIMIT} times, and now {changed} has changed. "
-                    "Keep a number that changes in a buffer, or pass it as a tensor."
-                )
-        if changed or not self._state.is_current():
-            self._state, self._steps = State(self._state.model), {}
+        if not self._state.is_current():
+            self._state, self._steps, self._earlier = State(self._state.model), {}, {}
         call = Call.of(self._state, args, kwargs)
-        if (step := self._steps.get(key := call.key())) is None:
-            if len(self._steps) >= _STEP_LIMIT:
-                try:
-                    next(reversed(self._steps.values())).calling.check(call.signature())
-                except InputError as error:
-                    raise InputError(
-                        f"the module has been compiled {_STEP_LIMIT} times, and {error}. "
-                        "Pad inputs to a few shapes, and pass numbers that change as tensors."
-                    ) from None
-            step = self._steps[key] = self._obtain(call)
-            # What the trace itself wrote is no change.
-            self._state.settings = Settings(self._state.paths)
-        return call, step
+        step = self._steps.get(key := call.key())
+        if step is not None and (whole := step.context.admit(call, thorough=False)):
+            return whole, step
+        if step is None:
+            self._limit_kinds(call)
+            found = self._obtain(call)
+        else:
+            found = self._other(call, step, self._earlier.pop(key, None), key)
+            if found is not step:
+                self._earlier[key] = step
+        self._steps[key] = found
+        return found.context.extend(call), found
+
+    def _other(self, call: Call, step: Step, earlier: Step | None, key: Hashable) -> Step:
+        """The step for a call whose Python values are not the very objects that `step` saw last."""
+        if earlier is not None and earlier.context.admit(call, thorough=False):
+            return earlier
+        if step.context.admit(call):
+            self._earlier |= {key: earlier} if earlier else {}
+            return step
+        if earlier is not None and earlier.context.admit(call):
+            return earlier
+        if self._changes >= _STEP_LIMIT:
+            changed = step.context.difference() or _difference(step, step.context.extend(call))
+            raise InputError(
+                f"the module has been compiled again {_STEP_LIMIT} times, and now there is another {changed}. "
+                "Keep a number that changes in a buffer, or pass it as a tensor."
+            )
+        del earlier
+        found = self._obtain(call)
+        self._changes += 1
+        return found
+
+    def _limit_kinds(self, call: Call) -> None:
+        if len(self._steps) >= _STEP_LIMIT:
+            last = next(reversed(self._steps.values()))
+            raise InputError(
+                f"the module has been compiled {_STEP_LIMIT} times, and now there is another "
+                f"{_difference(last, last.context.extend(call))}. "
+                "Pad inputs to a few shapes, and pass numbers that change as tensors."
+            )
 
     def __getattr__(self, name: str) -> Any:
         if "_state" not in vars(self) or name.startswith("__"):
@@ -91,7 +113,11 @@ class Compiled(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy compiles again: steps hold compiled code and process groups."""
-        return super().__getstate__() | {"_steps": {}}
+        return super().__getstate__() | {"_steps": {}, "_earlier": {}}
+
+
+def _difference(step: Step, call: Call) -> str:
+    return step.calling.difference(call.signature()) or "structure of the arguments"
 
 
 class _Function(torch.nn.Module):

@@ -30,6 +30,8 @@ class Backend(abc.ABC):
 
     # Whether pointwise ops are fused, which makes them cheaper to repeat in backward than to save.
     fuses = True
+    # After `compile`: the guards of the Python values that it has built into the halves.
+    guards: Sequence[Any] = ()
 
     def prepare(self, joint: fx.GraphModule) -> fx.GraphModule:
         """Rewrites the joint graph after the joint passes, before it is partitioned."""

@@ -19,6 +19,7 @@ from ingot.backend.parcel import Parcel
 from ingot.capture.weights import Weights
 from ingot.custom.definition import DEFINITIONS
 from ingot.errors import ExportError
+from ingot.guards.guard import Guard
 from ingot.joint import graphs, packing, pieces, rewrites
 from ingot.joint.calling import Calling
 from ingot.joint.halves import Chain, Crossing, joined
@@ -130,6 +131,8 @@ class Pair:
     chain: Chain | None = None
     # By half, where small saved tensors cross as one.
     parcels: dict[str, Parcel] = dataclasses.field(default_factory=dict)
+    # Of what the ops' bodies and the kernels read, when the halves were last traced.
+    guards: list[Guard] = dataclasses.field(default_factory=list)
 
     def cut_backward(self, calling: Calling) -> None:
         outputs = list(map(graphs.base_of, graphs.outputs_of(self.graphs["forward"])))
@@ -153,7 +156,9 @@ class Pair:
         while True:
             try:
                 with build.compiling():
-                    return finish([self._traced(side, weights, suffix) for side in self.graphs])
+                    builds = [self._traced(side, weights, suffix) for side in self.graphs]
+                    self.guards = [each.guard for each in builds if each.guard]
+                    return finish(builds)
             except Outside as outside:
                 named = {node.name: node for node in self._prepared(outside.entry.partition("_")[0]).graph.nodes}
                 ops = {nodes.op_of(graphs.producer(named[name])) for name in outside.reasons if name in named}
@@ -218,6 +223,7 @@ class Plans(Backend):
             runs = {side: runner.Boxed(graph, options) for side, graph in sides.items()}
         elif not _only_traced.get():
             model = pair.finished(build.loaded, Weights({}))
+            self.guards = pair.guards
             entries = [crossing.half(model.entry(side)) for side, crossing in pair.crossings().items()]
             runs = dict(zip(sides, joined(entries, pair.chain)))
         planned = {side: PlannedHalf(pair, run, model) for side, run in runs.items()}

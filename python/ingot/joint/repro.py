@@ -240,6 +240,8 @@ def write(
         f"GRAPHS = {{\n{inputs}}}\nCALLING = {plain.to_json()}",
         f"FAILED = {failed and failed.name!r}" if not failed or failed.is_builtin else _pass_source(failed.function),
     ]
+    if path.exists() and path.stat().st_size and _TAIL.encode() not in path.read_bytes():
+        raise FileExistsError("it is there already, and is not a repro script")
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("\n\n\n".join(parts) + "\n\n" + _TAIL)
 

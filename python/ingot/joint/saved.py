@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +13,10 @@ import torch.distributed as dist
 
 from ingot import model as runtime
 from ingot.errors import InputError, PackageError
-from ingot.joint import sources
+from ingot.joint import internals, older
 from ingot.joint.call import Call, State
-from ingot.joint.calling import Calling
+from ingot.joint.calling import Calling, difference
+from ingot.joint.context import Context
 from ingot.joint.halves import Chain, Crossing, joined
 from ingot.joint.module import Compiled, as_module
 from ingot.joint.step import Step
@@ -24,32 +24,18 @@ from ingot.joint.step import Step
 # The manifest's field for the steps.
 FIELD = "training"
 _MAX_HEADER = 100 << 20
-_SETTINGS = (bool, int, float, str, torch.dtype)
+VERSION = 3
 
 
 def place_in_world() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
-def describe(model: torch.nn.Module) -> dict[str, str]:
-    """The modules with their code and settings, the tensors that they hold, and where each rank is in the mesh."""
-    call = Call.of(State(model), (), {})
-    known: dict[Any, str] = {}
-
-    def setting(value: Any) -> str | None:
-        if inspect.isroutine(value):
-            function = getattr(value, "__func__", value)
-            return known.get(function) or known.setdefault(function, sources.code_of(function))
-        plain = all(isinstance(item, _SETTINGS) for item in (value if isinstance(value, tuple) else [value]))
-        return repr(value) if plain else None
-
+def describe(state: State) -> dict[str, str]:
+    """The modules, the tensors that they hold, and where each rank is in the mesh."""
+    call = Call.of(state, (), {})
     found = {"mesh": str([(mesh.mesh_dim_names, mesh.mesh.tolist()) for mesh in call.meshes])}
-    for path, module in model.named_modules():
-        attributes = {name: value for name, value in vars(module).items() if name[0] != "_" and name != "training"}
-        texts = {name: setting(value) for name, value in (attributes | {"forward": module.forward}).items()}
-        listed = ", ".join(f"{name}={text}" for name, text in sorted(texts.items()) if text is not None)
-        found[f"module {path}" if path else "model"] = f"{type(module).__name__}({listed})"
-    found |= {f"setting {path}": setting(value) or repr(value) for path, value in call.state.settings.values.items()}
+    found |= {f"module {path}" if path else "model": type(module).__name__ for module, path in state.paths.items()}
     signature = call.signature()
     return found | {name: signature[name] for name in call.state_names()}
 
@@ -68,16 +54,14 @@ def _record(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise PackageError(f"{path} is damaged, or is not a package") from None
     if not isinstance(manifest, dict) or not isinstance(manifest.get(FIELD), dict):
         raise PackageError(f"{path} holds no training steps: expected a file that ingot.joint.save wrote")
-    if manifest[FIELD].get("version") not in (1, 2):
-        raise PackageError(f"{path} has steps of version {manifest[FIELD].get('version')}: expected 1 or 2")
+    if manifest[FIELD].get("version") not in range(1, VERSION + 1):
+        raise PackageError(f"{path} has steps of version {manifest[FIELD].get('version')}: expected 1 to {VERSION}")
     return manifest[FIELD]
 
 
-def _compare(expected: dict[str, str], found: dict[str, str]) -> None:
-    for name in expected | found:
-        if expected.get(name) != found.get(name):
-            wanted, got = expected.get(name, "nothing"), found.get(name, "nothing")
-            raise InputError(f"the step was saved for another {name}: expected {wanted}, got {got}")
+def _refuse(changed: str | None) -> None:
+    if changed:
+        raise InputError(f"the step was saved for another {changed}")
 
 
 def _pass_names(joint_passes: Sequence[Any], passes: Sequence[Any]) -> dict[str, list[str]]:
@@ -89,22 +73,48 @@ def _pass_names(joint_passes: Sequence[Any], passes: Sequence[Any]) -> dict[str,
 
 
 @dataclasses.dataclass
+class _Saved:
+    calling: Calling
+    halves: list[dict[str, Any]]
+    chain: Chain | None
+    context: Callable[[State], Context]
+
+    @staticmethod
+    def of(step: dict[str, Any], model: dict[str, str], code: dict[str, str]) -> _Saved:
+        def context(state: State) -> Context:
+            if "context" in step:
+                return Context.from_json(step["context"], state)
+            return Context([older.Guard(model, code, state)])
+
+        chain = Chain(**step["chain"]) if "chain" in step else None
+        return _Saved(Calling.from_json(step["calling"]), step["halves"], chain, context)
+
+    def differences(self, signature: dict[str, str]) -> int:
+        return sum(self.calling.signature.get(name) != text for name, text in signature.items())
+
+
+@dataclasses.dataclass
 class _Steps:
     model: runtime.Model
-    steps: list[tuple[Calling, list[dict[str, Any]], Chain | None]]
+    steps: list[_Saved]
     described: dict[str, str]
 
     def __call__(self, call: Call) -> Step:
-        _compare(self.described, describe(call.state.model))
-        signature = call.signature()
-
-        def differences(step: tuple[Calling, Any, Any]) -> int:
-            return len(step[0].signature.items() ^ signature.items())
-
-        calling, halves, chain = min(self.steps, key=differences)
-        calling.check(signature)
-        made = [Crossing(half["spans"], half["outputs"]).half(self.model.entry(half["entry"])) for half in halves]
-        return Step(calling, *joined(made, chain), call)
+        _refuse(difference(self.described, describe(call.state)))
+        signature, reasons = call.signature(), []
+        for saved in sorted(self.steps, key=lambda saved: saved.differences(signature)):
+            context = saved.context(call.state)
+            if not (reason := context.difference()):
+                whole = context.extend(call)
+                # Versions 1 and 2 do not record PyTorch's switches.
+                unknown = internals.SETTINGS.keys() - saved.calling.signature.keys()
+                reason = saved.calling.difference({k: v for k, v in whole.signature().items() if k not in unknown})
+            if not reason:
+                context.settle(whole)
+                made = [Crossing(h["spans"], h["outputs"]).half(self.model.entry(h["entry"])) for h in saved.halves]
+                return Step(saved.calling, *joined(made, saved.chain), whole, context)
+            reasons.append(reason)
+        raise InputError(f"the step was saved for another {reasons[0]}")
 
     def __deepcopy__(self, memo: Any) -> _Steps:
         return self
@@ -142,14 +152,15 @@ def load(
         model: The model, sharded as it was then. Its own parameters are the ones that are trained.
         joint_passes: With `passes`, the lists that the steps must have been compiled with. By default any will do.
         passes: See `joint_passes`.
-        host_ops: The ops that the steps may ask PyTorch to run, as for `ingot.load`.
+        host_ops: The ops that the steps may ask PyTorch to run, as for `ingot.load`. A list adds to ATen's backward
+            ops and their forward ops.
     """
-    record, module = _record(path), as_module(model)
+    record, state = _record(path), State(as_module(model))
     rank, world_size = place_in_world()
     try:
         size, own = record["world_size"], record["ranks"].get(str(rank))
         # A step that was compiled with no process group communicates with no one.
-        if size == 1 and world_size > 1 and not Call.of(State(module), (), {}).meshes:
+        if size == 1 and world_size > 1 and not Call.of(state, (), {}).meshes:
             size, own = world_size, record["ranks"]["0"]
         if size != world_size:
             raise InputError(f"the step was saved for another mesh: expected {size} rank(s), got {world_size}")
@@ -159,22 +170,24 @@ def load(
                 "give ingot.joint.save a world_size to build it for all"
             )
         expected, chosen = dict(record["models"][own["model"]]), [record["steps"][index] for index in own["steps"]]
-        steps = [
-            (Calling.from_json(step["calling"]), step["halves"], Chain(**step["chain"]) if "chain" in step else None)
-            for step in chosen
-        ]
-        listed, kind = expected["list of passes"], chosen[0]["device"]
         code = dict(record["code"][own["code"]]) if "code" in own else {}
+        steps = [_Saved.of(step, expected, code) for step in chosen]
+        contexts = [step.context(state) for step in steps]
+        listed, kind = expected["list of passes"], chosen[0]["device"]
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise PackageError(f"{path} is damaged: its record of steps cannot be read ({error!r})") from None
     if joint_passes is not None or passes is not None:
         listed = str(_pass_names(joint_passes or (), passes or ()))
-    described = describe(module)
-    _compare(expected, described | {"list of passes": listed})
-    # A name that only one side reaches follows from an edit that both see, or from a module not yet imported.
-    for name, text in sources.reachable(State(module)).items() if code else ():
-        if code.get(name, text) != text:
-            raise InputError(f"{name} has changed since the step was saved: expected {code[name]}, got {text}")
-    devices = (tensor.device for tensor in Call.of(State(module), (), {}).tensors if tensor.device.type == kind)
+    described = describe(state)
+    if record["version"] < VERSION:
+        expected = expected | {name: text for name, text in described.items() if older.is_about_modules(name)}
+        expected = {
+            name: text for name, text in expected.items() if name in described or not older.is_about_modules(name)
+        }
+    _refuse(difference(expected, described | {"list of passes": listed}))
+    reasons = [context.difference() for context in contexts]
+    _refuse(reasons[0] if all(reasons) else None)
+    devices = (tensor.device for tensor in Call.of(state, (), {}).tensors if tensor.device.type == kind)
     device = next(devices, None) or torch.empty(0, device=kind).device
-    return Compiled(module, _Steps(runtime.load(path, device, host_ops=host_ops), steps, described))
+    host_ops = host_ops if isinstance(host_ops, Mapping) else [*internals.paired_ops(), *(host_ops or ())]
+    return Compiled(state.model, _Steps(runtime.load(path, device, host_ops=host_ops), steps, described))

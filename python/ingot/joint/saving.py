@@ -7,7 +7,6 @@ import dataclasses
 import itertools
 import os
 import pathlib
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,10 +19,11 @@ from ingot.backend import build
 from ingot.backend.parcel import Parcel
 from ingot.capture.weights import Weights
 from ingot.errors import ExportError, InputError
-from ingot.joint import plans, saved, sources
+from ingot.joint import plans, saved
 from ingot.joint.module import Compiled
 from ingot.joint.step import Step
 from ingot.lower.program import Program
+from ingot.pipeline import places
 from ingot.pipeline.entries import Entry
 
 _worlds = itertools.count(1)
@@ -59,7 +59,13 @@ class _Package:
     """Ranks whose halves are the same share their entries."""
 
     def __init__(self, world_size: int) -> None:
-        self.record: dict[str, Any] = {"version": 1, "world_size": world_size, "models": [], "steps": [], "ranks": {}}
+        self.record: dict[str, Any] = {
+            "version": saved.VERSION,
+            "world_size": world_size,
+            "models": [],
+            "steps": [],
+            "ranks": {},
+        }
         self._programs: list[tuple[Entry, list[Program]]] = []
         self._weights = Weights({})
         self._entries: dict[str, list[str]] = {}
@@ -74,13 +80,20 @@ class _Package:
             raise ExportError(f'only a step of the ingot pass can be saved: add "ingot" to passes {passes["passes"]}')
         if not compiled._steps:
             raise ExportError("the module has no step to save: give ingot.joint.compile an example")
-        if changed := compiled._state.settings.changed():
-            raise ExportError(f"{changed} has changed since the step was compiled: call the module again, then save")
-        model = saved.describe(compiled._state.model) | {"list of passes": str(passes)}
+        for key, step in compiled._steps.items():
+            if step.context.unsettled and key not in compiled._earlier:
+                raise ExportError(
+                    f"forward reads and changes {step.context.unsettled!r}, so its second call needs another step: "
+                    "call the module twice and then save, or give that its last value before compiling"
+                )
+        steps = [*compiled._steps.values(), *compiled._earlier.values()]
+        changes = [step.context.difference() for step in steps if not step.context.unsettled]
+        if changes and all(changes):
+            raise ExportError(f"the step was compiled for another {changes[0]}; call the module again, then save")
+        model = saved.describe(compiled._state) | {"list of passes": str(passes)}
         self.record["ranks"][str(rank)] = {
             "model": _place(self.record["models"], model),
-            "code": _place(self.record.setdefault("code", []), sources.reachable(compiled._state)),
-            "steps": [_place(self.record["steps"], self._step(step)) for step in compiled._steps.values()],
+            "steps": [_place(self.record["steps"], self._step(step)) for step in steps],
         }
 
     def _step(self, step: Step) -> dict[str, Any]:
@@ -91,12 +104,9 @@ class _Package:
         calling = step.calling.to_json()
         names = pair.finished(self._lower, self._weights, f"_{len(self._entries)}" if self._entries else "")
         halves = [dataclasses.asdict(c) | {"entry": name} for name, c in zip(names, pair.crossings().values())]
-        record = {"calling": calling, "halves": halves, "device": pair.device.type}
-        if pair.chain is None:
-            return record
-        # A reader of version 1 would take the first piece for all of backward.
-        self.record["version"] = 2
-        return record | {"chain": dataclasses.asdict(pair.chain)}
+        context = step.context.to_json(pair.guards)
+        record = {"calling": calling, "context": context, "halves": halves, "device": pair.device.type}
+        return record | ({"chain": dataclasses.asdict(pair.chain)} if pair.chain else {})
 
     def _lower(self, builds: list[build.Build]) -> list[str]:
         if (key := build.key_of(builds)) not in self._entries:
@@ -107,16 +117,13 @@ class _Package:
 
     def write(self, path: pathlib.Path) -> None:
         assert self._last is not None
-        with build.compiling(), tempfile.TemporaryDirectory(".tmp", ".ingot", path.parent) as folder:
-            written = pathlib.Path(folder, path.name)
+        with build.compiling(), places.replacing(path, "saved step") as written:
             self._last.write(written, self._programs, self._parcels, {saved.FIELD: self.record})
-            os.replace(written, path)
 
 
 def save(compiled: Any, path: str | os.PathLike[str], world_size: int | None) -> None:
     destination = pathlib.Path(path)
-    if not destination.parent.is_dir() or destination.is_dir() or not os.access(destination.parent, os.W_OK):
-        raise ExportError(f"cannot write {destination}: it must be a file in an existing, writable folder")
+    places.check(destination, "saved step")
     if world_size is None:
         rank, size = saved.place_in_world()
         (package := _Package(size)).add(rank, compiled)

@@ -13,6 +13,7 @@ from ingot.errors import InputError
 from ingot.joint import internals
 from ingot.joint.call import Call
 from ingot.joint.calling import Calling, Form
+from ingot.joint.context import Context
 from ingot.joint.internals import local, pytree
 
 # Takes its tensors as one list, which it may empty so as to free each after its last use.
@@ -40,12 +41,13 @@ class Step:
         forward: Half,
         backward: Half | None,
         call: Call,
+        context: Context,
         generators: Sequence[torch.Generator] = (),
         meshes: Sequence[Any] = (),
     ) -> None:
         """`generators` are those that the halves draw from in place of the arguments'. `meshes` adds to the call's."""
         self.calling, self.forward, self.backward = calling, forward, backward
-        self._generators = generators
+        self.context, self._generators = context, generators
         known = [*meshes, *call.meshes]
         self._results = [form.spec(known) for form in calling.results]
         self._tangents = [(index, form, form.spec(known)) for index, form in calling.tangents.items()]
@@ -63,6 +65,9 @@ class Step:
         for index in self.calling.upstream if self.backward else ():
             if (node := leaves[index].grad_fn) is not None:
                 node.observers[index] = _Observers(index, leaves[index])
+        if self.context.effects:
+            self.context.repeat(call.tensors, leaves)
+            del leaves[len(leaves) - self.calling.stored :]
         for position, value in self.calling.constants.items():
             leaves.insert(position, value)
         return pytree.tree_unflatten(leaves, self.calling.structure)
@@ -88,7 +93,11 @@ class Step:
             )
         if self.backward is not None:
             context.step, context.targets = self, [given[index] for index in calling.updated_later]
-            context.observers, context.linked = {}, [weakref.ref(call.tensors[i]) for i in self._linked if calling.sources]
+            context.observers, context.linked = (
+                {},
+                [weakref.ref(call.tensors[i]) for i in self._linked if calling.sources],
+            )
+            context.late = [(guard, guard.late) for guard in self.context.guards if guard.late]
             context.set_materialize_grads(False)
             context.mark_non_differentiable(*[results[index] for index in self._constant_results])
             watched = [results[index] for index in calling.watched]
@@ -100,6 +109,9 @@ class Step:
         present = frozenset(index for index in self.calling.tangents if arrived[index] is not None)
         if not present:
             return [None] * len(self._gradients)
+        for guard, checks in context.late:
+            if not checks.hold() and (changed := guard.difference()):
+                raise InputError(f"backward reads a value that has changed since forward, {changed}")
         for index, observers in context.observers.items():
             if not present.isdisjoint(self.calling.upstream[index]):
                 observers.refuse()

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ingot.joint.call import State
-from ingot.joint.settings import names_in
+from ingot.joint.older.settings import Settings, names_in
 from ingot.source import is_library
 
 _CONSTANTS = (bool, int, float, str)
@@ -117,10 +117,10 @@ class _Walk:
         self.pending += [method for name in names for method in self._methods.get(name, ())]
 
 
-def reachable(state: State) -> dict[str, str]:
+def reachable(state: State, settings: Settings) -> dict[str, str]:
     """The digest of each function, and the value of each constant, by where it is named."""
-    walk = _Walk([*state.paths, *state.settings.configs])
-    walk.pending += [item for item in state.settings.values.items() if callable(item[1])]
+    walk = _Walk([*state.paths, *settings.configs])
+    walk.pending += [item for item in settings.values.items() if callable(item[1])]
     for module, path in state.paths.items():
         own = vars(module).items()
         walk.pending += [(f"{path}.{name}".lstrip("."), v) for name, v in own if callable(v) and name[0] != "_"]
