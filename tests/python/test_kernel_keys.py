@@ -14,6 +14,7 @@ import triton.language as tl
 from exporting import agree, compiled, plan_of
 
 import ingot
+from ingot.launch.call import Constant, KernelCall, Pointer, Scalar, specialize
 from ingot.launch.keys import key_of
 
 LIBRARY = """
@@ -141,6 +142,14 @@ def test_the_key_is_the_same_for_the_same_code(edit):
         return [key_of(getattr(kernels, f"kernel{index}")) for index in range(len(WAYS))]
 
     assert keys(3.0) == keys(3.0)
+
+
+def test_a_launch_is_spelled_as_in_released_tuning_files():
+    kernel = types.SimpleNamespace(cache_key="K", arg_names=["x", "n", "B"])
+    call = KernelCall(kernel, (Pointer(0, "*fp32", 64), Scalar(9), Constant(4)), {"num_warps": 2}, (3, 1, 1))
+    assert call.numbers() == [64, 9, 3, 1, 1]
+    expected = "('K', {'x': '*fp32', 'n': 'i32', 'B': 'constexpr'}, [((2,), 4)], (), [('num_warps', 2)])"
+    assert specialize(call).tritons_key == expected
 
 
 @dataclasses.dataclass

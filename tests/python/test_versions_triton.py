@@ -57,7 +57,7 @@ def test_arguments_are_specialised_as_triton_does():
     cases = [(value, value, value, 3) for value in NUMBERS + TENSORS] + [((X, 1, (32, None)), 0, 0, "name")]
     for args in cases:
         _, signature, constants, attributes = takes_anything._pack_args(backend, {}, *binder(*args))
-        ours = compiler._source(request_for(takes_anything, *args))
+        ours = compiler._source(request_for(takes_anything, *args), targets.CPU)
         assert ours.signature == signature, args
         assert ours.constants == constants, args
         assert ours.attrs == {path: marks for path, marks in attributes.items() if marks and path != (3,)}, args

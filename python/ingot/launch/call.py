@@ -125,8 +125,8 @@ class KernelCall:
                 return dataclasses.replace(leaf, pointer=pointer(leaf.pointer), sizes=sizes, strides=strides)
             return leaf
 
-        grid = tuple(map(number, self.grid))
-        return KernelCall(self.kernel, map_leaves(self.args, convert), self.options, grid, self.traced)
+        args = map_leaves(self.args, convert)
+        return KernelCall(self.kernel, args, self.options, tuple(map(number, self.grid)), self.traced)
 
     def code(self) -> keys.Key:
         """The key of the kernel as it is now, with those of its constants that can hold code or change."""
@@ -134,7 +134,7 @@ class KernelCall:
         return keys.examine((self.kernel, *(value for value in constants if type(value) not in keys.PLAIN)))
 
     def numbers(self) -> list[Any]:
-        """Every run-time number: the grid, scalars, offsets, and descriptors' sizes and strides."""
+        """Offsets, then scalars and descriptors' sizes and strides, then the grid. Tuning files rely on the order."""
         found: list[Any] = [pointer.offset for pointer in self.pointers()]
         self.mapped(lambda pointer: pointer, found.append)
         return found
