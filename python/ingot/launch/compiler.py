@@ -285,17 +285,7 @@ def is_steered(request: Request) -> bool:
     return bool(ir_fact("steered", request, targets.CPU, steering.is_steered))
 
 
-def _has(pattern: str) -> Callable[[Any], bool]:
-    return lambda module: bool(re.search(pattern, module.str_nodebug()))
-
-
-def hides_addresses(request: Request) -> bool:
-    """Whether the kernel turns numbers into pointers or back, or has raw assembly, so that `accesses` may err."""
-    look = _has(r"int_to_ptr|ptr_to_int|(inline_asm|extern_elementwise).*!tt\.ptr")
-    return bool(request.kernel.is_gluon() or ir_fact("hides-addresses", request, targets.CPU, look))
-
-
 def uses_last_axis(request: Request, target: Target) -> bool:
     """Whether the kernel could tell that its grid's third axis had changed. Raw assembly could."""
-    look = _has(r"tt\.get_(program_id|num_programs) z|inline_asm|make_tensor_descriptor")
-    return bool(ir_fact("last-axis", request, target, look))
+    signs = re.compile(r"tt\.get_(program_id|num_programs) z|inline_asm|make_tensor_descriptor")
+    return bool(ir_fact("last-axis", request, target, lambda module: bool(signs.search(module.str_nodebug()))))
