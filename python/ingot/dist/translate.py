@@ -111,8 +111,9 @@ class _Ops:
             torch._check(rows >= 0, lambda: "all_to_all: a split size is negative")
         torch._check(sum(sent) == x.shape[0], lambda: "all_to_all: the split sizes do not add up to the input's rows")
         row = math.prod(x.shape[1:]) * (2 if x.is_complex() else 1)
-        counts = [tuple(rows * row for rows in side) for side in (sent, received)]
-        return self._run(Collective("all_to_all", ranks, None, None, *counts), [x], [(sum(received), *x.shape[1:])])[0]
+        sends, receives = (tuple(rows * row for rows in side) for side in (sent, received))
+        collective = Collective("all_to_all", ranks, send_counts=sends, receive_counts=receives)
+        return self._run(collective, [x], [(sum(received), *x.shape[1:])])[0]
 
     def reshard(self, x: torch.Tensor, gather_dim: int, shard_dim: int, group: Any) -> torch.Tensor:
         pieces = x.unflatten(shard_dim, (_group(group).size(), -1)).movedim(shard_dim % x.ndim, 0)
