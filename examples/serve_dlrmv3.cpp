@@ -180,6 +180,7 @@ public:
     }
     ingot_call_options options{};
     options.stream = stream_.get();
+    options.sole_thread = 1; // The workers wait for their own streams, never for the whole GPU.
     service_->model.call(service_->entry, values, results_, options);
 
     const std::size_t bytes = ingot::byte_size(results_.tensor(0));

@@ -169,7 +169,8 @@ typedef struct ingot_load_options {
 
 /* Copies all that it needs, so the files may change or go once it has returned. */
 INGOT_API ingot_status ingot_model_load(const char* path, const ingot_load_options* options, ingot_model** model);
-/* Waits for the model's queued work. No call may be in progress. */
+/* Waits for the model's queued work. No call may be in progress. While a graph that you captured holds one of its
+ * calls, the model stays on the device until that graph is gone; so does a state. */
 INGOT_API void ingot_model_destroy(ingot_model* model);
 
 typedef struct ingot_model_info {
@@ -303,6 +304,9 @@ typedef struct ingot_call_options {
   ingot_allocator allocator;
   void* allocator_user;
   const uint64_t* seed; /* this call's seed, in place of the model's next one */
+  /* Nonzero promises that no other thread synchronises the whole GPU during this call. Only then can cuBLASLt's and
+   * cuDNN's calls become part of a graph, which is faster. */
+  uint64_t sole_thread;
 } ingot_call_options;
 
 /* Holds what a call returned, until it is destroyed or given to another call. That call reuses the memory that the

@@ -137,6 +137,7 @@ def load(
     groups: Mapping[str, Any] | None = None,
     timeout: float | None = None,
     nccl: bool = True,
+    sole_thread: bool | None = None,
 ) -> Model:
     """Loads a package.
 
@@ -155,6 +156,8 @@ def load(
             the existing group with the right ranks.
         timeout: the seconds that a collective may wait for other ranks.
         nccl: False sends collectives through an NCCL process group too, where the runtime would call NCCL itself.
+        sole_thread: True promises that no other thread synchronises the whole GPU during a call, which lets graphs
+            hold cuBLASLt's and cuDNN's calls. By default that is assumed while Python has no other thread that could.
     """
     host = HostFunctions()
     runtime = _core.Runtime(
@@ -167,6 +170,8 @@ def load(
         _bound("max_contexts", max_contexts),
         _bound("max_graphs", max_graphs),
     )
+    if sole_thread is not None:
+        runtime.set_sole_thread(bool(sole_thread))
     host.serve(runtime.host_functions(), () if host_ops is None else host_ops, runtime.device())
     if _core.communicators(runtime):
         from ingot.dist.connect import connect

@@ -13,7 +13,7 @@ ingot_status ingot_state_create(ingot_model* model, ingot_state** state) {
 
 void ingot_state_destroy(ingot_state* state) {
   if (state != nullptr && !state->model->lost_to_fork()) {
-    delete state;
+    state->state->graphs().after_last([state] { delete state; });
   }
 }
 

@@ -41,7 +41,7 @@ run::Options options_of(const ingot_load_options& given) {
 
 void destroy(run::Model* model) {
   if (!model->lost_to_fork()) {
-    delete model;
+    run::Model::destroy(model);
   }
 }
 

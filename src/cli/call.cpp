@@ -208,7 +208,7 @@ std::map<std::string, ingot_value> Call::written_inputs() const {
 }
 
 void Call::run() {
-  model_.call(entry_, inputs_, results_, {.stream = stream_.get()});
+  model_.call(entry_, inputs_, results_, {.stream = stream_.get(), .sole_thread = 1});
   stream_.synchronize();
 }
 

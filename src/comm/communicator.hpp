@@ -51,6 +51,8 @@ public:
   virtual std::uint64_t start(const Collective& collective, const device::Queue& queue) = 0;
   /// Makes later work on the queue wait for it.
   virtual void finish(std::uint64_t ticket, const device::Queue& queue) = 0;
+  /// For one that has been finished: returns when it and all before it are known to have succeeded.
+  virtual void confirm(std::uint64_t ticket, const device::Queue& queue) = 0;
   /// With all of them finished: returns when they are known to have succeeded.
   virtual void settle(const device::Queue& queue) = 0;
   /// After set_failure(): returns when no collective touches memory any more.

@@ -7,6 +7,7 @@
 
 #include "base/error.hpp"
 #include "comm/nccl_calls.hpp"
+#include "comm/nccl_close.hpp"
 #include "comm/watchdog.hpp"
 #include "device/gpu/gpu_device.hpp"
 #include "device/registry.hpp"
@@ -16,8 +17,6 @@ namespace {
 
 namespace nccl = library::nccl;
 
-/// How long an abort waits for a call into NCCL to return by itself.
-constexpr std::chrono::seconds kGrace{2};
 /// A peer that has already gone must not hold up the end of this process for the whole timeout.
 constexpr Seconds kLongestFinalize{10};
 
@@ -48,11 +47,12 @@ public:
 
   ~Nccl() override {
     watchdog_.reset();
-    const device::Scope scope(device_);
-    if (handle_ != nullptr && owned_ && !failed() && finalize()) {
-      api_.destroy(handle_);
-    } else if (owned_ || failed()) {
+    if (failed()) {
       abort();
+    } else if (handle_ != nullptr && owned_) {
+      graphs_.after_last([&device = device_, handle = handle_.load(), patience = std::min(timeout_, kLongestFinalize)] {
+        close_nccl(device, handle, patience);
+      });
     }
   }
 
@@ -90,6 +90,7 @@ public:
   }
 
   std::uint64_t start(const Collective& collective, const device::Queue& queue) override {
+    graphs_.watch(device_, queue);
     watchdog_->arm();
     if (started_ == done_.size()) {
       create(done_.emplace_back(device_, driver_.event_destroy));
@@ -105,23 +106,24 @@ public:
     driver_.check(driver_.stream_wait(queue.stream, done_[ticket].get(), 0), "order two streams");
   }
 
+  void confirm(std::uint64_t ticket, const device::Queue& queue) override {
+    await(ticket, queue);
+    check_outcome();
+  }
+
   void settle(const device::Queue& queue) override {
-    for (std::size_t i = 0; i < started_ && queue.capture == 0; ++i) {
-      watchdog_->arm();
-      driver_.check(driver_.event_synchronize(done_[i].get()), "wait for a collective");
-    }
-    if (std::exchange(started_, 0) != 0) {
+    if (started_ != 0) {
+      await(started_ - 1, queue);
+      started_ = confirmed_ = 0;
       watchdog_->disarm();
-      const std::scoped_lock lock(mutex_);
-      // An abort ends NCCL's kernels as if they were done.
-      complete(nccl::kSuccess, "run a collective");
+      check_outcome();
     }
   }
 
   void abandon(const device::Queue& queue) noexcept override {
     watchdog_->disarm();
     abort();
-    started_ = 0;
+    started_ = confirmed_ = 0;
     if (queue.capture == 0) {
       driver_.stream_synchronize(stream_.get());
     }
@@ -130,6 +132,23 @@ public:
 private:
   void create(device::GpuHandle& event) {
     driver_.check(driver_.event_create(event.out(), device::cuda::kEventDisableTiming), "create an event");
+  }
+
+  /// Each collective up to this one gets the whole timeout.
+  void await(std::uint64_t ticket, const device::Queue& queue) {
+    for (; confirmed_ <= ticket && queue.capture == 0; ++confirmed_) {
+      watchdog_->arm();
+      driver_.check(driver_.event_synchronize(done_[confirmed_].get()), "wait for a collective");
+    }
+    if (confirmed_ == started_) {
+      watchdog_->disarm();
+    }
+  }
+
+  /// An abort ends NCCL's kernels as if they were done.
+  void check_outcome() {
+    const std::scoped_lock lock(mutex_);
+    complete(nccl::kSuccess, "run a collective");
   }
 
   void call(const Collective& collective) {
@@ -165,16 +184,6 @@ private:
     check();
   }
 
-  bool finalize() {
-    const auto deadline = std::chrono::steady_clock::now() + std::min(timeout_, kLongestFinalize);
-    int result = api_.finalize(handle_);
-    while (result == nccl::kInProgress && std::chrono::steady_clock::now() < deadline) {
-      std::this_thread::yield();
-      result = state();
-    }
-    return result == nccl::kSuccess;
-  }
-
   /// On the watchdog's thread.
   void look(bool late) {
     if (late) {
@@ -185,20 +194,21 @@ private:
       }
     }
     if (failed()) {
-      const device::Scope scope(device_);
       abort();
     }
   }
 
   /// A call on a caller's blocking communicator may never give up the lock, and then only the abort ends it.
   void abort() noexcept {
-    const auto deadline = std::chrono::steady_clock::now() + kGrace;
+    const auto deadline = std::chrono::steady_clock::now() + kAbortGrace;
     std::unique_lock lock(mutex_, std::defer_lock);
     while (!lock.try_lock() && std::chrono::steady_clock::now() < deadline) {
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
-    if (void* handle = handle_.exchange(nullptr)) {
-      api_.abort(handle);
+    void* handle = handle_.exchange(nullptr);
+    lock = {};
+    if (handle != nullptr) {
+      abort_nccl(device_, handle);
     }
   }
 
@@ -210,7 +220,9 @@ private:
   device::GpuHandle ready_;
   std::deque<device::GpuHandle> done_; ///< by ticket
   std::size_t started_ = 0;
-  std::mutex mutex_; ///< around calls into NCCL
+  std::size_t confirmed_ = 0;
+  device::CallerGraphs graphs_; ///< that hold its collectives
+  std::mutex mutex_;            ///< around calls into NCCL
   std::atomic<void*> handle_ = nullptr;
   bool owned_ = false;
   std::optional<Watchdog> watchdog_;

@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 
+#include "device/caller_graphs.hpp"
 #include "device/launch.hpp"
 #include "device/view.hpp"
 
@@ -35,6 +36,9 @@ struct Info {
   std::int64_t max_threads = 0;
   std::int64_t shared_memory = 0; ///< the most that one block can have
   std::int64_t total_memory = 0;
+  std::int64_t driver_version = 0; ///< 12080; only for NVIDIA
+  bool virtual_memory = false;     ///< it can map pages at addresses of our choice
+  bool host_page_tables = false;   ///< it reaches all host memory as if that were pinned
 };
 
 /// A stream as one call finds it.
@@ -42,9 +46,10 @@ struct Queue {
   Stream stream = nullptr;
   std::uint64_t id = 0;      ///< unlike the handle, never that of a destroyed stream; 0 for the default stream
   std::uint64_t capture = 0; ///< nonzero while the caller captures it, and different for each capture
+  bool waits = false;        ///< the host will wait for its work, so a fence may wait for the caller's graphs too
 };
 
-/// Memory that only grows. With CUDA its address never changes; elsewhere, growing may move it and lose the contents.
+/// Memory that only grows. Growing may move it, and lose the contents.
 class Arena {
 public:
   Arena() = default;
@@ -77,10 +82,20 @@ public:
 
   /// Moves the fence behind what is now queued.
   virtual void mark(const Queue& /*queue*/) noexcept {}
-  /// Makes later work on the queue wait for the fence.
+  /// The same, and wait() then never waits for later work too. That can cost a driver call more.
+  virtual void mark_exactly(const Queue& /*queue*/) noexcept {}
+  /// Makes later work on the queue wait for the fence. For a queue that is being captured, it notes the graph instead.
   virtual void order(const Queue& /*queue*/) {}
   virtual void wait() {}
   [[nodiscard]] virtual bool passed() { return true; }
+  /// Those that order() has noted.
+  [[nodiscard]] const CallerGraphs& graphs() const { return graphs_; }
+
+protected:
+  void watch(Device& device, const Queue& queue) { graphs_.watch(device, queue); }
+
+private:
+  CallerGraphs graphs_;
 };
 
 struct Edge {
@@ -153,14 +168,23 @@ public:
   virtual void release_pinned(std::byte* data) noexcept { release(data); }
   virtual Stream create_stream() { return nullptr; }
   virtual void destroy_stream(Stream /*stream*/) noexcept {}
+  /// Whether copy() reads this host memory only when the stream gets there: it is pinned, registered or managed.
+  [[nodiscard]] virtual bool reads_late(const std::byte* /*host*/) { return false; }
   virtual Queue inspect(Stream /*stream*/) { return {}; }
+  /// For work that belongs to no stream of the caller's. On the default stream it would break a capture.
+  virtual Queue background() { return {}; }
+  /// For a stream that is being captured. It expires when the graph is gone, with its executables and their work.
+  virtual std::weak_ptr<void> watch_capture(Stream /*stream*/) { return {}; }
   virtual void synchronize(Stream /*stream*/) {}
+  /// Waits for the work of all streams, and disturbs no capture.
+  virtual void drain() {}
   virtual std::unique_ptr<Fence> make_fence() { return std::make_unique<Fence>(); }
   virtual std::unique_ptr<Timer> make_timer();
   /// Does at load whatever the first fill or copy would otherwise wait for.
   virtual void warm_up() {}
   virtual EncodedTensorMap encode(const TensorMapShape& shape);
-  /// Only for a device that is not the host.
+  /// Only for a device that is not the host. Building or patching the node of a library call captures a stream, and
+  /// meanwhile any thread that synchronises the device gets an error and ruins the capture.
   virtual std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> edges);
   /// Otherwise its graphs accept no change.
   [[nodiscard]] virtual bool patches_graphs() const { return true; }

@@ -33,6 +33,7 @@ bool fits(ParamType type, std::int64_t value) {
 
 void set_grid(Launch& launch, const Function& function, std::array<std::int64_t, 3> grid) {
   launch.kind = Launch::Kind::nothing;
+  launch.overlap = Launch::Overlap::none;
   if (grid[0] == 0 || grid[1] == 0 || grid[2] == 0) {
     return;
   }
@@ -44,6 +45,17 @@ void set_grid(Launch& launch, const Function& function, std::array<std::int64_t,
            limit / blocks, ", got ", grid[axis]);
     }
     launch.grid[axis] = static_cast<std::uint32_t>(grid[axis] * blocks);
+  }
+  const Kernel& kernel = function.kernel();
+  if (const std::optional<std::int64_t> resident = function.resident_blocks()) {
+    if (const std::int64_t blocks = std::int64_t{launch.grid[0]} * launch.grid[1] * launch.grid[2];
+        blocks > *resident) {
+      fail(Fault::device, "kernel '", kernel.name, "' is cooperative, so its ", blocks,
+           " blocks must all run at once, but this GPU has room for ", *resident);
+    }
+  }
+  if (kernel.pdl && !kernel.cooperative) {
+    launch.overlap = kernel.pdl_added ? Launch::Overlap::any : Launch::Overlap::previous;
   }
   launch.kind = Launch::Kind::kernel;
   launch.function = &function;

@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -32,10 +33,16 @@ public:
   [[nodiscard]] const Kernel& kernel() const { return kernel_; }
   /// Along the grid's first axis.
   [[nodiscard]] std::int64_t max_blocks() const { return max_blocks_; }
+  /// How many blocks the device can run at once, if that bounds the grid, as it does for a cooperative kernel.
+  [[nodiscard]] std::optional<std::int64_t> resident_blocks() const { return resident_blocks_; }
+
+protected:
+  void set_resident_blocks(std::int64_t blocks) { resident_blocks_ = blocks; }
 
 private:
   Kernel kernel_;
   std::int64_t max_blocks_;
+  std::optional<std::int64_t> resident_blocks_;
 };
 
 /// A library call with everything chosen but its addresses. It queues the same kernels whatever those are, and it can
@@ -63,7 +70,10 @@ struct alignas(128) EncodedTensorMap {
 
 struct Launch {
   enum class Kind : std::uint8_t { nothing, kernel, fill, copy, library };
+  /// Which kernel this one may start beside, by programmatic dependent launch.
+  enum class Overlap : std::uint8_t { none, previous, any };
   Kind kind = Kind::nothing;
+  Overlap overlap = Overlap::none;
   std::array<std::uint32_t, 3> grid{}; ///< in blocks, so already multiplied by the cluster size
   const Function* function = nullptr;
   std::shared_ptr<const Routine> routine;
@@ -79,8 +89,8 @@ struct Launch {
 inline std::uint64_t to_word(const void* address) { return std::bit_cast<std::uint64_t>(address); }
 inline std::byte* to_address(std::uint64_t word) { return std::bit_cast<std::byte*>(word); }
 
-/// Sets the kind, the function and the grid. A grid with a zero gives Kind::nothing, and one past the limits of an
-/// axis throws Fault::input.
+/// Sets the kind, the function, the grid and the overlap. A grid with a zero gives Kind::nothing. One past the limits
+/// of an axis throws Fault::input, and a cooperative one that the device can't hold Fault::device.
 void set_grid(Launch& launch, const Function& function, std::array<std::int64_t, 3> grid);
 
 /// The word for a kernel's integer parameter. Throws Fault::input for a value that does not fit.

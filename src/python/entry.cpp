@@ -195,7 +195,8 @@ private:
                                .buffers = frame.destinations.buffers().data(),
                                .buffer_count = frame.destinations.buffers().size(),
                                .allocator = allocate_output,
-                               .allocator_user = &frame};
+                               .allocator_user = &frame,
+                               .sole_thread = runtime_->sole_thread() ? 1U : 0U};
     std::uint64_t seed = 0;
     if (info_.random != 0 && torch != nullptr && !runtime_->seeded()) {
       seed = nb::cast<std::uint64_t>(torch->adapter().attr("draw_seed")());

@@ -9,6 +9,7 @@
 #include "python/bindings.hpp"
 #include "python/plain_array.hpp"
 #include "python/signals.hpp"
+#include "python/threads.hpp"
 
 namespace ingot::python {
 namespace {
@@ -102,6 +103,8 @@ const char* Runtime::call_host(void* runtime, const ingot_host_call* call) {
   }
 }
 
+bool Runtime::sole_thread() const { return sole_thread_ ? *sole_thread_ : is_sole_thread(); }
+
 void Runtime::seed(std::uint64_t seed) {
   unlocked([&] { model_.seed(seed); });
   seeded_ = true;
@@ -194,6 +197,7 @@ void bind_runtime(nb::module_& module) {
            })
       .def("stats", stats_of)
       .def("seed", &Runtime::seed)
+      .def("set_sole_thread", &Runtime::set_sole_thread, "sole"_a.none())
       .def("update_weights", &Runtime::update_weights, "arrays"_a, "state"_a.none())
       .def("update_weights_from_files", update_from_files, "paths"_a, "state"_a.none())
       .def("new_state", [](const Runtime& self) { return unlocked([&] { return self.model().new_state(); }); })

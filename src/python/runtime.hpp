@@ -29,6 +29,9 @@ public:
   void seed(std::uint64_t seed);
   void update_weights(const nb::dict& arrays, const State* state);
   [[nodiscard]] nb::dict read_state(const State* state) const;
+  /// What a call promises in ingot_call_options: the user's word, or else whether Python has no other thread.
+  [[nodiscard]] bool sole_thread() const;
+  void set_sole_thread(std::optional<bool> sole) { sole_thread_ = sole; }
 
 private:
   static const char* call_host(void* runtime, const ingot_host_call* call);
@@ -38,6 +41,7 @@ private:
   Libraries libraries_;
   nb::object host_;
   bool seeded_ = false;
+  std::optional<bool> sole_thread_;
 };
 
 /// What the engine's callbacks need of the Python call that this thread is in.

@@ -83,7 +83,14 @@ void Bindings::bind(std::size_t segment) {
     if (sources[node].meets(bound.stale)) {
       try {
         bound.made_at[node] = bound.clock;
-        bind_step(*steps.steps[node], steps.workspaces[node], bound.launches[node]);
+        Launch& launch = bound.launches[node];
+        bind_step(*steps.steps[node], steps.workspaces[node], launch);
+        // A user's kernel may count on everything being done but the launch that came before it in eager.
+        if (launch.overlap == Launch::Overlap::previous &&
+            !(steps.follows[node] && launch.function->kernel().pdl_follows &&
+              bound.launches[node - 1].kind == Launch::Kind::kernel)) {
+          launch.overlap = Launch::Overlap::none;
+        }
       } catch (const Error& error) {
         fail(error.fault(), describe(*steps.steps[node]), ": ", error.what());
       }
@@ -95,6 +102,7 @@ void Bindings::bind(std::size_t segment) {
 void Bindings::bind_step(const Step& step, std::uint32_t workspace, Launch& launch) const {
   // Cleared whole, so that records of the same launch compare equal. The vectors keep their memory.
   launch.kind = Launch::Kind::nothing;
+  launch.overlap = Launch::Overlap::none;
   launch.grid = {};
   launch.function = nullptr;
   launch.routine.reset();

@@ -130,6 +130,14 @@ void Collectives::leave() noexcept {
 void Collectives::start(std::uint32_t index) {
   Bound& bound = bound_[index];
   const Step* step = program_.schedule.collectives[index];
+  // An abort lets the stream go on with wrong numbers, which must not reach ranks that know nothing of the failure.
+  for (Held& one : held_) {
+    if (one.unconfirmed && one.communicator.get() != bound.communicator) {
+      const std::uint64_t ticket = *one.unconfirmed;
+      one.unconfirmed.reset();
+      naming(one.index, nullptr, [&] { one.communicator->confirm(ticket, queue_); });
+    }
+  }
   unsettled_ = true;
   awaited_ = step != last_;
   naming(bound.collective.step->communicator, step,
@@ -141,12 +149,18 @@ void Collectives::finish(std::uint32_t index) {
   if (const std::optional<std::uint64_t> ticket = std::exchange(bound.ticket, std::nullopt)) {
     naming(bound.collective.step->communicator, program_.schedule.collectives[index],
            [&] { bound.communicator->finish(*ticket, queue_); });
+    for (Held& one : held_) {
+      if (one.communicator.get() == bound.communicator) {
+        one.unconfirmed = std::max(one.unconfirmed, ticket);
+      }
+    }
   }
 }
 
 void Collectives::settle_all() {
-  for (const Held& one : held_) {
+  for (Held& one : held_) {
     naming(one.index, nullptr, [&] { one.communicator->settle(queue_); });
+    one.unconfirmed.reset();
   }
   unsettled_ = false;
 }

@@ -60,6 +60,7 @@ private:
     std::shared_ptr<comm::Communicator> communicator;
     std::uint32_t index = 0; ///< of one of the plan's communicators that it serves
     std::unique_lock<std::mutex> lock;
+    std::optional<std::uint64_t> unconfirmed; ///< the latest ticket whose result queued steps may use
   };
 
   void enter(const device::Queue& queue);

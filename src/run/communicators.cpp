@@ -8,7 +8,9 @@
 namespace ingot::run {
 
 Communicators::Communicators(const World& world, Environment& environment)
-    : world_(world), device_(environment.device.info()), connected_(world.communicators.size()) {
+    : world_(world), device_(environment.device.info()), connected_(world.communicators.size()),
+      needs_rank_(world.size > 1 && !world.communicators.empty() &&
+                  (world.rank || std::ranges::count(world.communicators, "self", &World::Communicator::name) != 0)) {
   environment.communicators = this;
 }
 
@@ -38,6 +40,14 @@ void Communicators::connect(std::string_view name, std::shared_ptr<comm::Communi
   // Swapped, so that the one that it replaces is released outside the lock.
   const std::scoped_lock lock(mutex_);
   connected_[static_cast<std::size_t>(declared - world_.communicators.begin())].swap(communicator);
+  needs_rank_ = false;
+}
+
+void Communicators::disconnect() noexcept { std::ranges::fill(connected_, nullptr); }
+
+void Communicators::fail_without_rank() const {
+  fail(Fault::argument, "it depends on its rank in a world of ", world_.size, ", but the communicator '", name(0),
+       "' is not connected");
 }
 
 std::shared_ptr<comm::Communicator> Communicators::find(std::uint32_t index) const {

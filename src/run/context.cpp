@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "base/interrupt.hpp"
 
 namespace ingot::run {
 
@@ -87,41 +88,67 @@ ContextPool::Lease::~Lease() {
 
 ContextPool::Pause::Pause(ContextPool& pool) : pool_(pool) {
   std::unique_lock lock(pool.mutex_);
-  pool.changed_.wait(lock, [&] { return !pool.paused_; });
+  wait_interruptibly(pool.changed_, lock, [&] { return !pool.paused_; });
   pool.paused_ = true;
-  pool.changed_.wait(lock, [&] { return pool.busy_ == 0; });
   try {
+    wait_interruptibly(pool.changed_, lock, [&] { return pool.busy_ == 0; });
     for (const auto& context : pool.contexts_) {
       context->fence().wait();
     }
+    if (std::ranges::any_of(pool.captured_, [](const auto& it) { return it->fence().graphs().alive(); })) {
+      pool.environment_.device.drain();
+    }
   } catch (...) {
-    lock.unlock();
+    if (lock) {
+      lock.unlock();
+    }
     pool.resume();
     throw;
   }
 }
 
-Context* ContextPool::find(const device::Queue& queue) {
-  std::size_t shared = 0;
-  for (const auto& context : contexts_) {
-    if (!context->busy_ && context->queue_.id == queue.id && context->queue_.capture == queue.capture) {
+device::CallerGraphs ContextPool::graphs() const {
+  device::CallerGraphs all;
+  for (const auto& context : captured_) {
+    all.add(context->fence().graphs());
+  }
+  return all;
+}
+
+bool ContextPool::drop_unused_captures() {
+  return std::erase_if(captured_, [](const auto& it) { return it->idle() && !it->fence().graphs().alive(); }) != 0;
+}
+
+Context* ContextPool::find_captured(const device::Queue& queue) {
+  for (const auto& context : captured_) {
+    if (context->idle() && context->queue_.id == queue.id && context->queue_.capture == queue.capture) {
       return context.get();
     }
-    shared += context->shared() ? 1 : 0;
   }
-  if (queue.capture == 0) {
-    auto found = std::ranges::find_if(contexts_, [](const auto& it) { return it->idle() && it->fence().passed(); });
-    if (found == contexts_.end() && shared >= limit_) {
-      found = std::ranges::find_if(contexts_, &Context::idle);
-      if (found == contexts_.end()) {
-        return nullptr;
-      }
+  drop_unused_captures();
+  return captured_.emplace_back(std::make_unique<Context>(environment_, *this, queue)).get();
+}
+
+Context* ContextPool::find(const device::Queue& queue) {
+  if (queue.capture != 0) {
+    return find_captured(queue);
+  }
+  for (const auto& context : contexts_) {
+    if (context->idle() && context->queue_.id == queue.id) {
+      return context.get();
     }
-    if (found != contexts_.end()) {
-      // To the back, so that streams without a context take turns on all of them.
-      std::rotate(found, found + 1, contexts_.end());
-      return contexts_.back().get();
+  }
+  auto found = std::ranges::find_if(contexts_, [](const auto& it) { return it->idle() && it->fence().passed(); });
+  if (found == contexts_.end() && contexts_.size() >= limit_) {
+    found = std::ranges::find_if(contexts_, &Context::idle);
+    if (found == contexts_.end()) {
+      return nullptr;
     }
+  }
+  if (found != contexts_.end()) {
+    // To the back, so that streams without a context take turns on all of them.
+    std::rotate(found, found + 1, contexts_.end());
+    return contexts_.back().get();
   }
   return contexts_.emplace_back(std::make_unique<Context>(environment_, *this, queue)).get();
 }
@@ -129,7 +156,7 @@ Context* ContextPool::find(const device::Queue& queue) {
 Context& ContextPool::acquire(const device::Queue& queue) {
   std::unique_lock lock(mutex_);
   Context* context = nullptr;
-  changed_.wait(lock, [&] {
+  wait_interruptibly(changed_, lock, [&] {
     context = paused_ || waiting_ != 0 ? nullptr : find(queue);
     return context != nullptr;
   });
@@ -163,7 +190,7 @@ void ContextPool::resume() noexcept {
 
 void ContextPool::drop(Contexts::iterator position) {
   contexts_.erase(position);
-  limit_ = std::max<std::size_t>(std::ranges::count_if(contexts_, &Context::shared), 1);
+  limit_ = std::max<std::size_t>(contexts_.size(), 1);
   short_calls_ = 0;
   ++drops_;
   changed_.notify_all();
@@ -171,9 +198,12 @@ void ContextPool::drop(Contexts::iterator position) {
 
 bool ContextPool::make_room(Context& context, Progress progress, std::uint64_t seen) {
   std::unique_lock lock(mutex_);
-  const auto other = [&](const auto& it) { return it.get() != &context && it->shared(); };
+  const auto other = [&](const auto& it) { return it.get() != &context; };
   while (drops_ == seen) {
-    if (const auto idle = std::ranges::find_if(contexts_, &Context::idle); idle != contexts_.end()) {
+    if (drop_unused_captures()) {
+      ++drops_;
+      changed_.notify_all();
+    } else if (const auto idle = std::ranges::find_if(contexts_, &Context::idle); idle != contexts_.end()) {
       drop(idle);
     } else if (progress == Progress::fresh && context.shared() && std::ranges::any_of(contexts_, other)) {
       context.given_up_ = true;

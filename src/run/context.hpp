@@ -33,7 +33,7 @@ private:
   /// Returns whether that freed anything.
   bool drop_graphs();
   [[nodiscard]] bool shared() const { return queue_.capture == 0; }
-  [[nodiscard]] bool idle() const { return !busy_ && shared(); }
+  [[nodiscard]] bool idle() const { return !busy_; }
 
   Environment& environment_;
   ContextPool& pool_;
@@ -50,8 +50,8 @@ private:
 /// Lends contexts to calls. A stream gets back the context that it last had, which needs no waiting; other streams
 /// get their own, up to a bound. Thread-safe; needs a Scope.
 ///
-/// A context that a caller's capture has used stays with that capture until the model is destroyed, since the caller's
-/// graph holds addresses in its arena.
+/// A caller's capture gets contexts of its own, which last as long as its graph, since that holds addresses in their
+/// arenas.
 ///
 /// When memory is short, in the budget or on the device, the pool makes do with fewer contexts and calls take turns.
 class ContextPool {
@@ -86,6 +86,9 @@ public:
   explicit ContextPool(Environment& environment)
       : environment_(environment), limit_(environment.options.max_contexts) {}
 
+  /// While no call is in progress: the caller's graphs, which the pool must outlive.
+  [[nodiscard]] device::CallerGraphs graphs() const;
+
   /// Calls `body` with a lease; and again with another, if other calls held the memory that it needed to begin.
   template <class Body> void run(const device::Queue& queue, Body body) {
     for (;;) {
@@ -109,13 +112,17 @@ private:
   void drop(Contexts::iterator position);
   Context& acquire(const device::Queue& queue);
   Context* find(const device::Queue& queue);
+  Context* find_captured(const device::Queue& queue);
+  /// Frees the contexts of graphs that are gone, and returns whether there were any.
+  bool drop_unused_captures();
   void release(Context& context) noexcept;
   void resume() noexcept;
 
   Environment& environment_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  Contexts contexts_;
+  Contexts contexts_; ///< that streams share
+  Contexts captured_;
   std::size_t limit_;           ///< of shared contexts: `max_contexts`, or fewer while memory is short
   std::size_t short_calls_ = 0; ///< since the limit was lowered
   std::atomic<std::uint64_t> drops_ = 0;

@@ -28,6 +28,13 @@ Frame::Frame(const Program& program, Environment& environment, const device::Are
 }
 
 void Frame::run(std::span<const ingot_value> inputs, const Call& call) {
+  if (environment_.communicators != nullptr) {
+    environment_.communicators->check_rank();
+  }
+  if (call.queue.capture != 0 && !program_.seeds.empty()) {
+    fail(Fault::argument, "it draws random numbers, and every replay of the graph being captured would repeat them: ",
+         "call it outside the capture");
+  }
   set_seeds(call.seed);
   inputs_.take(inputs);
   set_weights(call);
@@ -43,6 +50,9 @@ void Frame::run(std::span<const ingot_value> inputs, const Call& call) {
   allocate_outputs(0, call);
   bind_phase(program_.schedule.phases.front(), call);
 
+  // Declared first, since after a failure the stream moves on only once the turn has abandoned its collectives.
+  const auto await_uploads = [](Inputs* uploaded) { uploaded->await_uploads(); };
+  const std::unique_ptr<Inputs, decltype(await_uploads)> uploads(&inputs_);
   const Collectives::Turn turn(collectives_, call.queue);
   inputs_.copy_in(call.queue);
   run_phases(program_.schedule.phases, call, true);

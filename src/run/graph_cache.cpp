@@ -7,8 +7,6 @@
 namespace ingot::run {
 namespace {
 
-/// Up to this many steps, a graph saves too little to pay for building it.
-constexpr std::size_t kDirectSteps = 2;
 /// With this many hits, a graph's size counts as one that will come again.
 constexpr std::uint64_t kSettledHits = 3;
 /// Patching a node costs more than launching it. Up to this many, a graph's parallel branches make up for that.
@@ -48,16 +46,18 @@ bool GraphCache::knows(std::uint64_t size_key) const {
 }
 
 bool GraphCache::launch(Environment& environment, const BoundSegment& segment,
-                        const std::shared_ptr<const schedule::Dag>& dag, std::uint64_t size_key,
-                        device::Stream stream) {
-  if (segment.launches.size() <= kDirectSteps) {
+                        const std::shared_ptr<const schedule::Dag>& dag, std::uint64_t size_key, device::Stream stream,
+                        bool may_capture) {
+  if (segment.launches.size() <= SegmentGraph::kDirectSteps) {
     return false;
   }
-  const Request request{environment, segment, dag, size_key, stream};
-  const auto found = std::ranges::find_if(
-      entries_, [&](const Entry& entry) { return entry.size_key == size_key && entry.graph->accepts(segment, *dag); });
+  const Request request{environment, segment, dag, size_key, stream, may_capture};
+  const auto found = std::ranges::find_if(entries_, [&](const Entry& entry) {
+    return entry.size_key == size_key && entry.graph->accepts(segment, *dag, may_capture);
+  });
   if (found == entries_.end()) {
-    return environment.device.patches_graphs() ? launch_new_size(request) : launch_unpatched(request);
+    return SegmentGraph::pays(segment, may_capture) &&
+           (environment.device.patches_graphs() ? launch_new_size(request) : launch_unpatched(request));
   }
   // One whole graph replays faster than pieces, which go back to serving the sizes that pass.
   if (++found->hits >= kSettledHits && found->graph->in_pieces() && has_room(request)) {
@@ -81,7 +81,7 @@ bool GraphCache::launch_unpatched(const Request& request) {
   std::uint64_t key = grid_key_of(request.segment);
   for (const device::Launch& launch : request.segment.launches) {
     if (launch.kind == device::Launch::Kind::kernel && launch.function->kernel().cooperative) {
-      return false; // A capture need not keep what makes the launch cooperative.
+      return false; // Such a graph's nodes have no launch attributes.
     }
     key = std::accumulate(launch.args.begin(), launch.args.end(), key, extend_hash);
   }
@@ -120,7 +120,8 @@ GraphCache::Entry* GraphCache::choose_to_patch(const Request& request, std::uint
   };
   Entry* best = nullptr;
   for (Entry& entry : entries_) {
-    if ((best == nullptr || rank(entry) < rank(*best)) && entry.graph->accepts(request.segment, *request.dag)) {
+    if ((best == nullptr || rank(entry) < rank(*best)) &&
+        entry.graph->accepts(request.segment, *request.dag, request.may_capture)) {
       best = &entry;
     }
   }
@@ -134,7 +135,7 @@ bool GraphCache::build(const Request& request, bool for_one_size) {
     return false;
   }
   Entry built{std::make_unique<SegmentGraph>(request.environment, request.segment, request.dag, !for_one_size,
-                                             std::move(charge)),
+                                             request.may_capture, std::move(charge)),
               request.size_key, grid_key_of(request.segment), 0, for_one_size ? kSettledHits : 0};
   if (entries_.size() >= request.environment.options.max_graphs) {
     entries_.erase(std::ranges::min_element(entries_, {}, &Entry::used));

@@ -18,7 +18,7 @@ class GraphCache {
 public:
   /// Runs the segment, or returns false, having launched nothing, when direct launches are the cheaper way.
   bool launch(Environment& environment, const BoundSegment& segment, const std::shared_ptr<const schedule::Dag>& dag,
-              std::uint64_t size_key, device::Stream stream);
+              std::uint64_t size_key, device::Stream stream, bool may_capture);
 
   [[nodiscard]] bool empty() const { return entries_.empty(); }
   /// Whether some graph last ran with this key.
@@ -50,6 +50,7 @@ private:
     const std::shared_ptr<const schedule::Dag>& dag;
     std::uint64_t size_key;
     device::Stream stream;
+    bool may_capture;
   };
 
   bool launch_new_size(const Request& request);

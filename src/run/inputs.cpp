@@ -162,30 +162,53 @@ void Inputs::copy_in(const device::Queue& queue) {
     } else if (tensor.route == Route::strided) {
       device_.copy_strided(tensor.expected, tensor.given, queue.stream);
     } else if (tensor.route == Route::host) {
-      const bool written = program_.variant.inputs[i].written;
-      const bool upload = program_.inputs[i].steps != 0;
-      if (queue.capture != 0 && upload && (written || !tensor.laid_out)) {
-        fail(Fault::input, "input '", program_.input_names[i],
-             "': expected it on the device while the stream is being ", "captured, got one in host memory that is ",
-             written ? "written" : "strided");
-      }
-      std::byte* data = tensor.given.data;
-      if (!tensor.laid_out) {
-        tensor.packed.resize(static_cast<std::size_t>(tensor.bytes));
-        device::View packed = tensor.expected;
-        data = packed.data = tensor.packed.data();
-        copy_on_host(packed, tensor.given);
-      }
-      if (upload) {
-        device_.copy({tensor.expected.data, data, tensor.bytes}, queue.stream);
-      }
-      if (!written) {
-        tensor.host = {data, tensor.bytes};
-      }
+      upload(i, queue);
     }
   }
   if (!staged_.empty()) {
     device_.copy_many(staged_, queue.stream);
+  }
+}
+
+void Inputs::upload(std::size_t index, const device::Queue& queue) {
+  Tensor& tensor = tensors_[index];
+  const bool written = program_.variant.inputs[index].written;
+  std::byte* data = tensor.given.data;
+  if (!tensor.laid_out) {
+    tensor.packed.resize(static_cast<std::size_t>(tensor.bytes));
+    device::View packed = tensor.expected;
+    data = packed.data = tensor.packed.data();
+    copy_on_host(packed, tensor.given);
+  }
+  if (!written) {
+    tensor.host = {data, tensor.bytes};
+  }
+  if (program_.inputs[index].steps == 0 || tensor.bytes == 0) {
+    return;
+  }
+  const bool pinned = device_.reads_late(data);
+  if (queue.capture != 0 && (written || !tensor.laid_out || !pinned)) {
+    const char* kind = tensor.laid_out ? "not pinned" : "strided";
+    fail(Fault::input, "input '", program_.input_names[index],
+         "': expected it on the device while the stream is being ", "captured, got one in host memory that is ",
+         written ? "written" : kind);
+  }
+  if (pinned && !uploads_) {
+    uploads_ = device_.make_fence();
+  }
+  // Copying pinned memory aside now would miss what earlier work on the stream is still to write there.
+  device_.copy({tensor.expected.data, data, tensor.bytes}, queue.stream);
+  if (pinned && queue.capture == 0) {
+    uploads_->mark_exactly(queue);
+    uploading_ = true;
+  }
+}
+
+void Inputs::finish_uploads() noexcept {
+  uploading_ = false;
+  try {
+    uploads_->wait();
+  } catch (...) { // NOLINT(bugprone-empty-catch): a lost context reads nothing more, and the next operation reports it.
   }
 }
 

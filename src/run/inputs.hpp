@@ -26,6 +26,12 @@ public:
 
   void copy_in(const device::Queue& queue);
   void copy_back(device::Stream stream) const;
+  /// Waits until all host memory has been read, so that the caller may reuse it. Needed after a failure too.
+  void await_uploads() noexcept {
+    if (uploading_) [[unlikely]] {
+      finish_uploads();
+    }
+  }
 
   /// The input in its expected layout in host memory, if a read can take it from there; else nothing.
   [[nodiscard]] device::Extent on_host(std::size_t input) const { return tensors_[input].host; }
@@ -50,6 +56,8 @@ private:
 
   void take_tensor(std::size_t index, const ingot_tensor& source);
   void check_written(std::size_t index) const;
+  void upload(std::size_t index, const device::Queue& queue);
+  void finish_uploads() noexcept;
 
   const Program& program_;
   device::Device& device_;
@@ -57,6 +65,8 @@ private:
   std::vector<std::uint32_t> used_; ///< the inputs that some step touches
   std::vector<Tensor> tensors_;
   std::vector<device::CopyRange> staged_;
+  std::unique_ptr<device::Fence> uploads_; ///< behind the last copy from pinned memory
+  bool uploading_ = false;
   std::uint64_t addresses_ = 0; ///< a hash of the last call's
   unsigned restless_ = 0;       ///< how many more calls to stage
 };

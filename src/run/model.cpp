@@ -32,11 +32,18 @@ Model::Model(const std::string& path, const Options& options)
   weights_.emplace(environment_, manifest(), plan(), *loaded_.package, loaded_.ahead);
   kernels.get();
   loaded_.package.reset();
-  derive(weights_->table(), nullptr);
-  first_phase_ = phase_in(weights_->table(), nullptr);
+  const device::Stream stream = environment_.device.background().stream;
+  derive(weights_->table(), stream);
+  first_phase_ = phase_in(weights_->table(), stream);
   state_ = new_state();
   std::random_device entropy;
   seed((std::uint64_t{entropy()} << 32U) | entropy());
+}
+
+void Model::destroy(Model* model) noexcept {
+  // A route's release is the caller's code, which expects to run now.
+  model->communicators_.disconnect();
+  model->pool_.graphs().after_last([model] { delete model; });
 }
 
 void Model::seed(std::uint64_t seed) {
@@ -193,12 +200,13 @@ void Model::reset(State* state) {
   State& own = checked(state);
   const device::Scope scope(environment_.device);
   const auto lock = lock_interruptibly(weights_mutex_);
-  const State::Turn turn(own, {});
+  const device::Queue queue = environment_.device.background();
+  const State::Turn turn(own, queue);
   turn.set_phase(first_phase_);
   for (std::size_t i = 0; i < manifest().weights.size(); ++i) {
-    own.reset(i, weights_->table(), nullptr);
+    own.reset(i, weights_->table(), queue.stream);
   }
-  environment_.device.synchronize(nullptr);
+  environment_.device.synchronize(queue.stream);
 }
 
 void Model::read(State* state, std::string_view name, const ingot_tensor& to) {
@@ -211,14 +219,20 @@ void Model::read(State* state, std::string_view name, const ingot_tensor& to) {
     fail(Fault::argument, "the model has no weight named '", name, "'");
   }
   const device::View view = weights_->checked_view(*index, name, to);
-  const State::Turn turn(own, {});
+  const device::Queue queue = environment_.device.background();
+  if (!view.on_host) { // The default stream may still be using that memory.
+    const std::unique_ptr<device::Fence> earlier = environment_.device.make_fence();
+    earlier->mark({});
+    earlier->order(queue);
+  }
+  const State::Turn turn(own, queue);
   if (name == kPhaseName) {
     std::int64_t phase = turn.phase();
-    transfer(environment_.device, view, {reinterpret_cast<std::byte*>(&phase), true, sizeof(phase)}, nullptr);
+    transfer(environment_.device, view, {reinterpret_cast<std::byte*>(&phase), true, sizeof(phase)}, queue.stream);
     return;
   }
   const WeightTable& table = manifest().weights[*index].state ? own.table() : weights_->table();
-  transfer(environment_.device, view, weights_->view(*index, table.extents[*index].data), nullptr);
+  transfer(environment_.device, view, weights_->view(*index, table.extents[*index].data), queue.stream);
 }
 
 void Model::update_weights(std::span<const char* const> names, std::span<const ingot_tensor> tensors,
@@ -227,7 +241,10 @@ void Model::update_weights(std::span<const char* const> names, std::span<const i
 }
 
 void Model::update_weights(const Shards& files, State* state) {
-  update(nullptr, checked(state), [&] { return weights_->stage(files, nullptr); });
+  const ForkGuard::Use use(fork_guard_);
+  const device::Scope scope(environment_.device);
+  const device::Stream stream = environment_.device.background().stream;
+  update(stream, checked(state), [&] { return weights_->stage(files, stream); });
 }
 
 void Model::update(device::Stream stream, State& state, const std::function<Weights::Staged()>& stage) {

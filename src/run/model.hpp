@@ -28,6 +28,8 @@ public:
   Model(const Model&) = delete;
   Model& operator=(const Model&) = delete;
   ~Model() = default;
+  /// Deletes it once the caller's graphs that hold its calls are gone.
+  static void destroy(Model* model) noexcept;
 
   [[nodiscard]] const Manifest& manifest() const { return loaded_.manifest; }
   [[nodiscard]] const Plan& plan() const { return loaded_.plan; }

@@ -127,8 +127,11 @@ void index_values(Program& program) {
 Program::SegmentSources sources_of(const schedule::Segment& segment, const Program& program) {
   Program::SegmentSources result;
   Sources all;
-  for (const Step* step : segment.steps) {
-    all |= result.nodes.emplace_back(sources_of(*step, program));
+  for (std::size_t node = 0; node < segment.steps.size(); ++node) {
+    all |= result.nodes.emplace_back(sources_of(*segment.steps[node], program));
+    if (segment.follows[node]) {
+      result.nodes[node] |= result.nodes[node - 1];
+    }
   }
   result.crowded = (all.symbols & symbol_bit(kFirstCrowdedSymbol)) != 0;
   for (std::uint32_t i = 0; i < std::min(program.variant.symbols.size(), kFirstCrowdedSymbol); ++i) {
@@ -139,15 +142,48 @@ Program::SegmentSources sources_of(const schedule::Segment& segment, const Progr
   return result;
 }
 
+std::vector<std::uint32_t> followers_of(const Functions& functions) {
+  std::vector<std::uint32_t> followers;
+  for (std::uint32_t i = 0; i < functions.size(); ++i) {
+    if (functions[i]->kernel().pdl_follows) {
+      followers.push_back(i);
+    }
+  }
+  return followers;
+}
+
+/// A cooperative launch that each call makes with one grid can be checked against the device at load.
+void check_fixed_grids(const Program& program) {
+  if (std::ranges::none_of(program.functions, [](const auto& it) { return it->resident_blocks().has_value(); })) {
+    return;
+  }
+  const Values constants(program.variant.exprs, program.variant.symbols.size());
+  const auto fixed = [&](ExprId id) { return constants.valid(id); };
+  for (const Step& step : program.variant.steps) {
+    const auto* launch = std::get_if<LaunchStep>(&step.action);
+    const Alternative* first = launch != nullptr ? &launch->alternatives.front() : nullptr;
+    const auto* call = first != nullptr ? std::get_if<KernelLaunch>(&first->call) : nullptr;
+    if (call != nullptr && program.functions[call->kernel]->resident_blocks() &&
+        std::ranges::all_of(call->grid, fixed) &&
+        (!first->when || (fixed(*first->when) && constants.holds(*first->when)))) {
+      device::Launch unused;
+      set_grid(unused, *program.functions[call->kernel],
+               {constants.integer(call->grid[0]), constants.integer(call->grid[1]), constants.integer(call->grid[2])});
+    }
+  }
+}
+
 } // namespace
 
 Program::Program(std::string name, std::span<const std::string> input_names, const Variant& variant,
                  const Manifest& manifest, const Functions& functions, bool libraries)
     : name(std::move(name)), input_names(input_names), variant(variant), functions(functions),
-      schedule(schedule::make_schedule(variant, libraries)), slot_bits(schedule.slots.size(), kSettledBit),
-      inputs(variant.inputs.size()), output_buffers(variant.outputs.size(), kNoBuffer), sized(schedule.stages) {
+      schedule(schedule::make_schedule(variant, libraries, followers_of(functions))),
+      slot_bits(schedule.slots.size(), kSettledBit), inputs(variant.inputs.size()),
+      output_buffers(variant.outputs.size(), kNoBuffer), sized(schedule.stages) {
   index_buffers(*this, manifest);
   index_values(*this);
+  check_fixed_grids(*this);
   for (const schedule::Segment& segment : schedule.segments) {
     segments.push_back(sources_of(segment, *this));
   }

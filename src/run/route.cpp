@@ -59,6 +59,7 @@ public:
     raise(route_.wait(route_.user, ticket, queue.stream));
   }
 
+  void confirm(std::uint64_t /*ticket*/, const device::Queue& /*queue*/) override {}
   void settle(const device::Queue& /*queue*/) override {}
 
   void abandon(const device::Queue& queue) noexcept override {

@@ -40,6 +40,8 @@ public:
   ~State();
 
   [[nodiscard]] bool belongs_to(const Environment& environment) const { return &environment == &environment_; }
+  /// While no call is in progress: the caller's graphs, which the state must outlive.
+  [[nodiscard]] const device::CallerGraphs& graphs() const { return fence_->graphs(); }
   /// Has addresses only for the weights that the model writes.
   [[nodiscard]] const WeightTable& table() const { return table_; }
 

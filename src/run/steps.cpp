@@ -119,7 +119,7 @@ void Frame::run_segment(std::size_t segment, const Call& call) {
   const device::nvtx::Range range([&] { return concat("segment ", segment); });
   if (graphs_ && call.queue.capture == 0 && environment_.profiler == nullptr &&
       caches_[segment].launch(environment_, bound, layout_->dags[segment], bindings_.size_key(segment),
-                              call.queue.stream)) {
+                              call.queue.stream, call.options.sole_thread != 0)) {
     return;
   }
   std::int64_t launched = 0;

@@ -34,7 +34,7 @@ Weights::Weights(Environment& environment, const Manifest& manifest, const Plan&
   }
   block_ = device::Memory(environment.device, total);
 
-  Uploader uploader(environment.device, nullptr);
+  Uploader uploader(environment.device, environment.device.background().stream);
   std::byte* next = block_.data();
   for (std::size_t i = 0; i < weights.size(); ++i) {
     by_name_.emplace(weights[i].name, i);

@@ -8,6 +8,17 @@
 namespace ingot::schedule {
 namespace {
 
+/// Steps that may run together share no memory, so a long run of them is broken by an ordinary launch.
+constexpr std::uint32_t kMaxOverlapping = 8;
+
+bool launches_any(const Step& step, std::span<const std::uint32_t> kernels) {
+  const auto* launch = std::get_if<LaunchStep>(&step.action);
+  return launch != nullptr && std::ranges::any_of(launch->alternatives, [&](const Alternative& alternative) {
+           const auto* call = std::get_if<KernelLaunch>(&alternative.call);
+           return call != nullptr && std::ranges::count(kernels, call->kernel) != 0;
+         });
+}
+
 bool calls_library(const Step& step) {
   const auto* launch = std::get_if<LaunchStep>(&step.action);
   return launch != nullptr && std::ranges::any_of(launch->alternatives, [](const Alternative& alternative) {
@@ -25,8 +36,8 @@ bool conflict(const Step& a, const Step& b) {
 
 class Builder {
 public:
-  Builder(const Variant& variant, bool libraries)
-      : variant_(variant), libraries_(libraries), polynomials_(to_polynomials(variant)),
+  Builder(const Variant& variant, bool libraries, std::span<const std::uint32_t> followers)
+      : variant_(variant), libraries_(libraries), followers_(followers), polynomials_(to_polynomials(variant)),
         read_at_(variant.symbols.size()) {}
 
   Schedule build() && {
@@ -145,9 +156,15 @@ private:
     Segment segment{++stage_, std::move(open), {}, nullptr};
     open.clear();
     segment.dag = std::make_shared<const Dag>(derive_edges(segment.steps, polynomials_));
+    std::uint32_t oldest = 0; // The first of the steps that may be running when this one starts.
     for (std::uint32_t node = 0; node < segment.steps.size(); ++node) {
-      for (const Operand& operand : segment.steps[node]->operands) {
-        use_in_segment(operand.buffer, *segment.dag, node);
+      segment.follows.push_back(node != 0 && node - oldest < kMaxOverlapping &&
+                                launches_any(*segment.steps[node], followers_));
+      oldest = segment.follows.back() ? oldest : node;
+      for (const Step* step : std::span(segment.steps).subspan(oldest, node + 1 - oldest)) {
+        for (const Operand& operand : step->operands) {
+          use_in_segment(operand.buffer, *segment.dag, node);
+        }
       }
       segment.workspaces.push_back(kNoSlot);
       if (libraries_ && calls_library(*segment.steps[node])) {
@@ -186,6 +203,7 @@ private:
 
   const Variant& variant_;
   bool libraries_;
+  std::span<const std::uint32_t> followers_;
   std::vector<std::uint32_t> uses_; ///< the slot of each use so far, so that a loop need not search for its own
   std::vector<Polynomial> polynomials_;
   std::vector<std::uint32_t> read_at_;
@@ -196,6 +214,8 @@ private:
 
 } // namespace
 
-Schedule make_schedule(const Variant& variant, bool libraries) { return Builder(variant, libraries).build(); }
+Schedule make_schedule(const Variant& variant, bool libraries, std::span<const std::uint32_t> followers) {
+  return Builder(variant, libraries, followers).build();
+}
 
 } // namespace ingot::schedule

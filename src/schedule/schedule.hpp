@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "plan/plan.hpp"
@@ -23,6 +24,7 @@ struct Segment {
   std::vector<const Step*> steps;
   std::vector<std::uint32_t> workspaces; ///< for each step, the slot of a library's scratch memory, or kNoSlot
   std::shared_ptr<const Dag> dag;
+  std::vector<bool> follows; ///< for each step, whether its kernel may start beside the step before it
 };
 
 /// Work whose sizes are all known when it starts, and then at most one step that decides what follows.
@@ -64,7 +66,8 @@ struct Schedule {
   std::uint32_t stages = 0;
 };
 
-/// With `libraries`, each step that has a library call among its alternatives gets a workspace.
-Schedule make_schedule(const Variant& variant, bool libraries);
+/// With `libraries`, each step that has a library call among its alternatives gets a workspace. `followers` are the
+/// kernels with `pdl_follows`: what the step before one of those touches stays alive until that kernel has ended too.
+Schedule make_schedule(const Variant& variant, bool libraries, std::span<const std::uint32_t> followers = {});
 
 } // namespace ingot::schedule

@@ -54,6 +54,11 @@ add_custom_command(TARGET fake_cuda POST_BUILD
 add_dependencies(test_runtime fake_cuda)
 add_test(NAME RuntimeOnFakeDriver COMMAND test_runtime --gtest_filter=-*/cpu)
 set_tests_properties(RuntimeOnFakeDriver PROPERTIES ENVIRONMENT LD_LIBRARY_PATH=${fake_folder})
+# The test that is left out relies on whole pages.
+add_test(NAME RuntimeWithoutVirtualMemory
+  COMMAND test_runtime --gtest_filter=*/cuda:Gpu.*:Capture.*-Gpu.GraphsCountAgainstTheBudget*)
+set_tests_properties(RuntimeWithoutVirtualMemory PROPERTIES
+  ENVIRONMENT "LD_LIBRARY_PATH=${fake_folder};INGOT_FAKE_NO_VIRTUAL_MEMORY=1")
 
 # A stand-in for NCCL lies beside it.
 add_library(fake_nccl SHARED fake_nccl/nccl.cpp)

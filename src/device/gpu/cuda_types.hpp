@@ -22,6 +22,10 @@ inline constexpr int kDeviceMultiprocessorCount = 16;
 inline constexpr int kDeviceComputeCapabilityMajor = 75;
 inline constexpr int kDeviceComputeCapabilityMinor = 76;
 inline constexpr int kDeviceMaxSharedMemoryOptIn = 97;
+inline constexpr int kDeviceHostPageTables = 100;
+inline constexpr int kDeviceVirtualMemory = 102;
+
+inline constexpr int kPointerMemoryType = 2;
 
 inline constexpr int kFunctionMaxThreadsPerBlock = 0;
 inline constexpr int kFunctionSharedSizeBytes = 1;
@@ -38,6 +42,7 @@ inline constexpr std::uint64_t kStreamLegacy = 1;
 inline constexpr unsigned kEventDisableTiming = 2;
 inline constexpr int kCaptureModeRelaxed = 2;
 inline constexpr int kCaptureStatusNone = 0;
+inline constexpr unsigned kObjectNoDestructorSync = 1;
 inline constexpr unsigned kDotVerbose = 1;
 inline constexpr int kTensorMapL2Promotion128 = 2;
 

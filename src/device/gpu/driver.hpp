@@ -7,9 +7,11 @@
 namespace ingot::device {
 
 // Every driver function that Ingot calls: our name, CUDA's symbol, and the parameters. Each returns a cuda::Result.
+// None synchronises the context, since that fails, and ruins the capture, while any stream is being captured.
 // clang-format off
 #define INGOT_DRIVER_FUNCTIONS(X)                                                                                      \
   X(init, cuInit, (unsigned))                                                                                          \
+  X(version, cuDriverGetVersion, (int*))                                                                               \
   X(error_name, cuGetErrorName, (int, const char**))                                                                   \
   X(error_string, cuGetErrorString, (int, const char**))                                                               \
   X(device_count, cuDeviceGetCount, (int*))                                                                            \
@@ -21,12 +23,12 @@ namespace ingot::device {
   X(context_current, cuCtxGetCurrent, (void**))                                                                        \
   X(context_push, cuCtxPushCurrent_v2, (void*))                                                                        \
   X(context_pop, cuCtxPopCurrent_v2, (void**))                                                                         \
-  X(context_synchronize, cuCtxSynchronize, ())                                                                         \
   X(allocate, cuMemAlloc_v2, (void**, std::size_t))                                                                    \
   X(release, cuMemFree_v2, (void*))                                                                                    \
   X(pinned_allocate, cuMemHostAlloc, (void**, std::size_t, unsigned))                                                  \
   X(pinned_release, cuMemFreeHost, (void*))                                                                            \
   X(copy, cuMemcpyAsync, (void*, const void*, std::size_t, void*))                                                     \
+  X(pointer_attributes, cuPointerGetAttributes, (unsigned, const int*, void**, const void*))                           \
   X(granularity, cuMemGetAllocationGranularity, (std::size_t*, const cuda::AllocationProperties*, int))                \
   X(address_reserve, cuMemAddressReserve, (void**, std::size_t, std::size_t, void*, std::uint64_t))                    \
   X(address_free, cuMemAddressFree, (void*, std::size_t))                                                              \
@@ -44,6 +46,9 @@ namespace ingot::device {
   X(capture_begin, cuStreamBeginCapture_v2, (void*, int))                                                              \
   X(capture_end, cuStreamEndCapture, (void*, void**))                                                                  \
   X(capture_mode, cuThreadExchangeStreamCaptureMode, (int*))                                                           \
+  X(object_create, cuUserObjectCreate, (void**, void*, void (*)(void*), unsigned, unsigned))                           \
+  X(object_release, cuUserObjectRelease, (void*, unsigned))                                                            \
+  X(object_retain, cuGraphRetainUserObject, (void*, void*, unsigned, unsigned))                                        \
   X(event_create, cuEventCreate, (void**, unsigned))                                                                   \
   X(event_destroy, cuEventDestroy_v2, (void*))                                                                         \
   X(event_record, cuEventRecord, (void*, void*))                                                                       \
@@ -57,6 +62,7 @@ namespace ingot::device {
   X(function_get, cuFuncGetAttribute, (int*, int, void*))                                                              \
   X(function_set, cuFuncSetAttribute, (void*, int, int))                                                               \
   X(function_parameter, cuFuncGetParamInfo, (void*, std::size_t, std::size_t*, std::size_t*))                          \
+  X(occupancy, cuOccupancyMaxActiveBlocksPerMultiprocessor, (int*, void*, int, std::size_t))                           \
   X(launch, cuLaunchKernelEx, (const cuda::LaunchConfig*, void*, void**, void**))                                      \
   X(tensor_map, cuTensorMapEncodeTiled, (void*, int, unsigned, void*, const std::uint64_t*, const std::uint64_t*,      \
                                          const unsigned*, const unsigned*, int, int, int, int))                        \

@@ -9,54 +9,73 @@ namespace {
 /// there it is recorded only when somebody asks, and a call costs one driver call less.
 class GpuFence final : public Fence {
 public:
-  explicit GpuFence(GpuDevice& device) : driver_(device.driver()), event_(device, driver_.event_destroy) {
+  explicit GpuFence(GpuDevice& device)
+      : device_(device), driver_(device.driver()), event_(device, driver_.event_destroy) {
     driver_.check(driver_.event_create(event_.out(), cuda::kEventDisableTiming), "create an event");
   }
 
   void mark(const Queue& queue) noexcept override {
-    if (queue.capture != 0) {
-      captured_ = true;
-      return;
-    }
-    queue_ = queue.id;
-    deferred_ = queue.id == 0;
-    if (!deferred_) {
-      // It fails only with a lost context, which the next operation reports.
-      driver_.event_record(event_.get(), queue.stream);
+    if (queue.id == 0) {
+      queue_ = 0;
+      deferred_ = true;
+    } else if (queue.capture == 0) {
+      mark_exactly(queue);
     }
   }
 
+  void mark_exactly(const Queue& queue) noexcept override {
+    queue_ = queue.id;
+    deferred_ = false;
+    // It fails only with a lost context, which the next operation reports.
+    driver_.event_record(event_.get(), queue.stream);
+  }
+
   void order(const Queue& queue) override {
-    if (queue_ && queue_ != queue.id && queue.capture == 0) {
-      driver_.check(driver_.stream_wait(queue.stream, event(), 0), "order two streams");
+    if (queue.capture != 0) {
+      watch(device_, queue);
+    } else if (queue.waits && graphs().alive()) {
+      device_.drain(); // The caller's own graph may be running on any stream.
+    } else if (queue_ && queue_ != queue.id && recorded_or_drained()) {
+      driver_.check(driver_.stream_wait(queue.stream, event_.get(), 0), "order two streams");
     }
   }
 
   void wait() override {
-    if (captured_) {
-      // The caller's own graph may be running on any stream.
-      driver_.check(driver_.context_synchronize(), "wait for the GPU");
-    } else if (queue_) {
-      driver_.check(driver_.event_synchronize(event()), "wait for an earlier call");
+    if (queue_ && recorded_or_drained()) {
+      driver_.check(driver_.event_synchronize(event_.get()), "wait for an earlier call");
     }
   }
 
-  bool passed() override { return !queue_ || driver_.event_query(event()) != cuda::kErrorNotReady; }
+  bool passed() override {
+    return !queue_ || (recorded() && driver_.event_query(event_.get()) != cuda::kErrorNotReady);
+  }
 
 private:
-  cuda::Handle event() {
-    if (deferred_) {
+  /// False while a blocking stream is being captured: any use of the default stream would then ruin that capture.
+  bool recorded() {
+    int status = cuda::kCaptureStatusNone;
+    if (deferred_ &&
+        driver_.capture_info(nullptr, &status, nullptr, nullptr, nullptr, nullptr, nullptr) == cuda::kSuccess) {
       driver_.check(driver_.event_record(event_.get(), nullptr), "record an event");
       deferred_ = false;
     }
-    return event_.get();
+    return !deferred_;
   }
 
+  /// Returns whether there is an event to wait for.
+  bool recorded_or_drained() {
+    if (!recorded()) {
+      device_.drain();
+      queue_.reset();
+    }
+    return queue_.has_value();
+  }
+
+  GpuDevice& device_;
   const Driver& driver_;
   GpuHandle event_;
   std::optional<std::uint64_t> queue_;
   bool deferred_ = false;
-  bool captured_ = false;
 };
 
 } // namespace

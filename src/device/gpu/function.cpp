@@ -26,12 +26,31 @@ Scratch& scratch() {
   return storage;
 }
 
+/// Such as "12.8".
+std::string print_version(std::int64_t version) { return concat(version / 1000, ".", version % 1000 / 10); }
+
+/// What the plan says that the kernel relies on. The driver would refuse such code with no reason, or run it wrongly.
+void check_needs(const Kernel& kernel, std::span<const std::byte> binary, const Info& info) {
+  const bool ptx = binary.empty() || binary[0] != std::byte{0x7f}; // With that byte an ELF file starts.
+  if (const std::int64_t needed = ptx ? kernel.ptx_cuda : kernel.cuda; needed > info.driver_version) {
+    fail(Fault::device, "kernel '", kernel.name, "' needs a driver for CUDA ", print_version(needed),
+         ptx ? " or later to compile its PTX" : " or later", ", but this one is for CUDA ",
+         print_version(info.driver_version), ": update the NVIDIA driver");
+  }
+  if (kernel.sm_count > info.processors || (kernel.sm_exact && kernel.sm_count != info.processors)) {
+    fail(Fault::device, "kernel '", kernel.name, "' needs ", kernel.sm_exact ? "exactly " : "at least ",
+         kernel.sm_count, " SMs, but ", info.name, " (", info.product, ") has ", info.processors,
+         ": export the model on such a card");
+  }
+}
+
 } // namespace
 
 GpuFunction::GpuFunction(GpuDevice& device, const Kernel& kernel, std::span<const std::byte> binary,
                          std::int64_t max_blocks)
     : Function(kernel, max_blocks), module_(device, device.driver().module_unload) {
   const Driver& driver = device.driver();
+  check_needs(kernel, binary, device.info());
   // The copy aligns a cubin, and ends PTX with a zero.
   std::vector<std::byte> image(binary.size() + 1);
   std::ranges::copy(binary, image.begin());
@@ -61,7 +80,7 @@ void check_parameter(const Kernel& kernel, std::size_t index, std::size_t bytes)
   }
 }
 
-void GpuFunction::configure(GpuDevice& device) const {
+void GpuFunction::configure(GpuDevice& device) {
   const Driver& driver = device.driver();
   const Info& info = device.info();
   const Kernel& wanted = kernel();
@@ -86,6 +105,12 @@ void GpuFunction::configure(GpuDevice& device) const {
     driver.check(driver.function_set(handle_, cuda::kFunctionNonPortableClusterSizeAllowed, 1),
                  "allow large clusters for", wanted.name);
   }
+  if (wanted.cooperative) {
+    int blocks = 0;
+    driver.check(driver.occupancy(&blocks, handle_, static_cast<int>(wanted.threads), wanted.shared), "query",
+                 wanted.name);
+    set_resident_blocks(blocks * info.processors);
+  }
 }
 
 LaunchTraits traits_of(const Launch& launch) {
@@ -93,10 +118,6 @@ LaunchTraits traits_of(const Launch& launch) {
     return {};
   }
   return {launch.function->kernel().cluster, launch.function->kernel().cooperative};
-}
-
-bool starts_early(const Launch& launch) {
-  return launch.kind == Launch::Kind::kernel && launch.function->kernel().pdl && !launch.function->kernel().cooperative;
 }
 
 KernelCall::KernelCall(GpuDevice& device, const Launch& launch) : device_(device) {
@@ -153,7 +174,7 @@ void KernelCall::set_kernel(const Launch& launch) {
   if (kernel.cooperative) {
     attributes_[attribute_count_++] = {cuda::kLaunchCooperative, {1}};
   }
-  early_ = starts_early(launch);
+  early_ = launch.overlap != Launch::Overlap::none;
   if (early_) {
     attributes_[attribute_count_] = {cuda::kLaunchProgrammaticStreamSerialization, {1}};
   }

@@ -18,7 +18,7 @@ public:
   [[nodiscard]] cuda::Handle handle() const { return handle_; }
 
 private:
-  void configure(GpuDevice& device) const;
+  void configure(GpuDevice& device);
   void check_parameters(const Driver& driver) const;
 
   GpuHandle module_;
@@ -36,8 +36,6 @@ struct LaunchTraits {
 };
 
 LaunchTraits traits_of(const Launch& launch);
-/// Whether the kernel waits for its predecessor by itself.
-bool starts_early(const Launch& launch);
 
 /// A kernel's launch in the driver's terms, for a stream or a graph alike. It points into its Launch and into storage
 /// of the thread, so use it before making the next one.

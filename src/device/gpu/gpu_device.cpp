@@ -27,6 +27,8 @@ bool is_small(const TensorMapShape& shape) {
 std::vector<Info> list_gpus(const Driver& driver) {
   int count = 0;
   driver.check(driver.device_count(&count), "count the GPUs");
+  int version = 0;
+  driver.check(driver.version(&version), "query the driver");
   std::vector<Info> infos;
   for (int index = 0; index < count; ++index) {
     int device = 0;
@@ -50,7 +52,10 @@ std::vector<Info> list_gpus(const Driver& driver) {
                      .processors = attribute(cuda::kDeviceMultiprocessorCount),
                      .max_threads = attribute(cuda::kDeviceMaxThreadsPerBlock),
                      .shared_memory = attribute(cuda::kDeviceMaxSharedMemoryOptIn),
-                     .total_memory = static_cast<std::int64_t>(memory)});
+                     .total_memory = static_cast<std::int64_t>(memory),
+                     .driver_version = version,
+                     .virtual_memory = attribute(cuda::kDeviceVirtualMemory) != 0,
+                     .host_page_tables = attribute(cuda::kDeviceHostPageTables) != 0});
   }
   return infos;
 }
@@ -84,7 +89,7 @@ void GpuDevice::leave(std::uint64_t token) noexcept {
 }
 
 const Builtins& GpuDevice::builtins() {
-  const std::scoped_lock lock(builtins_mutex_);
+  const std::scoped_lock lock(mutex_);
   if (!builtins_) {
     builtins_ = std::make_unique<Builtins>(*this);
   }
@@ -148,33 +153,12 @@ void GpuDevice::release_pinned(std::byte* data) noexcept {
   driver_.pinned_release(data);
 }
 
-Stream GpuDevice::create_stream() {
-  Stream stream = nullptr;
-  driver_.check(driver_.stream_create(&stream, cuda::kStreamNonBlocking), "create a stream");
-  return stream;
+bool GpuDevice::reads_late(const std::byte* host) {
+  unsigned type = 0;
+  void* answer = &type;
+  driver_.check(driver_.pointer_attributes(1, &cuda::kPointerMemoryType, &answer, host), "query an address");
+  return type != 0 || info().host_page_tables;
 }
-
-void GpuDevice::destroy_stream(Stream stream) noexcept { driver_.stream_destroy(stream); }
-
-Queue GpuDevice::inspect(Stream stream) {
-  Queue queue{stream, 0, 0};
-  if (stream == nullptr || to_word(stream) == cuda::kStreamLegacy) {
-    return queue;
-  }
-  int status = cuda::kCaptureStatusNone;
-  std::uint64_t id = 0;
-  driver_.check(driver_.capture_info(stream, &status, &id, nullptr, nullptr, nullptr, nullptr), "query the stream");
-  if (status != cuda::kCaptureStatusNone) {
-    queue.capture = id + 1;
-    queue.id = to_word(stream);
-  } else {
-    driver_.check(driver_.stream_id(stream, &id), "query the stream");
-    queue.id = id + 1;
-  }
-  return queue;
-}
-
-void GpuDevice::synchronize(Stream stream) { driver_.check(driver_.stream_synchronize(stream), "wait for the stream"); }
 
 EncodedTensorMap GpuDevice::encode(const TensorMapShape& shape) {
   const TensorMap& map = *shape.map;

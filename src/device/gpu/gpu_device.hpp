@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <mutex>
 #include <vector>
 
@@ -37,8 +36,12 @@ public:
   void release_pinned(std::byte* data) noexcept override;
   Stream create_stream() override;
   void destroy_stream(Stream stream) noexcept override;
+  bool reads_late(const std::byte* host) override;
   Queue inspect(Stream stream) override;
+  Queue background() override;
+  std::weak_ptr<void> watch_capture(Stream stream) override;
   void synchronize(Stream stream) override;
+  void drain() override;
   std::unique_ptr<Fence> make_fence() override;
   std::unique_ptr<Timer> make_timer() override;
   void warm_up() override { builtins(); }
@@ -51,8 +54,9 @@ private:
 
   const Driver& driver_;
   cuda::Handle context_ = nullptr;
-  std::mutex builtins_mutex_;
+  std::mutex mutex_; ///< for the next two, which are made on first use
   std::unique_ptr<Builtins> builtins_;
+  Stream background_ = nullptr;
 };
 
 /// Writes the graph to the folder that INGOT_DUMP_GRAPHS names, if it names one.
@@ -82,8 +86,5 @@ private:
   Destroy destroy_;
   cuda::Handle handle_ = nullptr;
 };
-
-/// Makes `graph` from what `enqueue` puts on `stream`, which nothing else may be using.
-void capture_graph(const Driver& driver, Stream stream, GpuHandle& graph, const std::function<void()>& enqueue);
 
 } // namespace ingot::device

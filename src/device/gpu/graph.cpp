@@ -34,9 +34,10 @@ public:
     }
     if (launch.kind == Launch::Kind::nothing) {
       // A graph with a disabled cooperative node faults the context (seen on driver 580).
-      return !node.starts_early && !node.lets_start_early && node.traits == LaunchTraits{};
+      return node.overlap == Launch::Overlap::none && !node.lets_start_early && node.traits == LaunchTraits{};
     }
-    return traits_of(launch) == node.traits && (!node.starts_early || starts_early(launch));
+    return traits_of(launch) == node.traits &&
+           (node.overlap == Launch::Overlap::none || node.overlap == launch.overlap);
   }
 
   void update(std::size_t index, const Launch& launch) override {
@@ -59,7 +60,7 @@ private:
     cuda::Handle handle = nullptr;
     std::shared_ptr<const Routine> routine;
     LaunchTraits traits;
-    bool starts_early = false; ///< a programmatic edge ends here
+    Launch::Overlap overlap = Launch::Overlap::none; ///< otherwise a programmatic edge ends here
     bool lets_start_early = false;
     bool enabled = true;
   };
@@ -84,29 +85,49 @@ private:
     node.traits = traits_of(launch);
   }
 
+  /// `edges` come in the order of their ends.
   void add_edges(std::span<const Launch> launches, std::span<const Edge> edges) {
     std::vector<unsigned> parents(launches.size());
     for (const Edge& edge : edges) {
       ++parents[edge.to];
     }
     for (const auto& [from, to] : edges) {
-      const Launch::Kind kind = launches[from].kind;
-      const bool early = parents[to] == 1 && starts_early(launches[to]) && kind != Launch::Kind::library &&
-                         kind != Launch::Kind::nothing;
-      nodes_[to].starts_early = early;
-      nodes_[from].lets_start_early |= early;
-      driver_.check(driver_.graph_add_edges(graph_.get(), &nodes_[from].handle, &nodes_[to].handle,
-                                            early ? &cuda::kProgrammaticEdge : nullptr, 1),
-                    "add an edge to a graph");
+      const Launch::Overlap overlap = launches[to].overlap;
+      const bool allowed = overlap == Launch::Overlap::previous
+                               ? from + 1 == to
+                               : overlap == Launch::Overlap::any && nodes_[from].overlap != Launch::Overlap::previous;
+      if (allowed && parents[to] == 1 && !nodes_[from].routine && launches[from].kind != Launch::Kind::nothing) {
+        nodes_[to].overlap = overlap;
+        nodes_[from].lets_start_early = true;
+        add_edge(from, to, &cuda::kProgrammaticEdge);
+        continue;
+      }
+      add_edge(from, to, nullptr);
+      // A user's kernel need not wait for the one that it started beside, so its end says nothing about that one.
+      for (std::uint32_t node = from; nodes_[node].overlap == Launch::Overlap::previous; --node) {
+        add_edge(node - 1, to, nullptr);
+      }
     }
+  }
+
+  void add_edge(std::uint32_t from, std::uint32_t to, const cuda::EdgeData* data) {
+    driver_.check(driver_.graph_add_edges(graph_.get(), &nodes_[from].handle, &nodes_[to].handle, data, 1),
+                  "add an edge to a graph");
   }
 
   void capture(const Launch& launch, GpuHandle& child) {
     if (capture_stream_.get() == nullptr) {
       *capture_stream_.out() = device_.create_stream();
     }
-    capture_graph(driver_, capture_stream_.get(), child,
-                  [&] { launch.routine->enqueue(launch.args, capture_stream_.get()); });
+    Stream stream = capture_stream_.get();
+    driver_.check(driver_.capture_begin(stream, cuda::kCaptureModeRelaxed), "capture a library call");
+    try {
+      launch.routine->enqueue(launch.args, stream);
+    } catch (...) {
+      driver_.capture_end(stream, child.out());
+      throw;
+    }
+    driver_.check(driver_.capture_end(stream, child.out()), "capture a library call");
   }
 
   void enable(Node& node, bool enabled) {
@@ -125,17 +146,6 @@ private:
 };
 
 } // namespace
-
-void capture_graph(const Driver& driver, Stream stream, GpuHandle& graph, const std::function<void()>& enqueue) {
-  driver.check(driver.capture_begin(stream, cuda::kCaptureModeRelaxed), "capture a graph");
-  try {
-    enqueue();
-  } catch (...) {
-    driver.capture_end(stream, graph.out());
-    throw;
-  }
-  driver.check(driver.capture_end(stream, graph.out()), "capture a graph");
-}
 
 void dump_graph(const Driver& driver, cuda::Handle graph) {
   static std::atomic<unsigned> count;

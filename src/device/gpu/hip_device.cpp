@@ -1,4 +1,4 @@
-// Where an AMD GPU differs from the rest of the back end. It keeps to the parts of HIP that PyTorch relies on too.
+// Where an AMD GPU differs from the rest of the back end.
 
 #include "device/gpu/hip_device.hpp"
 
@@ -8,34 +8,33 @@
 #include "device/gpu/code_object.hpp"
 #include "device/gpu/function.hpp"
 #include "device/gpu/hip_driver.hpp"
-#include "device/memory.hpp"
 
 namespace ingot::device {
 namespace {
 
-/// Captured launches in program order. HIP takes new memory for the arguments of each patched node, and keeps it as
+/// Launches in program order. HIP takes new memory for the arguments of each patched node, and keeps it as
 /// long as the graph, so patching for every new size would not be bounded.
-class CapturedGraph final : public Graph {
+class FixedGraph final : public Graph {
 public:
-  CapturedGraph(GpuDevice& device, std::span<const Launch> launches)
+  FixedGraph(GpuDevice& device, std::span<const Launch> launches)
       : driver_(device.driver()), graph_(device, driver_.graph_destroy), exec_(device, driver_.exec_destroy) {
     if (std::ranges::count(launches, Launch::Kind::nothing, &Launch::kind) == std::ssize(launches)) {
       return;
     }
-    GpuHandle stream(device, driver_.stream_destroy);
-    *stream.out() = device.create_stream();
-    capture_graph(driver_, stream.get(), graph_, [&] {
-      for (const Launch& launch : launches) {
-        device.launch(launch, stream.get());
+    driver_.check(driver_.graph_create(graph_.out(), 0), "create a graph");
+    cuda::Handle last = nullptr;
+    for (const Launch& launch : launches) {
+      if (launch.kind != Launch::Kind::nothing) {
+        last = add_node(device, launch, last);
       }
-    });
+    }
     dump_graph(driver_, graph_.get());
     driver_.check(driver_.instantiate(exec_.out(), graph_.get(), 0), "instantiate a graph");
   }
 
   [[nodiscard]] bool accepts(std::size_t /*node*/, const Launch& /*launch*/) const override { return false; }
   void update(std::size_t /*node*/, const Launch& /*launch*/) override {
-    fail(Fault::internal, "a captured graph can't be patched");
+    fail(Fault::internal, "a HIP graph can't be patched");
   }
   void launch(Stream stream) override {
     if (exec_.get() != nullptr) {
@@ -44,6 +43,28 @@ public:
   }
 
 private:
+  cuda::Handle add_node(GpuDevice& device, const Launch& launch, cuda::Handle parent) {
+    const hip::Api& api = hip::api();
+    const std::size_t parents = parent != nullptr ? 1 : 0;
+    const auto& args = launch.args;
+    cuda::Handle node = nullptr;
+    cuda::Result result = cuda::kSuccess;
+    if (launch.kind == Launch::Kind::fill) {
+      const hip::FillNode fill{
+          .to = to_address(args[0]), .pitch = args[1], .value = static_cast<unsigned>(args[2]), .width = args[1]};
+      result = api.add_fill(&node, graph_.get(), &parent, parents, &fill);
+    } else if (launch.kind == Launch::Kind::copy) {
+      result = api.add_copy(&node, graph_.get(), &parent, parents, to_address(args[0]), to_address(args[1]), args[2],
+                            hip::kCopyDefault);
+    } else {
+      const cuda::KernelNodeParams call = KernelCall(device, launch).node();
+      const hip::KernelNode kernel{call.block, nullptr, call.function, call.grid, call.parameters, call.shared};
+      result = api.add_kernel(&node, graph_.get(), &parent, parents, &kernel);
+    }
+    driver_.check(result, "add a step to a graph");
+    return node;
+  }
+
   const Driver& driver_;
   GpuHandle graph_;
   GpuHandle exec_;
@@ -54,7 +75,11 @@ class HipDevice final : public GpuDevice {
 public:
   using GpuDevice::GpuDevice;
 
-  std::unique_ptr<Arena> make_arena() override { return std::make_unique<MovingArena>(*this); }
+  bool reads_late(const std::byte* host) override {
+    hip::PointerAttributes found;
+    driver().check(hip::api().pointer_attributes(&found, host), "query an address");
+    return found.type != 0;
+  }
 
   std::unique_ptr<Function> load(const Kernel& kernel, std::span<const std::byte> binary) override {
     check_code(kernel, read_code_object(binary, kernel.name));
@@ -111,7 +136,7 @@ public:
     fail(Fault::package, "device ", info().name, " has no tensor maps");
   }
   std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> /*edges*/) override {
-    return std::make_unique<CapturedGraph>(*this, nodes);
+    return std::make_unique<FixedGraph>(*this, nodes);
   }
 
 private:

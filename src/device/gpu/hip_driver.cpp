@@ -71,6 +71,13 @@ void clear_errors(Driver& driver) {
     }
     return result;
   };
+  driver.capture_info = [](void* stream, int* status, std::uint64_t* id, void** graph, void*, void*, std::size_t*) {
+    const cuda::Result result = own.capture_info(stream, status, id, graph, nullptr, nullptr);
+    if (result != cuda::kSuccess) {
+      own.take_error();
+    }
+    return result;
+  };
 }
 
 cuda::Result launch(const cuda::LaunchConfig* config, void* function, void** parameters, void** extra) {
@@ -104,9 +111,6 @@ Driver open_hip_driver() {
   driver.launch = launch;
   driver.copy = [](void* to, const void* from, std::size_t bytes, void* stream) {
     return own.copy(to, from, bytes, hip::kCopyDefault, stream);
-  };
-  driver.capture_info = [](void* stream, int* status, std::uint64_t* id, void**, void*, void*, std::size_t*) {
-    return own.capture_info(stream, status, id);
   };
   // A kernel may use all of the shared memory without asking.
   driver.function_set = [](void* /*function*/, int /*attribute*/, int /*value*/) { return cuda::kSuccess; };

@@ -31,6 +31,33 @@ struct Properties {
   std::array<char, 56> skipped_3;
 };
 
+struct PointerAttributes {
+  int type = 0; ///< 0 for memory that HIP does not know
+  int device = 0;
+  void* on_device = nullptr;
+  void* on_host = nullptr;
+  int managed = 0;
+  unsigned flags = 0;
+};
+
+struct KernelNode {
+  std::array<unsigned, 3> block{};
+  void** extra = nullptr;
+  void* function = nullptr;
+  std::array<unsigned, 3> grid{};
+  void** parameters = nullptr;
+  unsigned shared = 0;
+};
+
+struct FillNode {
+  void* to = nullptr;
+  unsigned item = 1;
+  std::size_t rows = 1;
+  std::size_t pitch = 0;
+  unsigned value = 0;
+  std::size_t width = 0;
+};
+
 // clang-format off
 // The members of Driver that HIP has as they are, with its symbols. Their constants and error codes are CUDA's too.
 #define INGOT_HIP_SAME_FUNCTIONS(X)                                                                                    \
@@ -38,7 +65,6 @@ struct Properties {
   X(error_string, hipDrvGetErrorString)                                                                                \
   X(device_count, hipGetDeviceCount)                                                                                   \
   X(device_get, hipDeviceGet)                                                                                          \
-  X(context_synchronize, hipDeviceSynchronize)                                                                         \
   X(allocate, hipMalloc)                                                                                               \
   X(release, hipFree)                                                                                                  \
   X(pinned_allocate, hipHostMalloc)                                                                                    \
@@ -48,9 +74,10 @@ struct Properties {
   X(stream_synchronize, hipStreamSynchronize)                                                                          \
   X(stream_wait, hipStreamWaitEvent)                                                                                   \
   X(stream_id, hipStreamGetId)                                                                                         \
-  X(capture_begin, hipStreamBeginCapture)                                                                              \
-  X(capture_end, hipStreamEndCapture)                                                                                  \
   X(capture_mode, hipThreadExchangeStreamCaptureMode)                                                                  \
+  X(object_create, hipUserObjectCreate)                                                                                \
+  X(object_release, hipUserObjectRelease)                                                                              \
+  X(object_retain, hipGraphRetainUserObject)                                                                           \
   X(event_create, hipEventCreateWithFlags)                                                                             \
   X(event_destroy, hipEventDestroy)                                                                                    \
   X(event_record, hipEventRecord)                                                                                      \
@@ -61,6 +88,8 @@ struct Properties {
   X(module_unload, hipModuleUnload)                                                                                    \
   X(module_function, hipModuleGetFunction)                                                                             \
   X(function_get, hipFuncGetAttribute)                                                                                 \
+  X(occupancy, hipModuleOccupancyMaxActiveBlocksPerMultiprocessor)                                                     \
+  X(graph_create, hipGraphCreate)                                                                                      \
   X(graph_destroy, hipGraphDestroy)                                                                                    \
   X(graph_print, hipGraphDebugDotPrint)                                                                                \
   X(instantiate, hipGraphInstantiateWithFlags)                                                                         \
@@ -77,7 +106,12 @@ struct Properties {
   X(copy, hipMemcpyAsync, (void*, const void*, std::size_t, int, void*))                                               \
   X(copy_rows, hipMemcpy2DAsync, (void*, std::size_t, const void*, std::size_t, std::size_t, std::size_t, int, void*)) \
   X(fill, hipMemsetAsync, (void*, int, std::size_t, void*))                                                            \
-  X(capture_info, hipStreamGetCaptureInfo, (void*, int*, std::uint64_t*))                                              \
+  X(pointer_attributes, hipPointerGetAttributes, (PointerAttributes*, const void*))                                    \
+  X(capture_info, hipStreamGetCaptureInfo_v2, (void*, int*, std::uint64_t*, void**, void*, std::size_t*))              \
+  X(add_kernel, hipGraphAddKernelNode, (void**, void*, void* const*, std::size_t, const KernelNode*))                  \
+  X(add_fill, hipGraphAddMemsetNode, (void**, void*, void* const*, std::size_t, const FillNode*))                      \
+  X(add_copy, hipGraphAddMemcpyNode1D, (void**, void*, void* const*, std::size_t, void*, const void*, std::size_t,     \
+                                        int))                                                                          \
   X(event_query, hipEventQuery, (void*))                                                                               \
   X(launch, hipModuleLaunchKernel, (void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,       \
                                     void*, void**, void**))                                                            \
@@ -97,7 +131,7 @@ const Api& api();
 } // namespace hip
 
 /// Opens and initialises libamdhip64, of HIP 7.1 or later; call it once. Throws Fault::device. The table lacks virtual
-/// memory, tensor maps and graph nodes, which a HIP device does without.
+/// memory, tensor maps and patches of graphs, which a HIP device does without.
 Driver open_hip_driver();
 
 std::vector<Info> list_hip_gpus(const Driver& driver);

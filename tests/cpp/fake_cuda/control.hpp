@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <string>
 #include <vector>
@@ -15,7 +16,8 @@ struct Control {
   }
 
   std::vector<std::string> calls; ///< the latest, by symbol
-  int handles = 0;                ///< allocations, modules, graphs and so on that are alive
+  std::atomic<int> handles = 0;   ///< allocations, modules, graphs and so on that are alive
+  std::size_t addresses = 0;      ///< bytes that are reserved
   int queued = 0;                 ///< work that has not run yet
   /// Runs at the start of each call, on its thread and with no lock held. Set it while no other thread makes any.
   std::function<void(const std::string& function)> before;

@@ -28,7 +28,15 @@ void run(const Graph& graph) {
       return;
     }
     done[index] = true;
-    std::ranges::for_each(graph[index].parents, visit);
+    const Node& node = graph[index];
+    if (node.starts_beside && node.function->beside) {
+      std::ranges::for_each(graph[*node.starts_beside].parents, visit);
+    }
+    for (const std::size_t parent : node.parents) {
+      if (parent != node.starts_beside || !node.function->beside) {
+        visit(parent);
+      }
+    }
     if (graph[index].enabled) {
       graph[index].work();
     }
@@ -69,10 +77,14 @@ FAKE_API cuGraphAddDependencies_v2(void* graph, void* const* from, void* const* 
                                    std::size_t /*count*/) {
   return enter(__func__, [&] {
     Node& node = node_of(graph, *to);
-    node.parents.push_back(std::bit_cast<std::size_t>(*from) - 1);
-    node.starts_early |= data != nullptr;
+    const std::size_t parent = std::bit_cast<std::size_t>(*from) - 1;
+    if (std::ranges::count(node.parents, parent) != 0) {
+      return kInvalidValue;
+    }
+    node.parents.push_back(parent);
+    node.starts_beside = data != nullptr ? parent : node.starts_beside;
     const bool kernels = node.function != nullptr && node_of(graph, *from).function != nullptr;
-    return data == nullptr || (kernels && node.function->waits) ? 0 : kInvalidValue;
+    return data == nullptr || (kernels && node.function->overlaps) ? 0 : kInvalidValue;
   });
 }
 
@@ -105,10 +117,12 @@ FAKE_API cuGraphExecKernelNodeSetParams_v2(void* exec, void* handle, const cuda:
   return enter(__func__, [&] {
     Node& node = node_of(exec, handle);
     const Work work = bind_kernel(*params);
-    if (!work || node.function == nullptr || (node.starts_early && !static_cast<Function*>(params->function)->waits)) {
+    if (!work || node.function == nullptr ||
+        (node.starts_beside && !static_cast<Function*>(params->function)->overlaps)) {
       return kInvalidValue;
     }
     node.work = work;
+    node.function = static_cast<Function*>(params->function);
     return 0;
   });
 }

@@ -127,12 +127,14 @@ FAKE_API cuModuleGetFunction(void** function, void* module, const char* name) {
     if (entry == std::string::npos) {
       return kInvalidValue;
     }
+    const bool beside = text.find("// never waits") != std::string::npos;
     const std::size_t room = text.find("[room+");
     *function = &functions.emplace_back(
         Function{.name = name,
                  .parameters = parameter_sizes(text.substr(entry, text.find(')', entry) - entry)),
                  .needs_shared = room == std::string::npos ? 0U : std::stoi(text.substr(room + 6)) + 4U,
-                 .waits = text.find("griddepcontrol.wait") != std::string::npos,
+                 .overlaps = beside || text.find("griddepcontrol.wait") != std::string::npos,
+                 .beside = beside,
                  .context = contexts().back()});
     return 0;
   });
@@ -155,17 +157,33 @@ FAKE_API cuFuncGetParamInfo(void* function, std::size_t index, std::size_t* /*of
   return index < sizes.size() ? (*bytes = sizes[index], 0) : kInvalidValue;
 }
 
+FAKE_API cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, void* /*function*/, int /*threads*/,
+                                                     std::size_t /*shared*/) {
+  return *blocks = kBlocksPerProcessor, 0;
+}
+
 FAKE_API cuLaunchKernelEx(const cuda::LaunchConfig* config, void* function, void** parameters, void** /*extra*/) {
   return enter(__func__, [&] {
     Work work = bind_kernel({function, config->grid, config->block, config->shared, parameters});
+    bool beside = false;
     for (unsigned i = 0; i < config->attribute_count; ++i) {
       const cuda::LaunchAttribute& attribute = config->attributes[i];
       if ((attribute.id == cuda::kLaunchClusterDimension && config->grid[0] % attribute.value[0] != 0) ||
-          (attribute.id == cuda::kLaunchProgrammaticStreamSerialization && !static_cast<Function*>(function)->waits)) {
+          (attribute.id == cuda::kLaunchProgrammaticStreamSerialization &&
+           !static_cast<Function*>(function)->overlaps) ||
+          (attribute.id == cuda::kLaunchCooperative &&
+           config->grid[0] * config->grid[1] * config->grid[2] > kProcessors * kBlocksPerProcessor)) {
         work = {};
       }
+      beside |=
+          attribute.id == cuda::kLaunchProgrammaticStreamSerialization && static_cast<Function*>(function)->beside;
     }
-    return work ? (machine().stream(config->stream).enqueue(std::move(work)), 0) : kInvalidValue;
+    if (!work) {
+      return kInvalidValue;
+    }
+    Stream& stream = machine().stream(config->stream);
+    beside ? stream.enqueue_beside(std::move(work)) : stream.enqueue(std::move(work));
+    return 0;
   });
 }
 

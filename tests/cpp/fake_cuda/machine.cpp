@@ -3,6 +3,7 @@
 #include "fake_cuda/machine.hpp"
 
 #include <bit>
+#include <cstdlib>
 #include <cstring>
 #include <utility>
 
@@ -32,7 +33,17 @@ int enter(const char* name, const std::function<int()>& body, bool needs_context
     control.failing.clear();
     return control.failure;
   }
-  return needs_context && contexts().empty() ? kInvalidContext : body();
+  if (needs_context && contexts().empty()) {
+    return kInvalidContext;
+  }
+  static const std::set<std::string_view> unsafe{"cuMemAlloc_v2", "cuMemFree_v2", "cuStreamSynchronize",
+                                                 "cuEventSynchronize", "cuEventQuery"};
+  const int refusal = unsafe.contains(name) ? make_unsafe_call() : 0;
+  return refusal != 0 ? refusal : body();
+}
+
+bool has_virtual_memory() {
+  return std::getenv("INGOT_FAKE_NO_VIRTUAL_MEMORY") == nullptr; // NOLINT(concurrency-mt-unsafe)
 }
 
 void Stream::drain(std::uint64_t count) {
@@ -52,12 +63,27 @@ void Stream::enqueue(Work work) {
       capture->back().parents = {capture->size() - 2};
     }
   } else {
+    last_ordinary = done + pending.size();
     pending.push_back(std::move(work));
     ++machine().control.queued;
   }
 }
 
+void Stream::enqueue_beside(Work work) {
+  if (capture || pending.empty() || last_ordinary < done) {
+    enqueue(std::move(work));
+    return;
+  }
+  Work& overtaken = pending[last_ordinary - done];
+  overtaken = [work = std::move(work), overtaken] { work(), overtaken(); };
+  pending.emplace_back([] {});
+  ++machine().control.queued;
+}
+
 Stream& Machine::stream(void* handle) {
+  if (handle == nullptr) {
+    use_default_stream();
+  }
   return handle != nullptr ? *static_cast<Stream*>(handle) : streams[std::bit_cast<std::size_t>(contexts().back()) - 1];
 }
 
@@ -72,6 +98,7 @@ namespace {
 struct Event {
   Stream* stream = nullptr;
   std::uint64_t count = 0;
+  bool captured = false;
 
   void wait() const {
     if (stream != nullptr) {
@@ -96,7 +123,8 @@ FAKE_API cuGetErrorString(int result, const char** text) {
 }
 FAKE_API cuDeviceGetCount(int* count) { return give(count, 2); }
 FAKE_API cuDeviceGet(int* device, int index) { return give(device, index); }
-FAKE_API cuDeviceTotalMem_v2(std::size_t* bytes, int /*device*/) { return give(bytes, 1U << 30U); }
+FAKE_API cuDeviceTotalMem_v2(std::size_t* bytes, int /*device*/) { return give(bytes, kCardBytes); }
+FAKE_API cuDriverGetVersion(int* version) { return give(version, 12080); }
 
 FAKE_API cuDeviceGetName(char* name, int size, int /*device*/) {
   std::strncpy(name, "Fake H100", static_cast<std::size_t>(size));
@@ -105,7 +133,9 @@ FAKE_API cuDeviceGetName(char* name, int size, int /*device*/) {
 
 FAKE_API cuDeviceGetAttribute(int* value, int which, int /*device*/) {
   const std::map<int, int> values{{cuda::kDeviceMaxThreadsPerBlock, 1024},
-                                  {cuda::kDeviceMultiprocessorCount, 132},
+                                  {cuda::kDeviceMultiprocessorCount, kProcessors},
+                                  {cuda::kDeviceVirtualMemory, has_virtual_memory() ? 1 : 0},
+                                  {cuda::kDeviceHostPageTables, 0},
                                   {cuda::kDeviceComputeCapabilityMajor, 9},
                                   {cuda::kDeviceComputeCapabilityMinor, 0},
                                   {cuda::kDeviceMaxSharedMemoryOptIn, 232448}};
@@ -129,20 +159,11 @@ FAKE_API cuCtxPopCurrent_v2(void** context) {
   return 0;
 }
 
-FAKE_API cuCtxSynchronize() {
-  return enter(__func__, [] { return machine().drain_all(), 0; });
-}
-
-FAKE_API cuThreadExchangeStreamCaptureMode(int* mode) {
-  thread_local int current = 0;
-  std::swap(current, *mode);
-  return 0;
-}
-
-FAKE_API cuStreamCreate(void** stream, unsigned /*flags*/) {
+FAKE_API cuStreamCreate(void** stream, unsigned flags) {
   return enter(__func__, [&] {
     ++machine().control.handles;
-    return give(stream, &machine().streams.emplace_back(Stream{.id = machine().streams.size()}));
+    return give(stream, &machine().streams.emplace_back(
+                            Stream{.id = machine().streams.size(), .blocking = flags != cuda::kStreamNonBlocking}));
   });
 }
 
@@ -161,27 +182,6 @@ FAKE_API cuStreamGetId(void* stream, std::uint64_t* id) {
   return enter(__func__, [&] { return give(id, machine().stream(stream).id); });
 }
 
-FAKE_API cuStreamGetCaptureInfo_v3(void* stream, int* status, std::uint64_t* id, void** /*graph*/, void* /*nodes*/,
-                                   void* /*edges*/, std::size_t* /*count*/) {
-  return enter(__func__, [&] {
-    const Stream& found = machine().stream(stream);
-    *id = (found.id << 32U) + found.captures;
-    return give(status, found.capture ? 1 : 0);
-  });
-}
-
-FAKE_API cuStreamBeginCapture_v2(void* stream, int /*mode*/) {
-  return enter(__func__, [&] {
-    machine().stream(stream).capture = std::make_unique<Graph>();
-    ++machine().stream(stream).captures;
-    return 0;
-  });
-}
-
-FAKE_API cuStreamEndCapture(void* stream, void** graph) {
-  return enter(__func__, [&] { return create(graph, *std::exchange(machine().stream(stream).capture, nullptr)); });
-}
-
 FAKE_API cuEventCreate(void** event, unsigned /*flags*/) {
   return enter(__func__, [&] { return create(event, Event{}); });
 }
@@ -193,7 +193,7 @@ FAKE_API cuEventDestroy_v2(void* event) {
 FAKE_API cuEventRecord(void* event, void* stream) {
   return enter(__func__, [&] {
     Stream& found = machine().stream(stream);
-    return give(static_cast<Event*>(event), Event{&found, found.done + found.pending.size()});
+    return give(static_cast<Event*>(event), Event{&found, found.done + found.pending.size(), found.capture != nullptr});
   });
 }
 
@@ -226,7 +226,13 @@ FAKE_API cuLaunchHostFunc(void* stream, void (*function)(void*), void* user) {
 
 FAKE_API cuStreamWaitEvent(void* stream, void* event, unsigned /*flags*/) {
   return enter(__func__, [&] {
-    machine().stream(stream).enqueue([found = *static_cast<Event*>(event)] { found.wait(); });
+    const Event& found = *static_cast<Event*>(event);
+    Stream& waiting = machine().stream(stream);
+    if (found.captured) {
+      waiting.capture = found.stream->capture; // Its nodes keep the order in which they came.
+    } else {
+      waiting.enqueue([found] { found.wait(); });
+    }
     return 0;
   });
 }

@@ -3,7 +3,8 @@
 // A stand-in for libcuda.so.1 and cuBLASLt with two H100s, which runs the tests' kernels on the host.
 //
 // It is as awkward as CUDA's rules allow, so that a missing wait or edge changes a result: queued work runs only when
-// something waits for it, and a graph runs its latest ready node first.
+// something waits for it, a graph runs its latest ready node first, and a kernel that may start beside another and
+// never waits for it runs before it. With INGOT_FAKE_NO_VIRTUAL_MEMORY set, the cards can't map pages.
 
 #include <cstddef>
 #include <cstdint>
@@ -12,6 +13,8 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -24,6 +27,13 @@ namespace cuda = device::cuda;
 
 inline constexpr int kInvalidValue = 1;
 inline constexpr int kInvalidContext = 201;
+inline constexpr int kNotSupported = 801;
+inline constexpr int kCaptureUnsupported = 900;
+inline constexpr int kCaptureImplicit = 906;
+
+inline constexpr int kProcessors = 132;
+inline constexpr int kBlocksPerProcessor = 32;
+inline constexpr std::size_t kCardBytes = std::size_t{1} << 30U;
 
 using Work = std::function<void()>;
 
@@ -32,7 +42,8 @@ struct Function {
   std::vector<std::size_t> parameters; ///< their sizes
   unsigned needs_shared = 0;
   unsigned allowed_shared = 48 * 1024;
-  bool waits = false; ///< for its predecessor, by itself
+  bool overlaps = false; ///< it is written to start before its predecessor ends
+  bool beside = false;   ///< it needs nothing of its predecessor, and never waits
   void* context = nullptr;
 };
 
@@ -40,23 +51,31 @@ struct Node {
   Work work;
   const Function* function = nullptr;
   std::vector<std::size_t> parents;
-  bool starts_early = false;
+  std::optional<std::size_t> starts_beside; ///< the start of its programmatic edge
   bool cooperative = false;
   bool enabled = true;
 };
 
-using Graph = std::vector<Node>;
+struct Graph : std::vector<Node> {
+  std::vector<std::shared_ptr<void>> objects; ///< each executable and each queued launch has a copy
+};
 
 struct Stream {
   std::uint64_t id = 0;
+  bool blocking = false; ///< it is ordered with the default stream
   std::deque<Work> pending;
+  std::uint64_t last_ordinary = 0; ///< the number of the last work that waited for all before it
   std::uint64_t done = 0;
-  std::unique_ptr<Graph> capture;
+  std::shared_ptr<Graph> capture; ///< shared with the streams that have joined it
   std::uint64_t captures = 0;
+  int mode = 0;
+  bool ruined = false; ///< its capture
 
   /// Runs its work until `count` pieces are done.
   void drain(std::uint64_t count = UINT64_MAX);
   void enqueue(Work work);
+  /// It runs before the work that it may start beside.
+  void enqueue_beside(Work work);
 };
 
 struct Machine {
@@ -64,6 +83,7 @@ struct Machine {
   Control control;
   std::deque<Stream> streams{2};           ///< each GPU's default one comes first; none is ever freed
   std::map<std::byte*, std::byte*> memory; ///< device memory: from begin to end
+  std::set<std::byte*> pinned;             ///< the beginnings of what is really the host's
 
   Stream& stream(void* handle);
   void drain_all();
@@ -76,6 +96,11 @@ std::vector<void*>& contexts();
 
 /// Runs one driver function: takes the lock, records the call, and fails it when a test asked or no context is current.
 int enter(const char* name, const std::function<int()>& body, bool needs_context = true);
+
+/// These two ruin the captures that forbid such a call, and return the error that it then gets.
+int use_default_stream();
+int make_unsafe_call();
+bool has_virtual_memory();
 
 /// A launch with a copy of its parameters; empty when the driver would refuse it.
 Work bind_kernel(const cuda::KernelNodeParams& params);

@@ -76,6 +76,21 @@ hipError_t launch(const char* name, hipFunction_t function, const cuda::LaunchCo
   });
 }
 
+/// Adds what `enqueue` would put on a stream as a node with at most one parent.
+template <class Enqueue>
+hipError_t add_node(hipGraphNode_t* node, hipGraph_t graph, const hipGraphNode_t* parents, size_t count,
+                    Enqueue enqueue) {
+  Stream scratch{.capture = std::make_shared<Graph>()};
+  const hipError_t result = enqueue(reinterpret_cast<hipStream_t>(&scratch));
+  Graph& nodes = *reinterpret_cast<Graph*>(graph);
+  Node& added = nodes.emplace_back(scratch.capture->empty() ? Node{[] {}} : scratch.capture->back());
+  if (count != 0) {
+    added.parents = {std::bit_cast<std::size_t>(*parents) - 1};
+  }
+  *node = std::bit_cast<hipGraphNode_t>(nodes.size());
+  return result;
+}
+
 } // namespace
 
 // clang-format off
@@ -87,7 +102,6 @@ FORWARD(hipGetDeviceCount, (int* count), cuDeviceGetCount(count))
 FORWARD(hipDeviceGet, (hipDevice_t* device, int index), cuDeviceGet(device, index))
 FORWARD(hipGetDevice, (int* index), (*index = static_cast<int>(std::bit_cast<std::int64_t>(contexts().back())) - 1, 0))
 FORWARD(hipSetDevice, (int index), (contexts().back() = std::bit_cast<void*>(std::int64_t{index} + 1), 0))
-FORWARD(hipDeviceSynchronize, (), cuCtxSynchronize())
 FORWARD(hipMalloc, (void** data, size_t bytes), cuMemAlloc_v2(data, bytes))
 FORWARD(hipFree, (void* data), cuMemFree_v2(data))
 FORWARD(hipHostMalloc, (void** data, size_t bytes, unsigned flags), cuMemHostAlloc(data, bytes, flags))
@@ -101,13 +115,22 @@ FORWARD(hipStreamWaitEvent, (hipStream_t stream, hipEvent_t event, unsigned flag
         cuStreamWaitEvent(stream, event, flags))
 FORWARD(hipStreamGetId, (hipStream_t stream, unsigned long long* id),
         cuStreamGetId(stream, reinterpret_cast<std::uint64_t*>(id)))
-FORWARD(hipStreamGetCaptureInfo, (hipStream_t stream, hipStreamCaptureStatus* status, unsigned long long* id),
+FORWARD(hipStreamGetCaptureInfo_v2, (hipStream_t stream, hipStreamCaptureStatus* status, unsigned long long* id,
+                                     hipGraph_t* graph, const hipGraphNode_t**, size_t*),
         cuStreamGetCaptureInfo_v3(stream, reinterpret_cast<int*>(status), reinterpret_cast<std::uint64_t*>(id),
-                                  nullptr, nullptr, nullptr, nullptr))
+                                  out(graph), nullptr, nullptr, nullptr))
 FORWARD(hipStreamBeginCapture, (hipStream_t stream, hipStreamCaptureMode mode), cuStreamBeginCapture_v2(stream, mode))
 FORWARD(hipStreamEndCapture, (hipStream_t stream, hipGraph_t* graph), cuStreamEndCapture(stream, out(graph)))
 FORWARD(hipThreadExchangeStreamCaptureMode, (hipStreamCaptureMode* mode),
         cuThreadExchangeStreamCaptureMode(reinterpret_cast<int*>(mode)))
+FORWARD(hipUserObjectCreate, (hipUserObject_t* object, void* user, hipHostFn_t end, unsigned count, unsigned flags),
+        cuUserObjectCreate(out(object), user, end, count, flags))
+FORWARD(hipUserObjectRelease, (hipUserObject_t object, unsigned count), cuUserObjectRelease(object, count))
+FORWARD(hipGraphRetainUserObject, (hipGraph_t graph, hipUserObject_t object, unsigned count, unsigned flags),
+        cuGraphRetainUserObject(graph, object, count, flags))
+FORWARD(hipModuleOccupancyMaxActiveBlocksPerMultiprocessor, (int* blocks, hipFunction_t, int, size_t),
+        (*blocks = kBlocksPerProcessor, 0))
+FORWARD(hipGraphCreate, (hipGraph_t* graph, unsigned flags), cuGraphCreate(out(graph), flags))
 FORWARD(hipEventCreateWithFlags, (hipEvent_t* event, unsigned flags), cuEventCreate(out(event), flags))
 FORWARD(hipEventDestroy, (hipEvent_t event), cuEventDestroy_v2(event))
 FORWARD(hipEventRecord, (hipEvent_t event, hipStream_t stream), cuEventRecord(event, stream))
@@ -210,6 +233,37 @@ hipError_t hipModuleLaunchCooperativeKernel(hipFunction_t function, unsigned x, 
                                             unsigned height, unsigned depth, unsigned shared, hipStream_t stream,
                                             void** parameters) {
   return launch(__func__, function, {{x, y, z}, {width, height, depth}, shared, stream}, parameters);
+}
+
+hipError_t hipPointerGetAttributes(hipPointerAttribute_t* found, const void* address) {
+  *found = {};
+  void* answer = &found->type;
+  return run([&] { return cuPointerGetAttributes(1, &cuda::kPointerMemoryType, &answer, address); });
+}
+
+hipError_t hipGraphAddKernelNode(hipGraphNode_t* node, hipGraph_t graph, const hipGraphNode_t* parents, size_t count,
+                                 const hipKernelNodeParams* p) {
+  return add_node(node, graph, parents, count, [&](hipStream_t stream) {
+    return launch("hipGraphAddKernelNode", static_cast<hipFunction_t>(p->func),
+                  {{p->gridDim.x, p->gridDim.y, p->gridDim.z},
+                   {p->blockDim.x, p->blockDim.y, p->blockDim.z},
+                   p->sharedMemBytes,
+                   stream},
+                  p->kernelParams);
+  });
+}
+
+hipError_t hipGraphAddMemsetNode(hipGraphNode_t* node, hipGraph_t graph, const hipGraphNode_t* parents, size_t count,
+                                 const hipMemsetParams* p) {
+  return add_node(node, graph, parents, count, [&](hipStream_t stream) {
+    return hipMemsetAsync(p->dst, static_cast<int>(p->value), p->width * p->height * p->elementSize, stream);
+  });
+}
+
+hipError_t hipGraphAddMemcpyNode1D(hipGraphNode_t* node, hipGraph_t graph, const hipGraphNode_t* parents, size_t count,
+                                   void* to, const void* from, size_t bytes, hipMemcpyKind kind) {
+  return add_node(node, graph, parents, count,
+                  [&](hipStream_t stream) { return hipMemcpyAsync(to, from, bytes, kind, stream); });
 }
 
 #endif

@@ -1,6 +1,7 @@
 // A stand-in for libnccl.so.2 among processes, whose work goes to the fake driver's streams. It tests our logic, and
 // proves nothing about NCCL. It is as awkward as the rules allow: a communicator that does not block queues a group
-// only after it has been polled twice, and ranks that disagree on their next collective get an error.
+// only after it has been polled twice, ranks that disagree on their next collective or on its operator get an error,
+// and neither an abort nor a destroy returns while a graph holds one of the communicator's collectives.
 
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <thread>
 #include <utility>
 
 #include "device/small_float.hpp"
@@ -16,7 +18,13 @@
 #include "fake_nccl/mail.hpp"
 #include "library/nccl_api.hpp"
 
-extern "C" int cuLaunchHostFunc(void* stream, void (*function)(void*), void* user);
+extern "C" {
+int cuLaunchHostFunc(void* stream, void (*function)(void*), void* user);
+int cuStreamGetCaptureInfo_v3(void* stream, int* status, std::uint64_t* id, void** graph, void*, void*, std::size_t*);
+int cuUserObjectCreate(void** object, void* user, void (*end)(void*), unsigned count, unsigned flags);
+int cuUserObjectRelease(void* object, unsigned count);
+int cuGraphRetainUserObject(void* graph, void* object, unsigned count, unsigned flags);
+}
 
 #define FAKE_NCCL extern "C" __attribute__((visibility("default")))
 
@@ -86,6 +94,7 @@ struct Communicator : std::enable_shared_from_this<Communicator> {
   std::map<int, std::function<double()>> factors;
   std::atomic<bool> aborted = false;
   std::atomic<bool> running = false;
+  std::atomic<int> captured = 0; ///< groups that live graphs hold
   std::atomic<int> error = nccl::kSuccess;
   std::shared_ptr<Communicator> self; ///< until it is destroyed; queued work keeps it longer
 };
@@ -119,7 +128,8 @@ int reduce(Communicator* c, const char* name, const void* from, void* to, std::s
     for (std::size_t i = 0; i < count && factor; ++i) {
       put(type, &own[i * item], get(type, &own[i * item]) * factor());
     }
-    const std::vector<std::string> all = c->share(concat(name, count, " of ", type, ":"), own);
+    const std::vector<std::string> all =
+        c->share(concat(name, count, " of ", type, " by ", factor ? -1 : op, ":"), own);
     for (std::size_t i = 0; i < kept && !all.empty(); ++i) {
       double total = get(type, &all[0][(first + i) * item]);
       for (std::size_t peer = 1; peer < all.size(); ++peer) {
@@ -146,7 +156,30 @@ int gather(Communicator* c, const void* from, void* to, std::size_t bytes, std::
   });
 }
 
+/// Runs the work on the stream: once, or in each replay of the graph that the stream is being captured into.
+void queue_work(Communicator* communicator, void* stream, Work work) {
+  int capturing = 0;
+  void* graph = nullptr;
+  cuStreamGetCaptureInfo_v3(stream, &capturing, nullptr, &graph, nullptr, nullptr, nullptr);
+  if (capturing == 0) {
+    cuLaunchHostFunc(
+        stream, [](void* user) { (*std::unique_ptr<Work>(static_cast<Work*>(user)))(); }, new Work(std::move(work)));
+    return;
+  }
+  ++communicator->captured;
+  const std::shared_ptr<void> held(nullptr, [kept = communicator->shared_from_this()](void*) { --kept->captured; });
+  auto* owned = new Work([work = std::move(work), held] { work(); });
+  void* object = nullptr;
+  cuUserObjectCreate(&object, owned, [](void* user) { delete static_cast<Work*>(user); }, 1, 1);
+  cuGraphRetainUserObject(graph, object, 1, 0);
+  cuUserObjectRelease(object, 1);
+  cuLaunchHostFunc(stream, [](void* user) { (*static_cast<Work*>(user))(); }, owned);
+}
+
 int release(Communicator* communicator) {
+  while (communicator->captured != 0) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
   --control.communicators;
   communicator->deferred = nullptr;
   const std::shared_ptr<Communicator> last = std::move(communicator->self);
@@ -225,7 +258,7 @@ FAKE_NCCL int ncclGroupEnd() {
     return 0;
   }
   const Work queue = [ended] {
-    auto* work = new Work([ended, kept = ended.communicator->shared_from_this()] {
+    queue_work(ended.communicator, ended.stream, [ended, kept = ended.communicator->shared_from_this()] {
       kept->running = true;
       for (const std::vector<Work>* list : {&ended.first, &ended.second}) {
         std::ranges::for_each(*list, [](const Work& one) { one(); });
@@ -233,7 +266,6 @@ FAKE_NCCL int ncclGroupEnd() {
       kept->running = false;
       ++control.groups;
     });
-    cuLaunchHostFunc(ended.stream, [](void* user) { (*std::unique_ptr<Work>(static_cast<Work*>(user)))(); }, work);
   };
   if (ended.communicator->blocking) {
     return queue(), 0;

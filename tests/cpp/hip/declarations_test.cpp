@@ -55,7 +55,24 @@ TEST(HipDeclarations, PropertiesHaveTheSameLayout) {
   SAME(architecture, gcnArchName);
 }
 
+#define SAME_IN(Ours, ours, Theirs, theirs)                                                                            \
+  EXPECT_EQ(std::pair(sizeof(Ours), offsetof(Ours, ours)), std::pair(sizeof(Theirs), offsetof(Theirs, theirs)))
+
+TEST(HipDeclarations, StructsHaveTheSameLayout) {
+  SAME_IN(hip::PointerAttributes, type, hipPointerAttribute_t, type);
+  SAME_IN(hip::KernelNode, function, hipKernelNodeParams, func);
+  SAME_IN(hip::KernelNode, grid, hipKernelNodeParams, gridDim);
+  SAME_IN(hip::KernelNode, parameters, hipKernelNodeParams, kernelParams);
+  SAME_IN(hip::KernelNode, shared, hipKernelNodeParams, sharedMemBytes);
+  SAME_IN(hip::FillNode, item, hipMemsetParams, elementSize);
+  SAME_IN(hip::FillNode, rows, hipMemsetParams, height);
+  SAME_IN(hip::FillNode, value, hipMemsetParams, value);
+  SAME_IN(hip::FillNode, width, hipMemsetParams, width);
+}
+
 TEST(HipDeclarations, ConstantsHaveCudasValues) {
+  EXPECT_EQ(0, hipMemoryTypeUnregistered);
+  EXPECT_EQ(cuda::kObjectNoDestructorSync, hipUserObjectNoDestructorSync);
   EXPECT_EQ(cuda::kSuccess, hipSuccess);
   EXPECT_EQ(cuda::kErrorOutOfMemory, hipErrorOutOfMemory);
   EXPECT_EQ(cuda::kErrorNotReady, hipErrorNotReady);

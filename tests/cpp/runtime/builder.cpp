@@ -216,9 +216,12 @@ std::string PackageBuilder::write(const Texts& targets) const {
       kernel("combine", combine_ptx(), params, "'threads': 32, 'cooperative': true");
     }
     if (!cpu && !amd && std::stoi(target.substr(3)) >= 90) {
-      kernel("combine", combine_ptx(true), params, "'threads': 32, 'pdl': true");
+      kernel("combine", combine_ptx(true), params, "'threads': 32, 'pdl': true, 'pdl_added': true");
       kernel("combine", combine_ptx(), params, "'threads': 32, 'cluster': 2");
       kernel("fetch", fetch_ptx(), "'tensormap', 'ptr'", "'threads': 32");
+      kernel("combine", combine_ptx() + "\n// never waits\n", params,
+             "'threads': 32, 'pdl': true, 'pdl_follows': true");
+      kernel("combine", combine_ptx() + "\n// never waits\n", params, "'threads': 32, 'pdl': true");
     }
     add("plan/" + target,
         concat("{", plan_fields, "'target': '", target, "', 'kernels': ", join(kernels),

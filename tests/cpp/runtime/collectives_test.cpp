@@ -163,6 +163,19 @@ TEST_P(Conformance, ACommunicatorMustFitThePackage) {
   EXPECT_EQ(twins.events, "");
 }
 
+TEST_P(Conformance, APlanForOneRankRunsNothingUntilItKnowsItsRank) {
+  Twins twins;
+  PackageBuilder package;
+  package.plan_fields = "'world': {'size': 2, 'rank': 1, 'communicators': [{'name': 'self', 'groups': [[0], [1]]}]}, ";
+  package.entry("forward", {chain(2)});
+  const Model model = load(package);
+  const Ints values = random(4);
+  const Tensor input(device, values);
+  EXPECT_TRUE(fails(INGOT_ERROR_ARGUMENT, {"depends on its rank"}, [&] { call(model, {input}); }));
+  model.connect("self", twins.communicator(device, 0, 1), 1, 2);
+  EXPECT_EQ(ints(call(model, {input})), chained(values, 2));
+}
+
 TEST_P(Conformance, AMalformedCollectiveIsRefused) {
   const auto refused = [&](const std::string& text, const std::string& fields, const std::string& dtype = "int32",
                            const E& count = 4, int communicator = 0, const E& offset = 16) {

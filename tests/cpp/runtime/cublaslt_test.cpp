@@ -1,5 +1,9 @@
+#include <dlfcn.h>
+
+#include <atomic>
+
 #include "library/cublaslt_api.hpp"
-#include "runtime/fixture.hpp"
+#include "runtime/captured.hpp"
 
 namespace ingot::test {
 namespace {
@@ -16,8 +20,8 @@ struct Form {
   bool extras; ///< c, a bias and relu
 };
 
-/// Two products side by side, so that a graph runs them at once, and the copy of the second to an output.
-VariantBuilder products(const Form& form) {
+/// Two products side by side, so that a graph runs them at once, and copies that take the second to an output.
+VariantBuilder products(const Form& form, int copies = 1) {
   VariantBuilder v;
   const E m = v.size("m", 0, 0);
   const std::string floats = "'dtype': 'float32'";
@@ -42,7 +46,11 @@ VariantBuilder products(const Form& form) {
                  {v.operand(out, "w"), v.operand(a, "r"), v.operand(b, "r"), v.operand(c, "r"), v.operand(bias, "r")},
                  "'alternatives': [{'library': 'cublaslt', 'call': 'matmul', 'params': {" + params + "}}]"));
   }
-  v.add(v.copy(v.output({count}, "float32"), second, count * 4));
+  Ref last = second;
+  for (int i = 1; i <= copies; ++i) {
+    const Ref next = i == copies ? v.output({count}, "float32") : v.temp(count);
+    v.add(v.copy(next, std::exchange(last, next), count * 4));
+  }
   return v;
 }
 
@@ -81,11 +89,12 @@ protected:
       std::ranges::generate(numbers, [&] { return static_cast<float>(engine() % 9) - 4; });
       inputs.push_back(kept.emplace_back(device, numbers, sizes, float32));
     }
-    const Results& results = outputs.emplace_back(call(model, inputs));
+    const Results& results = outputs.emplace_back(call(model, inputs, {.sole_thread = sole_thread}));
     EXPECT_EQ(to_host<float>(results.tensor(0)), reference(form, m, values)) << m;
     EXPECT_EQ(to_host<float>(results.tensor(1)), reference(form, m, values)) << m;
   }
 
+  std::uint64_t sole_thread = 1;
   std::vector<Tensor> kept; ///< this and the next: so that every call has new addresses
   std::vector<Results> outputs;
 };
@@ -117,6 +126,49 @@ TEST_F(CublasLt, LaunchesAPassingSizeDirectlyAndGivesAFrequentOneAGraph) {
   }
   EXPECT_EQ(model.stats().graph_builds, 2);
   EXPECT_EQ(model.stats().direct_launches, 15);
+}
+
+TEST_F(CublasLt, GraphsGoAroundItsCallsWhereOtherThreadsMaySynchronise) {
+  const Form form{1, false, true, false, true};
+  const Model model = load(products(form, 4));
+  for (const std::uint64_t alone : {0, 1, 0}) {
+    sole_thread = alone;
+    for (const int m : {8, 8, 8, 9, 0, 8}) {
+      check_product(model, form, m);
+    }
+    const std::int64_t before = model.stats().direct_launches;
+    check_product(model, form, 8);
+    EXPECT_EQ(model.stats().direct_launches - before, alone != 0 ? 0 : 2);
+  }
+}
+
+TEST_F(CublasLt, AThreadThatSynchronisesTheDeviceGetsNoError) {
+  const auto synchronize = [function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuCtxSynchronize")] {
+    const device::Scope scope(device::open({device::Kind::cuda, 0}));
+    return reinterpret_cast<int (*)()>(function)();
+  };
+  std::atomic<int> errors = 0;
+  fake::Control* fake = fake_control("libcuda.so.1");
+  if (fake != nullptr) { // There it comes at the worst moment each time.
+    fake->before = [&](const std::string& name) { errors += name == "cublasLtMatmul" && synchronize() != 0 ? 1 : 0; };
+  }
+  {
+    const std::jthread bystander([&](const std::stop_token& stop) {
+      while (fake == nullptr && !stop.stop_requested()) {
+        errors += synchronize() != 0 ? 1 : 0;
+      }
+    });
+    sole_thread = 0;
+    const Form form{1, false, true, false, true};
+    const Model model = load(products(form, 4));
+    for (int i = 0; i < 20; ++i) {
+      EXPECT_NO_THROW(check_product(model, form, 1 + (i % 3)));
+    }
+  }
+  if (fake != nullptr) {
+    fake->before = nullptr;
+  }
+  EXPECT_EQ(errors, 0);
 }
 
 // In a process of its own, since the library is opened and started only once.

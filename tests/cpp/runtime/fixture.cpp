@@ -73,10 +73,10 @@ Ints combined(const Ints& a, std::int32_t scale, const Ints& b) {
   return result;
 }
 
-VariantBuilder chain(int steps, const std::vector<int>& kernels) {
+VariantBuilder chain(int steps, const std::vector<int>& kernels, bool from_host) {
   VariantBuilder v;
   const E n = v.size("n", 0, 0);
-  const Ref a = v.input({n});
+  const Ref a = v.input({n}, from_host ? "'dtype': 'int32', 'host': true" : "'dtype': 'int32'");
   Ref last = a;
   for (int i = 0; i < steps; ++i) {
     const Ref next = i + 1 == steps ? v.output({n}) : v.temp(n);

@@ -74,7 +74,7 @@ Ints ints(const Results& results, std::size_t index = 0, ingot_stream stream = n
 Ints combined(const Ints& a, std::int32_t scale, const Ints& b);
 
 /// t = a; then `steps` times t = t * 3 + a. Step i uses kernels[i % size].
-VariantBuilder chain(int steps, const std::vector<int>& kernels = {kCombine});
+VariantBuilder chain(int steps, const std::vector<int>& kernels = {kCombine}, bool from_host = false);
 Ints chained(const Ints& a, int steps);
 
 /// Whether `body` fails with that status, and a message that has all those parts.

@@ -2,8 +2,6 @@
 #include <fstream>
 #include <numeric>
 
-#include "device/gpu/driver.hpp"
-#include "device/registry.hpp"
 #include "runtime/fixture.hpp"
 
 namespace ingot::test {
@@ -183,41 +181,6 @@ TEST_F(Gpu, EncodesTensorMapsAfreshForNewAddresses) {
       }
     }
   }
-}
-
-TEST_F(Gpu, RunsInsideTheCallersCapture) {
-  const Model model = load(chain(6));
-  const Stream stream(device);
-  const Tensor input(device, random(30));
-  const device::Driver driver = device::open_cuda_driver();
-  const device::Scope scope(device::open({device::Kind::cuda, 0}));
-  void* graph = nullptr;
-  void* exec = nullptr;
-  Results results;
-  driver.check(driver.capture_begin(stream.get(), 0), "capture");
-  model.call(0, std::array<ingot_value, 1>{input}, results, {.stream = stream.get()});
-  driver.check(driver.capture_end(stream.get(), &graph), "capture");
-  driver.check(driver.instantiate(&exec, graph, 0), "instantiate");
-  for (int i = 0; i < 2; ++i) {
-    const Ints values = random(30);
-    const Ints others = random(3000);
-    check(ingot_memory_copy(device, input.get().data, values.data(), 120, stream.get()));
-    driver.check(driver.exec_launch(exec, stream.get()), "launch");
-    EXPECT_EQ(ints(call(model, {Tensor(device, others)})), chained(others, 6));
-    EXPECT_EQ(ints(results, 0, stream.get()), chained(values, 6));
-  }
-  EXPECT_EQ(model.stats().contexts, 2);
-  driver.exec_destroy(exec);
-  driver.graph_destroy(graph);
-}
-
-TEST_F(Gpu, RefusesAKernelThatTheDeviceCannotRun) {
-  PackageBuilder package;
-  package.entry("forward", {chain(1)});
-  package.combine_fields = "'threads': 32, 'shared': 900000";
-  EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"combine", "900000", concat(info.shared_memory)}, [&] { load(package); }));
-  package.combine_fields = "'threads': 2048";
-  EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"combine", "2048", "1024"}, [&] { load(package); }));
 }
 
 TEST_F(Gpu, ChoosesTheBestTargetOrListsThem) {

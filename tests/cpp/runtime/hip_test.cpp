@@ -179,7 +179,7 @@ TEST_F(FakeHip, RecoversFromAFailedCallAndLeavesNoErrorBehind) {
   const Ints values = random(9);
   const Tensor input(device, values);
   const int handles = fake->handles;
-  for (const char* name : {"cuMemAlloc_v2", "hipModuleLaunchKernel", "cuStreamBeginCapture_v2",
+  for (const char* name : {"cuMemAlloc_v2", "hipModuleLaunchKernel", "hipGraphAddKernelNode",
                            "cuGraphInstantiateWithFlags", "cuGraphLaunch"}) {
     {
       const Model model = load(chain(4));

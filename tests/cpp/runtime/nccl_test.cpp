@@ -10,6 +10,7 @@
 #include "device/small_float.hpp"
 #include "fake_nccl/control.hpp"
 #include "library/nccl_api.hpp"
+#include "runtime/captured.hpp"
 #include "runtime/collective_steps.hpp"
 
 namespace ingot::test {
@@ -268,6 +269,81 @@ TEST_F(Nccl, EachRankMultipliesByItsOwnFactor) {
     EXPECT_EQ(to_host<std::uint16_t>(results.tensor(2)), halves(sums));
   }
   EXPECT_EQ(fake->operators, 0);
+}
+
+TEST_F(Nccl, AFactorOfZeroOrOneKeepsTheOperatorThatOtherRanksUse) {
+  if (!as_ranks(3)) {
+    return;
+  }
+  VariantBuilder v;
+  const std::string fields = concat(kSum, ", 'factor': {'value': ", v.id({"float", {}, concat(rank, ".0")}), "}");
+  v.add(collective(v, fields, {{v.input({1}, "'dtype': 'float32'"), v.output({1}, "float32"), 1, "float32"}}));
+  const Results results =
+      call(connected(v, Communicator(options())), {Tensor(device, std::vector{5.0F}, {1}, float32)});
+  EXPECT_EQ(to_host<float>(results.tensor(0)), std::vector{15.0F});
+}
+
+TEST_F(Nccl, ATimeoutIsAnErrorWhileTheCallersGraphLives) {
+  if (!as_ranks(2)) {
+    return;
+  }
+  std::optional model = connected(one_sum(), borrowing(own_handle(), 0.2));
+  if (rank == 1) {
+    return;
+  }
+  const Stream stream(device);
+  const Tensor input(device, random(4));
+  Results results;
+  {
+    const Captured graph(stream.get(),
+                         [&] { model->call(0, std::array<ingot_value, 1>{input}, results, {.stream = stream.get()}); });
+    EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"timeout of 0.2 s"}, [&] { call(*model, {input}); }));
+    model.reset();
+  }
+  EXPECT_TRUE(eventually([&] { return fake->communicators == 0; }));
+}
+
+TEST_F(Nccl, TheCallersGraphOutlivesTheModelAndItsCommunicator) {
+  if (!as_ranks(2)) {
+    return;
+  }
+  const Stream stream(device);
+  const std::vector<Ints> all = everyones(4);
+  const Tensor input(device, all[world_rank()]);
+  Results results;
+  {
+    std::optional model = connected(one_sum(), Communicator(options()));
+    const Captured graph(stream.get(),
+                         [&] { model->call(0, std::array<ingot_value, 1>{input}, results, {.stream = stream.get()}); });
+    model.reset();
+    graph.replay(stream.get());
+    EXPECT_EQ(ints(results, 0, stream.get()), folded(all, std::plus()));
+    EXPECT_EQ(fake->communicators, 1);
+  }
+  EXPECT_TRUE(eventually([&] { return fake->communicators == 0; }));
+  EXPECT_EQ(fake->aborts, 0);
+}
+
+TEST_F(Nccl, WhatAnAbortLeftBehindReachesNoOtherGroup) {
+  if (!as_ranks(2)) {
+    return;
+  }
+  VariantBuilder v;
+  const Ref sum = v.temp(4);
+  v.add(collective(v, kSum, {{v.input({4}), sum, 4}}));
+  v.add(collective(v, kSum, {{sum, v.output({4}), 4}}, 1));
+  int started = 0;
+  const ingot_route route{
+      sizeof(route), &started,
+      [](void* user, const ingot_collective*) -> const char* { return ++*static_cast<int*>(user), nullptr; },
+      [](void*, std::uint64_t, ingot_stream) -> const char* { return nullptr; }};
+  const Model model = connected(v, borrowing(own_handle(), 0.2));
+  model.connect("own", Communicator({.device = device, .size = 1, .route = &route}), world_rank(), world_size());
+  if (rank == 0) {
+    const Tensor input(device, random(4));
+    EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"timeout of 0.2 s"}, [&] { call(model, {input}); }));
+    EXPECT_EQ(started, 0);
+  }
 }
 
 TEST_F(Nccl, APeerThatDiesGivesAnErrorInThatCall) {

@@ -1,0 +1,65 @@
+#include "device/caller_graphs.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <mutex>
+#include <thread>
+
+#include "device/device.hpp"
+
+namespace ingot::device {
+namespace {
+
+// The driver reports a graph's end on a thread that may make no driver call, so another one looks.
+constexpr std::chrono::milliseconds kGraphPoll{50};
+
+/// Exit takes this for good, so that nothing is released while the driver shuts down.
+std::mutex& exit_mutex() {
+  static auto* const mutex = new std::mutex;
+  static const pid_t process = getpid();
+  [[maybe_unused]] static const int registered = std::atexit([] {
+    if (getpid() == process) { // A forked child may have inherited it locked, and has none of the threads.
+      mutex->lock();
+    }
+  });
+  return *mutex;
+}
+
+} // namespace
+
+void CallerGraphs::watch(Device& device, const Queue& queue) {
+  if (queue.capture != 0 && queue.capture != last_capture_) {
+    std::erase_if(graphs_, [](const auto& graph) { return graph.expired(); });
+    graphs_.push_back(device.watch_capture(queue.stream));
+    last_capture_ = queue.capture;
+  }
+}
+
+void CallerGraphs::add(const CallerGraphs& others) {
+  graphs_.insert(graphs_.end(), others.graphs_.begin(), others.graphs_.end());
+}
+
+bool CallerGraphs::alive() const {
+  return std::ranges::any_of(graphs_, [](const auto& graph) { return !graph.expired(); });
+}
+
+void CallerGraphs::after_last(std::function<void()> release) const noexcept {
+  if (!alive()) {
+    release();
+    return;
+  }
+  try {
+    std::thread([graphs = *this, release = std::move(release), &mutex = exit_mutex()] {
+      while (graphs.alive()) {
+        std::this_thread::sleep_for(kGraphPoll);
+      }
+      const std::scoped_lock lock(mutex);
+      release();
+    }).detach();
+  } catch (...) { // NOLINT(bugprone-empty-catch): without a thread, it lasts as long as the process.
+  }
+}
+
+} // namespace ingot::device
