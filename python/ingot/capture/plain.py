@@ -29,7 +29,7 @@ def _autocast_methods(device_type: str, home: str) -> dict[str, Any]:
         block = copy.copy(self)
         block._enabled = self._enabled if hasattr(self, "_made_beside_gpu") else disabled_autocast.was_asked_for(self)
         block.device = device_type if self.device in ("cuda", home) else self.device
-        entered.append(_ENTER(block))  # type: ignore[no-untyped-call]
+        entered.append(_ENTER(block))
         return self
 
     return {"__init__": make, "__enter__": enter, "__exit__": lambda self, *error: _EXIT(entered.pop(), *error)}

@@ -160,9 +160,9 @@ class Comparison:
         error = _distance(got, expected)
         wide = other[rows].to(torch.float64 if other.dtype == torch.float64 else expected.dtype)
         each = _distance(wide, expected.to(wide.dtype)).to(error.dtype)
+        usual = _norm(each.nan_to_num(0, 0)) / _norm(expected.float().nan_to_num(0, 0, 0))
         each = each.where(error > 0, 0)
         norm = _norm(each.nan_to_num(0, 0))
-        usual = norm / _norm(expected.float().nan_to_num(0, 0, 0) * (error > 0))
         if self._own is not None:
             each, norm = each.maximum(self._own[0][rows]), norm.maximum(self._own[1][rows])
         excess = self._excess(error, expected, (each, norm))[:, 0]

@@ -121,7 +121,7 @@ def _problem(got: torch.Tensor, candidates: list[tuple[torch.Tensor, torch.Tenso
             # The order of the elements is unknown.
             tensors = [torch.view_as_real(x) if x.is_complex() else x for x in tensors]
             tensors = [x.flatten().double().sort().values.to(x.dtype) for x in tensors]
-        (comparison := Comparison(*tensors[:2])).explain(tensors[2])
+        (comparison := Comparison(tensors[0], tensors[1])).explain(tensors[2])
         if not (problem := comparison.problem):
             break
     return problem

@@ -136,7 +136,7 @@ def plain_attention(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     options = {"is_causal": given.get("is_causal", False), "scale": given.get("scale")}
     grouped = query.shape[-3] != key.shape[-3]
     found = torch.ops.aten._scaled_dot_product_attention_math(query, key, value, mask, enable_gqa=grouped, **options)
-    return found[0]  # type: ignore[no-any-return]
+    return found[0]
 
 
 def _without_cudnn(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

@@ -100,7 +100,7 @@ class Shadows(Screen):
             return None
 
         def wide(tensor: torch.Tensor) -> torch.Tensor:
-            return shadowed.get(id(tensor), tensor)  # type: ignore[no-any-return]
+            return shadowed.get(id(tensor), tensor)
 
         turned = self._ties.turned(op, name, before, pytree.tree_map_only(torch.Tensor, wide, given), result)
         if turned is not None and not torch.equal(turned, tensors_in(result)[-1]):

@@ -85,7 +85,7 @@ class _Maker:
 
     def _floats(self, x: torch.Tensor, shape: list[int]) -> torch.Tensor:
         low, high = float(x.min()), float(x.max())
-        random = self._random(x.device) | {"dtype": x.dtype}
+        random: dict[str, Any] = self._random(x.device) | {"dtype": x.dtype}
         bold = self.vary is Vary.EVERYTHING
         if not (low > -_MASKING and math.isfinite(high)):
             return _resized(x, shape)

@@ -1,0 +1,52 @@
+"""What a default export for the CPU device costs, in seconds of CPU time. Run it twice: the first fills the caches."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tempfile
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import Dim
+
+import ingot
+
+
+def _mlp() -> tuple[nn.Module, Any, Any]:
+    model = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64), nn.LayerNorm(64))
+    return model, (torch.randn(8, 64),), ({0: Dim("rows", min=1, max=4096)},)
+
+
+def _qwen3() -> tuple[nn.Module, Any, Any]:
+    import transformers
+
+    sizes = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16}
+    config = transformers.Qwen3Config(num_attention_heads=4, num_key_value_heads=2, **sizes)
+    example = {"input_ids": torch.randint(256, (2, 13)), "use_cache": False}
+    axes = {0: Dim("batch", min=2, max=4), 1: Dim("tokens", min=2, max=64)}
+    return transformers.Qwen3ForCausalLM(config).bfloat16(), example, {"input_ids": axes, "use_cache": None}
+
+
+MODELS = {"mlp": _mlp, "qwen3": _qwen3}
+
+
+def _cpu_seconds() -> float:
+    return sum(os.times()[:4])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", choices=MODELS, help="exported in this order, in one process")
+    for name in parser.parse_args().models:
+        torch.manual_seed(0)
+        model, example, shapes = MODELS[name]()
+        with tempfile.TemporaryDirectory() as folder:
+            began = _cpu_seconds()
+            report = ingot.export(model.eval(), example, f"{folder}/model.ingot", shapes, ["cpu"])
+            print(f"{name}: {_cpu_seconds() - began:.2f} s of CPU time\n{report}")
+
+
+if __name__ == "__main__":
+    main()
