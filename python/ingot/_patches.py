@@ -71,7 +71,7 @@ class _ObjectSwitch(_Switch):
     def install(self) -> None:
         kind = type(self.owner)
         if "_switched" not in vars(kind):
-            members = {"_switched": set(), "__module__": kind.__module__, "__slots__": ()}
+            members: dict[str, Any] = {"_switched": set(), "__module__": kind.__module__, "__slots__": ()}
             if isinstance(self.owner, types.ModuleType):
                 # Triton copies each global of a kernel whose type is not exactly that of a module.
                 members["__deepcopy__"] = lambda module, memo: module

@@ -292,13 +292,13 @@ def two_unsupported(x):
 
 def test_unsupported_ops_are_all_listed_and_the_old_file_stays(tmp_path):
     path = tmp_path / "m.ingot"
-    path.write_bytes(b"the old package")
-    line = two_unsupported.__code__.co_firstlineno
+    ingot.export(torch.neg, (torch.ones(3),), path, targets=["cpu"], validate=False)
+    old, line = path.read_bytes(), two_unsupported.__code__.co_firstlineno
     with pytest.raises(
         ingot.ExportError, match=rf"(?s)test_export.py:{line + 1}: .*eigh.*test_export.py:{line + 2}: .*svd"
     ):
         ingot.export(two_unsupported, (torch.randn(3, 3),), path, targets=["cpu"])
-    assert path.read_bytes() == b"the old package"
+    assert path.read_bytes() == old
     assert list(tmp_path.iterdir()) == [path]
 
 

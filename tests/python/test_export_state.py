@@ -325,6 +325,29 @@ def test_a_hook_keeps_state_too(tmp_path, device):
     follows_eager(make, tmp_path, device)
 
 
+def test_a_custom_op_keeps_state_in_its_closure(tmp_path, device):
+    names = (f"state_test::sum_{device}_{index}" for index in itertools.count())
+
+    def make():
+        total, seen = None, {}
+
+        def remember(x):
+            last, seen["last"] = seen.get("last", 0), x * 1
+            return x + last
+
+        def add_up(x: torch.Tensor) -> torch.Tensor:
+            nonlocal total
+            total = x * 1 if total is None else total + x
+            return remember(total)
+
+        name = next(names)
+        torch.library.custom_op(name, add_up, mutates_args=())
+        op = getattr(torch.ops.state_test, name.partition("::")[2]).default
+        return lambda x: op(x)
+
+    follows_eager(make, tmp_path, device)
+
+
 def test_a_branch_may_not_change_python(tmp_path):
     model = Steps(lambda m, x: torch.ops.higher_order.cond(x.sum() > 0, functools.partial(cycled, m), abs, (x,)), "cpu")
     with pytest.raises(ingot.ExportError, match=r"a body of torch.cond changes 'calls'"):

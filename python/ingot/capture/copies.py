@@ -79,7 +79,8 @@ def mark(weights: Weights, reach: Reach, used: Collection[Weight]) -> None:
     ancestors = {identity(tensor): _ancestors(tensor) for tensor in tensors}
     for copy in (weight for weight in constants if weight.tensor.dtype != torch.bool):
         prefix, module = _owner(modules, copy.name)
-        beside = _named_beside(type(module), copy.name.removeprefix(prefix).partition(".")[0]) if module else set()
+        kind: Any = type(module)
+        beside = _named_beside(kind, copy.name.removeprefix(prefix).partition(".")[0]) if module else set()
         values = functools.cache(functools.partial(_bytes, copy.tensor))
         for weight in named:
             near = next((n.removeprefix(prefix) for n in (weight.name, *weight.aliases) if n.startswith(prefix)), None)

@@ -264,9 +264,10 @@ class Cache(Holder):
             pending = [x for x in pending if x is not table]
         found = {}
         while pending:
-            if isinstance(value := pending.pop(), tuple):
+            kind: Any = type(value := pending.pop())
+            if isinstance(value, tuple):
                 pending += value
-            elif isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | dict | list) or _is_open(type(value)):
+            elif isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat | dict | list) or _is_open(kind):
                 found[id(value)] = value
         return dict(sorted(found.items()))
 
@@ -278,14 +279,13 @@ class Cache(Holder):
             self.owner.cache_clear()
 
 
-@functools.cache
 def is_own(kind: type) -> bool:
     """Whether a class is the model's rather than a library's."""
     return not is_library(str(kind.__module__))
 
 
-@functools.cache
-def _is_open(kind: type) -> bool:
+@functools.lru_cache(maxsize=1024)
+def _is_open(kind: Any) -> bool:
     if issubclass(kind, type | types.ModuleType) or kind.__name__ == "_lru_cache_wrapper":
         return False
     mine = issubclass(kind, torch.nn.Module | threading.local) or is_own(kind)
@@ -294,13 +294,13 @@ def _is_open(kind: type) -> bool:
 
 def _packed(value: Any) -> Holder | None:
     if isinstance(value, set):
-        return Packed(value, lambda: frozenset(value), lambda items: (value.clear(), value.update(items)))
+        return Packed(value, lambda: frozenset(value), lambda items: value.symmetric_difference_update(value ^ items))
     if isinstance(value, np.ndarray) and value.flags.writeable and not value.dtype.hasobject:
         return Packed(
             value, value.tobytes, lambda b: np.copyto(value, np.frombuffer(b, value.dtype).reshape(value.shape))
         )
     if isinstance(value, bytearray | array.array):
-        make = functools.partial(array.array, value.typecode) if isinstance(value, array.array) else bytes
+        make: Any = functools.partial(array.array, value.typecode) if isinstance(value, array.array) else bytes
         return Packed(value, lambda: bytes(value), lambda b: value.__setitem__(slice(None), make(b)))
     if isinstance(value, torch.Generator):
         restore = value.set_state
@@ -314,7 +314,7 @@ def _packed(value: Any) -> Holder | None:
 
 
 def holders_of(value: Any) -> Iterator[Holder]:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is Tripwire:
         return
     if issubclass(kind, torch.Tensor):

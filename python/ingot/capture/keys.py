@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from ingot.capture.reach import Snapshot, leaves
 from ingot.capture.tripwire import Tripwire
 from ingot.capture.weights import identity
 
-Key = dict[str, Hashable]
+Key = dict[str, Any]
 
 
 def _described(snapshot: Snapshot) -> Key:
@@ -32,7 +31,7 @@ def _described(snapshot: Snapshot) -> Key:
             token = first.setdefault(id(value), path), getattr(value, "__code__", None) if callable(value) else None
         else:
             token = value if kind.__hash__ else id(value)
-        found[path] = found.get(path), kind, token
+        found[path] = *found.get(path, ()), kind, token
     orders = (
         (path, tuple(map(repr, contents))) for holder, (path, contents) in snapshot.items() if _is_ordered(holder)
     )

@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
+import dis
 import functools
 import gc
 import importlib._bootstrap
@@ -187,6 +188,14 @@ def _named_by(code: types.CodeType) -> tuple[str, ...]:
     return (*code.co_names, *(() if _BY_NAME.isdisjoint(code.co_names) else texts))
 
 
+@functools.lru_cache(maxsize=1024)
+def _rebinds(code: types.CodeType) -> bool:
+    """Whether the code, or any inside it, assigns to a variable of a closure."""
+    steps = (step for step in dis.get_instructions(code) if step.opname in ("STORE_DEREF", "DELETE_DEREF"))
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return any(step.argval in code.co_freevars for step in steps) or any(map(_rebinds, inner))
+
+
 class Reach:
     """`start` is what a call finds: the user's own contents, with iterators stopped."""
 
@@ -199,6 +208,7 @@ class Reach:
         self._saved: dict[Holder, Contents] = {}
         self._entered: set[types.CodeType] = set()
         self._closed: set[types.CodeType] = set()
+        self._variables: set[int] = set()
         self._modules: dict[str, types.ModuleType] = {}
         self._importing = False
         self._add(self.roots)
@@ -227,16 +237,29 @@ class Reach:
 
     def entered(self, frame: types.FrameType) -> None:
         """Is told of each call of the model's own code, before that runs."""
-        if (code := frame.f_code) in self._entered or self._importing:
+        code = frame.f_code
+        unseen_closure = code.co_freevars and code not in self._closed
+        if self._importing or (code in self._entered and not unseen_closure):
             return
-        self._entered.add(code)
-        roots = list(self._globals(frame.f_globals, _named_by(code)))
-        if code.co_freevars and code not in self._closed:
-            # Only a library refers to this closure, as with a custom op's body.
-            roots += [(code.co_name, f) for f in gc.get_referrers(code) if type(f) is types.FunctionType]
-        self._closed.update(inner for inner in code.co_consts if isinstance(inner, types.CodeType))
+        roots = self._captured(frame) if unseen_closure else []
+        if code not in self._entered:
+            self._entered.add(code)
+            roots += self._globals(frame.f_globals, _named_by(code))
+            self._closed.update(inner for inner in code.co_consts if isinstance(inner, types.CodeType))
         self.roots += roots
         self._put({holder: self.start[holder] for holder in self._add(roots)})
+
+    def _captured(self, frame: types.FrameType) -> list[tuple[str, Any]]:
+        """The variables of a closure that only a library refers to, as with a custom op's body."""
+        code, known = frame.f_code, frame.f_locals
+        values = {name: known[name] for name in code.co_freevars if name in known and name != "__class__"}
+        if _rebinds(code) or any(_stopped("", value) is not value for value in values.values()):
+            # Only the function has the variables themselves, and finding it takes a search of all objects.
+            self._closed.add(code)
+            return [(code.co_name, f) for f in gc.get_referrers(code) if type(f) is types.FunctionType]
+        fresh = {name: v for name, v in values.items() if type(v) not in PLAIN and id(v) not in self._variables}
+        self._variables.update(map(id, fresh.values()))
+        return [(joined(code.co_name, name), value) for name, value in fresh.items()]
 
     def names(self) -> set[str]:
         """The attributes and variables that the model's code has named so far."""

@@ -99,11 +99,12 @@ class Stores:
         The dicts have the values by path: after the call, before it, and before any call. `data` has what was assigned
         to a tensor's `.data`, by the tensor's id.
         """
-        taken, placed, left = _Taken(), {}, {}
+        taken, left = _Taken(), {}
+        placed: dict[str, Any] = {}
         stores: list[Store] = []
         for path, tensor in now.items():
             if issubclass(type(tensor), torch.Tensor):
-                old = before.get(path)
+                old: Any = before.get(path)
                 if id(tensor) in data and tensor is old:
                     stores += [] if old in taken else [Store(path, old, data[id(old)])]
                     self._stood[path][identity(old)] = old.detach()
@@ -124,13 +125,15 @@ class Stores:
             if twin := next((store for store in stores if _same_view(store.value, tensor)), None):
                 placed[path] = twin.place if twin.value is tensor else twin.place.detach()
                 continue
-            places = itertools.chain((before.get(path), first.get(path)), self._new(recorder.weights, path, tensor))
+            places: Any = itertools.chain(
+                (before.get(path), first.get(path)), self._new(recorder.weights, path, tensor)
+            )
             placed[path] = next(place for place in places if fits(place, tensor) and place not in taken)
             taken.add(placed[path])
             stores.append(Store(path, placed[path], tensor))
             self.read.update([] if real is None else [recorder.weights.locate(real)[0]])
         for path in left:
-            stood = (t for t in (before.get(path), placed[path]) if issubclass(type(t), torch.Tensor))
+            stood: Any = (t for t in (before.get(path), placed[path]) if issubclass(type(t), torch.Tensor))
             self._stood[path] |= {identity(tensor): tensor for tensor in stood}
         return placed, stores
 

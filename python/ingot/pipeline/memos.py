@@ -63,7 +63,7 @@ def _sequence(traces: Traces, vary: Vary) -> list[tuple[Entry, Example]]:
 
 
 def _contents(state: State) -> dict[tuple[str, str], list[Any]]:
-    found = collections.defaultdict(list)
+    found: dict[tuple[str, str], list[Any]] = collections.defaultdict(list)
     for path, value in leaves(state.reach.snapshot()):
         for memo in (memo for memo in state.memos if f"{path}.".startswith(f"{memo}.".lstrip("."))):
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
