@@ -129,8 +129,8 @@ class Compiled(CompiledKernel):
 
     def __getattr__(self, name: str) -> Any:
         if name in ("n_regs", "n_spills", "n_max_threads"):
-            vars(self).update(_figures(self._real))
-            return vars(self)[name]
+            self.__dict__.update(_figures(self._real))
+            return self.__dict__[name]
         if name in ("metadata", "packed_metadata", "metadata_group", "asm", "kernel", "name", "hash", "src"):
             return getattr(self._real, name)
         raise AttributeError(f"a compiled kernel has no attribute {name!r}")

@@ -90,17 +90,18 @@ class _Walk:
 
     def run(self, value: Any) -> None:
         self._add(value)
-        while any(map(self._read_attributes, range(len(self._owners)))) or any(
-            map(self._read_library, list(self._libraries))
-        ):
+        while self._read_more():
             pass
         # A `constexpr_function` is plain Python, and may read settings.
         if os in self._libraries:
-            self.parts.append(
-                repr([(name, os.environ.get(name)) for name in sorted(self._strings) if name.isidentifier()])
-            )
+            self.parts += [repr(os.environ.get(name)) for name in sorted(self._strings) if name.isidentifier()]
         if torch.backends in self._libraries or "get_float32_matmul_precision" in self._attributes:
             self.parts.append(torch.backends.cuda.matmul.fp32_precision)
+
+    def _read_more(self) -> bool:
+        """What is read may bring in other functions, and so other names to read of what has been met."""
+        owners = map(self._read_attributes, range(len(self._owners)))
+        return any(owners) or any(map(self._read_library, list(self._libraries)))
 
     def _read_library(self, module: types.ModuleType) -> bool:
         """Only code for the GPU counts. The rest follows from the version, and a tracer may have patched it."""
@@ -169,7 +170,7 @@ class _Walk:
                 self._owner(value, "class")
             self._class(value, _CONSTRUCTORS)
         elif isinstance(value, types.MethodType | JITCallable) and hasattr(value, "__func__"):
-            self._items("method", (value.__func__, value.__self__))  # type: ignore[union-attr]
+            self._items("method", (value.__func__, value.__self__))
         elif isinstance(value, JITCallable):
             self._kernel(value)
         elif isinstance(value, Autotuner):
@@ -215,7 +216,7 @@ class _Walk:
             self._items("", [getattr(value, field.name, None) for field in dataclasses.fields(value)])
         elif isinstance(value, property | staticmethod | functools._lru_cache_wrapper):
             self._add(value.fget if isinstance(value, property) else value.__wrapped__)
-        elif kind.__repr__ is not object.__repr__:
+        elif kind.__repr__ is not object.__repr__:  # type: ignore[comparison-overlap]
             self.parts.append(repr(value))
         # A type's text says all about it.
         if not (isinstance(value, tl.dtype) or kind in (list, dict, set)):
