@@ -241,7 +241,7 @@ class Definition:
         try:
             if not runnable:
                 raise fake.Opaque("it takes an object that cannot be copied")
-            result = fake.derive(lambda: self._apply(self.body, arguments), seen)
+            result = fake.derive(lambda: self._apply(self.body, arguments), seen, trusted=self._is_ours)
         except Exception as error:
             # With no result there is nothing to work out, and the real call will raise any real error.
             if self.schema.results:

@@ -73,14 +73,15 @@ class Watch(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def derive(body: Callable[[], Any], watch: Watch) -> Any:
+def derive(body: Callable[[], Any], watch: Watch, *, trusted: bool) -> Any:
     """The body's results, with its kernels skipped. It may read values, if no result's size depends on them."""
     mode = torch._guards.active_fake_mode()
     env = mode.shape_env if mode else None
     before = set(env.var_to_range) if env else set()
     reads = env.ignore_fresh_unbacked_symbols() if env else contextlib.nullcontext()
     sparing = sparing_real_tensors(mode) if mode else contextlib.nullcontext()
-    with reads, sparing, intercept(Rehearsal(watch.written)), watch, Addresses(), builtins.symbolic(), no_extensions():
+    launches = Rehearsal(None if trusted else watch.written)
+    with reads, sparing, intercept(launches), watch, Addresses(), builtins.symbolic(), no_extensions():
         result = body()
     leaves = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
     if set(free_unbacked_symbols(leaves)) - before:

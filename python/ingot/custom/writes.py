@@ -32,13 +32,18 @@ def _example(number: Any) -> Any:
 
 
 class Rehearsal(Launcher):
-    """Makes no launch on fake tensors, but notes the memory that each would write under any config."""
+    """Makes no launch on fake tensors, but notes the memory that each would write under any config.
 
-    def __init__(self, written: set[int]) -> None:
+    Without `written` it notes nothing, which spares compiling the kernels.
+    """
+
+    def __init__(self, written: set[int] | None) -> None:
         self._written = written
         self._calls: list[KernelCall] = []
 
     def take(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        if self._written is None:
+            return True
         originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
         def double(value: Any) -> Any:
