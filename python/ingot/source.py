@@ -14,7 +14,7 @@ from types import FrameType
 
 _LIBRARIES = frozenset(
     # PyTorch's deprecated functions are reached through a wrapper in typing_extensions.
-    {"torch", "triton", "sympy", "numpy", "mpmath", "typing_extensions", "ingot", *sys.stdlib_module_names}
+    {"torch", "torchgen", "triton", "sympy", "numpy", "mpmath", "typing_extensions", "ingot", *sys.stdlib_module_names}
 ) - {"__main__"}
 _state = threading.local()
 

@@ -1,6 +1,7 @@
 """What a compiled graph takes on trust from ops and kernels: the values that they read, and what they write or draw."""
 
 import concurrent.futures
+import math
 import queue
 import types
 
@@ -155,8 +156,8 @@ def test_a_number_that_an_op_changes_may_be_read_only_before_it():
 def looks():
     """What a compilation replaces for itself."""
     found = [getattr(torch.cuda, name) for name in ("synchronize", "current_stream", "get_device_properties")]
-    found += [torch.cuda.is_available(), torch.manual_seed, torch.compiler.is_compiling()]
-    found += [triton.JITFunction.run, triton.runtime.Autotuner.run]
+    found += [torch.cuda.is_available(), torch.manual_seed, torch.compiler.is_compiling(), math.sqrt, math.log2]
+    found += [triton.JITFunction.run, triton.runtime.Autotuner.run, triton.next_power_of_2.fn]
     found += [torch.nn.Module.__call__, torch.nn.Linear.__getattribute__, torch.nn.Linear.__setattr__]
     return [*found, launch(scale_kernel, (1,), X, out := torch.empty(4), 2.0, 4, BLOCK=4), out.tolist()]
 

@@ -235,7 +235,9 @@ class Walk:
         """`wanted` has what was asked of an instance that did not hold it."""
         if is_own(kind) and (index, use) not in self._classes:
             self._classes.add((index, use))
-            self._by_name(index, "member", places.table_of(kind, "member"), use.static, escapes=use.kind == "read")
+            # A package names its classes all the time, to make them or to test for them.
+            escapes = use.kind == "read" and not places.is_installed(vars(sys.modules.get(kind.__module__, sys)))
+            self._by_name(index, "member", places.table_of(kind, "member"), use.static, escapes=escapes)
             for name, member in list(vars(kind).items()):
                 if runs(member, self._watch.lines):
                     self._edge(index, "member", name, [Use()])

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
+import importlib
 import inspect
 import traceback
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -309,12 +312,25 @@ def is_needed_later(saved: torch.Tensor) -> bool:
     return shared or torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+@contextlib.contextmanager
+def _functorch_with(**changes: Any) -> Iterator[None]:
+    """Its own `patch` alone would change the settings for every thread."""
+    config: Any = importlib.import_module("torch._functorch.config")
+    entries = {name: copy.copy(entry) for name, entry in config._config.items()}
+
+    def attribute(module: types.ModuleType, name: str) -> Any:
+        return entries if name == "_config" else types.ModuleType.__getattribute__(module, name)
+
+    with in_this_thread(type(config), __getattribute__=attribute), config.patch(changes):
+        yield
+
+
 def min_cut(joint: fx.GraphModule, forward_outputs: int, free_inputs: list[int]) -> set[str]:
     """The names of the nodes to save. PyTorch knows the inputs by their names, "primals_N" and "tangents_N"."""
-    from torch._functorch import config, partitioners
+    from torch._functorch import partitioners
 
     # Its search for equal nodes would merge random ops that it has not listed.
-    with config.patch(cse=False):
+    with _functorch_with(cse=False):
         _, backward = partitioners.min_cut_rematerialization_partition(
             joint, (), num_fwd_outputs=forward_outputs, static_lifetime_input_indices=free_inputs
         )
@@ -329,7 +345,6 @@ def inductor_decompositions() -> dict[Any, Any]:
 
 def inductor_compile(graph: fx.GraphModule, inputs: list[Any], mode: Any, options: dict[str, Any]) -> Any:
     """Inductor's own callable, which takes a list and empties it. A functional graph needs no wrapper around it."""
-    from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     from ingot.lower.settings import configured
@@ -343,7 +358,7 @@ def inductor_compile(graph: fx.GraphModule, inputs: list[Any], mode: Any, option
     # Padding would change the strides that the other half expects. Inductor's own cache stays on.
     options = {"comprehensive_padding": False, "triton.cudagraphs": False} | options
     tracing = torch._guards.tracing(torch._guards.TracingContext(mode))
-    with torch.no_grad(), tracing, configured({}), config.patch(enable_autograd_cache=False):
+    with torch.no_grad(), tracing, configured({}), _functorch_with(enable_autograd_cache=False):
         compile_fx(graph, inputs, inner_compile=inner, config_patches=options)
     return made[-1]
 
