@@ -163,7 +163,7 @@ def constant(value: float) -> Any:
     return KINDS[float, "of_bits"](struct.unpack("q", struct.pack("d", value))[0])
 
 
-class Opaque(sympy.Function):  # type: ignore[misc]
+class Opaque(sympy.Function):
     operation: ClassVar[Operation]
 
     @classmethod
