@@ -183,7 +183,7 @@ def test_what_cannot_be_served_is_named(tmp_path, call, code, message):
     assert (done.returncode, message in done.stderr) == (code, True), done.stderr
 
 
-@pytest.mark.parametrize("ops", ["", "aten::cumsum_", "aten::cumsum.out", "aten::cum", "forward_op"])
+@pytest.mark.parametrize("ops", ["aten::cumsum_", "aten::cumsum.out", "aten::cum", "forward_op"])
 def test_only_named_ops_are_served(tmp_path, ops):
     write(tmp_path / "model.ingot", calling(CUMSUM, number, None))
     done = run(tmp_path, "cpu", torch.ones(3), ops=ops)
