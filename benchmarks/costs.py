@@ -1,33 +1,35 @@
-"""What Ingot and AOTInductor cost beside latency: export time, start-up and memory. Each figure has a new process."""
+"""What Ingot and AOTInductor cost beside latency: start-up, memory and export time. Each figure has a new process."""
 
 from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-import multiprocessing
+import functools
 import os
 import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import peers
-import race
 import safetensors.torch
 import torch
+from contender import Place, latencies, use_caches
+from results import Record
 from torch.utils import cpp_extension
-from turns import Turns
+from workers import Worker, WorkerError
 from workloads import WORKLOADS
 
 import ingot
 
-CONTENDERS = ("Ingot", "AOTInductor")
-STARTS = 5
+_CONTENDERS = ("Ingot", "AOTInductor")
+_STARTS = 5
+# Cold start is measured on a model whose only input is a matrix.
+_STARTED = ("decoder", "rehearsal")
 
 # AOTInductor's counterpart of `ingot run`. Its arguments are the package, the device, and the rows and columns of x.
 _AOT_INDUCTOR_PROGRAM = """
@@ -42,76 +44,6 @@ int main(int, char** argv) {
 """
 
 
-def _new_process() -> concurrent.futures.Executor:
-    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-
-
-def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
-    with _new_process() as process:
-        return process.submit(function, *args).result()
-
-
-def _export(name: str, device: str, contender: str, folder: Path) -> float:
-    os.environ |= {"TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"), "TRITON_CACHE_DIR": str(folder / "triton")}
-    peers.spare_the_cpu_probe()
-    workload = WORKLOADS[name](device)
-    job = peers.Job(workload, workload.build(), "mixed", workload.requests("small")[0], folder)
-    began = time.perf_counter()
-    with torch.no_grad():
-        if contender == "Ingot":
-            peers.export_with_ingot(job, peers.package_path(folder, None), tune=False)
-        else:
-            peers.export_with_aot_inductor(job)
-    return time.perf_counter() - began
-
-
-def export_seconds(name: str, device: str, contender: str) -> dict[str, float]:
-    """With dynamic sizes and no tuning: on empty caches, and again on what that left in them."""
-    with tempfile.TemporaryDirectory() as folder:
-        return {
-            f"export, {caches} (s)": in_new_process(_export, name, device, contender, Path(folder))
-            for caches in ("cold", "warm")
-        }
-
-
-def _bytes_in_use(device: str) -> int:
-    if device == "cpu":
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    torch.cuda.synchronize()
-    free, total = torch.cuda.mem_get_info()
-    return total - free
-
-
-def _memory(name: str, device: str, contender: str, folder: Path) -> float:
-    peers.spare_the_cpu_probe()
-    request = WORKLOADS[name](device).requests("large")[0]
-    before = _bytes_in_use(device)
-    if contender == "Ingot":
-        model = ingot.load(peers.package_path(folder, None), device)
-    else:
-        model = torch._inductor.aoti_load_package(str(peers.package_path(folder, "large")), run_single_threaded=True)
-    race.latencies(model, [request] * 8)
-    return (_bytes_in_use(device) - before) / 2**20
-
-
-def _memory_in_turn(turns: Turns, *arguments: Any) -> float:
-    with turns.alone():
-        return _memory(*arguments)
-
-
-@contextlib.contextmanager
-def memory_meter(turns: Turns, count: int) -> Iterator[Callable[..., dict[str, float]]]:
-    """Measures all that loading and the large request add to the device. Both keep what they allocate: it is the peak.
-
-    The `count` processes start together and end together, since one that ends would free memory under another's meter.
-    """
-    with contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(_new_process()) for _ in range(count)]
-        yield lambda *arguments: {
-            "peak memory (MiB)": processes.pop().submit(_memory_in_turn, turns, *arguments).result()
-        }
-
-
 def _aot_inductor_program(folder: Path, device: str) -> Path:
     (source := folder / "aot_inductor.cpp").write_text(_AOT_INDUCTOR_PROGRAM)
     (libraries,) = cpp_extension.library_paths()
@@ -122,20 +54,115 @@ def _aot_inductor_program(folder: Path, device: str) -> Path:
     return program
 
 
-def cold_start(name: str, device: str, contender: str, folder: Path) -> dict[str, float]:
-    """A C++ program starts, runs the small request, which is one matrix, and exits. Files are in the page cache."""
-    workload = WORKLOADS[name]("cpu")
-    (x,) = workload.requests("small")[0]
-    command: list[Any]
-    if contender == "Ingot":
-        safetensors.torch.save_file({next(iter(workload.dynamic_shapes)): x}, inputs := folder / "inputs.safetensors")
-        files = ["--inputs", inputs, "--outputs", folder / "outputs.safetensors"]
-        program = shutil.which("ingot", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
-        command = [program or "ingot", "run", peers.package_path(folder, None), *files, "--device", device]
-    else:
-        command = [_aot_inductor_program(folder, device), peers.package_path(folder, "small"), device, *x.shape]
+def _bytes_in_use(device: str) -> int:
+    if device == "cpu":
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    torch.cuda.synchronize()
+    free, total = torch.cuda.mem_get_info()
+    return total - free
 
-    def run() -> None:
-        subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
 
-    return {"cold start (s)": statistics.median(race.latencies(run, [()] * (1 + STARTS))[1:]) / 1e6}
+class _Meter:
+    """Start-up and memory are those of the packages that the race left."""
+
+    def __init__(self, place: Place, name: str, contender: str) -> None:
+        self._device, self._folder, self._ours = place.device, place.files(name), contender == "Ingot"
+        self._workload = WORKLOADS[name](place.device)
+
+    def _package(self, row: str) -> Path:
+        path = peers.package_path(self._folder, None if self._ours else row)
+        if not path.exists():
+            raise FileNotFoundError(f"this run made no package for the {row} row")
+        return path
+
+    def start(self) -> dict[str, float]:
+        """A C++ program starts, runs the small request and exits. Files are in the page cache."""
+        (x,), folder, package = self._workload.requests("small")[0], self._folder, self._package("small")
+        command: list[Any]
+        if self._ours:
+            inputs = folder / "inputs.safetensors"
+            safetensors.torch.save_file({next(iter(self._workload.dynamic_shapes)): x.cpu()}, inputs)
+            program = shutil.which("ingot", path=f"{Path(sys.executable).parent}:{os.environ['PATH']}") or "ingot"
+            files = ["--inputs", inputs, "--outputs", folder / "outputs.safetensors"]
+            command = [program, "run", package, *files, "--device", self._device]
+        else:
+            command = [_aot_inductor_program(folder, self._device), package, self._device, *x.shape]
+
+        def run() -> None:
+            subprocess.run(list(map(str, command)), check=True, stdout=subprocess.DEVNULL)
+
+        return {"cold start (s)": statistics.median(latencies(run, [()] * (1 + _STARTS))[1:]) / 1e6}
+
+    def memory(self) -> dict[str, float]:
+        """All that loading and the largest request add to the device. Both keep what they allocate: it is the peak."""
+        row = list(self._workload.rows)[-1]
+        (request,), package = self._workload.requests(row), self._package(row)
+        use_caches(self._folder)
+        before = _bytes_in_use(self._device)
+        if self._ours:
+            model = ingot.load(package, self._device)
+        else:
+            model = torch._inductor.aoti_load_package(str(package), run_single_threaded=True)
+        latencies(model, [request] * 8)
+        return {"peak memory (MiB)": (_bytes_in_use(self._device) - before) / 2**20}
+
+    def export(self, column: str, folder: Path) -> dict[str, float]:
+        """For the GPU alone, with dynamic sizes and no tuning."""
+        use_caches(folder)
+        job = peers.Job(self._workload, "mixed" if self._workload.padding else "small", folder)
+        target = "sm_{}{}".format(*torch.cuda.get_device_capability()) if self._device == "cuda" else "cpu"
+        example, began = job.example, time.perf_counter()
+        if self._ours:
+            path = peers.package_path(folder, None)
+            ingot.export(job.model, example, path, self._workload.dynamic_shapes, [target], tune=False)
+        else:
+            peers.export_with_aot_inductor(job)
+        return {column: time.perf_counter() - began}
+
+
+def _record(place: Place, name: str, calls: Callable[[str], Sequence[tuple[Any, ...]]], at_once: int = 1) -> Record:
+    """`calls` gives a contender's calls of `_Meter`, each of which is made in a new process."""
+    figures: dict[str, dict[str, float]] = {contender: {} for contender in _CONTENDERS}
+    failures = []
+
+    def measure(contender: str) -> None:
+        try:
+            for call in calls(contender):
+                with contextlib.closing(Worker(_Meter, place, name, contender)) as worker:
+                    figures[contender] |= worker.call(*call)
+        except WorkerError as error:
+            failures.append(f"{contender}: {error}")
+
+    with concurrent.futures.ThreadPoolExecutor(at_once) as pool:
+        list(pool.map(measure, _CONTENDERS))
+    return {"workload": name, "figures": figures, "failures": failures}
+
+
+def _start(place: Place, names: Sequence[str], _: int) -> Iterator[Record]:
+    return (_record(place, name, lambda _: [("start",)]) for name in names if name in _STARTED)
+
+
+def _memory(place: Place, names: Sequence[str], _: int) -> Iterator[Record]:
+    return (_record(place, name, lambda _: [("memory",)]) for name in names)
+
+
+def _export(caches: str, place: Place, names: Sequence[str], jobs: int) -> Iterator[Record]:
+    """A warm export finds the caches that the cold one left."""
+
+    def record(name: str) -> Record:
+        def calls(contender: str) -> list[tuple[Any, ...]]:
+            return [("export", f"untuned export, {caches} (s)", place.files(f"{name}-export-{contender}"))]
+
+        return _record(place, name, calls, min(jobs, 2))
+
+    with concurrent.futures.ThreadPoolExecutor(max(jobs // 2, 1)) as pool:
+        futures = [pool.submit(record, name) for name in names]
+        yield from (future.result() for future in concurrent.futures.as_completed(futures))
+
+
+MEASURES = {
+    "start": _start,
+    "memory": _memory,
+    "cold export": functools.partial(_export, "cold"),
+    "warm export": functools.partial(_export, "warm"),
+}

@@ -1,62 +1,69 @@
-"""Times workloads' contenders. Each prepares in a process of its own, side by side, and is then timed alone."""
+"""Compiles contenders side by side. When a row's are ready, it pauses the rest and times them in turns."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
-import json
-import multiprocessing
-import os
+import dataclasses
+import functools
+import multiprocessing.connection
+import signal
 import statistics
-import tempfile
 import time
-import traceback
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import peers
-import torch
-from turns import Turns, share_inductors_assembler
-from workloads import WORKLOADS, Request, Workload
+from contender import Contender, Place, Reference
+from results import Record
+from turns import Turns
+from workers import Worker, WorkerError
 
-CALLS = 200
-WARM_UP = 20
-# Against fp32 eager. bf16 rounding through these models gives about 0.01.
-TOLERANCE = 0.05
-
-
-def synchronize() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
+_ROUNDS = 5
+# A call that has not answered by then is taken to hang.
+_CALL_SECONDS = 30
+# An empty call takes some 10 µs. Each other process that the GPU still gives time slices to adds over 200.
+_QUIET_MICROSECONDS = 60
 
 
-def _checked(workload: Workload, row: str) -> list[Request]:
-    """The requests whose results are checked. The first is the one that the row's contenders are prepared on."""
-    return workload.requests("small") + workload.requests(row, count=10) if row == "mixed" else workload.requests(row)
+@dataclasses.dataclass(eq=False)
+class Entry:
+    """One process: a contender for some of a workload's rows, or with no maker, their fp32 reference."""
 
+    name: str
+    maker: str | None
+    rows: Sequence[str]
+    settings: Sequence[str] = ()
+    worker: Worker | None = None
+    done: bool = False
+    ready: dict[str, Any] | None = None
+    failure: str | None = None
 
-def _write_expected(name: str, device: str, folder: Path, turns: Turns) -> None:
-    workload = WORKLOADS[name](device)
-    requests = {row: _checked(workload, row) for row in peers.ROWS}
-    with turns.alone(), torch.no_grad():
-        reference = workload.reference(workload.build())
-        expected = {
-            row: [reference(*(x.float() if x.is_floating_point() else x for x in request)).cpu() for request in found]
-            for row, found in requests.items()
-        }
-    torch.save(expected, folder / "expected.pt")
+    def __str__(self) -> str:
+        return " ".join([self.maker or "the reference", *([f"with {', '.join(self.settings)}"] * bool(self.settings))])
 
+    def start(self, place: Place) -> None:
+        if self.maker:
+            self.worker = Worker(Contender, place, self.name, self.maker, self.rows)
+            self.worker.ask("prepare", self.settings)
+        else:
+            self.worker = Worker(Reference, place, self.name)
+            self.worker.ask("prepare")
 
-def latencies(function: peers.Function, requests: list[Request]) -> list[float]:
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    found = []
-    for request in requests:
-        began = time.perf_counter()
-        function(*request)
-        wait()
-        found.append((time.perf_counter() - began) * 1e6)
-    return found
+    def collect(self, place: Place) -> None:
+        self.done = True
+        try:
+            self.ready = self.worker.answer(0)
+        except WorkerError as error:
+            self.failure = str(error)
+        if not self.ready or self.maker == "Ingot":
+            self.end()
+        # A package is served by another process than the one that exported it.
+        if self.ready and not self.worker:
+            self.worker = Worker(Contender, place, self.name, self.maker, self.rows)
+
+    def end(self) -> None:
+        if self.worker:
+            self.worker.close()
+        self.worker = None
 
 
 def columns(row: str, times: list[float]) -> dict[str, float]:
@@ -65,120 +72,93 @@ def columns(row: str, times: list[float]) -> dict[str, float]:
     return {row: statistics.median(times)}
 
 
-def _measure(
-    function: peers.Function, row: str, requests: list[Request], checks: list[tuple[Request, torch.Tensor]]
-) -> dict[str, Any]:
-    """The mixed stream counts the first sight of each size, so only the example is seen before it."""
-    latencies(function, [checks[0][0]] * WARM_UP)
-    times = latencies(function, requests if row == "mixed" else [checks[0][0]] * CALLS)
-    errors = [float((function(*request).float() - wanted).norm() / wanted.norm()) for request, wanted in checks]
-    if not all(error <= TOLERANCE for error in errors):
-        raise ValueError(f"wrong results: relative errors {errors}")
-    slowest = sorted(enumerate(map(round, times)), key=lambda call: -call[1])[:6]
-    return columns(row, times) | ({"slowest mixed calls": slowest} if row == "mixed" else {})
-
-
-def _contender(
-    name: str, device: str, folder: Path, maker: peers.Maker, rows: list[str], turns: Turns, pipe: Any
-) -> None:
-    """Sends its first results when it is ready, which are none or a failure, and the rest when it has been timed."""
-
-    @contextlib.contextmanager
-    def alone() -> Iterator[None]:
-        with turns.alone():
-            yield
-            synchronize()
-
-    def attempt(what: str) -> contextlib.AbstractContextManager[None]:
-        return noting(failures, f"{what} ({', '.join(rows)})")
-
-    turns.cover_tuners()
-    torch._inductor.config.compile_threads = 6 if maker is peers.tuned_inductor else 1
-    peers.spare_the_cpu_probe()
-    if maker is peers.tuned_inductor:
-        share_inductors_assembler()
-    # Those that tune take longest.
-    os.nice(0 if maker in (peers.tuned_inductor, peers.ingot_fully_tuned) else 5)
-    began = time.monotonic()
-    results: dict[str, dict[str, Any]] = {}
-    failures: list[str] = []
-    functions: peers.Functions = {}
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)
-    torch.set_grad_enabled(False)
-    workload = WORKLOADS[name](device)
-    checked = {row: _checked(workload, row) for row in rows}
-    requests = {row: workload.requests(row) for row in rows}
-    with attempt(maker.__name__):
-        with alone():
-            model = workload.build()
-            torch.cuda.empty_cache()
-        functions = maker(peers.Job(workload, model, rows[0], checked[rows[0]][0], folder, alone))
-        print(f"ready: {name}, {maker.__name__} ({', '.join(rows)}) after {time.monotonic() - began:.0f} s", flush=True)
-    torch.cuda.empty_cache()
-    pipe.send(None)
-    pipe.recv()
-    expected = torch.load(folder / "expected.pt", map_location=device)
-    for row, (label, function) in ((row, pair) for row in rows for pair in functions.items()):
-        with noting(failures, f"{label} ({row})"):
-            peers.favour_attention(row)
-            found = _measure(function, row, requests[row], list(zip(checked[row], expected[row], strict=True)))
-            results.setdefault(label, {}).update(found)
-            print(f"timed: {name}, {label}: {json.dumps(found)}", flush=True)
-    pipe.send((results, failures))
-    # It waits to be killed: exiting takes a while, and would disturb the next one.
-    pipe.recv()
-
-
 @contextlib.contextmanager
-def noting(failures: list[str], what: str) -> Iterator[None]:
-    """One contender's failure is a line of the report, and does not end the run."""
+def _paused(entries: list[Entry], place: Place) -> Iterator[None]:
+    """A call's latency is partly the host's time, so the cores must be as free as the GPU."""
+    with Turns(place.lock).alone():
+        began = time.monotonic()
+        for entry in entries:
+            entry.worker.signal(signal.SIGSTOP)
+        try:
+            # What they had queued on the GPU ends meanwhile.
+            time.sleep(0.05)
+            yield
+        finally:
+            place.paused.value += time.monotonic() - began
+            for entry in entries:
+                entry.worker.signal(signal.SIGCONT)
+
+
+def _settled(machine: Worker, tries: int) -> float:
+    """An empty call's latency, once it shows a quiet GPU or the tries are used up."""
+    while (found := machine.call("probe")) > _QUIET_MICROSECONDS and (tries := tries - 1):
+        time.sleep(0.05)
+    return found
+
+
+def _time(row: str, entries: list[Entry]) -> dict[str, Any]:
+    failures = [f"{entry}: {entry.failure}" for entry in entries if entry.failure]
+    running = {label: entry for entry in entries if entry.ready for label in entry.ready["labels"]}
+    times: dict[str, list[float]] = {label: [] for label in running}
+    found = {}
+    rounds = 1 if row == "mixed" else _ROUNDS
+    for turn in range(rounds):
+        for label, entry in list(running.items()):
+            call = functools.partial(entry.worker.call, seconds=_CALL_SECONDS)
+            try:
+                if turn == 0:
+                    call("begin", row)
+                times[label] += call("turn", label, row)
+                if turn == rounds - 1:
+                    found[label] = columns(row, times[label]) | {"error": call("error", label, row)}
+            except WorkerError as error:
+                failures.append(f"{label}: {error}")
+                del running[label]
+    compiled = {str(entry): entry.ready["took"] for entry in entries if entry.ready}
+    return {"figures": found, "compiled": compiled, "failures": failures}
+
+
+def race(entries: list[Entry], place: Place, machine: Worker, at_once: int, patience: float) -> Iterator[Record]:
+    """Starts the entries in order, and gives each row's record as soon as it exists."""
+    rows: dict[tuple[str, str], list[Entry]] = {}
+    for entry in entries:
+        for row in entry.rows:
+            rows.setdefault((entry.name, row), []).append(entry)
+    began, waiting = time.monotonic(), list(entries)
+
+    def compiling() -> list[Entry]:
+        return [entry for entry in entries if entry.worker and not entry.done]
+
     try:
-        yield
-    except Exception as error:
-        traceback.print_exc()
-        failures.append(f"{what}: {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}")
-
-
-def race(
-    folders: dict[str, Path], device: str, jobs: list[tuple[Any, list[str]]], patience: float, turns: Turns
-) -> dict[str, dict[str, Any]]:
-    """Results for each workload in `folders`, where the packages that its contenders export stay."""
-    context = multiprocessing.get_context("spawn")
-    results: dict[str, dict[str, Any]] = {name: {"latency_us": {}, "failures": []} for name in folders}
-    references = [
-        context.Process(target=_write_expected, args=(name, device, folder, turns))
-        for name, folder in folders.items()
-        if jobs
-    ]
-    for reference in references:
-        reference.start()
-    started = []
-    for (name, folder), job in itertools.product(folders.items(), jobs):
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_contender, args=(name, device, folder, *job, turns, theirs))
-        process.start()
-        theirs.close()
-        started.append((results[name], f"{job[0].__name__} ({', '.join(job[1])})", process, ours))
-    deadline = time.monotonic() + patience
-    for reference in references:
-        reference.join()
-    ready = []
-    for result, what, process, pipe in started:
-        with noting(result["failures"], what):
-            if not pipe.poll(max(deadline - time.monotonic(), 0)):
-                process.kill()
-                raise TimeoutError(f"not ready after {patience:.0f} s")
-            pipe.recv()
-            ready.append((result, what, pipe))
-    for result, what, pipe in ready:
-        with noting(result["failures"], what):
-            pipe.send(None)
-            timed, failed = pipe.recv()
-            result["failures"] += failed
-            for label, found in timed.items():
-                result["latency_us"].setdefault(label, {}).update(found)
-    for *_, process, _ in started:
-        process.kill()
-    for *_, process, _ in started:
-        process.join()
-    return results
+        while rows:
+            late = time.monotonic() > began + patience
+            while waiting and (late or len(compiling()) < at_once):
+                entry = waiting.pop(0)
+                if late:
+                    entry.done, entry.failure = True, "it ran out of time"
+                else:
+                    entry.start(place)
+            pipes = [entry.worker.pipe for entry in compiling()]
+            answered = multiprocessing.connection.wait(pipes, 1 if pipes and not late else 0)
+            for entry in compiling():
+                if late or entry.worker.pipe in answered:
+                    entry.collect(place)
+                    what = f"{entry.name} ({', '.join(entry.rows)}), {entry}"
+                    print(f"{time.monotonic() - began:.0f} s: {what}: {entry.failure or entry.ready}", flush=True)
+            ready = [key for key, rivals in rows.items() if all(entry.done for entry in rivals)]
+            if not ready:
+                continue
+            with _paused(compiling(), place):
+                for name, row in ready:
+                    # A paused process may still hold the GPU. The row then waits for a better moment, if one can come.
+                    if (before := _settled(machine, 1 if compiling() else 20)) > _QUIET_MICROSECONDS and compiling():
+                        print(f"{time.monotonic() - began:.0f} s: an empty call takes {before:.0f} µs", flush=True)
+                        break
+                    record = {"workload": name, "measure": row} | _time(row, rows.pop((name, row)))
+                    yield record | {"empty call": [before, machine.call("probe")]}
+            for entry in entries:
+                if not any((entry.name, row) in rows for row in entry.rows):
+                    entry.end()
+    finally:
+        for entry in entries:
+            entry.end()

@@ -1,149 +1,192 @@
-"""Turns the figures of run.py into the tables of docs/benchmarks.md and the README's chart. It needs no GPU."""
+"""Writes results.json into the tables of docs/benchmarks.md, the README's section and its chart. It needs no GPU."""
 
 from __future__ import annotations
 
 import argparse
-import json
 import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+
+import results
+from results import NAMES, ROWS, TUNED, Record
 
 ROOT = Path(__file__).parent.parent
-FIGURES, MANUAL, CHART = "benchmarks/results.json", "docs/benchmarks.md", "docs/speed.svg"
+README, MANUAL, CHART = "README.md", "docs/benchmarks.md", "docs/speed.svg"
 COLUMNS = ("small", "mixed p50", "mixed p99", "large")
-# The least that each ratio of the best peer to Ingot should be.
-TARGETS = {
-    "ranker": (2.0, 5.0, 1.5, 1.1),
-    "decoder": (1.2, 2.5, 1.5, 1.0),
-    "encoder": (1.2, 2.5, 1.5, 1.0),
-    "dlrmv3": (1.2, 4.0, 2.0, 1.0),
+_CONTENDERS = ("Ingot", TUNED, "AOTInductor in graphs", "AOTInductor", "torch.compile", "eager")
+_COSTS = ("cold export", "warm export", "start", "memory")
+_MODELS = {
+    "ranker": "a ranker with 26 Triton launches",
+    "decoder": "a 12-block Llama-style decoder",
+    "encoder": "BERT-base with a padding mask",
+    "resnet": "ResNet-50",
+    "dlrmv3": "DLRMv3",
+    "llama": "one token of Llama-3.2-1B",
 }
-COST_TARGETS = {"cold start (s)": 2.0, "export, cold (s)": 1.5, "export, warm (s)": 5.0, "peak memory (MiB)": 1.0}
-_SECTION = re.compile(r"(<!-- report\.py writes from here -->\n).*(<!-- to here -->)", re.DOTALL)
-_CARD = ("card", "torch", "triton")
 
-# What was measured on one kind of card: its facts, and a result for each workload.
-Run = dict[str, Any]
+# Microseconds, by contender and column.
+Latencies = dict[str, dict[str, float]]
 
 
-def ratios(latency: dict[str, dict[str, float]]) -> dict[str, float]:
-    """The best peer's time over Ingot's, for each column that has both. Ingot is fully tuned, if that was timed."""
-    others = [row for label, row in latency.items() if not label.startswith("Ingot")]
-    best = {column: min((row[column] for row in others if column in row), default=None) for column in COLUMNS}
-    ours = latency.get("Ingot") or latency.get("Ingot, default settings", {})
-    return {column: peer / ours[column] for column, peer in best.items() if peer and column in ours}
+def _rows(records: Sequence[Record], name: str) -> list[Record]:
+    return [record for row in ROWS if (record := results.find(records, name, row))]
 
 
-def _verdict(ratio: float | None, target: float | None) -> str:
-    if ratio is None:
-        return "not measured"
-    short_of = 1 if ratio < 1 else target if target and ratio < target else None
-    # Rounding must not carry a ratio up to what it falls short of.
-    shown = min(ratio, short_of - 0.01) if short_of else ratio
-    return f"**{shown:.2f}**" + (", lost" if ratio < 1 else ", missed" if short_of else "")
+def latencies(records: Sequence[Record], name: str) -> Latencies:
+    """The tuned peer is the fastest of its settings in each column."""
+    found: Latencies = {contender: {} for contender in _CONTENDERS}
+    for record in _rows(records, name):
+        for label, figures in record["figures"].items():
+            row = found[label.partition(":")[0]]
+            row |= {column: min(time, row.get(column, time)) for column, time in figures.items() if column in COLUMNS}
+    return found
 
 
-def _table(corner: str, heads: Any, rows: dict[str, list[str]]) -> str:
-    lines = [[corner, *heads], *([label, *cells] for label, cells in rows.items())]
-    text = [f"| {' | '.join(line)} |" for line in lines]
-    return "\n".join([text[0], "|---|" + "--:|" * len(heads), *text[1:]])
+def pairs(found: Latencies) -> dict[str, tuple[float, float]]:
+    """The best peer's time and Ingot's, for each column that has both."""
+    peers = [row for label, row in found.items() if label != "Ingot"]
+    times = {column: [row[column] for row in peers if column in row] for column in COLUMNS}
+    return {
+        column: (min(some), found["Ingot"][column])
+        for column, some in times.items()
+        if some and column in found["Ingot"]
+    }
 
 
-def _cells(row: dict[str, float], heads: Any) -> list[str]:
-    return [f"{row[head]:,.{0 if row[head] >= 20 else 2}f}" if head in row else "" for head in heads]
+def _rounded(ratio: float) -> str:
+    """Rounding must not carry a loss up to 1."""
+    return f"{min(ratio, 0.99) if ratio < 1 else ratio:.2f}"
 
 
-def tables(name: str, result: dict[str, Any]) -> str:
-    parts = []
-    if latency := result["latency_us"]:
-        rows = latency | ({"floor": result["floor_us"]} if "floor_us" in result else {})
-        found, targets = ratios(latency), TARGETS.get(name, [None] * len(COLUMNS))
-        cells = {label: _cells(row, COLUMNS) for label, row in rows.items()}
-        cells["**best peer ÷ Ingot**"] = [_verdict(found.get(c), target) for c, target in zip(COLUMNS, targets)]
-        cells["target"] = [str(target or "") for target in targets]
-        parts.append(_table(f"{name}, µs", COLUMNS, cells))
-    if heads := [head for head in COST_TARGETS if any(head in row for row in result.get("costs", {}).values())]:
-        ours, theirs = (result["costs"].get(who, {}) for who in ("Ingot", "AOTInductor"))
-        cells = {"Ingot": _cells(ours, heads), "AOTInductor": _cells(theirs, heads)}
-        found = {head: theirs[head] / ours[head] for head in heads if ours.get(head) and head in theirs}
-        cells["**AOTInductor ÷ Ingot**"] = [_verdict(found.get(head), COST_TARGETS[head]) for head in heads]
-        cells["target"] = [str(COST_TARGETS[head]) for head in heads]
-        parts.append(_table(name, heads, cells))
-    return "\n\n".join([*parts, *(f"Could not run: {failure}" for failure in result["failures"])])
+def _verdict(theirs: float, ours: float) -> str:
+    return f"**{_rounded(theirs / ours)}**" + ", lost" * (theirs < ours)
 
 
-def _heading(run: Run) -> str:
-    head = "On an {}, with PyTorch {} and Triton {}".format(*(run[key] for key in _CARD))
-    if "bytes_per_s" not in run:
-        return f"{head}:"
-    rates = run["bytes_per_s"] / 1e9, run["flops_per_s"] / 1e12
-    return "{}, which copied {:,.0f} GB/s and multiplied at {:,.0f} TFLOP/s:".format(head, *rates)
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:,.{0 if value >= 20 else 1 if value >= 2 else 2}f}"
 
 
-def section(runs: list[Run]) -> str:
-    parts = []
-    for run in runs:
-        parts += [_heading(run), *(tables(name, run[name]) for name in TARGETS if name in run)]
-    if absent := [name for name in TARGETS if not any(name in run for run in runs)]:
-        parts.append(f"Not compared: {', '.join(absent)}.")
-    return "\n\n".join(parts) + "\n"
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str]], align: str = "--:") -> str:
+    lines = [f"| {' | '.join(line)} |" for line in (heads, *rows)]
+    return "\n".join([lines[0], "|---|" + f"{align}|" * (len(heads) - 1), *lines[1:]])
 
 
-def draw(runs: list[Run], path: Path) -> None:
+def _machines(records: Iterable[Record]) -> str:
+    found = dict.fromkeys("an {card}, with PyTorch {torch} and Triton {triton}".format(**r["machine"]) for r in records)
+    return "; and ".join(found)
+
+
+def _failures(records: Iterable[Record]) -> list[str]:
+    return [f"Could not run ({r['workload']}, {r['measure']}): {failure}" for r in records for failure in r["failures"]]
+
+
+def _latency_table(records: Sequence[Record], name: str) -> str:
+    found = latencies(records, name)
+    best, heads = pairs(found), [column for column in COLUMNS if any(column in row for row in found.values())]
+    rows = [[label, *(_number(row.get(head)) for head in heads)] for label, row in found.items() if row]
+    rows.append(["**best peer ÷ Ingot**", *(_verdict(*best[h]) if h in best else "not measured" for h in heads)])
+    return "\n\n".join([_table([f"{name}, µs", *heads], rows), *_failures(_rows(records, name))])
+
+
+def _settings(record: Record | None) -> str:
+    figures = record["figures"] if record else {}
+    tried = {label: next(row[c] for c in COLUMNS if c in row) for label, row in figures.items() if ":" in label}
+    best = min(tried, key=tried.__getitem__, default=None)
+    return f"{best.partition('freezing, ')[2] or 'only freezing'} (of {len(tried)})" if best else ""
+
+
+def _default_export(records: Sequence[Record], name: str) -> tuple[float, float] | None:
+    """Its seconds, and the share of them that validation took."""
+    for record in _rows(records, name):
+        if took := record["compiled"].get("Ingot"):
+            return took["wall s"], took["stages"]["validating"] / took["stages"]["all"]
+    return None
+
+
+def _cost_table(records: Sequence[Record], measure: str) -> list[str]:
+    found, rows = [record for name in NAMES if (record := results.find(records, name, measure))], []
+    heads = dict.fromkeys(head for record in found for row in record["figures"].values() for head in row)
+    for record in found:
+        ours, theirs = (next(iter(record["figures"][who].values()), None) for who in ("Ingot", "AOTInductor"))
+        ratio = _verdict(theirs, ours) if ours and theirs else "not measured"
+        rows.append([record["workload"], _number(ours), _number(theirs), ratio])
+    if not heads:
+        return _failures(found)
+    notes = dict.fromkeys(record["note"] for record in found if "note" in record)
+    table = _table([*heads, "Ingot", "AOTInductor", "AOTInductor ÷ Ingot"], rows)
+    return [table, " ".join([f"On {_machines(found)}.", *notes]), *_failures(found)]
+
+
+def manual(records: Sequence[Record]) -> str:
+    names = [name for name in NAMES if _rows(records, name)]
+    parts = ["### Latency", f"On {_machines(r for name in names for r in _rows(records, name))}:"]
+    parts += [_latency_table(records, name) for name in names]
+    if absent := [name for name in NAMES if name not in names]:
+        parts.append(f"Not measured: {', '.join(absent)}.")
+    chosen = [[name, *(_settings(results.find(records, name, row)) for row in ROWS)] for name in names]
+    parts += ["### Inductor's fastest settings", _table(["of the sets that were raced", *ROWS], chosen, "---")]
+    exports = [[name, _number(t[0]), f"{t[1]:.0%}"] for name in names if (t := _default_export(records, name))]
+    parts += ["### Export, start-up and memory", _table(["the default export", "seconds", "validation"], exports)]
+    return "\n\n".join(parts + [part for measure in _COSTS for part in _cost_table(records, measure)])
+
+
+def readme(records: Sequence[Record]) -> str:
+    rows = []
+    for name in NAMES:
+        best, export = pairs(latencies(records, name)), _default_export(records, name)
+        raced = {record["measure"] for record in _rows(records, name)}
+        cells = {c: f"{_verdict(*pair)} ({_number(pair[0])} / {_number(pair[1])})" for c, pair in best.items()}
+        absent = {c: "not measured" if c.split()[0] in raced else "" for c in COLUMNS}
+        rows.append([_MODELS[name], *(absent | cells).values(), f"{export[0]:.0f} s" if export else ""])
+    heads = ["best peer ÷ Ingot (µs)", "small request", "mixed sizes, median", "mixed sizes, p99", "large request"]
+    parts = [
+        "One call from Python, with Ingot's default settings, against the fastest peer in each row.\n"
+        "The peers include tuned Inductor and AOTInductor in CUDA graphs, with mixed requests padded to a few sizes.\n"
+        "Above 1, Ingot is faster.\n"
+        f"On {_machines(r for name in NAMES for r in _rows(records, name))}:",
+        _table([*heads, "export"], rows),
+        f"![The best peer's time over Ingot's, for each row]({CHART})",
+        f"[{MANUAL}]({MANUAL}) has every peer, the method, start-up time and memory.",
+    ]
+    return "\n\n".join(parts)
+
+
+def draw(records: Sequence[Record], path: Path) -> None:
     """Bars start at 1, so that a lost row points the other way."""
     import matplotlib  # only the chart needs it
     from matplotlib.figure import Figure
 
     bars = {
-        f"{name}, {column} ({run['card'].removeprefix('NVIDIA ').split()[0]})": ratio
-        for run in runs
-        for name in TARGETS
-        if name in run
-        for column, ratio in ratios(run[name]["latency_us"]).items()
+        f"{name}, {column}": theirs / ours
+        for name in NAMES
+        for column, (theirs, ours) in pairs(latencies(records, name)).items()
     }
-    figure = Figure(figsize=(7, 1.1 + 0.3 * len(bars)), layout="constrained")
+    figure = Figure(figsize=(7, 1.1 + 0.24 * len(bars)), layout="constrained")
     axes = figure.subplots()
     colours = ["#2a7f62" if ratio >= 1 else "#c0392b" for ratio in bars.values()]
     drawn = axes.barh(list(bars), [ratio - 1 for ratio in bars.values()], left=1, color=colours)
-    axes.bar_label(drawn, [f"{ratio:.2f}" for ratio in bars.values()], padding=3)
+    axes.bar_label(drawn, list(map(_rounded, bars.values())), padding=3)
     axes.axvline(1, color="black", linewidth=1)
-    axes.set(xscale="log", xlim=(min(1, *bars.values()) / 1.6, max(1, *bars.values()) * 1.8), xticks=[1])
+    axes.set(xscale="log", xlim=(min(1, *bars.values()) / 1.3, max(1, *bars.values()) * 1.3), xticks=[1])
     axes.set(xticklabels=["1"], xlabel="log scale", title="The best peer's time ÷ Ingot's")
     axes.minorticks_off()
+    axes.margins(y=0.02)
     axes.invert_yaxis()
     axes.spines[["top", "right", "left"]].set_visible(False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "ingot"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
 
 
-def publish(runs: list[Run], root: Path = ROOT) -> None:
-    (root / FIGURES).write_text(json.dumps(runs, indent=1) + "\n")
-    text = (root / MANUAL).read_text()
-    (root / MANUAL).write_text(_SECTION.sub(lambda match: match[1] + section(runs) + match[2], text))
-    draw(runs, root / CHART)
-
-
-def merged(files: list[Path]) -> list[Run]:
-    """Joins the runs of one card: of different workloads, or of their costs alone. No ratio ever mixes two runs."""
-    cards: dict[tuple[str, ...], Run] = {}
-    loaded = [json.loads(file.read_text()) for file in files]
-    for part in (part for found in loaded for part in (found if isinstance(found, list) else [found])):
-        results = cards.setdefault(tuple(part[key] for key in _CARD), {})
-        for key, value in part.items():
-            if key not in results:
-                results[key] = value
-            elif key in TARGETS:
-                known = results[key]
-                heads = {head for row in value.get("costs", {}).values() for head in row}
-                for who in {*known.setdefault("costs", {}), *value.get("costs", {})}:
-                    kept = {head: x for head, x in known["costs"].get(who, {}).items() if head not in heads}
-                    known["costs"][who] = kept | value.get("costs", {}).get(who, {})
-                known["latency_us"] = value["latency_us"] or known["latency_us"]
-                known["failures"] += value["failures"]
-    return list(cards.values())
+def publish(records: Sequence[Record], root: Path = ROOT) -> None:
+    for name, section in {MANUAL: manual(records), README: readme(records)}.items():
+        before, _, after = re.split(r"<!-- /?speed -->", (root / name).read_text())
+        (root / name).write_text(f"{before}<!-- speed -->\n{section}\n<!-- /speed -->{after}")
+    draw(records, root / CHART)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", type=Path, default=[ROOT / FIGURES], help="from run.py --json")
-    publish(merged(parser.parse_args().files))
+    parser.add_argument("files", nargs="*", type=Path, help="from --json, to add to results.json first")
+    for file in parser.parse_args().files:
+        results.add(results.PUBLISHED, results.read(file.resolve(strict=True)))
+    publish(results.read(results.PUBLISHED))

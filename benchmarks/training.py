@@ -20,6 +20,7 @@ import time
 import traceback
 from pathlib import Path
 
+import results
 import torch
 from turns import Turns, share_inductors_assembler
 
@@ -252,6 +253,16 @@ def table(tokens, rows):
     return "\n".join(lines)
 
 
+def record(tokens: int, rows: dict[str, dict[str, float] | str], card: str) -> results.Record:
+    return {
+        "workload": "training",
+        "measure": f"{tokens} tokens",
+        "figures": {name: row for name, row in rows.items() if isinstance(row, dict)},
+        "failures": [f"{name}: {row}" for name, row in rows.items() if isinstance(row, str)],
+        "machine": {"card": card, "torch": str(torch.__version__)},
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=list(MODELS), default="cuda", help="cpu runs a tiny model, as a check")
@@ -260,7 +271,7 @@ def main():
     parser.add_argument("--patience", type=float, default=420, help="seconds that contenders get to compile")
     parser.add_argument("--profile", action="store_true", help="print each contender's GPU time by kernel")
     parser.add_argument("--lock", type=Path, help="a file to lock while timing, to take turns with other programs")
-    parser.add_argument("--json", type=Path, help="write the figures here too")
+    parser.add_argument("--json", type=Path, help="a file of results to add the figures to")
     options = parser.parse_args()
     sizes = options.tokens or list(SHAPES[options.device])
     if not set(sizes) <= set(SHAPES[options.device]):
@@ -277,7 +288,7 @@ def main():
         for tokens in sizes:
             print(f"\n{table(tokens, rows[tokens])}", flush=True)
         if options.json:
-            options.json.write_text(json.dumps({"card": card, "torch": torch.__version__, "tokens": rows}, indent=1))
+            results.add(options.json, [record(tokens, rows[tokens], card) for tokens in sizes])
         # Last, since the profiler slows a process for good.
         for tokens, remotes in everyone.items() if options.profile else ():
             for remote in (remote for remote in remotes[:-1] if not remote.failure):

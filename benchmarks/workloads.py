@@ -1,16 +1,20 @@
-"""The models that are timed, their requests, their fp32 references, and the work that each request needs."""
+"""The models that are timed, their requests, their fp32 references, and the sizes that a serving system pads to."""
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
+import itertools
 import random
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+from graphs import Padding, Request
 from torch import nn
 from torch.export import Dim
 
@@ -19,173 +23,201 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 import decoder
 import dlrmv3
 import ranker
+import stock_models
 
-Request = tuple[torch.Tensor, ...]
 STREAM_LENGTH = 300
 
 
-@dataclasses.dataclass(frozen=True)
-class Work:
-    """The bytes of weights that a request must read, and the FLOPs of its products and unmasked attention."""
-
-    bytes: int
-    flops: int
-
-    def __add__(self, other: Work) -> Work:
-        return Work(self.bytes + other.bytes, self.flops + other.flops)
-
-
-def _linear(rows: int, *modules: nn.Module) -> Work:
-    layers = [layer for module in modules for layer in module.modules() if isinstance(layer, nn.Linear)]
-    return Work(sum(layer.weight.nbytes for layer in layers), sum(2 * rows * layer.weight.numel() for layer in layers))
+def _in_fp32(model: nn.Module) -> nn.Module:
+    return copy.deepcopy(model).float()
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """`kernels` is the module whose Triton kernels `torch.export` needs wrapped."""
-
     device: str
     model: Callable[[], nn.Module]
-    reference: Callable[[Any], nn.Module]
     request: Callable[[Any], Request]
-    work: Callable[[Any, Request], Work]
-    dynamic_shapes: dict[str, Any]
-    small: Any
-    large: Any
-    mixed: Callable[[random.Random], Any]
+    # What `request` takes, for each row. The mixed stream's is a function that draws it.
+    rows: dict[str, Any]
+    dynamic_shapes: dict[str, Any] | None = None
+    padding: Padding | None = None
+    reference: Callable[[Any], nn.Module] = _in_fp32
+    # The same model without its Triton kernels, if a graph can hold that.
+    twin: Callable[[], nn.Module] | None = None
+    # The module whose Triton kernels `torch.export` needs wrapped.
     kernels: Any = None
+    # The relative error allowed against fp32.
+    tolerance: float = 0.05
+    # What the peers of the mixed stream are traced under.
+    serving: Callable[[], Any] = contextlib.nullcontext
 
-    def build(self) -> nn.Module:
+    def build(self, *, twin: bool = False) -> nn.Module:
         torch.manual_seed(0)
         with torch.device(self.device):
-            return self.model().to(torch.bfloat16).eval().requires_grad_(False)
+            model = self.twin() if twin and self.twin else self.model()
+        return model.eval().requires_grad_(False)
 
     def requests(self, row: str, seed: int = 1, count: int = STREAM_LENGTH) -> list[Request]:
         torch.manual_seed(seed)
         sizes = random.Random(seed)
         if row == "mixed":
-            return [self.request(self.mixed(sizes)) for _ in range(count)]
-        return [self.request(getattr(self, row))]
+            return [self.request(self.rows[row](sizes)) for _ in range(count)]
+        return [self.request(self.rows[row])]
 
 
-def _ranker(device: str) -> Workload:
-    config = ranker.Config()
+def _by_rows(request: Callable[[int], Request], *rows: int) -> Padding:
+    """For a model whose first rows of output depend on no later row of input."""
+    return Padding(
+        sizes=[(count,) for count in rows],
+        size_of=lambda inputs: (inputs[0].shape[0],),
+        example=lambda size: request(*size),
+        unpad=lambda output, size: output[: size[0]],
+    )
 
-    def work(model: Any, request: Request) -> Work:
-        batch, ids = len(request[0]), len(request[1])
-        return _linear(batch, model) + Work(2 * ids * config.width, 2 * batch * model.pairs.shape[1] * config.width)
+
+def _ranker(device: str, **sizes: int) -> Workload:
+    config = ranker.Config(**sizes)
+
+    def request(batch: int) -> Request:
+        return ranker.request(config, batch, torch.bfloat16, device)
+
+    def with_room_for_ids(batch: int) -> Request:
+        dense, ids, offsets = request(batch)
+        return dense, nn.functional.pad(ids, (0, config.tables * config.most_ids * batch - len(ids))), offsets
 
     return Workload(
         device,
-        model=lambda: ranker.Ranker(config),
-        reference=lambda model: ranker.reference(model, config),
-        request=lambda batch: ranker.request(config, batch, torch.bfloat16, device),
-        work=work,
+        model=lambda: ranker.Ranker(config).bfloat16(),
+        request=request,
+        rows={"small": 32, "mixed": lambda draw: draw.randint(2, 129), "large": 4096},
         dynamic_shapes=ranker.dynamic_shapes(config),
-        small=32,
-        large=4096,
-        mixed=lambda sizes: sizes.randint(2, 129),
+        # A bag that ends at offset 0 is empty.
+        padding=dataclasses.replace(_by_rows(with_room_for_ids, 16, 32, 48, 64, 80, 96, 112, 136), cleared=(2,)),
+        reference=lambda model: ranker.reference(model, config),
         kernels=ranker,
     )
 
 
-def _decoder(device: str) -> Workload:
-    config = decoder.Config()
+def _decoder(device: str, **sizes: int) -> Workload:
+    config = decoder.Config(**sizes)
 
-    def work(model: Any, request: Request) -> Work:
-        tokens = len(request[0])
-        return _linear(tokens, model) + Work(0, config.layers * 2 * config.width * tokens * (tokens + 1))
+    def request(tokens: int) -> Request:
+        return (torch.randn(tokens, config.width, device=device).bfloat16(),)
 
     return Workload(
         device,
-        model=lambda: decoder.Decoder(config),
-        reference=lambda model: decoder.reference(model, config),
-        request=lambda tokens: (torch.randn(tokens, config.width).to(device, torch.bfloat16),),
-        work=work,
+        model=lambda: decoder.Decoder(config).bfloat16(),
+        request=request,
+        rows={"small": 32, "mixed": lambda draw: draw.randint(2, 256), "large": 4096},
         dynamic_shapes={"x": {0: Dim("tokens", min=2, max=config.max_tokens)}},
-        small=32,
-        large=4096,
-        mixed=lambda sizes: sizes.randint(2, 256),
+        padding=_by_rows(request, *range(32, 257, 32)),
+        reference=lambda model: decoder.reference(model, config),
+        twin=lambda: decoder.Decoder(config, decoder.InPyTorch).bfloat16(),
         kernels=decoder,
     )
 
 
-class _Encoder(nn.Module):
-    """BERT, unchanged. This only picks the one tensor that is compared."""
+def _encoder(device: str, **sizes: int) -> Workload:
+    def request(size: tuple[int, int]) -> Request:
+        batch, length = size
+        lengths = torch.randint(length // 2, length + 1, (batch, 1))
+        lengths[0] = length
+        return torch.randint(30_000, size).to(device), (torch.arange(length) < lengths).long().to(device)
 
-    def __init__(self, **sizes: int) -> None:
-        import transformers  # slow to import, and only this workload needs it
-
-        super().__init__()
-        self.bert = transformers.BertModel(transformers.BertConfig(**sizes), add_pooling_layer=False)
-
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.bert(tokens).last_hidden_state
-
-
-def _encoder(device: str) -> Workload:
-    def work(model: Any, request: Request) -> Work:
-        (batch, length), config = request[0].shape, model.bert.config
-        attention = config.num_hidden_layers * 4 * config.hidden_size * batch * length * length
-        return _linear(batch * length, model) + Work(2 * batch * length * config.hidden_size, attention)
-
+    axes = {0: Dim("batch", min=1, max=32), 1: Dim("length", min=2, max=512)}
     return Workload(
         device,
-        model=_Encoder,
-        reference=lambda model: copy.deepcopy(model).float(),
-        request=lambda size: (torch.randint(30_000, size).to(device),),
-        work=work,
-        dynamic_shapes={"tokens": {0: Dim("batch", min=1, max=32), 1: Dim("length", min=2, max=512)}},
-        small=(1, 32),
-        large=(32, 512),
-        mixed=lambda sizes: (1, sizes.randint(8, 256)),
+        model=lambda: stock_models.Encoder(**sizes).bfloat16(),
+        request=request,
+        rows={"small": (1, 32), "mixed": lambda draw: (draw.randint(1, 16), draw.randint(8, 128)), "large": (32, 512)},
+        dynamic_shapes={"tokens": axes, "mask": axes},
+        padding=Padding(
+            sizes=sorted(itertools.product((2, 4, 8, 12, 16), (32, 64, 96, 128)), key=lambda size: size[0] * size[1]),
+            size_of=lambda inputs: inputs[0].shape,
+            example=request,
+            unpad=lambda output, size: output[: size[0], : size[1]],
+            cleared=(1,),
+        ),
     )
 
 
-def _dlrmv3(device: str) -> Workload:
-    config = dlrmv3.Config()
-
-    def work(model: Any, request: Request) -> Work:
-        users = [(1 + events, offers) for events, offers in zip(request[1].tolist(), request[6].tolist())]
-        pairs = sum(prefix * (prefix + 1) // 2 + offers * (prefix + 1) for prefix, offers in users)
-        rows, dense = sum(map(sum, users)), model.dense
-        each_row = _linear(rows, dense.layers, dense.item_mlp, dense.category_mlp, dense.action_mlp)
-        towers = _linear(len(request[7]), dense.user_tower, dense.item_tower, dense.head)
-        return each_row + towers + Work(2 * rows * config.width, config.layers * 4 * config.width * pairs)
+def _resnet(device: str, side: int = 224) -> Workload:
+    def request(batch: int) -> Request:
+        return (torch.randn(batch, side, side, 3, device=device).bfloat16().permute(0, 3, 1, 2),)
 
     return Workload(
         device,
-        model=lambda: dlrmv3.DLRMv3(config),
-        reference=dlrmv3.reference,
+        model=lambda: stock_models.resnet50().bfloat16(),
+        request=request,
+        rows={"small": 1, "mixed": lambda draw: draw.randint(1, 16), "large": 128},
+        dynamic_shapes={"x": {0: Dim("batch", min=1, max=128)}},
+        padding=_by_rows(request, *range(2, 17, 2)),
+    )
+
+
+def _dlrmv3(device: str, **sizes: int) -> Workload:
+    config, users = dlrmv3.Config(**sizes), 8
+
+    def fits(lengths: torch.Tensor, total: int) -> torch.Tensor:
+        return (lengths.sum() <= total) & ((lengths >= 0) & (lengths <= total)).all()
+
+    return Workload(
+        device,
+        model=lambda: dlrmv3.DLRMv3(config).bfloat16(),
         request=lambda lengths: dlrmv3.request(config, lengths, device),
-        work=work,
+        rows={"small": dlrmv3.SMALL, "mixed": dlrmv3.mixed, "large": dlrmv3.LARGE},
         dynamic_shapes=dlrmv3.dynamic_shapes(config),
-        small=dlrmv3.SMALL,
-        large=dlrmv3.LARGE,
-        mixed=dlrmv3.mixed,
+        # Spare users are empty and spare rows are nobody's: a user who owned them would change the attention's scale.
+        padding=Padding(
+            sizes=[(users, n, min(n // 4 + 64, 512)) for n in (128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048)],
+            size_of=lambda inputs: (inputs[0].shape[0], inputs[2].shape[0], inputs[7].shape[0]),
+            example=lambda size: dlrmv3.request(config, [(size[1] // users, size[2] // users)] * users, device),
+            unpad=lambda output, size: output[:, : size[2]],
+            cleared=(1, 6),
+        ),
+        reference=dlrmv3.reference,
         kernels=dlrmv3.kernels,
+        serving=lambda: mock.patch.object(dlrmv3.model, "adds_up", fits),
+    )
+
+
+def _llama(device: str, **sizes: int) -> Workload:
+    def request(position: int) -> Request:
+        return torch.randint(1000, (1, 1)).to(device), torch.tensor(position, device=device)
+
+    return Workload(
+        device,
+        model=lambda: stock_models.LlamaStep(stock_models.llama(**sizes)),
+        request=request,
+        rows={"small": stock_models.PROMPT_LENGTH},
+        reference=lambda step: stock_models.LlamaStep(_in_fp32(step.model)),
+        tolerance=0.1,
     )
 
 
 def _rehearsal(device: str) -> Workload:
     """A toy with no Triton kernel, which every contender can run on a CPU. It tries out the benchmark itself."""
+
+    def request(rows: int) -> Request:
+        return (torch.randn(rows, 32).to(device, torch.bfloat16),)
+
     return Workload(
         device,
-        model=lambda: nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.LayerNorm(32)),
-        reference=lambda model: copy.deepcopy(model).float(),
-        request=lambda rows: (torch.randn(rows, 32).to(device, torch.bfloat16),),
-        work=lambda model, request: _linear(len(request[0]), model),
+        model=lambda: nn.Sequential(nn.Linear(32, 32), nn.Tanh()).bfloat16(),
+        request=request,
+        rows={"small": 4, "mixed": lambda draw: draw.randint(2, 16), "large": 32},
         dynamic_shapes={"input": {0: Dim("rows", min=2, max=32)}},
-        small=4,
-        large=32,
-        mixed=lambda sizes: sizes.randint(2, 16),
+        padding=_by_rows(request, 4, 12, 16),
     )
 
 
-WORKLOADS: dict[str, Callable[[str], Workload]] = {
+# Each takes the device, and for the tests, smaller sizes.
+WORKLOADS: dict[str, Callable[..., Workload]] = {
     "ranker": _ranker,
     "decoder": _decoder,
     "encoder": _encoder,
+    "resnet": _resnet,
     "dlrmv3": _dlrmv3,
+    "llama": _llama,
     "rehearsal": _rehearsal,
 }

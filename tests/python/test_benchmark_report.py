@@ -1,62 +1,75 @@
-"""The benchmark's tables and chart follow its figures."""
+"""The benchmark's tables, chart and comparisons follow its figures."""
 
-import json
 import shutil
-import sys
-from pathlib import Path
 
+import compare
 import pytest
+import report
+import results
 
-ROOT = Path(__file__).parents[2]
-sys.path.append(str(ROOT / "benchmarks"))
-
-import report  # noqa: E402
-
-CARD = {"card": "NVIDIA H100", "torch": "2.11.0", "triton": "3.6.0"}
-DECODER = {
-    "latency_us": {
-        "Ingot": {"small": 100, "mixed p50": 100, "large": 500},
-        "Ingot, graphs off": {"small": 1, "large": 1},
-        "eager": {"small": 900, "mixed p50": 200, "mixed p99": 300, "large": 400},
-        "AOTInductor": {"small": 150},
-    },
-    "failures": ["tuned_inductor (large): no memory"],
-}
-COSTS = {"Ingot": {"export, cold (s)": 4.0}, "AOTInductor": {"export, cold (s)": 3.0}}
+MACHINE = {"card": "NVIDIA H100", "torch": "2.11.0", "triton": "3.6.0"}
+EXPORT = {"Ingot": {"wall s": 12.0, "stages": {"validating": 3.0, "all": 12.0}}}
 
 
-def test_the_manual_shows_the_recorded_figures():
-    assert report.section(json.loads((ROOT / report.FIGURES).read_text())) in (ROOT / report.MANUAL).read_text()
+def record(measure, figures, failures=(), machine=MACHINE):
+    rest = {"compiled": EXPORT, "failures": list(failures), "machine": machine}
+    return {"workload": "decoder", "measure": measure, "figures": figures} | rest
 
 
-def test_lost_missed_and_absent_rows_are_shown(tmp_path):
-    parts = [DECODER, {"latency_us": {}, "failures": [], "costs": COSTS}]
-    files = [tmp_path / f"{index}.json" for index in range(2)]
-    for file, part in zip(files, parts):
-        file.write_text(json.dumps(CARD | {"decoder": part}))
-    for folder in ("docs", "benchmarks"):
-        (tmp_path / folder).mkdir()
-    shutil.copy(ROOT / report.MANUAL, tmp_path / report.MANUAL)
-    report.publish(report.merged(files), tmp_path)
-    manual, chart = (tmp_path / report.MANUAL).read_text(), (tmp_path / report.CHART).read_text()
-    assert "| **1.50** | **2.00**, missed | not measured | **0.80**, lost |" in manual
-    assert "| **AOTInductor ÷ Ingot** | **0.75**, lost |" in manual
-    assert "Not compared: ranker, encoder, dlrmv3" in manual and "Could not run: tuned_inductor" in manual
-    assert all(text in chart for text in ("decoder, large", "0.80", "#c0392b"))
+def small(ours, theirs=150, **rest):
+    return record("small", {"Ingot": {"small": ours, "error": ours}, "eager": {"small": theirs}}, **rest)
+
+
+def test_the_docs_show_the_recorded_figures():
+    records = results.read(results.PUBLISHED)
+    assert report.manual(records) in (report.ROOT / report.MANUAL).read_text()
+    assert report.readme(records) in (report.ROOT / report.README).read_text()
+
+
+def test_lost_failed_and_absent_rows_are_shown(tmp_path):
+    stream = {
+        "Ingot": {"mixed p50": 100, "mixed p99": 500},
+        "Inductor in graphs: freezing": {"mixed p50": 130, "mixed p99": 400},
+        "Inductor in graphs: freezing, max_autotune": {"mixed p50": 120, "mixed p99": 450},
+        "eager": {"mixed p50": 900, "mixed p99": 950},
+    }
+    records = [
+        small(100),
+        record("mixed", stream),
+        record("large", {"eager": {"large": 700}}, ["Ingot: no memory"]),
+        record("cold export", {"Ingot": {"export (s)": 4.0}, "AOTInductor": {"export (s)": 3.0}}),
+    ]
+    (tmp_path / "docs").mkdir()
+    for name in (report.MANUAL, report.README):
+        shutil.copy(report.ROOT / name, tmp_path / name)
+    report.publish(records, tmp_path)
+    manual, readme, chart = ((tmp_path / name).read_text() for name in (report.MANUAL, report.README, report.CHART))
+    assert "| **1.50** | **1.20** | **0.80**, lost | not measured |" in manual
+    assert "| decoder |  | max_autotune (of 2) |  |" in manual and "| decoder | 12.0 | 25% |" in manual
+    assert "| decoder | 4.0 | 3.0 | **0.75**, lost |" in manual
+    assert "Not measured: ranker, encoder" in manual and "(decoder, large): Ingot: no memory" in manual
+    assert "| **0.80**, lost (400 / 500) | not measured | 12 s |" in readme and "## Limits" in readme
+    assert all(text in chart for text in ("decoder, mixed p99", "0.80", "#c0392b"))
+
+
+def test_rounding_hides_no_loss():
+    assert "Ingot** | **0.99**, lost |" in report.manual([small(1000, 999)])
+
+
+def test_a_new_run_replaces_a_whole_row(tmp_path):
+    path, large = tmp_path / "results.json", record("large", {})
+    results.add(path, [small(100), large])
+    results.add(path, [again := record("small", {"Ingot": {"small": 90}})])
+    assert results.read(path) == [large, again]
 
 
 @pytest.mark.parametrize(
-    ("ratio", "shown"), [(1.199, "**1.19**, missed"), (0.999, "**0.99**, lost"), (1.2, "**1.20**")]
+    ("new", "holds"), [(small(50), True), (small(102), True), (small(104), False), (record("small", {}), False)]
 )
-def test_rounding_hides_no_miss(ratio, shown):
-    latency = {"Ingot": {"small": 1.0}, "eager": {"small": ratio}}
-    assert f"Ingot** | {shown} |" in report.tables("decoder", {"latency_us": latency, "failures": []})
+def test_a_slower_or_failed_row_does_not_hold(new, holds):
+    assert [found for _, found in compare.changes([small(100)], [new], 0.03)] == [holds]
 
 
-def test_cards_are_kept_apart(tmp_path):
-    alone = {"latency_us": {"Ingot, default settings": {"small": 50}, "eager": {"small": 200}}, "failures": []}
-    files = [tmp_path / f"{index}.json" for index in range(2)]
-    files[0].write_text(json.dumps([CARD | {"decoder": DECODER}]))
-    files[1].write_text(json.dumps(CARD | {"card": "NVIDIA H200", "decoder": alone}))
-    first, second = report.section(report.merged(files)).split("On an NVIDIA H200")
-    assert "| **1.50** |" in first and "| **4.00** |" in second
+def test_cards_are_not_compared():
+    with pytest.raises(ValueError, match=r"H100.*H200"):
+        list(compare.changes([small(100)], [small(100, machine={"card": "NVIDIA H200"})], 0.03))
