@@ -194,7 +194,21 @@ Op::Op(const Torch& torch, Schema schema, std::uint64_t version)
   }
 }
 
+void Op::check_registered_schema() const {
+  // libtorch adapts a call of an older schema of its own ops.
+  const bool adapted = schema_.name.starts_with("aten::") && version_ < torch_.version();
+  if (adapted || checked_) {
+    return;
+  }
+  const std::string registered = torch_.schema_of(schema_.name, schema_.overload);
+  if (!same_calls(schema_, parse_schema(registered))) {
+    fail(Fault::device, "the op's arguments or results have changed since export: it is now ", registered);
+  }
+  checked_ = true;
+}
+
 void Op::call(const ingot_host_call& call) const {
+  check_registered_schema();
   const std::span values(call.arguments, call.argument_count);
   const std::span arguments = values.first(values.size() - call.result_count);
   if (arguments.size() != schema_.arguments.size()) {

@@ -2,6 +2,8 @@
 
 #include <ingot/ingot.h>
 
+#include <atomic>
+
 #include "bridge/schema.hpp"
 #include "bridge/torch.hpp"
 
@@ -17,9 +19,13 @@ public:
   void call(const ingot_host_call& call) const;
 
 private:
+  /// Waits for a call, since the caller may register the op later, or replace this function.
+  void check_registered_schema() const;
+
   const Torch& torch_;
   Schema schema_;
   std::uint64_t version_;
+  mutable std::atomic<bool> checked_ = false;
 };
 
 } // namespace ingot::bridge

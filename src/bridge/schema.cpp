@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 #include <utility>
 
 #include "base/error.hpp"
@@ -71,6 +72,13 @@ std::vector<Parameter> parse_list(std::string_view text) {
 }
 
 } // namespace
+
+bool same_calls(const Schema& a, const Schema& b) {
+  const auto kind = [](const Parameter& p) { return std::tie(p.type, p.wrappers, p.alias); };
+  return std::ranges::equal(a.arguments, b.arguments, {}, &Parameter::name, &Parameter::name) &&
+         std::ranges::equal(a.arguments, b.arguments, {}, kind, kind) &&
+         std::ranges::equal(a.results, b.results, {}, kind, kind);
+}
 
 Schema parse_schema(std::string_view text) {
   constexpr std::string_view kArrow = " -> ";

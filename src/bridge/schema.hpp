@@ -26,6 +26,9 @@ struct Schema {
   std::vector<Parameter> results;
 };
 
+/// Whether a call that follows one means the same under the other. Defaults do not count, as a call gives every argument.
+bool same_calls(const Schema& a, const Schema& b);
+
 /// Reads a schema as PyTorch prints it. Throws Fault::package.
 Schema parse_schema(std::string_view text);
 

@@ -66,6 +66,30 @@ std::int32_t Torch::constant(std::string_view kind, std::string_view name) const
   return function();
 }
 
+// The stable ABI shows no schema, so this calls three members of the dispatcher's C++ classes.
+std::string Torch::schema_of(const std::string& name, const std::string& overload) const {
+  // A c10::OperatorHandle. It has a destructor, and so is returned in memory, as a struct of this size is.
+  struct OperatorHandle {
+    const void* entry;
+    std::array<void*, 7> rest;
+  };
+  void* (*dispatcher)() = nullptr;
+  OperatorHandle (*find_op)(void*, const char*, const char*) = nullptr;
+  std::string (*describe)(const void*) = nullptr;
+  device::resolve(library_, kOwner, "_ZN3c1010Dispatcher13realSingletonEv", dispatcher);
+  device::resolve(library_, kOwner, "_ZN3c1010Dispatcher17findSchemaOrThrowEPKcS2_", find_op);
+  device::resolve(library_, kOwner, "_ZNK3c104impl13OperatorEntry9dumpStateB5cxx11Ev", describe);
+  std::string text;
+  try {
+    text = describe(find_op(dispatcher(), name.c_str(), overload.c_str()).entry);
+  } catch (const std::exception&) {
+    fail(Fault::device, "libtorch has no such op; name the extension that registers it");
+  }
+  constexpr std::string_view kLabel = "\nschema: ";
+  const std::size_t start = text.find(kLabel) + kLabel.size();
+  return text.substr(start, text.find('\n', start) - start);
+}
+
 void Torch::need_cuda() const {
   if (guard_new_ == nullptr || guard_delete_ == nullptr) {
     fail(Fault::device, "the model is on a GPU: expected libtorch.so of a CUDA build, got a library without CUDA");

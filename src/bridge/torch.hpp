@@ -59,6 +59,9 @@ public:
   [[nodiscard]] std::int32_t dtype(DType dtype) const { return dtypes_[static_cast<std::size_t>(dtype)]; }
   [[nodiscard]] std::int32_t device_type(bool cuda) const { return cuda ? cuda_ : cpu_; }
 
+  /// The schema that an op is registered with, as PyTorch prints it.
+  [[nodiscard]] std::string schema_of(const std::string& name, const std::string& overload) const;
+
   /// Throws unless this libtorch was built with CUDA.
   void need_cuda() const;
   /// PyTorch queues this thread's work on the stream for as long as the result lives.

@@ -143,7 +143,7 @@ def test_custom_ops_come_from_an_extension(tmp_path, device, extension):
 
     done = run(tmp_path, device, x)
     assert done.returncode == 5
-    assert "'bridged::mix.default' failed: libtorch could not find or run the op" in done.stderr
+    assert "'bridged::mix.default' failed: libtorch has no such op" in done.stderr
 
 
 def calling(schema, *arguments, name="forward"):
@@ -181,6 +181,23 @@ def test_what_cannot_be_served_is_named(tmp_path, call, code, message):
     write(tmp_path / "model.ingot", calling(*call))
     done = run(tmp_path, "cpu", torch.ones(3), libtorch=TORCH / "lib/libtorch_cpu.so")
     assert (done.returncode, message in done.stderr) == (code, True), done.stderr
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        "bridged::wipe(Tensor(a!) x, int value) -> ()",
+        "bridged::wipe(Tensor x, float value) -> ()",
+        "bridged::wipe(Tensor(a!) x, float scale) -> ()",
+        "bridged::wipe(Tensor(a!) x, float? value) -> ()",
+        "bridged::wipe(Tensor(a!) x, float value) -> Tensor",
+    ],
+)
+def test_an_op_that_has_changed_since_export_is_not_called(tmp_path, extension, schema):
+    write(tmp_path / "model.ingot", calling(schema, number))
+    done = run(tmp_path, "cpu", torch.ones(3), "--extension", extension, libtorch=TORCH / "lib/libtorch_cpu.so")
+    assert done.returncode == 5
+    assert "it is now bridged::wipe(Tensor(a!) x, float value) -> ()" in done.stderr
 
 
 @pytest.mark.parametrize("ops", ["aten::cumsum_", "aten::cumsum.out", "aten::cum", "forward_op"])

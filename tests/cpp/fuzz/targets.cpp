@@ -209,10 +209,11 @@ std::vector<std::string> seeds(std::string_view target, const std::string& path)
       found.push_back(concat(kernel.name, '\0', text_in(package.kernel(kernel.binary))));
     }
   }
-  for (const StoredTensor& tensor : package.file().tensors()) {
-    const std::string_view text = text_in(tensor.bytes);
+  for (const FileTensor& tensor : package.file().tensors()) {
+    const std::vector<std::byte> bytes = tensor.read();
+    const std::string_view text = text_in(bytes);
     if (target == "plan" && tensor.name.starts_with("__ingot__/plan/")) {
-      found.push_back(concat(text_in(package.file().find("__ingot__/manifest")->bytes), '\0', text));
+      found.push_back(concat(text_in(package.file().find("__ingot__/manifest")->read()), '\0', text));
     } else if (target == "tile" && tensor.name.starts_with("__ingot__/kernel/") && text.starts_with("TILE")) {
       found.emplace_back(text);
     }
