@@ -273,14 +273,15 @@ def test_launches_follow_the_current_stream_into_a_graph(gpu, tmp_path):
 
 
 def test_what_cannot_be_lowered(tmp_path):
-    x, calls = torch.ones(8), []
+    x, log = torch.ones(8), tmp_path / "calls"
 
     def model(x):
         return run(free, x)
 
     def drifting(x):
-        calls.append(1)
-        return run(free, x, float(len(calls)))
+        with log.open("a") as file:
+            file.write(".")
+        return run(free, x, float(log.stat().st_size))
 
     with pytest.raises(ingot.ExportError, match="output 0 differs from the original's"):
         lowered(drifting, [(x,)], tmp_path)

@@ -13,6 +13,7 @@ from exporting import agree, compiled, dim, plan_of
 
 import ingot
 from ingot.cuda import nvrtc
+from ingot.launch import resources
 
 AXPY = """
 #include <cuda_bf16.h>
@@ -153,6 +154,7 @@ def test_scalars_and_geometry_reach_a_fake_driver(tmp_path, monkeypatch):
 
     real = nvrtc.compile_source
     monkeypatch.setattr(nvrtc, "compile_source", as_text)
+    monkeypatch.setattr(resources, "usage", lambda *_: resources.Usage(32, 0, 0))
     model, wanted = scalars_and_geometry()
     ingot.export(model, (torch.ones(4),), tmp_path / "m", ({0: dim()},), ["sm_90"], tune=False, validate=False)
     safetensors.torch.save_file({"x": torch.ones(11)}, tmp_path / "in")

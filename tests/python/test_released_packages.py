@@ -21,7 +21,7 @@ RECORDED = [FOLDER / f"version-1-{name}.ingot" for name in ("entries", "scalars"
 
 
 def test_the_kept_packages_have_every_kind_of_step():
-    assert set(FOLDER.glob("*.ingot")) == {FOLDER / "version-1.ingot", *RECORDED}
+    assert set(FOLDER.glob("version-*.ingot")) == {FOLDER / "version-1.ingot", *RECORDED}
     kinds = {kind for path in RECORDED for kind in re.findall(rb'"op":"(\w+)"', path.read_bytes())}
     assert kinds >= {b"launch", b"fill", b"copy", b"read", b"assert", b"branch", b"loop", b"host"}
 

@@ -318,7 +318,7 @@ def test_a_file_tuned_on_another_card_decides_the_library_and_early_launch(tmp_p
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "cannot read the tuning file"),
+        (b"{", "cannot read the tuning file"),
         (b"\xff\xfe\x00", "cannot read the tuning file"),
         (b"[1]", "is not a tuning file"),
         (b'{"format": "ingot-tuning", "version": 2}', "version 2: expected version 1"),

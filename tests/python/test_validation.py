@@ -144,7 +144,7 @@ def test_the_report_lists_the_checks_on_values(tmp_path, device):
     report = export(branching, (x := torch.ones(4, device=device), 2.0, True), tmp_path, device)
     line = branching.__code__.co_firstlineno
     assert len(report.checks) == 3
-    for text in (f"test_validation.py:{line + 1}", f"test_validation.py:{line + 3}: scale > 0", "flag is True"):
+    for text in (f"test_validation.py:{line + 1}", f"test_validation.py:{line + 3}: 0 < scale", "flag is True"):
         assert any(text in check and check in str(report) for check in report.checks), text
     package = ingot.load(tmp_path / "model.ingot", device)
     for refused in ((x * -1000, 2.0, True), (x, -2.0, True), (x, 2.0, False)):

@@ -25,6 +25,7 @@ from ingot.lower.steps import Buffer, Operand, dtype_name
 from ingot.passes import user_pdl
 from ingot.sizes.env import Condition, SizeEnv
 from ingot.sizes.exprs import Expr, Table, expr_of, symbols_of
+from ingot.sizes.opaque import Opaque
 
 Json = dict[str, Any]
 # The fields in which a written step holds other steps.
@@ -282,4 +283,10 @@ class _Printer(sympy.printing.StrPrinter):
         return str(self._names[symbol].name)
 
     def _print_Relational(self, relation: Any) -> str:
+        truth = isinstance(relation.lhs, Opaque) and relation.lhs.operation.result is bool
+        if truth and relation.rel_op in ("==", "!=") and relation.rhs in (0, 1):
+            text = self._print(relation.lhs)
+            if (relation.rel_op == "==") != (relation.rhs == 1):
+                return f"not {text}"
+            return text[1:-1] if relation.lhs.operation.symbol else text
         return f"{self._print(relation.lhs)} {relation.rel_op} {self._print(relation.rhs)}"
