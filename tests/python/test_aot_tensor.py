@@ -272,8 +272,8 @@ def test_launches_follow_the_current_stream_into_a_graph(gpu, tmp_path):
     agree(out, 2 * x)
 
 
-def test_what_cannot_be_lowered(tmp_path):
-    x, log = torch.ones(8), tmp_path / "calls"
+def test_what_cannot_be_lowered(tmp_path, tmp_path_factory):
+    x, log = torch.ones(8), tmp_path_factory.mktemp("log") / "calls"
 
     def model(x):
         return run(free, x)
