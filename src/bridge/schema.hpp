@@ -26,7 +26,8 @@ struct Schema {
   std::vector<Parameter> results;
 };
 
-/// Whether a call that follows one means the same under the other. Defaults do not count, as a call gives every argument.
+/// Whether a call that follows one means the same under the other. Defaults do not count, as a call gives every
+/// argument.
 bool same_calls(const Schema& a, const Schema& b);
 
 /// Reads a schema as PyTorch prints it. Throws Fault::package.

@@ -1,9 +1,14 @@
 """State that a model keeps in Python: a sequence of calls gives what it gives in eager, or export names the state."""
 
 import collections
+import ctypes
 import functools
+import io
 import itertools
+import os
+import queue
 import random
+import types
 
 import numpy as np
 import pytest
@@ -260,6 +265,133 @@ def test_the_global_random_numbers_are_refused_too(tmp_path):
     for model in (lambda x: x * random.random(), lambda x: x * np.random.rand()):
         with pytest.raises(ingot.ExportError, match="random numbers"):
             compiled(model, (torch.ones(3),), tmp_path, "cpu")
+
+
+class Half:
+    def __init__(self, value, device):
+        self.assigned, self.written = (torch.full((3,), value + more, device=device) for more in (0, 1))
+        self.scale = value
+
+
+def ping_pong(m, x):
+    m.a.assigned = m.a.assigned * 0.5 + x
+    m.b.written += x
+    m.a, m.b = m.b, m.a
+    return m.a.assigned + 2 * m.b.assigned + m.a.scale * m.a.written
+
+
+def untouched_but_swapped(m, x):
+    m.a, m.b = m.b, m.a
+    return x * m.a.assigned
+
+
+def set_anew(m, x):
+    m.a.written.set_(m.a.written * 0.5 + x)
+    return m.a.written + x
+
+
+@pytest.mark.parametrize("step", [ping_pong, untouched_but_swapped, set_anew])
+@pytest.mark.parametrize("validate", [False, True])
+def test_objects_take_their_tensors_along_when_they_change_places(tmp_path, device, step, validate):
+    def make():
+        return functools.partial(step, types.SimpleNamespace(a=Half(1.0, device), b=Half(3.0, device)))
+
+    follows_eager(make, tmp_path, device, validate=validate)
+
+
+def in_ctypes(box):
+    box.value += 1
+    return box.value
+
+
+def in_a_stream(stream):
+    stream.write("a")
+    return stream.tell()
+
+
+def in_the_environment(name):
+    os.environ.update({name: str(count := int(os.environ.get(name, "0")) + 1)})
+    return count
+
+
+def in_a_queue(waiting):
+    waiting.put(0)
+    return waiting.qsize()
+
+
+class Spent:
+    count = 2
+
+
+class Fresh:
+    count = 1
+
+
+def in_its_class(box):
+    count, box.__class__ = box.count, Spent
+    return count
+
+
+@pytest.mark.parametrize(
+    ("make", "count", "cause"),
+    [
+        (ctypes.c_int, in_ctypes, "state in Python .'place'"),
+        (io.StringIO, in_a_stream, "state in Python .'place'"),
+        (lambda: "INGOT_TEST_COUNT", in_the_environment, "environ.INGOT_TEST_COUNT"),
+        (queue.SimpleQueue, in_a_queue, "queue 'place'"),
+        (Fresh, in_its_class, "another class .'place"),
+    ],
+)
+def test_state_outside_attributes_and_containers_is_named_and_put_back(tmp_path, monkeypatch, make, count, cause):
+    monkeypatch.setenv("INGOT_TEST_COUNT", "0")
+    place = make()
+    with pytest.raises(ingot.ExportError, match=cause):
+        compiled(lambda x: x * (count(place) > 100), (torch.ones(3),), tmp_path, "cpu", validate=False)
+    assert count(place) == 1
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.sizes = 0, [0]
+
+    def forward(self, x):
+        self.calls += 1
+        self.sizes.append(3)
+        return x * float(self.calls > 100)
+
+
+def test_torchscript_may_not_assign_to_its_attributes(tmp_path):
+    model = torch.jit.script(nn.Sequential(Counting()).eval())
+    with pytest.raises(ingot.ExportError, match=r"'0\.calls', '0\.sizes'"):
+        compiled(model, (torch.ones(3),), tmp_path, "cpu", validate=False)
+    assert (model[0].calls, list(model[0].sizes)) == (0, [0])
+
+
+def test_a_setting_that_the_model_changes_is_put_back(tmp_path):
+    def model(x):
+        torch.set_float32_matmul_precision("high")
+        return x + 1
+
+    agree(compiled(model, (torch.ones(3),), tmp_path, "cpu")(torch.zeros(3)), torch.ones(3))
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_a_model_may_not_seed_what_it_draws(tmp_path):
+    def noisy(x):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(3)
+            return x + torch.randn_like(x)
+
+    def quiet(x):
+        torch.manual_seed(3)
+        return x + 1
+
+    before = torch.get_rng_state()
+    with pytest.raises(ingot.ExportError, match=r"test_export_state.py:\d+: the model sets the random state"):
+        compiled(noisy, (torch.ones(3),), tmp_path, "cpu")
+    agree(compiled(quiet, (torch.ones(3),), tmp_path, "cpu")(torch.zeros(3)), torch.ones(3))
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 class Recurrent(nn.Module):

@@ -134,6 +134,20 @@ def test_an_output_that_was_not_compared_is_reported(tmp_path, device):
         export(lambda x: (torch.rand_like(x), planted(x + 0, torch.neg)), (x,), tmp_path, device)
 
 
+def asserting(x):
+    torch._assert_async((x >= 0).all())
+    return x * 2
+
+
+@pytest.mark.parametrize("model", [asserting, lambda x: torch.distributions.Normal(0 * x, x).log_prob(x)])
+def test_a_check_that_the_report_lists_is_made(tmp_path, model):
+    assert export(model, (torch.ones(4),), tmp_path, "cpu").checks
+    package, x = ingot.load(tmp_path / "model.ingot", "cpu"), torch.rand(4) + 1
+    torch.testing.assert_close(package(x), model(x))
+    with pytest.raises(ingot.Error):
+        package(-x)
+
+
 def branching(x, scale, flag):
     if x.sum() > -1000:
         x = x * 2

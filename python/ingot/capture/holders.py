@@ -6,9 +6,11 @@ import abc
 import array
 import collections
 import contextvars
+import ctypes
 import enum
 import functools
 import gc
+import io
 import itertools
 import operator
 import pickle
@@ -246,8 +248,53 @@ class Packed(Holder):
         self._put(contents[""])
 
 
-class Generator(Packed):
-    """A source of random numbers of Python's or NumPy's."""
+class Unkept(Holder):
+    """What can be put back after a call, but cannot be state. `complaint` is the error, around the path."""
+
+    complaint: ClassVar[str]
+
+
+class Generator(Packed, Unkept):
+    complaint = "the model draws from Python's or NumPy's random numbers ({}); use torch's"
+
+
+class Class(Unkept):
+    complaint = "the model gives an object another class ({}); set a flag instead"
+
+    def read(self) -> Contents:
+        return {"__class__": type(self.owner)}
+
+    def write(self, contents: Contents) -> None:
+        object.__setattr__(self.owner, "__class__", contents["__class__"])
+
+
+class Scripted(Unkept):
+    """The attributes of a TorchScript module, which only C++ holds. Its lists and dicts are read as copies."""
+
+    named = True
+    complaint = (
+        "TorchScript assigns to an attribute ({}); write into a buffer in place, or export the module unscripted"
+    )
+
+    def read(self) -> Contents:
+        attributes = torch._C._jit_debug_module_iterators(self.owner._c)["named_attributes"]  # type: ignore[attr-defined]
+        values = ((name, value) for name, value in attributes if not isinstance(value, torch.ScriptObject))
+        return {name: _frozen(value) for name, value in values} | dict(self.owner._modules.items())
+
+    def write(self, contents: Contents) -> None:
+        now = self.read()
+        for name in (name for name, value in contents.items() if not same(value, now[name])):
+            self.owner._c.setattr(name, _thawed(contents[name]))
+
+
+def _frozen(value: Any) -> Any:
+    """A container becomes a tuple that starts with its type."""
+    kind = type(value)
+    return (kind, *map(_frozen, value.items() if kind is dict else value)) if kind in (list, tuple, dict) else value
+
+
+def _thawed(value: Any) -> Any:
+    return value[0](map(_thawed, value[1:])) if type(value) is tuple else value
 
 
 class Cache(Holder):
@@ -302,6 +349,13 @@ def _packed(value: Any) -> Holder | None:
     if isinstance(value, bytearray | array.array):
         make: Any = functools.partial(array.array, value.typecode) if isinstance(value, array.array) else bytes
         return Packed(value, lambda: bytes(value), lambda b: value.__setitem__(slice(None), make(b)))
+    if isinstance(value, ctypes._SimpleCData | ctypes.Array | ctypes.Structure):
+        return Packed(value, lambda: bytes(value), lambda b: ctypes.memmove(ctypes.addressof(value), b, len(b)))
+    if isinstance(value, io.StringIO | io.BytesIO) and not value.closed:
+        stream: Any = value
+        return Packed(
+            value, lambda: pickle.dumps(stream.__getstate__()), lambda b: stream.__setstate__(pickle.loads(b))
+        )
     if isinstance(value, torch.Generator):
         restore = value.set_state
         return Packed(value, lambda: bytes(value.get_state().numpy()), lambda b: restore(torch.tensor([*b]).byte()))
@@ -343,3 +397,7 @@ def holders_of(value: Any) -> Iterator[Holder]:
             yield from (Attributes(table) for table in tables if isinstance(table, dict))
         if hasattr(kind, "__slots__"):
             yield Slots(value)
+        if issubclass(kind, torch.jit.RecursiveScriptModule):
+            yield Scripted(value)
+        elif is_own(kind):
+            yield Class(value)

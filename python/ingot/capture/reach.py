@@ -13,7 +13,10 @@ import functools
 import gc
 import importlib._bootstrap
 import io
+import os
+import queue
 import sys
+import traceback
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -29,6 +32,7 @@ from ingot.capture.holders import (
     Data,
     Global,
     Holder,
+    Packed,
     Variable,
     holders_of,
     is_own,
@@ -43,7 +47,17 @@ from ingot.source import is_library
 Snapshot = dict[Holder, tuple[str, Contents]]
 ABSENT: Any = object()
 WHOLE: Any = object()
+_ENVIRONMENT = {name: getattr(type(os.environ), name) for name in ("__setitem__", "__delitem__")}
 _RANDOM_MODULES = ("random", "numpy", "numpy.random")
+# PyTorch's settings are followed only where the model's code names their setters, since other threads may change them.
+_SETTINGS = {
+    put.__name__: Packed(put, get, put)
+    for get, put in (
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+        (torch.are_deterministic_algorithms_enabled, torch.use_deterministic_algorithms),
+    )
+}
 _BY_NAME = {"getattr", "setattr", "globals", "vars"}
 
 
@@ -157,21 +171,21 @@ def leaves(snapshot: Snapshot) -> Iterator[tuple[str, Any]]:
 
 
 class _Stopped:
-    """Stands in for an iterator, which could not be put back if a call advanced it."""
+    """Stands in for an iterator or a `SimpleQueue`, which could not be put back if a call advanced it."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, what: str) -> None:
+        self._what = what
 
     def __iter__(self) -> _Stopped:
         return self
 
     def __call__(self, *args: Any) -> Any:
         raise ExportError(
-            f"the model advances the iterator {self._path!r}, which a package cannot do; "
+            f"the model advances the {self._what}, which a package cannot do; "
             "keep its values and its position in tensors"
         )
 
-    __next__ = send = __call__
+    __next__ = send = put = put_nowait = get = get_nowait = empty = qsize = __call__
 
 
 def _stopped(path: str, value: Any) -> Any:
@@ -179,8 +193,10 @@ def _stopped(path: str, value: Any) -> Any:
         items = tuple(_stopped(joined(path, index), item) for index, item in enumerate(value))
         return value if same(items, value) else items
     kind = type(value.__self__ if type(value) is types.MethodWrapperType else value)
+    if kind is queue.SimpleQueue:
+        return _Stopped(f"queue {path!r}")
     advances = hasattr(kind, "__next__") and not is_own(kind) and not issubclass(kind, io.IOBase | _Stopped)
-    return _Stopped(path) if advances else value
+    return _Stopped(f"iterator {path!r}") if advances else value
 
 
 def _named_by(code: types.CodeType) -> tuple[str, ...]:
@@ -245,6 +261,7 @@ class Reach:
         if code not in self._entered:
             self._entered.add(code)
             roots += self._globals(frame.f_globals, _named_by(code))
+            roots += [(f"<torch>.{name}", _SETTINGS[name]) for name in code.co_names if name in _SETTINGS]
             self._closed.update(inner for inner in code.co_consts if isinstance(inner, types.CodeType))
         self.roots += roots
         self._put({holder: self.start[holder] for holder in self._add(roots)})
@@ -315,6 +332,21 @@ class Reach:
 
         return run
 
+    def _environment(self, write: Callable[..., None]) -> Callable[..., None]:
+        """A variable of the environment joins when the model's own code first writes it."""
+
+        def run(table: Any, name: str, *value: str) -> None:
+            modules = (
+                frame.f_globals.get("__name__") or "torch" for frame, _ in traceback.walk_stack(sys._getframe(1))
+            )
+            caller = next(module for module in modules if module not in ("os", "collections.abc"))
+            if not is_library(caller) and not self._importing and Global(table, name) not in self._saved:
+                self.roots.append((f"<os>.environ.{name}", Global(table, name)))
+                self._add(self.roots[-1:])
+            write(table, name, *value)
+
+        return run
+
     @contextlib.contextmanager
     def installed(self, other: dict[Holder, Contents]) -> Iterator[None]:
         """Inside, calls find `start`, with `other` over it. Afterwards all is as the user left it.
@@ -324,7 +356,11 @@ class Reach:
         loader: Any = importlib._bootstrap
         try:
             self._put({h: c for h, c in self.start.items() if not same_contents(c, self._saved[h])} | other)
-            with in_this_thread(loader, _load_unlocked=self._importer(loader._load_unlocked)):
+            writes = {name: self._environment(write) for name, write in _ENVIRONMENT.items()}
+            with (
+                in_this_thread(loader, _load_unlocked=self._importer(loader._load_unlocked)),
+                in_this_thread(type(os.environ), **writes),
+            ):
                 yield
         finally:
             self._put(self._saved)

@@ -116,12 +116,25 @@ def _constrain(recorder: Recorder, op: Any, size: Any, min: Any = None, max: Any
         torch._check(size <= max)
 
 
+def _set(recorder: Recorder, op: Any, tensor: torch.Tensor, source: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if op is aten.set_.source_Tensor:
+        recorder.rebind(tensor, source)
+        return tensor
+    if recorder.outermost(tensor).origin is not None:
+        raise ExportError(f"{user_line()}: set_ on an input or a weight must be given a tensor, and nothing else")
+    return NotImplemented
+
+
 _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten._local_scalar_dense.default: lambda recorder, op, x: recorder.read(x)[0],
     aten.equal.default: lambda recorder, op, a, b: bool(a.shape == b.shape and (a == b).all().item()),
     aten.allclose.default: lambda recorder, op, *args, **kwargs: bool(torch.isclose(*args, **kwargs).all().item()),
     aten._assert_tensor_metadata.default: lambda *args, **kwargs: None,
     aten._assert_scalar.default: _check,
+    aten._assert_async.default: lambda recorder, op, x: torch._assert_async(x, f"{user_line()}: an assertion failed"),
+    aten._is_all_true.default: lambda recorder, op, x: x.all(),
+    aten._is_any_true.default: lambda recorder, op, x: x.any(),
+    **dict.fromkeys((getattr(aten.set_, name) for name in aten.set_.overloads()), _set),
     aten.sym_constrain_range.default: _constrain,
     aten.sym_constrain_range_for_size.default: _constrain,
     aten.slice.Tensor: _slice,

@@ -21,7 +21,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from ingot.capture import keys
-from ingot.capture.holders import PLAIN, Cache, Contents, Generator, Holder, Sequence, holders_of, joined, same_contents
+from ingot.capture.holders import PLAIN, Cache, Contents, Holder, Sequence, Unkept, holders_of, joined, same_contents
 from ingot.capture.reach import ABSENT, WHOLE, Change, Reach, Snapshot, changes, leaves, unrecorded, unrolled, walk
 from ingot.capture.recorder import Recorder
 from ingot.capture.stores import Store, Stores, fits, is_fixed
@@ -151,15 +151,15 @@ class State:
                 return phase, []
             before = self.reach.snapshot(view)
             found, old = changes(before), dict(leaves(before))
-            if drawn := {change.path for change in found if type(change.holder) is Generator}:
-                raise ExportError(
-                    f"the model draws from Python's or NumPy's random numbers ({listed(drawn)}), which a package "
-                    "cannot do; use torch's"
-                )
+            if kinds := [type(change.holder) for change in found if isinstance(change.holder, Unkept)]:
+                paths = {change.path for change in found if type(change.holder) is kinds[0]}
+                raise ExportError(kinds[0].complaint.format(listed(paths)))
             self._wire_logs(found)
             self._forget_memos(recorder, changes(before), before, old)
             first = self.reach.snapshot(self.reach.start)
             after = self.reach.snapshot()
+            # An object that has moved, as in a swap, takes its old contents along to its new path.
+            old |= leaves({holder: (path, view[holder]) for holder, (path, _) in after.items() if holder in before})
             data = {id(real): fake for real, fake in moved if self._keeps_data(recorder, real, fake, old)}
             placed, stores = self.stores.place(recorder, dict(leaves(after)), old, dict(leaves(first)), data)
             contents = self._settled(after, view, placed, old)

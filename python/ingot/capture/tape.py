@@ -164,10 +164,13 @@ class Tape:
     outputs: list[Value] = dataclasses.field(default_factory=list)
     owned: dict[Value, Storage] = dataclasses.field(default_factory=dict)
 
-    def launches(self) -> Iterator[Launch]:
+    def all_records(self) -> Iterator[Op | View | Step]:
+        """With those of its branches and loops."""
         for record in self.records:
-            if isinstance(record, Launch):
-                yield record
+            yield record
             for body in vars(record).values():
                 if isinstance(body, Tape):
-                    yield from body.launches()
+                    yield from body.all_records()
+
+    def launches(self) -> Iterator[Launch]:
+        return (record for record in self.all_records() if isinstance(record, Launch))

@@ -25,10 +25,11 @@ from ingot.capture.plain import plain_python
 from ingot.capture.reach import Reach
 from ingot.capture.recorder import Recorder
 from ingot.capture.rewrite import Rewriter, composite_forms
+from ingot.capture.seeding import seedings
 from ingot.capture.shapes import Dimension, Input, Size
 from ingot.capture.state import State
 from ingot.capture.strided import InputLayouts
-from ingot.capture.tape import Layout, Read
+from ingot.capture.tape import Layout, Op, Read
 from ingot.capture.trees import flatten_result
 from ingot.capture.weights import Weight, Weights
 from ingot.custom.definition import traced_through
@@ -165,6 +166,7 @@ class Trace:
             with (
                 plain_python("cuda", subject.launcher.device.type),
                 composite_forms(),
+                seedings() as reseeded,
                 watching_rank(recorder),
                 ties.as_on_cpu_if(lambda: subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()),
                 Launches(recorder, questions, promised, winners, offer=subject.launcher.defer).recording(),
@@ -184,6 +186,12 @@ class Trace:
                 self.next_phase, stores = subject.state.after_call(recorder, subject.phase, self._state_after)
                 self.dropped = subject.state.stores.record(recorder, stores, self.results)
                 self.tape.outputs = [recorder.value(leaf) for leaf in self.results if isinstance(leaf, torch.Tensor)]
+        ops = (record.op for record in self.tape.all_records() if isinstance(record, Op))
+        if reseeded and any(torch.Tag.nondeterministic_seeded in op.tags for op in ops):
+            raise ExportError(
+                f"{reseeded[0]}: the model sets the random state and draws from it, which a package cannot repeat; "
+                "draw fixed numbers once into a buffer, or seed the package with manual_seed"
+            )
         recorder.asked_rank |= reads_stored_rank(subject.reach.names(), subject.reach.values())
         self.env.oracle = None
         self.portable = not questions.asked

@@ -111,7 +111,7 @@ def _refuse_hidden_state(trace: Trace, traced: fx.GraphModule) -> None:
             )
         if trace.reseeded and graphs.draws(node):
             raise ExportError(
-                f"{trace.reseeded}: the model sets the random state, which a compiled step cannot repeat; "
+                f"{trace.reseeded[0]}: the model sets the random state, which a compiled step cannot repeat; "
                 "pass it a generator, or use torch.utils.checkpoint"
             )
 

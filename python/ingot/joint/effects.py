@@ -54,8 +54,8 @@ def _refuse(path: str, reason: str) -> NoReturn:
 def _writes(change: Change) -> Iterator[_Write]:
     holder, old, new, path = change.holder, change.old, change.new, change.path
     kind, owner = type(holder), holder.owner
-    if kind is holders.Generator:
-        raise ExportError(f"the model draws from Python's or NumPy's random numbers ({path!r}); use torch's")
+    if isinstance(holder, holders.Unkept):
+        raise ExportError(holder.complaint.format(repr(path)))
     if kind is holders.Data:
         _refuse(path, "write into the tensor with copy_")
     if kind is holders.Packed:
@@ -106,7 +106,10 @@ class Recorded:
                 lambda *parts: pytree.tree_unflatten(parts, structure),
                 *(self._recipe(i, path) for i in items),
             ]
-        if [type(holder) for holder in found] == [Attributes] and kind.__new__ is object.__new__:
+        if [type(holder) for holder in found] in (
+            [Attributes],
+            [Attributes, holders.Class],
+        ) and kind.__new__ is object.__new__:
             return ["call", _instance, ["object", kind], self._recipe(dict(vars(value)), path)]
         inside = walk([(path, value)], lambda holder: None if holder in self._known else holder.read())
         if any(internals.is_traced(item) for _, item in leaves(inside)):

@@ -10,8 +10,8 @@ import torch
 from torch import fx
 from torch.distributed.tensor import DTensor, Replicate
 
-from ingot._patches import in_this_thread
 from ingot.capture.fakes import sparing_real_tensors
+from ingot.capture.seeding import seedings
 from ingot.errors import ExportError
 from ingot.guards.guard import Guard
 from ingot.guards.reads import Walk
@@ -26,7 +26,7 @@ from ingot.joint.launches import Launches
 from ingot.joint.routes import Routes
 from ingot.launch import pretend, targets
 from ingot.launch.intercept import intercept
-from ingot.source import outside_model, user_line
+from ingot.source import outside_model
 
 _HOOKS = [name for name in vars(torch.nn.modules.module) if name.startswith("_global_") and "ward_" in name]
 
@@ -64,14 +64,14 @@ class Trace:
         self.generators = [given.clone_state() for given in call.generators]
         self.tangents: list[fx.Node] = []
         self.meshes: list[Any] = []
-        self.reseeded = ""
+        self.reseeded: list[str] = []
         # The inputs' own values after forward.
         self._own: list[torch.Tensor] = []
         self.calling = Calling(call.signature(), call.names(), len(call.state_names()), None, {}, [], {}, {}, [], [])
 
     def run(self, *fakes: torch.Tensor) -> list[torch.Tensor]:
         calling = self.calling
-        with internals.functional(), self.labels.applied(), self._watching_seeds():
+        with internals.functional(), self.labels.applied(), seedings() as self.reseeded:
             inputs = [_leaf(given, fake) for given, fake in zip(self.call.tensors, fakes)]
             with self._swapped(inputs), (watch := self._watch()).running():
                 results = self._forward(inputs, watch)
@@ -93,15 +93,6 @@ class Trace:
             if len(calling.tangents) > 1:
                 calling.writers = [self._routes.writers(index) for index in calling.updated_later]
             return [*outputs, *(after[index] for index in calling.updated_later)]
-
-    @contextlib.contextmanager
-    def _watching_seeds(self) -> Iterator[None]:
-        def note(*args: Any, **kwargs: Any) -> None:
-            self.reseeded = self.reseeded or user_line() or "a library"
-
-        replaced: dict[str, Any] = dict.fromkeys(("manual_seed", "set_rng_state"), note)
-        with in_this_thread(torch, **replaced), in_this_thread(torch.cuda, **replaced):
-            yield
 
     @contextlib.contextmanager
     def _swapped(self, inputs: list[torch.Tensor]) -> Iterator[None]:

@@ -52,7 +52,8 @@ class _Variant:
             yield where & ~self.batch.valid(index), f"{source or 'the model'}: a number does not fit 64 bits", None
 
     def _fits_memory(self) -> Any:
-        variant, fits = self._variant, np.True_
+        variant = self._variant
+        fits: Any = np.True_
         tensors = [item for item in (*variant["inputs"], *variant["outputs"]) if item["kind"] == "tensor"]
         products = [(t["sizes"], getattr(torch, t["dtype"], torch.uint8).itemsize) for t in tensors]
         for factors, item in [*products, *(([b["bytes"]], 1) for b in variant["buffers"] if b["kind"] == "temp")]:

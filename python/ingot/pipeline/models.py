@@ -35,7 +35,7 @@ def _reads_mode(kind: type) -> bool:
 def _trains(module: torch.nn.Module) -> bool:
     if isinstance(module, torch.fx.GraphModule):
         return any(map(exported.was_traced_in_training, module.graph.nodes))
-    return module.training and _reads_mode(type(module))
+    return module.training and _reads_mode(type(module))  # type: ignore[arg-type]
 
 
 def warn_of_training(modules: Mapping[str, torch.nn.Module]) -> None:

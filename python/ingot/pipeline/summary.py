@@ -75,7 +75,7 @@ def _checks(entry: Entry, programs: list[Program], variants: list[dict[str, Any]
         values = list(dict.fromkeys(spec["value"] for spec in specs if "value" in spec))
         if values and all("value" in spec or spec["kind"] == "none" for spec in specs) and values not in _BOTH:
             yield "", f"{name} is {' or '.join(map(str, values))}"
-    for record in (record for program in programs for record in program.trace.tape.records):
+    for record in (record for program in programs for record in program.trace.tape.all_records()):
         if isinstance(record, Op) and "_assert_async" in str(record.op):
             yield record.source, next((a for a in record.args if isinstance(a, str) and a), "torch._assert_async")
 
