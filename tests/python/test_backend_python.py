@@ -168,12 +168,12 @@ def test_other_threads_see_no_patch_of_a_compilation(by):
 
     @ingot.op("trusted::looking")
     def looking(x: Tensor) -> Tensor:
-        seen.put(pool.submit(looks).result())
+        pool.submit(lambda: seen.put(looks())).result()
         return x + 1
 
     class Looking(torch.nn.Linear):
         def forward(self, x):
-            seen.put(pool.submit(looks).result())
+            pool.submit(lambda: seen.put(looks())).result()
             # The first trace fails here, and the second pretends to be Dynamo's.
             return super().forward(x) if torch.compiler.is_compiling() or x.sum() else x
 

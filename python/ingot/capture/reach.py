@@ -16,6 +16,7 @@ import io
 import os
 import queue
 import sys
+import threading
 import traceback
 import types
 import weakref
@@ -171,21 +172,35 @@ def leaves(snapshot: Snapshot) -> Iterator[tuple[str, Any]]:
 
 
 class _Stopped:
-    """Stands in for an iterator or a `SimpleQueue`, which could not be put back if a call advanced it."""
+    """Stands in for an iterator or a `SimpleQueue`, which could not be put back if a call advanced it.
 
-    def __init__(self, what: str) -> None:
-        self._what = what
+    Other threads reach the real one through it.
+    """
+
+    def __init__(self, real: Any, what: str) -> None:
+        self._real, self._what, self._thread = real, what, threading.get_ident()
 
     def __iter__(self) -> _Stopped:
         return self
 
+    def __next__(self) -> Any:
+        return next(self._reached())
+
     def __call__(self, *args: Any) -> Any:
+        return self._reached()(*args)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("send", "put", "put_nowait", "get", "get_nowait", "empty", "qsize"):
+            raise AttributeError(name)
+        return getattr(self._reached(), name)
+
+    def _reached(self) -> Any:
+        if threading.get_ident() != self._thread:
+            return self._real
         raise ExportError(
             f"the model advances the {self._what}, which a package cannot do; "
             "keep its values and its position in tensors"
         )
-
-    __next__ = send = put = put_nowait = get = get_nowait = empty = qsize = __call__
 
 
 def _stopped(path: str, value: Any) -> Any:
@@ -194,9 +209,9 @@ def _stopped(path: str, value: Any) -> Any:
         return value if same(items, value) else items
     kind = type(value.__self__ if type(value) is types.MethodWrapperType else value)
     if kind is queue.SimpleQueue:
-        return _Stopped(f"queue {path!r}")
+        return _Stopped(value, f"queue {path!r}")
     advances = hasattr(kind, "__next__") and not is_own(kind) and not issubclass(kind, io.IOBase | _Stopped)
-    return _Stopped(f"iterator {path!r}") if advances else value
+    return _Stopped(value, f"iterator {path!r}") if advances else value
 
 
 def _named_by(code: types.CodeType) -> tuple[str, ...]:

@@ -106,10 +106,8 @@ class Recorded:
                 lambda *parts: pytree.tree_unflatten(parts, structure),
                 *(self._recipe(i, path) for i in items),
             ]
-        if [type(holder) for holder in found] in (
-            [Attributes],
-            [Attributes, holders.Class],
-        ) and kind.__new__ is object.__new__:
+        kinds = [type(holder) for holder in found if type(holder) is not holders.Class]
+        if kinds == [Attributes] and kind.__new__ is object.__new__:
             return ["call", _instance, ["object", kind], self._recipe(dict(vars(value)), path)]
         inside = walk([(path, value)], lambda holder: None if holder in self._known else holder.read())
         if any(internals.is_traced(item) for _, item in leaves(inside)):
