@@ -394,6 +394,23 @@ def test_a_model_may_not_seed_what_it_draws(tmp_path):
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_a_move_between_the_host_and_the_gpu_is_a_copy(tmp_path, gpu):
+    def make():
+        held = types.SimpleNamespace(table=torch.ones(3), count=torch.zeros(()), moved=False)
+
+        def model(x):
+            if not held.moved:
+                held.count, held.moved = held.count.to(x.device), True
+            held.count.to(x.device).add_(1)
+            doubled = x * 2
+            doubled.cpu().zero_()
+            return held.table.cuda().add_(x) + held.table.to(x).mul_(x) + doubled * held.count
+
+        return model
+
+    follows_eager(make, tmp_path, gpu)
+
+
 class Recurrent(nn.Module):
     def __init__(self, device):
         super().__init__()

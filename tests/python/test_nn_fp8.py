@@ -287,7 +287,7 @@ def test_a_region_is_its_own_threads(device, compiled):
             other.submit(under(None, int)).result()
             assert layer.fp8_meta["scaling_fwd"].scale[0] == 1
             other.submit(theirs.__enter__).result()
-        assert layer.fp8_meta["scaling_fwd"].scale[0] == pytest.approx(3 * 448)
+        assert layer.fp8_meta["scaling_fwd"].scale[0].item() == pytest.approx(3 * 448)
         assert not torch.equal(other.submit(call, x).result(), exact)
         other.submit(theirs.__exit__, None, None, None).result()
     assert torch.equal(call(x), exact)

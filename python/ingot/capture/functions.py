@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -24,6 +25,8 @@ from ingot.source import user_line
 higher_order = torch.ops.higher_order
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+_TRANSFERS = (torch.Tensor.cpu, torch.Tensor.cuda, torch.Tensor.to, torch.Tensor.type_as, torch.as_tensor)
+_PLACES = (torch.device, str, torch.Tensor)
 _NOTHING_REAL = (FakeTensor, int, float, torch.dtype, *_SYMBOLIC)
 
 
@@ -54,12 +57,22 @@ def _nest(items: list[Any], sizes: list[int]) -> Any:
 
 
 class Functions(TorchFunctionMode):
-    def __init__(self, recorder: Recorder, rewriter: Rewriter, state: State, layouts: InputLayouts) -> None:
+    """`on_host` tells the tensors that eager has in host memory. It is None where the model is on the CPU."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        rewriter: Rewriter,
+        state: State,
+        layouts: InputLayouts,
+        on_host: Callable[[torch.Tensor], bool] | None,
+    ) -> None:
         super().__init__()
         self._recorder = recorder
         self._rewriter = rewriter
         self._state = state
         self._layouts = layouts
+        self._on_host = on_host
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
@@ -77,8 +90,20 @@ class Functions(TorchFunctionMode):
                 args, kwargs = pytree.tree_map_only(_is_plain_tensor, recorder.fake, (args, kwargs))
             self._layouts.check(function, args, kwargs)
             result = self._call(function, args, kwargs)
+            if args and result is args[0] and self._changes_device(function, args, kwargs):
+                result = result.clone()
             self._layouts.note(function, args, result)
             return result
+
+    def _changes_device(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """A trace has one device, but in eager such a call gives a copy, whose writes the original does not see."""
+        if self._on_host is None or function not in _TRANSFERS or not _is_plain_tensor(args[0]):
+            return False
+        if function is torch.Tensor.cpu:
+            return not self._on_host(args[0])
+        places = (value for value in (*args[1:], *kwargs.values()) if isinstance(value, _PLACES))
+        on_gpu = (not (_is_plain_tensor(place) and self._on_host(place)) for place in places)
+        return self._on_host(args[0]) and (function is torch.Tensor.cuda or any(on_gpu))
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is torch.Tensor.tolist:

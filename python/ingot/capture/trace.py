@@ -22,7 +22,7 @@ from ingot.capture.functions import Functions
 from ingot.capture.given import Given
 from ingot.capture.launches import Launches
 from ingot.capture.plain import plain_python
-from ingot.capture.reach import Reach
+from ingot.capture.reach import Reach, unrecorded
 from ingot.capture.recorder import Recorder
 from ingot.capture.rewrite import Rewriter, composite_forms
 from ingot.capture.seeding import seedings
@@ -162,7 +162,8 @@ class Trace:
             leaves = [self._leaf(i, *pair) for i, pair in enumerate(zip(self.inputs, self.example.leaves, strict=True))]
             self.layouts = [Layout.of(leaf) if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
             args, kwargs = self.example.arrange(leaves)
-            given = Given([*args, *kwargs.values()])
+            given, layouts = Given([*args, *kwargs.values()]), InputLayouts(recorder, self.example.leaves)
+            on_host = None if subject.launcher.target.is_cpu else self._is_on_host
             with (
                 plain_python("cuda", subject.launcher.device.type),
                 composite_forms(),
@@ -173,9 +174,7 @@ class Trace:
                 traced_through(subject.rewriter.on_host),
                 recorder.fake_mode,
                 recorder,
-                Functions(
-                    recorder, subject.rewriter, subject.state, layouts := InputLayouts(recorder, self.example.leaves)
-                ),
+                Functions(recorder, subject.rewriter, subject.state, layouts, on_host),
             ):
                 with builtins.symbolic(subject.reach.entered):
                     result = subject.function(*args, **kwargs)
@@ -195,6 +194,15 @@ class Trace:
         recorder.asked_rank |= reads_stored_rank(subject.reach.names(), subject.reach.values())
         self.env.oracle = None
         self.portable = not questions.asked
+
+    def _is_on_host(self, tensor: torch.Tensor) -> bool:
+        origin = self.recorder.outermost(tensor).origin
+        if not isinstance(origin, Weight):
+            return origin is not None and bool(self.example.leaves[origin].is_cpu)
+        # What an earlier call has assigned may be anywhere.
+        assigned = self.subject.phase != 0 and origin in self.subject.state.stores.assigned
+        with unrecorded():
+            return origin.tensor.is_cpu and not assigned
 
     def assumed(self) -> list[Condition]:
         """What tracing and lowering took for granted."""

@@ -278,11 +278,18 @@ def accesses(request: Request, target: Target) -> list[str]:
     return [access for leaf, access in zip(expanded, found, strict=True) if not isinstance(leaf, Scalar)]
 
 
+def _is_unreadable(request: Request) -> bool:
+    return bool(request.kernel.is_gluon() or isinstance(request.kernel, Foreign) or request.code.asks_for_target)
+
+
 def is_steered(request: Request) -> bool:
     """Whether values in memory decide where the kernel reads and writes, or how long it runs."""
-    if request.kernel.is_gluon() or isinstance(request.kernel, Foreign) or request.code.asks_for_target:
-        return True
-    return bool(ir_fact("steered", request, targets.CPU, steering.is_steered))
+    return _is_unreadable(request) or bool(ir_fact("steered", request, targets.CPU, steering.is_steered))
+
+
+def scatters(request: Request) -> bool:
+    """Whether values in memory decide where the kernel stores."""
+    return _is_unreadable(request) or bool(ir_fact("scatters", request, targets.CPU, steering.scatters))
 
 
 def uses_last_axis(request: Request, target: Target) -> bool:

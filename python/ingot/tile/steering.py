@@ -16,20 +16,30 @@ _STORED = {"tt.store": 1, "tt.atomic_rmw": 1, "tt.descriptor_store": 1, "tt.desc
 def is_steered(module: Any) -> bool:
     """False only when the kernel is safe to run on arbitrary values, and takes the same course on all of them."""
     flow = _Steering(ir.parse(module))
-    reached, pending = set(), flow.loaded
-    while pending:
-        if (value := pending.pop()) not in reached:
-            reached.add(value)
-            pending += flow.edges[value]
-    return flow.opaque or not reached.isdisjoint(flow.deciding)
+    return flow.opaque or not flow.from_memory().isdisjoint(flow.deciding)
+
+
+def scatters(module: Any) -> bool:
+    """Whether loaded values say where the kernel stores, so that two equal ones may make a race."""
+    flow = _Steering(ir.parse(module))
+    return not flow.from_memory().isdisjoint(flow.stored_at)
 
 
 class _Steering(Flow):
     def __init__(self, module: ir.Module) -> None:
         self.loaded: list[ir.Value] = []
         self.deciding: list[ir.Value] = []
+        self.stored_at: list[ir.Value] = []
         self.opaque = False
         super().__init__(module)
+
+    def from_memory(self) -> set[ir.Value]:
+        reached, pending = set(), list(self.loaded)
+        while pending:
+            if (value := pending.pop()) not in reached:
+                reached.add(value)
+                pending += self.edges[value]
+        return reached
 
     def _control(self, op: ir.Op) -> bool:
         self.deciding += op.operands[: _DECIDING.get(op.name, 0)]
@@ -41,6 +51,7 @@ class _Steering(Flow):
         self._mix(op.operands, op.results)
         if op.name in ACCESS:
             self.loaded += op.results
+            self.stored_at += op.operands[:1] if op.name == "tt.store" else []
             self.deciding += [value for index, value in enumerate(op.operands) if index != _STORED.get(op.name)]
         elif op.name in ("tt.gather", "tt.histogram"):
             self.deciding += op.operands

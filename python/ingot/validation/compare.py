@@ -11,6 +11,7 @@ import torch
 _FLOORS = {torch.float64: 1e-6, torch.float32: 1e-4}
 # A row's error may be this many times eager's own, and up to `_ELEMENT` times in a short row or in one element.
 _ROW, _ELEMENT = 3, 8
+_LOOSE = 0.1
 _CHUNK = 1 << 23
 
 
@@ -85,6 +86,7 @@ class Comparison:
                 sizes += float(_norm(b.nan_to_num(0, 0, 0)).square().sum())
             failing.append(start + (self._excess(error, b) > 1).nonzero()[:, 0])
         self.relative = math.sqrt(errors / sizes) if sizes else 0.0
+        self._row_size = math.sqrt(sizes / len(got))
         if failing and len(rows := torch.cat(failing)):
             self._open, self._got, self._expected = rows, got[rows], expected[rows]
             self._own: tuple[torch.Tensor, torch.Tensor] | None = None
@@ -167,7 +169,9 @@ class Comparison:
             each, norm = each.maximum(self._own[0][rows]), norm.maximum(self._own[1][rows])
         excess = self._excess(error, expected, (each, norm))[:, 0]
         kept = excess > 1
-        self.excused += int(each[~kept].isinf().sum()) + int((_ROW * usual[~kept] >= 1).sum())
+        # A row that is next to zero has been compared well enough, as its error is small beside the other rows.
+        loose = (_ROW * usual >= 1) & (_ROW * norm >= _LOOSE * self._row_size)
+        self.excused += int(each[~kept].isinf().sum()) + int(loose[~kept].sum())
         return kept, each[kept], norm[kept], usual[:, 0], float(excess.max())
 
     @property

@@ -160,7 +160,7 @@ class Validation:
         return found
 
     def _sequence(self, pending: collections.deque[Wish]) -> list[_Done]:
-        """Runs calls from the first state until one is invalid. That may have left any state behind."""
+        """Runs calls from the first state until one is invalid or has no defined result. That may have left any state behind."""
         for package in self._packages:
             package.restart()
         with outside_model(), reference.session(self._subject) as eager:
@@ -184,6 +184,8 @@ class Validation:
                     break
                 self._vary[name] = min(vary, Vary.FLOATS)
                 self._seen.add(points.key(wish.case, point))
+                if self._stateful and sequence.done[-1].screen.unspecified:
+                    break
         return sequence.done
 
     def _prelude(self, sequence: _Sequence, case: Case) -> None:
@@ -220,7 +222,9 @@ class Validation:
         moved = [dimension for dimension, n in made.point.items() if n != example.point[dimension]]
         promised = all(dimension.promised for dimension in moved)
         most = wish.case.most_ops()
-        screen = Rivals(self._rehearsals, most, bool(moved), promised, made.stretched, trials=self._trials)
+        screen = Rivals(
+            self._rehearsals, most, bool(moved), promised, made.stretched, made.repeated, trials=self._trials
+        )
         self._eagerly(sequence, case, screen)
         expected = sequence.eager.outcome()
         case.ops = expected.ops

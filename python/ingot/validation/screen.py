@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 from ingot.errors import DeviceError
 from ingot.launch import targets
 from ingot.launch.call import KernelCall, specialize
-from ingot.launch.compiler import is_steered
+from ingot.launch.compiler import is_steered, scatters
 from ingot.launch.eager import EagerLauncher
 from ingot.pipeline.reference import Executor, tensors_in
 from ingot.validation import kernels
@@ -159,6 +159,8 @@ class Screen(Executor):
     promised: bool = False
     # Offsets or lengths describe longer parts than the example's, and a kernel may have been told a limit.
     stretched: bool = False
+    # Some indices are equal, unlike the example's.
+    repeated: bool = False
     # False while the values are known to be valid.
     suspicious: bool = True
     # What fills a new float tensor, so that an element which nothing writes shows.
@@ -221,6 +223,8 @@ class Screen(Executor):
             self.check_loops(call)
             if self.stretched and not kernels.is_ours(call) and is_steered(specialize(call)):
                 self.unspecified = f"kernel {call.name} may not take parts as long as these"
+            if self.repeated and not kernels.is_ours(call, "ingot.kernels.") and scatters(specialize(call)):
+                self.unspecified = f"kernel {call.name} may store twice to one place"
             if not launcher.target.is_cpu:
                 self.check_bounds(call)
         launcher.launch(call)

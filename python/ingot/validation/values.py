@@ -32,9 +32,11 @@ class Vary(enum.IntEnum):
 
 @dataclasses.dataclass(eq=False)
 class MadeUp(Example):
-    """`stretched` says that its offsets or lengths had to describe a longer part than any of the example's."""
+    """`stretched` says that its offsets or lengths had to describe a longer part than any of the example's, and
+    `repeated` that it has equal indices where the example's were all different."""
 
     stretched: bool = False
+    repeated: bool = False
 
 
 def _resized(tensor: torch.Tensor, shape: list[int]) -> torch.Tensor:
@@ -52,6 +54,10 @@ def _ascends(tensor: torch.Tensor) -> bool:
     return tensor.ndim > 0 and tensor.shape[-1] > 1 and bool((tensor.diff() >= 0).all())
 
 
+def _is_distinct(tensor: torch.Tensor) -> bool:
+    return len(tensor.unique()) == tensor.numel()
+
+
 @dataclasses.dataclass
 class _Maker:
     """`sizes` maps each size of the example that varies to what it becomes."""
@@ -61,6 +67,7 @@ class _Maker:
     seed: int
     keep_repeats: bool
     stretched: bool = False
+    repeated: bool = False
 
     def _random(self, device: torch.device) -> dict[str, Any]:
         self.seed += 1
@@ -115,7 +122,8 @@ class _Maker:
         # These may be indices into an axis that varies, or lengths along it.
         bound = min((size for size in self.sizes if size >= high), default=None)
         if indexes and high > 1 and bound is not None and self.sizes[bound] < bound:
-            return made.clamp(max=max(self.sizes[bound] - (high < bound), 0))
+            made = made.clamp(max=max(self.sizes[bound] - (high < bound), 0))
+        self.repeated |= indexes and _is_distinct(x) and not _is_distinct(made)
         return made
 
     def _tied_to_a_size(self, x: torch.Tensor, shape: list[int], low: int, high: int) -> torch.Tensor | None:
@@ -148,7 +156,7 @@ class _Maker:
 
     def _other_integers(self, x: torch.Tensor, shape: list[int], low: int, high: int, indexes: bool) -> torch.Tensor:
         random, count = self._random(x.device), math.prod(shape)
-        distinct = x.numel() > 1 and len(x.unique()) == x.numel()
+        distinct = x.numel() > 1 and _is_distinct(x)
         if distinct and count <= high - low + 1 <= _WIDEST_PERMUTATION:
             return low + torch.randperm(high - low + 1, **random)[:count].view(shape)
         if count == 1 and x.numel() == 1 and indexes:
@@ -205,4 +213,4 @@ def example_at(
         elif spec.kind == "float" and spec.value is None and vary is Vary.EVERYTHING and not keep_scalars:
             leaf = leaf * 0.75 or 0.5
         leaves.append(leaf)
-    return MadeUp(leaves, example.inputs, moved, example.arrange, maker.stretched)
+    return MadeUp(leaves, example.inputs, moved, example.arrange, maker.stretched, maker.repeated)
