@@ -125,6 +125,13 @@ def test_an_end_that_is_beyond_the_budget_is_approached_and_reported(tmp_path, d
     assert "not validated: forward: n = 1048576" in str(report)
 
 
+def test_a_small_odd_size_stands_in_for_one_beyond_the_budget(tmp_path):
+    weight = torch.randn(2048, 2048)
+    report = export(lambda x: x @ weight, (torch.randn(128, 2048),), tmp_path, "cpu", ({0: dim(high=200)},))
+    assert "forward: n = 129, over the budget" in report.targets["cpu"].left_out
+    assert "forward: other values at n = 3" in report.targets["cpu"].calls
+
+
 def test_an_output_that_was_not_compared_is_reported(tmp_path, device):
     x = torch.randn(16, device=device)
     report = export(lambda x: x + torch.rand_like(x), (x,), tmp_path, device)

@@ -101,7 +101,7 @@ class Functions(TorchFunctionMode):
             return False
         if function is torch.Tensor.cpu:
             return not self._on_host(args[0])
-        places = (value for value in (*args[1:], *kwargs.values()) if isinstance(value, _PLACES))
+        places: Any = (value for value in (*args[1:], *kwargs.values()) if isinstance(value, _PLACES))
         on_gpu = (not (_is_plain_tensor(place) and self._on_host(place)) for place in places)
         return self._on_host(args[0]) and (function is torch.Tensor.cuda or any(on_gpu))
 

@@ -34,6 +34,8 @@ class Wish:
     # It is wanted even if another call has had these sizes.
     again: bool = False
     vary: Vary = Vary.EVERYTHING
+    # Cheaper sizes that do as well, to take before it shrinks.
+    instead: Point | None = None
 
 
 def show(point: Point) -> str:
@@ -63,7 +65,8 @@ def wishes(case: Case, meters: list[Meter], repeats: int) -> list[Wish]:
     sizes = {dimension: n for dimension, n in case.example.point.items() if dimension.is_size}
     low, high = {d: _low(d) for d in sizes}, {d: _high(d, n) for d, n in sizes.items()}
     traces = [meter.program.trace for meter in meters if meter.program.trace.inputs == case.example.inputs]
-    found = [Wish(case, point, again=True) for point in ({d: _odd(d, n) for d, n in sizes.items()}, low)]
+    odd, small_odd = ({d: _odd(d, n) for d, n in start.items()} for start in (sizes, low))
+    found = [Wish(case, odd, again=True, instead=small_odd), Wish(case, low, again=True)]
     found += [Wish(case, sizes, 0.25, again=True)] * repeats
     # One size alone can often reach its end where all together cannot.
     found += [Wish(case, low | {d: high[d]}, 1 / len(sizes)) for d in sizes if len(sizes) > 1]

@@ -156,11 +156,14 @@ class Validation:
                 found = {dimension: point[dimension] for dimension in wish.point}, work
                 break
             cut.append(f"{name}: {show(point) or 'other values'}, over the budget")
+            if wish.instead and wish.instead != wish.point:
+                self.left_out += cut
+                return self._affordable(dataclasses.replace(wish, point=wish.instead))
         self.left_out += cut[:1]
         return found
 
     def _sequence(self, pending: collections.deque[Wish]) -> list[_Done]:
-        """Runs calls from the first state until one is invalid or has no defined result. That may have left any state behind."""
+        """Runs calls from the first state until one is invalid or has no defined result, and so may leave any state."""
         for package in self._packages:
             package.restart()
         with outside_model(), reference.session(self._subject) as eager:
