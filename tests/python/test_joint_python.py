@@ -219,6 +219,22 @@ def test_the_environment_and_pytorchs_switches_are_followed(monkeypatch):
         torch.set_default_dtype(torch.float32)
 
 
+def test_a_function_that_replaces_one_of_pytorchs_is_followed(monkeypatch):
+    model = Model(lambda m: torch.nn.functional.relu(X))
+    compiled = ingot.joint.compile(model, (X,))
+    monkeypatch.setattr(torch.nn.functional, "relu", torch.square)
+    assert compiled(X) == model(X) == 100
+
+
+def test_a_cached_function_is_followed_though_it_did_not_run():
+    scope = in_a_module("import functools\nGAIN = 1\ngain = functools.cache(lambda: GAIN)")
+    model = Model(lambda m: scope.gain())
+    assert model(X) == (compiled := ingot.joint.compile(model, (X,)))(X) == 10
+    scope.GAIN = 3
+    scope.gain.cache_clear()
+    assert compiled(X) == 30
+
+
 def test_what_is_unread_or_equal_compiles_nothing():
     scope = in_a_module(
         "TABLE = {'gain': 2, 'step': 0}\nstep = 0\ndef gain(loud):\n if loud:\n  print(step)\n return TABLE['gain']"

@@ -31,6 +31,12 @@ OUTLINES: dict[str, Callable[[Any], str]] = {
     "packed": texts.contents,
 }
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+# Of PyTorch's own names, the ways to the functions that people replace with theirs.
+_REPLACEABLE: dict[str, Iterable[str]] = {
+    "torch": ("nn",),
+    "torch.nn": ("functional",),
+    "torch.nn.functional": [name for name, value in vars(torch.nn.functional).items() if callable(value)],
+}
 
 
 class Read(NamedTuple):
@@ -150,6 +156,9 @@ class Walk:
         elif issubclass(kind, types.ModuleType):
             if not is_library(value.__name__):
                 self._by_name(index, "attribute", vars(value), use.static, escapes=use.kind == "read")
+            elif value.__name__ in _REPLACEABLE:
+                names = _REPLACEABLE[value.__name__]
+                self._by_name(index, "attribute", {name: vars(value)[name] for name in names}, use.static)
         elif issubclass(kind, type):
             self._class(index, value, use, {})
         elif texts.packed(value) is not ABSENT:
@@ -160,6 +169,8 @@ class Walk:
             cached = kind.__name__ == "_lru_cache_wrapper" and is_own_function(value.__wrapped__)
             if cached and not places.is_installed(value.__wrapped__.__globals__):
                 self._edge(index, "cached", None, inner)
+                # It may not have run, and yet will again once the cache is cleared.
+                self._edge(index, "part", "__wrapped__", [Use(static=True)])
             self._object(index, value, use)
 
     def _outline(self, index: int, kind: str, use: Use) -> None:
