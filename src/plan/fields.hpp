@@ -12,7 +12,7 @@
 
 namespace ingot {
 
-// Limits, far above real use. docs/format.md states them.
+// Limits, far above real use. docs/internals/format.md states them.
 inline constexpr std::size_t kMaxPlanBytes = std::size_t{1} << 30;
 inline constexpr std::size_t kMaxSteps = 1'000'000; ///< in a variant
 inline constexpr std::size_t kMaxExprs = 4'000'000; ///< in a variant

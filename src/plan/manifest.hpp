@@ -34,7 +34,7 @@ struct WeightCopy {
   std::string copy;
 };
 
-/// See docs/format.md. Names and aliases of weights are unique.
+/// See docs/internals/format.md. Names and aliases of weights are unique.
 struct Manifest {
   std::vector<std::pair<std::string, std::string>> producer; ///< program and version
   std::vector<std::string> targets;

@@ -1,7 +1,7 @@
 #pragma once
 
-// A plan as plain data: docs/format.md gives the meaning of each field. In a plan from read_plan() every index is in
-// range and every expression has the type that its place needs (plan/verify.hpp lists the guarantees).
+// A plan as plain data: docs/internals/format.md gives the meaning of each field. In a plan from read_plan() every
+// index is in range and every expression has the type that its place needs (plan/verify.hpp lists the guarantees).
 
 #include <cstdint>
 #include <optional>

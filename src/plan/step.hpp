@@ -1,6 +1,7 @@
 #pragma once
 
-// The steps of a plan: docs/format.md gives the meaning of each field. An `operand` indexes its step's operands.
+// The steps of a plan: docs/internals/format.md gives the meaning of each field. An `operand` indexes its step's
+// operands.
 
 #include <array>
 #include <cstdint>

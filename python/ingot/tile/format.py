@@ -1,4 +1,4 @@
-"""The tile format of docs/tile-format.md: its instructions, and their encoding."""
+"""The tile format of docs/internals/tile-format.md: its instructions, and their encoding."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-// A tile program as its file spells it. docs/tile-format.md gives the meaning of everything here.
+// A tile program as its file spells it. docs/internals/tile-format.md gives the meaning of everything here.
 #pragma once
 
 #include <array>

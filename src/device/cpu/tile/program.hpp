@@ -1,4 +1,4 @@
-// The tile executor: runs a kernel in the format of docs/tile-format.md on the host's cores.
+// The tile executor: runs a kernel in the format of docs/internals/tile-format.md on the host's cores.
 #pragma once
 
 #include <array>
