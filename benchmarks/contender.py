@@ -144,6 +144,8 @@ class Contender:
 
     def begin(self, row: str) -> None:
         """Ingot starts each row newly loaded, so that it gains nothing from the sizes of another row."""
+        # From now on the race holds the GPU's lock for this process, where a kernel's autotuner may still run.
+        self._turns.held = True
         if self._maker == "Ingot":
             self._functions.clear()
             self._functions = peers.load_ingot(self._place.files(self._name), self._place.device)

@@ -88,10 +88,11 @@ def eager_and_compiled(job: Job) -> Functions:
     function = torch.compile(job.model)
     if job.row == "mixed":
         _mark_dynamic(job, job.example)
-    function(*job.example)
-    # Some sizes, such as 1, make it compile again. Another stream has it do that before it is timed.
-    for request in job.workload.requests("mixed", seed=2, count=32) if job.row == "mixed" else ():
+    # Some sizes, such as 1, make it compile again, and eager compile and tune kernels. That is done untimed.
+    others = job.workload.requests("mixed", seed=2, count=32) if job.row == "mixed" else []
+    for request in (job.example, *others):
         function(*request)
+        job.model(*request)
     return {"eager": job.model, "torch.compile": function}
 
 

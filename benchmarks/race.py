@@ -18,20 +18,25 @@ from turns import Turns
 from workers import Worker, WorkerError
 
 _ROUNDS = 5
+_LATE = "it ran out of time"
 # A call that has not answered by then is taken to hang.
-_CALL_SECONDS = 30
+_CALL_SECONDS = 120
 # An empty call takes some 10 µs. Each other process that the GPU still gives time slices to adds over 200.
 _QUIET_MICROSECONDS = 60
 
 
 @dataclasses.dataclass(eq=False)
 class Entry:
-    """One process: a contender for some of a workload's rows, or with no maker, their fp32 reference."""
+    """One process: a contender for some of a workload's rows, or with no maker, their fp32 reference.
+
+    A row is first timed without those that are `further` settings of the tuned peer, so a run that is cut short has it.
+    """
 
     name: str
     maker: str | None
     rows: Sequence[str]
     settings: Sequence[str] = ()
+    further: bool = False
     worker: Worker | None = None
     done: bool = False
     ready: dict[str, Any] | None = None
@@ -97,7 +102,7 @@ def _settled(machine: Worker, tries: int) -> float:
 
 
 def _time(row: str, entries: list[Entry]) -> dict[str, Any]:
-    failures = [f"{entry}: {entry.failure}" for entry in entries if entry.failure]
+    failures = [f"{entry}: {entry.failure or _LATE}" for entry in entries if entry.failure or not entry.done]
     running = {label: entry for entry in entries if entry.ready for label in entry.ready["labels"]}
     times: dict[str, list[float]] = {label: [] for label in running}
     found = {}
@@ -119,12 +124,16 @@ def _time(row: str, entries: list[Entry]) -> dict[str, Any]:
 
 
 def race(entries: list[Entry], place: Place, machine: Worker, at_once: int, patience: float) -> Iterator[Record]:
-    """Starts the entries in order, and gives each row's record as soon as it exists."""
+    """Starts the entries in order, and gives each row's record as soon as it exists. A later one replaces it."""
     rows: dict[tuple[str, str], list[Entry]] = {}
     for entry in entries:
         for row in entry.rows:
             rows.setdefault((entry.name, row), []).append(entry)
     began, waiting = time.monotonic(), list(entries)
+    timed: set[tuple[str, str]] = set()
+
+    def is_due(key: tuple[str, str]) -> bool:
+        return all(entry.done or (entry.further and key not in timed) for entry in rows[key])
 
     def compiling() -> list[Entry]:
         return [entry for entry in entries if entry.worker and not entry.done]
@@ -135,7 +144,7 @@ def race(entries: list[Entry], place: Place, machine: Worker, at_once: int, pati
             while waiting and (late or len(compiling()) < at_once):
                 entry = waiting.pop(0)
                 if late:
-                    entry.done, entry.failure = True, "it ran out of time"
+                    entry.done, entry.failure = True, _LATE
                 else:
                     entry.start(place)
             pipes = [entry.worker.pipe for entry in compiling()]
@@ -145,7 +154,7 @@ def race(entries: list[Entry], place: Place, machine: Worker, at_once: int, pati
                     entry.collect(place)
                     what = f"{entry.name} ({', '.join(entry.rows)}), {entry}"
                     print(f"{time.monotonic() - began:.0f} s: {what}: {entry.failure or entry.ready}", flush=True)
-            ready = [key for key, rivals in rows.items() if all(entry.done for entry in rivals)]
+            ready = list(filter(is_due, rows))
             if not ready:
                 continue
             with _paused(compiling(), place):
@@ -154,7 +163,10 @@ def race(entries: list[Entry], place: Place, machine: Worker, at_once: int, pati
                     if (before := _settled(machine, 1 if compiling() else 20)) > _QUIET_MICROSECONDS and compiling():
                         print(f"{time.monotonic() - began:.0f} s: an empty call takes {before:.0f} µs", flush=True)
                         break
-                    record = {"workload": name, "measure": row} | _time(row, rows.pop((name, row)))
+                    record = {"workload": name, "measure": row} | _time(row, rows[name, row])
+                    timed.add((name, row))
+                    if all(entry.done for entry in rows[name, row]):
+                        del rows[name, row]
                     yield record | {"empty call": [before, machine.call("probe")]}
             for entry in entries:
                 if not any((entry.name, row) in rows for row in entry.rows):

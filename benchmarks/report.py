@@ -134,9 +134,10 @@ def readme(records: Sequence[Record]) -> str:
     rows = []
     for name in NAMES:
         best, export = pairs(latencies(records, name)), _default_export(records, name)
-        raced = {record["measure"] for record in _rows(records, name)}
         cells = {c: f"{_verdict(*pair)} ({_number(pair[0])} / {_number(pair[1])})" for c, pair in best.items()}
-        absent = {c: "not measured" if c.split()[0] in raced else "" for c in COLUMNS}
+        short = {record["measure"] for record in _rows(records, name) if record["failures"]}
+        cells = {c: cell + " †" * (c.split()[0] in short) for c, cell in cells.items()}
+        absent = {c: "" if name == "llama" and c != "small" else "not measured" for c in COLUMNS}
         rows.append([_MODELS[name], *(absent | cells).values(), f"{export[0]:.0f} s" if export else ""])
     heads = ["best peer ÷ Ingot (µs)", "small request", "mixed sizes, median", "mixed sizes, p99", "large request"]
     parts = [
@@ -145,6 +146,7 @@ def readme(records: Sequence[Record]) -> str:
         "Above 1, Ingot is faster.\n"
         f"On {_machines(r for name in NAMES for r in _rows(records, name))}:",
         _table([*heads, "export"], rows),
+        *["† Some peer, or some of its settings, did not run, so the true ratio may be lower."] * ("†" in str(rows)),
         f"![The best peer's time over Ingot's, for each row]({CHART})",
         f"[{MANUAL}]({MANUAL}) has every peer, the method, start-up time and memory.",
     ]

@@ -58,7 +58,7 @@ def _entries(options: argparse.Namespace) -> list[race.Entry]:
             found = settings.candidates(name, row, search=options.search, twin=workload.twin is not None)
             for rank, chosen in enumerate(found if "Inductor" in options.contenders else []):
                 start = place + _LAG if rank else -1 if row == "mixed" else place
-                entries.append((start, race.Entry(name, "Inductor", [row], chosen)))
+                entries.append((start, race.Entry(name, "Inductor", [row], chosen, further=rank > 0)))
             makers = [maker for maker in options.contenders if maker not in ("Ingot", "Inductor")]
             entries += [(place, race.Entry(name, maker, [row])) for maker in makers]
     return [entry for _, entry in sorted(entries, key=lambda pair: pair[0])]

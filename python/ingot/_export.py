@@ -173,6 +173,7 @@ def export(
         progress("writing")
         with files.drafted(list(job.plans.values()), job.contents, list(every)) as draft, job.timed("validating"):
             given = job.programs, job.plans, job.examples, settings, progress
-            findings = stage.validate(draft.package, draft.weights, *given) if validate else {}
+            named = targets is not None
+            findings = stage.validate(draft.package, draft.weights, *given, named=named) if validate else {}
     seconds = time.perf_counter() - began
     return summary.report(destination, job.plans, job.programs, findings, job.notes, seconds, job.stages)

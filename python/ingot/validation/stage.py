@@ -19,6 +19,15 @@ from ingot.validation.package import Findings, Mismatch, Package
 from ingot.validation.points import Served
 from ingot.validation.run import Validation, user_launches
 
+# In seconds, at the budget's prices. A model of a billion weights costs more.
+_DEAREST_ON_CPU = 4.0
+
+
+def _price_on_cpu(programs: Programs, examples: Examples) -> float:
+    served = {entry.name: Served(list(map(Meter, found))) for entry, found in programs}
+    works = (served[case.entry.name].meter_for(case.example).at(case.example.point) for case in examples.expected)
+    return sum(work.package("cpu") for work in works)
+
 
 def validate(
     path: str,
@@ -28,8 +37,10 @@ def validate(
     examples: Examples,
     settings: write.Settings,
     progress: Callable[[str], None],
+    *,
+    named: bool,
 ) -> dict[Target, Findings]:
-    """Where no target can run, the configs of the model's autotuners are still compared with each other."""
+    """`named` says that the caller chose the targets. Where none can run, autotune configs are still compared."""
     devices = {t: device for t in sorted(plans, key=lambda t: t.is_cpu) if (device := targets.device_for(t))}
     first = programs[next(iter(devices or plans))]
     if not devices:
@@ -41,6 +52,10 @@ def validate(
             return {target: Findings(left_out=[f"the autotuners' configs: {examples.failure}"]) for target in plans}
     if examples.failure is not None:
         raise examples.failure
+    spared = {}
+    if not named and len(devices) > 1 and _price_on_cpu(programs[targets.CPU], examples) > _DEAREST_ON_CPU:
+        del devices[targets.CPU]
+        spared[targets.CPU] = Findings(left_out=["every call, over the budget; name the targets to run the examples"])
     packages = {target: Package(path, weights, device) for target, device in devices.items()}
     validation = Validation(first, list(packages.values()), examples, Trials.of(plans.values()), progress)
     try:
@@ -57,4 +72,4 @@ def validate(
     findings = {t: package.findings for t, package in packages.items()} or {target: Findings() for target in plans}
     for own in findings.values():
         own.left_out[:0] = validation.left_out
-    return findings
+    return findings | spared
