@@ -12,7 +12,6 @@ from ingot.capture.reach import WHOLE, Snapshot, changes
 from ingot.capture.tape import Layout
 from ingot.capture.trees import open_node
 from ingot.errors import ExportError
-from ingot.sizes.exprs import expr_of
 
 
 def _nodes(value: Any) -> Iterator[Any]:
@@ -21,19 +20,10 @@ def _nodes(value: Any) -> Iterator[Any]:
         yield from _nodes(child)
 
 
-def _layout(tensor: torch.Tensor) -> Layout:
-    with torch._C.DisableTorchFunction():
-        return Layout.of(tensor)
-
-
-def _numbers(layout: Layout) -> list[Any]:
-    return [expr_of(number) for number in (*layout.sizes, *layout.strides, layout.offset)]
-
-
 class Given:
     def __init__(self, arguments: list[Any]) -> None:
         nodes = [node for argument in arguments for node in _nodes(argument)]
-        self._layouts = [(node, _layout(node)) for node in nodes if isinstance(node, torch.Tensor)]
+        self._layouts = [(node, Layout.of(node)) for node in nodes if isinstance(node, torch.Tensor)]
         self._before: Snapshot = {
             holder: (type(node).__name__, holder.read())
             for node in nodes
@@ -43,7 +33,9 @@ class Given:
 
     def added_keys(self, result: Any) -> list[str]:
         """Refuses every change but one: a dict that is returned may gain items, since the result has them."""
-        if any(_numbers(_layout(tensor)) != _numbers(layout) for tensor, layout in self._layouts):
+        with torch._C.DisableTorchFunction():
+            reshaped = not all(layout.equals(tensor) for tensor, layout in self._layouts)
+        if reshaped:
             raise ExportError(
                 "the model changes the sizes or strides of an input in place, which a package cannot do to its "
                 "caller's tensor; take a view, as with unsqueeze() for unsqueeze_()"

@@ -94,10 +94,18 @@ class _Scope:
         if memory_of(tensor) not in self.storages:
             elements = tensor.untyped_storage().nbytes() // tensor.element_size()
             self._own(memory_of(tensor), Storage(value, dense_order(value.layout), elements, origin))
+        self.tape.storages[value] = self.storages[memory_of(tensor)]
         return value
 
+    def knows(self, tensor: torch.Tensor) -> bool:
+        """False too for a tensor that an op such as `t_()` has just given another layout."""
+        if id(tensor) not in self.values:
+            return False
+        value = self.values[id(tensor)][0]
+        return self.tape.storages[value] is self.storages.get(memory_of(tensor)) and value.layout.equals(tensor)
+
     def _own(self, memory: int, storage: Storage) -> None:
-        self.storages[memory] = self.tape.owned[storage.owner] = storage
+        self.storages[memory] = self.tape.storages[storage.owner] = storage
         if storage.origin is not None:
             self.tape.inputs.append(storage)
 
@@ -237,11 +245,6 @@ class Recorder(TorchDispatchMode):
             del self._lifted[id(real)]
         return found
 
-    def storages(self) -> dict[Value, Storage]:
-        """The storage that each value of the outermost tape views."""
-        with torch._C.DisableTorchFunction():
-            return {value: self._top.storages[memory_of(tensor)] for value, tensor in self._top.values.values()}
-
     def storage(self, tensor: torch.Tensor, *, write: bool = False) -> Storage:
         with torch._C.DisableTorchFunction():
             storage = self._scope.storage(memory_of(self.fake(tensor)))
@@ -314,7 +317,7 @@ class Recorder(TorchDispatchMode):
             self.env.pending_fresh_unbacked_symbols.clear()
             self.unsupported.append((f"{op} (the size of its result depends on data)", user_line()))
         leaves = pytree.tree_leaves(result)
-        fresh = [isinstance(leaf, torch.Tensor) and id(leaf) not in self._scope.values for leaf in leaves]
+        fresh = [isinstance(leaf, torch.Tensor) and not self._scope.knows(leaf) for leaf in leaves]
         results = [self._scope.define(leaf) if new else None for leaf, new in zip(leaves, fresh, strict=True)]
         self.tape.records.append(record := Op(op, named_args, named_kwargs, results, user_line()))
         if torch.Tag.inplace_view in op.tags:

@@ -84,8 +84,8 @@ class Replay(abc.ABC):
         return tensor
 
     def _bind(self, value: Value, tensor: torch.Tensor) -> None:
-        storage = self.tape.owned.get(value)
-        if storage is not None and storage in self._needed:
+        storage = self.tape.storages[value]
+        if value is storage.owner and storage in self._needed:
             tensor = self.settle(storage, tensor)
             if any(isinstance(size, int) and size == 0 for size in storage.owner.layout.sizes):
                 # An empty tensor may have a stride of 0, which Inductor takes for a broadcast.

@@ -131,6 +131,13 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
 }
 
 
+def expand_composite(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The part of rewriting that launches nothing."""
+    if op in _SPECIAL:
+        return _SPECIAL[op](recorder, op, *args, **kwargs)
+    return op.decompose(*args, **kwargs) if _is_composite(op) else NotImplemented
+
+
 class Rewriter:
     def __init__(self, host_ops: Collection[Any]) -> None:
         names = (str(getattr(op, "_qualname", op)).replace("::", ".") for op in host_ops)
@@ -146,10 +153,8 @@ class Rewriter:
             return _host_call(recorder, op, args, kwargs)
         if is_collective(op):
             return collectives.record(recorder, op, args, kwargs)
-        if op in _SPECIAL:
-            return _SPECIAL[op](recorder, op, *args, **kwargs)
-        if _is_composite(op):
-            return op.decompose(*args, **kwargs)
+        if op in _SPECIAL or _is_composite(op):
+            return expand_composite(recorder, op, args, kwargs)
         if function := FORMS.get(op) or python_body(op):
             return function(*args, **kwargs)
         return NotImplemented

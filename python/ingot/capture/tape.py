@@ -27,6 +27,10 @@ class Layout:
     def of(tensor: torch.Tensor) -> Layout:
         return Layout(tensor.dtype, tuple(tensor.shape), tuple(tensor.stride()), tensor.storage_offset())
 
+    def equals(self, tensor: torch.Tensor) -> bool:
+        first, second = ([*map(expr_of, (*x.sizes, *x.strides, x.offset))] for x in (self, Layout.of(tensor)))
+        return first == second
+
     @property
     def bytes(self) -> Expr:
         return expr_of(math.prod(self.sizes) * self.dtype.itemsize)
@@ -162,7 +166,8 @@ class Tape:
     inputs: list[Storage] = dataclasses.field(default_factory=list)
     records: list[Op | View | Step] = dataclasses.field(default_factory=list)
     outputs: list[Value] = dataclasses.field(default_factory=list)
-    owned: dict[Value, Storage] = dataclasses.field(default_factory=dict)
+    # The storage that each value views.
+    storages: dict[Value, Storage] = dataclasses.field(default_factory=dict)
 
     def launches(self) -> Iterator[Launch]:
         for record in self.records:

@@ -14,7 +14,7 @@ from ingot.sizes.exprs import expr_of, symbols_of
 
 
 def varying_storages(recorder: Recorder, states: Collection[Weight]) -> set[Storage]:
-    storages = recorder.storages()
+    storages = recorder.tape.storages
     found = {s for s in recorder.tape.inputs if s.written or not isinstance(s.origin, Weight) or s.origin in states}
     for record in recorder.tape.records:
         if isinstance(record, Op):

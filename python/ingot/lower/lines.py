@@ -14,9 +14,7 @@ from torch._inductor.utils import LineContext
 from torch._inductor.virtualized import V
 
 from ingot.capture import tape
-from ingot.kernels.seeds import draw_seeds
-from ingot.launch.call import KernelCall, Pointer, Scalar
-from ingot.lower import generated, nodes, steps
+from ingot.lower import generated, nodes, opaque, steps
 from ingot.lower.generated import size
 from ingot.lower.inductor import Extern, Origins, Zero
 from ingot.lower.steps import Buffer, Operand, Region
@@ -156,11 +154,8 @@ class Reader:
         )
 
     def _seeds(self, node: Any, source: str) -> None:
-        # The plan's counter moves on at each draw, so a draw inside a loop differs from pass to pass.
-        args = (Pointer(0, "*i64"), Pointer(1, "*i64"), Scalar(steps.SEED, "i64", align=False))
-        call = KernelCall(draw_seeds, (*args, Scalar(size(math.prod(node.get_size())), "i32")), {}, (1, 1, 1))
-        operands = [self._operand(node, "w"), Operand(self._counter, access="rw")]
-        self.steps.append(steps.Launch("seeds", source, operands, [(True, call)], generated=True))
+        count = size(math.prod(node.get_size()))
+        self.steps.append(opaque.seeds(source, self._operand(node, "w"), count, self._counter))
 
 
 def _broadcast(operand: Operand, sizes: tuple[Any, ...]) -> Operand:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from typing import Any
 
@@ -14,32 +13,13 @@ from ingot.capture.trace import Trace, without_gpu
 from ingot.capture.weights import Weight
 from ingot.dist import lower as collectives
 from ingot.launch.targets import Target
-from ingot.lower import inductor, ops, pairs, rivals, scalars, scans, steps, work
+from ingot.lower import inductor, opaque, ops, pairs, scalars, scans, steps
 from ingot.lower.graph import Kept, Outputs, functional_graph
 from ingot.lower.lines import Expand, Reader
 from ingot.lower.program import Prepare, Unsupported
-from ingot.lower.steps import Buffer, Operand, Sized, dtype_name
+from ingot.lower.steps import Buffer, Operand
 from ingot.passes import fold
 from ingot.sizes.exprs import expr_of
-
-
-def _json(argument: Any) -> Any:
-    if isinstance(argument, tape.Operand):
-        layout = argument.layout
-        sizes, strides = ([Sized(expr_of(n)) for n in numbers] for numbers in (layout.sizes, layout.strides))
-        return {"operand": argument.index, "dtype": dtype_name(layout.dtype), "sizes": sizes, "strides": strides}
-    if isinstance(argument, list | tuple):
-        return {"list": [_json(item) for item in argument]}
-    for kind, types in (
-        ("bool", (bool, torch.SymBool)),
-        ("int", (int, torch.SymInt)),
-        ("float", (float, torch.SymFloat)),
-    ):
-        if isinstance(argument, types):
-            return {kind: Sized(expr_of(argument))}
-    if isinstance(argument, torch.dtype | torch.layout | torch.memory_format):
-        return {"string": str(argument).removeprefix("torch.")}
-    return None if argument is None else {"string": str(argument)}
 
 
 def _whole(weight: Weight) -> Operand:
@@ -112,38 +92,10 @@ class _Lowering:
     def _expand(self, record: Any, operands: list[Operand]) -> list[steps.Step]:
         if isinstance(record, Kept) or (isinstance(record, Outputs) and self.unsupported):
             return []
-        if isinstance(record, tape.Exchange):
-            return [collectives.step_of(record, operands)]
         if isinstance(record, Outputs):
             numbers = [index for index, leaf in enumerate(self.trace.results) if isinstance(leaf, torch.Tensor)]
             return self._hand_over(operands, "output", numbers)
-        if isinstance(record, tape.Launch):
-            name = next((call.name for _, call in record.paths if call), "")
-            more: dict[str, Any] = {"flops": work.flops(record), "rivals": rivals.of(record)}
-            return [steps.Launch(name, record.source, operands, list(record.paths), **more)]
-        if isinstance(record, tape.Read):
-            dtypes = [storage.owner.layout.dtype for storage in record.storages]
-            return [steps.Read("read", record.source, operands, dtype, record.symbols) for dtype in dtypes]
-        if isinstance(record, tape.Branch):
-            return [steps.Branch("cond", record.source, [], record.condition, [], [])]
-        if isinstance(record, tape.Loop):
-            return [steps.Loop("while_loop", record.source, [], [], record.condition, [])]
-        return [self._host(record, operands)]
-
-    def _host(self, record: tape.HostCall, storages: list[Operand]) -> steps.Step:
-        operands: list[Operand] = []
-
-        def place(view: tape.Operand) -> tape.Operand:
-            whole = storages[view.index]
-            offset = expr_of(whole.offset + expr_of(view.layout.offset * view.layout.dtype.itemsize))
-            operands.append(Operand(whole.buffer, offset, whole.access))
-            return dataclasses.replace(view, index=len(operands) - 1)
-
-        arguments = torch.utils._pytree.tree_map_only(tape.Operand, place, record.arguments)
-        name = f"{record.op._schema.name}.{record.op._overloadname}"
-        return steps.Host(
-            name, record.source, operands, list(map(_json, arguments)), record.results, str(record.op._schema)
-        )
+        return opaque.steps_of(record, operands)
 
     def _hand_over(self, operands: list[Operand], kind: str, origins: list[Any]) -> list[steps.Step]:
         """A temporary that is exactly a result becomes the output, or the weight, itself. Any other is copied."""

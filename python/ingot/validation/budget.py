@@ -96,7 +96,12 @@ class Meter:
         self.program, tape = program, program.trace.tape
         self.ops = sum(len(inner.records) for inner in _tapes(tape))
         self.weights = {s.origin for s in tape.inputs if isinstance(s.origin, Weight)}
-        owned = [s for inner in _tapes(tape) for s in inner.owned.values() if not isinstance(s.origin, Weight)]
+        owned = [
+            s
+            for inner in _tapes(tape)
+            for s in dict.fromkeys(inner.storages.values())
+            if not isinstance(s.origin, Weight)
+        ]
         self._tensors = collections.Counter(_factors(storage.owner.layout) for storage in owned)
         edges = [*(s.owner for s in tape.inputs if not isinstance(s.origin, Weight)), *tape.outputs]
         self._edges = collections.Counter(_factors(value.layout) for value in edges)
