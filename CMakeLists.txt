@@ -58,7 +58,7 @@ target_link_libraries(ingot_settings INTERFACE nlohmann_json::nlohmann_json Thre
 
 # The runtime is compiled once. libingot exports its C API; the command, the module and the tests link the archive.
 file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER runtime_sources EXCLUDE REGEX "/src/(bridge|cli|python)/[^/]+$")
+list(FILTER runtime_sources EXCLUDE REGEX "/src/((bridge|cli|python)/[^/]+|compiler/[a-z]+/[^/]+)$")
 add_library(ingot_objects OBJECT ${runtime_sources})
 target_link_libraries(ingot_objects PUBLIC ingot_settings)
 target_compile_definitions(ingot_objects PRIVATE INGOT_VERSION="${PROJECT_VERSION}")
@@ -102,6 +102,14 @@ add_executable(ingot_command ${command_sources} $<TARGET_OBJECTS:bridge_objects>
 target_link_libraries(ingot_command PRIVATE ingot_runtime)
 target_compile_options(ingot_command PRIVATE $<$<CONFIG:Release>:-Os>)
 set_target_properties(ingot_command PROPERTIES OUTPUT_NAME ingot)
+
+# The compiler is no part of the runtime. Only export loads it.
+if(INGOT_PYTHON)
+  file(GLOB compiler_sources CONFIGURE_DEPENDS src/compiler/*/*.cpp)
+  nanobind_add_module(_ir NB_DOMAIN ingot NB_SUPPRESS_WARNINGS NOMINSIZE ${compiler_sources})
+  target_link_libraries(_ir PRIVATE ingot_settings)
+  target_compile_options(_ir PRIVATE $<$<CONFIG:Release>:-O1>)
+endif()
 
 if(INGOT_PYTHON)
   file(GLOB module_sources CONFIGURE_DEPENDS src/python/*.cpp)

@@ -11,7 +11,7 @@ if(INGOT_TESTS)
 endif()
 
 if(INGOT_PRECOMPILE)
-  foreach(target IN ITEMS ingot_objects ingot_command _core)
+  foreach(target IN ITEMS ingot_objects ingot_command _core _ir)
     if(TARGET ${target})
       target_precompile_headers(${target} PRIVATE ${standard_headers})
     endif()

@@ -29,5 +29,6 @@ install_runtime(runtime ${CMAKE_INSTALL_BINDIR} ${CMAKE_INSTALL_LIBDIR} ${CMAKE_
 
 if(SKBUILD)
   install(TARGETS _core DESTINATION ingot COMPONENT wheel EXCLUDE_FROM_ALL)
+  install(TARGETS _ir DESTINATION ingot/_compiler COMPONENT wheel EXCLUDE_FROM_ALL)
   install_runtime(wheel ${SKBUILD_SCRIPTS_DIR} ingot/lib ingot/include EXCLUDE_FROM_ALL)
 endif()

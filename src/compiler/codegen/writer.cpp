@@ -1,0 +1,186 @@
+#include "compiler/codegen/writer.hpp"
+
+#include "compiler/codegen/operators.hpp"
+
+namespace ingot::compiler {
+namespace {
+
+using Kind = Term::Kind;
+
+constexpr std::array<std::string_view, kFirstTerm> kVariables{"row", "column", "depth", "matrix"};
+
+bool follows_column(const Term& term) { return (term.varies & 1U << kColumn) != 0; }
+
+} // namespace
+
+Writer::Writer(const Program& program, const Body& body, Parameters& parameters)
+    : addresses(parameters,
+                [this](int id) {
+                  return id < kFirstTerm ? std::string(kVariables[id]) : name_of(id - kFirstTerm) + ".to(row.dtype)";
+                }),
+      program_(program), body_(body), parameters_(parameters) {}
+
+std::string Writer::fresh_name() { return concat('v', count_++); }
+
+std::string Writer::name_of(TermId term) {
+  if (const auto known = names_.find(term); known != names_.end()) {
+    return known->second;
+  }
+  const std::string text = expression(term);
+  line(names_[term] = fresh_name(), " = ", text);
+  return names_[term];
+}
+
+std::string Writer::mask_text(unsigned varies, TermId more) {
+  std::string text = more == kAlways ? "" : name_of(more);
+  for (const int variable : {kRow, kColumn, kDepth}) {
+    if ((varies & masked & 1U << variable) != 0) {
+      text += concat(text.empty() ? "" : " & ", kVariables[variable], "_mask");
+    }
+  }
+  return text;
+}
+
+std::string Writer::address_text(Value value, const Index& address, unsigned varies, bool writes) {
+  const int buffer = program_.buffer_of[value];
+  const DType dtype = program_[value].dtype;
+  std::vector<Parameters::Pointer>& pointers = parameters_.pointers;
+  auto pointer = std::ranges::find_if(pointers, [&](const auto& p) { return p.buffer == buffer && p.dtype == dtype; });
+  pointer = pointer != pointers.end() ? pointer : pointers.insert(pointer, {buffer, dtype});
+  (writes ? pointer->writes : pointer->reads) = true;
+  std::string text = concat('p', pointer - pointers.begin(), " + (");
+  text += addresses.text(address);
+  address.visit([&](const AtomRef& atom) {
+    if (atom->kind == Atom::Kind::variable) {
+      varies &= ~(atom->id < kFirstTerm ? 1U << atom->id : body_.terms[atom->id - kFirstTerm].varies);
+    }
+  });
+  // The pointers must have the shape of the mask and the values.
+  for (const int variable : {kRow, kColumn, kDepth}) {
+    text += (varies & 1U << variable) != 0 ? concat(" + ", kVariables[variable], " * 0") : "";
+  }
+  return text + ')';
+}
+
+std::string Writer::combined_operand(const Term& term) {
+  const std::string operand = name_of(term.operands[0]);
+  const std::string identity = constant_text(identity_of(term.op, term.dtype));
+  const std::string mask = mask_text(1U << kColumn);
+  const std::string text = mask.empty() ? operand : concat("tl.where(", mask, ", ", operand, ", ", identity, ')');
+  const bool whole = body_.terms[term.operands[0]].varies == (1U << kRow | 1U << kColumn);
+  return whole ? text : concat("tl.broadcast_to(", text, ", [ROWS, COLUMNS])");
+}
+
+std::string Writer::expression(TermId id) {
+  const Term& term = body_.terms[id];
+  switch (term.kind) {
+  case Kind::constant:
+    return constant_text({term.dtype, term.bits});
+  case Kind::real:
+    return concat('f', place_in(parameters_.reals, static_cast<int>(term.bits)));
+  case Kind::index:
+    return term.index.varies() ? concat('(', addresses.text(term.index), ").to(tl.int64)")
+                               : addresses.integer_text(term.index);
+  case Kind::holds:
+    return addresses.is_non_negative_text(term.index);
+  case Kind::load: {
+    const std::string address = address_text(static_cast<Value>(term.bits), term.index, term.varies, false);
+    const std::string mask = mask_text(term.varies, term.operands.empty() ? kAlways : term.operands[0]);
+    return concat("tl.load(", address,
+                  mask.empty() ? "" : concat(", ", mask, is_floating(term.dtype) ? ", 0.0" : ", 0"), ')');
+  }
+  case Kind::reduce: {
+    const std::string total =
+        concat("tl.reduce(", combined_operand(term), ", 1, ", combiner_text(term.op), ")[:, None]");
+    // A sum of -0.0 alone is 0.0.
+    return term.op == Op::add && is_floating(term.dtype) ? total + " + 0.0" : total;
+  }
+  case Kind::scan: {
+    const std::string combiner = combiner_text(term.op);
+    const std::string operand = combined_operand(term);
+    const std::string block = fresh_name();
+    line(block, " = ", operand);
+    const auto carry = carries_.find(id);
+    const std::string before = carry == carries_.end() ? constant_text(identity_of(term.op, term.dtype)) : fresh_name();
+    if (carry != carries_.end()) {
+      line(before, " = ", carry->second);
+      line(carry->second, " = ", combiner, '(', before, ", tl.reduce(", block, ", 1, ", combiner, ")[:, None])");
+    }
+    return concat(combiner, '(', before, ", tl.associative_scan(", block, ", 1, ", combiner, "))");
+  }
+  case Kind::product:
+    return "product";
+  default:
+    std::vector<std::string> names;
+    std::ranges::transform(term.operands, std::back_inserter(names), [&](TermId other) { return name_of(other); });
+    return operator_text(term, body_.terms[term.operands.back()].dtype, names);
+  }
+}
+
+void Writer::store(const Store& store) {
+  const std::string value = name_of(store.term);
+  const std::string address = address_text(store.value, store.address, store.varies, true);
+  const std::string mask = mask_text(store.varies, store.mask);
+  line(store.atomic ? "tl.atomic_add(" : "tl.store(", address, ", ", value, ", ", mask,
+       store.atomic ? ", sem=\"relaxed\")" : ")");
+}
+
+void Writer::check(const Check& check) {
+  const std::string holds = name_of(check.holds);
+  line("tl.device_assert(", holds, " | ~(", mask_text(check.varies), "), ", string_text(program_[check.value].text),
+       ')');
+}
+
+std::set<TermId> Writer::needed_by(const std::vector<TermId>& terms, bool through_reductions) const {
+  std::set<TermId> needed(terms.begin(), terms.end());
+  // What a term needs comes before it, so the walk meets each addition.
+  for (auto at = needed.rbegin(); at != needed.rend(); ++at) {
+    if (const Term& term = body_.terms[*at]; through_reductions || term.kind != Kind::reduce) {
+      needed.insert(term.operands.begin(), term.operands.end());
+      needed.insert(term.indices.begin(), term.indices.end());
+    }
+  }
+  return needed;
+}
+
+void Writer::loop(const std::vector<TermId>& terms, const std::string& columns, const std::function<void()>& inside) {
+  for (const TermId id : needed_by(terms, false)) {
+    if (const Term& term = body_.terms[id]; term.kind == Kind::scan) {
+      line(carries_[id] = fresh_name(), " = tl.broadcast_to(", constant_text(identity_of(term.op, term.dtype)),
+           ", [ROWS, 1])");
+    } else if (!follows_column(term)) {
+      name_of(id);
+    }
+  }
+  const auto outside = names_;
+  line("for start in range(0, ", columns, ", COLUMNS):");
+  indent_ += "    ";
+  line("column = start + tl.arange(0, COLUMNS)[None, :].to(INDEX)");
+  line("column_mask = column < ", columns);
+  inside();
+  indent_.resize(indent_.size() - 4);
+  names_ = outside;
+  carries_.clear();
+}
+
+void Writer::reduce_in_loop(const std::vector<TermId>& reductions, const std::string& columns) {
+  std::vector<TermId> operands;
+  std::map<TermId, std::string> totals;
+  for (const TermId id : reductions) {
+    const Term& term = body_.terms[id];
+    operands.push_back(term.operands[0]);
+    line(totals[id] = fresh_name(), " = tl.broadcast_to(", constant_text(identity_of(term.op, term.dtype)),
+         ", [ROWS, COLUMNS])");
+  }
+  loop(operands, columns, [&] {
+    for (const auto& [id, total] : totals) {
+      const std::string operand = combined_operand(body_.terms[id]);
+      line(total, " = ", combiner_text(body_.terms[id].op), '(', total, ", ", operand, ')');
+    }
+  });
+  for (const auto& [id, total] : totals) {
+    line(names_[id] = fresh_name(), " = tl.reduce(", total, ", 1, ", combiner_text(body_.terms[id].op), ")[:, None]");
+  }
+}
+
+} // namespace ingot::compiler

@@ -1,0 +1,306 @@
+#include "compiler/ir/body.hpp"
+
+#include <algorithm>
+
+#include "compiler/ir/prove.hpp"
+#include "compiler/ir/simplify.hpp"
+
+namespace ingot::compiler {
+namespace {
+
+using Kind = Term::Kind;
+
+bool combines(const Node& node) { return node.op == Op::reduce || node.op == Op::scan; }
+
+/// The axes of a reduction's operand that are its rows, or its columns, in their order in memory.
+Order axes_of(const Program& program, const Node& node, bool columns) {
+  Order order = program[node.operands[0]].order;
+  std::erase_if(order, [&](int axis) { return std::ranges::binary_search(node.axes, axis) != columns; });
+  return order;
+}
+
+/// The thread's point in the member's domain.
+Point point_of(const Program& program, const Group& group, const Group::Member& member) {
+  const Node& node = program[member.value];
+  const Node& domain = program.domain(member.value);
+  const Index column = Index::variable(kColumn, group.columns);
+  Index row = Index::variable(kRow, group.rows);
+  if (group.kind == Group::Kind::matmul) {
+    const Shape& shape = program[group.members.front().value].shape;
+    const Point point{Index::variable(kMatrix, shape[0]), Index::variable(kRow, shape[1]), column};
+    if (node.op == Op::matmul) {
+      return point;
+    }
+    row = point[0] * shape[1] + point[1];
+  }
+  if (combines(node)) {
+    Point point(domain.shape.size());
+    unflatten(row, domain.shape, axes_of(program, node, false), point);
+    unflatten(column, domain.shape, axes_of(program, node, true), point);
+    return point;
+  }
+  Index place = row + (floor_div(row, group.inner) * (group.columns - 1) + column) * group.inner;
+  if (member.place == Group::Place::repeated) {
+    place = floor_div(place, *exact_div(group.rows * group.columns, count_of(domain.shape)));
+  }
+  return unflatten(member.place == Group::Place::row ? row : place, domain.shape, domain.order);
+}
+
+bool is_small_float(DType dtype) { return is_floating(dtype) && size_of(dtype) < 4; }
+
+} // namespace
+
+Group group_of(const Program& program, Value value) {
+  const Node& node = program[value];
+  const Shape& shape = program.domain(value).shape;
+  if (node.op == Op::step) {
+    return {.kind = Group::Kind::step, .members = {{value}}};
+  }
+  if (node.op == Op::matmul) {
+    return {.kind = Group::Kind::matmul, .rows = shape[0] * shape[1], .columns = shape[2], .members = {{value}}};
+  }
+  if (!combines(node)) {
+    return {.rows = count_of(shape), .members = {{value}}};
+  }
+  const Order& order = program.domain(value).order;
+  const auto last = std::ranges::find_if(order.rbegin(), order.rend(), [&](int axis) {
+    return shape[axis] != 1 && std::ranges::binary_search(node.axes, axis);
+  });
+  return {.kind = Group::Kind::reduction,
+          .rows = count_of(sizes_along(shape, axes_of(program, node, false))),
+          .columns = count_of(sizes_along(shape, node.axes)),
+          .inner = last == order.rend() ? 1 : count_of(sizes_along(shape, {order.rbegin(), last})),
+          .members = {{value}}};
+}
+
+Index address_of(const Program& program, const Group& group, const Group::Member& member) {
+  const Node& node = program[member.value];
+  Point point = point_of(program, group, member);
+  for (auto axis = node.axes.rbegin(); node.op == Op::reduce && axis != node.axes.rend(); ++axis) {
+    point.erase(point.begin() + *axis);
+  }
+  return flatten(point, node.shape, node.order);
+}
+
+Body::Body(const Program& program, const Group& group) : program_(program), group_(group) {
+  for (const Group::Member& member : group.members) {
+    add(member);
+  }
+}
+
+Body::Body(const Program& program, const Group& group, const Group::Member& member) : program_(program), group_(group) {
+  add(member);
+}
+
+std::set<Value> Body::reads() const {
+  std::set<Value> values;
+  for (const Term& term : terms) {
+    if (term.kind == Kind::load) {
+      values.insert(static_cast<Value>(term.bits));
+    }
+  }
+  return values;
+}
+
+bool Body::reads_only_at(Value value, const Index& address) const {
+  return std::ranges::none_of(terms, [&](const Term& term) {
+    return term.kind == Kind::load && static_cast<Value>(term.bits) == value && term.index != address;
+  });
+}
+
+void Body::add(const Group::Member& member) {
+  const Value value = member.value;
+  const Node& node = program_[value];
+  const Point point = point_of(program_, group_, member);
+  const bool has_column = member.place != Group::Place::row && group_.kind != Group::Kind::pointwise;
+  const unsigned varies = 1U << kRow | (has_column && node.op != Op::reduce ? 1U << kColumn : 0);
+  // A load that does not follow the column has no mask for it, and there may be no columns.
+  const TermId mask =
+      has_column && group_.kind == Group::Kind::reduction ? where_non_negative(kAlways, group_.columns - 1) : kAlways;
+  sources.insert(node.source);
+  if (node.op == Op::check) {
+    const TermId term = term_of(node.operands[0], point, mask);
+    checks.push_back({value, inside(term, node.limits[0], node.limits[1]), term, varies});
+  } else if (node.op == Op::scatter) {
+    add_scatter(value, point, mask, varies);
+  } else {
+    const TermId term = members_[value] = define(value, point, mask);
+    stores.push_back({value, address_of(program_, group_, member), term, kAlways, varies});
+  }
+}
+
+void Body::add_scatter(Value value, const Point& point, TermId mask, unsigned varies) {
+  const Node& node = program_[value];
+  const TermId update = term_of(node.operands[1], point, mask);
+  const Index address = flatten(indexed(node, point, mask), node.shape, node.order);
+  stores.push_back({value, address, update, mask, varies, node.combine == Op::add});
+}
+
+Point Body::indexed(const Node& node, Point point, TermId& mask) {
+  Point variables = point;
+  const TermId outer = mask;
+  for (std::size_t k = 0; k < node.limits.size(); ++k) {
+    const TermId term = term_of(index_operands(node)[k], point, outer);
+    mask = both(mask, inside(term, 0, node.limits[k]));
+    variables.push_back(Index::variable(kFirstTerm + term, node.limits[k]));
+  }
+  return substitute(node.at, variables);
+}
+
+TermId Body::term_of(Value value, const Point& point, TermId mask) {
+  const Node& node = program_[value];
+  if (const auto member = members_.find(value); member != members_.end()) {
+    return member->second;
+  }
+  if (node.stored) {
+    return keep({.kind = Kind::load,
+                 .dtype = node.dtype,
+                 .operands = mask == kAlways ? std::vector<TermId>() : std::vector{mask},
+                 .index = flatten(point, node.shape, node.order),
+                 .bits = static_cast<std::uint64_t>(value)});
+  }
+  const auto [known, fresh] = computed_.try_emplace({value, mask, point});
+  return fresh ? known->second = define(value, point, mask) : known->second;
+}
+
+TermId Body::define(Value value, const Point& point, TermId mask) {
+  const Node& node = program_[value];
+  const auto operand = [&](int index) { return term_of(node.operands[index], point, mask); };
+  if (node.op != Op::view && !node.operands.empty()) {
+    sources.insert(node.source);
+  }
+  switch (node.op) {
+  case Op::empty:
+  case Op::constant:
+    return constant({node.dtype, node.bits});
+  case Op::real:
+    return keep({.kind = Kind::real, .dtype = node.dtype, .bits = static_cast<std::uint64_t>(node.number)});
+  case Op::index:
+    return index(node.at[0].substitute(point));
+  case Op::copy:
+    return operand(0);
+  case Op::view:
+    return term_of(node.operands[0], substitute(node.at, point), mask);
+  case Op::pad: {
+    TermId holds = kAlways;
+    for (const Index& condition : substitute(node.limits, point)) {
+      if (is_non_negative(-1 - condition)) {
+        return operand(1);
+      }
+      holds = where_non_negative(holds, condition);
+    }
+    const TermId source = term_of(node.operands[0], substitute(node.at, point), both(mask, holds));
+    return holds == kAlways ? source : compute(Op::select, {holds, source, operand(1)});
+  }
+  case Op::gather: {
+    TermId valid = mask;
+    const Point at = indexed(node, point, valid);
+    const TermId source = term_of(node.operands[0], at, valid);
+    const bool masked = terms[source].kind == Kind::load && terms[source].operands == std::vector{valid};
+    return masked ? source : compute(Op::select, {valid, source, constant({node.dtype, 0})});
+  }
+  case Op::reduce:
+  case Op::scan: {
+    const Kind kind = node.op == Op::reduce ? Kind::reduce : Kind::scan;
+    return keep({.kind = kind, .dtype = node.dtype, .op = node.combine, .operands = {operand(0)}});
+  }
+  case Op::matmul: {
+    const Index depth = Index::variable(kDepth, program_[node.operands[0]].shape[2]);
+    factors = {term_of(node.operands[0], {point[0], point[1], depth}, mask),
+               term_of(node.operands[1], {point[0], depth, point[2]}, mask)};
+    return keep({.kind = Kind::product, .dtype = node.dtype});
+  }
+  case Op::cast:
+    return cast(operand(0), node.dtype, node.exact);
+  default:
+    break;
+  }
+  std::vector<TermId> operands;
+  for (const Value other : node.operands) {
+    operands.push_back(term_of(other, point, mask));
+  }
+  if (const Term divisor = terms[operands.back()]; (node.op == Op::div || node.op == Op::rem) &&
+                                                   is_integral(node.dtype) &&
+                                                   (divisor.kind != Kind::constant || divisor.bits == 0)) {
+    const TermId is_zero = compute(Op::eq, {operands[1], constant({node.dtype, 0})});
+    operands[1] = compute(Op::select, {is_zero, constant({node.dtype, 1}), operands[1]});
+  }
+  const Op op = node.op == Op::quick_div && node.exact ? Op::div : node.op;
+  return keep({.kind = Kind::compute, .dtype = node.dtype, .op = op, .function = node.function, .operands = operands});
+}
+
+TermId Body::keep(Term term) {
+  term.index.visit([&](const AtomRef& atom) {
+    if (atom->kind == Atom::Kind::variable && atom->id >= kFirstTerm) {
+      term.indices.push_back(atom->id - kFirstTerm);
+    } else if (atom->kind == Atom::Kind::variable) {
+      term.varies |= 1U << atom->id;
+    }
+  });
+  for (const auto* needed : {&term.operands, &term.indices}) {
+    for (const TermId other : *needed) {
+      term.varies |= terms[other].varies;
+      term.level = std::max(term.level, terms[other].level);
+    }
+  }
+  if (term.kind == Kind::reduce || term.kind == Kind::scan || term.kind == Kind::product) {
+    term.varies = 1U << kRow | (term.kind == Kind::reduce ? 0 : 1U << kColumn);
+    term.level += term.kind == Kind::reduce ? 1 : 0;
+  }
+  const auto [known, fresh] = known_.try_emplace(term, terms.size());
+  if (fresh) {
+    terms.push_back(std::move(term));
+  }
+  return known->second;
+}
+
+TermId Body::constant(Scalar value) { return keep({.dtype = value.dtype, .bits = value.bits}); }
+
+TermId Body::index(const Index& value) {
+  return value.constant() ? constant(Scalar::of_integer(DType::int64, *value.constant()))
+                          : keep({.kind = Kind::index, .dtype = DType::int64, .index = value});
+}
+
+TermId Body::both(TermId mask, TermId condition) {
+  return mask == kAlways || condition == kAlways ? std::max(mask, condition) : compute(Op::bit_and, {mask, condition});
+}
+
+TermId Body::where_non_negative(TermId mask, const Index& value) {
+  if (is_non_negative(value)) {
+    return mask;
+  }
+  return both(mask,
+              value.varies() ? keep({.kind = Kind::holds, .index = value}) : compute(Op::le, {index(0), index(value)}));
+}
+
+TermId Body::inside(TermId term, const Index& low, const Index& high) {
+  return both(compute(Op::le, {index(low), term}), compute(Op::lt, {term, index(high)}));
+}
+
+TermId Body::compute(Op op, std::vector<TermId> operands) {
+  const DType dtype = is_comparison(op) ? DType::boolean : terms[operands.back()].dtype;
+  return keep({.kind = Kind::compute, .dtype = dtype, .op = op, .operands = std::move(operands)});
+}
+
+/// By the same steps as PyTorch.
+TermId Body::cast(TermId term, DType to, bool exact) {
+  const Term from = terms[term];
+  if (from.dtype == to) {
+    return term;
+  }
+  if (from.op == Op::cast && from.dtype == DType::bfloat16 && !from.exact && is_floating(to)) {
+    return cast(from.operands[0], to, exact);
+  }
+  if (from.dtype != DType::float32 && to != DType::float32 && (is_small_float(from.dtype) || is_small_float(to))) {
+    return cast(cast(term, DType::float32, true), to, exact || !is_floating(from.dtype));
+  }
+  if (to == DType::boolean) {
+    return compute(Op::ne, {term, constant({from.dtype, 0})});
+  }
+  if (is_floating(from.dtype) && is_integral(to) && size_of(to) < 4) {
+    return cast(cast(term, DType::int64, true), to, true);
+  }
+  return keep({.kind = Kind::compute, .dtype = to, .op = Op::cast, .operands = {term}, .exact = exact});
+}
+
+} // namespace ingot::compiler

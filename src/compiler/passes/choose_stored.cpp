@@ -1,0 +1,207 @@
+#include <algorithm>
+
+#include "compiler/ir/body.hpp"
+#include "compiler/ir/builder.hpp"
+#include "compiler/ir/layout.hpp"
+#include "compiler/passes/passes.hpp"
+
+namespace ingot::compiler {
+namespace {
+
+/// Of computing one element where it is read.
+struct Cost {
+  double work = 0;
+  double loads = 0;
+  double bytes = 0; ///< that come from memory rather than from a cache
+  std::set<Value> reads;
+};
+
+// Beyond these a value is stored: if several nodes need it, if one needs it many times over, and in any case.
+constexpr double kSharedWork = 16;
+constexpr double kSharedBytes = 1.5;
+constexpr double kRepeatedWork = 40;
+constexpr double kRepeatedLoads = 4;
+constexpr double kMostWork = 600;
+constexpr double kMostLoads = 40;
+
+double likely_count(const Node& node) {
+  double count = 1;
+  for (const Index& size : node.shape) {
+    count *= size.constant() ? static_cast<double>(*size.constant()) : std::max<double>(size.hint(), 2);
+  }
+  return std::max(count, 1.0);
+}
+
+bool is_computed(const Node& node) { return is_elementwise(node.op) || node.op == Op::pad || node.op == Op::gather; }
+
+class Chooser {
+public:
+  explicit Chooser(const Program& program)
+      : old_(program), users_(program.users()), needed_(program.nodes.size()), demand_(program.nodes.size()),
+        sharers_(program.nodes.size()) {
+    for (const Value value : program.results()) {
+      needed_[program.holder(value)] = true;
+    }
+    for (Value value = program.size() - 1; value >= 0; --value) {
+      note_operands(value);
+    }
+  }
+
+  Value rewrite(Builder& builder, Node node, Value old) {
+    if (node.op == Op::scatter) {
+      stage_update(builder, node);
+    }
+    const Value value = builder.add(std::move(node));
+    count_costs(builder.program);
+    const Node& made = builder[value];
+    const bool lazy = is_computed(made) || made.op == Op::view || (made.operands.empty() && made.op != Op::input);
+    if (!lazy || (is_computed(made) && (needed_[old] || is_worth_storing(old, costs_[value])))) {
+      store(builder, value);
+    }
+    if (const auto overwriter = overwriters_.find(old); overwriter != overwriters_.end()) {
+      ends_[value] = overwriter->second;
+    }
+    return outlives_its_source(builder, value, old) ? staged(builder, value) : value;
+  }
+
+private:
+  /// Storing these would gain nothing over storing their operand.
+  [[nodiscard]] bool is_transparent(const Node& node) const {
+    return node.op == Op::view || (node.op == Op::cast && size_of(node.dtype) > size_of(old_[node.operands[0]].dtype));
+  }
+
+  void note_operands(Value value) {
+    const Node& node = old_[value];
+    const bool through = is_transparent(node) && !needed_[value];
+    for (const Value operand : std::set(node.operands.begin(), node.operands.end())) {
+      const double own = likely_count(old_.domain(value));
+      demand_[operand] += through              ? demand_[value]
+                          : node.op == Op::pad ? std::min(own, likely_count(old_[operand]))
+                                               : own;
+      sharers_[operand] += through ? sharers_[value] : 1;
+      needed_[old_.holder(operand)] = needed_[old_.holder(operand)] || node.op == Op::step || node.op == Op::matmul;
+    }
+    if (const auto base = old_.overwritten(value)) {
+      needed_[*base] = true;
+      overwriters_[*base] = value;
+    }
+    if (node.op == Op::matmul) {
+      cut_after_matmul(value);
+    }
+  }
+
+  /// What follows from a matmul's result alone joins its kernel, up to the last of the narrowest values.
+  void cut_after_matmul(Value value) {
+    Value cut = value;
+    for (Value at = value; users_[at].size() == 1;) {
+      at = users_[at].front();
+      const Node& node = old_[at];
+      const bool reshapes = node.op == Op::view && fills_holder(old_, at, node.order);
+      if (!reshapes && !is_elementwise(node.op)) {
+        break;
+      }
+      if (!reshapes && size_of(node.dtype) <= size_of(old_[cut].dtype)) {
+        // The first narrowing serves if the rest cannot join after all.
+        needed_[at] = needed_[at] || size_of(node.dtype) < size_of(old_[cut].dtype);
+        cut = at;
+      }
+    }
+    needed_[cut] = true;
+  }
+
+  void count_costs(const Program& program) {
+    for (auto value = static_cast<Value>(costs_.size()); value < program.size(); ++value) {
+      const Node& node = program[value];
+      Cost cost{.work = static_cast<double>(node.function != nullptr ? node.function->cost : info_of(node.op).cost)};
+      for (const Value operand : std::set(node.operands.begin(), node.operands.end())) {
+        const Cost& more = costs_[operand];
+        cost.work += more.work;
+        cost.loads += more.loads;
+        cost.bytes += more.bytes * std::min(1.0, likely_count(program[operand]) / likely_count(node));
+        cost.reads.insert(more.reads.begin(), more.reads.end());
+      }
+      costs_.push_back(std::move(cost));
+    }
+  }
+
+  [[nodiscard]] bool is_worth_storing(Value old, const Cost& cost) const {
+    const Node& node = old_[old];
+    if (cost.work > kMostWork || cost.loads > kMostLoads) {
+      return true;
+    }
+    if (is_transparent(node) || demand_[old] <= 1.3 * likely_count(node)) {
+      return false;
+    }
+    const auto own = static_cast<double>(std::max<std::int64_t>(size_of(node.dtype), 2));
+    return sharers_[old] > 1 ? cost.work > kSharedWork || cost.bytes > kSharedBytes * own
+                             : cost.work > kRepeatedWork || cost.loads > kRepeatedLoads;
+  }
+
+  void store(Builder& builder, Value value) {
+    Node& node = builder.program.nodes[value];
+    node.stored = node.op != Op::step && node.op != Op::check;
+    costs_[value] = {.loads = 1, .bytes = static_cast<double>(size_of(node.dtype)), .reads = {value}};
+  }
+
+  Value staged(Builder& builder, Value value) {
+    const Node node = builder[value];
+    const Value copy = builder.add(
+        {.op = Op::copy, .dtype = node.dtype, .shape = node.shape, .operands = {value}, .order = node.order});
+    count_costs(builder.program);
+    store(builder, copy);
+    return copy;
+  }
+
+  /// A scatter can work in place only if no thread reads an element of the base that another writes.
+  void stage_update(Builder& builder, Node& scatter) {
+    const Value base = builder.program.holder(scatter.operands[0]);
+    for (Value& operand : std::span(scatter.operands).subspan(1)) {
+      if (costs_[operand].reads.contains(base) && operand != base &&
+          !(scatter.limits.empty() && reads_own_place(builder, scatter, base))) {
+        operand = staged(builder, operand);
+      }
+    }
+  }
+
+  static bool reads_own_place(Builder& builder, Node scatter, Value base) {
+    Program& program = builder.program;
+    scatter.order = natural_order(program, scatter);
+    program.nodes.push_back(std::move(scatter));
+    const Group group = group_of(program, program.size() - 1);
+    const Body body(program, group);
+    program.nodes.pop_back();
+    return body.reads_only_at(base, body.stores.front().address);
+  }
+
+  /// A small part of a value that is about to be overwritten is cheaper to save than all of that value.
+  [[nodiscard]] bool outlives_its_source(const Builder& builder, Value value, Value old) const {
+    const Value last = users_[old].empty() ? old : users_[old].back();
+    return !builder[value].stored && !builder[value].operands.empty() && !needed_[old] &&
+           std::ranges::any_of(costs_[value].reads, [&](Value read) {
+             const auto end = ends_.find(read);
+             return read != value && end != ends_.end() && old < end->second && end->second < last &&
+                    2 * likely_count(builder[value]) < likely_count(builder[read]) &&
+                    count_of(builder[value].shape) != count_of(builder[read].shape);
+           });
+  }
+
+  const Program& old_;
+  std::vector<std::vector<Value>> users_;
+  // By old value.
+  std::vector<bool> needed_;
+  std::vector<double> demand_; ///< how many of its elements are read, repeats included
+  std::vector<double> sharers_;
+  std::map<Value, Value> overwriters_;
+  // By new value.
+  std::vector<Cost> costs_;
+  std::map<Value, Value> ends_; ///< the old value that overwrites it
+};
+
+} // namespace
+
+void choose_stored(Program& program) {
+  Chooser chooser(program);
+  program = rebuild(program, std::bind_front(&Chooser::rewrite, &chooser)).program;
+}
+
+} // namespace ingot::compiler

@@ -1,0 +1,266 @@
+// Each stored value, in the program's order, joins a group whose threads hold just the elements that it needs, or else
+// starts one.
+#include <algorithm>
+#include <ranges>
+
+#include "compiler/ir/body.hpp"
+#include "compiler/ir/prove.hpp"
+#include "compiler/ir/simplify.hpp"
+#include "compiler/passes/group_graph.hpp"
+#include "compiler/passes/passes.hpp"
+
+namespace ingot::compiler {
+namespace {
+
+using Kind = Group::Kind;
+using Place = Group::Place;
+
+constexpr std::size_t kMostMembers = 48;
+constexpr std::size_t kMostReads = 96;
+// A value joins a group that it takes nothing from only among so many of the latest, or memory would be held for long.
+constexpr int kRecent = 8;
+
+/// A stored value or a check, alone.
+struct Stage {
+  Value value;
+  Group group;
+  std::set<Value> reads;
+  std::optional<Value> overwrites;
+};
+
+/// The group with the stage's value as its last member, if their threads can be the same.
+std::optional<Group> joined(const Program& program, Group group, const Stage& stage) {
+  const Group& own = stage.group;
+  const Index threads = group.rows * group.columns;
+  Place place = Place::element;
+  if (group.kind == Kind::step || own.kind == Kind::step || own.kind == Kind::matmul) {
+    return std::nullopt;
+  }
+  if (own.kind == Kind::reduction && group.kind == Kind::pointwise) {
+    const bool by_row = threads != own.rows * own.columns;
+    if (by_row &&
+        (threads != own.rows || std::ranges::count(group.members, Place::repeated, &Group::Member::place) > 0)) {
+      return std::nullopt;
+    }
+    std::ranges::for_each(group.members, [&](auto& member) { member.place = by_row ? Place::row : member.place; });
+    group = {Kind::reduction, own.rows, own.columns, own.inner, group.members};
+  } else if (own.kind == Kind::reduction) {
+    if (group.kind != Kind::reduction || group.rows != own.rows || group.columns != own.columns) {
+      return std::nullopt;
+    }
+  } else if (own.rows != threads) {
+    const auto repeats = program[stage.value].op == Op::check ? exact_div(threads, own.rows) : std::nullopt;
+    place = group.kind == Kind::reduction && own.rows == group.rows ? Place::row : Place::repeated;
+    if (place == Place::repeated && !(repeats && is_non_negative(*repeats - 1))) {
+      return std::nullopt;
+    }
+  }
+  group.members.push_back({stage.value, place});
+  return group;
+}
+
+bool are_apart(const Node& a, const Node& b) {
+  const auto below = [](const Index& x, const Index& y) {
+    const auto last = upper_bound(x);
+    const auto first = lower_bound(y);
+    return last && first && is_non_negative(*first - *last - 1);
+  };
+  return std::ranges::any_of(std::views::iota(std::size_t{0}, a.at.size()), [&](std::size_t axis) {
+    return below(a.at[axis], b.at[axis]) || below(b.at[axis], a.at[axis]);
+  });
+}
+
+class Fuser {
+public:
+  explicit Fuser(const Program& program)
+      : program_(program), users_(program.users()), results_(program.results()), maker_(program.nodes.size(), -1),
+        readers_(program.nodes.size()) {
+    std::map<int, Value> inputs;
+    for (Value value = 0; value < program.size(); ++value) {
+      if (program[value].op == Op::input) {
+        inputs[program[value].number] = value;
+      }
+    }
+    for (const auto& [input, value] : program.writes) {
+      replaces_[program.holder(value)] = inputs.at(input);
+    }
+  }
+
+  std::vector<Group> run() {
+    for (Value value = 0; value < program_.size(); ++value) {
+      const Node& node = program_[value];
+      if (node.op == Op::step) {
+        add_step(value);
+      } else if (node.op == Op::result) {
+        maker_[value] = maker_[node.operands[0]];
+      } else if (node.op == Op::check) {
+        if (Stage stage = stage_of(value); !join(stage)) {
+          checks_.push_back(std::move(stage));
+        }
+      } else if (node.stored && node.op != Op::input && !program_.is_blank(value)) {
+        add_kernel(stage_of(value));
+      }
+    }
+    place_checks([](const Stage&) { return true; });
+    return graph_.ordered();
+  }
+
+private:
+  [[nodiscard]] Stage stage_of(Value value) const {
+    Stage stage{value, group_of(program_, value), {}, program_.overwritten(value)};
+    stage.reads = Body(program_, stage.group).reads();
+    return stage;
+  }
+
+  /// Those that make what it reads; and those that read what it overwrites, which would otherwise need a copy.
+  [[nodiscard]] std::set<int> predecessors(const Stage& stage) const {
+    std::set<int> found;
+    for (const Value read : stage.reads) {
+      found.insert(maker_[read]);
+    }
+    if (stage.overwrites) {
+      found.insert(maker_[*stage.overwrites]);
+      found.insert(readers_[*stage.overwrites].begin(), readers_[*stage.overwrites].end());
+    }
+    if (const auto input = replaces_.find(stage.value); input != replaces_.end()) {
+      found.insert(readers_[input->second].begin(), readers_[input->second].end());
+    }
+    found.erase(-1);
+    return found;
+  }
+
+  /// Scatters into one tensor share a kernel if they write different places, and nothing sees it in between.
+  [[nodiscard]] bool can_follow(const Stage& stage, int index) const {
+    const Node& node = program_[stage.value];
+    for (Value base = node.operands[0]; maker_[program_.holder(base)] == index; base = program_[base].operands[0]) {
+      if (program_[base].op != Op::scatter || users_[base].size() > 1 || std::ranges::count(results_, base) > 0 ||
+          stage.reads.contains(*program_.overwritten(base)) || !are_apart(node, program_[base])) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  bool try_join(const Stage& stage, int index) {
+    GroupGraph::Vertex& vertex = graph_.vertices[index];
+    const bool collides =
+        std::ranges::any_of(stage.reads, [&](Value v) { return vertex.overwrites.contains(v); }) ||
+        (stage.overwrites && (vertex.reads.contains(*stage.overwrites) ||
+                              vertex.overwrites.contains(*stage.overwrites) || !can_follow(stage, index)));
+    const bool full =
+        vertex.group.members.size() >= kMostMembers || vertex.reads.size() + stage.reads.size() > kMostReads;
+    const auto group =
+        collides || full || vertex.segment != segment_ ? std::nullopt : joined(program_, vertex.group, stage);
+    if (!group || !graph_.can_link(predecessors(stage), index)) {
+      return false;
+    }
+    const Body body(program_, *group, group->members.back());
+    const std::set<Value> reads = body.reads();
+    for (const Group::Member& member : std::span(group->members).first(group->members.size() - 1)) {
+      if (reads.contains(member.value) && (program_[member.value].op == Op::scatter ||
+                                           !body.reads_only_at(member.value, address_of(program_, *group, member)))) {
+        return false;
+      }
+    }
+    vertex.group = *group;
+    enter(stage, index);
+    return true;
+  }
+
+  bool join(const Stage& stage) {
+    std::set<int> makers;
+    std::set<int> siblings;
+    for (const Value read : stage.reads) {
+      makers.insert(maker_[read]);
+      for (const int reader : readers_[read] | std::views::reverse | std::views::take(kRecent)) {
+        if (reader + kRecent >= std::ssize(graph_.vertices) && graph_.vertices[reader].group.kind != Kind::matmul) {
+          siblings.insert(reader);
+        }
+      }
+    }
+    makers.insert(stage.overwrites ? maker_[*stage.overwrites] : -1);
+    makers.erase(-1);
+    const auto attempt = [&](int index) { return try_join(stage, index); };
+    return std::ranges::any_of(makers | std::views::reverse, attempt) ||
+           std::ranges::any_of(siblings | std::views::reverse, attempt);
+  }
+
+  void enter(const Stage& stage, int index) {
+    graph_.link(predecessors(stage), index);
+    GroupGraph::Vertex& vertex = graph_.vertices[index];
+    maker_[stage.value] = index;
+    for (const Value read : stage.reads) {
+      if (vertex.reads.insert(read).second) {
+        readers_[read].push_back(index);
+      }
+    }
+    if (stage.overwrites) {
+      vertex.overwrites.insert(*stage.overwrites);
+    }
+  }
+
+  int start(const Stage& stage) {
+    graph_.vertices.push_back({.group = stage.group, .segment = segment_});
+    enter(stage, static_cast<int>(graph_.vertices.size()) - 1);
+    return maker_[stage.value];
+  }
+
+  /// A check waits for a kernel that reads the same indices. Those that can wait no longer get their own.
+  void place_checks(const std::function<bool(const Stage&)>& is_due) {
+    std::erase_if(checks_, [&](const Stage& check) { return join(check) || (is_due(check) && start(check) >= 0); });
+  }
+
+  void add_kernel(const Stage& stage) {
+    const auto input = replaces_.find(stage.value);
+    const Value lost = stage.overwrites.value_or(input == replaces_.end() ? -1 : input->second);
+    // The indices of a scatter are checked in its own kernel.
+    place_checks([&](const Stage& check) { return check.reads.contains(lost) || checks_.size() > kRecent; });
+    if (!join(stage)) {
+      start(stage);
+    }
+    place_checks([](const Stage&) { return false; });
+  }
+
+  void add_step(Value value) {
+    const Node& node = program_[value];
+    const auto effect = static_cast<Effect>(node.bits);
+    Stage stage{value, group_of(program_, value), {}, {}};
+    std::set<Value> written;
+    for (std::size_t index = 0; index < node.operands.size(); ++index) {
+      stage.reads.insert(program_.holder(node.operands[index]));
+      written.insert(std::ranges::count(node.axes, index) > 0 ? program_.holder(node.operands[index]) : -1);
+    }
+    place_checks([&](const Stage& check) {
+      return effect == Effect::barrier ||
+             std::ranges::any_of(check.reads, [&](Value v) { return written.contains(v); });
+    });
+    segment_ += effect == Effect::barrier ? 1 : 0;
+    const int index = start(stage);
+    segment_ += effect == Effect::barrier ? 1 : 0;
+    written.erase(-1);
+    for (const Value base : written) {
+      graph_.link({readers_[base].begin(), readers_[base].end()}, index);
+    }
+    if (effect >= Effect::ordered) {
+      graph_.link({last_ordered_.value_or(index)}, index);
+      last_ordered_ = index;
+    }
+  }
+
+  const Program& program_;
+  std::vector<std::vector<Value>> users_;
+  std::vector<Value> results_;
+  std::map<Value, Value> replaces_; ///< the input that a value is written to
+  GroupGraph graph_;
+  std::vector<int> maker_;
+  std::vector<std::vector<int>> readers_;
+  std::vector<Stage> checks_;
+  std::optional<int> last_ordered_;
+  int segment_ = 0;
+};
+
+} // namespace
+
+void fuse(Program& program) { program.groups = Fuser(program).run(); }
+
+} // namespace ingot::compiler

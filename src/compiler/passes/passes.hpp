@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <string_view>
+
+#include "compiler/ir/program.hpp"
+
+namespace ingot::compiler {
+
+/// Work on weights that is done once, ahead of any call.
+struct Prepared {
+  /// Its outputs are the main program's last inputs, from `first_input` on.
+  Program program;
+  int first_input = 0;
+  /// For each output, a name that is the same for the same computation in any program.
+  std::vector<std::string> keys;
+};
+
+/// Is shown the program after each pass.
+using Observer = std::function<void(std::string_view pass, const Program&)>;
+
+/// Runs all the passes in their order, and verifies the program after each. Without `prepared`, no weights are folded.
+void run_passes(Program& program, Prepared* prepared, const Observer& observer);
+
+/// Turns a short chain of writes into boxes of a temporary, such as a concatenation, into pads, which fuse.
+void pad_boxes(Program& program);
+/// Unrolls short reductions, and splits the long reductions and scans that have too few rows to fill a GPU.
+void shape_reductions(Program& program);
+/// Marks the floats that reach a comparison or an integer as exact.
+void mark_exact(Program& program);
+/// Adds a copy wherever a step, a matmul, a scatter or the caller needs a layout that a value lacks.
+void choose_layouts(Program& program);
+void fold_weights(Program& program, Prepared& prepared);
+/// Marks the values that are worth computing only once.
+void choose_stored(Program& program);
+/// Puts the stored values into groups, and those into an order.
+void fuse(Program& program);
+/// Gives a group two axes where it reads along one and writes along another.
+void tile_transposes(Program& program);
+/// Gives memory to each value that leaves its kernel, in place wherever no thread can read what another has written.
+void assign_buffers(Program& program);
+
+} // namespace ingot::compiler
