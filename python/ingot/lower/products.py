@@ -111,6 +111,21 @@ def _choices(
     return [*found[:-1], (True, found[-1][1])]
 
 
+def default_tilings(extents: list[Expr], dtype: torch.dtype, env: SizeEnv, target: Target) -> list[tuple[Expr, Tiling]]:
+    rows = expr_of(extents[0] * extents[1])
+    (low, high), found = env.bounds(rows), []
+    for before, bucket in zip((-1, *_UNTUNED_BUCKETS), _UNTUNED_BUCKETS):
+        if (high is not None and before >= high) or (bucket < (low or 0) and bucket != _UNTUNED_BUCKETS[-1]):
+            continue
+        point = point_near(rows, bucket, extents, env)
+        tiling = default_tiling(Shape(*(value_at(size, point) for size in extents)), dtype, target)
+        found = [
+            *(path for path in found if path is not found[-1] or path[1] != tiling),
+            (sympy.Le(rows, bucket), tiling),
+        ]
+    return [*found[:-1], (True, found[-1][1])]
+
+
 def launches(step: Product, choices: list[tuple[Expr, Choice]]) -> list[Launch]:
     """The product; and, where the library runs it but lacks its activation, a step that applies that in place."""
     bare = step if step.activation in _LIBRARY_ACTIVATIONS else dataclasses.replace(step, activation="")

@@ -97,6 +97,13 @@ class Product(Step):
 
 
 @dataclasses.dataclass(eq=False)
+class Template(Step):
+    """Work whose launches depend on the target. `launches` takes what is known of the sizes, and the target."""
+
+    launches: Callable[[Any, Any], list[Step]]
+
+
+@dataclasses.dataclass(eq=False)
 class Fill(Step):
     bytes: Expr
 

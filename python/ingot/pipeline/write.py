@@ -68,6 +68,9 @@ def _chosen(block: list[steps.Step], env: SizeEnv, target: Target, settings: Set
     """A copy of the steps with this target's choices made; the program itself may serve other targets too."""
     found: list[steps.Step] = []
     for step in merge.count_siblings(block) if settings.optimize else block:
+        if isinstance(step, steps.Template):
+            found += step.launches(env, target)
+            continue
         if isinstance(step, steps.Product):
             found += products.choose(step, env, target, library=settings.library, tuner=settings.tuner)
             continue

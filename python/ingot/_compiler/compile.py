@@ -1,0 +1,142 @@
+"""From a trace to the steps of its plan, through the IR."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pathlib
+from collections.abc import Callable
+
+import torch
+
+from ingot._compiler import _ir
+from ingot._compiler.launches import Generated
+from ingot._compiler.lower.decompose import Decomposer
+from ingot._compiler.lower.sizes import Sizes
+from ingot._compiler.lower.tensor import Graph
+from ingot._compiler.lower.translate import Seed, Translation, Translator
+from ingot.capture import tape
+from ingot.capture.trace import Trace, without_gpu
+from ingot.capture.weights import Weight, derived_weight
+from ingot.dist import lower as collectives
+from ingot.launch import pretend
+from ingot.launch.targets import Target
+from ingot.lower import opaque, steps
+from ingot.lower.program import Prepare, Unsupported
+from ingot.lower.steps import Buffer, Operand
+
+_DUMPS = itertools.count()
+
+
+def _dumper() -> Callable[[str, object], None]:
+    """Writes one program's files into a folder of their own under `INGOT_DUMP_IR`."""
+    if not (root := os.environ.get("INGOT_DUMP_IR")):
+        return lambda name, text: None
+    folder, numbers = pathlib.Path(root, f"{os.getpid()}-{next(_DUMPS):03}"), itertools.count()
+    folder.mkdir(parents=True, exist_ok=True)
+    return lambda name, text: (folder / f"{next(numbers):03}-{name}").write_text(str(text)) and None
+
+
+def _weight(weight: Weight) -> Buffer:
+    return Buffer("weight", weight.tensor.numel() * weight.tensor.itemsize, weight)
+
+
+class Compilation:
+    def __init__(self, trace: Trace, *, optimize: bool) -> None:
+        self.trace, self.optimize = trace, optimize
+        self.sizes = Sizes(trace.env)
+        self.counter = Buffer("temp", 8)
+        self.folded: Prepare | None = None
+        self.translations: dict[tape.Tape, Translation] = {}
+        self._decompose = Decomposer(trace.env, trace.subject.weights)
+        self._unsupported = list(trace.recorder.unsupported)
+        self._translate(trace.tape)
+        if self._unsupported:
+            raise Unsupported(self._unsupported)
+
+    def _translate(self, recorded: tape.Tape) -> None:
+        graph = Graph(self.sizes, like_cpu=self.trace.subject.launcher.target.is_cpu)
+        self.translations[recorded] = Translator(graph, self._decompose, self._unsupported).run(recorded)
+        for record in recorded.records:
+            for body in (body for body in vars(record).values() if isinstance(body, tape.Tape)):
+                self._translate(body)
+
+    def steps_of(self, recorded: tape.Tape, outer: dict[tape.Storage, Buffer]) -> list[steps.Step]:
+        translation, dump = self.translations[recorded], _dumper()
+        inputs = [self._buffer(storage, outer) for storage in translation.inputs]
+        program, folds = translation.program.copy(), self.optimize and recorded is self.trace.tape
+        prepared, keys = program.run_passes(len(inputs) if folds else None, lambda name: dump(f"{name}.ir", program))
+        if keys:
+            inputs += self._fold(prepared, keys, translation, inputs)
+        numbers = [index for index, leaf in enumerate(self.trace.results) if isinstance(leaf, torch.Tensor)]
+        found = self._steps(program, translation, inputs, lambda i, size: Buffer("output", size, numbers[i]), dump)
+        return collectives.overlap(found) if self.optimize else found
+
+    def _buffer(self, storage: tape.Storage, outer: dict[tape.Storage, Buffer]) -> Buffer:
+        if isinstance(storage.origin, Weight):
+            return _weight(storage.origin)
+        return (
+            outer[storage.origin]
+            if storage.origin in outer
+            else Buffer("input", storage.owner.layout.bytes, storage.origin)
+        )
+
+    def _fold(
+        self, program: _ir.Program, keys: list[str], translation: Translation, inputs: list[Buffer]
+    ) -> list[Buffer]:
+        derived, dump = self.trace.subject.weights.derived, _dumper()
+        results = []
+        for key, (dtype, shape) in zip(keys, program.outputs, strict=True):
+            sizes = [size.hint for size in shape]
+            strides = torch._prims_common.make_contiguous_strides_for(sizes)
+            results.append(derived_weight(derived, key, sizes, strides, getattr(torch, dtype)))
+        program.run_passes(None, lambda name: dump(f"{name}.ir", program))
+        sources = [inputs[number].origin for kind, number, _ in program.buffers if kind == "input"]
+        self.folded = Prepare(
+            sources, results, self._steps(program, translation, inputs, lambda i, _: _weight(results[i]), dump)
+        )
+        return list(map(_weight, results))
+
+    def _steps(
+        self, program: _ir.Program, translation: Translation, inputs: list[Buffer], output: Callable[..., Buffer],
+        dump: Callable[[str, object], None],
+    ) -> list[steps.Step]:  # fmt: skip
+        def buffer(kind: str, number: int, size: _ir.Index) -> Buffer:
+            if kind == "input":
+                return inputs[number]
+            return output(number, self.sizes.expr(size)) if kind == "output" else Buffer(kind, self.sizes.expr(size))
+
+        buffers = list(itertools.starmap(buffer, program.buffers))
+
+        def copy(source: int, target: int) -> steps.Step:
+            return steps.Copy(
+                "copy", "", [Operand(buffers[source]), Operand(buffers[target], access="w")], buffers[target].bytes
+            )
+
+        found: list[steps.Step] = []
+        for copies, work in program.schedule():
+            found += itertools.starmap(copy, copies)
+            if isinstance(work, _ir.Kernel):
+                dump(f"{work.name}.py", work.source)
+                operands = [Operand(buffers[index], access=access) for index, _, access in work.pointers]
+                found.append(Generated(work, self.sizes, operands).step())
+            else:
+                found += self._opaque(translation.steps[work[0]], [buffers[index] for index in work[1]])
+        return [*found, *itertools.starmap(copy, program.last_copies)]
+
+    def _opaque(self, record: tape.Step | Seed, buffers: list[Buffer]) -> list[steps.Step]:
+        if isinstance(record, Seed):
+            return [opaque.seeds(record.source, Operand(buffers[0], access="w"), 1, self.counter)]
+        made = opaque.steps_of(record, [Operand(b, access=access) for b, access in zip(buffers, record.access)])
+        for field in steps.bodies(made[0]) if made else ():
+            setattr(made[0], field, self.steps_of(getattr(record, field), dict(zip(record.storages, buffers))))
+        return made
+
+
+def compile_trace(trace: Trace, target: Target, optimize: bool) -> tuple[list[steps.Step], bool, Prepare | None]:
+    with without_gpu(), pretend.answers(target):
+        compilation = Compilation(trace, optimize=optimize)
+    found, counter = compilation.steps_of(trace.tape, {}), compilation.counter
+    if random := any(o.buffer is counter for block in steps.blocks(found) for step in block for o in step.operands):
+        found.insert(0, steps.Fill("zero", "", [Operand(counter, access="w")], counter.bytes))
+    return found, random, compilation.folded

@@ -1,0 +1,27 @@
+"""From a tape to the IR. Importing a family of ops adds it to `table.TABLE`."""
+
+from ingot._compiler.lower import (
+    activations,
+    arithmetic,
+    creation,
+    indexing,
+    matmul,
+    movement,
+    norms,
+    pooling,
+    random,
+    reductions,
+)
+
+__all__ = [
+    "activations",
+    "arithmetic",
+    "creation",
+    "indexing",
+    "matmul",
+    "movement",
+    "norms",
+    "pooling",
+    "random",
+    "reductions",
+]

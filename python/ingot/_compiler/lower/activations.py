@@ -1,0 +1,33 @@
+"""The common activations. Their decompositions give the same, but slowly and with exact divisions."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ingot._compiler.lower.table import Call, pointwise, rule
+from ingot._compiler.lower.tensor import Tensor, apply, where
+
+aten = torch.ops.aten
+# A minimax fit to the logarithm of the normal distribution's tail, highest power first. It too falls for ever.
+_TAIL = (-1.7351435e-06, 5.9744522e-05, -0.00091687095, 0.0084572789, -0.053861055, -0.45856191, -1.1512099, -1.0)
+
+pointwise(aten.relu)(lambda x: x.maximum(0))
+pointwise(aten.sigmoid)(lambda x: apply("quick_div", 1, 1 + apply("exp", -x)))
+pointwise(aten.silu)(lambda x: apply("quick_div", x, 1 + apply("exp", -x)))
+
+
+@rule(aten.gelu)
+def gelu(call: Call, given: Tensor, *, approximate: str = "none") -> Tensor:
+    x = given.widened()
+    if approximate == "tanh":
+        return 0.5 * x * (1 + apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
+    if given.dtype.itemsize > 2:
+        return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
+    # Within 6e-6 of that, relatively, wherever |x| < 5.5, in a third of the instructions.
+    size, logarithm = apply("abs", x), call.full(_TAIL[0], x.dtype)
+    for coefficient in _TAIL[1:]:
+        logarithm = logarithm * size + coefficient
+    tail = apply("exp2", logarithm)
+    return x * where(x > 0, 1 - tail, tail)

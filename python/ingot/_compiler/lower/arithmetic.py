@@ -1,0 +1,216 @@
+"""Arithmetic, comparisons, logic and the functions of libdevice."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ingot._compiler.lower.table import Call, is_number, operands, pointwise, promoted, rule
+from ingot._compiler.lower.tensor import Tensor, apply, where
+
+aten, prims = torch.ops.aten, torch.ops.prims
+_SIGNED = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SAME_NAME = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "neg", "abs", "erf", "erfc", "erfinv"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+    *("hypot", "lgamma", "logaddexp"),
+)
+_RENAMED = {
+    "min": (aten.minimum, prims.minimum),
+    "max": (aten.maximum, prims.maximum),
+    "and": (aten.bitwise_and, prims.bitwise_and),
+    "or": (aten.bitwise_or, prims.bitwise_or),
+    "xor": (aten.bitwise_xor, prims.bitwise_xor),
+    "erfinv": (prims.erf_inv,),
+    "erfcx": (aten.special_erfcx, prims.erfcx),
+    "cyl_bessel_i0": (aten.i0, aten.special_modified_bessel_i0, prims.bessel_i0),
+    "cyl_bessel_i1": (aten.special_i1, aten.special_modified_bessel_i1, prims.bessel_i1),
+    "j0": (aten.special_bessel_j0, prims.bessel_j0),
+    "j1": (aten.special_bessel_j1, prims.bessel_j1),
+    "y0": (aten.special_bessel_y0,),
+    "y1": (aten.special_bessel_y1,),
+}
+_COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "eq": Tensor.eq,
+    "ne": Tensor.ne,
+    "lt": Tensor.__lt__,
+    "le": Tensor.__le__,
+    "gt": Tensor.__gt__,
+    "ge": Tensor.__ge__,
+}
+
+
+def _named(name: str) -> list[Any]:
+    return [getattr(space, name) for space in (aten, prims) if hasattr(space, name)]
+
+
+def _rounding(name: str, x: Tensor) -> Tensor:
+    return apply(name, x) if x.is_float else x
+
+
+def _compare(comparison: Callable[[Tensor, Tensor], Tensor], call: Call, a: Any, b: Any) -> Tensor:
+    return comparison(*operands(call, (a, b), promoted(a, b)))
+
+
+def _logical(name: str, call: Call, a: Tensor, b: Tensor) -> Tensor:
+    return apply(name, *operands(call, (a, b), torch.bool))
+
+
+for _name in _SAME_NAME:
+    pointwise(*_named(_name), wide_numbers=False)(functools.partial(apply, _name))
+for _name, _ops in _RENAMED.items():
+    pointwise(*_ops, wide_numbers=False)(functools.partial(apply, _name))
+for _name in ("floor", "ceil", "trunc"):
+    pointwise(*_named(_name))(functools.partial(_rounding, _name))
+for _name, _comparison in _COMPARISONS.items():
+    rule(*_named(_name))(functools.partial(_compare, _comparison))
+for _name in ("and", "or", "xor"):
+    rule(getattr(aten, f"logical_{_name}"))(functools.partial(_logical, _name))
+pointwise(aten.round.default, prims.round)(functools.partial(_rounding, "rint"))
+pointwise(aten.mul, prims.mul)(lambda a, b: a * b)
+pointwise(aten.reciprocal, prims.reciprocal)(lambda x: 1 / x)
+pointwise(aten.frac)(lambda x: x - apply("trunc", x))
+rule(aten.logical_not)(lambda call, x: ~x.to(torch.bool))
+rule(aten.bitwise_not, prims.bitwise_not)(lambda call, x: ~x)
+rule(aten.isnan)(lambda call, x: x.widened().ne(x.widened()))
+rule(aten.isinf)(lambda call, x: apply("abs", x.widened()).eq(math.inf) if x.is_float else call.full(False))
+rule(prims.isfinite)(lambda call, x: apply("abs", x.widened()) < math.inf if x.is_float else call.full(True))
+
+
+def _scaled(call: Call, a: Any, b: Any, alpha: Any) -> tuple[Tensor, Tensor]:
+    # The CPU rounds a number that is added, though not one that multiplies.
+    a, b, alpha = operands(call, (a, b, alpha), call.dtype, wide_numbers=not call.graph.like_cpu)
+    return a, b * alpha
+
+
+@rule(aten.add, prims.add)
+def add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Tensor:
+    return apply("add", *_scaled(call, a, b, alpha))
+
+
+@rule(aten.sub, prims.sub)
+def sub(call: Call, a: Any, b: Any, alpha: Any = 1) -> Tensor:
+    return apply("sub", *_scaled(call, a, b, alpha))
+
+
+rule(aten.rsub)(lambda call, a, b, alpha=1: sub(call, b, a, alpha))
+
+
+def signbit(x: Tensor) -> Tensor:
+    x = x.widened()
+    return (x.bitcast(_SIGNED[x.dtype.itemsize]) if x.is_float else x) < 0
+
+
+def copysign(x: Tensor, sign: Tensor) -> Tensor:
+    size = apply("abs", x)
+    return where(signbit(sign), -size, size)
+
+
+rule(aten.signbit, prims.signbit)(lambda call, x: signbit(x))
+pointwise(aten.copysign, wide_numbers=False)(copysign)
+pointwise(aten.sign, aten.sgn, prims.sign)(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
+
+
+def _divisor(b: Tensor) -> Tensor:
+    if not b.is_float:
+        b.eq(0).check(0, 1, "an integer is divided by zero")
+    return b
+
+
+def _falls_short(rest: Tensor, divisor: Tensor) -> Tensor:
+    """Where truncating differs from flooring."""
+    return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
+
+
+def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    rest = apply("rem", a, _divisor(b))
+    if not a.is_float:
+        return a / b - _falls_short(rest, b).to(a.dtype)
+    # The quotient of the multiple below, which is a whole number but for rounding. `floor(a / b)` may be one too many.
+    near = (a - rest) / b
+    near = where(_falls_short(rest, b), near - 1, near)
+    whole = apply("floor", near)
+    whole = where(near - whole > 0.5, whole + 1, whole)
+    return where(b.eq(0), a / b, where(near.eq(0), copysign(near, a / b), whole))
+
+
+@rule(aten.div, aten.true_divide, prims.div)
+def divide(call: Call, dividend: Any, divisor: Any, *, rounding_mode: str | None = None) -> Tensor:
+    a, b = operands(call, (dividend, divisor), call.dtype, wide_numbers=True)
+    if rounding_mode == "floor":
+        return _floor_divide(a, b)
+    # A GPU multiplies by the inverse of a number.
+    exact = a * (1 / b) if a.is_float and is_number(divisor) and not call.graph.like_cpu else a / _divisor(b)
+    return _rounding("trunc", exact.to(call.dtype).widened()) if rounding_mode else exact
+
+
+rule(aten.floor_divide)(functools.partial(divide, rounding_mode="floor"))
+pointwise(aten.fmod, prims.fmod, wide_numbers=False)(lambda a, b: apply("rem", a, _divisor(b)))
+
+
+@pointwise(aten.remainder, prims.remainder, wide_numbers=False)
+def remainder(a: Tensor, b: Tensor) -> Tensor:
+    rest = apply("rem", a, _divisor(b))
+    return where(_falls_short(rest, b), rest + b, rest)
+
+
+def _by_squaring(x: Tensor, power: int) -> Tensor:
+    half = x if power < 4 else _by_squaring(x, power // 2)
+    return x if power == 1 else half * half * x if power % 2 else half * half
+
+
+@rule(aten.pow, prims.pow)
+def power(call: Call, base: Any, exponent: Any) -> Any:
+    x, y = operands(call, (base, exponent), call.dtype)
+    if not isinstance(exponent, int | float):
+        return apply("pow", x, y) if x.is_float else NotImplemented
+    if exponent == 0:
+        return call.full(1)
+    if exponent in (1, 2, 3) or (not x.is_float and exponent > 0):
+        return _by_squaring(x, int(exponent))
+    special: dict[float, Callable[[], Tensor]] = {
+        0.5: lambda: apply("sqrt", x),
+        -0.5: lambda: apply("rsqrt", x),
+        -1: lambda: 1 / x,
+        -2: lambda: 1 / (x * x),
+    }
+    return special[exponent]() if exponent in special else apply("pow", x, y)
+
+
+def _shift(name: str, x: Tensor, by: Tensor) -> Tensor:
+    last = 8 * x.dtype.itemsize - 1
+    beyond = x >> last if name == "shr" and x.dtype.is_signed else 0
+    return where((by >= 0) & (by <= last), apply(name, x, by & last), beyond)
+
+
+pointwise(aten.bitwise_left_shift, aten.__lshift__, prims.shift_left)(functools.partial(_shift, "shl"))
+pointwise(aten.bitwise_right_shift, aten.__rshift__, prims.shift_right_arithmetic)(functools.partial(_shift, "shr"))
+
+
+@pointwise(aten.clamp, wide_numbers=False)
+def clamp(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
+    x = x if min is None else x.maximum(min)
+    return x if max is None else x.minimum(max)
+
+
+pointwise(aten.clamp_min, wide_numbers=False)(clamp)
+pointwise(aten.clamp_max, wide_numbers=False)(lambda x, most: clamp(x, None, most))
+pointwise(aten.fmin, prims.fmin)(lambda a, b: where(b.ne(b) | (a < b), a, b))
+pointwise(aten.fmax, prims.fmax)(lambda a, b: where(b.ne(b) | (a > b), a, b))
+
+
+@rule(aten.where.self, prims.where)
+def select(call: Call, condition: Tensor, a: Any, b: Any) -> Tensor:
+    return where(call.full(condition, torch.bool), call.full(a), call.full(b))
+
+
+rule(aten.masked_fill)(lambda call, x, mask, value: select(call, mask, value, x))
+
+
+@rule(aten._assert_async)
+def assert_async(call: Call, condition: Tensor, message: str = "the condition is false") -> None:
+    condition.to(torch.bool).check(1, 2, message)

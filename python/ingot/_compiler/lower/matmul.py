@@ -1,0 +1,34 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ingot._compiler.lower.table import Call, rule
+from ingot._compiler.lower.tensor import Tensor, working
+
+aten = torch.ops.aten
+
+
+@rule(aten.mm, aten.bmm)
+def product(call: Call, a: Tensor, b: Tensor, *dtype: Any) -> Tensor:
+    batch, m, n = (1, *call.shape)[-3:]
+    k = a.shape[-1]
+    a, b = a.expand([batch, m, k]), b.expand([batch, k, n])
+    if a.dtype.is_floating_point and a.dtype.itemsize > 1:
+        return call.graph.add("matmul", working(a.dtype), [batch, m, n], a, b).reshape(call.shape)
+    wide = torch.float32 if a.is_float else torch.int64
+    terms = a.to(wide).reshape([batch, m, k, 1]) * b.to(wide).reshape([batch, 1, k, n])
+    return terms.reduce("add", [2]).reshape(call.shape)
+
+
+@rule(aten.addmm, aten.baddbmm)
+def product_and_sum(
+    call: Call, added: Tensor, a: Tensor, b: Tensor, *dtype: Any, beta: Any = 1, alpha: Any = 1
+) -> Tensor:
+    total = product(call, a, b)
+    total = total * call.full(alpha, total.dtype)
+    # With a beta of 0 the tensor is not read, so its NaNs must not spread.
+    return total if beta == 0 else total + call.full(added, total.dtype) * call.full(beta, total.dtype)

@@ -1,0 +1,113 @@
+"""Ops that move elements by their coordinates alone, into a new tensor. Views need no rule."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ingot._compiler import _ir
+from ingot._compiler._ir import Index
+from ingot._compiler.lower.scatter import Scatter
+from ingot._compiler.lower.table import Call, rule
+from ingot._compiler.lower.tensor import Number, Tensor, count_of, where
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+
+def replaced(point: Sequence[Number], axis: int, *coordinates: Number) -> list[Number]:
+    return [*point[:axis], *coordinates, *point[axis + 1 :]]
+
+
+def _placed(base: Tensor, part: Tensor, axis: int, start: Number, step: Number = 1) -> Tensor:
+    part = part.to(base.dtype).expand(replaced(base.shape, axis, part.shape[axis]))
+    return Scatter(base, part, lambda *point: replaced(point, axis, point[axis] * step + start)).result()
+
+
+@rule(aten.cat, prims.cat)
+def cat(call: Call, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    whole, start = call.graph.empty(call.shape, call.dtype), Index(0)
+    # An empty vector may stand among tensors of any rank.
+    for part in (part for part in tensors if part.ndim == whole.ndim):
+        whole = _placed(whole, part, whole.axis(dim), start)
+        start = start + part.shape[whole.axis(dim)]
+    return whole
+
+
+rule(aten.stack)(lambda call, tensors, dim=0: _stack(call, tensors, dim % len(call.shape)))
+
+
+def _stack(call: Call, tensors: Sequence[Tensor], axis: int) -> Tensor:
+    return cat(call, [x.reshape([*x.shape[:axis], 1, *x.shape[axis:]]) for x in tensors], axis)
+
+
+def _from_start(index: Number, size: Index) -> Any:
+    """None where it is not known which end the index counts from."""
+    return index if _ir.is_non_negative(index) else size + index if _ir.is_non_negative(-1 - index) else None
+
+
+@rule(aten.slice_scatter)
+def slice_scatter(
+    call: Call, x: Tensor, part: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Number = 1
+) -> Any:
+    axis = x.axis(dim)
+    first = _from_start(0 if start is None else start, x.shape[axis])
+    return NotImplemented if first is None else _placed(x, part, axis, _ir.maximum(first, 0), step)
+
+
+@rule(aten.constant_pad_nd)
+def constant_pad(call: Call, x: Tensor, pads: Sequence[Number], value: Any = 0) -> Tensor:
+    before = [*[0] * (x.ndim - len(pads) // 2), *pads[-2::-2]]
+    return x.padded(call.shape, lambda *point: [i - pad for i, pad in zip(point, before)], value)
+
+
+def _edge_pad(inside: Callable[[Index, Index], Index]) -> Callable[..., Tensor]:
+    def pad(call: Call, x: Tensor, pads: Sequence[Number]) -> Tensor:
+        lead = x.ndim - len(pads) // 2
+
+        def at(*point: Index) -> list[Index]:
+            moved = zip(point[lead:], pads[-2::-2], x.shape[lead:], strict=True)
+            return [*point[:lead], *(inside(i - pad, size - 1) for i, pad, size in moved)]
+
+        return x.view(call.shape, at)
+
+    return pad
+
+
+def _reflected(i: Index, last: Index) -> Index:
+    return _ir.minimum(_ir.maximum(i, -i), 2 * last - i)
+
+
+rule(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)(_edge_pad(_reflected))
+rule(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)(
+    _edge_pad(lambda i, last: _ir.minimum(_ir.maximum(i, 0), last))
+)
+
+
+@rule(aten.flip, prims.rev)
+def flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
+    axes = set(map(x.axis, dims))
+    return x.view(x.shape, lambda *point: [x.shape[a] - 1 - i if a in axes else i for a, i in enumerate(point)])
+
+
+@rule(aten.roll)
+def roll(call: Call, x: Tensor, shifts: Sequence[Number], dims: Sequence[int] = ()) -> Tensor:
+    if not dims:
+        return roll(call, x.reshape([count_of(x.shape)]), shifts, [0]).reshape(x.shape)
+    total = [sum((s for s, dim in zip(shifts, dims) if x.axis(dim) == a), Index(0)) for a in range(x.ndim)]
+    return x.view(x.shape, lambda *point: [(i + -s % size) % size for i, s, size in zip(point, total, x.shape)])
+
+
+@rule(aten.repeat)
+def repeat(call: Call, x: Tensor, repeats: Sequence[Number]) -> Tensor:
+    lead = len(call.shape) - x.ndim
+    return x.view(call.shape, lambda *point: [i % size for i, size in zip(point[lead:], x.shape)])
+
+
+def _above_diagonal(x: Tensor) -> Tensor:
+    return x.graph.index(x.shape[-2:], lambda row, column: column - row)
+
+
+rule(aten.tril)(lambda call, x, diagonal=0: where(_above_diagonal(x) <= diagonal, x, 0))
+rule(aten.triu)(lambda call, x, diagonal=0: where(_above_diagonal(x) >= diagonal, x, 0))

@@ -1,0 +1,64 @@
+"""Softmax and the norms, which nearly every model has. Their decompositions are several times slower to lower."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ingot._compiler.lower.reductions import axes_of, mean_of
+from ingot._compiler.lower.table import Call, rule
+from ingot._compiler.lower.tensor import Number, Tensor, apply, where
+
+aten = torch.ops.aten
+
+
+def _from_largest(x: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The largest, each element less that, and the sum of the exponentials of those."""
+    axes = axes_of(x, dim)
+    largest = x.widened().reduce("max", axes, keep=True)
+    shifted = x.widened() - largest
+    return largest, shifted, apply("exp", shifted).reduce("add", axes, keep=True)
+
+
+@rule(aten._softmax)
+def softmax(call: Call, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
+    _, shifted, total = _from_largest(x, dim)
+    return apply("quick_div", apply("exp", shifted), total)
+
+
+@rule(aten._safe_softmax)
+def safe_softmax(call: Call, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    x = x.to(call.dtype)
+    return where(_from_largest(x, dim)[0].eq(-math.inf), 0, softmax(call, x, dim))
+
+
+@rule(aten._log_softmax)
+def log_softmax(call: Call, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
+    _, shifted, total = _from_largest(x, dim)
+    return shifted - apply("log", total)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight.to(x.dtype)
+    return x if bias is None else x + bias.to(x.dtype)
+
+
+@rule(aten.native_layer_norm)
+def layer_norm(
+    call: Call, x: Tensor, sizes: Sequence[Number], weight: Tensor | None, bias: Tensor | None, eps: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    x, axes = x.widened(), range(x.ndim - len(sizes), x.ndim)
+    middle = mean_of(x, axes)
+    scale = apply("rsqrt", mean_of((x - middle) * (x - middle), axes) + call.graph.full((), eps, x.dtype))
+    return _affine((x - middle) * scale, weight, bias), middle, scale
+
+
+@rule(aten._fused_rms_norm)
+def rms_norm(call: Call, x: Tensor, sizes: Sequence[Number], weight: Tensor | None, eps: Any) -> tuple[Tensor, Tensor]:
+    x, axes = x.widened(), range(x.ndim - len(sizes), x.ndim)
+    least = call.graph.full((), torch.finfo(x.dtype).eps if eps is None else eps, x.dtype)
+    scale = apply("rsqrt", mean_of(x * x, axes) + least)
+    return _affine(x * scale, weight, None), scale

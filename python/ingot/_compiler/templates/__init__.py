@@ -1,0 +1,1 @@
+"""Triton source that generated kernels call, or that calls generated functions."""

@@ -1,0 +1,50 @@
+"""The names that a generated kernel may use."""
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from ingot.kernels.signature import Int, Tile
+
+
+@triton.jit
+def add(a: Tile, b: Tile) -> Tile:
+    return a + b
+
+
+@triton.jit
+def mul(a: Tile, b: Tile) -> Tile:
+    return a * b
+
+
+@triton.jit
+def minimum(a: Tile, b: Tile) -> Tile:
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def maximum(a: Tile, b: Tile) -> Tile:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def logaddexp(a: Tile, b: Tile) -> Tile:
+    # Equal infinities are no distance apart.
+    return maximum(a, b) + libdevice.log1p(libdevice.exp(tl.where(a == b, 0.0, -tl.abs(a - b))))
+
+
+@triton.jit
+def floor_div(x: Tile, divisor: Int) -> Tile:
+    return x // divisor - (x % divisor < 0).to(x.dtype)
+
+
+@triton.jit
+def floor_mod(x: Tile, divisor: Int) -> Tile:
+    return x - floor_div(x, divisor) * divisor
+
+
+@triton.jit
+def random_bits(key: Tile, counter: Tile) -> Tile:
+    key, counter = tl.broadcast(key, counter)
+    low, high, _, _ = tl.randint4x(key, counter)
+    return high.to(tl.uint32).to(tl.int64) << 32 | low.to(tl.uint32).to(tl.int64)
