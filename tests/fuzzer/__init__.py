@@ -1,0 +1,1 @@
+"""A differential fuzzer for the compiler. `run.py` is its command."""

@@ -1,0 +1,131 @@
+"""Compares random programs with eager PyTorch, and prints each one that fails, shrunk. A seed names one program."""
+
+import argparse
+import collections
+import multiprocessing
+import multiprocessing.connection
+import os
+import pathlib
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+
+_TESTS = pathlib.Path(__file__).resolve().parent.parent
+# A worker is replaced after so many programs, since Triton and SymPy keep all that they have seen.
+_WORKER_LIFE = 500
+_HUNG_SECONDS = 600
+
+
+def _serve(pipe, options):
+    # Only workers load PyTorch: a process that has seen the GPU cannot fork.
+    from fuzzer import compare, generate, shrink
+
+    warnings.simplefilter("ignore")
+    while True:
+        seed = pipe.recv()
+        try:
+            pipe.send(("match", compare.check(case := generate.generate(seed), options.device)))
+        except compare.Failure as failure:
+            pipe.send(("shrinking", shrink.report(case, failure, options.device)))
+            found = shrink.shrink(case, failure, options.device, options.shrink)
+            pipe.send((f"wrong in {failure.stage}", shrink.report(*found, options.device)))
+        except Exception:
+            pipe.send(("crash", traceback.format_exc()))
+
+
+class Worker:
+    def __init__(self, options, folder):
+        self._cache = tempfile.TemporaryDirectory(dir=folder)
+        os.environ["TRITON_CACHE_DIR"] = self._cache.name
+        self.pipe, theirs = multiprocessing.Pipe()
+        self._process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, options), daemon=True)
+        self._process.start()
+        theirs.close()
+        self.seed, self.served, self.unshrunk = None, 0, None
+
+    def begin(self, seed):
+        self.seed, self.served, self.unshrunk, self._began = seed, self.served + 1, None, time.monotonic()
+        self.pipe.send(seed)
+
+    def outcome(self):
+        """A status with the number of calls or a report, or None while it works."""
+        if not self.pipe.poll():
+            return ("timeout", self.unshrunk or "") if time.monotonic() - self._began > _HUNG_SECONDS else None
+        try:
+            status, detail = self.pipe.recv()
+        except (EOFError, ConnectionError):
+            self._process.join()
+            return "crash", f"# the process ended with status {self._process.exitcode}\n{self.unshrunk or ''}"
+        if status == "shrinking":
+            self.unshrunk = detail
+            return None
+        return status, detail
+
+    def stop(self):
+        self._process.kill()
+        self._process.join()
+        self._cache.cleanup()
+
+
+def _outcomes(options, folder):
+    """At the deadline, a program that has not yet failed does not count."""
+    deadline, seeds = time.monotonic() + options.seconds, iter(range(options.seed, options.seed + options.count))
+    workers = [Worker(options, folder) for _ in range(options.jobs)]
+    while time.monotonic() < deadline:
+        for worker in workers:
+            if worker.seed is None and (seed := next(seeds, None)) is not None:
+                worker.begin(seed)
+        if not (busy := [worker for worker in workers if worker.seed is not None]):
+            break
+        multiprocessing.connection.wait([worker.pipe for worker in busy], timeout=1)
+        for worker in busy:
+            if outcome := worker.outcome():
+                yield worker.seed, *outcome
+                worker.seed = None
+                # A failure may have cost it its GPU.
+                if outcome[0] in ("crash", "timeout", "wrong in cuda") or worker.served == _WORKER_LIFE:
+                    worker.stop()
+                    workers[workers.index(worker)] = Worker(options, folder)
+    for worker in workers:
+        if worker.seed is not None and worker.unshrunk:
+            yield worker.seed, "wrong, and not shrunk", worker.unshrunk
+        worker.stop()
+
+
+def _options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--count", type=int, default=1000, help="how many programs")
+    add("--seed", type=int, default=0, help="that of the first program; the others follow it")
+    add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda runs each program on both")
+    add("--jobs", type=int, default=os.cpu_count())
+    add("--seconds", type=float, default=float("inf"), help="stop after so long")
+    add("--shrink", type=float, default=120, metavar="SECONDS", help="the most time to shrink one failure")
+    add("--failures", type=int, default=20, help="stop after so many")
+    return parser.parse_args()
+
+
+def main():
+    options, began = _options(), time.monotonic()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    sys.path[:1] = map(str, [_TESTS, _TESTS / "python"])
+    counts, calls = collections.Counter(), 0
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        for seed, status, detail in _outcomes(options, folder):
+            counts[status] += 1
+            if status == "match":
+                calls += detail
+                continue
+            print(f"# seed {seed}: {status}\n{detail}", flush=True)
+            if counts.total() - counts["match"] >= options.failures:
+                break
+    found = ", ".join(f"{count} {status}" for status, count in counts.most_common())
+    print(f"{counts.total()} programs from seed {options.seed} on {options.device}: {found}.", end=" ")
+    print(f"{calls} calls matched, in {time.monotonic() - began:.0f} s.")
+    sys.exit(counts["match"] < max(counts.total(), 1))
+
+
+if __name__ == "__main__":
+    main()
