@@ -1,6 +1,7 @@
 """One program, with the sizes and the data that it is called with."""
 
 import dataclasses
+import functools
 import linecache
 import math
 import re
@@ -29,7 +30,10 @@ class Source:
     transposed: bool = False
 
     def make(self, sizes, seed):
-        shape = [sizes.get(size, size) for size in self.shape]
+        return self._made(tuple(sizes.get(size, size) for size in self.shape), seed).clone()
+
+    @functools.lru_cache(maxsize=64)  # noqa: B019
+    def _made(self, shape, seed):
         generator = torch.Generator().manual_seed(zlib.crc32(repr((self.name, shape, seed)).encode()))
         count, real = math.prod(shape), self.dtype.is_floating_point
 
@@ -44,7 +48,8 @@ class Source:
         rare = {"spread": (1000, -1000), "special": _SPECIAL if real else ()}.get(self.values, ())
         edges, many = (rare, 4) if self.values != "wild" else (_WILD_FLOATS if real else _WILD_INTEGERS, count // 3 + 1)
         if edges and count:
-            flat[integers(0, count, many)] = torch.tensor(edges, dtype=flat.dtype)[integers(0, len(edges), many)]
+            places = integers(0, count, many).bincount().nonzero().flatten()
+            flat[places] = torch.tensor(edges, dtype=flat.dtype)[integers(0, len(edges), len(places))]
         flat = flat > 0 if self.dtype == torch.bool else flat.to(self.dtype)
         return flat.view(shape[::-1]).permute(list(range(len(shape)))[::-1]) if self.transposed else flat.view(shape)
 
@@ -53,10 +58,14 @@ def _add_one(x, out=None):
     return (x.new_empty(x.shape) if out is None else out).copy_(x + 1)
 
 
+def _branch(condition, then, otherwise, operands):
+    return (then if condition else otherwise)(*operands)
+
+
 def scope(*, eager):
     """The names that a line may use. Eager does in PyTorch what the exported model launches a kernel for."""
-    launch = _add_one if eager else user_kernels.add_one_2d
-    return {"torch": torch, "F": torch.nn.functional, "inf": math.inf, "launch": launch}
+    launch, cond = (_add_one, _branch) if eager else (user_kernels.add_one_2d, torch.cond)
+    return {"torch": torch, "F": torch.nn.functional, "inf": math.inf, "launch": launch, "cond": cond}
 
 
 def names_in(text):
@@ -69,7 +78,12 @@ def defined_by(line):
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """The first of `calls` is the example. `wide` forces 64-bit addresses, and `config` picks among each kernel's."""
+    """The first of `calls` is the example. The last three fields take paths that only large tensors or a GPU would.
+
+    `wide` forces 64-bit addresses. `config` picks among each kernel's configs, or is "tiny" for blocks of one row, so
+    that a small tensor has many programs and a short row many turns of a loop. `backwards` runs the programs of a grid
+    from the last. One of the two orders shows a program that reads what another writes.
+    """
 
     sources: list[Source]
     lines: list[str]
@@ -78,7 +92,8 @@ class Case:
     calls: list[dict[str, int]]
     seed: int = 0
     wide: bool = False
-    config: int = 0
+    config: int | str = 0
+    backwards: bool = False
 
     def __repr__(self):
         def shown(value):

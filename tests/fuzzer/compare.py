@@ -65,6 +65,16 @@ def eager_calls(case):
     return calls + refused[:1]
 
 
+def _require_eager(case, sizes):
+    """A range may be refused for a size at which eager fails too."""
+    if max(sizes.values()) < _MOST_INTERPRETED:
+        try:
+            case.model(eager=True)(*case.arguments(sizes))
+        except Exception as error:
+            if not _REFUSALS.search(str(error)):
+                raise Undefined(f"eager fails at {sizes}") from error
+
+
 def _difference(name, got, expected, close):
     if (got.dtype, got.shape) != (expected.dtype, expected.shape):
         return f"{name} is {got.dtype} {list(got.shape)}, and eager's {expected.dtype} {list(expected.shape)}"
@@ -118,15 +128,20 @@ def _interpret(case, calls, compilations):
 
 @contextlib.contextmanager
 def _choices(case):
-    """Takes the paths that only a huge tensor or the tuner would."""
-    configs = _ir.Kernel.configs
+    configs, source = _ir.Kernel.configs, _ir.Kernel.source
 
-    def rotated(*args):
-        found = configs(*args)
-        return found[case.config % len(found) :] + found[: case.config % len(found)]
+    def chosen(kernel, *sizes):
+        found = configs(kernel, *sizes)
+        if case.config != "tiny":
+            return [found[case.config % len(found)]]
+        _, columns, *others = found[0]
+        return [(1, 4 if kernel.kind == "tiled" or " in range(" in kernel.source else columns, *others)]
 
-    narrow = None if case.wide else _ir.Kernel.narrow_where
-    with mock.patch.object(_ir.Kernel, "configs", rotated), mock.patch.object(_ir.Kernel, "narrow_where", narrow):
+    def backwards(kernel):
+        return source.fget(kernel).replace("tl.program_id(0)", "(tl.num_programs(0) - 1 - tl.program_id(0))")
+
+    changes = {"configs": chosen} | ({"narrow_where": None} if case.wide else {})
+    with mock.patch.multiple(_ir.Kernel, **changes, source=property(backwards) if case.backwards else source):
         yield
 
 
@@ -139,6 +154,8 @@ def check(case, device="cpu"):
         try:
             ingot.export(*given, tune=False, validate=False)
         except Exception as error:
+            if sizes := {name: int(size) for name, size in re.findall(r"\b([nm]) = (\d+)", str(error))}:
+                _require_eager(case, case.calls[0] | sizes)
             raise Failure("export", f"{type(error).__name__}: {error}") from error
         _interpret(case, calls, compilations)
         for each in devices:

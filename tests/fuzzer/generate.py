@@ -145,5 +145,7 @@ def generate(seed):
     used = {size for source in draft.sources for size in source.shape}
     ranges = {name: span for name, span in draft.ranges.items() if name in used}
     calls = [{name: call[name] for name in ranges} for call in draft.calls[: 4 if ranges else 2]]
-    wide, config = draft.chance(0.15), draft.choice([0, 0, draft.between(1, 5)])
-    return Case(draft.sources, draft.lines, outputs, ranges, calls, seed, wide, config)
+    # At the top of a long range, tiny blocks would be too many for a grid.
+    tiny = ["tiny"] * 3 if all(high < 1000 for _, high in ranges.values()) else []
+    choices = draft.chance(0.15), draft.choice([0, 0, draft.between(1, 5), *tiny]), draft.chance(0.4)
+    return Case(draft.sources, draft.lines, outputs, ranges, calls, seed, *choices)

@@ -20,8 +20,11 @@ _HUNG_SECONDS = 600
 
 def _serve(pipe, options):
     # Only workers load PyTorch: a process that has seen the GPU cannot fork.
-    from fuzzer import compare, generate, shrink
+    import torch
 
+    from fuzzer import compare, generate, referee, shrink
+
+    torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     while True:
         seed = pipe.recv()
@@ -31,6 +34,8 @@ def _serve(pipe, options):
             pipe.send(("shrinking", shrink.report(case, failure, options.device)))
             found = shrink.shrink(case, failure, options.device, options.shrink)
             pipe.send((f"wrong in {failure.stage}", shrink.report(*found, options.device)))
+        except referee.Undefined:
+            pipe.send(("invalid", 0))
         except Exception:
             pipe.send(("crash", traceback.format_exc()))
 
@@ -104,20 +109,28 @@ def _options():
     add("--seconds", type=float, default=float("inf"), help="stop after so long")
     add("--shrink", type=float, default=120, metavar="SECONDS", help="the most time to shrink one failure")
     add("--failures", type=int, default=20, help="stop after so many")
+    add("--out", type=pathlib.Path, help="write each failure into this folder, and print only its first line")
     return parser.parse_args()
 
 
 def main():
     options, began = _options(), time.monotonic()
-    os.environ["OMP_NUM_THREADS"] = "1"
+    # With one thread the CPU device runs a grid in order, so a failure repeats.
+    os.environ["INGOT_CPU_THREADS"] = "1"
     sys.path[:1] = map(str, [_TESTS, _TESTS / "python"])
     counts, calls = collections.Counter(), 0
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for seed, status, detail in _outcomes(options, folder):
+            if status == "invalid":
+                continue
             counts[status] += 1
             if status == "match":
                 calls += detail
                 continue
+            if options.out:
+                options.out.mkdir(parents=True, exist_ok=True)
+                (options.out / f"seed_{seed}.py").write_text(detail)
+                detail = detail.partition("\n")[0][:200]
             print(f"# seed {seed}: {status}\n{detail}", flush=True)
             if counts.total() - counts["match"] >= options.failures:
                 break

@@ -43,7 +43,7 @@ def _dropped_outputs(case):
 
 def _plainer(case):
     yield from (replace(case, calls=_without(case.calls, index)) for index in range(1, len(case.calls)))
-    yield from (replace(case, wide=False), replace(case, config=0))
+    yield from (replace(case, wide=False), replace(case, config=0), replace(case, backwards=False))
     for index, source in enumerate(case.sources):
         for plain in (replace(source, values="small"), replace(source, transposed=False)):
             yield replace(case, sources=[*case.sources[:index], plain, *case.sources[index + 1 :]])

@@ -268,3 +268,19 @@ def launch(d):
         d.let(f"launch({x})")
     else:
         d.write(f"launch({d.choice([x, _like(d, x, whole=True)])}, {x})")
+
+
+@kind(1)
+def read(d):
+    """The host waits for a number, and nothing may move across that."""
+    x, y = d.pick(), d.pick(lambda name: not d.dtype(name).is_floating_point)
+    number = f"{y}.sum().clamp(-3, 3).item()"
+    d.let(f"{x} * {number}") if d.chance(0.5) else d.write(f"{x}.add_({number})")
+
+
+@kind(1)
+def branch(d):
+    x = _ranked(d)
+    other = d.choice(["a + b", "b.clone()", f"a.roll(1, {d.axis(x)}) * b"])
+    operands = f"({x}.contiguous(), {_like(d, x, whole=True)}.clone().contiguous())"
+    d.let(f"cond(({d.pick()} > 0).sum() % 2 == 0, lambda a, b: a * a, lambda a, b: {other}, {operands})")
