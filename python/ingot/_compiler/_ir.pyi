@@ -1,7 +1,6 @@
 from collections.abc import Callable, Sequence
 from typing import Literal, Protocol
 
-
 class Index:
     def __init__(self, constant: int, /) -> None: ...
     def __add__(self, other: Index | int, /) -> Index: ...
@@ -67,13 +66,31 @@ class Program:
     @property
     def buffers(self) -> list[tuple[Literal["input", "output", "temp"], int, Index]]: ...
 
+# The index of a pointer, or -1 for the scratch memory; and an offset and strides, in elements.
+Placement = tuple[int, Index, list[Index]]
+
+class Heavy:
+    op: Literal["matmul", "convolution", "attention"]
+    shape: list[Index]
+    exact: bool
+    windows: list[int]
+    transposed: bool
+    diagonal: list[Index]
+    scale: float
+    operands: list[tuple[str, list[Index], Placement | None]]
+    result: Placement | None
+    reaches: list[tuple[int, Index | None, Index | None]]
+    # out, bias, added, alpha, beta, relu, and whether that is the whole epilogue
+    library: tuple[Placement, Placement | None, Placement | None, float, float, bool, bool] | None
+
 class Kernel:
     name: str
     line: str
     source: str
     has_checks: bool
     extents: list[Index]
-    kind: Literal["pointwise", "tiled", "reduction", "matmul"]
+    kind: Literal["pointwise", "tiled", "reduction", "heavy"]
+    heavy: Heavy | None
     parameters: list[str]
     pointers: list[tuple[int, str, str]]
     sizes: list[Index]

@@ -2,7 +2,8 @@
 
 #include <cctype>
 
-#include "compiler/codegen/writer.hpp"
+#include "compiler/codegen/effects.hpp"
+#include "compiler/codegen/heavy.hpp"
 
 namespace ingot::compiler {
 namespace {
@@ -11,64 +12,8 @@ using Kind = Group::Kind;
 
 constexpr std::size_t kMostNamedOps = 6;
 
-/// The stores and checks of the threads of one kind: those that have a column, or those that have only a row.
-struct Effects {
-  std::vector<Store> stores;
-  std::vector<Check> checks;
-  std::vector<TermId> terms;
-
-  Effects(const Program& program, const Body& body, bool with_column) {
-    const auto wanted = [&](unsigned varies) { return ((varies & 1U << kColumn) != 0) == with_column; };
-    for (const Store& store : body.stores) {
-      if (wanted(store.varies) && program.buffer_of[store.value] >= 0) {
-        stores.push_back(store);
-        terms.insert(terms.end(), {store.term, store.mask == kAlways ? store.term : store.mask});
-        store.address.visit([&](const AtomRef& atom) {
-          if (atom->kind == Atom::Kind::variable && atom->id >= kFirstTerm) {
-            terms.push_back(atom->id - kFirstTerm);
-          }
-        });
-      }
-    }
-    for (const Check& check : body.checks) {
-      if (wanted(check.varies)) {
-        checks.push_back(check);
-        terms.push_back(check.holds);
-      }
-    }
-  }
-
-  void compute(Writer& writer) const {
-    for (const TermId term : terms) {
-      writer.name_of(term);
-    }
-  }
-
-  /// Triton may give one element to several threads, and one of them could write it before another has read it.
-  void write(Writer& writer, const Program& program, const Body& body) const {
-    compute(writer);
-    std::ranges::for_each(checks, std::bind_front(&Writer::check, &writer));
-    for (const Value read : body.reads()) {
-      if (std::ranges::count(stores, program.buffer_of[read], [&](auto& s) { return program.buffer_of[s.value]; }) >
-          0) {
-        writer.line("tl.debug_barrier()");
-        break;
-      }
-    }
-    std::ranges::for_each(stores, std::bind_front(&Writer::store, &writer));
-  }
-};
-
-std::string joined(const std::vector<std::string>& names) {
-  std::string text;
-  for (const std::string& name : names) {
-    text += name + ", ";
-  }
-  return text;
-}
-
-void name_kernel(Kernel& kernel, const Program& program, const Body& body) {
-  kernel.name = name_of(kernel.geometry.kind);
+void name_kernel(Kernel& kernel, const Program& program, const Group& group, const Body& body) {
+  kernel.name = group.kind == Kind::heavy ? info_of(program[group.members.front().value].op).name : name_of(group.kind);
   std::vector<std::string> ops;
   for (const int index : body.sources) {
     const Source& source = program.sources[index];
@@ -99,9 +44,9 @@ void write_loops(Writer& writer, const Program& program, const Body& body, const
   // Every store waits for the last loop, so that none changes what an earlier loop reads.
   by_row.compute(writer);
   if (!by_element.terms.empty()) {
-    writer.loop(by_element.terms, columns, [&] { by_element.write(writer, program, body); });
+    writer.loop(by_element.terms, columns, [&] { by_element.write(writer); });
   }
-  by_row.write(writer, program, body);
+  by_row.write(writer);
 }
 
 std::string kernel_source(Kernel& kernel, const Program& program, const Group& group, const Body& body) {
@@ -130,42 +75,11 @@ std::string kernel_source(Kernel& kernel, const Program& program, const Group& g
   } else {
     const Effects by_row(program, body, false);
     by_row.compute(writer);
-    Effects(program, body, true).write(writer, program, body);
-    by_row.write(writer, program, body);
+    Effects(program, body, true).write(writer);
+    by_row.write(writer);
   }
-  return concat("@triton.jit\ndef ", kernel.name, '(', joined(kernel.parameters.names()),
+  return concat("@triton.jit\ndef ", kernel.name, '(', kernel.parameters.list(),
                 "INDEX: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):\n", writer.lines());
-}
-
-std::string matmul_source(Kernel& kernel, const Program& program, const Group& group, const Body& body) {
-  std::array<std::string, 3> bodies;
-  for (const std::size_t side : {0, 1}) {
-    Writer writer(program, body, kernel.parameters);
-    const Term& factor = body.terms[body.factors[side]];
-    const std::string value = writer.name_of(body.factors[side]);
-    const bool masked = factor.kind == Term::Kind::load && (factor.varies & 1U << kDepth) != 0;
-    writer.line("return ", masked ? value : concat("tl.where(depth_mask, ", value, ", 0.0)"));
-    bodies[side] = writer.lines();
-  }
-  Writer writer(program, body, kernel.parameters);
-  Effects(program, body, true).write(writer, program, body);
-  bodies[2] = writer.lines();
-  const Node& matmul = program[group.members.front().value];
-  kernel.extents = matmul.shape;
-  kernel.extents.push_back(program[matmul.operands[0]].shape[2]);
-  for (const Index& extent : kernel.extents) {
-    writer.addresses.must_fit(extent);
-  }
-  static constexpr std::array kHeads{"left(matrix, row, depth, row_mask, depth_mask, ",
-                                     "right(matrix, depth, column, depth_mask, column_mask, ",
-                                     "finish(product, matrix, row, column, row_mask, column_mask, "};
-  std::string source;
-  for (std::size_t index = 0; index < bodies.size(); ++index) {
-    source += concat(index == 0 ? "" : "\n\n", "@triton.jit\ndef ", kHeads[index], "parameters):\n    ",
-                     joined(kernel.parameters.names()), "= parameters\n", index == 1 ? "    row = column\n" : "",
-                     bodies[index]);
-  }
-  return source;
 }
 
 } // namespace
@@ -178,7 +92,18 @@ std::vector<std::string> Parameters::names() const {
       all.push_back(concat(letter, index));
     }
   }
+  if (has_scratch) {
+    all.emplace_back("scratch");
+  }
   return all;
+}
+
+std::string Parameters::list() const {
+  std::string text;
+  for (const std::string& name : names()) {
+    text += name + ", ";
+  }
+  return text;
 }
 
 Kernel generate(const Program& program, const Group& group) {
@@ -186,8 +111,12 @@ Kernel generate(const Program& program, const Group& group) {
   Kernel kernel{.geometry = geometry_of(program, group),
                 .extents = {group.rows, group.columns},
                 .has_checks = !body.checks.empty()};
-  name_kernel(kernel, program, body);
-  kernel.source = (group.kind == Kind::matmul ? matmul_source : kernel_source)(kernel, program, group, body);
+  name_kernel(kernel, program, group, body);
+  if (group.kind == Kind::heavy) {
+    generate_heavy(kernel, program, group, body);
+  } else {
+    kernel.source = kernel_source(kernel, program, group, body);
+  }
   return kernel;
 }
 

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "compiler/codegen/configs.hpp"
-#include "compiler/ir/program.hpp"
+#include "compiler/ir/layout.hpp"
 
 namespace ingot::compiler {
 
@@ -20,27 +20,70 @@ struct Parameters {
   std::vector<Index> sizes;      ///< k0, k1, ..., of the type of an address
   std::vector<Index> integers;   ///< n0, n1, ..., of 64 bits
   std::vector<int> reals;        ///< f0, f1, ..., of 64 bits, by the caller's numbers
+  bool has_scratch = false;      ///< a last pointer, `scratch`, to room for a library's result
 
   /// Addresses can have 32 bits where each of these is at least 0, and nowhere without them.
   std::optional<std::vector<Index>> narrow_where{std::in_place};
 
   [[nodiscard]] std::vector<std::string> names() const;
+  /// The names, each followed by a comma.
+  [[nodiscard]] std::string list() const;
+};
+
+/// Elements that lie at fixed strides behind one of the kernel's pointers, or behind `scratch` if that is -1.
+struct Placement {
+  int pointer;
+  Index offset;
+  std::vector<Index> strides; ///< 0 for an axis of size 1
+};
+
+/// What a tensor descriptor or a vendor library must know to take a share of a template's work.
+struct Heavy {
+  struct Operand {
+    DType dtype;
+    Shape shape;
+    std::optional<Placement> placement;
+  };
+  /// `out = relu(alpha * product + bias + beta * added)`, in the operands' dtype.
+  struct Library {
+    Placement out;
+    std::optional<Placement> bias;
+    std::optional<Placement> added;
+    double alpha;
+    double beta;
+    bool relu;
+    bool is_all; ///< that is the whole epilogue
+  };
+
+  /// The first and the last element that an access may touch. That holds even for sizes which no call could bring.
+  struct Reach {
+    int pointer;
+    std::optional<Index> first;
+    std::optional<Index> last;
+  };
+
+  Node node;
+  std::vector<Reach> reaches;
+  std::vector<Operand> operands;
+  /// One of the values that the kernel stores, of the operands' dtype, whose columns are neighbours.
+  std::optional<Placement> result;
+  std::optional<Library> library;
 };
 
 /// Triton source for a group. It uses the names of `ingot._compiler.templates.prelude`.
 ///
-/// A matmul's has three functions for its template to call, each with the tuple of the parameters: `left`, `right` and
-/// `finish`. Any other has a kernel that ends with the constants INDEX, ROWS and COLUMNS: the type of an address, and
-/// the sides of a block. Its grid has one axis.
+/// A heavy op's has functions for its template to call; see heavy.hpp. Any other has a kernel that ends with the
+/// constants INDEX, ROWS and COLUMNS: the type of an address, and the sides of a block. Its grid has one axis.
 struct Kernel {
   std::string name;
   std::string line; ///< of the model
   std::string source;
   Parameters parameters;
   Geometry geometry;
-  /// The rows and the columns; or a matmul's matrices, rows, columns and depth.
+  /// The rows and the columns; or a heavy op's Extents.
   Shape extents;
   bool has_checks = false;
+  std::optional<Heavy> heavy;
 };
 
 Kernel generate(const Program& program, const Group& group);

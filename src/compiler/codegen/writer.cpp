@@ -7,7 +7,7 @@ namespace {
 
 using Kind = Term::Kind;
 
-constexpr std::array<std::string_view, kFirstTerm> kVariables{"row", "column", "depth", "matrix"};
+constexpr std::array<std::string_view, kFirstTerm> kVariables{"row", "column", "depth", "key", "matrix", "tap"};
 
 bool follows_column(const Term& term) { return (term.varies & 1U << kColumn) != 0; }
 
@@ -16,7 +16,7 @@ bool follows_column(const Term& term) { return (term.varies & 1U << kColumn) != 
 Writer::Writer(const Program& program, const Body& body, Parameters& parameters)
     : addresses(parameters,
                 [this](int id) {
-                  return id < kFirstTerm ? std::string(kVariables[id]) : name_of(id - kFirstTerm) + ".to(row.dtype)";
+                  return id < kFirstTerm ? std::string(kVariables[id]) : name_of(id - kFirstTerm) + ".to(INDEX)";
                 }),
       program_(program), body_(body), parameters_(parameters) {}
 
@@ -26,14 +26,35 @@ std::string Writer::name_of(TermId term) {
   if (const auto known = names_.find(term); known != names_.end()) {
     return known->second;
   }
-  const std::string text = expression(term);
-  line(names_[term] = fresh_name(), " = ", text);
+  give(term, expression(term));
   return names_[term];
+}
+
+void Writer::give(TermId term, const std::string& text) { line(names_[term] = fresh_name(), " = ", text); }
+
+void Writer::block(std::string_view head, const std::function<void()>& inside) {
+  const auto outside = names_;
+  line(head);
+  indent_ += "    ";
+  inside();
+  indent_.resize(indent_.size() - 4);
+  names_ = outside;
+}
+
+std::string Writer::tile_of(TermId id, unsigned variables) {
+  if (variables == 0) {
+    return name_of(id);
+  }
+  // Triton pipelines a load only if it feeds the matmul directly, with no broadcast between.
+  const Term& term = body_.terms[id];
+  return term.kind == Kind::load
+             ? load_text(term, term.varies | variables)
+             : concat("tl.where(", mask_text(variables), ", ", name_of(id), ", ", constant_text({term.dtype, 0}), ')');
 }
 
 std::string Writer::mask_text(unsigned varies, TermId more) {
   std::string text = more == kAlways ? "" : name_of(more);
-  for (const int variable : {kRow, kColumn, kDepth}) {
+  for (const int variable : {kRow, kColumn, kDepth, kKey}) {
     if ((varies & masked & 1U << variable) != 0) {
       text += concat(text.empty() ? "" : " & ", kVariables[variable], "_mask");
     }
@@ -56,10 +77,17 @@ std::string Writer::address_text(Value value, const Index& address, unsigned var
     }
   });
   // The pointers must have the shape of the mask and the values.
-  for (const int variable : {kRow, kColumn, kDepth}) {
+  for (const int variable : {kRow, kColumn, kDepth, kKey}) {
     text += (varies & 1U << variable) != 0 ? concat(" + ", kVariables[variable], " * 0") : "";
   }
   return text + ')';
+}
+
+std::string Writer::load_text(const Term& term, unsigned varies) {
+  const std::string address = address_text(static_cast<Value>(term.bits), term.index, varies, false);
+  const std::string mask = mask_text(varies, term.operands.empty() ? kAlways : term.operands[0]);
+  return concat("tl.load(", address, mask.empty() ? "" : concat(", ", mask, is_floating(term.dtype) ? ", 0.0" : ", 0"),
+                ')');
 }
 
 std::string Writer::combined_operand(const Term& term) {
@@ -83,12 +111,8 @@ std::string Writer::expression(TermId id) {
                                : addresses.integer_text(term.index);
   case Kind::holds:
     return addresses.is_non_negative_text(term.index);
-  case Kind::load: {
-    const std::string address = address_text(static_cast<Value>(term.bits), term.index, term.varies, false);
-    const std::string mask = mask_text(term.varies, term.operands.empty() ? kAlways : term.operands[0]);
-    return concat("tl.load(", address,
-                  mask.empty() ? "" : concat(", ", mask, is_floating(term.dtype) ? ", 0.0" : ", 0"), ')');
-  }
+  case Kind::load:
+    return load_text(term, term.varies);
   case Kind::reduce: {
     const std::string total =
         concat("tl.reduce(", combined_operand(term), ", 1, ", combiner_text(term.op), ")[:, None]");
@@ -109,7 +133,7 @@ std::string Writer::expression(TermId id) {
     return concat(combiner, '(', before, ", tl.associative_scan(", block, ", 1, ", combiner, "))");
   }
   case Kind::product:
-    return "product";
+    return std::array{"product", "largest", "total"}.at(term.bits);
   default:
     std::vector<std::string> names;
     std::ranges::transform(term.operands, std::back_inserter(names), [&](TermId other) { return name_of(other); });
@@ -121,14 +145,23 @@ void Writer::store(const Store& store) {
   const std::string value = name_of(store.term);
   const std::string address = address_text(store.value, store.address, store.varies, true);
   const std::string mask = mask_text(store.varies, store.mask);
-  line(store.atomic ? "tl.atomic_add(" : "tl.store(", address, ", ", value, ", ", mask,
-       store.atomic ? ", sem=\"relaxed\")" : ")");
+  const bool atomic = store.combine != Op::copy;
+  line(atomic ? concat("tl.atomic_", info_of(store.combine).name) : "tl.store", '(', address, ", ", value, ", ", mask,
+       atomic ? ", sem=\"relaxed\")" : ")");
 }
 
+/// An assertion's text is fixed, so the value is printed just ahead of it. Triton prints only ASCII.
 void Writer::check(const Check& check) {
+  const std::string& text = program_[check.value].text;
+  const auto other = std::find_if(text.rbegin(), text.rend(), [](unsigned char c) { return c < ' ' || c > '~'; });
   const std::string holds = name_of(check.holds);
-  line("tl.device_assert(", holds, " | ~(", mask_text(check.varies), "), ", string_text(program_[check.value].text),
-       ')');
+  const std::string value = name_of(check.term);
+  const std::string fails = fresh_name();
+  line(fails, " = ~", holds, " & ", mask_text(check.varies));
+  block(concat("if is_any(", fails, "):"), [&] {
+    line("tl.device_print(", string_text({other.base(), text.end()}), ", one_of(", value, ", ", fails, "))");
+    line("tl.device_assert(False, ", string_text(text), ')');
+  });
 }
 
 std::set<TermId> Writer::needed_by(const std::vector<TermId>& terms, bool through_reductions) const {
@@ -152,14 +185,11 @@ void Writer::loop(const std::vector<TermId>& terms, const std::string& columns, 
       name_of(id);
     }
   }
-  const auto outside = names_;
-  line("for start in range(0, ", columns, ", COLUMNS):");
-  indent_ += "    ";
-  line("column = start + tl.arange(0, COLUMNS)[None, :].to(INDEX)");
-  line("column_mask = column < ", columns);
-  inside();
-  indent_.resize(indent_.size() - 4);
-  names_ = outside;
+  block(concat("for start in range(0, ", columns, ", COLUMNS):"), [&] {
+    line("column = start + tl.arange(0, COLUMNS)[None, :].to(INDEX)");
+    line("column_mask = column < ", columns);
+    inside();
+  });
   carries_.clear();
 }
 

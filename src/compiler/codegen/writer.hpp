@@ -8,19 +8,27 @@ namespace ingot::compiler {
 
 /// Writes a body's terms as lines of one Triton function, each when it is first needed.
 ///
-/// The function has `row`, and perhaps `column`, `depth` and `matrix`. Each but the last has a mask, as `row_mask`.
+/// The function has some of the Variables by their names, such as `row`, and INDEX for their type. Each but `matrix`
+/// and `tap`, which are scalars, has a mask, as `row_mask`.
 class Writer {
 public:
   Writer(const Program& program, const Body& body, Parameters& parameters);
 
   /// The variables that have a mask.
-  unsigned masked = 1U << kRow | 1U << kColumn | 1U << kDepth;
+  unsigned masked = 1U << kRow | 1U << kColumn | 1U << kDepth | 1U << kKey;
   Addresses addresses;
 
   template <class... Parts> void line(const Parts&... parts) { lines_ += concat(indent_, parts..., '\n'); }
   [[nodiscard]] const std::string& lines() const { return lines_; }
 
+  /// Writes `head`, and then the lines of `inside` one level deeper. The names that those make end with it.
+  void block(std::string_view head, const std::function<void()>& inside);
+
   std::string name_of(TermId term);
+  /// Makes this text the term's value.
+  void give(TermId term, const std::string& text);
+  /// The term's text with the shape of these variables, and 0 where one of their masks is false.
+  std::string tile_of(TermId id, unsigned variables);
   /// Where the thread exists, as far as these variables go, and `more` holds. Empty if that is everywhere.
   std::string mask_text(unsigned varies, TermId more = kAlways);
   void store(const Store& store);
@@ -37,6 +45,7 @@ public:
 private:
   std::string fresh_name();
   std::string expression(TermId id);
+  std::string load_text(const Term& term, unsigned varies);
   std::string combined_operand(const Term& term);
   std::string address_text(Value value, const Index& address, unsigned varies, bool writes);
 

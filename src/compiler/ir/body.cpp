@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "compiler/ir/heavy.hpp"
 #include "compiler/ir/prove.hpp"
 #include "compiler/ir/simplify.hpp"
 
@@ -25,13 +26,11 @@ Point point_of(const Program& program, const Group& group, const Group::Member& 
   const Node& domain = program.domain(member.value);
   const Index column = Index::variable(kColumn, group.columns);
   Index row = Index::variable(kRow, group.rows);
-  if (group.kind == Group::Kind::matmul) {
-    const Shape& shape = program[group.members.front().value].shape;
-    const Point point{Index::variable(kMatrix, shape[0]), Index::variable(kRow, shape[1]), column};
-    if (node.op == Op::matmul) {
-      return point;
+  if (group.kind == Group::Kind::heavy) {
+    if (is_heavy(node.op)) {
+      return thread_point(program, node);
     }
-    row = point[0] * shape[1] + point[1];
+    row = thread_row(program, program[group.members.front().value]);
   }
   if (combines(node)) {
     Point point(domain.shape.size());
@@ -43,7 +42,8 @@ Point point_of(const Program& program, const Group& group, const Group::Member& 
   if (member.place == Group::Place::repeated) {
     place = floor_div(place, *exact_div(group.rows * group.columns, count_of(domain.shape)));
   }
-  return unflatten(member.place == Group::Place::row ? row : place, domain.shape, domain.order);
+  return unflatten(member.place == Group::Place::row ? row : place, domain.shape,
+                   member.order.empty() ? domain.order : member.order);
 }
 
 bool is_small_float(DType dtype) { return is_floating(dtype) && size_of(dtype) < 4; }
@@ -56,8 +56,12 @@ Group group_of(const Program& program, Value value) {
   if (node.op == Op::step) {
     return {.kind = Group::Kind::step, .members = {{value}}};
   }
-  if (node.op == Op::matmul) {
-    return {.kind = Group::Kind::matmul, .rows = shape[0] * shape[1], .columns = shape[2], .members = {{value}}};
+  if (is_heavy(node.op)) {
+    const Extents extents = extents_of(program, node);
+    return {.kind = Group::Kind::heavy,
+            .rows = extents.matrices * extents.rows,
+            .columns = extents.columns,
+            .members = {{value, is_by_row(node) ? Group::Place::row : Group::Place::element}}};
   }
   if (!combines(node)) {
     return {.rows = count_of(shape), .members = {{value}}};
@@ -133,7 +137,7 @@ void Body::add_scatter(Value value, const Point& point, TermId mask, unsigned va
   const Node& node = program_[value];
   const TermId update = term_of(node.operands[1], point, mask);
   const Index address = flatten(indexed(node, point, mask), node.shape, node.order);
-  stores.push_back({value, address, update, mask, varies, node.combine == Op::add});
+  stores.push_back({value, address, update, mask, varies, node.combine});
 }
 
 Point Body::indexed(const Node& node, Point point, TermId& mask) {
@@ -145,6 +149,22 @@ Point Body::indexed(const Node& node, Point point, TermId& mask) {
     variables.push_back(Index::variable(kFirstTerm + term, node.limits[k]));
   }
   return substitute(node.at, variables);
+}
+
+/// With zeros, which a masked load gives by itself.
+TermId Body::padded(Value value, const Point& point, const Point& conditions, TermId mask) {
+  const DType dtype = program_[value].dtype;
+  TermId holds = kAlways;
+  for (const Index& condition : conditions) {
+    if (is_non_negative(-1 - condition)) {
+      return constant({dtype, 0});
+    }
+    holds = where_non_negative(holds, condition);
+  }
+  const TermId inner = both(mask, holds);
+  const TermId source = term_of(value, point, inner);
+  const bool masked = terms[source].kind == Kind::load && terms[source].operands == std::vector{inner};
+  return holds == kAlways || masked ? source : compute(Op::select, {holds, source, constant({dtype, 0})});
 }
 
 TermId Body::term_of(Value value, const Point& point, TermId mask) {
@@ -182,6 +202,10 @@ TermId Body::define(Value value, const Point& point, TermId mask) {
   case Op::view:
     return term_of(node.operands[0], substitute(node.at, point), mask);
   case Op::pad: {
+    const Node& otherwise = program_[node.operands[1]];
+    if (otherwise.op == Op::constant && otherwise.bits == 0) {
+      return padded(node.operands[0], substitute(node.at, point), substitute(node.limits, point), mask);
+    }
     TermId holds = kAlways;
     for (const Index& condition : substitute(node.limits, point)) {
       if (is_non_negative(-1 - condition)) {
@@ -204,12 +228,15 @@ TermId Body::define(Value value, const Point& point, TermId mask) {
     const Kind kind = node.op == Op::reduce ? Kind::reduce : Kind::scan;
     return keep({.kind = kind, .dtype = node.dtype, .op = node.combine, .operands = {operand(0)}});
   }
-  case Op::matmul: {
-    const Index depth = Index::variable(kDepth, program_[node.operands[0]].shape[2]);
-    factors = {term_of(node.operands[0], {point[0], point[1], depth}, mask),
-               term_of(node.operands[1], {point[0], depth, point[2]}, mask)};
-    return keep({.kind = Kind::product, .dtype = node.dtype});
-  }
+  case Op::matmul:
+  case Op::convolution:
+  case Op::attention:
+    factors.clear();
+    for (const auto& [source, at, conditions] : reads_of(program_, node)) {
+      factors.push_back(padded(source, at, conditions, mask));
+    }
+    return keep(
+        {.kind = Kind::product, .dtype = node.dtype, .bits = is_by_row(node) ? static_cast<unsigned>(node.number) : 0});
   case Op::cast:
     return cast(operand(0), node.dtype, node.exact);
   default:
@@ -244,7 +271,7 @@ TermId Body::keep(Term term) {
     }
   }
   if (term.kind == Kind::reduce || term.kind == Kind::scan || term.kind == Kind::product) {
-    term.varies = 1U << kRow | (term.kind == Kind::reduce ? 0 : 1U << kColumn);
+    term.varies = 1U << kRow | (term.kind == Kind::reduce || term.bits != 0 ? 0 : 1U << kColumn);
     term.level += term.kind == Kind::reduce ? 1 : 0;
   }
   const auto [known, fresh] = known_.try_emplace(term, terms.size());

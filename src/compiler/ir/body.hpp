@@ -8,7 +8,7 @@
 namespace ingot::compiler {
 
 /// The variables of a kernel. Variable `kFirstTerm + t` is the value of term t, which is an index.
-enum Variable : std::uint8_t { kRow, kColumn, kDepth, kMatrix, kFirstTerm };
+enum Variable : std::uint8_t { kRow, kColumn, kDepth, kKey, kMatrix, kTap, kFirstTerm };
 
 /// The place of a term in its body.
 using TermId = int;
@@ -25,7 +25,7 @@ struct Term {
     compute,
     reduce, ///< along the columns, as is a scan
     scan,
-    product, ///< the matmul's own result
+    product, ///< what the template computes; `bits` is an AttentionPart
   };
 
   Kind kind = Kind::constant;
@@ -50,8 +50,8 @@ struct Store {
   Index address;
   TermId term;
   TermId mask = kAlways;
-  unsigned varies = 0; ///< of the threads that do it
-  bool atomic = false;
+  unsigned varies = 0;   ///< of the threads that do it
+  Op combine = Op::copy; ///< any other is atomic
 };
 
 struct Check {
@@ -71,7 +71,7 @@ public:
   std::vector<Term> terms;
   std::vector<Store> stores;
   std::vector<Check> checks;
-  /// A matmul's two operands, at kDepth.
+  /// The operands of a heavy op, at the variables of its template.
   std::vector<TermId> factors;
   std::set<int> sources;
 
@@ -84,6 +84,7 @@ private:
   void add_scatter(Value value, const Point& point, TermId mask, unsigned varies);
   TermId term_of(Value value, const Point& point, TermId mask);
   TermId define(Value value, const Point& point, TermId mask);
+  TermId padded(Value value, const Point& point, const Point& conditions, TermId mask);
   Point indexed(const Node& node, Point point, TermId& mask);
   TermId keep(Term term);
   TermId constant(Scalar value);

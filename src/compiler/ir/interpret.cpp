@@ -1,61 +1,13 @@
 #include "compiler/ir/interpret.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 
 #include "base/error.hpp"
+#include "compiler/ir/tensor.hpp"
 
 namespace ingot::compiler {
 namespace {
-
-using Numbers = std::vector<std::int64_t>;
-
-struct Tensor {
-  DType dtype = DType::boolean;
-  Numbers sizes;
-  Bytes bytes;
-
-  [[nodiscard]] std::int64_t offset(const Numbers& point) const {
-    std::int64_t place = 0;
-    for (std::size_t axis = 0; axis < sizes.size(); ++axis) {
-      if (point[axis] < 0 || point[axis] >= sizes[axis]) {
-        fail(Fault::internal, "it reaches ", point[axis], " on axis ", axis, ", which has size ", sizes[axis]);
-      }
-      place = place * sizes[axis] + point[axis];
-    }
-    return place * size_of(dtype);
-  }
-
-  Scalar operator[](const Numbers& point) const {
-    Scalar element{dtype, 0};
-    std::memcpy(&element.bits, &bytes[offset(point)], size_of(dtype));
-    return element;
-  }
-
-  void set(const Numbers& point, const Scalar& element) {
-    std::memcpy(&bytes[offset(point)], &element.bits, size_of(dtype));
-  }
-
-  [[nodiscard]] std::int64_t count() const {
-    std::int64_t product = 1;
-    for (const std::int64_t size : sizes) {
-      product *= size;
-    }
-    return product;
-  }
-
-  /// In row-major order.
-  void each(const std::function<void(const Numbers&)>& visit) const {
-    Numbers point(sizes.size());
-    for (std::int64_t left = count(); left > 0; --left) {
-      visit(point);
-      for (std::size_t axis = sizes.size(); axis-- > 0 && ++point[axis] == sizes[axis];) {
-        point[axis] = 0;
-      }
-    }
-  }
-};
 
 class Interpreter {
 public:
@@ -127,13 +79,6 @@ private:
       const auto from = target(node, point);
       return from ? operand(0)[*from] : Scalar{node.dtype, 0};
     }
-    case Op::matmul: {
-      long double sum = 0;
-      for (std::int64_t k = 0; k < operand(0).sizes[2]; ++k) {
-        sum += operand(0)[{point[0], point[1], k}].real() * operand(1)[{point[0], k, point[2]}].real();
-      }
-      return Scalar::of_real(node.dtype, static_cast<double>(sum));
-    }
     default: {
       std::vector<Scalar> operands;
       for (const Value value : node.operands) {
@@ -168,7 +113,7 @@ private:
     update.each([&](const Numbers& point) {
       if (const auto to = target(node, point)) {
         const std::array both{out[*to], update[point]};
-        out.set(*to, node.combine == Op::add ? apply(Op::add, nullptr, node.dtype, both) : both[1]);
+        out.set(*to, node.combine != Op::copy ? apply(node.combine, nullptr, node.dtype, both) : both[1]);
       }
     });
   }
@@ -198,6 +143,10 @@ private:
       scatter(node, out);
     } else if (node.op == Op::reduce || node.op == Op::scan) {
       combine(node, out);
+    } else if (is_heavy(node.op)) {
+      std::vector<const Tensor*> operands;
+      std::ranges::transform(node.operands, std::back_inserter(operands), [&](Value v) { return &values_[v]; });
+      interpret_heavy(node, evaluate(node.at, {}), operands, out);
     } else {
       out.each([&](const Numbers& point) { out.set(point, element(node, point)); });
     }

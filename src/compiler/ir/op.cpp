@@ -23,6 +23,8 @@ constexpr auto kOps = std::to_array<OpInfo>({
     {"reduce"},
     {"scan"},
     {"matmul"},
+    {"convolution"},
+    {"attention"},
     {"check"},
     {"step"},
     {"result"},
@@ -52,6 +54,7 @@ constexpr auto kOps = std::to_array<OpInfo>({
     {"quick_div", 2, floats, 3},
     {"logaddexp", 2, floats, 30},
     {"sqrt", 1, floats, 6},
+    {"fma", 3, floats},
     {"call", -1, floats},
 });
 static_assert(kOps.size() == static_cast<std::size_t>(Op::call) + 1);

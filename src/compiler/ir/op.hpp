@@ -20,6 +20,8 @@ enum class Op : std::uint8_t {
   reduce,
   scan,
   matmul,
+  convolution,
+  attention,
   check,
   step,
   result,
@@ -50,6 +52,7 @@ enum class Op : std::uint8_t {
   quick_div,
   logaddexp,
   sqrt,
+  fma,  ///< a * b + c, rounded once
   call, ///< a function of libdevice's
 };
 
@@ -76,6 +79,8 @@ std::optional<Op> op_named(std::string_view name);
 const Function* function_named(std::string_view name);
 
 constexpr bool is_elementwise(Op op) { return op >= Op::cast; }
+/// A template computes it, with generated functions that load its operands and finish its result.
+constexpr bool is_heavy(Op op) { return op >= Op::matmul && op <= Op::attention; }
 constexpr bool is_comparison(Op op) { return op >= Op::eq && op <= Op::le; }
 
 } // namespace ingot::compiler

@@ -26,6 +26,11 @@ void print_node(std::ostream& out, const Program& program, Value value) {
   }
   if (node.op == Op::constant) {
     out << ' ' << Scalar{node.dtype, node.bits};
+  } else if (node.op == Op::attention) {
+    static constexpr std::array kParts{"", ".largest", ".total"};
+    out << kParts[node.number] << " scale " << Scalar{DType::float64, node.bits};
+  } else if (node.op == Op::convolution && node.number != 0) {
+    out << ".transposed";
   } else if (node.op == Op::input || node.op == Op::real || node.op == Op::step || node.op == Op::result) {
     out << ' ' << node.number;
   }
@@ -35,7 +40,7 @@ void print_node(std::ostream& out, const Program& program, Value value) {
   field(" ", node.operands, "%");
   field(" at [", node.at);
   field(node.op == Op::pad ? " where non-negative [" : " within [", node.limits);
-  field(node.op == Op::step ? " writes [" : " along [", node.axes);
+  field(node.op == Op::step ? " writes [" : node.op == Op::convolution ? " windows [" : " along [", node.axes);
   out << (node.text.empty() ? "" : " '" + node.text + "'") << (node.exact ? " exact" : "");
   if (node.stored || node.op == Op::copy) {
     out << " stored";
@@ -57,7 +62,7 @@ void print_copies(std::ostream& out, const std::vector<Copy>& copies) {
 } // namespace
 
 std::string_view name_of(Group::Kind kind) {
-  static constexpr std::array kNames{"pointwise", "tiled", "reduction", "matmul", "step"};
+  static constexpr std::array kNames{"pointwise", "tiled", "reduction", "heavy", "step"};
   return kNames[static_cast<std::size_t>(kind)];
 }
 

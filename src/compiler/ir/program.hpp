@@ -18,6 +18,7 @@ struct Node {
   DType dtype = DType::boolean;
   Shape shape;
   /// view: source. pad: source, otherwise. gather: source, indices. scatter: base, update, indices. result: step.
+  /// ir/heavy.hpp describes the fields of a matmul, a convolution and attention.
   std::vector<Value> operands;
   /// view, pad, gather: the point to read. scatter: the point to write. index: the value.
   Point at;
@@ -26,7 +27,7 @@ struct Node {
   std::vector<Index> limits;
   /// reduce, scan: the axes. step: the operands that it writes.
   std::vector<int> axes;
-  /// reduce, scan: the op. scatter: `add`, or `copy` to overwrite.
+  /// reduce, scan: the op. scatter: `add`, `min`, `max`, or `copy` to overwrite.
   Op combine = Op::copy;
   const Function* function = nullptr;
   std::uint64_t bits = 0; ///< of a constant
@@ -72,13 +73,15 @@ struct Copy {
 
 /// One launch, or one opaque step. A launch has a thread for each row and column.
 struct Group {
-  enum class Kind : std::uint8_t { pointwise, tiled, reduction, matmul, step };
+  enum class Kind : std::uint8_t { pointwise, tiled, reduction, heavy, step };
   /// Which of a member's elements a thread has: that of its row and column, that of its row, or one that others have
   /// too.
   enum class Place : std::uint8_t { element, row, repeated };
   struct Member {
     Value value;
     Place place = Place::element;
+    /// The order in which the threads go through its domain, if that is not the domain's own.
+    Order order;
   };
 
   Kind kind = Kind::pointwise;

@@ -2,6 +2,7 @@
 
 #include "base/error.hpp"
 #include "compiler/ir/body.hpp"
+#include "compiler/ir/heavy.hpp"
 
 namespace ingot::compiler {
 namespace {
@@ -110,12 +111,11 @@ private:
     case Op::reduce:
     case Op::scan:
       return combination();
-    case Op::matmul: {
-      const Shape& a = operand(0).shape;
-      expect(a.size() == 3 && node_.shape.size() == 3 && operand(0).dtype == operand(1).dtype, "batches of one dtype");
-      const bool fit = operand(1).shape == Shape{a[0], a[2], node_.shape[2]};
-      return expect(fit && node_.shape[0] == a[0] && node_.shape[1] == a[1], "sizes that fit");
-    }
+    case Op::matmul:
+    case Op::convolution:
+    case Op::attention:
+      expect(operand(0).dtype == operand(1).dtype && is_floating(operand(0).dtype), "floats of one dtype");
+      return expect(has_fitting_operands(program_, node_), "sizes that fit");
     case Op::check:
       return expect(operand(0).dtype == DType::int64 && node_.limits.size() == 2, "an int64 and two limits");
     case Op::result:

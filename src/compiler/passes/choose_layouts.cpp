@@ -3,6 +3,7 @@
 #include <set>
 
 #include "compiler/ir/builder.hpp"
+#include "compiler/ir/heavy.hpp"
 #include "compiler/ir/layout.hpp"
 #include "compiler/passes/passes.hpp"
 
@@ -26,9 +27,11 @@ public:
       }
     } else if (node.op == Op::scatter) {
       node.operands[0] = filling(builder, node.operands[0], builder[node.operands[0]].order, true);
-    } else if (node.op == Op::matmul) {
+    } else if (node.op == Op::matmul || node.op == Op::convolution) {
       for (std::size_t index = 0; index < 2; ++index) {
-        node.operands[index] = matrix(builder, node.operands[index], old_[old].operands[index]);
+        if (!is_prologue(old_, old_[old], index)) {
+          node.operands[index] = factor(builder, node, node.operands[index], old_[old].operands[index]);
+        }
       }
     }
     return builder.add(std::move(node));
@@ -74,17 +77,26 @@ private:
     return written ? copy(builder, value, order) : shared_copy(builder, value, order);
   }
 
-  /// Any strides will do. But a part of a value that nothing else needs is computed alone.
-  Value matrix(Builder& builder, Value value, Value old) {
+  /// A matmul takes any strides, and a convolution any that keep its channels together. But a part of a value that
+  /// nothing else needs is computed alone.
+  Value factor(Builder& builder, const Node& node, Value value, Value old) {
+    const Shape shape = builder[value].shape;
     const Node& holder = builder[builder.program.holder(value)];
     const bool computed = is_elementwise(holder.op) || holder.op == Op::pad || holder.op == Op::gather;
-    const bool part = count_of(builder[value].shape).hint() < count_of(holder.shape).hint();
+    const bool part = count_of(shape).hint() < count_of(holder.shape).hint();
     const bool alone = computed && part && users_[old_.holder(old)].size() == 1;
-    if (has_memory(holder) && !alone && strided(builder.program, value)) {
+    const auto layout = has_memory(holder) && !alone ? strided(builder.program, value) : std::nullopt;
+    if (node.op == Op::convolution) {
+      const bool suits = layout && (layout->strides.back() == 1 || shape.back().hint() < kLeastChannels);
+      return suits ? value : shared_copy(builder, value, row_major(shape.size()));
+    }
+    if (layout) {
       return value;
     }
-    // The innermost axis stays where it is, unless that is the batch.
-    return shared_copy(builder, value, builder[value].order.back() == 1 ? Order{0, 2, 1} : Order{0, 1, 2});
+    // The rows stay the innermost axis only if they are one run in memory. Those of a batch of images are not.
+    const bool turned =
+        builder[value].order.back() == 1 && !mentions(address_of(builder.program, value) - variables_of(shape)[1], 1);
+    return shared_copy(builder, value, turned ? Order{0, 2, 1} : Order{0, 1, 2});
   }
 
   const Program& old_;

@@ -5,15 +5,12 @@
 
 #include "compiler/ir/body.hpp"
 #include "compiler/ir/prove.hpp"
-#include "compiler/ir/simplify.hpp"
 #include "compiler/passes/group_graph.hpp"
+#include "compiler/passes/join.hpp"
 #include "compiler/passes/passes.hpp"
 
 namespace ingot::compiler {
 namespace {
-
-using Kind = Group::Kind;
-using Place = Group::Place;
 
 constexpr std::size_t kMostMembers = 48;
 constexpr std::size_t kMostReads = 96;
@@ -28,36 +25,7 @@ struct Stage {
   std::optional<Value> overwrites;
 };
 
-/// The group with the stage's value as its last member, if their threads can be the same.
-std::optional<Group> joined(const Program& program, Group group, const Stage& stage) {
-  const Group& own = stage.group;
-  const Index threads = group.rows * group.columns;
-  Place place = Place::element;
-  if (group.kind == Kind::step || own.kind == Kind::step || own.kind == Kind::matmul) {
-    return std::nullopt;
-  }
-  if (own.kind == Kind::reduction && group.kind == Kind::pointwise) {
-    const bool by_row = threads != own.rows * own.columns;
-    if (by_row &&
-        (threads != own.rows || std::ranges::count(group.members, Place::repeated, &Group::Member::place) > 0)) {
-      return std::nullopt;
-    }
-    std::ranges::for_each(group.members, [&](auto& member) { member.place = by_row ? Place::row : member.place; });
-    group = {Kind::reduction, own.rows, own.columns, own.inner, group.members};
-  } else if (own.kind == Kind::reduction) {
-    if (group.kind != Kind::reduction || group.rows != own.rows || group.columns != own.columns) {
-      return std::nullopt;
-    }
-  } else if (own.rows != threads) {
-    const auto repeats = program[stage.value].op == Op::check ? exact_div(threads, own.rows) : std::nullopt;
-    place = group.kind == Kind::reduction && own.rows == group.rows ? Place::row : Place::repeated;
-    if (place == Place::repeated && !(repeats && is_non_negative(*repeats - 1))) {
-      return std::nullopt;
-    }
-  }
-  group.members.push_back({stage.value, place});
-  return group;
-}
+bool is_heavy(const Group& group) { return group.kind == Group::Kind::heavy; }
 
 bool are_apart(const Node& a, const Node& b) {
   const auto below = [](const Index& x, const Index& y) {
@@ -149,18 +117,12 @@ private:
                               vertex.overwrites.contains(*stage.overwrites) || !can_follow(stage, index)));
     const bool full =
         vertex.group.members.size() >= kMostMembers || vertex.reads.size() + stage.reads.size() > kMostReads;
-    const auto group =
-        collides || full || vertex.segment != segment_ ? std::nullopt : joined(program_, vertex.group, stage);
-    if (!group || !graph_.can_link(predecessors(stage), index)) {
+    if (collides || full || vertex.segment != segment_ || !graph_.can_link(predecessors(stage), index)) {
       return false;
     }
-    const Body body(program_, *group, group->members.back());
-    const std::set<Value> reads = body.reads();
-    for (const Group::Member& member : std::span(group->members).first(group->members.size() - 1)) {
-      if (reads.contains(member.value) && (program_[member.value].op == Op::scatter ||
-                                           !body.reads_only_at(member.value, address_of(program_, *group, member)))) {
-        return false;
-      }
+    const auto group = joined(program_, vertex.group, stage.group);
+    if (!group) {
+      return false;
     }
     vertex.group = *group;
     enter(stage, index);
@@ -173,7 +135,8 @@ private:
     for (const Value read : stage.reads) {
       makers.insert(maker_[read]);
       for (const int reader : readers_[read] | std::views::reverse | std::views::take(kRecent)) {
-        if (reader + kRecent >= std::ssize(graph_.vertices) && graph_.vertices[reader].group.kind != Kind::matmul) {
+        if (reader + kRecent >= std::ssize(graph_.vertices) &&
+            is_heavy(graph_.vertices[reader].group) == is_heavy(stage.group)) {
           siblings.insert(reader);
         }
       }

@@ -28,7 +28,7 @@ void pad_boxes(Program& program);
 void shape_reductions(Program& program);
 /// Marks the floats that reach a comparison or an integer as exact.
 void mark_exact(Program& program);
-/// Adds a copy wherever a step, a matmul, a scatter or the caller needs a layout that a value lacks.
+/// Adds a copy wherever a step, a template, a scatter or the caller needs a layout that a value lacks.
 void choose_layouts(Program& program);
 void fold_weights(Program& program, Prepared& prepared);
 /// Marks the values that are worth computing only once.

@@ -11,6 +11,7 @@
 #include "base/error.hpp"
 #include "compiler/codegen/kernel.hpp"
 #include "compiler/ir/builder.hpp"
+#include "compiler/ir/heavy.hpp"
 #include "compiler/ir/interpret.hpp"
 #include "compiler/ir/prove.hpp"
 #include "compiler/ir/simplify.hpp"
@@ -201,6 +202,45 @@ void bind_program(nb::module_& module) {
       });
 }
 
+nb::object placement_of(const std::optional<Placement>& found) {
+  return found ? nb::object(nb::make_tuple(found->pointer, found->offset, found->strides)) : nb::none();
+}
+
+void bind_heavy(nb::module_& module) {
+  nb::class_<Heavy>(module, "Heavy")
+      .def_prop_ro("op", [](const Heavy& heavy) { return info_of(heavy.node.op).name; })
+      .def_prop_ro("shape", [](const Heavy& heavy) { return heavy.node.shape; })
+      .def_prop_ro("exact", [](const Heavy& heavy) { return heavy.node.exact; })
+      .def_prop_ro("windows", [](const Heavy& heavy) { return heavy.node.axes; })
+      .def_prop_ro("transposed", [](const Heavy& heavy) { return heavy.node.number != 0; })
+      .def_prop_ro("diagonal", [](const Heavy& heavy) { return heavy.node.at; })
+      .def_prop_ro("scale", [](const Heavy& heavy) { return scale_of(heavy.node); })
+      .def_prop_ro("result", [](const Heavy& heavy) { return placement_of(heavy.result); })
+      .def_prop_ro("operands",
+                   [](const Heavy& heavy) {
+                     nb::list found;
+                     for (const auto& [dtype, shape, placement] : heavy.operands) {
+                       found.append(nb::make_tuple(name_of(dtype), shape, placement_of(placement)));
+                     }
+                     return found;
+                   })
+      .def_prop_ro("reaches",
+                   [](const Heavy& heavy) {
+                     nb::list found;
+                     for (const auto& [pointer, first, last] : heavy.reaches) {
+                       found.append(nb::make_tuple(pointer, first, last));
+                     }
+                     return found;
+                   })
+      .def_prop_ro("library", [](const Heavy& heavy) -> nb::object {
+        if (!heavy.library) {
+          return nb::none();
+        }
+        const auto& [out, bias, added, alpha, beta, relu, is_all] = *heavy.library;
+        return nb::make_tuple(placement_of(out), placement_of(bias), placement_of(added), alpha, beta, relu, is_all);
+      });
+}
+
 void bind_kernel(nb::module_& module) {
   const auto parameter = [](auto Parameters::* field) { return [=](const Kernel& k) { return k.parameters.*field; }; };
   nb::class_<Kernel>(module, "Kernel")
@@ -208,6 +248,7 @@ void bind_kernel(nb::module_& module) {
       .def_ro("line", &Kernel::line)
       .def_ro("source", &Kernel::source)
       .def_ro("has_checks", &Kernel::has_checks)
+      .def_ro("heavy", &Kernel::heavy)
       .def_ro("extents", &Kernel::extents)
       .def_prop_ro("kind", [](const Kernel& kernel) { return name_of(kernel.geometry.kind); })
       .def_prop_ro("parameters", [](const Kernel& kernel) { return kernel.parameters.names(); })
@@ -252,5 +293,6 @@ NB_MODULE(_ir, module) {
   bind_index(module);
   bind_builder(module);
   bind_program(module);
+  bind_heavy(module);
   bind_kernel(module);
 }

@@ -3,6 +3,8 @@
 from ingot._compiler.lower import (
     activations,
     arithmetic,
+    attention,
+    convolution,
     creation,
     indexing,
     matmul,
@@ -16,6 +18,8 @@ from ingot._compiler.lower import (
 __all__ = [
     "activations",
     "arithmetic",
+    "attention",
+    "convolution",
     "creation",
     "indexing",
     "matmul",

@@ -1,9 +1,15 @@
-"""The matrix product. Generated functions load its operands, and finish and store its result."""
+"""The matmul, and the convolution, which is a sum of matmuls over its taps.
+
+Generated functions load the operands, and finish and store the result.
+"""
 
 import triton
 import triton.language as tl
 
-from ingot.kernels.signature import Int, Tile
+from ingot.kernels.signature import Int, Ptr, Tile
+
+# Such a tile has the registers to load for its epilogue before its loop, and would otherwise end by waiting for that.
+_SMALL_TILE = tl.constexpr(4096)
 
 
 @triton.jit
@@ -21,20 +27,98 @@ def _corner(tile: Int, m: Int, n: Int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 
 
 @triton.jit
-def matmul(
-    LEFT: tl.constexpr, RIGHT: tl.constexpr, FINISH: tl.constexpr, parameters: Tile, m: Int, n: Int, k: Int,
-    INDEX: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr, WHOLE_DEPTH: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+def _by_loaders(
+    LEFT: tl.constexpr, RIGHT: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, column: Tile,
+    m: Int, n: Int, k: Int, taps: Int, SUM: tl.constexpr, PRECISION: tl.constexpr, TAPPED: tl.constexpr,
+    WHOLE_DEPTH: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """With SHARES above 1, each warp sums its own share of each block of depth, which shortens a small tile's loop."""
+    lane = tl.arange(0, DEPTH // SHARES).to(matrix.dtype)
+    if SHARES == 1:
+        across, down = lane[None, :], lane[:, None]
+        total = tl.zeros((row.shape[0], column.shape[1]), SUM)
+    else:
+        share = tl.arange(0, SHARES)[:, None, None] * (DEPTH // SHARES)
+        across, down = share + lane[None, None, :], share + lane[None, :, None]
+        total = tl.zeros((SHARES, row.shape[0], column.shape[1]), SUM)
+    blocks = tl.cdiv(k, DEPTH)
+    for step in range(taps * blocks):
+        tap = (step // blocks).to(matrix.dtype)
+        start = (step % blocks if TAPPED else step).to(matrix.dtype) * DEPTH
+        if WHOLE_DEPTH:
+            in_left, in_right = tl.full(across.shape, True, tl.int1), tl.full(down.shape, True, tl.int1)
+        else:
+            in_left, in_right = start + across < k, start + down < k
+        a = LEFT(matrix, tap, row, start + across, row < m, in_left, parameters)
+        b = RIGHT(matrix, tap, start + down, column, in_right, column < n, parameters)
+        total = tl.dot(a, b, total, input_precision=PRECISION, out_dtype=SUM)
+    return total if SHARES == 1 else tl.sum(total, 0)
+
+
+@triton.jit
+def _tile(
+    LEFT: tl.constexpr, RIGHT: tl.constexpr, PRELOAD: tl.constexpr, FINISH: tl.constexpr, parameters: Tile,
+    matrix: Int, tile: Int, a: Ptr, b: Ptr, out: Ptr, m: Int, n: Int, k: Int, taps: Int,
+    SUM: tl.constexpr, PRECISION: tl.constexpr, TAPPED: tl.constexpr, WHOLE_DEPTH: tl.constexpr,
+    TURN_A: tl.constexpr, TURN_B: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr,
 ) -> None:  # fmt: skip
-    tiles = tl.cdiv(m, ROWS) * tl.cdiv(n, COLUMNS)
-    matrix = (tl.program_id(0) // tiles).to(INDEX)
-    top, first = _corner(tl.program_id(0).to(INDEX) % tiles, m, n, ROWS, COLUMNS)
+    top, first = _corner(tile, m, n, ROWS, COLUMNS)
     row, column = top + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
-    total = tl.zeros((ROWS, COLUMNS), SUM)
-    for start in range(0, k, DEPTH):
-        depth = start + tl.arange(0, DEPTH).to(INDEX)
-        inside = tl.full([DEPTH], True, tl.int1) if WHOLE_DEPTH else depth < k
-        a = tl.broadcast_to(LEFT(matrix, row, depth[None, :], row < m, inside[None, :], parameters), ROWS, DEPTH)
-        b = RIGHT(matrix, depth[:, None], column, inside[:, None], column < n, parameters)
-        total = tl.dot(a, tl.broadcast_to(b, DEPTH, COLUMNS), total, input_precision=PRECISION, out_dtype=SUM)
-    FINISH(total, matrix, row, column, row < m, column < n, parameters)
+    if ROWS * COLUMNS <= _SMALL_TILE:
+        loaded = PRELOAD(matrix, row, column, row < m, column < n, parameters)
+    if a is None:
+        total = _by_loaders(
+            LEFT, RIGHT, parameters, matrix, row, column, m, n, k, taps,
+            SUM, PRECISION, TAPPED, WHOLE_DEPTH, DEPTH, SHARES,
+        )  # fmt: skip
+    else:
+        total = tl.zeros((ROWS, COLUMNS), SUM)
+        for start in range(0, k, DEPTH):
+            x = a.load([start, top]).T if TURN_A else a.load([top, start])
+            y = b.load([first, start]).T if TURN_B else b.load([start, first])
+            total = tl.dot(x, y, total)
+    if ROWS * COLUMNS > _SMALL_TILE:
+        loaded = PRELOAD(matrix, row, column, row < m, column < n, parameters)
+    result = FINISH(total, loaded, matrix, row, column, row < m, column < n, parameters, out is None)
+    if out is not None:
+        out.store([top, first], tl.broadcast_to(result, ROWS, COLUMNS))
+
+
+@triton.jit
+def matmul(
+    LEFT: tl.constexpr, RIGHT: tl.constexpr, PRELOAD: tl.constexpr, FINISH: tl.constexpr, parameters: Tile,
+    a: Ptr, b: Ptr, out: Ptr, m: Int, n: Int, k: Int, taps: Int,
+    INDEX: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr, BATCHED: tl.constexpr, TAPPED: tl.constexpr,
+    WHOLE_DEPTH: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr, PROGRAMS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Tensor descriptors `a` and `b`, if given, take the place of the loaders. TURN says that one has the transpose.
+
+    With PROGRAMS, so many take the tiles of one matrix in turn, and each loads for its next while it finishes the last.
+    """
+    program, tiles = tl.program_id(0).to(INDEX), tl.cdiv(m, ROWS) * tl.cdiv(n, COLUMNS)
+    matrix = program // tiles
+    if PROGRAMS == 0:
+        _tile(
+            LEFT, RIGHT, PRELOAD, FINISH, parameters, matrix, program % tiles if BATCHED else program, a, b, out,
+            m, n, k, taps, SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B, ROWS, COLUMNS, DEPTH, SHARES,
+        )  # fmt: skip
+    else:
+        for tile in tl.range(program, tiles, PROGRAMS, flatten=True):
+            _tile(
+                LEFT, RIGHT, PRELOAD, FINISH, parameters, matrix, tile, a, b, out,
+                m, n, k, taps, SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B, ROWS, COLUMNS, DEPTH, SHARES,
+            )  # fmt: skip
+
+
+@triton.jit
+def after_library(
+    REST: tl.constexpr, parameters: Tile, m: Int, n: Int,
+    INDEX: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The part of the epilogue that a vendor library has left undone."""
+    program, down, across = tl.program_id(0).to(INDEX), tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS)
+    row = program // across % down * ROWS + tl.arange(0, ROWS)[:, None]
+    column = program % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    REST(program // across // down, row, column, row < m, column < n, parameters)

@@ -48,3 +48,13 @@ def random_bits(key: Tile, counter: Tile) -> Tile:
     key, counter = tl.broadcast(key, counter)
     low, high, _, _ = tl.randint4x(key, counter)
     return high.to(tl.uint32).to(tl.int64) << 32 | low.to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def is_any(holds: Tile) -> Tile:
+    return tl.max(holds.to(tl.int32)) != 0
+
+
+@triton.jit
+def one_of(values: Tile, chosen: Tile) -> Tile:
+    return tl.max(tl.where(chosen, values, -(2**63)))

@@ -1,0 +1,241 @@
+#include "compiler/codegen/heavy.hpp"
+
+#include "compiler/codegen/library.hpp"
+#include "compiler/codegen/operators.hpp"
+#include "compiler/ir/heavy.hpp"
+#include "compiler/ir/prove.hpp"
+
+namespace ingot::compiler {
+namespace {
+
+constexpr std::size_t kMostPreloaded = 8;
+constexpr std::string_view kTile = "matrix, row, column, row_mask, column_mask, parameters";
+
+struct Loader {
+  std::string_view head;
+  unsigned whole; ///< the variables of the tile that it must fill
+};
+
+constexpr std::array kFactors{
+    Loader{"left(matrix, tap, row, depth, row_mask, depth_mask, parameters", 1U << kRow | 1U << kDepth},
+    Loader{"right(matrix, tap, depth, column, depth_mask, column_mask, parameters", 1U << kDepth | 1U << kColumn}};
+constexpr std::array kAttention{
+    Loader{"query(matrix, row, depth, row_mask, depth_mask, parameters", 1U << kRow | 1U << kDepth},
+    Loader{"keys(matrix, depth, key, depth_mask, key_mask, parameters", 1U << kDepth | 1U << kKey},
+    Loader{"values(matrix, key, column, key_mask, column_mask, parameters", 1U << kKey | 1U << kColumn},
+    Loader{"mask(matrix, row, key, row_mask, key_mask, parameters", 0},
+    Loader{"factor(matrix, row, key, row_mask, key_mask, parameters", 0}};
+
+class Generator {
+public:
+  Generator(Kernel& kernel, const Program& program, const Group& group, const Body& body)
+      : kernel_(kernel), program_(program), body_(body), node_(program[group.members.front().value]),
+        extents_(extents_of(program, node_)), effects_(program, body, true), heavy_(kernel.heavy.emplace()) {}
+
+  void run() {
+    for (std::size_t index = 0; index < body_.factors.size(); ++index) {
+      const Loader& loader = node_.op == Op::attention ? kAttention.at(index) : kFactors.at(index);
+      function(loader.head, [&](Writer& w) { w.line("return ", w.tile_of(body_.factors[index], loader.whole)); });
+    }
+    Writer writer(program_, body_, kernel_.parameters);
+    kernel_.extents = {extents_.matrices, extents_.rows, extents_.columns, extents_.depth, extents_.steps};
+    std::ranges::for_each(kernel_.extents, std::bind_front(&Addresses::must_fit, &writer.addresses));
+    writer.addresses.must_fit(extents_.matrices * extents_.rows);
+    writer.addresses.must_fit(extents_.steps * extents_.depth);
+    for (const Index& diagonal : node_.at) {
+      writer.addresses.must_fit(diagonal + extents_.rows);
+      writer.addresses.must_fit(diagonal);
+    }
+    const std::set<TermId> needed = writer.needed_by(effects_.terms, true);
+    const std::optional<LibraryTerms> library = library_terms(program_, node_, body_, effects_, needed);
+    choose_result(library);
+    node_.op == Op::attention ? finish_attention() : finish_product(needed);
+    describe(library);
+    if (library && heavy_.library && !heavy_.library->is_all) {
+      finish_library(*library, heavy_.library->out);
+    }
+    for (const auto& [head, lines] : functions_) {
+      kernel_.source +=
+          concat(kernel_.source.empty() ? "" : "\n\n", "@triton.jit\ndef ", head, "):\n    ", kernel_.parameters.list(),
+                 "= parameters\n    INDEX: tl.constexpr = matrix.dtype\n", lines);
+    }
+  }
+
+private:
+  void function(std::string_view head, const std::function<void(Writer&)>& write) {
+    Writer writer(program_, body_, kernel_.parameters);
+    write(writer);
+    functions_.emplace_back(head, writer.lines());
+  }
+
+  [[nodiscard]] DType dtype() const { return program_[node_.operands[0]].dtype; }
+
+  /// Attention's strides are along its own axes, and the others' along matrix, row and column.
+  [[nodiscard]] std::optional<Strided> layout_of(const Index& address) const {
+    if (node_.op != Op::attention) {
+      const auto found = linear(address, kFirstTerm);
+      return found ? std::optional(Strided{found->offset, sizes_along(found->strides, {kMatrix, kRow, kColumn})})
+                   : found;
+    }
+    const Point own = variables_of(node_.shape);
+    Point thread(kFirstTerm);
+    thread[kMatrix] = own[0] * node_.shape[2] + own[2];
+    thread[kRow] = own[1];
+    thread[kColumn] = own.back();
+    return linear(address.substitute(thread), own.size());
+  }
+
+  void choose_result(const std::optional<LibraryTerms>& library) {
+    const std::set<Value> reads = body_.reads();
+    for (const Store& store : effects_.stores) {
+      const auto shares = [&](Value read) { return program_.buffer_of[read] == program_.buffer_of[store.value]; };
+      const bool plain = store.mask == kAlways && store.combine == Op::copy && program_[store.value].dtype == dtype() &&
+                         index_operands(program_[store.value]).empty() && std::ranges::none_of(reads, shares);
+      const auto layout = plain ? layout_of(store.address) : std::nullopt;
+      if (layout && layout->strides.back() == 1 && !(result_ && library && result_->term == library->rounded)) {
+        result_ = store;
+      }
+    }
+  }
+
+  [[nodiscard]] Effects without_result() const {
+    Effects others = effects_;
+    std::erase_if(others.stores, [&](const Store& store) { return result_ && store.value == result_->value; });
+    return others;
+  }
+
+  void finish_attention() {
+    function(concat("finish(product, largest, total, ", kTile), [&](Writer& writer) {
+      const Effects by_row(program_, body_, false);
+      by_row.compute(writer);
+      effects_.write(writer);
+      by_row.write(writer);
+    });
+  }
+
+  void finish_product(const std::set<TermId>& needed) {
+    std::set<TermId> late;
+    std::vector<TermId> early;
+    for (const TermId id : needed) {
+      const Term& term = body_.terms[id];
+      const auto is_late = [&](TermId other) { return late.contains(other); };
+      if (term.kind == Term::Kind::product || std::ranges::any_of(term.operands, is_late) ||
+          std::ranges::any_of(term.indices, is_late)) {
+        late.insert(id);
+      } else if (term.kind == Term::Kind::load && early.size() < kMostPreloaded) {
+        early.push_back(id);
+      }
+    }
+    function(concat("preload(", kTile), [&](Writer& writer) {
+      std::string names;
+      std::ranges::for_each(early, [&](TermId id) { names += writer.name_of(id) + ", "; });
+      writer.line("return ", names, "matrix, ");
+    });
+    function(concat("finish(product, loaded, ", kTile, ", STORE: tl.constexpr"), [&](Writer& writer) {
+      for (std::size_t index = 0; index < early.size(); ++index) {
+        writer.give(early[index], concat("loaded[", index, ']'));
+      }
+      without_result().write(writer);
+      if (result_) {
+        writer.block("if STORE:", [&] { writer.store(*result_); });
+      }
+      writer.line("return ", result_ ? writer.name_of(result_->term) : "product");
+    });
+  }
+
+  void finish_library(const LibraryTerms& library, const Placement& out) {
+    const Point thread{Index::variable(kMatrix, extents_.matrices), Index::variable(kRow, extents_.rows),
+                       Index::variable(kColumn, extents_.columns)};
+    const auto pointers = [&](Writer& writer) {
+      Index address = out.offset;
+      for (std::size_t axis = 0; axis < thread.size(); ++axis) {
+        address = address + thread[axis] * out.strides[axis];
+      }
+      return concat(out.pointer < 0 ? "scratch" : concat('p', out.pointer), " + (", writer.addresses.text(address),
+                    " + row * 0 + column * 0)");
+    };
+    function(concat("partial(product, loaded, ", kTile, ", STORE: tl.constexpr"), [&](Writer& writer) {
+      const std::string sum = writer.name_of(library.rounded);
+      writer.line("tl.store(", pointers(writer), ", ", sum, ", row_mask & column_mask)");
+      writer.line("return ", sum);
+    });
+    function(concat("rest(", kTile), [&](Writer& writer) {
+      writer.give(library.rounded, concat("tl.load(", pointers(writer), ", row_mask & column_mask, 0.0)"));
+      writer.give(library.sum, concat(writer.name_of(library.rounded), ".to(", type_text(node_.dtype), ')'));
+      const Effects effects = result_ && result_->term == library.rounded ? without_result() : effects_;
+      std::ranges::for_each(effects.stores, [&](const Store& store) { writer.name_of(store.term); });
+      writer.line("tl.debug_barrier()");
+      effects.write(writer);
+    });
+  }
+
+  [[nodiscard]] std::optional<int> pointer_to(Value value) const {
+    const std::vector<Parameters::Pointer>& pointers = kernel_.parameters.pointers;
+    const auto found = std::ranges::find_if(pointers, [&](const Parameters::Pointer& pointer) {
+      return pointer.buffer == program_.buffer_of[value] && pointer.dtype == program_[value].dtype;
+    });
+    return found == pointers.end() ? std::nullopt : std::optional(static_cast<int>(found - pointers.begin()));
+  }
+
+  [[nodiscard]] std::optional<Placement> placed(Value value, const std::optional<Strided>& layout) const {
+    const std::optional<int> pointer = pointer_to(value);
+    return pointer && layout ? std::optional(Placement{*pointer, layout->offset, layout->strides}) : std::nullopt;
+  }
+
+  void note_reach(Value value, const Index& address) {
+    if (const std::optional<int> pointer = pointer_to(value)) {
+      heavy_.reaches.push_back({*pointer, lower_bound(address), upper_bound(address)});
+    }
+  }
+
+  void describe(const std::optional<LibraryTerms>& library) {
+    heavy_.node = node_;
+    for (const Term& term : body_.terms) {
+      term.kind == Term::Kind::load ? note_reach(static_cast<Value>(term.bits), term.index) : void();
+    }
+    std::ranges::for_each(effects_.stores, [&](const Store& store) { note_reach(store.value, store.address); });
+    for (const Value value : node_.operands) {
+      const Node& operand = program_[value];
+      heavy_.operands.push_back(
+          {operand.dtype, operand.shape, placed(program_.holder(value), strided(program_, value))});
+    }
+    heavy_.result = result_ ? placed(result_->value, layout_of(result_->address)) : std::nullopt;
+    const bool is_all = library && result_ && result_->term == library->rounded && effects_.stores.size() == 1;
+    if (!library || (node_.op == Op::attention && !is_all)) {
+      return;
+    }
+    const auto loaded = [&](std::optional<TermId> id) {
+      return id ? placed(static_cast<Value>(body_.terms[*id].bits), layout_of(body_.terms[*id].index)) : std::nullopt;
+    };
+    const Index& columns = extents_.columns;
+    const Placement scratch{-1, 0,
+                            node_.op == Op::matmul ? Shape{extents_.rows * columns, columns, 1}
+                                                   : Shape{columns, extents_.matrices * columns, 1}};
+    kernel_.parameters.has_scratch = !heavy_.result;
+    heavy_.library = {heavy_.result.value_or(scratch),
+                      loaded(library->bias),
+                      loaded(library->added),
+                      library->alpha,
+                      library->beta,
+                      library->relu,
+                      is_all};
+  }
+
+  Kernel& kernel_;
+  const Program& program_;
+  const Body& body_;
+  const Node& node_;
+  Extents extents_;
+  Effects effects_;
+  Heavy& heavy_;
+  std::optional<Store> result_;
+  std::vector<std::pair<std::string, std::string>> functions_;
+};
+
+} // namespace
+
+void generate_heavy(Kernel& kernel, const Program& program, const Group& group, const Body& body) {
+  Generator(kernel, program, group, body).run();
+}
+
+} // namespace ingot::compiler

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "compiler/codegen/kernel.hpp"
+#include "compiler/ir/body.hpp"
+
+namespace ingot::compiler {
+
+/// Sets the kernel's `source`, `extents` and `heavy`. The source has these functions, which a template calls with its
+/// variables, their masks, and the tuple of the kernel's parameters:
+///
+///   left, right                        the operands of a matmul or a convolution, with 0 where a mask is false
+///   query, keys, values, mask, factor  those of attention
+///   preload                            what `finish` loads that does not depend on the product
+///   finish                             the epilogue. It returns the `result`, and stores that too if told to
+///   partial, rest                      where a library can do only the beginning of it: that part, and the remainder
+void generate_heavy(Kernel& kernel, const Program& program, const Group& group, const Body& body);
+
+} // namespace ingot::compiler
