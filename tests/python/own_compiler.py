@@ -1,11 +1,28 @@
 """Sends what Inductor would lower through Ingot's own compiler instead."""
 
+import contextlib
 from unittest import mock
 
 from ingot._compiler.compile import compile_trace
+from ingot._compiler.lower import attention, capturing, convolution
+from ingot.capture.rewrite import composite_forms
 
 
+@contextlib.contextmanager
+def _tracing():
+    with capturing.without_expansions(), composite_forms():
+        yield
+
+
+@contextlib.contextmanager
 def installed():
-    return mock.patch(
-        "ingot.lower.cache.cached", lambda trace, target, optimize, _: compile_trace(trace, target, optimize)
-    )
+    with (
+        mock.patch(
+            "ingot.lower.cache.cached", lambda trace, target, optimize, _: compile_trace(trace, target, optimize)
+        ),
+        mock.patch("ingot.capture.rewrite.FORMS", capturing.forms()),
+        mock.patch("ingot.capture.trace.composite_forms", _tracing),
+        mock.patch("ingot.kernels.attention.run_flash", attention.record),
+        mock.patch.multiple("ingot.kernels.convolution", _by_product=convolution.record, _directly=convolution.record),
+    ):
+        yield

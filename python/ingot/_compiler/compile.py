@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import pathlib
@@ -10,6 +11,7 @@ from collections.abc import Callable
 import torch
 
 from ingot._compiler import _ir
+from ingot._compiler.blame import blamed_by_bisection, blamed_on
 from ingot._compiler.launches import Generated
 from ingot._compiler.lower.decompose import Decomposer
 from ingot._compiler.lower.sizes import Sizes
@@ -19,6 +21,7 @@ from ingot.capture import tape
 from ingot.capture.trace import Trace, without_gpu
 from ingot.capture.weights import Weight, derived_weight
 from ingot.dist import lower as collectives
+from ingot.kernels import ties
 from ingot.launch import pretend
 from ingot.launch.targets import Target
 from ingot.lower import opaque, steps
@@ -54,9 +57,12 @@ class Compilation:
         if self._unsupported:
             raise Unsupported(self._unsupported)
 
-    def _translate(self, recorded: tape.Tape) -> None:
+    def translation(self, recorded: tape.Tape) -> Translation:
         graph = Graph(self.sizes, like_cpu=self.trace.subject.launcher.target.is_cpu)
-        self.translations[recorded] = Translator(graph, self._decompose, self._unsupported).run(recorded)
+        return Translator(graph, self._decompose, self._unsupported).run(recorded)
+
+    def _translate(self, recorded: tape.Tape) -> None:
+        self.translations[recorded] = self.translation(recorded)
         for record in recorded.records:
             for body in (body for body in vars(record).values() if isinstance(body, tape.Tape)):
                 self._translate(body)
@@ -65,12 +71,22 @@ class Compilation:
         translation, dump = self.translations[recorded], _dumper()
         inputs = [self._buffer(storage, outer) for storage in translation.inputs]
         program, folds = translation.program.copy(), self.optimize and recorded is self.trace.tape
-        prepared, keys = program.run_passes(len(inputs) if folds else None, lambda name: dump(f"{name}.ir", program))
-        if keys:
-            inputs += self._fold(prepared, keys, translation, inputs)
         numbers = [index for index, leaf in enumerate(self.trace.results) if isinstance(leaf, torch.Tensor)]
-        found = self._steps(program, translation, inputs, lambda i, size: Buffer("output", size, numbers[i]), dump)
+        with blamed_by_bisection(recorded, functools.partial(self._rehearse, folds=folds)):
+            ahead, keys = program.run_passes(len(inputs) if folds else None, lambda name: dump(f"{name}.ir", program))
+            if keys:
+                inputs += self._fold(ahead, keys, translation, inputs)
+            found = self._steps(program, translation, inputs, lambda i, size: Buffer("output", size, numbers[i]), dump)
         return collectives.overlap(found) if self.optimize else found
+
+    def _rehearse(self, recorded: tape.Tape, *, folds: bool) -> None:
+        """Runs the passes and generates the kernels, only to see whether that fails."""
+        translation = self.translation(recorded)
+        ahead, keys = translation.program.run_passes(len(translation.inputs) if folds else None, lambda name: None)
+        if keys:
+            ahead.run_passes(None, lambda name: None)
+            ahead.schedule()
+        translation.program.schedule()
 
     def _buffer(self, storage: tape.Storage, outer: dict[tape.Storage, Buffer]) -> Buffer:
         if isinstance(storage.origin, Weight):
@@ -119,7 +135,8 @@ class Compilation:
             if isinstance(work, _ir.Kernel):
                 dump(f"{work.name}.py", work.source)
                 operands = [Operand(buffers[index], access=access) for index, _, access in work.pointers]
-                found.append(Generated(work, self.sizes, operands).step())
+                with blamed_on(work.line, f"the kernel {work.name}"):
+                    found.append(Generated(work, self.sizes, operands).step())
             else:
                 found += self._opaque(translation.steps[work[0]], [buffers[index] for index in work[1]])
         return [*found, *itertools.starmap(copy, program.last_copies)]
@@ -134,9 +151,14 @@ class Compilation:
 
 
 def compile_trace(trace: Trace, target: Target, optimize: bool) -> tuple[list[steps.Step], bool, Prepare | None]:
-    with without_gpu(), pretend.answers(target):
+    with (
+        without_gpu(),
+        pretend.answers(target) as questions,
+        ties.as_on_cpu_if(lambda: trace.subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()),
+    ):
         compilation = Compilation(trace, optimize=optimize)
-    found, counter = compilation.steps_of(trace.tape, {}), compilation.counter
+        found, counter = compilation.steps_of(trace.tape, {}), compilation.counter
+    trace.portable &= not questions.asked
     if random := any(o.buffer is counter for block in steps.blocks(found) for step in block for o in step.operands):
         found.insert(0, steps.Fill("zero", "", [Operand(counter, access="w")], counter.bytes))
     return found, random, compilation.folded

@@ -13,7 +13,10 @@ aten = torch.ops.aten
 # A minimax fit to the logarithm of the normal distribution's tail, highest power first. It too falls for ever.
 _TAIL = (-1.7351435e-06, 5.9744522e-05, -0.00091687095, 0.0084572789, -0.053861055, -0.45856191, -1.1512099, -1.0)
 
-pointwise(aten.relu)(lambda x: x.maximum(0))
+pointwise(aten.hardshrink, wide_numbers=False)(lambda x, limit=0.5: where(apply("abs", x) <= limit, 0, x))
+pointwise(aten.hardshrink_backward, aten.softshrink_backward, wide_numbers=False)(
+    lambda gradient, x, limit: where(apply("abs", x) <= limit, 0, gradient)
+)
 pointwise(aten.sigmoid)(lambda x: apply("quick_div", 1, 1 + apply("exp", -x)))
 pointwise(aten.silu)(lambda x: apply("quick_div", x, 1 + apply("exp", -x)))
 

@@ -1,4 +1,4 @@
-"""Arithmetic, comparisons, logic and the functions of libdevice."""
+"""Arithmetic, comparisons and logic."""
 
 from __future__ import annotations
 
@@ -10,29 +10,15 @@ from typing import Any
 import torch
 
 from ingot._compiler.lower.table import Call, is_number, operands, pointwise, promoted, rule
-from ingot._compiler.lower.tensor import Tensor, apply, where
+from ingot._compiler.lower.tensor import SIGNED, Tensor, apply, where, working
 
 aten, prims = torch.ops.aten, torch.ops.prims
-_SIGNED = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_SAME_NAME = (
-    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "neg", "abs", "erf", "erfc", "erfinv"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
-    *("hypot", "lgamma", "logaddexp"),
-)
 _RENAMED = {
     "min": (aten.minimum, prims.minimum),
     "max": (aten.maximum, prims.maximum),
     "and": (aten.bitwise_and, prims.bitwise_and),
     "or": (aten.bitwise_or, prims.bitwise_or),
     "xor": (aten.bitwise_xor, prims.bitwise_xor),
-    "erfinv": (prims.erf_inv,),
-    "erfcx": (aten.special_erfcx, prims.erfcx),
-    "cyl_bessel_i0": (aten.i0, aten.special_modified_bessel_i0, prims.bessel_i0),
-    "cyl_bessel_i1": (aten.special_i1, aten.special_modified_bessel_i1, prims.bessel_i1),
-    "j0": (aten.special_bessel_j0, prims.bessel_j0),
-    "j1": (aten.special_bessel_j1, prims.bessel_j1),
-    "y0": (aten.special_bessel_y0,),
-    "y1": (aten.special_bessel_y1,),
 }
 _COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "eq": Tensor.eq,
@@ -44,7 +30,8 @@ _COMPARISONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 
-def _named(name: str) -> list[Any]:
+def named(name: str) -> list[Any]:
+    """ATen's op of that name, and the primitive one that decompositions call."""
     return [getattr(space, name) for space in (aten, prims) if hasattr(space, name)]
 
 
@@ -60,18 +47,17 @@ def _logical(name: str, call: Call, a: Tensor, b: Tensor) -> Tensor:
     return apply(name, *operands(call, (a, b), torch.bool))
 
 
-for _name in _SAME_NAME:
-    pointwise(*_named(_name), wide_numbers=False)(functools.partial(apply, _name))
+for _name in ("neg", "abs"):
+    pointwise(*named(_name), wide_numbers=False)(functools.partial(apply, _name))
 for _name, _ops in _RENAMED.items():
     pointwise(*_ops, wide_numbers=False)(functools.partial(apply, _name))
 for _name in ("floor", "ceil", "trunc"):
-    pointwise(*_named(_name))(functools.partial(_rounding, _name))
+    pointwise(*named(_name))(functools.partial(_rounding, _name))
 for _name, _comparison in _COMPARISONS.items():
-    rule(*_named(_name))(functools.partial(_compare, _comparison))
+    rule(*named(_name))(functools.partial(_compare, _comparison))
 for _name in ("and", "or", "xor"):
     rule(getattr(aten, f"logical_{_name}"))(functools.partial(_logical, _name))
 pointwise(aten.round.default, prims.round)(functools.partial(_rounding, "rint"))
-pointwise(aten.mul, prims.mul)(lambda a, b: a * b)
 pointwise(aten.reciprocal, prims.reciprocal)(lambda x: 1 / x)
 pointwise(aten.frac)(lambda x: x - apply("trunc", x))
 rule(aten.logical_not)(lambda call, x: ~x.to(torch.bool))
@@ -79,6 +65,16 @@ rule(aten.bitwise_not, prims.bitwise_not)(lambda call, x: ~x)
 rule(aten.isnan)(lambda call, x: x.widened().ne(x.widened()))
 rule(aten.isinf)(lambda call, x: apply("abs", x.widened()).eq(math.inf) if x.is_float else call.full(False))
 rule(prims.isfinite)(lambda call, x: apply("abs", x.widened()) < math.inf if x.is_float else call.full(True))
+
+
+def _factors(call: Call, a: Any, b: Any) -> list[Tensor]:
+    """A number that multiplies or divides is not rounded first. On the CPU, nor is a tensor with no axes."""
+    if isinstance(b, Tensor) and b.ndim == 0 and call.graph.like_cpu and call.dtype.is_floating_point:
+        return [*operands(call, [a], call.dtype, wide_numbers=True), b.to(working(call.dtype))]
+    return operands(call, (a, b), call.dtype, wide_numbers=True)
+
+
+rule(aten.mul, prims.mul)(lambda call, a, b: apply("mul", *_factors(call, a, b)))
 
 
 def _scaled(call: Call, a: Any, b: Any, alpha: Any) -> tuple[Tensor, Tensor]:
@@ -102,7 +98,7 @@ rule(aten.rsub)(lambda call, a, b, alpha=1: sub(call, b, a, alpha))
 
 def signbit(x: Tensor) -> Tensor:
     x = x.widened()
-    return (x.bitcast(_SIGNED[x.dtype.itemsize]) if x.is_float else x) < 0
+    return (x.bitcast(SIGNED[x.dtype.itemsize]) if x.is_float else x) < 0
 
 
 def copysign(x: Tensor, sign: Tensor) -> Tensor:
@@ -116,9 +112,12 @@ pointwise(aten.sign, aten.sgn, prims.sign)(lambda x: (x > 0).to(x.dtype) - (x < 
 
 
 def _divisor(b: Tensor) -> Tensor:
-    if not b.is_float:
+    if b.is_float:
+        return b
+    # A GPU gives some number instead, which a model may go on to mask.
+    if b.graph.like_cpu:
         b.eq(0).check(0, 1, "an integer is divided by zero")
-    return b
+    return where(b.eq(0), 1, b)
 
 
 def _falls_short(rest: Tensor, divisor: Tensor) -> Tensor:
@@ -126,8 +125,9 @@ def _falls_short(rest: Tensor, divisor: Tensor) -> Tensor:
     return rest.ne(0) & ((rest < 0) ^ (divisor < 0))
 
 
-def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    rest = apply("rem", a, _divisor(b))
+def floor_divide(a: Tensor, b: Tensor) -> Tensor:
+    b = _divisor(b)
+    rest = apply("rem", a, b)
     if not a.is_float:
         return a / b - _falls_short(rest, b).to(a.dtype)
     # The quotient of the multiple below, which is a whole number but for rounding. `floor(a / b)` may be one too many.
@@ -140,9 +140,9 @@ def _floor_divide(a: Tensor, b: Tensor) -> Tensor:
 
 @rule(aten.div, aten.true_divide, prims.div)
 def divide(call: Call, dividend: Any, divisor: Any, *, rounding_mode: str | None = None) -> Tensor:
-    a, b = operands(call, (dividend, divisor), call.dtype, wide_numbers=True)
+    a, b = _factors(call, dividend, divisor)
     if rounding_mode == "floor":
-        return _floor_divide(a, b)
+        return floor_divide(a, b)
     # A GPU multiplies by the inverse of a number.
     exact = a * (1 / b) if a.is_float and is_number(divisor) and not call.graph.like_cpu else a / _divisor(b)
     return _rounding("trunc", exact.to(call.dtype).widened()) if rounding_mode else exact
@@ -158,47 +158,31 @@ def remainder(a: Tensor, b: Tensor) -> Tensor:
     return where(_falls_short(rest, b), rest + b, rest)
 
 
-def _by_squaring(x: Tensor, power: int) -> Tensor:
-    half = x if power < 4 else _by_squaring(x, power // 2)
-    return x if power == 1 else half * half * x if power % 2 else half * half
-
-
-@rule(aten.pow, prims.pow)
-def power(call: Call, base: Any, exponent: Any) -> Any:
-    x, y = operands(call, (base, exponent), call.dtype)
-    if not isinstance(exponent, int | float):
-        return apply("pow", x, y) if x.is_float else NotImplemented
-    if exponent == 0:
-        return call.full(1)
-    if exponent in (1, 2, 3) or (not x.is_float and exponent > 0):
-        return _by_squaring(x, int(exponent))
-    special: dict[float, Callable[[], Tensor]] = {
-        0.5: lambda: apply("sqrt", x),
-        -0.5: lambda: apply("rsqrt", x),
-        -1: lambda: 1 / x,
-        -2: lambda: 1 / (x * x),
-    }
-    return special[exponent]() if exponent in special else apply("pow", x, y)
-
-
-def _shift(name: str, x: Tensor, by: Tensor) -> Tensor:
+def shift(name: str, x: Tensor, by: Tensor) -> Tensor:
     last = 8 * x.dtype.itemsize - 1
     beyond = x >> last if name == "shr" and x.dtype.is_signed else 0
     return where((by >= 0) & (by <= last), apply(name, x, by & last), beyond)
 
 
-pointwise(aten.bitwise_left_shift, aten.__lshift__, prims.shift_left)(functools.partial(_shift, "shl"))
-pointwise(aten.bitwise_right_shift, aten.__rshift__, prims.shift_right_arithmetic)(functools.partial(_shift, "shr"))
+pointwise(aten.bitwise_left_shift, aten.__lshift__, prims.shift_left)(functools.partial(shift, "shl"))
+pointwise(aten.bitwise_right_shift, aten.__rshift__, prims.shift_right_arithmetic)(functools.partial(shift, "shr"))
 
 
-@pointwise(aten.clamp, wide_numbers=False)
-def clamp(x: Tensor, min: Tensor | None = None, max: Tensor | None = None) -> Tensor:
-    x = x if min is None else x.maximum(min)
-    return x if max is None else x.minimum(max)
+@rule(aten.clamp, aten.clamp_min)
+def clamp(call: Call, given: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    x, low, high = operands(call, (given, min, max), call.dtype)
+    # The CPU keeps the sign of a zero that equals a bound.
+    keeps = call.graph.like_cpu and x.is_float
+    if low is not None:
+        x = where(x < low, low, x) if keeps and min == 0 else x.maximum(low)
+    if high is not None:
+        x = where(x > high, high, x) if keeps and max == 0 else x.minimum(high)
+    return x
 
 
-pointwise(aten.clamp_min, wide_numbers=False)(clamp)
-pointwise(aten.clamp_max, wide_numbers=False)(lambda x, most: clamp(x, None, most))
+rule(aten.clamp_max)(lambda call, x, most: clamp(call, x, None, most))
+rule(aten.hardtanh)(lambda call, x, least=-1, most=1: clamp(call, x, least, most))
+rule(aten.relu)(lambda call, x: clamp(call, x, 0))
 pointwise(aten.fmin, prims.fmin)(lambda a, b: where(b.ne(b) | (a < b), a, b))
 pointwise(aten.fmax, prims.fmax)(lambda a, b: where(b.ne(b) | (a > b), a, b))
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from ingot._compiler import _ir
 from ingot._compiler._ir import Index
 from ingot._compiler.lower.table import Call, rule
-from ingot._compiler.lower.tensor import Tensor, apply, where
+from ingot._compiler.lower.tensor import Tensor, apply, where, working
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -40,6 +41,18 @@ rule(aten.arange)(lambda call, start, end, step=1, **options: _ramp(call, start,
 rule(prims.iota)(lambda call, length, *, start, step, **options: _ramp(call, start, step))
 
 
+@rule(aten.linspace)
+def linspace(call: Call, start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
+    """Each half is counted from its own end, so both ends are exact."""
+    inexact = torch.float64 if call.graph.like_cpu else torch.float32
+    wide = working(call.dtype) if call.dtype.is_floating_point else inexact
+    first, last = (call.graph.full((), each, call.dtype).to(wide) for each in (start, end))
+    (count,), place = call.shape, call.graph.index(call.shape, lambda i: i)
+    step = (last - first) / _ir.maximum(count - 1, 1)
+    early = place < _ir.maximum(count // 2, 1)
+    return where(early, first + step * place.to(wide), last - step * (-place + (count - 1)).to(wide))
+
+
 def _overflow(dtype: torch.dtype) -> tuple[float, int]:
     """From what size PyTorch does not give the greatest value of an 8-bit float, and the bits that it gives instead."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
@@ -62,4 +75,5 @@ def copy(call: Call, x: Tensor, *args: Any, **options: Any) -> Tensor:
     return converted(x, call.dtype)
 
 
+rule(prims.copy_strided)(lambda call, x, strides: x)
 rule(aten.copy, prims.copy_to)(lambda call, x, source, non_blocking=False: converted(source, call.dtype))

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 
 from ingot.capture.recorder import Recorder
@@ -48,11 +47,11 @@ class Decomposer:
         self._env, self._weights = env, weights
         self._known: dict[Any, Decomposition | None] = {}
 
-    def __call__(self, record: Op) -> Decomposition | None:
+    def __call__(self, record: Op, function: Callable[..., Any]) -> Decomposition | None:
+        """`function` is the op's decomposition, or the op itself."""
         leaves, tree = pytree.tree_flatten((record.args, record.kwargs))
-        if (key := (record.op, tree, *map(_key, leaves))) not in self._known:
-            function = decomposition_table.get(record.op)
-            self._known[key] = function and self._record(function, leaves, tree)
+        if (key := (record.op, function is record.op, tree, *map(_key, leaves))) not in self._known:
+            self._known[key] = self._record(function, leaves, tree)
         return self._known[key]
 
     def _record(self, function: Callable[..., Any], leaves: list[Any], tree: pytree.TreeSpec) -> Decomposition | None:

@@ -2,102 +2,81 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ingot._compiler._ir import Index
-from ingot._compiler.lower.movement import replaced
-from ingot._compiler.lower.scatter import Indices, Map, Scatter, gather
-from ingot._compiler.lower.table import Call, rule
-from ingot._compiler.lower.tensor import Number, Shape, Tensor, broadcast, where
+from ingot._compiler.lower.arithmetic import floor_divide
+from ingot._compiler.lower.scatter import Scatter
+from ingot._compiler.lower.selection import Selection, by_axes, by_elements, checked, slices_at
+from ingot._compiler.lower.table import COMPOSITES, Call, rule
+from ingot._compiler.lower.tensor import Tensor, count_of, where
+from ingot.kernels.selection import is_mask
 
 aten = torch.ops.aten
-
-
-def checked(index: Tensor, size: Index, *, wraps: bool = False, trusted: bool = False) -> Tensor:
-    """With `wraps`, a negative index counts from the end."""
-    index = index.to(torch.int64)
-    if not trusted:
-        where_in = f"an axis of size {size}" if size.constant is not None else "its axis"
-        index.check(-size if wraps else 0, size, f"an index is out of range for {where_in}")
-    return where(index < 0, index + size, index) if wraps else index
+Written = Tensor | Scatter
+_COMBINES = {"sum": "add", "add": "add", "mean": "add", "amax": "max", "amin": "min"}
 
 
 def _vector(x: Tensor) -> Tensor:
     return x if x.ndim else x.reshape([1])
 
 
-@dataclasses.dataclass
-class _Selection:
-    """The elements of a tensor that some indices select, as a tensor of this shape."""
-
-    shape: Shape
-    indices: Indices
-    at: Map
-
-    def read(self, x: Tensor) -> Tensor:
-        return gather(x, self.shape, self.indices, self.at)
-
-    def write(self, x: Tensor, values: Any, *, accumulate: bool = False) -> Scatter:
-        if isinstance(values, Tensor) and values.ndim > len(self.shape):
-            values = values.reshape(values.shape[values.ndim - len(self.shape) :])
-        return Scatter(x, x.graph.full(self.shape, values, x.dtype), self.at, self.indices, accumulate)
+def _flat(x: Tensor) -> Tensor:
+    return x.reshape([count_of(x.shape)])
 
 
-def _by_axes(x: Tensor, given: dict[int, Tensor]) -> _Selection:
-    """As in NumPy, the indices' axes stand where the indexed ones did, or first if those are apart."""
-    axes, middle = sorted(given), broadcast(*(index.shape for index in given.values()))
-    kept = [axis for axis in range(x.ndim) if axis not in given]
-    first = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
-    sizes = [x.shape[axis] for axis in kept]
-    shape = (*sizes[:first], *middle, *sizes[first:])
-    indices = [(given[a].along(first + len(middle) - given[a].ndim, len(shape)), x.shape[a]) for a in axes]
-
-    def at(*variables: Index) -> list[Number]:
-        found = dict(zip((*kept, *axes), (*variables[:first], *variables[first + len(middle) :]), strict=True))
-        return [found[axis] for axis in range(x.ndim)]
-
-    return _Selection(shape, indices, at)
+def _has_mask(x: Any, indices: Sequence[Any], *rest: Any) -> bool:
+    return any(map(is_mask, indices))
 
 
-def _advanced(x: Tensor, indices: Sequence[Tensor | None], *, trusted: bool) -> _Selection | None:
+def _advanced(x: Tensor, indices: Sequence[Tensor | None], trusted: bool) -> Selection:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
-    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
-        return None
-    return _by_axes(x, {a: checked(index, x.shape[a], wraps=True, trusted=trusted) for a, index in given.items()})
+    # Eager looks at no index where it has nothing to copy.
+    trusted = trusted or any(size == 0 for axis, size in enumerate(x.shape) if axis not in given)
+    return by_axes(x, {a: checked(index, x.shape[a], wraps=True, trusted=trusted) for a, index in given.items()})
 
 
-def _slices(x: Tensor, dim: int, index: Tensor, *, wraps: bool = False) -> _Selection:
-    return _by_axes(x, {x.axis(dim): checked(_vector(index), x.shape[dim], wraps=wraps)})
+def _get(trusted: bool, call: Call, x: Tensor, indices: Sequence[Any]) -> Any:
+    return NotImplemented if _has_mask(x, indices) else _advanced(x, indices, trusted).read(x)
 
 
-def _elements(x: Tensor, dim: int, index: Tensor) -> _Selection:
-    axis, index = x.axis(dim), _vector(index)
-    indices = [(checked(index, x.shape[axis]), x.shape[axis])]
-    return _Selection(index.shape, indices, lambda *v: replaced(v[:-1], axis, v[-1]))
+def _put(trusted: bool, call: Call, x: Tensor, indices: Sequence[Any], values: Tensor, *options: bool) -> Any:
+    combine = "add" if options and options[0] else "copy"
+    if not _has_mask(x, indices):
+        return _advanced(x, indices, trusted).write(x, values, combine)
+    if len(indices) > 1 or count_of(values.shape) != 1:
+        return NotImplemented
+    new = values.reshape(()).to(x.dtype)
+    new = (x.widened() + new.widened()).to(x.dtype) if combine == "add" else new
+    return where(indices[0].to(torch.bool).along(0, x.ndim), new, x)
 
 
-def _get(x: Tensor, indices: Sequence[Tensor | None], *, trusted: bool) -> Any:
-    return NotImplemented if (found := _advanced(x, indices, trusted=trusted)) is None else found.read(x)
+rule(aten.index, expanded_if=_has_mask)(functools.partial(_get, False))
+rule(aten._unsafe_index)(functools.partial(_get, True))
+rule(aten.index_put, aten._index_put_impl, expanded_if=_has_mask)(functools.partial(_put, False))
+rule(aten._unsafe_index_put)(functools.partial(_put, True))
+rule(aten.embedding)(lambda call, table, ids, *options: slices_at(table, 0, checked(ids, table.shape[0])).read(table))
 
 
-def _put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool, *, trusted: bool) -> Any:
-    found = _advanced(x, indices, trusted=trusted)
-    return NotImplemented if found is None else found.write(x, values, accumulate=accumulate)
+def _slices(x: Tensor, dim: int, index: Tensor, *, wraps: bool = False) -> Selection:
+    return slices_at(x, x.axis(dim), checked(_vector(index), x.shape[dim], wraps=wraps))
 
 
-rule(aten.index)(lambda call, x, indices: _get(x, indices, trusted=False))
-rule(aten._unsafe_index)(lambda call, x, indices: _get(x, indices, trusted=True))
-rule(aten.index_put, aten._index_put_impl)(
-    lambda call, x, indices, values, accumulate=False, unsafe=False: _put(x, indices, values, accumulate, trusted=False)
-)
-rule(aten._unsafe_index_put)(
-    lambda call, x, indices, values, accumulate=False: _put(x, indices, values, accumulate, trusted=True)
-)
-rule(aten.embedding)(lambda call, table, ids, *options: _by_axes(table, {0: checked(ids, table.shape[0])}).read(table))
+def _places(x: Tensor, index: Tensor) -> Selection:
+    """Of `x` in row-major order."""
+    return slices_at(_flat(x), 0, checked(index, count_of(x.shape), wraps=True))
+
+
+rule(aten.take)(lambda call, x, index: _places(x, index).read(_flat(x)))
+
+
+@rule(aten.put)
+def put(call: Call, x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    found = _places(x, _flat(index))
+    return found.write(_flat(x), _flat(source), "add" if accumulate else "copy", exact=True).result().reshape(x.shape)
 
 
 @rule(aten.index_select)
@@ -109,86 +88,93 @@ def index_select(call: Call, x: Tensor, dim: int, index: Tensor) -> Tensor:
 def gather_elements(call: Call, x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
     if 0 in index.shape:
         return call.graph.empty(call.shape, call.dtype)
-    return _elements(_vector(x), dim, index).read(_vector(x)).reshape(call.shape)
+    return by_elements(_vector(x), dim, _vector(index)).read(_vector(x)).reshape(call.shape)
 
 
-def _finished(x: Tensor, scatter: Scatter) -> Tensor | Scatter:
-    return scatter if x.ndim else scatter.result().reshape(())
+def _finished(x: Tensor, written: Written) -> Written:
+    if x.ndim:
+        return written
+    return (written.result() if isinstance(written, Scatter) else written).reshape(())
 
 
-def _put_elements(x: Tensor, dim: int, index: Tensor, source: Any, *, accumulate: bool) -> Tensor | Scatter:
+def _combined(x: Tensor, found: Selection, values: Any, how: str, *, include_self: bool = True) -> Written:
+    """`how` is "copy", or the name of a reduction."""
+    combine, base = _COMBINES.get(how, how), x
+    if not include_self and combine == "add":
+        base = found.write(x, 0).result()
+    elif not include_self:
+        # Any of a place's own values will do for its start.
+        base = found.write(x, values).result()
+    total = found.write(base, values, combine, exact=True)
+    if how != "mean":
+        return total
+    counts = x.graph.full(x.shape, int(include_self), torch.int32)
+    divisor = found.write(counts, 1, "add").result().maximum(1).to(x.dtype).widened()
+    return total.result().widened() / divisor if x.is_float else floor_divide(total.result().widened(), divisor)
+
+
+def put_elements(x: Tensor, dim: int, index: Tensor, source: Any, how: str, *, include_self: bool = True) -> Written:
     if 0 in index.shape:
         return x
-    found = _elements(_vector(x), dim, index)
-    if isinstance(source, Tensor) and source.ndim:
-        source = source.view(found.shape, lambda *point: point)
-    return _finished(x, found.write(_vector(x), source, accumulate=accumulate))
+    found = by_elements(_vector(x), dim, _vector(index))
+    if isinstance(source, Tensor):
+        for own, needed in zip(_vector(source).shape, found.shape, strict=True):
+            x.graph.require(own - needed, "expected an index no larger than the source")
+        source = _vector(source).view(found.shape, lambda *point: point)
+    return _finished(x, _combined(_vector(x), found, source, how, include_self=include_self))
 
 
-rule(aten.scatter.src, aten.scatter.value)(lambda call, *args: _put_elements(*args, accumulate=False))
-rule(aten.scatter_add)(lambda call, *args: _put_elements(*args, accumulate=True))
+def _put_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, *, include_self: bool = True) -> Written:
+    found = _slices(_vector(x), dim, index)
+    return _finished(x, _combined(_vector(x), found, _vector(source), how, include_self=include_self))
 
 
-@rule(aten.scatter_reduce)
-def scatter_sum(
-    call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
-) -> Any:
-    if reduce != "sum":
-        return NotImplemented
-    if not include_self:
-        cleared = _put_elements(x, dim, index, 0, accumulate=False)
-        x = cleared.result() if isinstance(cleared, Scatter) else cleared
-    return _put_elements(x, dim, index, source, accumulate=True)
+def _multiplies(x: Any, dim: int, index: Any, source: Any, reduce: str = "sum", **options: Any) -> bool:
+    """No atomic does that."""
+    return reduce not in _COMBINES
 
 
-@rule(aten.index_copy)
-def index_copy(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | Scatter:
-    return _finished(x, _slices(_vector(x), dim, index).write(_vector(x), source))
+def _reducing(put_by: Callable[..., Written], call: Call, *args: Any, **options: Any) -> Any:
+    """Only `scatter` names its reduction by a keyword, or has none."""
+    args = args if len(args) == 5 else (*args, options.pop("reduce", "copy"))
+    return put_by(*args, **options) if args[-1] in (*_COMBINES, "copy") else NotImplemented
 
 
-@rule(aten.index_fill)
-def index_fill(call: Call, x: Tensor, dim: int, index: Tensor, value: Any) -> Tensor | Scatter:
-    return _finished(x, _slices(_vector(x), dim, index, wraps=True).write(_vector(x), value))
+rule(aten.scatter, aten.scatter_reduce, expanded_if=_multiplies)(functools.partial(_reducing, put_elements))
+rule(aten.index_reduce, expanded_if=_multiplies)(functools.partial(_reducing, _put_slices))
+rule(aten.scatter_add)(lambda call, *args: put_elements(*args, "add"))
+rule(aten.index_copy)(lambda call, *args: _put_slices(*args, "copy"))
 
 
 @rule(aten.index_add)
-def index_add(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Tensor | Scatter:
+def index_add(call: Call, x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any = 1) -> Written:
     scaled = source.widened() * call.graph.full((), alpha, source.widened().dtype)
-    return _finished(x, _slices(_vector(x), dim, index).write(_vector(x), scaled, accumulate=True))
+    return _put_slices(x, dim, index, scaled, "add")
 
 
-def _search(edges: Tensor, values: Tensor, *, right: bool, sorter: Tensor | None = None) -> Tensor:
-    """The same bisection as eager's, which settles where NaN goes."""
-    graph, count, rank = values.graph, edges.shape[-1], edges.ndim
-    common = torch.promote_types(edges.dtype, values.dtype)
-    edges, values = edges.to(common).widened(), values.to(common).widened()
-
-    def at(source: Tensor, place: Tensor) -> Tensor:
-        return gather(source, values.shape, [(place, count)], lambda *v: [*v[: rank - 1], v[-1]])
-
-    low, high = graph.full(values.shape, 0, torch.int64), graph.full(values.shape, count, torch.int64)
-    most = count.constant if count.constant is not None else graph.sizes.env.bounds(graph.sizes.expr(count))[1]
-    for _ in range(min(2**40 if most is None else most, 2**40).bit_length()):
-        middle = low + ((high - low) >> 1)
-        edge = at(edges, middle if sorter is None else at(sorter, middle))
-        onward = ~(edge > values if right else edge >= values) & (low < high)
-        low, high = where(onward, middle + 1, low), where(onward, high, middle)
-    return low
+@rule(aten.index_fill)
+def index_fill(call: Call, x: Tensor, dim: int, index: Tensor, value: Any) -> Written:
+    return _finished(x, _slices(_vector(x), dim, index, wraps=True).write(_vector(x), value))
 
 
-def _as_tensor(call: Call, values: Any) -> Tensor:
-    dtype = torch.float64 if isinstance(values, float) else torch.int64
-    return values if isinstance(values, Tensor) else call.full(values, dtype)
+@rule(aten.masked_scatter)
+def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    chosen, count = _flat(mask.expand(call.shape)), count_of(source.shape)
+    taken = chosen.to(torch.int64).scan("add", 0)
+    taken.check(0, count + 1, "the mask selects more elements than the source has")
+    values = slices_at(_flat(source), 0, taken - 1).read(_flat(source))
+    return where(chosen, values, _flat(x.expand(call.shape))).reshape(call.shape)
 
 
-@rule(aten.bucketize)
-def bucketize(call: Call, values: Any, edges: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
-    return _search(edges, _as_tensor(call, values), right=right)
+def _one_hot(x: torch.Tensor, num_classes: Any = -1) -> Any:
+    """PyTorch's tracing only compares, so a class that is out of range would give a row of zeros."""
+    if x.dtype != torch.int64:
+        return NotImplemented
+    if isinstance(num_classes, int) and num_classes == -1:
+        num_classes = x.max().item() + 1
+        torch._check(num_classes > 0)
+    classes = torch.arange(num_classes, device=x.device)
+    return (aten.embedding.default(classes[:, None], x) == classes).long()
 
 
-@rule(aten.searchsorted)
-def searchsorted(
-    call: Call, edges: Tensor, values: Any, *, out_int32: bool = False, right: bool = False, side: str | None = None,
-    sorter: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    return _search(edges, _as_tensor(call, values), right=right or side == "right", sorter=sorter)
+COMPOSITES[aten.one_hot.default] = _one_hot

@@ -18,11 +18,13 @@ import torch
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
 from ingot._compiler.lower.scatter import Scatter
-from ingot._compiler.lower.tensor import Graph, Number, Shape, Tensor, count_of
-from ingot.capture.tape import Storage, Tape, Value
+from ingot._compiler.lower.tensor import Graph, Number, Shape, Tensor, count_of, where
+from ingot.capture.tape import Layout, Storage, Tape, Value
 from ingot.lower.pairs import as_real
 from ingot.sizes.exprs import expr_of
 
+aten = torch.ops.aten
+_LAZY = frozenset((aten._conj.default, aten._neg_view.default))
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
 
 
@@ -68,11 +70,21 @@ def _reinterpreted(content: Tensor, dtype: torch.dtype) -> Tensor:
     return functools.reduce(operator.or_, shifted).bitcast(dtype)
 
 
+def _flipped(x: Tensor, flips: frozenset[Any]) -> Tensor:
+    def negated() -> Tensor:
+        return (-x.widened()).to(x.dtype)
+
+    x = negated() if aten._neg_view.default in flips else x
+    return where(x.graph.index([2], lambda part: part) < 1, x, negated()) if aten._conj.default in flips else x
+
+
 class Memory:
     def __init__(self, graph: Graph, tape: Tape) -> None:
         self.contents: dict[Storage, Tensor] = {}
         self._graph, self._tape = graph, tape
         self._strided: dict[Value, Strided] = {}
+        # Which of `_conj` and `_neg_view` apply to each lazy view's memory.
+        self._flips: dict[Value, frozenset[Any]] = {}
 
     def strided(self, value: Value) -> Strided:
         """A complex tensor has real parts, along one more axis."""
@@ -118,7 +130,22 @@ class Memory:
     def owns(self, value: Value) -> bool:
         return self._tape.storages[value].owner is value
 
+    def note_view(self, op: Any, base: Any, views: Sequence[Value]) -> None:
+        if isinstance(base, Value) and (flips := self._flips.get(base, frozenset()) ^ ({op} & _LAZY)):
+            self._flips |= dict.fromkeys(views, flips)
+
+    def copy_storage(self, source: Value, target: Value) -> None:
+        self.contents[self._tape.storages[target]] = self.whole(self._tape.storages[source])
+
+    def alias(self, value: Value, layout: Layout) -> Value:
+        """Another view of the value's storage."""
+        self._tape.storages[view := Value(layout)] = self._tape.storages[value]
+        return view
+
     def read(self, value: Value) -> Tensor:
+        return _flipped(self._stored(value), self._flips.get(value, frozenset()))
+
+    def _stored(self, value: Value) -> Tensor:
         view = self.strided(value)
         content = _reinterpreted(self.whole(self._tape.storages[value]), view.dtype)
         if view.order is not None and content.shape == tuple(view.shape[axis] for axis in view.order):
@@ -143,10 +170,11 @@ class Memory:
         covers = view.order is not None and self._graph.sizes.equal(
             count_of(view.shape) * view.dtype.itemsize, held_bytes
         )
-        if isinstance(new, Scatter) and (
-            covers or new.base.id != self.read(value).id or (new.accumulate and view.dtype.itemsize < 4)
-        ):
+        flips = self._flips.get(value)
+        if isinstance(new, Scatter) and (covers or flips or new.base.id != self.read(value).id or not new.is_direct):
             new = new.result()
+        if isinstance(new, Tensor) and flips:
+            new = _flipped(new, flips)
         if isinstance(new, Tensor) and covers:
             self.contents[storage] = new.permute(view.order or ())
             return

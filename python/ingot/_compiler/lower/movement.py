@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,18 +43,31 @@ def _stack(call: Call, tensors: Sequence[Tensor], axis: int) -> Tensor:
     return cat(call, [x.reshape([*x.shape[:axis], 1, *x.shape[axis:]]) for x in tensors], axis)
 
 
-def _from_start(index: Number, size: Index) -> Any:
-    """None where it is not known which end the index counts from."""
-    return index if _ir.is_non_negative(index) else size + index if _ir.is_non_negative(-1 - index) else None
+def _from_start(index: Number, size: Index) -> Index:
+    """A negative index counts from the end."""
+    return size * _ir.minimum(_ir.maximum(-index, 0), 1) + index
 
 
 @rule(aten.slice_scatter)
 def slice_scatter(
     call: Call, x: Tensor, part: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Number = 1
-) -> Any:
+) -> Tensor:
     axis = x.axis(dim)
-    first = _from_start(0 if start is None else start, x.shape[axis])
-    return NotImplemented if first is None else _placed(x, part, axis, _ir.maximum(first, 0), step)
+    first = _ir.maximum(_from_start(0 if start is None else start, x.shape[axis]), 0)
+    return _placed(x, part, axis, first, step)
+
+
+@rule(aten.select_scatter)
+def select_scatter(call: Call, x: Tensor, part: Tensor, dim: int, index: Number) -> Tensor:
+    axis = x.axis(dim)
+    for margin in (x.shape[axis] + index, x.shape[axis] - 1 - index):
+        call.graph.require(margin, "an index is out of range")
+    part = part.expand(replaced(x.shape, axis)).reshape(replaced(x.shape, axis, 1))
+    return _placed(x, part, axis, _from_start(index, x.shape[axis]))
+
+
+rule(aten.slice_backward)(lambda call, part, sizes, *place: slice_scatter(call, call.full(0), part, *place))
+rule(aten.select_backward)(lambda call, part, sizes, *place: select_scatter(call, call.full(0), part, *place))
 
 
 @rule(aten.constant_pad_nd)
@@ -75,14 +89,28 @@ def _edge_pad(inside: Callable[[Index, Index], Index]) -> Callable[..., Tensor]:
     return pad
 
 
+def _replicated(i: Index, last: Index) -> Index:
+    return _ir.minimum(_ir.maximum(i, 0), last)
+
+
 def _reflected(i: Index, last: Index) -> Index:
     return _ir.minimum(_ir.maximum(i, -i), 2 * last - i)
 
 
 rule(aten.reflection_pad1d, aten.reflection_pad2d, aten.reflection_pad3d)(_edge_pad(_reflected))
-rule(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)(
-    _edge_pad(lambda i, last: _ir.minimum(_ir.maximum(i, 0), last))
-)
+rule(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)(_edge_pad(_replicated))
+
+
+@rule(aten.replication_pad1d_backward, aten.replication_pad2d_backward, aten.replication_pad3d_backward)
+def replication_pad_backward(call: Call, gradient: Tensor, x: Tensor, pads: Sequence[Number]) -> Scatter:
+    lead = x.ndim - len(pads) // 2
+
+    def source(axis: int, pad: Number) -> tuple[Tensor, Index]:
+        size = x.shape[axis]
+        return call.graph.index(gradient.shape, lambda *point: _replicated(point[axis] - pad, size - 1)), size
+
+    indices = list(itertools.starmap(source, enumerate(pads[-2::-2], lead)))
+    return Scatter(call.full(0), gradient, lambda *v: [*v[:lead], *v[x.ndim :]], indices, "add")
 
 
 @rule(aten.flip, prims.rev)

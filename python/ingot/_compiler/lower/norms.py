@@ -41,6 +41,12 @@ def log_softmax(call: Call, x: Tensor, dim: int, half_to_float: bool = False) ->
     return shifted - apply("log", total)
 
 
+@rule(aten._softmax_backward_data)
+def softmax_backward(call: Call, gradient: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    gradient, result = gradient.widened(), result.widened()
+    return result * (gradient - (gradient * result).reduce("add", axes_of(result, dim), keep=True))
+
+
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     x = x if weight is None else x * weight.to(x.dtype)
     return x if bias is None else x + bias.to(x.dtype)
@@ -62,3 +68,10 @@ def rms_norm(call: Call, x: Tensor, sizes: Sequence[Number], weight: Tensor | No
     least = call.graph.full((), torch.finfo(x.dtype).eps if eps is None else eps, x.dtype)
     scale = apply("rsqrt", mean_of(x * x, axes) + least)
     return _affine(x * scale, weight, None), scale
+
+
+@rule(aten._weight_norm_interface)
+def weight_norm(call: Call, direction: Tensor, length: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
+    x = direction.widened()
+    norm = apply("sqrt", (x * x).reduce("add", [axis for axis in range(x.ndim) if axis != x.axis(dim)], keep=True))
+    return x * (length.to(x.dtype).reshape(norm.shape) / norm), norm

@@ -36,6 +36,18 @@ def normal(call: Call, *args: Any, **options: Any) -> Tensor:
     return apply("sqrt", -2 * apply("log", 1 - radius)) * apply("cos", 2 * math.pi * angle)
 
 
+@rule(aten.exponential)
+def exponential(call: Call, x: Tensor, rate: Any = 1, *, generator: Any = None) -> Any:
+    """Never 0 and never infinite, since models divide by it and take its logarithm."""
+    if generator is not None:
+        return NotImplemented
+    dtype = working(call.dtype)
+    fraction = _fraction(_bits(call), dtype).maximum(torch.finfo(dtype).eps / 4)
+    return (-apply("log1p", -fraction) / call.full(rate, dtype)).maximum(
+        torch.finfo(call.dtype).tiny * torch.finfo(call.dtype).eps
+    )
+
+
 def _between(call: Call, low: Any, high: Any) -> Tensor:
     first, span = call.full(low, torch.int64), call.full(high, torch.int64) - call.full(low, torch.int64)
     return apply("rem", _bits(call).bitcast(torch.uint64), span.bitcast(torch.uint64)).bitcast(torch.int64) + first
@@ -53,7 +65,11 @@ def _with_chance(call: Call, chance: Any) -> Tensor:
 
 @rule(aten.bernoulli)
 def bernoulli(call: Call, x: Tensor, p: Any = None, *, generator: Any = None) -> Any:
-    return _with_chance(call, x if p is None else p) if generator is None else NotImplemented
+    if generator is not None:
+        return NotImplemented
+    if isinstance(chance := x if p is None else p, Tensor):
+        ((chance.widened() >= 0) & (chance.widened() <= 1)).check(1, 2, "expected probabilities from 0 to 1")
+    return _with_chance(call, chance)
 
 
 rule(aten.bernoulli_)(lambda call, x, p=0.5, **options: bernoulli(call, x, p, **options))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,14 @@ def _wide(x: Tensor) -> Tensor:
     return x.widened() if x.is_float or x.dtype.itemsize >= 4 else x.to(torch.int32)
 
 
+def _require_elements(x: Tensor, dim: Dims) -> None:
+    for axis in axes_of(x, dim):
+        x.graph.require(x.shape[axis] - 1, "expected no empty axis to reduce")
+
+
 def _combine(op: str, call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False, **options: Any) -> Tensor:
+    if op in ("min", "max"):
+        _require_elements(x, dim)
     return _wide(x.to(call.dtype)).reduce(op, axes_of(x, dim), keep=keepdim)
 
 
@@ -39,6 +47,7 @@ def _scan(op: str, call: Call, x: Tensor, dim: int, **options: Any) -> Tensor:
 
 
 def _extreme(op: str, x: Tensor, dim: Dims, keep: bool) -> tuple[Tensor, Tensor]:
+    _require_elements(x, dim)
     x, axes = _wide(x), axes_of(x, dim)
     best, sizes = x.reduce(op, axes, keep=True), [x.shape[axis] for axis in axes]
     places = x.graph.index(x.shape, lambda *point: flatten([point[axis] for axis in axes], sizes))
@@ -47,6 +56,20 @@ def _extreme(op: str, x: Tensor, dim: Dims, keep: bool) -> tuple[Tensor, Tensor]
     return best.reshape(first.shape), first
 
 
+def _running_extreme(op: str, call: Call, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Here the last of equal elements wins."""
+    x, axis = _wide(x), x.axis(dim)
+    best, places = x.scan(op, axis), x.graph.index(x.shape, lambda *point: point[axis] if point else 0)
+    return best, where(x.eq(best) | x.ne(x), places, 0).scan("max", axis)
+
+
+@rule("fbgemm::asynchronous_complete_cumsum")
+def offsets(call: Call, lengths: Tensor) -> Tensor:
+    return _scan("add", call, lengths, -1).padded(call.shape, lambda *point: [*point[:-1], point[-1] - 1], 0)
+
+
+rule(aten.cummax)(functools.partial(_running_extreme, "max"))
+rule(aten.cummin)(functools.partial(_running_extreme, "min"))
 rule(aten.sum, prims.sum)(functools.partial(_combine, "add"))
 rule(aten.prod, prims.prod)(functools.partial(_combine, "mul"))
 rule(aten.amax, aten.max.default, prims.amax)(functools.partial(_combine, "max"))
@@ -86,3 +109,25 @@ def var_mean(
 rule(aten.var.correction)(lambda call, *args, **kwargs: var_mean(call, *args, **kwargs)[0])
 rule(aten.std.correction)(lambda call, *args, **kwargs: apply("sqrt", var_mean(call, *args, **kwargs)[0]))
 rule(prims.var)(lambda call, x, dims, correction=1, **options: var_mean(call, x, dims, correction=correction)[0])
+
+
+@rule(aten.linalg_vector_norm)
+def vector_norm(
+    call: Call, x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, **options: Any
+) -> Tensor:
+    x, axes = x.to(working(call.dtype)), axes_of(x, dim)
+    if abs(ord) == math.inf:
+        return _combine("max" if ord > 0 else "min", call, apply("abs", x), dim, keepdim)
+    if ord == 2:
+        return apply("sqrt", (x * x).reduce("add", axes, keep=keepdim))
+    if ord in (0, 1):
+        return (apply("abs", x) if ord else x.ne(0).to(x.dtype)).reduce("add", axes, keep=keepdim)
+    return apply("pow", apply("pow", apply("abs", x), ord).reduce("add", axes, keep=keepdim), 1 / ord)
+
+
+@rule(aten.logsumexp)
+def logsumexp(call: Call, x: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    x, axes = x.to(working(call.dtype)), axes_of(x, dim)
+    largest = x.reduce("max", axes, keep=True)
+    shift = where(apply("abs", largest).eq(math.inf), 0, largest)
+    return (apply("log", apply("exp", x - shift).reduce("add", axes, keep=True)) + shift).reshape(call.shape)

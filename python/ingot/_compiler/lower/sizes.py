@@ -10,6 +10,7 @@ import sympy
 
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
+from ingot.kernels.sizes import require
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import Expr, expr_of, largest, quotient, smallest, symbols_of, value_at
 
@@ -80,6 +81,12 @@ class Sizes:
             return _BACK[kind](self.expr(left), self.expr(right))
         expr = self.symbols[number]
         return expr if getattr(expr, "is_integer", False) else sympy.Piecewise((1, expr), (0, True))
+
+    def require(self, margin: Index | int, failure: str) -> None:
+        """Raises now if the margin is negative, or else has the package refuse the sizes at which it is."""
+        if not _ir.is_non_negative(margin):
+            holds = sympy.Ge(self.expr(Index(0) + margin), 0)
+            require(self.env.create_symboolnode(holds) if holds.free_symbols else bool(holds), failure)
 
     def equal(self, a: Index, b: Index) -> bool:
         """Also by what the trace has assumed."""

@@ -16,11 +16,17 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 
 from ingot._compiler._ir import Index
+from ingot._compiler.lower.overloads import keys_of
 from ingot._compiler.lower.tensor import Graph, Shape, Tensor, working
 
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
-TABLE: dict[OpOverload | OpOverloadPacket, Rule] = {}
+# An op whose library may not be loaded goes by its qualified name.
+Key = OpOverload | OpOverloadPacket | str
+TABLE: dict[Key, Rule] = {}
+EXPANDED_IF: dict[Key, Callable[..., bool]] = {}
+# No tape has a composite op. These functions of plain torch ops take the place of expansions that differ from eager.
+COMPOSITES: dict[OpOverload, Callable[..., Any]] = {}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,25 +36,35 @@ class Real(Tensor):
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """`dtype` and `shape` are those of the first result. `seed` gives a key that no other random op has."""
+    """`dtype`, `shape` and `strides` are those of the first result. `seed` gives a key that no other random op has."""
 
     graph: Graph
     dtype: torch.dtype
     shape: Shape
+    strides: Shape
     seed: Callable[[], Tensor]
 
     def full(self, value: Any, dtype: torch.dtype | None = None) -> Tensor:
         return self.graph.full(self.shape, value, dtype or self.dtype)
 
 
-def rule(*ops: OpOverload | OpOverloadPacket) -> Callable[[_R], _R]:
-    """A packet stands for all its overloads that have no rule of their own."""
+def rule(*ops: Key, expanded_if: Callable[..., bool] | None = None) -> Callable[[_R], _R]:
+    """A packet stands for all its overloads that have no rule of their own.
+
+    A rule takes the place of the op's form in `ingot.kernels`, but for calls whose arguments meet `expanded_if`.
+    """
 
     def register(function: _R) -> _R:
         TABLE.update(dict.fromkeys(ops, function))
+        EXPANDED_IF.update(dict.fromkeys(ops, expanded_if) if expanded_if else {})
         return function
 
     return register
+
+
+def key_of(op: OpOverload) -> Any:
+    """Under what the table has the op's rule, or None."""
+    return next((key for key in keys_of(op) if key in TABLE), None)
 
 
 def is_number(value: Any) -> bool:
@@ -87,7 +103,7 @@ def operands(call: Call, values: Sequence[Any], common: torch.dtype, *, wide_num
     return list(map(convert, values))
 
 
-def pointwise(*ops: OpOverload | OpOverloadPacket, wide_numbers: bool = True) -> Callable[[_R], _R]:
+def pointwise(*ops: Key, wide_numbers: bool = True) -> Callable[[_R], _R]:
     """For a function of the op's arguments, whose tensors and numbers it gets as tensors of the working dtype."""
 
     def register(function: _R) -> _R:

@@ -16,6 +16,10 @@ from ingot.lower.steps import dtype_name
 
 Shape = tuple[Index, ...]
 Number = Index | int
+# From the coordinates of a point, and then the value of each index there if it has any, to a point.
+Map = Callable[..., Sequence[Number]]
+# By its bytes, the integer that holds a float's bits.
+SIGNED = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _COMPARISONS = ("eq", "ne", "lt", "le")
 
 
@@ -52,6 +56,10 @@ class Graph:
     def locate(self, op: str, line: str) -> None:
         self.op, self.line = op, line
         self.builder.locate(op, line)
+
+    def require(self, margin: Number, failure: str) -> None:
+        """A condition on sizes that eager checks, and that tracing may not have: `margin` is not negative."""
+        self.sizes.require(margin, f"{self.op}: {failure}")
 
     def add(self, op: str, dtype: torch.dtype, shape: Sequence[Number], *operands: Tensor, **fields: Any) -> Tensor:
         value = self.builder.add(op, dtype_name(dtype), shape, [operand.id for operand in operands], **fields)
@@ -124,6 +132,11 @@ class Tensor:
         """Without `exact`, a kernel may keep a bfloat16 wider. It has the range of a float32, so nothing overflows."""
         if dtype == self.dtype:
             return self
+        # PyTorch goes by way of these, which decides ties and what a negative float becomes as a uint8.
+        if dtype.is_floating_point and dtype.itemsize < 4 and self.dtype not in (torch.float32, torch.bool):
+            return self.to(torch.float32).to(dtype, exact=exact or not self.is_float)
+        if self.is_float and dtype in (torch.uint8, torch.int8, torch.int16):
+            return self.to(torch.int64 if dtype == torch.uint8 else torch.int32).to(dtype)
         rounds = dtype == torch.bfloat16 and (exact or not self.is_float)
         return self.graph.add("cast", dtype, self.shape, self, exact=rounds)
 
@@ -137,14 +150,16 @@ class Tensor:
             return self.bitcast(torch.uint8).to(dtype) if dtype == torch.bool else self.to(torch.uint8).bitcast(dtype)
         return self.graph.add("bitcast", dtype, self.shape, self)
 
-    def view(self, shape: Sequence[Number], at: Callable[..., Sequence[Number]]) -> Tensor:
+    def view(self, shape: Sequence[Number], at: Map) -> Tensor:
         """The element at each point is this tensor's at `at(*point)`, which must exist."""
         return self.graph.add("view", self.dtype, shape, self, at=at(*_ir.variables(shape)))
 
-    def padded(self, shape: Sequence[Number], at: Callable[..., Sequence[Number]], fill: Any) -> Tensor:
-        """The same, with `fill` wherever that point lies outside."""
-        point = shape_of(at(*_ir.variables(shape)))
+    def padded(self, shape: Sequence[Number], at: Map, fill: Any, margins: Map = lambda *point: ()) -> Tensor:
+        """The same, with `fill` wherever that point lies outside, or one of `margins(*point)` is negative."""
+        variables = _ir.variables(shape)
+        point = shape_of(at(*variables))
         limits = [limit for i, size in zip(point, self.shape, strict=True) for limit in (i, size - 1 - i)]
+        limits += shape_of(margins(*variables))
         otherwise = self.graph.full(shape, fill, self.dtype)
         return self.graph.add("pad", self.dtype, shape, self, otherwise, at=point, limits=limits)
 
