@@ -3,6 +3,7 @@
 import argparse
 import collections
 import fnmatch
+import itertools
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -19,6 +20,9 @@ import table
 # From worst to best. "rejected" is an InputError at run time, and "refused" an ExportError.
 STATUSES = ("wrong", "crash", "timeout", "rejected", "refused", "match")
 FAULTS = STATUSES[:3]
+_DTYPES = ("float32", "bfloat16", "int64", "bool")
+_INPUTS = ("plain", "strided", "edges", "gradients", "errors")
+_TASK = ("op", "dtype", "inputs")
 
 
 def _status(verdicts):
@@ -34,18 +38,18 @@ def _serve(pipe, options):
     import samples
 
     warnings.simplefilter("ignore")
-    pipe.send(list(samples.OPS))
+    pipe.send({dtype: samples.names(dtype) for dtype in _DTYPES})
     while True:
-        name, dynamic = pipe.recv()
+        task = pipe.recv()
         try:
-            verdicts = check.check(name, options.device, dynamic=dynamic, count=options.samples, seed=options.seed)
+            verdicts = check.check(*task, options)
         except Exception:
             verdicts = [{"status": "crash", "detail": traceback.format_exc()}]
         pipe.send((verdicts, check.is_healthy(options.device)))
 
 
 class Worker:
-    """A process that first lists the ops, and then checks one at a time."""
+    """A process that first lists the ops of each dtype, and then checks one at a time."""
 
     def __init__(self, options):
         self.pipe, theirs = multiprocessing.Pipe()
@@ -86,9 +90,8 @@ def _results(tasks, workers, options):
         for index, worker in enumerate(workers):
             if worker.task is None or (outcome := worker.outcome(options.budget)) is None:
                 continue
-            (name, dynamic), (verdicts, usable) = worker.task, outcome
-            seconds = round(time.monotonic() - worker.began, 1)
-            yield {"op": name, "dynamic": dynamic, "status": _status(verdicts), "seconds": seconds, "samples": verdicts}
+            (verdicts, usable), seconds = outcome, round(time.monotonic() - worker.began, 1)
+            yield dict(zip(_TASK, worker.task), status=_status(verdicts), seconds=seconds, samples=verdicts)
             worker.task = None
             if not usable:
                 worker.process.kill()
@@ -99,7 +102,13 @@ def _options():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("ops", nargs="*", default=["*"], help="OpInfo names, with wildcards, in the order to run (default: all)")
+    add("--without", nargs="+", default=[], metavar="OP", help="names to leave out, with wildcards")
     add("--device", choices=["cpu", "cuda"], default="cpu")
+    add(
+        "--compiler", choices=["inductor", "own", "interpreter"], default="inductor", help="the last runs the IR itself"
+    )
+    add("--dtypes", nargs="+", choices=_DTYPES, default=_DTYPES[:1])
+    add("--inputs", nargs="+", choices=_INPUTS, default=_INPUTS[:1], help="each is run with each dtype that it suits")
     add("--jobs", type=int, default=os.cpu_count())
     add("--samples", type=int, default=10, help="the most samples of one op")
     add("--dynamic", type=int, default=200, metavar="N", help="also export N of the ops with Dim.AUTO on every axis")
@@ -111,30 +120,43 @@ def _options():
     return parser.parse_args()
 
 
+def _tasks(ops, options):
+    def fits(name, patterns):
+        return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+    def chosen(dtype):
+        names = [name for name in ops[dtype] if fits(name, options.ops) and not fits(name, options.without)]
+        # Neighbours in the database are alike in cost, so shuffling evens out the workers' last minutes.
+        random.Random(options.seed).shuffle(names)
+        return names
+
+    for inputs, dtype in itertools.product(options.inputs, options.dtypes):
+        # An error input has dtypes of its own.
+        if (inputs != "errors" or dtype == options.dtypes[0]) and (inputs != "gradients" or "float" in dtype):
+            names = sorted(chosen(dtype), key=lambda name: [not fits(name, [pattern]) for pattern in options.ops])
+            yield from ((name, dtype, inputs) for name in names)
+    yield from ((name, options.dtypes[0], "dynamic") for name in chosen(options.dtypes[0])[: options.dynamic])
+
+
 def main():
     options = _options()
     os.environ["OMP_NUM_THREADS"] = "1"
     workers = [Worker(options) for _ in range(options.jobs)]
     workers[0].is_ready(wait=None)
-    names = [name for name in workers[0].ops if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.ops)]
-    if not names:
-        sys.exit(f"no OpInfo entry for fp32 is named {' or '.join(options.ops)}")
-    # Neighbours in the database are alike in cost, so shuffling evens out the workers' last minutes.
-    random.Random(options.seed).shuffle(names)
+    if not (tasks := list(_tasks(workers[0].ops, options))):
+        sys.exit(f"no OpInfo entry for {' or '.join(options.dtypes)} is named {' or '.join(options.ops)}")
     results = list(map(json.loads, options.results.read_text().splitlines())) if options.resume else []
-    done = {(result["op"], result["dynamic"]) for result in results}
-    ordered = sorted(names, key=lambda name: [not fnmatch.fnmatchcase(name, pattern) for pattern in options.ops])
-    tasks = [(name, False) for name in ordered] + [(name, True) for name in names[: options.dynamic]]
+    done = {tuple(result[key] for key in _TASK) for result in results}
     options.results.parent.mkdir(parents=True, exist_ok=True)
     with options.results.open("a" if options.resume else "w") as file:
         for result in _results([task for task in tasks if task not in done], workers, options):
             results.append(result)
             print(json.dumps(result), file=file, flush=True)
             if result["status"] != "match":
-                print(f"{result['status']:10} {result['op']}{' (dynamic)' * result['dynamic']}", flush=True)
-    for label, dynamic in (("fixed sizes", False), ("Dim.AUTO", True)):
-        counts = collections.Counter(result["status"] for result in results if result["dynamic"] == dynamic)
-        print(f"{label}: {', '.join(f'{count} {status}' for status, count in counts.most_common()) or 'not run'}")
+                print("{status:10} {op} ({dtype}, {inputs})".format(**result), flush=True)
+    for label, found in table.runs(results).items():
+        counts = collections.Counter(result["status"] for result in found)
+        print(f"{label}: {', '.join(f'{count} {status}' for status, count in counts.most_common())}")
     if options.table:
         table.write(options.table, results)
     sys.exit(any(result["status"] in FAULTS for result in results))

@@ -30,11 +30,20 @@ def _item(label, names):
     return textwrap.fill(f"- **{label}** ({len(names)}): {listed}", 120, subsequent_indent="  ")
 
 
-def _counts(fixed, dynamic):
-    yield f"| Entries | Fixed sizes ({len(fixed)}) | `Dim.AUTO` ({len(dynamic)}) |\n|---|--:|--:|"
+def runs(results):
+    """The results for each dtype and kind of input."""
+    groups = collections.defaultdict(list)
+    for result in results:
+        groups["{dtype}, {inputs}".format(**result)].append(result)
+    return groups
+
+
+def _counts(columns):
+    yield f"| Entries | {' | '.join(f'{name} ({len(results)})' for name, results in columns.items())} |"
+    yield "|---|" + "--:|" * len(columns)
     for status, label in _ROWS.items():
         cells = []
-        for results in (fixed, dynamic):
+        for results in columns.values():
             count = sum(result["status"] == status for result in results)
             cells.append(f"{count} ({count / len(results):.1%})" if count else "0")
         yield f"| {label} | {' | '.join(cells)} |"
@@ -57,11 +66,11 @@ def _by_namespace(results):
 
 
 def _text(results):
-    fixed = [result for result in results if not result["dynamic"]]
-    dynamic = [result for result in results if result["dynamic"] and result["samples"]]
+    columns = runs(result for result in results if result["samples"] or result["inputs"] == "plain")
+    fixed, dynamic = (columns.get(f"float32, {inputs}", []) for inputs in ("plain", "dynamic"))
     samples = [sample for result in results for sample in result["samples"] if sample["status"] == "match"]
     loose = sum(not sample["exact"] for sample in samples)
-    yield "\n".join(_counts(fixed, dynamic))
+    yield "\n".join(_counts(columns))
     yield f"In all, {len(samples)} calls match, {loose} of them on shape and dtype alone."
     matching = {result["op"] for result in fixed if result["status"] == "match"}
     for status, label in [*_ROWS.items()][1:]:
