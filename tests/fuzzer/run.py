@@ -116,7 +116,7 @@ def _options():
 def main():
     options, began = _options(), time.monotonic()
     # With one thread the CPU device runs a grid in order, so a failure repeats.
-    os.environ["INGOT_CPU_THREADS"] = "1"
+    os.environ["INGOT_NUM_THREADS"] = "1"
     sys.path[:1] = map(str, [_TESTS, _TESTS / "python"])
     counts, calls = collections.Counter(), 0
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
