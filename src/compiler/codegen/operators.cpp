@@ -61,6 +61,8 @@ std::string operator_text(const Term& term, DType operand, std::span<const std::
     return call("tl.abs", names);
   case Op::sqrt:
     return call(operand == DType::float32 ? "tl.sqrt_rn" : "tl.sqrt", names);
+  case Op::fma:
+    return call("tl.fma", names);
   case Op::random:
     return call("random_bits", names);
   case Op::call:

@@ -179,6 +179,9 @@ Scalar apply(Op op, const Function* function, DType result, std::span<const Scal
   if (op == Op::select) {
     return x.bits != 0 ? operands[1] : y;
   }
+  if (op == Op::fma) {
+    return Scalar::of_real(result, std::fma(x.real(), operands[1].real(), y.real()));
+  }
   if (!is_floating(x.dtype)) {
     return Scalar::of_integer(result, static_cast<std::int64_t>(on_integers(op, x, y)));
   }

@@ -2,6 +2,7 @@
 
 #include "compiler/ir/body.hpp"
 #include "compiler/ir/builder.hpp"
+#include "compiler/ir/heavy.hpp"
 #include "compiler/ir/layout.hpp"
 #include "compiler/passes/passes.hpp"
 
@@ -74,18 +75,19 @@ private:
     const Node& node = old_[value];
     const bool through = is_transparent(node) && !needed_[value];
     for (const Value operand : std::set(node.operands.begin(), node.operands.end())) {
-      const double own = likely_count(old_.domain(value));
+      const double own = likely_count(is_heavy(node.op) ? old_[operand] : old_.domain(value));
       demand_[operand] += through              ? demand_[value]
                           : node.op == Op::pad ? std::min(own, likely_count(old_[operand]))
                                                : own;
       sharers_[operand] += through ? sharers_[value] : 1;
-      needed_[old_.holder(operand)] = needed_[old_.holder(operand)] || node.op == Op::step || node.op == Op::matmul;
+      needed_[old_.holder(operand)] = needed_[old_.holder(operand)] || node.op == Op::step;
     }
     if (const auto base = old_.overwritten(value)) {
       needed_[*base] = true;
       overwriters_[*base] = value;
     }
-    if (node.op == Op::matmul) {
+    if (is_heavy(node.op)) {
+      std::ranges::for_each(loaded_by(old_, node), [&](Value operand) { needed_[operand] = true; });
       cut_after_matmul(value);
     }
   }

@@ -4,6 +4,7 @@
 
 #include "base/error.hpp"
 #include "compiler/ir/builder.hpp"
+#include "compiler/ir/heavy.hpp"
 #include "compiler/passes/passes.hpp"
 
 namespace ingot::compiler {
@@ -69,14 +70,17 @@ std::vector<bool> boundary(const Program& program, const std::vector<std::option
   }
   for (Value value = program.size() - 1; value >= 0; --value) {
     const Node& node = program[value];
-    const bool stored = node.op == Op::copy || node.op == Op::reduce || node.op == Op::scan || node.op == Op::matmul;
+    const bool stored = node.op == Op::copy || node.op == Op::reduce || node.op == Op::scan || is_heavy(node.op);
     if (fixed[value] && uses[value] != unused && node.op != Op::view && node.op != Op::input) {
       const bool written = stored || uses[value] == written_out;
       const bool small = bytes_of(node) <= kSmallBytes && (written || fixed[value]->computes);
       kept[value] = fixed[value]->source_bytes > 0 && bytes_of(node) > 0 &&
                     (small || (written && bytes_of(node) <= kGrowth * fixed[value]->source_bytes));
     }
-    const bool needs_memory = node.op == Op::step || node.op == Op::matmul;
+    const bool needs_memory = node.op == Op::step;
+    if (is_heavy(node.op) && !kept[value] && !(fixed[value] && uses[value] == unused)) {
+      std::ranges::for_each(loaded_by(program, node), [&](Value operand) { uses[operand] = written_out; });
+    }
     const Use use = node.op == Op::view ? std::max(uses[value], inlined) : needs_memory ? written_out : inlined;
     for (const Value operand :
          kept[value] || (fixed[value] && uses[value] == unused) ? std::vector<Value>() : node.operands) {

@@ -14,7 +14,7 @@ bool jumps(const Node& node) {
 bool passes_on(const Node& node) {
   const bool sums =
       (node.op == Op::reduce || node.op == Op::scan) && node.combine != Op::min && node.combine != Op::max;
-  return !sums && node.op != Op::matmul && node.op != Op::result;
+  return !sums && !is_heavy(node.op) && node.op != Op::result;
 }
 
 } // namespace
