@@ -6,11 +6,11 @@ import torch
 
 from fuzzer import statements
 from fuzzer.case import Case, Source, names_in, scope
-from fuzzer.referee import WIDER, Referee, Undefined
+from fuzzer.referee import MOST_ELEMENTS, WIDER, Referee, Undefined
 
-_MOST_ELEMENTS = 400_000
 _SIZES = (1, 2, 2, 3, 3, 4, 5, 7, 8, 8, 12, 16, 17, 33)
 _LONG = (70, 513, 2100, 9001, 33_000, 70_001)
+_HUGE = 2**28
 
 
 class Draft:
@@ -24,7 +24,8 @@ class Draft:
         for name in self.choice(["", "n", "n", "n", "nm"]):
             low = self.choice([0, 1, 1, 2, 4])
             long = self.choice(_LONG if name == "n" and self.chance(0.4) else (9, 16, 19, 40))
-            self.ranges[name] = low, self.choice([long, 4 * long, 2**21 if name == "n" else 300])
+            # No tensor is quadratic in such a long size, so it can have a range that needs both widths of address.
+            self.ranges[name] = low, self.choice([long, 4 * long, _HUGE if long > 2000 else long + 1])
             for call, size in zip(self.calls, [self.between(6, 8), long, *self.random.sample([low, low + 1], 2)]):
                 call[name] = size
         self._restart()
@@ -82,7 +83,7 @@ class Draft:
     def source(self, shape, dtype):
         """A new one. Raises `Undefined` for a shape that no argument can have."""
         known = {tuple(call[name] for call in self.calls): name for name in self.ranges}
-        if not all(size in known or len(set(size)) == 1 for size in shape) or _count(shape) > _MOST_ELEMENTS:
+        if not all(size in known or len(set(size)) == 1 for size in shape) or _count(shape) > MOST_ELEMENTS:
             raise Undefined("no source has this shape")
         sizes = tuple(known.get(size, size[0]) for size in shape)
         role = "x" if not self.sources or set(sizes) & set(self.ranges) else self.choice("xwws")
@@ -106,7 +107,7 @@ class Draft:
     def let(self, expression):
         name = f"v{len(self.lines)}"
         self._run(line := f"{name} = {expression}")
-        if _count(self.shape(name)) > _MOST_ELEMENTS or len({x.ndim for x in self.tensors(name)}) > 1:
+        if _count(self.shape(name)) > MOST_ELEMENTS or len({x.ndim for x in self.tensors(name)}) > 1:
             raise Undefined("it is too large, or has no one rank")
         self.lines.append(line)
         self.names.append(name)
@@ -146,6 +147,6 @@ def generate(seed):
     ranges = {name: span for name, span in draft.ranges.items() if name in used}
     calls = [{name: call[name] for name in ranges} for call in draft.calls[: 4 if ranges else 2]]
     # At the top of a long range, tiny blocks would be too many for a grid.
-    tiny = ["tiny"] * 3 if all(high < 1000 for _, high in ranges.values()) else []
+    tiny = ["tiny"] * 3 if all(high < _HUGE for _, high in ranges.values()) else []
     choices = draft.chance(0.15), draft.choice([0, 0, draft.between(1, 5), *tiny]), draft.chance(0.4)
     return Case(draft.sources, draft.lines, outputs, ranges, calls, seed, *choices)

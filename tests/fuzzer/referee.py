@@ -1,5 +1,7 @@
 """Watches an eager run, and stops it where more than one result would be right. All else is compared bit for bit."""
 
+import math
+
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -8,9 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 # see it wider. After a second op only a comparison or an integer is sure to be the same.
 EXACT, ROUNDED, WIDER, CLOSE = range(4)
 
+MOST_ELEMENTS = 400_000
+_MOST_WORK = 20 * MOST_ELEMENTS
+
 _SUMS = {"sum", "mean", "cumsum", "index_add", "scatter_add"}
-_PRODUCTS = {"mm", "bmm", "addmm"}
-_APPROXIMATE = {"_softmax", "_log_softmax", "native_layer_norm", "exp", "tanh", "sigmoid"}
+_PRODUCTS = {"mm", "bmm", "addmm", "convolution"}
+_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+_APPROXIMATE = {"_softmax", "_log_softmax", "native_layer_norm", "exp", "tanh", "sigmoid", _ATTENTION}
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "mean"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
@@ -58,11 +64,21 @@ def _check_sum(op, name, args, kwargs):
     if not terms:
         return
     units, limits = list(map(_unit, terms)), torch.finfo(terms[0].dtype)
+    units = units[::-1] if name == "convolution" else units
     unit = min([*units[:-2], units[-2] * units[-1]]) if name in _PRODUCTS else min(units)
     totals = op(*_with_floats(_finite, args), **kwargs)
     most = totals.nan_to_num(0).max().item() if totals.numel() else 0
     most *= terms[0].numel() // max(totals.numel(), 1) if name == "mean" else 1
     _require(unit >= limits.tiny and most <= min(2 * unit / limits.eps, limits.max), "a sum rounds")
+
+
+def _check_work(op, name, args, kwargs, tensors):
+    """Two large operands can give a result that would take minutes."""
+    if math.prod(sorted(x.numel() for x in tensors)[-2:]) > _MOST_WORK and not op._schema.is_mutable:
+        forms = pytree.tree_map_only(torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), args)
+        depth = {_ATTENTION: tensors[1].numel(), "convolution": 64}.get(name, 1)
+        depth = tensors[-1].shape[-2] if name.endswith("mm") else depth
+        _require(pytree.tree_leaves(op(*forms, **kwargs))[0].numel() * depth <= _MOST_WORK, "it is too large")
 
 
 def _bytes(x):
@@ -153,6 +169,9 @@ class Referee(TorchDispatchMode):
         return result
 
     def _before(self, op, name, args, kwargs, tensors, accumulates):
+        _check_work(op, name, args, kwargs, tensors)
+        if name in ("convolution", _ATTENTION):
+            _require(all(x.isfinite().all() for x in tensors), "a term that is masked may be skipped")
         if op._schema.is_mutable:
             _check_write(op, name, tensors[0], tensors[1:])
         if name in _SUMS or name in _PRODUCTS or accumulates:

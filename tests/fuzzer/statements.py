@@ -44,7 +44,8 @@ def _like(d, x, *, whole=False):
         return own == shape if whole else spreads
 
     if d.chance(0.25) and shape:
-        return d.let(d.choice([f"{x}.flip({axis})", f"{x}.roll(1, {axis})", f"{x}.flip({axis}) * 2"]))
+        moved = d.let(d.choice([f"{x}.flip({axis})", f"{x}.roll(1, {axis})", f"{x}.flip({axis}) * 2"]))
+        return _cast(d, moved, d.dtype(x))
     if d.chance(0.3):
         return d.source([size if whole or d.chance(0.7) else d.fixed(1) for size in shape], d.dtype(x))
     return _cast(d, d.pick(fits), d.dtype(x))
@@ -226,6 +227,8 @@ def scatter(d):
             d.write(d.choice([f"{x}[{':, ' * axis}{index}] {d.choice(['=', '+='])} {values}", accumulated]))
             return
     name, values = d.choice(forms)
+    if name == "scatter_add" and not _unsigned_zero(d, x) and d.chance(0.4):
+        name, values = "scatter_reduce", f"{values}, {d.choice(['amax', 'amin'])!r}, include_self={d.chance(0.5)}"
     call = f"({axis}, {index}, {values})"
     d.write(f"{x}.{name}_{call}") if d.chance(0.6) else d.let(f"{x}.{name}{call}")
 
@@ -256,9 +259,34 @@ def matmul(d):
         lambda: f"{x} @ {d.source([depth, columns], dtype)}",
         lambda: f"F.linear({x}, {d.source([columns, depth], dtype)} * 2, {d.source([columns], dtype)})",
     ]
-    result = d.let(d.choice(forms)())
+    _finish(d, d.let(d.choice(forms)()))
+
+
+def _finish(d, result):
+    """What a template may take into its epilogue."""
     for _ in range(d.between(0, 2)):
         result = d.let(d.choice([f"{result} + {_like(d, result)}", f"{result}.relu() + 0.0", f"{result}.mT.half()"]))
+
+
+@kind(1)
+def convolution(d):
+    x = d.pick(lambda name: 2 <= d.rank(name) <= 4 and len(set(d.shape(name)[d.rank(name) > 2])) == 1)
+    x = x if d.dtype(x).is_floating_point else _cast(d, x, torch.float32)
+    axes, ins = max(d.rank(x) - 2, 1), d.shape(x)[d.rank(x) > 2][0]
+    groups, transposed = d.choice([1, 1, ins, 2]) or 1, d.chance(0.25)
+    outs, taps = groups * d.choice([1, 2, 5]), [d.between(1, 3) for _ in range(axes)]
+    sizes = [ins, outs // groups, *taps] if transposed else [outs, ins // groups, *taps]
+    weight, bias = (d.source(list(map(d.fixed, shape)), d.dtype(x)) for shape in (sizes, [outs]))
+    options = f"stride={d.between(1, 2)}, padding={d.between(0, 2)}, dilation={d.between(1, 2)}, groups={groups}"
+    _finish(d, d.let(f"F.conv{'_transpose' * transposed}{axes}d({x}, {weight}, {d.choice([bias, None])}, {options})"))
+
+
+@kind(1)
+def attention(d):
+    x = _cast(d, d.pick(lambda name: 2 <= d.rank(name) <= 4 and d.shape(name)[-1][0] <= 33), torch.float32)
+    q, k, v = (d.let(f"{y}.clamp(-2, 2)[{'None, ' * (4 - d.rank(x))}:]") for y in (x, _like(d, x, whole=True), x))
+    keys = d.choice([":", "1:", "::2"])
+    d.let(f"F.scaled_dot_product_attention({q}, {k}[:, :, {keys}], {v}[:, :, {keys}], is_causal={d.chance(0.5)})")
 
 
 @kind(2)

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "compiler/ir/builder.hpp"
+#include "compiler/ir/layout.hpp"
 #include "compiler/ir/prove.hpp"
 #include "compiler/ir/simplify.hpp"
 
@@ -11,6 +12,8 @@ namespace {
 // Far enough from 2^63 that one more sum or product of coefficients cannot overflow.
 constexpr long double kSmall = 0x1p31L;
 constexpr int kDeepest = 8;
+// Past this, two maps stay apart with a copy between them. A chain of shuffles would double its index at each link.
+constexpr int kMostOperations = 24;
 
 Scalar scalar_of(const Node& constant) { return {constant.dtype, constant.bits}; }
 
@@ -139,8 +142,17 @@ std::optional<Value> fold_view(Builder& builder, const Node& node) {
   }
   const bool maps = source.op == Op::view || source.op == Op::index;
   if (maps || source.op == Op::constant || source.op == Op::empty || source.op == Op::real) {
+    Point at = substitute(source.at, node.at);
+    if (operations_in(at) > std::max(kMostOperations, operations_in(source.at) + operations_in(node.at))) {
+      const Value copy = builder.add({.op = Op::copy,
+                                      .dtype = source.dtype,
+                                      .shape = source.shape,
+                                      .operands = node.operands,
+                                      .order = row_major(source.shape.size())});
+      return builder.view(copy, node.shape, node.at);
+    }
     source.shape = node.shape;
-    source.at = substitute(source.at, node.at);
+    source.at = std::move(at);
     return builder.add(std::move(source));
   }
   if (source.op == Op::pad) {
@@ -164,10 +176,20 @@ std::optional<Value> fold_pad(Builder& builder, Node& node) {
   return node.limits.empty() ? std::optional(builder.view(node.operands[0], node.shape, node.at)) : std::nullopt;
 }
 
+/// `x[1:] += y` ends with such a scatter.
+bool puts_back(Builder& builder, const Node& scatter) {
+  const Value base = scatter.operands[0];
+  const Node update = builder[scatter.operands[1]];
+  return scatter.combine == Op::copy && scatter.limits.empty() && update.op == Op::view &&
+         update.operands[0] == builder.program.holder(base) &&
+         builder.view(base, update.shape, scatter.at) == scatter.operands[1];
+}
+
 /// An index that follows from the coordinates, and is always inside its extent, needs no operand.
 std::optional<Value> fold_indexed(Builder& builder, Node& node) {
   const Shape domain = node.op == Op::gather ? node.shape : builder[node.operands[1]].shape;
-  if (node.op == Op::scatter && (count_of(domain) == 0 || builder[node.operands[1]].op == Op::empty)) {
+  if (node.op == Op::scatter &&
+      (count_of(domain) == 0 || builder[node.operands[1]].op == Op::empty || puts_back(builder, node))) {
     return node.operands[0];
   }
   Point values = variables_of(domain);
@@ -199,6 +221,11 @@ std::optional<Value> fold_combination(Builder& builder, const Node& node) {
   const Index count = node.op == Op::matmul ? from.back() : count_of(sizes_along(from, node.axes));
   if (count == 0) {
     return builder.constant(node.shape, identity_of(node.op == Op::matmul ? Op::add : node.combine, node.dtype));
+  }
+  // A kernel's threads could not tell such a scan's columns from its rows.
+  if (node.op == Op::scan && count.interval().high <= 1) {
+    return builder.elementwise(node.combine,
+                               {builder.constant(from, identity_of(node.combine, node.dtype)), node.operands[0]});
   }
   // A sum of one -0.0 is 0.0.
   const bool alone = count == 1 && node.op != Op::matmul && !(node.combine == Op::add && is_floating(node.dtype));

@@ -73,6 +73,14 @@ bool mentions(const Index& x, int variable) {
   return found;
 }
 
+int operations_in(const Point& point) {
+  int count = 0;
+  for (const Index& x : point) {
+    x.visit([&](const AtomRef& atom) { count += atom->varies && atom->kind != Atom::Kind::variable ? 1 : 0; });
+  }
+  return count;
+}
+
 Order natural_order(const Program& program, const Node& node) {
   if (is_elementwise(node.op)) {
     const auto reads = [&](Value operand) { return elements_read(program[operand]); };

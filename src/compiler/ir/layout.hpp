@@ -22,5 +22,7 @@ bool fills_holder(const Program& program, Value value, const Order& order);
 
 /// Whether an expression has this variable.
 bool mentions(const Index& x, int variable);
+/// How many divisions, minima and maxima of variables a point has, repeats included. Composing maps multiplies them.
+int operations_in(const Point& point);
 
 } // namespace ingot::compiler

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 #include "compiler/ir/body.hpp"
 #include "compiler/passes/passes.hpp"
@@ -11,12 +12,19 @@ constexpr int kEnd = std::numeric_limits<int>::max();
 
 class Assigner {
 public:
-  explicit Assigner(Program& program) : program_(program), last_use_(program.nodes.size(), -1) {}
+  explicit Assigner(Program& program) : program_(program), last_use_(program.nodes.size(), -1) {
+    for (const Group& group : program.groups) {
+      bodies_.push_back(group.kind == Group::Kind::step ? nullptr : std::make_unique<Body>(program, group));
+    }
+    for (const auto& [input, value] : program.writes) {
+      written_.insert(input);
+    }
+  }
 
   void run() {
     program_.buffer_of.assign(program_.nodes.size(), -1);
     for (std::size_t time = 0; time < program_.groups.size(); ++time) {
-      for (const Value value : uses_of(program_.groups[time])) {
+      for (const Value value : uses_of(time)) {
         last_use_[value] = static_cast<int>(time);
       }
     }
@@ -47,7 +55,8 @@ private:
   };
 
   /// The values that must be in memory when the group starts, a step's as often as it is given them.
-  [[nodiscard]] std::vector<Value> uses_of(const Group& group) const {
+  [[nodiscard]] std::vector<Value> uses_of(std::size_t time) const {
+    const Group& group = program_.groups[time];
     std::vector<Value> values;
     if (group.kind == Group::Kind::step) {
       for (const Value operand : program_[group.members.front().value].operands) {
@@ -55,7 +64,7 @@ private:
       }
       return values;
     }
-    std::ranges::copy(Body(program_, group).reads(), std::back_inserter(values));
+    std::ranges::copy(bodies_[time]->reads(), std::back_inserter(values));
     for (const Group::Member& member : group.members) {
       if (const auto base = program_.overwritten(member.value)) {
         values.push_back(*base);
@@ -78,8 +87,7 @@ private:
 
   [[nodiscard]] bool is_writable(int index) const {
     const Buffer& buffer = program_.buffers[index];
-    return buffer.kind != Buffer::Kind::input ||
-           std::ranges::count(program_.writes, buffer.number, &std::pair<int, Value>::first) > 0;
+    return buffer.kind != Buffer::Kind::input || written_.contains(buffer.number);
   }
 
   /// Gives `value` the memory of the one that it overwrites, or of a copy. `alone` says that the group allows the
@@ -96,7 +104,7 @@ private:
 
   void place_step(Group& group, int time) {
     const Value step = group.members.front().value;
-    const std::vector<Value> uses = uses_of(group);
+    const std::vector<Value> uses = uses_of(time);
     for (const int index : program_[step].axes) {
       overwrite(group, time, program_.after_step(step, index), std::ranges::count(uses, uses[index]) == 1);
     }
@@ -110,7 +118,7 @@ private:
   }
 
   void place_kernel(Group& group, int time) {
-    const Body body(program_, group);
+    const Body& body = *bodies_[time];
     for (const Store& store : body.stores) {
       if (const auto base = program_.overwritten(store.value)) {
         overwrite(group, time, store.value, reads_own_place(body, *base, store));
@@ -133,7 +141,7 @@ private:
     if (group.kind == Group::Kind::step || !group.copies.empty()) {
       return false;
     }
-    const Body body(program_, group);
+    const Body& body = *bodies_[time];
     return std::ranges::all_of(body.stores, [&](const Store& store) {
       const int buffer = program_.buffer_of[store.value];
       return buffer != input && std::ranges::all_of(body.reads(), [&](Value read) {
@@ -142,11 +150,13 @@ private:
     });
   }
 
-  void rename(int from, int to) {
-    std::ranges::replace(program_.buffer_of, from, to);
+  void rename(const std::vector<int>& names) {
+    for (int& buffer : program_.buffer_of) {
+      buffer = buffer < 0 ? buffer : names[buffer];
+    }
     for (Group& group : program_.groups) {
       for (Copy& copy : group.copies) {
-        copy = {copy.value, copy.from == from ? to : copy.from, copy.to == from ? to : copy.to};
+        copy = {copy.value, names[copy.from], names[copy.to]};
       }
     }
   }
@@ -154,14 +164,19 @@ private:
   /// What is not where the caller wants it is copied there at the end, out of the inputs before into them.
   void hand_over() {
     std::vector<std::pair<Value, int>> into_inputs;
+    std::vector<int> names(lives_.size());
+    std::iota(names.begin(), names.end(), 0);
     for (const auto& [number, written] : program_.writes) {
       const Value value = program_.holder(written);
       if (const int input = inputs_.at(number); can_replace(input, program_.buffer_of[value])) {
-        rename(program_.buffer_of[value], input);
+        names[program_.buffer_of[value]] = input;
+        // Folding can make two results one value.
+        lives_[program_.buffer_of[value]].first = -1;
       } else if (program_.buffer_of[value] != input) {
         into_inputs.emplace_back(value, input);
       }
     }
+    rename(names);
     const auto own_temporary = [&](Value value) {
       const int buffer = program_.buffer_of[value];
       return program_.buffers[buffer].kind == Buffer::Kind::temporary
@@ -181,6 +196,8 @@ private:
   }
 
   Program& program_;
+  std::vector<std::unique_ptr<Body>> bodies_; ///< by time
+  std::set<int> written_;
   std::vector<int> last_use_;
   std::vector<Life> lives_;
   std::map<int, int> inputs_;

@@ -13,7 +13,8 @@ namespace {
 struct Cost {
   double work = 0;
   double loads = 0;
-  double bytes = 0; ///< that come from memory rather than from a cache
+  double bytes = 0;  ///< that come from memory rather than from a cache
+  double growth = 1; ///< how many times longer its maps make an index
   std::set<Value> reads;
 };
 
@@ -24,6 +25,7 @@ constexpr double kRepeatedWork = 40;
 constexpr double kRepeatedLoads = 4;
 constexpr double kMostWork = 600;
 constexpr double kMostLoads = 40;
+constexpr double kMostGrowth = 64;
 
 double likely_count(const Node& node) {
   double count = 1;
@@ -32,6 +34,8 @@ double likely_count(const Node& node) {
   }
   return std::max(count, 1.0);
 }
+
+double growth_of(const Node& node) { return 1 + operations_in(node.at); }
 
 bool is_computed(const Node& node) { return is_elementwise(node.op) || node.op == Op::pad || node.op == Op::gather; }
 
@@ -52,7 +56,7 @@ public:
     if (node.op == Op::scatter) {
       stage_update(builder, node);
     }
-    const Value value = builder.add(std::move(node));
+    const Value value = add_in_its_order(builder, std::move(node));
     count_costs(builder.program);
     const Node& made = builder[value];
     const bool lazy = is_computed(made) || made.op == Op::view || (made.operands.empty() && made.op != Op::input);
@@ -66,6 +70,17 @@ public:
   }
 
 private:
+  /// Layouts are settled, and a staged operand could make another order the natural one.
+  static Value add_in_its_order(Builder& builder, Node node) {
+    const Value next = builder.program.size();
+    Order order = node.order;
+    const Value value = builder.add(std::move(node));
+    if (value >= next) {
+      builder.program.nodes[value].order = std::move(order);
+    }
+    return value;
+  }
+
   /// Storing these would gain nothing over storing their operand.
   [[nodiscard]] bool is_transparent(const Node& node) const {
     return node.op == Op::view || (node.op == Op::cast && size_of(node.dtype) > size_of(old_[node.operands[0]].dtype));
@@ -120,15 +135,20 @@ private:
         cost.work += more.work;
         cost.loads += more.loads;
         cost.bytes += more.bytes * std::min(1.0, likely_count(program[operand]) / likely_count(node));
+        cost.growth = std::max(cost.growth, more.growth);
         cost.reads.insert(more.reads.begin(), more.reads.end());
       }
+      cost.growth *= growth_of(node);
       costs_.push_back(std::move(cost));
     }
   }
 
   [[nodiscard]] bool is_worth_storing(Value old, const Cost& cost) const {
     const Node& node = old_[old];
-    if (cost.work > kMostWork || cost.loads > kMostLoads) {
+    const auto outgrows = [&](Value user) {
+      return std::min(cost.growth, growth_of(old_[user])) > 1 && cost.growth * growth_of(old_[user]) > kMostGrowth;
+    };
+    if (cost.work > kMostWork || cost.loads > kMostLoads || std::ranges::any_of(users_[old], outgrows)) {
       return true;
     }
     if (is_transparent(node) || demand_[old] <= 1.3 * likely_count(node)) {
@@ -142,6 +162,8 @@ private:
   void store(Builder& builder, Value value) {
     Node& node = builder.program.nodes[value];
     node.stored = node.op != Op::step && node.op != Op::check;
+    // Its own kernel must see what the others load, or `y.max() - y` could be negative.
+    node.exact = node.exact || node.op == Op::cast;
     costs_[value] = {.loads = 1, .bytes = static_cast<double>(size_of(node.dtype)), .reads = {value}};
   }
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <iomanip>
 #include <iterator>
+#include <map>
 
 #include "base/error.hpp"
 #include "compiler/ir/builder.hpp"
@@ -109,28 +110,28 @@ void fold_weights(Program& program, Prepared& prepared) {
       moved[value] = ahead.add(std::move(node));
     }
   }
-  program = pruned(rebuild(program, [&](Builder& builder, Node node, Value old) {
-                     if (!kept[old]) {
-                       return builder.add(std::move(node));
-                     }
-                     const Shape shape = sizes_along(node.shape, node.order);
-                     const std::string key = concat(std::hex, std::setfill('0'), std::setw(16), fixed[old]->key[0],
-                                                    std::setw(16), fixed[old]->key[1]);
-                     const auto number = std::ranges::find(prepared.keys, key) - prepared.keys.begin();
-                     if (number == std::ssize(prepared.keys)) {
-                       Point at(shape.size());
-                       for (std::size_t place = 0; place < shape.size(); ++place) {
-                         at[node.order[place]] = Index::variable(static_cast<int>(place), shape[place]);
-                       }
-                       ahead.program.outputs.push_back(ahead.view(moved[old], shape, at));
-                       prepared.keys.push_back(key);
-                     }
-                     const Value input = builder.add({.op = Op::input,
-                                                      .dtype = node.dtype,
-                                                      .shape = shape,
-                                                      .number = prepared.first_input + static_cast<int>(number)});
-                     return builder.view(input, node.shape, sizes_along(variables_of(node.shape), node.order));
-                   }).program);
+  std::map<std::string, int> numbers;
+  program = pruned(
+      rebuild(program, [&](Builder& builder, Node node, Value old) {
+        if (!kept[old]) {
+          return builder.add(std::move(node));
+        }
+        const Shape shape = sizes_along(node.shape, node.order);
+        const std::string key =
+            concat(std::hex, std::setfill('0'), std::setw(16), fixed[old]->key[0], std::setw(16), fixed[old]->key[1]);
+        const auto [known, fresh] = numbers.try_emplace(key, numbers.size());
+        if (fresh) {
+          Point at(shape.size());
+          for (std::size_t place = 0; place < shape.size(); ++place) {
+            at[node.order[place]] = Index::variable(static_cast<int>(place), shape[place]);
+          }
+          ahead.program.outputs.push_back(ahead.view(moved[old], shape, at));
+          prepared.keys.push_back(key);
+        }
+        const Value input = builder.add(
+            {.op = Op::input, .dtype = node.dtype, .shape = shape, .number = prepared.first_input + known->second});
+        return builder.view(input, node.shape, sizes_along(variables_of(node.shape), node.order));
+      }).program);
   prepared.program = pruned(ahead.program);
 }
 
