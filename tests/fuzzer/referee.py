@@ -172,6 +172,7 @@ class Referee(TorchDispatchMode):
         _check_work(op, name, args, kwargs, tensors)
         if name in ("convolution", _ATTENTION):
             _require(all(x.isfinite().all() for x in tensors), "a term that is masked may be skipped")
+            _require(all(x.numel() for x in tensors), "eager's attention divides by a size of 0")
         if op._schema.is_mutable:
             _check_write(op, name, tensors[0], tensors[1:])
         if name in _SUMS or name in _PRODUCTS or accumulates:

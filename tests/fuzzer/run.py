@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import faulthandler
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -24,6 +25,7 @@ def _serve(pipe, options):
 
     from fuzzer import compare, generate, referee, shrink
 
+    faulthandler.enable()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     while True:
@@ -136,7 +138,7 @@ def main():
                 break
     found = ", ".join(f"{count} {status}" for status, count in counts.most_common())
     print(f"{counts.total()} programs from seed {options.seed} on {options.device}: {found}.", end=" ")
-    print(f"{calls} calls matched, in {time.monotonic() - began:.0f} s.")
+    print(f"{calls} calls matched, in {time.monotonic() - began:.0f} s ({sum(os.times()[:4]):.0f} s of CPU).")
     sys.exit(counts["match"] < max(counts.total(), 1))
 
 

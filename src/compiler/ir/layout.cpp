@@ -76,7 +76,11 @@ bool mentions(const Index& x, int variable) {
 int operations_in(const Point& point) {
   int count = 0;
   for (const Index& x : point) {
-    x.visit([&](const AtomRef& atom) { count += atom->varies && atom->kind != Atom::Kind::variable ? 1 : 0; });
+    x.visit([&](const AtomRef& atom) {
+      // A long operand counts for more, or a chain of rolls could lengthen one without end.
+      const auto terms = static_cast<int>(atom->left.terms().size());
+      count += atom->varies && atom->kind != Atom::Kind::variable ? 1 + terms * terms / 16 : 0;
+    });
   }
   return count;
 }
