@@ -21,7 +21,8 @@ void Driver::raise(cuda::Result result, std::string_view what, std::string_view 
   fail(Fault::device, "cannot ", what, name.empty() ? "" : concat(" '", name, "'"), ": ",
        text != nullptr ? text : "unknown error", " (", code != nullptr ? code : concat(result), ")",
        result == cuda::kErrorAssert
-           ? ". An index was out of range, or another check in a kernel failed; standard error names it"
+           ? ". An index was out of range, or another check in a kernel failed. Standard error names it, and "
+             "standard output has the index"
            : "",
        sticky
            ? ". A kernel faulted, perhaps in an earlier call, and the GPU's context is lost: nothing in this process "

@@ -1,6 +1,7 @@
 // A kernel's own assertions and prints.
 #include <cstdio>
 #include <sstream>
+#include <utility>
 
 #include "base/error.hpp"
 #include "device/cpu/tile/routines/bounds.hpp"
@@ -9,8 +10,22 @@
 namespace ingot::tile {
 namespace {
 
+/// An assertion's text is fixed. To name a value, a kernel prints one integer under that text just before it fails.
+struct Printed {
+  std::string text; ///< Triton puts a space before it, and a colon and a space after
+  int64_t value = 0;
+};
+
+Printed& last_printed() {
+  thread_local Printed printed;
+  return printed;
+}
+
 [[noreturn, gnu::noinline]] void report(const Message& message) {
-  fail(Fault::device, "assertion failed", at_source(message.source), ": ", message.text);
+  const Printed printed = std::exchange(last_printed(), {});
+  const bool named = !printed.text.empty() && concat(message.text, ": ").ends_with(printed.text.substr(1));
+  fail(Fault::device, "assertion failed", at_source(message.source), ": ", message.text,
+       named ? concat(": got ", printed.value) : "");
 }
 
 struct Assert {
@@ -28,6 +43,9 @@ struct Assert {
 void print(const Step& step, Frame& frame) {
   const auto& message = step.get<Message>();
   const Shape& shape = message.shape;
+  if (message.has_value && shape.mask() == 0 && message.notation == Notation::decimal && !is_float(message.element)) {
+    last_printed() = {std::string(message.text), step.input<int64_t>(frame, 0)[0]};
+  }
   std::ostringstream text;
   for (uint32_t at = 0; at <= shape.mask(); ++at) {
     text << "pid (" << frame.id[0] << ", " << frame.id[1] << ", " << frame.id[2] << ")";
