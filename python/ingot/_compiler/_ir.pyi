@@ -75,6 +75,7 @@ class Heavy:
     exact: bool
     windows: list[int]
     transposed: bool
+    loads_tiles: bool
     diagonal: list[Index]
     scale: float
     operands: list[tuple[str, list[Index], Placement | None]]
@@ -93,6 +94,8 @@ class Kernel:
     heavy: Heavy | None
     parameters: list[str]
     pointers: list[tuple[int, str, str]]
+    # For a pointer to a box of its buffer: the offset, sizes and strides of that box, in elements.
+    boxes: list[tuple[Index, list[Index], list[Index]] | None]
     sizes: list[Index]
     integers: list[Index]
     reals: list[int]

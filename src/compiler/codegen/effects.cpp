@@ -36,7 +36,9 @@ void Effects::compute(Writer& writer) const {
 
 void Effects::write(Writer& writer) const {
   compute(writer);
-  std::ranges::for_each(checks, std::bind_front(&Writer::check, &writer));
+  if (!checks.empty()) {
+    writer.check(checks);
+  }
   // Triton may give one element to several threads, and one of them could write it before another has read it.
   if (overwrites_reads_) {
     writer.line("tl.debug_barrier()");

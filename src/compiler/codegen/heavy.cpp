@@ -125,6 +125,7 @@ private:
       } else if (term.kind == Term::Kind::load && early.size() < kMostPreloaded) {
         early.push_back(id);
       }
+      heavy_.loads_tiles |= term.kind == Term::Kind::load && (~term.varies & (1U << kRow | 1U << kColumn)) == 0;
     }
     function(concat("preload(", kTile), [&](Writer& writer) {
       std::string names;
@@ -169,21 +170,13 @@ private:
     });
   }
 
-  [[nodiscard]] std::optional<int> pointer_to(Value value) const {
-    const std::vector<Parameters::Pointer>& pointers = kernel_.parameters.pointers;
-    const auto found = std::ranges::find_if(pointers, [&](const Parameters::Pointer& pointer) {
-      return pointer.buffer == program_.buffer_of[value] && pointer.dtype == program_[value].dtype;
-    });
-    return found == pointers.end() ? std::nullopt : std::optional(static_cast<int>(found - pointers.begin()));
-  }
-
   [[nodiscard]] std::optional<Placement> placed(Value value, const std::optional<Strided>& layout) const {
-    const std::optional<int> pointer = pointer_to(value);
+    const std::optional<int> pointer = kernel_.parameters.pointer_to(program_, value);
     return pointer && layout ? std::optional(Placement{*pointer, layout->offset, layout->strides}) : std::nullopt;
   }
 
   void note_reach(Value value, const Index& address) {
-    if (const std::optional<int> pointer = pointer_to(value)) {
+    if (const std::optional<int> pointer = kernel_.parameters.pointer_to(program_, value)) {
       heavy_.reaches.push_back({*pointer, lower_bound(address), upper_bound(address)});
     }
   }

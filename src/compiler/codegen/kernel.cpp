@@ -2,8 +2,9 @@
 
 #include <cctype>
 
-#include "compiler/codegen/effects.hpp"
 #include "compiler/codegen/heavy.hpp"
+#include "compiler/codegen/library.hpp"
+#include "compiler/ir/prove.hpp"
 
 namespace ingot::compiler {
 namespace {
@@ -27,6 +28,24 @@ void name_kernel(Kernel& kernel, const Program& program, const Group& group, con
   }
 }
 
+void point_to_boxes(Parameters& parameters, const Program& program, Body& body) {
+  const std::set<Value> reads = body.reads();
+  for (Store& store : body.stores) {
+    const Node& node = program[store.value];
+    const int buffer = program.buffer_of[store.value];
+    if (node.op != Op::scatter || !node.limits.empty() ||
+        std::ranges::any_of(reads, [&](Value read) { return program.buffer_of[read] == buffer; })) {
+      continue;
+    }
+    const Shape& sizes = program.domain(store.value).shape;
+    const std::optional<Strided> box = linear(flatten(node.at, node.shape, node.order), sizes.size());
+    if (box && is_non_negative(box->offset) && std::ranges::all_of(box->strides, is_non_negative)) {
+      parameters.pointers.push_back({buffer, node.dtype, false, true, store.value, *box, sizes});
+      store.address = store.address - box->offset;
+    }
+  }
+}
+
 void write_loops(Writer& writer, const Program& program, const Body& body, const std::string& columns) {
   const Effects by_row(program, body, false);
   const Effects by_element(program, body, true);
@@ -39,8 +58,11 @@ void write_loops(Writer& writer, const Program& program, const Body& body, const
     }
   }
   for (const auto& [level, reductions] : levels) {
+    const bool last = level == levels.rbegin()->first && by_element.terms.empty();
+    writer.eviction = last ? "evict_first" : "evict_last";
     writer.reduce_in_loop(reductions, columns);
   }
+  writer.eviction = "evict_first";
   // Every store waits for the last loop, so that none changes what an earlier loop reads.
   by_row.compute(writer);
   if (!by_element.terms.empty()) {
@@ -74,8 +96,12 @@ std::string kernel_source(Kernel& kernel, const Program& program, const Group& g
     write_loops(writer, program, body, columns);
   } else {
     const Effects by_row(program, body, false);
+    const Effects by_element(program, body, true);
+    std::vector<TermId> all = by_row.terms;
+    all.insert(all.end(), by_element.terms.begin(), by_element.terms.end());
+    writer.load_ahead(all);
     by_row.compute(writer);
-    Effects(program, body, true).write(writer);
+    by_element.write(writer);
     by_row.write(writer);
   }
   return concat("@triton.jit\ndef ", kernel.name, '(', kernel.parameters.list(),
@@ -83,6 +109,14 @@ std::string kernel_source(Kernel& kernel, const Program& program, const Group& g
 }
 
 } // namespace
+
+std::optional<int> Parameters::pointer_to(const Program& program, Value value) const {
+  const auto found = std::ranges::find_if(pointers, [&](const Pointer& pointer) {
+    return pointer.scatter ? pointer.scatter == value
+                           : pointer.buffer == program.buffer_of[value] && pointer.dtype == program[value].dtype;
+  });
+  return found == pointers.end() ? std::nullopt : std::optional(static_cast<int>(found - pointers.begin()));
+}
 
 std::vector<std::string> Parameters::names() const {
   std::vector<std::string> all;
@@ -107,11 +141,12 @@ std::string Parameters::list() const {
 }
 
 Kernel generate(const Program& program, const Group& group) {
-  const Body body(program, group);
+  Body body(program, group);
   Kernel kernel{.geometry = geometry_of(program, group),
                 .extents = {group.rows, group.columns},
                 .has_checks = !body.checks.empty()};
   name_kernel(kernel, program, group, body);
+  point_to_boxes(kernel.parameters, program, body);
   if (group.kind == Kind::heavy) {
     generate_heavy(kernel, program, group, body);
   } else {

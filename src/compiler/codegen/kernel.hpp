@@ -14,6 +14,11 @@ struct Parameters {
     DType dtype;
     bool reads = false;
     bool writes = false;
+    /// A scatter that fills a box of the buffer has a pointer of its own, to the box's first element. So the runtime
+    /// can tell that such kernels do not collide, and they can have one source.
+    std::optional<Value> scatter;
+    Strided box;
+    Shape sizes;
   };
 
   std::vector<Pointer> pointers; ///< p0, p1, ...
@@ -25,6 +30,8 @@ struct Parameters {
   /// Addresses can have 32 bits where each of these is at least 0, and nowhere without them.
   std::optional<std::vector<Index>> narrow_where{std::in_place};
 
+  /// The index of the pointer through which the kernel reaches the value, if it has one yet.
+  [[nodiscard]] std::optional<int> pointer_to(const Program& program, Value value) const;
   [[nodiscard]] std::vector<std::string> names() const;
   /// The names, each followed by a comma.
   [[nodiscard]] std::string list() const;
@@ -68,6 +75,7 @@ struct Heavy {
   /// One of the values that the kernel stores, of the operands' dtype, whose columns are neighbours.
   std::optional<Placement> result;
   std::optional<Library> library;
+  bool loads_tiles = false; ///< the epilogue loads something for each element, such as a residual
 };
 
 /// Triton source for a group. It uses the names of `ingot._compiler.templates.prelude`.

@@ -63,13 +63,13 @@ std::string Writer::mask_text(unsigned varies, TermId more) {
 }
 
 std::string Writer::address_text(Value value, const Index& address, unsigned varies, bool writes) {
-  const int buffer = program_.buffer_of[value];
-  const DType dtype = program_[value].dtype;
   std::vector<Parameters::Pointer>& pointers = parameters_.pointers;
-  auto pointer = std::ranges::find_if(pointers, [&](const auto& p) { return p.buffer == buffer && p.dtype == dtype; });
-  pointer = pointer != pointers.end() ? pointer : pointers.insert(pointer, {buffer, dtype});
-  (writes ? pointer->writes : pointer->reads) = true;
-  std::string text = concat('p', pointer - pointers.begin(), " + (");
+  const int pointer = parameters_.pointer_to(program_, value).value_or(static_cast<int>(pointers.size()));
+  if (pointer == std::ssize(pointers)) {
+    pointers.push_back({program_.buffer_of[value], program_[value].dtype});
+  }
+  (writes ? pointers[pointer].writes : pointers[pointer].reads) = true;
+  std::string text = concat('p', pointer, " + (");
   text += addresses.text(address);
   address.visit([&](const AtomRef& atom) {
     if (atom->kind == Atom::Kind::variable) {
@@ -86,8 +86,22 @@ std::string Writer::address_text(Value value, const Index& address, unsigned var
 std::string Writer::load_text(const Term& term, unsigned varies) {
   const std::string address = address_text(static_cast<Value>(term.bits), term.index, varies, false);
   const std::string mask = mask_text(varies, term.operands.empty() ? kAlways : term.operands[0]);
+  // What each row shares is worth keeping in any case.
+  const std::string_view policy = (varies & 1U << kRow) != 0 ? eviction : "evict_last";
   return concat("tl.load(", address, mask.empty() ? "" : concat(", ", mask, is_floating(term.dtype) ? ", 0.0" : ", 0"),
-                ')');
+                eviction.empty() || !follows_column(term) ? "" : concat(", eviction_policy=\"", policy, '"'), ')');
+}
+
+void Writer::load_ahead(const std::vector<TermId>& terms) {
+  std::vector<TermId> loads;
+  std::ranges::copy_if(needed_by(terms, true), std::back_inserter(loads),
+                       [&](TermId id) { return body_.terms[id].kind == Kind::load && body_.terms[id].level == 0; });
+  // With programmatic dependent launch, a kernel may load weights while the one before it still runs.
+  std::ranges::stable_partition(loads, [&](TermId id) {
+    const Term& term = body_.terms[id];
+    return term.indices.empty() && program_[static_cast<Value>(term.bits)].op == Op::input;
+  });
+  std::ranges::for_each(loads, [&](TermId id) { name_of(id); });
 }
 
 std::string Writer::combined_operand(const Term& term) {
@@ -151,16 +165,26 @@ void Writer::store(const Store& store) {
 }
 
 /// An assertion's text is fixed, so the value is printed just ahead of it. Triton prints only ASCII.
-void Writer::check(const Check& check) {
-  const std::string& text = program_[check.value].text;
-  const auto other = std::find_if(text.rbegin(), text.rend(), [](unsigned char c) { return c < ' ' || c > '~'; });
-  const std::string holds = name_of(check.holds);
-  const std::string value = name_of(check.term);
-  const std::string fails = fresh_name();
-  line(fails, " = ~", holds, " & ", mask_text(check.varies));
-  block(concat("if is_any(", fails, "):"), [&] {
-    line("tl.device_print(", string_text({other.base(), text.end()}), ", one_of(", value, ", ", fails, "))");
+void Writer::check(const std::vector<Check>& checks) {
+  std::vector<std::string> failures;
+  std::string any;
+  for (const Check& check : checks) {
+    const std::string holds = name_of(check.holds);
+    line(failures.emplace_back(fresh_name()), " = ~", holds, " & ", mask_text(check.varies));
+    any += (any.empty() ? "" : " | ") + failures.back();
+  }
+  const auto report = [&](std::size_t index) {
+    const std::string& text = program_[checks[index].value].text;
+    const auto other = std::find_if(text.rbegin(), text.rend(), [](unsigned char c) { return c < ' ' || c > '~'; });
+    const std::string value = name_of(checks[index].term);
+    line("tl.device_print(", string_text({other.base(), text.end()}), ", one_of(", value, ", ", failures[index], "))");
     line("tl.device_assert(False, ", string_text(text), ')');
+  };
+  // The threads of a block must meet to agree on a branch, so all the checks share one.
+  block(concat("if is_any(", any, "):"), [&] {
+    for (std::size_t index = 0; index < checks.size(); ++index) {
+      checks.size() == 1 ? report(0) : block(concat("if is_any(", failures[index], "):"), [&] { report(index); });
+    }
   });
 }
 

@@ -16,6 +16,8 @@ public:
 
   /// The variables that have a mask.
   unsigned masked = 1U << kRow | 1U << kColumn | 1U << kDepth | 1U << kKey;
+  /// For the loads of a loop over columns: whether the cache should keep them for a later loop.
+  std::string_view eviction;
   Addresses addresses;
 
   template <class... Parts> void line(const Parts&... parts) { lines_ += concat(indent_, parts..., '\n'); }
@@ -32,7 +34,9 @@ public:
   /// Where the thread exists, as far as these variables go, and `more` holds. Empty if that is everywhere.
   std::string mask_text(unsigned varies, TermId more = kAlways);
   void store(const Store& store);
-  void check(const Check& check);
+  void check(const std::vector<Check>& checks);
+  /// Starts every load that these need and that waits for no reduction. Triton moves none across a barrier.
+  void load_ahead(const std::vector<TermId>& terms);
 
   /// Writes a loop over the blocks of columns, in which `inside` can use these terms. What does not follow the column
   /// is computed ahead of it.

@@ -40,7 +40,9 @@ Point point_of(const Program& program, const Group& group, const Group::Member& 
   }
   Index place = row + (floor_div(row, group.inner) * (group.columns - 1) + column) * group.inner;
   if (member.place == Group::Place::repeated) {
-    place = floor_div(place, *exact_div(group.rows * group.columns, count_of(domain.shape)));
+    const Index count = count_of(domain.shape);
+    const std::optional<Index> repeats = exact_div(group.rows * group.columns, count);
+    place = repeats ? floor_div(place, *repeats) : floor_mod(place, count);
   }
   return unflatten(member.place == Group::Place::row ? row : place, domain.shape,
                    member.order.empty() ? domain.order : member.order);
@@ -124,7 +126,10 @@ void Body::add(const Group::Member& member) {
   sources.insert(node.source);
   if (node.op == Op::check) {
     const TermId term = term_of(node.operands[0], point, mask);
-    checks.push_back({value, inside(term, node.limits[0], node.limits[1]), term, varies});
+    const TermId holds = inside(term, node.limits[0], node.limits[1]);
+    // Where there are columns for certain, each row need not repeat the check for each.
+    const bool by_row = mask == kAlways && (terms[holds].varies & 1U << kColumn) == 0;
+    checks.push_back({value, holds, term, by_row ? 1U << kRow : varies});
   } else if (node.op == Op::scatter) {
     add_scatter(value, point, mask, varies);
   } else {

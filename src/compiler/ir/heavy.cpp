@@ -11,6 +11,7 @@ namespace {
 // Up to here one tile spans an axis, so a prologue computes each element of the other operand once.
 constexpr long double kOneTile = 64;
 constexpr int kLongestPrologue = 24;
+constexpr int kLongestEpilogue = 64;
 
 Shape part_of(const Shape& shape, int first, int dropped) { return {shape.begin() + first, shape.end() - dropped}; }
 
@@ -157,6 +158,22 @@ bool is_prologue(const Program& program, const Node& node, std::size_t operand) 
                          [&](Value value) { return std::ranges::count(found, value) == 0; });
   }
   return bytes > 0 && bytes < 0.6 * bytes_of(program[holder]);
+}
+
+bool is_epilogue(const Program& program, Value value) {
+  const Index count = count_of(program[value].shape);
+  std::vector<Value> found{value};
+  for (std::size_t next = 0; next < std::min<std::size_t>(found.size(), kLongestEpilogue); ++next) {
+    const Node& part = program[found[next]];
+    if (part.op == Op::matmul || part.op == Op::convolution) {
+      return true;
+    }
+    std::ranges::copy_if(part.operands, std::back_inserter(found), [&](Value operand) {
+      return (is_elementwise(part.op) || part.op == Op::view) && count_of(program[operand].shape) == count &&
+             std::ranges::count(found, operand) == 0;
+    });
+  }
+  return false;
 }
 
 std::vector<Value> loaded_by(const Program& program, const Node& node) {

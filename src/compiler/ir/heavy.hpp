@@ -74,6 +74,9 @@ bool is_prologue(const Program& program, const Node& node, std::size_t operand);
 /// What must be in memory for the template to run at speed. Its loaders compute the rest of its operands.
 std::vector<Value> loaded_by(const Program& program, const Node& node);
 
+/// Whether the value follows element by element from a matmul or a convolution, whose kernel could then store it.
+bool is_epilogue(const Program& program, Value value);
+
 /// With fewer channels than this, a block of a convolution's depth holds several taps.
 constexpr std::int64_t kLeastChannels = 16;
 

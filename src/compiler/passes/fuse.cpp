@@ -2,6 +2,7 @@
 // starts one.
 #include <algorithm>
 #include <ranges>
+#include <utility>
 
 #include "compiler/ir/body.hpp"
 #include "compiler/ir/prove.hpp"
@@ -70,7 +71,9 @@ public:
       }
     }
     place_checks([](const Stage&) { return true; });
-    return graph_.ordered();
+    std::vector<Group> groups = graph_.ordered();
+    std::erase_if(groups, [](const Group& group) { return group.members.empty(); });
+    return groups;
   }
 
 private:
@@ -117,7 +120,8 @@ private:
                               vertex.overwrites.contains(*stage.overwrites) || !can_follow(stage, index)));
     const bool full =
         vertex.group.members.size() >= kMostMembers || vertex.reads.size() + stage.reads.size() > kMostReads;
-    if (collides || full || vertex.segment != segment_ || !graph_.can_link(predecessors(stage), index)) {
+    if (collides || full || vertex.group.members.empty() || vertex.segment != segment_ ||
+        !graph_.can_link(predecessors(stage), index)) {
       return false;
     }
     const auto group = joined(program_, vertex.group, stage.group);
@@ -127,6 +131,31 @@ private:
     vertex.group = *group;
     enter(stage, index);
     return true;
+  }
+
+  /// Moves the members of a group that feeds another into that one, and leaves it empty.
+  void absorb(int from, int into) {
+    GroupGraph::Vertex& source = graph_.vertices[from];
+    GroupGraph::Vertex& target = graph_.vertices[into];
+    const auto leads_back = [&](int follower) { return follower != into && !graph_.can_link({into}, follower); };
+    if (from == into || source.segment != target.segment || !source.overwrites.empty() || !target.overwrites.empty() ||
+        source.group.members.size() + target.group.members.size() > kMostMembers / 2 ||
+        source.reads.size() + target.reads.size() > kMostReads / 2 ||
+        std::ranges::any_of(source.followers, leads_back)) {
+      return;
+    }
+    if (const std::optional<Group> whole = united(program_, source.group, target.group)) {
+      for (const Group::Member& member : std::exchange(source.group.members, {})) {
+        maker_[member.value] = into;
+      }
+      for (const Value read : source.reads) {
+        if (target.reads.insert(read).second) {
+          readers_[read].push_back(into);
+        }
+      }
+      std::ranges::for_each(source.followers, [&](int follower) { graph_.link({into}, follower); });
+      target.group = *whole;
+    }
   }
 
   bool join(const Stage& stage) {
@@ -144,8 +173,11 @@ private:
     makers.insert(stage.overwrites ? maker_[*stage.overwrites] : -1);
     makers.erase(-1);
     const auto attempt = [&](int index) { return try_join(stage, index); };
-    return std::ranges::any_of(makers | std::views::reverse, attempt) ||
-           std::ranges::any_of(siblings | std::views::reverse, attempt);
+    if (!std::ranges::any_of(makers | std::views::reverse, attempt)) {
+      return std::ranges::any_of(siblings | std::views::reverse, attempt);
+    }
+    std::ranges::for_each(makers, [&](int maker) { absorb(maker, maker_[stage.value]); });
+    return true;
   }
 
   void enter(const Stage& stage, int index) {
@@ -168,9 +200,14 @@ private:
     return maker_[stage.value];
   }
 
-  /// A check waits for a kernel that reads the same indices. Those that can wait no longer get their own.
+  /// A check waits for a kernel that reads the same indices. One that can wait no longer takes any recent kernel.
   void place_checks(const std::function<bool(const Stage&)>& is_due) {
-    std::erase_if(checks_, [&](const Stage& check) { return join(check) || (is_due(check) && start(check) >= 0); });
+    const auto anywhere = [&](const Stage& check) {
+      const auto recent = std::views::iota(0, static_cast<int>(graph_.vertices.size())) | std::views::reverse;
+      return std::ranges::any_of(recent | std::views::take(2 * kRecent), [&](int at) { return try_join(check, at); }) ||
+             start(check) >= 0;
+    };
+    std::erase_if(checks_, [&](const Stage& check) { return join(check) || (is_due(check) && anywhere(check)); });
   }
 
   void add_kernel(const Stage& stage) {

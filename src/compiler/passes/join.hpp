@@ -6,5 +6,7 @@ namespace ingot::compiler {
 
 /// The group with the only member of `own` as its last, if each thread then holds all that it needs of the others.
 std::optional<Group> joined(const Program& program, const Group& group, const Group& own);
+/// One group with the members of both, on the same condition.
+std::optional<Group> united(const Program& program, const Group& first, const Group& second);
 
 } // namespace ingot::compiler

@@ -208,6 +208,7 @@ nb::object placement_of(const std::optional<Placement>& found) {
 
 void bind_heavy(nb::module_& module) {
   nb::class_<Heavy>(module, "Heavy")
+      .def_ro("loads_tiles", &Heavy::loads_tiles)
       .def_prop_ro("op", [](const Heavy& heavy) { return info_of(heavy.node.op).name; })
       .def_prop_ro("shape", [](const Heavy& heavy) { return heavy.node.shape; })
       .def_prop_ro("exact", [](const Heavy& heavy) { return heavy.node.exact; })
@@ -256,12 +257,21 @@ void bind_kernel(nb::module_& module) {
       .def_prop_ro("integers", parameter(&Parameters::integers))
       .def_prop_ro("reals", parameter(&Parameters::reals))
       .def_prop_ro("narrow_where", parameter(&Parameters::narrow_where))
-      .def_prop_ro("pointers",
+      .def_prop_ro(
+          "pointers",
+          [](const Kernel& kernel) {
+            nb::list found;
+            for (const auto& [buffer, dtype, reads, writes, scatter, box, sizes] : kernel.parameters.pointers) {
+              found.append(nb::make_tuple(buffer, name_of(dtype), concat(reads ? "r" : "", writes ? "w" : "")));
+            }
+            return found;
+          })
+      .def_prop_ro("boxes",
                    [](const Kernel& kernel) {
                      nb::list found;
-                     for (const auto& [buffer, dtype, reads, writes] : kernel.parameters.pointers) {
-                       found.append(
-                           nb::make_tuple(buffer, name_of(dtype), concat(reads ? "r" : "", writes ? "w" : "")));
+                     for (const Parameters::Pointer& p : kernel.parameters.pointers) {
+                       found.append(p.scatter ? nb::object(nb::make_tuple(p.box.offset, p.sizes, p.box.strides))
+                                              : nb::none());
                      }
                      return found;
                    })

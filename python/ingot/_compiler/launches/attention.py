@@ -43,7 +43,12 @@ def _call(source: Source, bits: int, rows: int, step: int, warps: int, stages: i
         "SCALE": heavy.scale,
         "NATURAL": bool(extra) and extra[0] != "bool",
         "CAUSAL": bool(heavy.diagonal),
-        "D": d, "DV": dv, "DEPTH": fit(d, MAX_HEAD), "COLUMNS": fit(dv, MAX_HEAD), "ROWS": rows, "STEP": step,
+        "D": d,
+        "DV": dv,
+        "DEPTH": fit(d, MAX_HEAD),
+        "COLUMNS": fit(dv, MAX_HEAD),
+        "ROWS": rows,
+        "STEP": step,
     }
     more: dict[str, Leaf] = {
         "query_count": extent(queries, bits, align=False),

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import sympy
 
+from ingot._compiler import _ir
 from ingot._compiler.launches.calls import Source, index_type
 from ingot.launch.call import Constant, KernelCall
 from ingot.lower import steps
 from ingot.sizes.exprs import blocks_of, value_at
+
+# How many times the example's size the largest is taken to be: if it has no bound, and at most.
+_OPEN_FACTOR, _MOST_FACTOR = 64, 1024
 
 
 def _call(source: Source, bits: int, rows: int, columns: int, warps: int) -> KernelCall:
@@ -19,6 +24,12 @@ def _call(source: Source, bits: int, rows: int, columns: int, warps: int) -> Ker
     return source.call(args, grid, num_warps=warps, num_stages=1)
 
 
+def _typical(source: Source, extent: _ir.Index) -> int:
+    """One config serves every size, so it is chosen for one between the example's and the largest."""
+    seen, high = max(extent.hint, 1), source.sizes.env.bounds(source.sizes.expr(extent))[1]
+    return math.isqrt(seen * min(_OPEN_FACTOR * seen if high is None else high, _MOST_FACTOR * seen))
+
+
 def step_of(source: Source, operands: list[steps.Operand]) -> steps.Launch:
     kernel = source.kernel
 
@@ -26,6 +37,6 @@ def step_of(source: Source, operands: list[steps.Operand]) -> steps.Launch:
         configs = kernel.configs(*(value_at(extent, point) for extent in source.extents))
         return [(True, _call(source, source.widths[index][1], *config)) for config in configs]
 
-    config = kernel.configs(*(extent.hint for extent in kernel.extents))[0]
+    config = kernel.configs(*(_typical(source, extent) for extent in kernel.extents))[0]
     paths: list[steps.Path] = [(when, _call(source, bits, *config)) for when, bits in source.widths]
     return steps.Launch(kernel.name, kernel.line, operands, paths, generated=True, rivals=rivals)

@@ -50,7 +50,10 @@ def matmul(source: Source) -> Library | None:
     params = {
         **{name: Sized(size) for name, size in (("batch", batch), ("m", m), ("n", n), ("k", k))},
         **matrices,
-        "dtype": source.heavy.operands[0][0], "tf32": not source.heavy.exact, "alpha": alpha, "beta": beta,
+        "dtype": source.heavy.operands[0][0],
+        "tf32": not source.heavy.exact,
+        "alpha": alpha,
+        "beta": beta,
         "bias": vector and vector.pointer,
         "activation": "relu" if relu else None,
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Collection
 from typing import Any
 
@@ -24,13 +25,16 @@ from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import Expr, blocks_of, expr_of, smallest, value_at
 
 _TMA_ARCH = 90
-# Upper ends of ranges of row counts. Only the points of images come in such numbers as the last ones.
-_UNTUNED_BUCKETS, _IMAGE_BUCKETS = (32, 256, 4096, 65536), (65536, 262144)
+# Upper ends of ranges of row counts. A batch of images has many rows for each item, and needs more ranges.
+_UNTUNED_BUCKETS = (32, 256, 4096)
+_UNTUNED_IMAGE_BUCKETS, _IMAGE_BUCKETS = (1024, 16384, 65536), (65536, 262144)
 # Untuned, the library takes over at this many multiply-adds. Opening it costs far more than a small matmul saves.
 _LIBRARY_WORK = 1 << 30
 # Below this depth, to pass over the result again would cost more than the library gains.
 _LIBRARY_DEPTH = 2048
 _REST_BLOCK = 2048
+_GATHERED_DEPTH, _WIDEST_HALF = 32, 128
+_LIBDEVICE = re.compile(r"libdevice\.\w+|tl\.\w+_rn|logaddexp")
 
 
 def _descriptor(placement: Placement | None, sizes: tuple[Expr, Expr], block: tuple[int, int]) -> Descriptor | None:
@@ -73,15 +77,26 @@ class Matmul(steps.Step):
         known = [(index, expr(first), expr(last)) for index, first, last in found if None not in (first, last)]
         return known if len(known) == len(found) else []
 
+    @functools.cached_property
+    def _may_flush(self) -> bool:
+        """Whether only `exp2`, as in GELU, could give a subnormal number. To keep it takes three more instructions."""
+        return self.dtype.itemsize == 2 and set(_LIBDEVICE.findall(self.code.kernel.source)) == {"libdevice.exp2"}
+
     def likeness(self) -> Any:
         return self.code.kernel.source, *self.code.extents
 
+    def _in_halves(self, tiling: Tiling) -> bool:
+        """A persistent kernel has no shared memory for both a whole tile of its result and one that it loads."""
+        return tiling.programs > 0 and tiling.n > _WIDEST_HALF and self.code.heavy.loads_tiles
+
     def _descriptors(self, tiling: Tiling) -> list[Descriptor | None]:
         (_, m, n, k, _), heavy, placed = self.code.extents, self.code.heavy, self.code.placed
+        result = placed(heavy.result)
+        aligned = result and always_multiple(self.operands[result.pointer.base].offset)
         return [
             _descriptor(placed(heavy.operands[0][2]), (m, k), (tiling.m, tiling.k)),
             _descriptor(placed(heavy.operands[1][2]), (k, n), (tiling.k, tiling.n)),
-            _descriptor(placed(heavy.result), (m, n), (tiling.m, tiling.n)),
+            _descriptor(result, (m, n), (tiling.m, tiling.n >> self._in_halves(tiling))) if aligned else None,
         ]
 
     def suits_tma(self, target: Target) -> bool:
@@ -92,9 +107,12 @@ class Matmul(steps.Step):
         return target.arch >= _TMA_ARCH and plain and fixed and all(self._descriptors(Tiling(16, 16, 16))[:2])
 
     def fitted(self, tiling: Tiling) -> Tiling:
-        """A block of a convolution's depth stays within one tap."""
-        depth = self.code.extents[3]
+        """A block of a convolution's depth stays within one tap. One over several is short, as each element of that
+        takes a register for its address.
+        """
+        depth, channels = self.code.extents[3], self.code.sizes.expr(self.code.heavy.operands[0][1][-1])
         k = fit(depth, tiling.k) if isinstance(depth, int) else tiling.k
+        k = k if depth == channels else min(k, _GATHERED_DEPTH)
         return dataclasses.replace(tiling, k=k, shares=tiling.shares if k >= 16 * tiling.shares else 1)
 
     def default_tiling(self, shape: Shape, target: Target) -> Tiling:
@@ -110,11 +128,17 @@ class Matmul(steps.Step):
         constants = {
             "SUM": tl.float64 if self.dtype == torch.float64 else tl.float32,
             "PRECISION": "ieee" if heavy.exact else "tf32",
-            "BATCHED": batch != 1, "TAPPED": taps != 1, "WHOLE_DEPTH": isinstance(k, int) and k % tiling.k == 0,
+            "BATCHED": batch != 1,
+            "TAPPED": taps != 1,
+            "WHOLE_DEPTH": isinstance(k, int) and k % tiling.k == 0,
             "TURN_A": bool(a and left and libraries.matrix_strides(left, m, k)[2] != 1),
             "TURN_B": bool(b and right and libraries.matrix_strides(right, k, n)[2] != 1),
-            "ROWS": tiling.m, "COLUMNS": tiling.n, "DEPTH": tiling.k,
-            "SHARES": tiling.shares, "PROGRAMS": tiling.programs,
+            "ROWS": tiling.m,
+            "COLUMNS": tiling.n,
+            "DEPTH": tiling.k,
+            "SHARES": tiling.shares,
+            "HALVES": self._in_halves(tiling),
+            "PROGRAMS": tiling.programs,
         }
         more: dict[str, Leaf] = {
             **{name: found or Constant(None) for name, found in (("a", a), ("b", b), ("out", not partial and out))},
@@ -128,7 +152,7 @@ class Matmul(steps.Step):
             "matmul", f"left, right, preload, {'partial' if partial else 'finish'}",
             self.code.parameters(bits, scratch=partial), more,
             smallest(tiles, tiling.programs) if tiling.programs else tiles,
-            num_warps=tiling.warps, num_stages=tiling.stages,
+            num_warps=tiling.warps, num_stages=tiling.stages, enable_reflect_ftz=self._may_flush,
         )  # fmt: skip
 
     def _rest(self, bits: int) -> KernelCall:
@@ -175,8 +199,11 @@ class Matmul(steps.Step):
         (batch, m, n, k, taps), ends = self.code.extents, self.code.heavy.library
         rows = expr_of(m if self.code.heavy.op == "convolution" else batch * m)
         low, high = env.bounds(rows)
-        images = [end for end in _IMAGE_BUCKETS if (high or 0) >= end]
-        limits = sorted({*products._buckets(rows, env), *images}) if tuner else _UNTUNED_BUCKETS
+        images = self.name == "convolution" or sympy.sympify(rows).as_coeff_Mul()[0] > 1
+        more = [
+            end for end in (_IMAGE_BUCKETS if tuner else _UNTUNED_IMAGE_BUCKETS) if images and end < 4 * (high or end)
+        ]
+        limits = sorted({*(products._buckets(rows, env) if tuner else _UNTUNED_BUCKETS), *more})
         found: list[tuple[Expr, Choice]] = []
         for before, bucket in zip((-1, *limits), limits):
             if (high is not None and before >= high) or (bucket < (low or 0) and bucket != limits[-1]):

@@ -21,11 +21,11 @@ def product(call: Call, a: Tensor, b: Tensor, *dtype: Any) -> Tensor:
     batch, m, n = (1, *call.shape)[-3:]
     k = a.shape[-1]
     a, b = a.expand([batch, m, k]), b.expand([batch, k, n])
-    if a.dtype.is_floating_point and a.dtype.itemsize > 1:
+    if a.dtype.is_floating_point and a.dtype.itemsize > 1 and k != 1:
         return call.graph.add("matmul", working(a.dtype), [batch, m, n], a, b, exact=not takes_tf32()).reshape(
             call.shape
         )
-    wide = torch.float32 if a.is_float else torch.int64
+    wide = working(a.dtype) if a.is_float else torch.int64
     terms = a.to(wide).reshape([batch, m, k, 1]) * b.to(wide).reshape([batch, 1, k, n])
     return terms.reduce("add", [2]).reshape(call.shape)
 

@@ -61,7 +61,7 @@ def _tile(
     matrix: Int, tile: Int, a: Ptr, b: Ptr, out: Ptr, m: Int, n: Int, k: Int, taps: Int,
     SUM: tl.constexpr, PRECISION: tl.constexpr, TAPPED: tl.constexpr, WHOLE_DEPTH: tl.constexpr,
     TURN_A: tl.constexpr, TURN_B: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr, HALVES: tl.constexpr,
 ) -> None:  # fmt: skip
     top, first = _corner(tile, m, n, ROWS, COLUMNS)
     row, column = top + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
@@ -78,11 +78,15 @@ def _tile(
             x = a.load([start, top]).T if TURN_A else a.load([top, start])
             y = b.load([first, start]).T if TURN_B else b.load([start, first])
             total = tl.dot(x, y, total)
-    if ROWS * COLUMNS > _SMALL_TILE:
-        loaded = PRELOAD(matrix, row, column, row < m, column < n, parameters)
-    result = FINISH(total, loaded, matrix, row, column, row < m, column < n, parameters, out is None)
-    if out is not None:
-        out.store([top, first], tl.broadcast_to(result, ROWS, COLUMNS))
+    parts = total.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split() if HALVES else (total,)
+    for part in tl.static_range(len(parts)):
+        edge = first + part * (COLUMNS // 2)
+        column = edge + tl.arange(0, COLUMNS // len(parts))[None, :]
+        if ROWS * COLUMNS > _SMALL_TILE:
+            loaded = PRELOAD(matrix, row, column, row < m, column < n, parameters)
+        result = FINISH(parts[part], loaded, matrix, row, column, row < m, column < n, parameters, out is None)
+        if out is not None:
+            out.store([top, edge], tl.broadcast_to(result, parts[part].shape))
 
 
 @triton.jit
@@ -91,7 +95,8 @@ def matmul(
     a: Ptr, b: Ptr, out: Ptr, m: Int, n: Int, k: Int, taps: Int,
     INDEX: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr, BATCHED: tl.constexpr, TAPPED: tl.constexpr,
     WHOLE_DEPTH: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr, PROGRAMS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr, HALVES: tl.constexpr,
+    PROGRAMS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Tensor descriptors `a` and `b`, if given, take the place of the loaders. TURN says that one has the transpose.
 
@@ -102,13 +107,13 @@ def matmul(
     if PROGRAMS == 0:
         _tile(
             LEFT, RIGHT, PRELOAD, FINISH, parameters, matrix, program % tiles if BATCHED else program, a, b, out,
-            m, n, k, taps, SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B, ROWS, COLUMNS, DEPTH, SHARES,
+            m, n, k, taps, SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B, ROWS, COLUMNS, DEPTH, SHARES, HALVES,
         )  # fmt: skip
     else:
         for tile in tl.range(program, tiles, PROGRAMS, flatten=True):
             _tile(
                 LEFT, RIGHT, PRELOAD, FINISH, parameters, matrix, tile, a, b, out,
-                m, n, k, taps, SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B, ROWS, COLUMNS, DEPTH, SHARES,
+                m, n, k, taps, SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B, ROWS, COLUMNS, DEPTH, SHARES, HALVES,
             )  # fmt: skip
 
 
