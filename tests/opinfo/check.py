@@ -181,13 +181,15 @@ def _refusal(sample, options):
     case = Case(sample, [], exact=True)
     harmless = (sample.mapped(fill) for fill in (torch.zeros_like, torch.ones_like))
     example = next(filter(_is_accepted, harmless), sample)
-    for stage, build in (("", routes.build), ("by validation", functools.partial(routes.packaged, validate=True))):
+    for stage, build in (("", routes.build), ("with validation", functools.partial(routes.packaged, validate=True))):
         try:
             _export([example], options, build=build)([sample.fresh()])
         except ingot.Error:
             return case.verdict("match", stage)
         except Exception as error:
-            return _failure(case, error)
+            # The interpreter lacks a package's checks of its arguments.
+            if stage or options.compiler != "interpreter":
+                return _failure(case, error)
     return case.verdict("wrong", "eager refuses this")
 
 

@@ -57,7 +57,8 @@ class Sample:
         if self.function:
             return self.function(*args, **kwargs)
         result = self.op.op(*args, **kwargs)
-        return result[0] if self.op.name in _SAVES_BY_DEVICE and self.device == "cpu" else result
+        rounds_its_mean = self.op.name == "native_layer_norm" and args[0].dtype == torch.bfloat16
+        return result[0] if self.device == "cpu" and (self.op.name in _SAVES_BY_DEVICE or rounds_its_mean) else result
 
     def __str__(self):
         args, kwargs = self._arguments(f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for t in self.tensors)

@@ -154,6 +154,8 @@ def main():
             print(json.dumps(result), file=file, flush=True)
             if result["status"] != "match":
                 print("{status:10} {op} ({dtype}, {inputs})".format(**result), flush=True)
+    for worker in workers:
+        worker.process.kill()
     for label, found in table.runs(results).items():
         counts = collections.Counter(result["status"] for result in found)
         print(f"{label}: {', '.join(f'{count} {status}' for status, count in counts.most_common())}")

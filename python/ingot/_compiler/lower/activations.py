@@ -31,6 +31,6 @@ def gelu(call: Call, given: Tensor, *, approximate: str = "none") -> Tensor:
     # Within 6e-6 of that, relatively, wherever |x| < 5.5, in a third of the instructions.
     size, logarithm = apply("abs", x), call.full(_TAIL[0], x.dtype)
     for coefficient in _TAIL[1:]:
-        logarithm = logarithm * size + coefficient
+        logarithm = apply("fma", logarithm, size, coefficient)
     tail = apply("exp2", logarithm)
     return x * where(x > 0, 1 - tail, tail)

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from ingot._compiler.lower.scatter import Scatter
 from ingot._compiler.lower.table import Call, is_number, operands, pointwise, promoted, rule
-from ingot._compiler.lower.tensor import SIGNED, Tensor, apply, where, working
+from ingot._compiler.lower.tensor import SIGNED, Tensor, apply, broadcast, where, working
 
 aten, prims = torch.ops.aten, torch.ops.prims
 _RENAMED = {
@@ -111,12 +112,12 @@ pointwise(aten.copysign, wide_numbers=False)(copysign)
 pointwise(aten.sign, aten.sgn, prims.sign)(lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype))
 
 
-def _divisor(b: Tensor) -> Tensor:
+def _divisor(a: Tensor, b: Tensor) -> Tensor:
     if b.is_float:
         return b
     # A GPU gives some number instead, which a model may go on to mask.
     if b.graph.like_cpu:
-        b.eq(0).check(0, 1, "an integer is divided by zero")
+        b.eq(0).expand(broadcast(a.shape, b.shape)).check(0, 1, "an integer is divided by zero")
     return where(b.eq(0), 1, b)
 
 
@@ -126,7 +127,7 @@ def _falls_short(rest: Tensor, divisor: Tensor) -> Tensor:
 
 
 def floor_divide(a: Tensor, b: Tensor) -> Tensor:
-    b = _divisor(b)
+    b = _divisor(a, b)
     rest = apply("rem", a, b)
     if not a.is_float:
         return a / b - _falls_short(rest, b).to(a.dtype)
@@ -144,17 +145,17 @@ def divide(call: Call, dividend: Any, divisor: Any, *, rounding_mode: str | None
     if rounding_mode == "floor":
         return floor_divide(a, b)
     # A GPU multiplies by the inverse of a number.
-    exact = a * (1 / b) if a.is_float and is_number(divisor) and not call.graph.like_cpu else a / _divisor(b)
+    exact = a * (1 / b) if a.is_float and is_number(divisor) and not call.graph.like_cpu else a / _divisor(a, b)
     return _rounding("trunc", exact.to(call.dtype).widened()) if rounding_mode else exact
 
 
 rule(aten.floor_divide)(functools.partial(divide, rounding_mode="floor"))
-pointwise(aten.fmod, prims.fmod, wide_numbers=False)(lambda a, b: apply("rem", a, _divisor(b)))
+pointwise(aten.fmod, prims.fmod, wide_numbers=False)(lambda a, b: apply("rem", a, _divisor(a, b)))
 
 
 @pointwise(aten.remainder, prims.remainder, wide_numbers=False)
 def remainder(a: Tensor, b: Tensor) -> Tensor:
-    rest = apply("rem", a, _divisor(b))
+    rest = apply("rem", a, _divisor(a, b))
     return where(_falls_short(rest, b), rest + b, rest)
 
 
@@ -192,7 +193,12 @@ def select(call: Call, condition: Tensor, a: Any, b: Any) -> Tensor:
     return where(call.full(condition, torch.bool), call.full(a), call.full(b))
 
 
-rule(aten.masked_fill)(lambda call, x, mask, value: select(call, mask, value, x))
+@rule(aten.masked_fill)
+def masked_fill(call: Call, x: Tensor, mask: Tensor, value: Any) -> Tensor | Scatter:
+    if not any(stride == 0 and size != 1 for size, stride in zip(call.shape, call.strides)):
+        return select(call, mask, value, x)
+    # In an expanded tensor, an element that stays must not overwrite one that is filled.
+    return Scatter(x, call.full(value), lambda *point: point[:-1], [((~mask).to(torch.int64), 1)])
 
 
 @rule(aten._assert_async)

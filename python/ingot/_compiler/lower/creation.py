@@ -20,7 +20,9 @@ def empty(call: Call, *args: Any, **options: Any) -> Tensor:
     return call.graph.empty(call.shape, call.dtype)
 
 
-rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero)(lambda call, *args, **options: call.full(0))
+rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor)(
+    lambda call, *args, **options: call.full(0)
+)
 rule(aten.ones, aten.ones_like, aten.new_ones)(lambda call, *args, **options: call.full(1))
 rule(aten.scalar_tensor, prims.scalar_tensor)(lambda call, value, **options: call.full(value))
 rule(aten.full, aten.full_like, aten.fill, prims.fill)(lambda call, _, value, **options: call.full(value))

@@ -1,7 +1,7 @@
 """Which decomposition an op has, if the table lacks it.
 
-Some of PyTorch's differ from eager, so only those that are named here are used. The OpInfo sweep checks each, on edge
-values too.
+Some of PyTorch's differ from eager, so only those that are named here are used. The OpInfo sweep checks them on edge
+values, and the tests check those that it does not reach.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ _NORMS = """
 _LOSSES = """
     binary_cross_entropy_with_logits huber_loss mse_loss smooth_l1_loss soft_margin_loss
 """
-_RANDOM = "cauchy _fused_dropout geometric log_normal"
+_RANDOM = "cauchy log_normal"
 _GRADIENTS = """
     batch_norm binary_cross_entropy cudnn_batch_norm diagonal elu embedding_dense _fused_rms_norm gelu glu hardsigmoid
     hardswish hardtanh huber_loss leaky_relu log_sigmoid logit mse_loss native_batch_norm native_dropout

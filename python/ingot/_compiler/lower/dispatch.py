@@ -36,7 +36,7 @@ def _values(tree: Any) -> list[Value]:
 def _only_views(memory: Memory, op: Any, made: list[Value]) -> bool:
     """Tracing may give a view of no elements some memory of its own."""
     own = (value for value in made if memory.owns(value) and not (op.is_view and 0 in memory.strided(value).shape))
-    return torch.Tag.inplace_view in op.tags or bool(made and not written(op) and not any(own))
+    return torch.Tag.inplace_view in op.tags or bool((made or op.is_view) and not written(op) and not any(own))
 
 
 def _promotes(record: Op, targets: Targets) -> bool:

@@ -35,7 +35,9 @@ def _has_mask(x: Any, indices: Sequence[Any], *rest: Any) -> bool:
 def _advanced(x: Tensor, indices: Sequence[Tensor | None], trusted: bool) -> Selection:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     # Eager looks at no index where it has nothing to copy.
-    trusted = trusted or any(size == 0 for axis, size in enumerate(x.shape) if axis not in given)
+    trusted = trusted or any(
+        0 in given[axis].shape if axis in given else size == 0 for axis, size in enumerate(x.shape)
+    )
     return by_axes(x, {a: checked(index, x.shape[a], wraps=True, trusted=trusted) for a, index in given.items()})
 
 
@@ -164,6 +166,13 @@ def masked_scatter(call: Call, x: Tensor, mask: Tensor, source: Tensor) -> Tenso
     taken.check(0, count + 1, "the mask selects more elements than the source has")
     values = slices_at(_flat(source), 0, taken - 1).read(_flat(source))
     return where(chosen, values, _flat(x.expand(call.shape))).reshape(call.shape)
+
+
+@rule(aten.masked_scatter_backward)
+def masked_scatter_backward(call: Call, gradient: Tensor, mask: Tensor, sizes: Sequence[Any]) -> Tensor:
+    chosen, zeros = _flat(mask.expand(gradient.shape)), _flat(call.full(0))
+    places = where(chosen, chosen.to(torch.int64).scan("add", 0) - 1, -1)
+    return slices_at(zeros, 0, places).write(zeros, _flat(gradient)).result().reshape(call.shape)
 
 
 def _one_hot(x: torch.Tensor, num_classes: Any = -1) -> Any:

@@ -62,6 +62,7 @@ def nll_loss_backward(
 def binary_cross_entropy(
     call: Call, x: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
 ) -> Tensor:
+    call.graph.require_equal(count_of(x.shape), count_of(target.shape), "expected a target for each input")
     x, target = x.widened(), target.widened().reshape(x.shape)
     ((x >= 0) & (x <= 1) & (target >= 0) & (target <= 1)).check(1, 2, "expected inputs and targets from 0 to 1")
     against, towards = (each.maximum(_LEAST_LOGARITHM) for each in (apply("log1p", -x), apply("log", x)))

@@ -15,6 +15,8 @@ from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Number, Tensor, count_of, where
 
 aten, prims = torch.ops.aten, torch.ops.prims
+# Python's slices stand for no end with numbers above this.
+_BEYOND = 2**62
 
 
 def replaced(point: Sequence[Number], axis: int, *coordinates: Number) -> list[Number]:
@@ -43,6 +45,11 @@ def _stack(call: Call, tensors: Sequence[Tensor], axis: int) -> Tensor:
     return cat(call, [x.reshape([*x.shape[:axis], 1, *x.shape[axis:]]) for x in tensors], axis)
 
 
+def _require_shape(part: Tensor, shape: Sequence[Number]) -> None:
+    for own, wanted in zip(part.shape, shape, strict=True):
+        part.graph.require_equal(own, wanted, "expected a source of the slice's shape")
+
+
 def _from_start(index: Number, size: Index) -> Index:
     """A negative index counts from the end."""
     return size * _ir.minimum(_ir.maximum(-index, 0), 1) + index
@@ -53,7 +60,11 @@ def slice_scatter(
     call: Call, x: Tensor, part: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Number = 1
 ) -> Tensor:
     axis = x.axis(dim)
-    first = _ir.maximum(_from_start(0 if start is None else start, x.shape[axis]), 0)
+    size = x.shape[axis]
+    first = _ir.minimum(_ir.maximum(_from_start(0 if start is None else start, size), 0), size)
+    is_open = end is None or (isinstance(end, int) and end >= _BEYOND)
+    last = size if is_open else _ir.minimum(_ir.maximum(_from_start(end, size), first), size)
+    _require_shape(part, replaced(x.shape, axis, (last - first + step - 1) // step))
     return _placed(x, part, axis, first, step)
 
 
@@ -62,8 +73,8 @@ def select_scatter(call: Call, x: Tensor, part: Tensor, dim: int, index: Number)
     axis = x.axis(dim)
     for margin in (x.shape[axis] + index, x.shape[axis] - 1 - index):
         call.graph.require(margin, "an index is out of range")
-    part = part.expand(replaced(x.shape, axis)).reshape(replaced(x.shape, axis, 1))
-    return _placed(x, part, axis, _from_start(index, x.shape[axis]))
+    _require_shape(part, replaced(x.shape, axis))
+    return _placed(x, part.reshape(replaced(x.shape, axis, 1)), axis, _from_start(index, x.shape[axis]))
 
 
 rule(aten.slice_backward)(lambda call, part, sizes, *place: slice_scatter(call, call.full(0), part, *place))

@@ -10,7 +10,7 @@ import torch
 
 from ingot._compiler.lower.reductions import axes_of, mean_of
 from ingot._compiler.lower.table import Call, rule
-from ingot._compiler.lower.tensor import Number, Tensor, apply, where
+from ingot._compiler.lower.tensor import Number, Tensor, apply, count_of, where
 
 aten = torch.ops.aten
 
@@ -68,6 +68,21 @@ def rms_norm(call: Call, x: Tensor, sizes: Sequence[Number], weight: Tensor | No
     least = call.graph.full((), torch.finfo(x.dtype).eps if eps is None else eps, x.dtype)
     scale = apply("rsqrt", mean_of(x * x, axes) + least)
     return _affine(x * scale, weight, None), scale
+
+
+@rule(aten._native_batch_norm_legit_no_training, aten._batch_norm_no_update)
+def batch_norm(
+    call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: Any,
+    eps: Any,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """Two vectors, which fold at load, leave a convolution's epilogue more registers than four would."""
+    x = x.widened()
+    for vector in (vector for vector in (weight, bias, mean, variance) if vector is not None):
+        call.graph.require_equal(count_of(vector.shape), x.shape[1], "expected one element for each channel")
+    inverse = 1 / apply("sqrt", variance.to(x.dtype) + call.graph.full((), eps, x.dtype))
+    scale = _affine(inverse, weight, None)
+    shift = _affine(-mean.to(x.dtype) * scale, None, bias)
+    return apply("fma", x, scale.along(1, x.ndim), shift.along(1, x.ndim)), mean, inverse
 
 
 @rule(aten._weight_norm_interface)

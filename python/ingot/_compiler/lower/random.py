@@ -48,6 +48,14 @@ def exponential(call: Call, x: Tensor, rate: Any = 1, *, generator: Any = None) 
     )
 
 
+@rule(aten.geometric)
+def geometric(call: Call, x: Tensor, p: float, *, generator: Any = None) -> Any:
+    if generator is not None or not 0 < p < 1:
+        return NotImplemented
+    fraction = _fraction(_bits(call), torch.float64 if call.dtype == torch.float64 else torch.float32)
+    return apply("floor", apply("log1p", -fraction) / math.log1p(-p)) + 1
+
+
 def _between(call: Call, low: Any, high: Any) -> Tensor:
     first, span = call.full(low, torch.int64), call.full(high, torch.int64) - call.full(low, torch.int64)
     return apply("rem", _bits(call).bitcast(torch.uint64), span.bitcast(torch.uint64)).bitcast(torch.int64) + first

@@ -47,8 +47,8 @@ class Selection:
     def _fitted(self, values: Tensor, *, exact: bool) -> Tensor:
         shape = (*[Index(1)] * (len(self.shape) - values.ndim), *values.shape)
         for own, wanted in zip(reversed(shape), (*reversed(self.shape), *[Index(1)] * values.ndim)):
-            for margin in (own - wanted, wanted - own) if exact or own != 1 else ():
-                values.graph.require(margin, "expected as many values as there are selected elements")
+            if exact or own != 1:
+                values.graph.require_equal(own, wanted, "expected as many values as there are selected elements")
         return values.reshape(shape[len(shape) - len(self.shape) :])
 
     def _only_last(self) -> Indices:

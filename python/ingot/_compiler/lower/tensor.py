@@ -61,6 +61,10 @@ class Graph:
         """A condition on sizes that eager checks, and that tracing may not have: `margin` is not negative."""
         self.sizes.require(margin, f"{self.op}: {failure}")
 
+    def require_equal(self, a: Index, b: Number, failure: str) -> None:
+        self.require(a - b, failure)
+        self.require(b - a, failure)
+
     def add(self, op: str, dtype: torch.dtype, shape: Sequence[Number], *operands: Tensor, **fields: Any) -> Tensor:
         value = self.builder.add(op, dtype_name(dtype), shape, [operand.id for operand in operands], **fields)
         return Tensor(self, value, dtype, shape_of(shape))
