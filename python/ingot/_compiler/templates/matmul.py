@@ -113,7 +113,8 @@ def matmul(
         for tile in tl.range(program, tiles, PROGRAMS, flatten=True):
             _tile(
                 LEFT, RIGHT, PRELOAD, FINISH, parameters, matrix, tile, a, b, out,
-                m, n, k, taps, SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B, ROWS, COLUMNS, DEPTH, SHARES, HALVES,
+                m, n, k, taps, SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B,
+                ROWS, COLUMNS, DEPTH, SHARES, HALVES,
             )  # fmt: skip
 
 
