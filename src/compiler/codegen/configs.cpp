@@ -8,6 +8,7 @@ namespace {
 
 // About twice the multiprocessors of a large GPU.
 constexpr std::int64_t kPrograms = 256;
+constexpr std::int64_t kLongRow = 16384;
 
 /// The power of two that covers `size`, within the bounds.
 std::int64_t fit(std::int64_t size, std::int64_t least, std::int64_t most) {
@@ -21,7 +22,9 @@ Config with_warps(std::int64_t rows, std::int64_t columns, std::int64_t per_thre
 
 std::vector<Config> reduction_configs(const Geometry& geometry, std::int64_t rows, std::int64_t columns) {
   std::vector<Config> found;
-  for (const std::int64_t elements : {2048, 512, 8192}) {
+  // Larger programs mean fewer rows at a time, so that a long one is still in the L2 cache for the next loop.
+  const bool long_rows = !geometry.across && columns >= kLongRow;
+  for (const std::int64_t elements : {long_rows ? 4096 : 2048, long_rows ? 2048 : 512, 8192}) {
     const std::int64_t least_rows = geometry.across ? fit(rows, 1, 16) : 1;
     const std::int64_t wide = geometry.whole_columns != 0 ? geometry.whole_columns
                               : geometry.across ? fit(columns, 8, elements / fit(rows / kPrograms, least_rows, 64))

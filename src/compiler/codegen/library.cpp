@@ -90,6 +90,12 @@ private:
     }
     const Term& term = terms_[*user];
     const TermId sum = std::exchange(found.sum, *user);
+    // A sum has no one right rounding, so a library may keep it wide until the next.
+    if (const auto back = term.op == Op::cast && term.dtype == dtype_ ? only_user(*user) : std::nullopt) {
+      found.sum = *back;
+      return terms_[*back].op == Op::cast && terms_[*back].dtype == terms_[sum].dtype ? std::optional(found)
+                                                                                      : std::nullopt;
+    }
     if (term.op == Op::add) {
       return with_addend(found, term.operands[term.operands[0] == sum ? 1 : 0]);
     }

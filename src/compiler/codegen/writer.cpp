@@ -209,7 +209,7 @@ void Writer::loop(const std::vector<TermId>& terms, const std::string& columns, 
       name_of(id);
     }
   }
-  block(concat("for start in range(0, ", columns, ", COLUMNS):"), [&] {
+  block(concat("for start in range(0, tl.cast(", columns, ", INDEX), COLUMNS):"), [&] {
     line("column = start + tl.arange(0, COLUMNS)[None, :].to(INDEX)");
     line("column_mask = column < ", columns);
     inside();

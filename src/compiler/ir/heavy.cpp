@@ -160,12 +160,12 @@ bool is_prologue(const Program& program, const Node& node, std::size_t operand) 
   return bytes > 0 && bytes < 0.6 * bytes_of(program[holder]);
 }
 
-bool is_epilogue(const Program& program, Value value) {
+bool is_epilogue(const Program& program, Value value, Value after) {
   const Index count = count_of(program[value].shape);
   std::vector<Value> found{value};
   for (std::size_t next = 0; next < std::min<std::size_t>(found.size(), kLongestEpilogue); ++next) {
     const Node& part = program[found[next]];
-    if (part.op == Op::matmul || part.op == Op::convolution) {
+    if ((part.op == Op::matmul || part.op == Op::convolution) && found[next] > after) {
       return true;
     }
     std::ranges::copy_if(part.operands, std::back_inserter(found), [&](Value operand) {

@@ -75,7 +75,8 @@ bool is_prologue(const Program& program, const Node& node, std::size_t operand);
 std::vector<Value> loaded_by(const Program& program, const Node& node);
 
 /// Whether the value follows element by element from a matmul or a convolution, whose kernel could then store it.
-bool is_epilogue(const Program& program, Value value);
+/// Only those after `after` count.
+bool is_epilogue(const Program& program, Value value, Value after = -1);
 
 /// With fewer channels than this, a block of a convolution's depth holds several taps.
 constexpr std::int64_t kLeastChannels = 16;

@@ -3,6 +3,7 @@
 #include "base/error.hpp"
 #include "compiler/ir/body.hpp"
 #include "compiler/ir/heavy.hpp"
+#include "compiler/ir/layout.hpp"
 
 namespace ingot::compiler {
 namespace {
@@ -148,6 +149,9 @@ public:
       group.kind == Group::Kind::step ? step(group.members.front().value) : kernel(group);
     }
     copy(program_.last_copies);
+    for (const Value value : program_.results()) {
+      expect_laid_out(value, row_major(program_[value].shape.size()));
+    }
     for (std::size_t index = 0; index < program_.buffers.size(); ++index) {
       const Buffer& buffer = program_.buffers[index];
       const auto write = std::ranges::find(program_.writes, buffer.number, &std::pair<int, Value>::first);
@@ -167,6 +171,10 @@ private:
     require(there, program_, value, "to find it in b", buffer);
   }
 
+  void expect_laid_out(Value value, const Order& order) const {
+    require(fills_holder(program_, value, order), program_, value, "it to fill its memory in the order of its user");
+  }
+
   void copy(const std::vector<Copy>& copies) {
     for (const Copy& each : copies) {
       expect_in(each.from, each.value);
@@ -180,6 +188,7 @@ private:
     for (std::size_t index = 0; index < node.operands.size(); ++index) {
       used.push_back(program_.buffer_of[program_.after_step(value, static_cast<int>(index))]);
       expect_in(used.back(), program_.holder(node.operands[index]));
+      expect_laid_out(node.operands[index], row_major(program_[node.operands[index]].shape.size()));
     }
     for (const int index : node.axes) {
       require(std::ranges::count(used, used[index]) == 1, program_, value, "memory of its own for operand ", index);
@@ -196,6 +205,7 @@ private:
       const int buffer = program_.buffer_of[store.value];
       if (const auto base = program_.overwritten(store.value)) {
         expect_in(buffer, *base);
+        expect_laid_out(program_[store.value].operands[0], program_[store.value].order);
       }
       for (const Value value : buffer < 0 ? std::set<Value>() : body.reads()) {
         const bool own = index_operands(program_[store.value]).empty() && body.reads_only_at(value, store.address);
