@@ -1,10 +1,12 @@
 """Sends what Inductor would lower through Ingot's own compiler instead."""
 
 import contextlib
+import hashlib
 from unittest import mock
 
 from ingot._compiler.compile import compile_trace
 from ingot._compiler.lower import attention, capturing, convolution
+from ingot.backend.build import key_of
 from ingot.capture.rewrite import composite_forms
 
 
@@ -12,6 +14,11 @@ from ingot.capture.rewrite import composite_forms
 def _tracing():
     with capturing.without_expansions(), composite_forms():
         yield
+
+
+def _key_of(builds):
+    """Neither compiler may find the other's package on disk."""
+    return hashlib.sha256(key_of(builds).encode()).hexdigest()
 
 
 @contextlib.contextmanager
@@ -22,6 +29,7 @@ def installed():
         ),
         mock.patch("ingot.capture.rewrite.FORMS", capturing.forms()),
         mock.patch("ingot.capture.trace.composite_forms", _tracing),
+        mock.patch("ingot.backend.build.key_of", _key_of),
         mock.patch("ingot.kernels.attention.run_flash", attention.record),
         mock.patch.multiple("ingot.kernels.convolution", _by_product=convolution.record, _directly=convolution.record),
     ):

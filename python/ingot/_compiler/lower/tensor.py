@@ -181,6 +181,8 @@ class Tensor:
         if (shape := shape_of(shape)) == self.shape:
             return self
         lead = len(shape) - self.ndim
+        if lead < 0 or any(own != 1 and (own - wanted).constant for own, wanted in zip(self.shape, shape[lead:])):
+            raise ValueError(f"the shape {list(self.shape)} does not broadcast to {list(shape)}")
 
         def coordinate(i: Index, own: Index, wanted: Index) -> Number:
             # A size that is not known to be either 1 or the wanted one has a guard that it is one of them.
