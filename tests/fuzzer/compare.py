@@ -145,11 +145,14 @@ def _choices(case):
         yield
 
 
-def check(case, device="cpu"):
-    """Raises `Failure` at the first stage that differs from eager. Gives the number of calls that it compared."""
+def check(case, device="cpu", target=None):
+    """Raises `Failure` at the first stage that differs from eager. Gives the number of calls that it compared.
+
+    The case is also compiled for `target`, but not run there.
+    """
     calls, devices = eager_calls(case), list(dict.fromkeys(["cpu", device]))
     with tempfile.TemporaryDirectory() as folder, _choices(case), interpreting.recorded() as compilations:
-        path, targets = pathlib.Path(folder, "case.ingot"), list(map(exporting.target, devices))
+        path, targets = pathlib.Path(folder, "case.ingot"), [*map(exporting.target, devices), *filter(None, [target])]
         given = case.model(eager=False), tuple(case.arguments(case.calls[0])), path, case.dynamic_shapes(), targets
         try:
             ingot.export(*given, tune=False, validate=False)

@@ -4,8 +4,9 @@ import random
 
 import torch
 
-from fuzzer import statements
+from fuzzer import heavy, statements  # noqa: F401
 from fuzzer.case import Case, Source, names_in, scope
+from fuzzer.operands import KINDS
 from fuzzer.referee import MOST_ELEMENTS, WIDER, Referee, Undefined
 
 _SIZES = (1, 2, 2, 3, 3, 4, 5, 7, 8, 8, 12, 16, 17, 33)
@@ -129,10 +130,10 @@ def _count(shape):
 def generate(seed):
     draft = Draft(seed)
     # Each program favours a few kinds of statement, so that those meet each other often.
-    weights = [weight * draft.choice([0, 1, 1, 4]) + 0.01 for weight in statements.KINDS.values()]
+    weights = [weight * draft.choice([0, 1, 1, 4]) + 0.01 for weight in KINDS.values()]
     length = draft.choice([3, 6, 10, 16, 24])
     for _ in range(8 * length):
-        kind = draft.random.choices(list(statements.KINDS), weights)[0] if draft.names else statements.argument
+        kind = draft.random.choices(list(KINDS), weights)[0] if draft.names else statements.argument
         try:
             kind(draft)
         except (Undefined, RuntimeError, IndexError, TypeError, ValueError):

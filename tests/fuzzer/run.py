@@ -3,6 +3,7 @@
 import argparse
 import collections
 import faulthandler
+import itertools
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -28,24 +29,26 @@ def _serve(pipe, options):
     faulthandler.enable()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
+    where = options.device, options.target
     while True:
         seed = pipe.recv()
         try:
-            pipe.send(("match", compare.check(case := generate.generate(seed), options.device)))
+            pipe.send(("match", compare.check(case := generate.generate(seed), *where)))
         except compare.Failure as failure:
-            pipe.send(("shrinking", shrink.report(case, failure, options.device)))
-            found = shrink.shrink(case, failure, options.device, options.shrink)
-            pipe.send((f"wrong in {failure.stage}", shrink.report(*found, options.device)))
+            pipe.send(("shrinking", shrink.report(case, failure, *where)))
+            found = shrink.shrink(case, failure, *where, seconds=options.shrink)
+            pipe.send((f"wrong in {failure.stage}", shrink.report(*found, *where)))
         except referee.Undefined:
             pipe.send(("invalid", 0))
         except Exception:
-            pipe.send(("crash", traceback.format_exc()))
+            pipe.send(("crash", "".join(f"# {line}\n" for line in traceback.format_exc().splitlines())))
 
 
 class Worker:
-    def __init__(self, options, folder):
-        self._cache = tempfile.TemporaryDirectory(dir=folder)
-        os.environ["TRITON_CACHE_DIR"] = self._cache.name
+    def __init__(self, options):
+        self._cache = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        # With one thread the CPU device runs a grid in order, so a failure repeats.
+        os.environ.update(TRITON_CACHE_DIR=self._cache.name, INGOT_NUM_THREADS="1")
         self.pipe, theirs = multiprocessing.Pipe()
         self._process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, options), daemon=True)
         self._process.start()
@@ -76,66 +79,72 @@ class Worker:
         self._cache.cleanup()
 
 
-def _outcomes(options, folder):
-    """At the deadline, a program that has not yet failed does not count."""
-    deadline, seeds = time.monotonic() + options.seconds, iter(range(options.seed, options.seed + options.count))
-    workers = [Worker(options, folder) for _ in range(options.jobs)]
+def _served(workers, options):
+    deadline, seeds = time.monotonic() + options.seconds, itertools.count(options.seed)
+    left = options.count
     while time.monotonic() < deadline:
         for worker in workers:
-            if worker.seed is None and (seed := next(seeds, None)) is not None:
-                worker.begin(seed)
+            if worker.seed is None and left > 0:
+                worker.begin(next(seeds))
+                left -= 1
         if not (busy := [worker for worker in workers if worker.seed is not None]):
             break
         multiprocessing.connection.wait([worker.pipe for worker in busy], timeout=1)
         for worker in busy:
             if outcome := worker.outcome():
-                yield worker.seed, *outcome
-                worker.seed = None
+                seed, worker.seed = worker.seed, None
+                if outcome[0] == "invalid":
+                    left += 1
+                else:
+                    yield seed, *outcome
                 # A failure may have cost it its GPU.
                 if outcome[0] in ("crash", "timeout", "wrong in cuda") or worker.served == _WORKER_LIFE:
                     worker.stop()
-                    workers[workers.index(worker)] = Worker(options, folder)
-    for worker in workers:
-        if worker.seed is not None and worker.unshrunk:
-            yield worker.seed, "wrong, and not shrunk", worker.unshrunk
-        worker.stop()
+                    workers[workers.index(worker)] = Worker(options)
+    yield from ((w.seed, "wrong, and not shrunk", w.unshrunk) for w in workers if w.seed is not None and w.unshrunk)
 
 
-def _options():
+def outcomes(options):
+    """Each program's seed, status and detail. One that is wrong in eager, or still runs at the deadline, has none."""
+    workers = [Worker(options) for _ in range(options.jobs)]
+    try:
+        yield from _served(workers, options)
+    finally:
+        for worker in workers:
+            worker.stop()
+
+
+def options_from(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--count", type=int, default=1000, help="how many programs")
     add("--seed", type=int, default=0, help="that of the first program; the others follow it")
     add("--device", choices=["cpu", "cuda"], default="cpu", help="cuda runs each program on both")
+    add("--target", help="also compile for this GPU, such as sm_90, which need not be here")
     add("--jobs", type=int, default=os.cpu_count())
     add("--seconds", type=float, default=float("inf"), help="stop after so long")
     add("--shrink", type=float, default=120, metavar="SECONDS", help="the most time to shrink one failure")
     add("--failures", type=int, default=20, help="stop after so many")
     add("--out", type=pathlib.Path, help="write each failure into this folder, and print only its first line")
-    return parser.parse_args()
+    return parser.parse_args(arguments)
 
 
 def main():
-    options, began = _options(), time.monotonic()
-    # With one thread the CPU device runs a grid in order, so a failure repeats.
-    os.environ["INGOT_NUM_THREADS"] = "1"
+    options, began = options_from(sys.argv[1:]), time.monotonic()
     sys.path[:1] = map(str, [_TESTS, _TESTS / "python"])
     counts, calls = collections.Counter(), 0
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        for seed, status, detail in _outcomes(options, folder):
-            if status == "invalid":
-                continue
-            counts[status] += 1
-            if status == "match":
-                calls += detail
-                continue
-            if options.out:
-                options.out.mkdir(parents=True, exist_ok=True)
-                (options.out / f"seed_{seed}.py").write_text(detail)
-                detail = detail.partition("\n")[0][:200]
-            print(f"# seed {seed}: {status}\n{detail}", flush=True)
-            if counts.total() - counts["match"] >= options.failures:
-                break
+    for seed, status, detail in outcomes(options):
+        counts[status] += 1
+        if status == "match":
+            calls += detail
+            continue
+        if options.out:
+            options.out.mkdir(parents=True, exist_ok=True)
+            (options.out / f"seed_{seed}.py").write_text(detail)
+            detail = detail.partition("\n")[0][:200]
+        print(f"# seed {seed}: {status}\n{detail}", flush=True)
+        if counts.total() - counts["match"] >= options.failures:
+            break
     found = ", ".join(f"{count} {status}" for status, count in counts.most_common())
     print(f"{counts.total()} programs from seed {options.seed} on {options.device}: {found}.", end=" ")
     print(f"{calls} calls matched, in {time.monotonic() - began:.0f} s ({sum(os.times()[:4]):.0f} s of CPU).")

@@ -66,7 +66,7 @@ def _kind(failure):
     return failure.stage, re.sub(r"[\d\W]+", " ", str(failure))[:60] if failure.stage == "export" else ""
 
 
-def shrink(case, failure, device="cpu", seconds=120):
+def shrink(case, failure, device="cpu", target=None, *, seconds=120):
     """Gives the smaller case and its failure."""
     deadline, tried, known = time.monotonic() + seconds, {repr(case)}, None
     while known != case:
@@ -78,7 +78,7 @@ def shrink(case, failure, device="cpu", seconds=120):
                     continue
                 tried.add(repr(candidate))
                 try:
-                    check(candidate, device if failure.stage == device else "cpu")
+                    check(candidate, *((device, target) if failure.stage in (device, "export") else ()))
                 except Undefined:
                     continue
                 except Failure as found:
@@ -87,8 +87,8 @@ def shrink(case, failure, device="cpu", seconds=120):
     return case, failure
 
 
-def report(case, failure, device="cpu"):
+def report(case, failure, device="cpu", target=None):
     """A script that shows the failure, to be run with `tests` and `tests/python` on the path."""
     imports = "import torch\nfrom fuzzer.case import Case, Source\nfrom fuzzer.compare import check\n"
     comment = "".join(f"# {line}\n" for line in str(failure).splitlines())
-    return f"{comment}{imports}\ncase = {case!r}\ncheck(case, {device!r})\n"
+    return f"{comment}{imports}\ncase = {case!r}\ncheck(case, {device!r}, {target!r})\n"

@@ -2,89 +2,21 @@
 
 import torch
 
-_FLOATS = (torch.float32,) * 5 + (torch.float64, torch.float16, torch.bfloat16, torch.bfloat16)
-_DTYPES = (*_FLOATS, torch.int64, torch.int64, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool)
-_SLICES = ("1:", ":-1", "::2", "1::2", "1::3", ":2", "2:5", "-2:", ":1", "0", "-1", "1", "None")
-
-# With how often each is drawn.
-KINDS = {}
-
-
-def kind(weight):
-    return lambda function: KINDS.setdefault(function, weight) and function
-
-
-def _ranked(d, least=1):
-    return d.pick(lambda name: d.rank(name) >= least)
-
-
-def _number(d, dtype):
-    if dtype.is_floating_point:
-        return d.choice(["2", "3", "-1", "0", "1", "0.5", "-0.0", "0.0", "41.0", "0.1", "1.01", "inf"])
-    large = ["3000000000", "4294967296", "-2147483649"] if dtype == torch.int64 else []
-    return d.choice(["True", "False"] if dtype == torch.bool else ["0", "1", "2", "3", "7", "41", "-1", "-3", *large])
-
-
-def _unsigned_zero(d, x):
-    """Of 0 and -0, either is the greater."""
-    return " + 0.0" if d.dtype(x).is_floating_point else ""
-
-
-def _cast(d, x, dtype):
-    return x if d.dtype(x) == dtype else d.let(f"{x}.to({dtype})")
-
-
-def _like(d, x, *, whole=False):
-    """A tensor of the dtype of `x` that broadcasts to its shape, or with `whole` has it."""
-    shape, axis = d.shape(x), d.axis(x)
-
-    def fits(name):
-        own = d.shape(name)
-        spreads = len(own) <= len(shape) and all(a in (b, d.fixed(1)) for a, b in zip(own[::-1], shape[::-1]))
-        return own == shape if whole else spreads
-
-    if d.chance(0.25) and shape:
-        moved = d.let(d.choice([f"{x}.flip({axis})", f"{x}.roll(1, {axis})", f"{x}.flip({axis}) * 2"]))
-        return _cast(d, moved, d.dtype(x))
-    if d.chance(0.3):
-        return d.source([size if whole or d.chance(0.7) else d.fixed(1) for size in shape], d.dtype(x))
-    return _cast(d, d.pick(fits), d.dtype(x))
-
-
-def _sliced(d, x):
-    return ", ".join(d.choice(_SLICES) if d.chance(0.6) else ":" for _ in range(d.rank(x)))
-
-
-def _inside(d, index, x, axis):
-    """Now and then an index is left out of range, for a later call to be refused."""
-    size = d.size(x, axis)
-    return d.let(d.choice([f"{index} % {size}"] * 3 + [f"{index}.clamp(0, {size} - 1)", f"{index}.abs()"]))
-
-
-def _indices(d, x, axis):
-    """A vector of places along an axis."""
-    size = d.size(x, axis)
-    if d.chance(0.3):
-        return d.let(
-            d.choice([f"torch.arange({size}).flip(0)", f"torch.arange(0, {size}, 2)", f"torch.arange({size}) // 2"])
-        )
-    if d.chance(0.3):
-        return _inside(d, d.let(f"{d.pick()}.flatten().long()"), x, axis)
-    return _inside(d, d.source([d.any_size()], torch.int64), x, axis)
+from fuzzer.operands import DTYPES, any_number, converted, indices, inside, kind, like, ranked, sliced, unsigned_zero
 
 
 @kind(2)
 def argument(d):
-    d.source([d.any_size() for _ in range(d.choice([0, 1, 2, 2, 2, 2, 3, 3, 4]))], d.choice(_DTYPES))
+    d.source([d.any_size() for _ in range(d.choice([0, 1, 2, 2, 2, 2, 3, 3, 4]))], d.choice(DTYPES))
 
 
 @kind(8)
 def view(d):
-    x = _ranked(d)
+    x = ranked(d)
     a, b, last = d.axis(x), d.axis(x), d.rank(x) - 1
     sizes = [d.size(x, axis) for axis in d.random.sample(range(last + 1), last + 1)]
     forms = [
-        *[f"[{_sliced(d, x)}]"] * 4,
+        *[f"[{sliced(d, x)}]"] * 4,
         *[f".permute({d.random.sample(range(last + 1), last + 1)})", f".transpose({a}, {b})"] * 2,
         f".reshape({', '.join(sizes)})",
         f".flatten({min(a, b)}, {max(a, b)})",
@@ -100,7 +32,7 @@ def view(d):
 
 @kind(4)
 def move(d):
-    x = _ranked(d)
+    x = ranked(d)
     axis, repeats = d.axis(x), [d.between(1, 3) for _ in range(d.rank(x))]
     forms = [f"flip({axis})", f"roll({d.between(-3, 9)}, {axis})", f"repeat({repeats})", "roll(5)", "tril(1)", "triu()"]
     d.let(f"{x}.{d.choice([*forms, f'repeat_interleave(2, {axis})', 'clone()', 'contiguous()', 'mT.contiguous()'])}")
@@ -110,12 +42,12 @@ def move(d):
 def arithmetic(d):
     x = d.pick()
     dtype = d.dtype(x)
-    y = _number(d, dtype) if d.chance(0.35) else _like(d, x)
+    y = any_number(d, dtype) if d.chance(0.35) else like(d, x)
     signs = ["+", "+", "-", "*", "*", "<", ">=", "==", "!=", *(["/"] if dtype.is_floating_point else ["&", "|", "^"])]
     # Eager rounds at each step of these in a narrow float.
     signs += ["//", "%"] if dtype.itemsize >= 4 or not dtype.is_floating_point else []
     forms = [f"{x} {sign} {y}" for sign in signs] + [f"-{x}", f"{x}.abs()", f"{x}.floor()", f"{x}.round()"]
-    forms += [f"{x}.{name}({y}){_unsigned_zero(d, x)}" for name in ("clamp_min", "clamp_max")]
+    forms += [f"{x}.{name}({y}){unsigned_zero(d, x)}" for name in ("clamp_min", "clamp_max")]
     forms += [f"torch.where({x} > 0, {x}, {y})", f"torch.where({x} > {y}, {y}, {x} * 2)"]
     d.let(d.choice(forms))
 
@@ -123,14 +55,14 @@ def arithmetic(d):
 @kind(1)
 def narrow_floats(d):
     """A bfloat16 may stay wider between ops, but not on its way to a comparison or an integer."""
-    x = _cast(d, d.pick(), torch.bfloat16)
-    chain = f"({x} * {d.choice(['1.01', '0.1', '41.0'])} + {_like(d, x)})"
-    d.let(d.choice([f"{chain} >= {_like(d, x)}", f"({chain} * 100).int()", f"{chain} == {x}"]))
+    x = converted(d, d.pick(), torch.bfloat16)
+    chain = f"({x} * {d.choice(['1.01', '0.1', '41.0'])} + {like(d, x)})"
+    d.let(d.choice([f"{chain} >= {like(d, x)}", f"({chain} * 100).int()", f"{chain} == {x}"]))
 
 
 @kind(3)
 def cast(d):
-    x, dtype = d.pick(), d.choice(_DTYPES)
+    x, dtype = d.pick(), d.choice(DTYPES)
     aliases = not (d.dtype(x).is_floating_point or dtype.is_floating_point)
     bits = f"{x}{'' if aliases else '.clone()'}.view({dtype})"
     reinterprets = d.chance(0.25) and torch.bool not in (dtype, d.dtype(x))
@@ -139,19 +71,19 @@ def cast(d):
 
 @kind(2)
 def coordinates(d):
-    x = _ranked(d)
+    x = ranked(d)
     size = d.size(x, d.axis(x))
     text = f"torch.arange({size})"
     for _ in range(d.between(1, 4)):
-        number = d.choice([_number(d, torch.int64), size, f"torch.arange({size})"])
-        text = f"({text} {d.choice(['+', '-', '*', '//', '%'])} {number})"
+        number = d.choice([any_number(d, torch.int64), "1000000007", size, f"torch.arange({size})"])
+        text = f"({text} {d.choice(['+', '-', '*', '*', '//', '%'])} {number})"
     d.let(text + d.choice(["", "", ".clamp(1, 4)", f" < {size}", f"[:, None] <= torch.arange({d.size(x, -1)})"]))
 
 
 @kind(7)
 def reduction(d):
-    x = _ranked(d)
-    axis, keep, zero = d.axis(x), d.chance(0.5), _unsigned_zero(d, x)
+    x = ranked(d)
+    axis, keep, zero = d.axis(x), d.chance(0.5), unsigned_zero(d, x)
     axes = sorted({axis, d.axis(x)} if d.chance(0.3) else {axis})
     forms = [f"sum({axes}, {keep})"] * 4 + [f"{name}({axes}, {keep}){zero}" for name in ("amax", "amin")]
     forms += [
@@ -164,27 +96,27 @@ def reduction(d):
     forms += [f"any({axis}, {keep})", f"mean({axes}, {keep})" if zero else f"prod({axis}, {keep})"]
     result = d.let(f"{x}.{d.choice(forms)}")
     if d.chance(0.5):
-        d.let(f"{x} {d.choice('+-*')} {_cast(d, result, d.dtype(x))}")
+        d.let(f"{x} {d.choice('+-*')} {converted(d, result, d.dtype(x))}")
 
 
 @kind(2)
 def scan(d):
-    x = _ranked(d)
+    x = ranked(d)
     d.let(f"{x}.{'cumsum' if d.dtype(x).is_floating_point or d.chance(0.8) else 'cumprod'}({d.axis(x)})")
 
 
 @kind(1)
 def approximate(d):
-    x = _cast(d, _ranked(d), torch.float32)
+    x = converted(d, ranked(d), torch.float32)
     forms = [f"{x}.softmax({d.axis(x)})", f"{x}.log_softmax({d.axis(x)})", f"F.layer_norm({x}, {x}.shape[-1:])"]
     d.let(d.choice([*forms, f"{x}.exp()", f"{x}.tanh()", f"{x}.sigmoid()"]))
 
 
 @kind(4)
 def join(d):
-    x = _ranked(d)
+    x = ranked(d)
     axis = d.axis(x)
-    parts = [x, *(_like(d, x, whole=True) for _ in range(d.between(1, 2)))]
+    parts = [x, *(like(d, x, whole=True) for _ in range(d.between(1, 2)))]
     parts = d.random.choices(parts, k=d.choice([2, 2, 3, 4, 10]))
     cut = [f"{part}[{':, ' * axis}{d.choice(['1:', ':2', '::2', ':', ':', ':0'])}]" for part in parts]
     d.let(f"torch.cat([{', '.join(cut)}], {axis})" if d.chance(0.75) else f"torch.stack([{', '.join(parts)}], {axis})")
@@ -192,34 +124,34 @@ def join(d):
 
 @kind(2)
 def pad(d):
-    x = _ranked(d)
+    x = ranked(d)
     pads = [d.between(-1, 3) for _ in range(2 * d.between(1, min(d.rank(x), 2)))]
     edges = f"F.pad({x}[None], {[abs(n) for n in pads]}, {d.choice(['reflect', 'replicate'])!r})[0]"
-    d.let(edges if d.chance(0.25) else f"F.pad({x}, {pads}, value={_number(d, d.dtype(x))})")
+    d.let(edges if d.chance(0.25) else f"F.pad({x}, {pads}, value={any_number(d, d.dtype(x))})")
 
 
 @kind(4)
 def gather(d):
-    x = _ranked(d)
+    x = ranked(d)
     axis = d.axis(x)
     if d.chance(0.25):
-        d.let(f"{x}.gather({axis}, {_inside(d, _cast(d, _like(d, x, whole=True), torch.int64), x, axis)})")
+        d.let(f"{x}.gather({axis}, {inside(d, converted(d, like(d, x, whole=True), torch.int64), x, axis)})")
         return
-    index, lead = _indices(d, x, axis), ":, " * axis
+    index, lead = indices(d, x, axis), ":, " * axis
     forms = [f"{x}.index_select({axis}, {index})", f"{x}[{lead}{index}]", f"{x}[{lead}-1 - {index}]"]
     d.let(d.choice([*forms, f"{x}[{lead}{index}, {index} % 2]", f"{x}[{lead}{index}[:, None].expand(-1, 2)]"]))
 
 
 @kind(4)
 def scatter(d):
-    x = _ranked(d)
-    axis, other = d.axis(x), _like(d, x, whole=True)
+    x = ranked(d)
+    axis, other = d.axis(x), like(d, x, whole=True)
     if d.chance(0.3):
-        index = _inside(d, _cast(d, _like(d, x, whole=True), torch.int64), x, axis)
+        index = inside(d, converted(d, like(d, x, whole=True), torch.int64), x, axis)
         forms = [("scatter_add", other), ("scatter", f"{other}.gather({axis}, {index})"), ("scatter", "1")]
     else:
         # Where an index repeats, so does its value.
-        index = _indices(d, x, axis)
+        index = indices(d, x, axis)
         values = d.let(f"{other}.index_select({axis}, {index})")
         forms = [("index_add", f"{values}.flip({axis})"), ("index_copy", values), ("index_fill", "1")]
         if d.chance(0.3):
@@ -227,7 +159,7 @@ def scatter(d):
             d.write(d.choice([f"{x}[{':, ' * axis}{index}] {d.choice(['=', '+='])} {values}", accumulated]))
             return
     name, values = d.choice(forms)
-    if name == "scatter_add" and not _unsigned_zero(d, x) and d.chance(0.4):
+    if name == "scatter_add" and not unsigned_zero(d, x) and d.chance(0.4):
         name, values = "scatter_reduce", f"{values}, {d.choice(['amax', 'amin'])!r}, include_self={d.chance(0.5)}"
     call = f"({axis}, {index}, {values})"
     d.write(f"{x}.{name}_{call}") if d.chance(0.6) else d.let(f"{x}.{name}{call}")
@@ -241,52 +173,21 @@ def write(d):
         to, source = d.random.sample(d.choice([["1:", ":-1"], ["0", "-1"], [":2", "-2:"], ["::2", "1::2"]]), 2)
         d.write(f"{x}[{lead}{to}] {d.choice(['=', '+='])} {x}[{lead}{source}]{tail}")
         return
-    x = d.let(f"{x}[{_sliced(d, x)}]") if d.rank(x) and d.chance(0.5) else x
-    y, number = _like(d, x), _number(d, d.dtype(x))
+    x = d.let(f"{x}[{sliced(d, x)}]") if d.rank(x) and d.chance(0.5) else x
+    y, number = like(d, x), any_number(d, d.dtype(x))
     forms = [f"copy_({y})", f"copy_({y}.clone())", f"add_({y})", f"mul_({y})", f"add_({number})", f"mul_({number})"]
     forms += [f"fill_({number})", f"masked_fill_({y} > 0, {number})", f"copy_({x}.mT.clone())", f"copy_({y}.double())"]
     d.write(f"{x}.{d.choice([*forms, f'sub_({x}.sum({d.axis(x)}, True))', f'copy_({x}.cumsum({d.axis(x)}))'])}")
 
 
-@kind(3)
-def matmul(d):
-    x = _ranked(d, 2)
-    x = x if d.dtype(x).is_floating_point else _cast(d, x, d.choice(_FLOATS))
-    dtype, depth, columns = d.dtype(x), d.shape(x)[-1], d.any_size()
-    forms = [
-        lambda: f"{x} @ {_like(d, x, whole=True)}.mT",
-        lambda: f"{x}.mT @ {_like(d, x, whole=True)}",
-        lambda: f"{x} @ {d.source([depth, columns], dtype)}",
-        lambda: f"F.linear({x}, {d.source([columns, depth], dtype)} * 2, {d.source([columns], dtype)})",
-    ]
-    _finish(d, d.let(d.choice(forms)()))
-
-
-def _finish(d, result):
-    """What a template may take into its epilogue."""
-    for _ in range(d.between(0, 2)):
-        result = d.let(d.choice([f"{result} + {_like(d, result)}", f"{result}.relu() + 0.0", f"{result}.mT.half()"]))
-
-
-@kind(1)
-def convolution(d):
-    x = d.pick(lambda name: 2 <= d.rank(name) <= 4 and len(set(d.shape(name)[d.rank(name) > 2])) == 1)
-    x = x if d.dtype(x).is_floating_point else _cast(d, x, torch.float32)
-    axes, ins = max(d.rank(x) - 2, 1), d.shape(x)[d.rank(x) > 2][0]
-    groups, transposed = d.choice([1, 1, ins, 2]) or 1, d.chance(0.25)
-    outs, taps = groups * d.choice([1, 2, 5]), [d.between(1, 3) for _ in range(axes)]
-    sizes = [ins, outs // groups, *taps] if transposed else [outs, ins // groups, *taps]
-    weight, bias = (d.source(list(map(d.fixed, shape)), d.dtype(x)) for shape in (sizes, [outs]))
-    options = f"stride={d.between(1, 2)}, padding={d.between(0, 2)}, dilation={d.between(1, 2)}, groups={groups}"
-    _finish(d, d.let(f"F.conv{'_transpose' * transposed}{axes}d({x}, {weight}, {d.choice([bias, None])}, {options})"))
-
-
-@kind(1)
-def attention(d):
-    x = _cast(d, d.pick(lambda name: 2 <= d.rank(name) <= 4 and d.shape(name)[-1][0] <= 33), torch.float32)
-    q, k, v = (d.let(f"{y}.clamp(-2, 2)[{'None, ' * (4 - d.rank(x))}:]") for y in (x, _like(d, x, whole=True), x))
-    keys = d.choice([":", "1:", "::2"])
-    d.let(f"F.scaled_dot_product_attention({q}, {k}[:, :, {keys}], {v}[:, :, {keys}], is_causal={d.chance(0.5)})")
+@kind(2)
+def writes(d):
+    """Into parts of one size, which may share a kernel if they are apart."""
+    x = ranked(d)
+    lead, other = ":, " * d.axis(x), like(d, x, whole=True)
+    parts = d.choice([["1:", ":-1"], [":2", "1:3", "2:4"], ["0", "1", "-1"], ["0:4:2", "1:5:2", "2:6:2"]])
+    for _ in range(d.between(2, 3)):
+        d.write(f"{x}[{lead}{d.choice(parts)}] {d.choice(['=', '=', '+='])} {other}[{lead}{d.choice(parts)}] * 3")
 
 
 @kind(2)
@@ -295,7 +196,7 @@ def launch(d):
     if d.chance(0.4):
         d.let(f"launch({x})")
     else:
-        d.write(f"launch({d.choice([x, _like(d, x, whole=True)])}, {x})")
+        d.write(f"launch({d.choice([x, like(d, x, whole=True)])}, {x})")
 
 
 @kind(1)
@@ -308,7 +209,7 @@ def read(d):
 
 @kind(1)
 def branch(d):
-    x = _ranked(d)
+    x = ranked(d)
     other = d.choice(["a + b", "b.clone()", f"a.roll(1, {d.axis(x)}) * b"])
-    operands = f"({x}.contiguous(), {_like(d, x, whole=True)}.clone().contiguous())"
+    operands = f"({x}.contiguous(), {like(d, x, whole=True)}.clone().contiguous())"
     d.let(f"cond(({d.pick()} > 0).sum() % 2 == 0, lambda a, b: a * a, lambda a, b: {other}, {operands})")
