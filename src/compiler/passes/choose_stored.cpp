@@ -43,11 +43,12 @@ class Chooser {
 public:
   explicit Chooser(const Program& program)
       : old_(program), users_(program.users()), needed_(program.nodes.size()), demand_(program.nodes.size()),
-        sharers_(program.nodes.size()) {
+        sharers_(program.nodes.size()), meeting_(program.nodes.size()) {
     for (const Value value : program.results()) {
       needed_[program.holder(value)] = true;
     }
     for (Value value = program.size() - 1; value >= 0; --value) {
+      note_meeting(value);
       note_operands(value);
     }
   }
@@ -86,6 +87,20 @@ private:
     return node.op == Op::view || (node.op == Op::cast && size_of(node.dtype) > size_of(old_[node.operands[0]].dtype));
   }
 
+  /// Uses that meet again through elementwise ops alone, as in `where(x < 0, 0, x)`, share one computation.
+  void note_meeting(Value value) {
+    const std::vector<Value>& users = users_[value];
+    const auto meets = [&](Value user) {
+      return is_elementwise(old_[user].op) && meeting_[user] == meeting_[users[0]];
+    };
+    const bool one = !needed_[value] && !users.empty() && std::ranges::all_of(users, meets);
+    meeting_[value] = one ? meeting_[users[0]] : value;
+    if (one && users.size() > 1) {
+      sharers_[value] = 1;
+      demand_[value] = likely_count(old_[value]);
+    }
+  }
+
   void note_operands(Value value) {
     const Node& node = old_[value];
     const bool through = is_transparent(node) && !needed_[value];
@@ -94,7 +109,8 @@ private:
       demand_[operand] += through              ? demand_[value]
                           : node.op == Op::pad ? std::min(own, likely_count(old_[operand]))
                                                : own;
-      sharers_[operand] += through ? sharers_[value] : 1;
+      // A check joins the kernel that uses its index.
+      sharers_[operand] += through ? sharers_[value] : node.op == Op::check ? 0 : 1;
       needed_[old_.holder(operand)] = needed_[old_.holder(operand)] || node.op == Op::step;
     }
     if (const auto base = old_.overwritten(value)) {
@@ -114,7 +130,9 @@ private:
       at = users_[at].front();
       const Node& node = old_[at];
       const bool reshapes = node.op == Op::view && fills_holder(old_, at, node.order);
-      if (!reshapes && !is_elementwise(node.op)) {
+      // Where it meets the result of a later matmul, the rest is that one's.
+      const auto is_later = [&](Value operand) { return is_epilogue(old_, operand, value); };
+      if ((!reshapes && !is_elementwise(node.op)) || std::ranges::any_of(node.operands, is_later)) {
         break;
       }
       if (!reshapes && size_of(node.dtype) <= size_of(old_[cut].dtype)) {
@@ -215,6 +233,7 @@ private:
   std::vector<bool> needed_;
   std::vector<double> demand_; ///< how many of its elements are read, repeats included
   std::vector<double> sharers_;
+  std::vector<Value> meeting_;
   std::map<Value, Value> overwriters_;
   // By new value.
   std::vector<Cost> costs_;

@@ -1,6 +1,8 @@
 #include <algorithm>
+#include <set>
 
 #include "compiler/ir/builder.hpp"
+#include "compiler/ir/heavy.hpp"
 #include "compiler/ir/simplify.hpp"
 #include "compiler/passes/passes.hpp"
 
@@ -53,22 +55,31 @@ bool is_plain_scatter(const Node& node) {
 void pad_boxes(Program& program) {
   // By value: how many scatters in a row build on it.
   std::vector<int> above(program.nodes.size());
+  // Whether one of those needs a kernel. Templates write their results into the boxes themselves.
+  std::vector<bool> copies(program.nodes.size());
   for (Value value = program.size() - 1; value >= 0; --value) {
     if (is_plain_scatter(program[value])) {
       int& count = above[*program.overwritten(value)];
       count = std::max(count, above[value] + 1);
+      copies[value] = copies[value] || !is_epilogue(program, program[value].operands[1]);
+      copies[*program.overwritten(value)] = copies[*program.overwritten(value)] || copies[value];
     }
   }
-  const auto in_memory = [&](const Node& node) {
-    const bool written = std::ranges::count(program.writes, node.number, &std::pair<int, Value>::first) > 0;
-    return node.op == Op::scatter || node.op == Op::result || (node.op == Op::input && written);
+  std::set<int> written;
+  for (const auto& [input, value] : program.writes) {
+    written.insert(input);
+  }
+  const auto is_wanted = [&](const Node& base, Value old) {
+    const bool in_memory =
+        base.op == Op::scatter || base.op == Op::result || (base.op == Op::input && written.contains(base.number));
+    return above[old] < kLongestChain && (copies[old] || base.op != Op::empty) && !in_memory;
   };
-  program = pruned(rebuild(program, [&](Builder& builder, Node node, Value old) {
-                     const bool wanted = is_plain_scatter(node) && above[old] < kLongestChain &&
-                                         !in_memory(builder[builder.program.holder(node.operands[0])]);
-                     const std::optional<Value> pad = wanted ? as_pad(builder, node) : std::nullopt;
-                     return pad ? *pad : builder.add(std::move(node));
-                   }).program);
+  const auto rewrite = [&](Builder& builder, Node node, Value old) {
+    const bool wanted = is_plain_scatter(node) && is_wanted(builder[builder.program.holder(node.operands[0])], old);
+    const std::optional<Value> pad = wanted ? as_pad(builder, node) : std::nullopt;
+    return pad ? *pad : builder.add(std::move(node));
+  };
+  program = pruned(rebuild(program, rewrite).program);
 }
 
 } // namespace ingot::compiler

@@ -1,0 +1,86 @@
+"""The seeded part of the fuzzer in tests/fuzzer, and the faults that it or a review has found."""
+
+import pathlib
+import sys
+
+import pytest
+import torch
+from exporting import compiled, dim
+
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
+
+from fuzzer import compare, generate, shrink
+from fuzzer.case import Case, Source
+
+from ingot._compiler.lower import tensor
+
+
+@pytest.mark.parametrize("first", range(2000, 2050, 10))
+def test_random_programs_match_eager(first, device):
+    assert sum(compare.check(generate.generate(seed), device) for seed in range(first, first + 10)) >= 20
+
+
+def static(lines, outputs, *sources):
+    return Case(list(sources), lines, outputs, {}, [{}])
+
+
+def dynamic(lines, outputs, source, span, sizes):
+    return Case([source], lines, outputs, {"n": span}, [{"n": n} for n in sizes])
+
+
+FOUND = {
+    "a scan of at most one column, read by row": dynamic(
+        ["v0 = x0[:, 1:2].cumsum(1)", "v1 = v0.sum(1)", "v2 = F.pad(v0, [0, 1])[:, 0]"],
+        ["v1", "v2"], Source("x0", torch.float32, (3, "n")), (1, 9), [6, 1, 2],
+    ),
+    "a saved part changes the natural order of a result": static(
+        ["v0 = x0[0, 0].expand(4, 4).clone()", "x0[0] = 1", "v1 = (v0 + x1.T).T"],
+        ["v1"], Source("x0", torch.float32, (8, 4, 4), "spread"), Source("x1", torch.float32, (4, 4), "spread"),
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("case", FOUND.values(), ids=FOUND)
+def test_found_faults(case, device):
+    assert compare.check(case, device) == len(case.calls)
+
+
+@pytest.mark.usefixtures("own_compiler")
+def test_a_stored_bfloat16_is_the_same_in_its_own_kernel_as_in_others(tmp_path, device):
+    def model(x):
+        y = x * 1.01
+        return y, y.float().sum(1)
+
+    y, total = compiled(model, (x := torch.randint(64, 256, (8, 40), device=device).bfloat16(),), tmp_path, device)(x)
+    assert torch.equal(y, x * 1.01)
+    assert torch.equal(total, y.float().sum(1))
+
+
+@pytest.mark.usefixtures("own_compiler")
+def test_addresses_beyond_32_bits(tmp_path, device):
+    def model(x):
+        x[1::1_000_003] += 1
+        return x[1::1_000_003] * 2
+
+    example = torch.zeros(3_000_000, dtype=torch.uint8, device=device)
+    package = compiled(model, (example,), tmp_path, device, ({0: dim(low=2_000_000, high=2**33)},), validate=False)
+    for size in (5_000_000, 2**31 + 3_000_000):
+        # Only the pages that are touched take memory on the CPU.
+        x = torch.empty(size, dtype=torch.uint8, device=device)
+        before = torch.randint_like(x[1::1_000_003], 100)
+        x[1::1_000_003] = before
+        assert torch.equal(package(x), (before + 1) * 2)
+        assert torch.equal(x[1::1_000_003], before + 1)
+
+
+def test_a_wrong_result_is_found_and_shrunk_to_its_line(monkeypatch):
+    right = tensor.Tensor.scan
+    monkeypatch.setattr(tensor.Tensor, "scan", lambda x, op, axis: right(x, "max", axis))
+    lines = ["v0 = x0 * 2", "v1 = x1.sum()", "v2 = v0.cumsum(0)", "v3 = v2 + v1"]
+    case = static(lines, ["v1", "v3"], Source("x0", torch.float32, (12,)), Source("x1", torch.float32, (5,)))
+    with pytest.raises(compare.Failure, match=r"lower: .* output v3") as caught:
+        compare.check(case)
+    small, failure = shrink.shrink(case, caught.value)
+    assert (small.lines, small.outputs, len(small.sources)) == (["v2 = x0.cumsum(0)"], ["v2"], 1)
+    with pytest.raises(compare.Failure, match=r"lower: .* output v2"):
+        exec(shrink.report(small, failure), {})
