@@ -104,6 +104,8 @@ private:
 
 /// The group that would compute this value alone.
 Group group_of(const Program& program, Value value);
+/// The thread's point in the member's domain.
+Point point_of(const Program& program, const Group& group, const Group::Member& member);
 /// Where the element that a thread has of this member is stored. Not for a scatter.
 Index address_of(const Program& program, const Group& group, const Group::Member& member);
 

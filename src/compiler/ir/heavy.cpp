@@ -141,7 +141,9 @@ std::vector<Read> reads_of(const Program& program, const Node& node) {
 }
 
 bool is_prologue(const Program& program, const Node& node, std::size_t operand) {
-  if (node.op != Op::matmul || node.shape[operand == 0 ? 2 : 1].interval().high > kOneTile) {
+  // Triton fails to compile a float64 matmul of anything that was loaded narrower.
+  if (node.op != Op::matmul || node.dtype == DType::float64 ||
+      node.shape[operand == 0 ? 2 : 1].interval().high > kOneTile) {
     return false;
   }
   const Value holder = program.holder(node.operands[operand]);

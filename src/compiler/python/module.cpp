@@ -11,11 +11,11 @@
 #include "base/error.hpp"
 #include "compiler/codegen/kernel.hpp"
 #include "compiler/ir/builder.hpp"
-#include "compiler/ir/heavy.hpp"
 #include "compiler/ir/interpret.hpp"
 #include "compiler/ir/prove.hpp"
 #include "compiler/ir/simplify.hpp"
 #include "compiler/passes/passes.hpp"
+#include "compiler/python/kernel.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -202,88 +202,6 @@ void bind_program(nb::module_& module) {
       });
 }
 
-nb::object placement_of(const std::optional<Placement>& found) {
-  return found ? nb::object(nb::make_tuple(found->pointer, found->offset, found->strides)) : nb::none();
-}
-
-void bind_heavy(nb::module_& module) {
-  nb::class_<Heavy>(module, "Heavy")
-      .def_ro("loads_tiles", &Heavy::loads_tiles)
-      .def_prop_ro("op", [](const Heavy& heavy) { return info_of(heavy.node.op).name; })
-      .def_prop_ro("shape", [](const Heavy& heavy) { return heavy.node.shape; })
-      .def_prop_ro("exact", [](const Heavy& heavy) { return heavy.node.exact; })
-      .def_prop_ro("windows", [](const Heavy& heavy) { return heavy.node.axes; })
-      .def_prop_ro("transposed", [](const Heavy& heavy) { return heavy.node.number != 0; })
-      .def_prop_ro("diagonal", [](const Heavy& heavy) { return heavy.node.at; })
-      .def_prop_ro("scale", [](const Heavy& heavy) { return scale_of(heavy.node); })
-      .def_prop_ro("result", [](const Heavy& heavy) { return placement_of(heavy.result); })
-      .def_prop_ro("operands",
-                   [](const Heavy& heavy) {
-                     nb::list found;
-                     for (const auto& [dtype, shape, placement] : heavy.operands) {
-                       found.append(nb::make_tuple(name_of(dtype), shape, placement_of(placement)));
-                     }
-                     return found;
-                   })
-      .def_prop_ro("reaches",
-                   [](const Heavy& heavy) {
-                     nb::list found;
-                     for (const auto& [pointer, first, last] : heavy.reaches) {
-                       found.append(nb::make_tuple(pointer, first, last));
-                     }
-                     return found;
-                   })
-      .def_prop_ro("library", [](const Heavy& heavy) -> nb::object {
-        if (!heavy.library) {
-          return nb::none();
-        }
-        const auto& [out, bias, added, alpha, beta, relu, is_all] = *heavy.library;
-        return nb::make_tuple(placement_of(out), placement_of(bias), placement_of(added), alpha, beta, relu, is_all);
-      });
-}
-
-void bind_kernel(nb::module_& module) {
-  const auto parameter = [](auto Parameters::* field) { return [=](const Kernel& k) { return k.parameters.*field; }; };
-  nb::class_<Kernel>(module, "Kernel")
-      .def_ro("name", &Kernel::name)
-      .def_ro("line", &Kernel::line)
-      .def_ro("source", &Kernel::source)
-      .def_ro("has_checks", &Kernel::has_checks)
-      .def_ro("heavy", &Kernel::heavy)
-      .def_ro("extents", &Kernel::extents)
-      .def_prop_ro("kind", [](const Kernel& kernel) { return name_of(kernel.geometry.kind); })
-      .def_prop_ro("parameters", [](const Kernel& kernel) { return kernel.parameters.names(); })
-      .def_prop_ro("sizes", parameter(&Parameters::sizes))
-      .def_prop_ro("integers", parameter(&Parameters::integers))
-      .def_prop_ro("reals", parameter(&Parameters::reals))
-      .def_prop_ro("narrow_where", parameter(&Parameters::narrow_where))
-      .def_prop_ro(
-          "pointers",
-          [](const Kernel& kernel) {
-            nb::list found;
-            for (const auto& [buffer, dtype, reads, writes, scatter, box, sizes] : kernel.parameters.pointers) {
-              found.append(nb::make_tuple(buffer, name_of(dtype), concat(reads ? "r" : "", writes ? "w" : "")));
-            }
-            return found;
-          })
-      .def_prop_ro("boxes",
-                   [](const Kernel& kernel) {
-                     nb::list found;
-                     for (const Parameters::Pointer& p : kernel.parameters.pointers) {
-                       found.append(p.scatter ? nb::object(nb::make_tuple(p.box.offset, p.sizes, p.box.strides))
-                                              : nb::none());
-                     }
-                     return found;
-                   })
-      .def("configs", [](const Kernel& kernel, std::int64_t rows, std::int64_t columns) {
-        nb::list found;
-        for (const Config& config : configs(kernel.geometry, rows, columns)) {
-          found.append(nb::make_tuple(config.rows, config.columns, config.warps));
-        }
-        return found;
-      });
-}
-
 void translate(const std::exception_ptr& thrown, void* /*payload*/) {
   try {
     std::rethrow_exception(thrown);
@@ -303,6 +221,5 @@ NB_MODULE(_ir, module) {
   bind_index(module);
   bind_builder(module);
   bind_program(module);
-  bind_heavy(module);
   bind_kernel(module);
 }

@@ -7,12 +7,15 @@ import struct
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
 from ingot._compiler.lower.matmul import takes_tf32
 from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Tensor, apply, flatten, where
+from ingot.kernels import flash
+from ingot.kernels.attention import _by_formula
 
 _FEW_QUERIES = 16
 # With few queries in so few heads, the keys are split into shares, each for a program of its own.
@@ -34,8 +37,6 @@ def _eagerly(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, seeds: Any,
     scale: float, dropout: float, diagonal: int | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
-    from ingot.kernels.attention import _by_formula
-
     return _by_formula(q, k, v, mask, dropout, diagonal, scale)
 
 
@@ -51,8 +52,11 @@ def record(
 
     Query i sees the keys up to i + diagonal, or all of them when `diagonal` is None.
     """
-    if dropout > 0 and seeds is None:
-        seeds = torch.randint(2**62, (1,), device=q.device)
+    seeds = flash.draw_seed(q, dropout) if seeds is None else seeds
+    if seeds is not None and not isinstance(out, FakeTensor):
+        # Outside a trace too, the backward kernels must find the same weights dropped.
+        flash.run_flash(q, k, v, mask, out, lse, scale=scale, dropout=dropout, diagonal=diagonal, seeds=seeds)
+        return
     attended, sums = torch.ops.ingot.attend(q, k, v, mask, seeds, scale, dropout, diagonal)
     out.copy_(attended)
     if lse is not None:

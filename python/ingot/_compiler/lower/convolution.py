@@ -16,6 +16,7 @@ from ingot._compiler import _ir
 from ingot._compiler._ir import Index
 from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Number, Tensor, count_of, where, working
+from ingot.kernels.convolution import _takes_tf32
 
 aten = torch.ops.aten
 # A group with fewer pairs of channels would leave a matmul's tile nearly empty.
@@ -48,8 +49,6 @@ def record(
     x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor, shape: dict[str, Any], *_: Any
 ) -> None:
     """Fills `out`, for a convolution that capture has checked. `w` has its outputs first, even if it is transposed."""
-    from ingot.kernels.convolution import _takes_tf32
-
     windows = ([int(shape[letter + axis]) for axis in "DHW"[5 - x.dim() :]] for letter in "SPG")
     tf32 = x.dtype == torch.float32 and _takes_tf32(x)
     out.copy_(torch.ops.ingot.convolve(x, w, bias, out.shape, *windows, shape["TRANSPOSED"], shape["GROUPS"], tf32))
