@@ -42,7 +42,8 @@ std::vector<Config> reduction_configs(const Geometry& geometry, std::int64_t row
 Geometry geometry_of(const Program& program, const Group& group) {
   Geometry geometry{group.kind, group.inner != 1};
   if (group.kind == Group::Kind::reduction) {
-    const bool scans = std::ranges::any_of(group.members, [&](auto m) { return program[m.value].op == Op::scan; });
+    const bool scans =
+        std::ranges::any_of(group.members, [&](const auto& m) { return program[m.value].op == Op::scan; });
     const long double most = geometry.across ? 64 : !group.columns.constant() ? 512 : scans ? 2048 : kLongestSide;
     if (const long double high = group.columns.interval().high; high <= most) {
       geometry.whole_columns = fit(static_cast<std::int64_t>(high), 2, kLongestSide);

@@ -72,7 +72,7 @@ void Body::add_scatter(Value value, const Point& point, TermId mask, unsigned va
   stores.push_back({value, address, update, mask, varies, node.combine});
 }
 
-Point Body::indexed(const Node& node, Point point, TermId& mask) {
+Point Body::indexed(const Node& node, const Point& point, TermId& mask) {
   Point variables = point;
   const TermId outer = mask;
   for (std::size_t k = 0; k < node.limits.size(); ++k) {
@@ -175,6 +175,7 @@ TermId Body::define(Value value, const Point& point, TermId mask) {
     break;
   }
   std::vector<TermId> operands;
+  operands.reserve(node.operands.size());
   for (const Value other : node.operands) {
     operands.push_back(term_of(other, point, mask));
   }

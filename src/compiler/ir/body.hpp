@@ -85,7 +85,7 @@ private:
   TermId term_of(Value value, const Point& point, TermId mask);
   TermId define(Value value, const Point& point, TermId mask);
   TermId padded(Value value, const Point& point, const Point& conditions, TermId mask);
-  Point indexed(const Node& node, Point point, TermId& mask);
+  Point indexed(const Node& node, const Point& point, TermId& mask);
   TermId keep(Term term);
   TermId constant(Scalar value);
   TermId index(const Index& value);

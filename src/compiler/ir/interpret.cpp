@@ -81,6 +81,7 @@ private:
     }
     default: {
       std::vector<Scalar> operands;
+      operands.reserve(node.operands.size());
       for (const Value value : node.operands) {
         operands.push_back(values_[value][point]);
       }

@@ -29,8 +29,11 @@ void each_point(const Numbers& sizes, const std::function<void(const Numbers&)>&
   Numbers point(sizes.size());
   for (std::int64_t left = product_of(sizes); left > 0; --left) {
     visit(point);
-    for (std::size_t axis = sizes.size(); axis-- > 0 && ++point[axis] == sizes[axis];) {
-      point[axis] = 0;
+    for (std::size_t axis = sizes.size(); axis-- > 0;) {
+      point[axis] = (point[axis] + 1) % sizes[axis];
+      if (point[axis] != 0) {
+        break;
+      }
     }
   }
 }

@@ -71,7 +71,12 @@ def attention(source: Source, point: dict[sympy.Symbol, Any]) -> list[Path]:
     """Only for the sizes of `point`, since cuDNN compiles a kernel for each shape, which takes half a second."""
     heavy, operands, (_, _, dv, d, _) = source.heavy, _operands(source), source.extents
     dense = all(placement.strides[3] == 1 for placement, _ in operands) and d % 8 == dv % 8 == 0
-    if not (operands and dense and heavy.diagonal in ([], [0]) and (out := source.placed(heavy.result))):
+    if not (
+        operands
+        and dense
+        and all(diagonal == 0 for diagonal in heavy.diagonal)
+        and (out := source.placed(heavy.result))
+    ):
         return []
     params = {name: _tensor(at, shape, at.strides) for name, (at, shape) in zip("qkv", operands, strict=True)}
     params["out"] = _tensor(out, [*operands[0][1][:3], dv], [out.strides[axis] for axis in (0, 2, 1, 3)])

@@ -74,7 +74,7 @@ class Matmul(steps.Step):
     def reaches(self) -> list[tuple[int, Expr, Expr]]:
         """For each access: its pointer, and the first and the last element that it may touch. Empty if unknown."""
         found, expr = self.code.heavy.reaches, self.code.sizes.expr
-        known = [(index, expr(first), expr(last)) for index, first, last in found if None not in (first, last)]
+        known = [(index, expr(first), expr(last)) for index, first, last in found if first and last]
         return known if len(known) == len(found) else []
 
     @functools.cached_property
@@ -223,8 +223,8 @@ class Matmul(steps.Step):
         call = (libraries.matmul if self.name == "matmul" else libraries.convolution)(self.code) if allowed else None
         step = dataclasses.replace(self, library=call if call and call.library in allowed else None)
         choices = step._choices(env, target, tuner)
-        sizes = [size if isinstance(size, int) else 1 << 16 for size in self.code.extents]
-        wide = self.fitted(products.default_tiling(Shape(*sizes[:3], sizes[3] * sizes[4]), self.dtype, target))
+        batch, m, n, k, taps = (size if isinstance(size, int) else 1 << 16 for size in self.code.extents)
+        wide = self.fitted(products.default_tiling(Shape(batch, m, n, k * taps), self.dtype, target))
         return step.launches_for(choices, wide if len(self.code.widths) > 1 else None)
 
 

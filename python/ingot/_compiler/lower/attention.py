@@ -24,7 +24,7 @@ _SHARES, _KEYS_TOGETHER = 16, 64
 
 _library = torch.library.Library("ingot", "FRAGMENT")
 _library.define(
-    "attend(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seeds, Scalar scale, float dropout, SymInt? diagonal)"
+    "attend(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seeds, float scale, float dropout, SymInt? diagonal)"
     " -> (Tensor, Tensor)"
 )
 
@@ -142,11 +142,9 @@ def _for_few_queries(
 
 @rule(torch.ops.ingot.attend)
 def attend(
-    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seeds: Tensor | None, scale: Any,
+    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seeds: Tensor | None, scale: float,
     dropout: float, diagonal: Any,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    if not isinstance(scale, float):
-        q, scale = (q.widened() * call.graph.full((), scale, torch.float32)).to(q.dtype), 1.0
     # Sizes that only a guard makes equal become the same.
     (outer, batch, heads, queries, d), keys = q.shape, k.shape[3]
     alike = k.shape[2] == v.shape[2] and heads.constant is not None and k.shape[2].constant is not None

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ingot._compiler._ir import Index
 from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Tensor, working
 
@@ -18,7 +19,7 @@ def takes_tf32() -> bool:
 
 @rule(aten.mm, aten.bmm)
 def product(call: Call, a: Tensor, b: Tensor, *dtype: Any) -> Tensor:
-    batch, m, n = (1, *call.shape)[-3:]
+    batch, m, n = (Index(1), *call.shape)[-3:]
     k = a.shape[-1]
     a, b = a.expand([batch, m, k]), b.expand([batch, k, n])
     if a.dtype.is_floating_point and a.dtype.itemsize > 1 and k != 1:

@@ -44,7 +44,7 @@ def _by_loaders(
     blocks = tl.cdiv(k, DEPTH)
     for step in range(taps * blocks):
         tap = (step // blocks).to(matrix.dtype)
-        start = (step % blocks if TAPPED else step).to(matrix.dtype) * DEPTH
+        start = tl.cast(step % blocks if TAPPED else step, matrix.dtype) * DEPTH
         if WHOLE_DEPTH:
             in_left, in_right = tl.full(across.shape, True, tl.int1), tl.full(down.shape, True, tl.int1)
         else:
