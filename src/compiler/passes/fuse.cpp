@@ -103,9 +103,10 @@ private:
   /// Scatters into one tensor share a kernel if they write different places, and nothing sees it in between.
   [[nodiscard]] bool can_follow(const Stage& stage, int index) const {
     const Node& node = program_[stage.value];
+    const auto is_read = [&](Value v) { return stage.reads.contains(v) || graph_.vertices[index].reads.contains(v); };
     for (Value base = node.operands[0]; maker_[program_.holder(base)] == index; base = program_[base].operands[0]) {
       if (program_[base].op != Op::scatter || users_[base].size() > 1 || std::ranges::count(results_, base) > 0 ||
-          stage.reads.contains(*program_.overwritten(base)) || !are_apart(node, program_[base])) {
+          is_read(*program_.overwritten(base)) || !are_apart(node, program_[base])) {
         return false;
       }
     }
