@@ -30,8 +30,8 @@ def dynamic(lines, outputs, source, span, sizes):
 
 FOUND = {
     "a scan of at most one column, read by row": dynamic(
-        ["v0 = x0[:, 1:2].cumsum(1)", "v1 = v0.sum(1)", "v2 = F.pad(v0, [0, 1])[:, 0]"],
-        ["v1", "v2"], Source("x0", torch.float32, (3, "n")), (1, 9), [6, 1, 2],
+        ["v0 = x0[1::3].cumsum(0)", "v1 = v0.T * 2 if v0.shape[0] != 1 else v0.reshape(2) * 2"],
+        ["v1"], Source("x0", torch.float32, ("n", 2)), (1, 4), [3, 1, 4],
     ),
     "a saved part changes the natural order of a result": static(
         ["v0 = x0[0, 0].expand(4, 4).clone()", "x0[0] = 1", "v1 = (v0 + x1.T).T"],
