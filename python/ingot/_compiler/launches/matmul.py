@@ -32,6 +32,8 @@ _UNTUNED_IMAGE_BUCKETS, _IMAGE_BUCKETS = (1024, 16384, 65536), (65536, 262144)
 _LIBRARY_WORK = 1 << 30
 # Below this depth, to pass over the result again would cost more than the library gains.
 _LIBRARY_DEPTH = 2048
+# Up to this depth a tile's time is mostly its epilogue's, which only a second program on the same SM can hide.
+_SHALLOW = 256
 _REST_BLOCK = 2048
 _GATHERED_DEPTH, _WIDEST_HALF = 32, 128
 _LIBDEVICE = re.compile(r"libdevice\.\w+|tl\.\w+_rn|logaddexp")
@@ -117,6 +119,8 @@ class Matmul(steps.Step):
 
     def default_tiling(self, shape: Shape, target: Target) -> Tiling:
         tiling = self.fitted(products.default_tiling(shape, self.dtype, target))
+        if tiling.m == tiling.n == 128 and shape.k <= _SHALLOW:
+            tiling = dataclasses.replace(tiling, n=64)
         large = tiling.m == 128 and self.siblings == 1 and self.suits_tma(target)
         return dataclasses.replace(tiling, tma=True) if large else tiling
 
