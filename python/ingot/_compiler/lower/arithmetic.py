@@ -60,6 +60,7 @@ for _name in ("and", "or", "xor"):
     rule(getattr(aten, f"logical_{_name}"))(functools.partial(_logical, _name))
 pointwise(aten.round.default, prims.round)(functools.partial(_rounding, "rint"))
 pointwise(aten.reciprocal, prims.reciprocal)(lambda x: 1 / x)
+pointwise("prims::fma")(functools.partial(apply, "fma"))
 pointwise(aten.frac)(lambda x: x - apply("trunc", x))
 rule(aten.logical_not)(lambda call, x: ~x.to(torch.bool))
 rule(aten.bitwise_not, prims.bitwise_not)(lambda call, x: ~x)
@@ -201,6 +202,7 @@ def masked_fill(call: Call, x: Tensor, mask: Tensor, value: Any) -> Tensor | Sca
     return Scatter(x, call.full(value), lambda *point: point[:-1], [((~mask).to(torch.int64), 1)])
 
 
-@rule(aten._assert_async)
-def assert_async(call: Call, condition: Tensor, message: str = "the condition is false") -> None:
+@rule(aten._assert_async, aten._functional_assert_async)
+def assert_async(call: Call, condition: Tensor, message: str = "the condition is false", token: Any = None) -> Any:
     condition.to(torch.bool).check(1, 2, message)
+    return token

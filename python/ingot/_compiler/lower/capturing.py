@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._C import DispatchKey
 
-from ingot._compiler.lower.overloads import overloads_of
+from ingot._compiler.lower.overloads import functional, has_out, overloads_of, written
 from ingot._compiler.lower.table import COMPOSITES, EXPANDED_IF, TABLE, key_of
 from ingot.kernels.table import FORMS, Form, FormTable
 
@@ -18,6 +18,20 @@ _EXPANDING = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
 
 def _only_if(condition: Callable[..., bool], form: Form) -> Form:
     return lambda *args, **kwargs: form(*args, **kwargs) if condition(*args, **kwargs) else NotImplemented
+
+
+def _into(names: Sequence[str], form: Form) -> Form:
+    """The form of the overload that takes its results by these names."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        outs = [kwargs.pop(name) for name in names]
+        if (found := form(*args, **kwargs)) is NotImplemented:
+            return found
+        for out, result in zip(outs, found if len(outs) > 1 else [found], strict=True):
+            (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+        return tuple(outs) if len(outs) > 1 else outs[0]
+
+    return run
 
 
 def forms() -> FormTable:
@@ -29,6 +43,9 @@ def forms() -> FormTable:
             kept[op] = form
         elif key in EXPANDED_IF:
             kept[op] = _only_if(EXPANDED_IF[key], form)
+    for op, form in list(kept.items()):
+        outs = (other for other in overloads_of(op.overloadpacket) if has_out(other) and functional(other) is op)
+        kept.update({other: _into(written(other), form) for other in outs if other not in kept})
     kept.update(COMPOSITES)
     return kept
 

@@ -9,7 +9,7 @@ import torch
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
 from ingot._compiler.lower.table import Call, rule
-from ingot._compiler.lower.tensor import Tensor, apply, where, working
+from ingot._compiler.lower.tensor import Tensor, apply, count_of, flatten, where, working
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -41,6 +41,13 @@ def _ramp(call: Call, start: Any, step: Any) -> Tensor:
 rule(aten.arange.default)(lambda call, end, **options: _ramp(call, 0, 1))
 rule(aten.arange)(lambda call, start, end, step=1, **options: _ramp(call, start, step))
 rule(prims.iota)(lambda call, length, *, start, step, **options: _ramp(call, start, step))
+
+
+@rule(aten.resize, aten.resize_as)
+def resize(call: Call, x: Tensor, sizes: Any, *, memory_format: torch.memory_format | None = None) -> Any:
+    if memory_format not in (None, torch.contiguous_format):
+        return NotImplemented
+    return x.reshape([count_of(x.shape)]).padded(call.shape, lambda *point: [flatten(point, call.shape)], 0)
 
 
 @rule(aten.linspace)

@@ -15,7 +15,7 @@ from ingot._compiler.lower.complex_numbers import Complex
 from ingot._compiler.lower.decompose import Decomposer, Decomposition
 from ingot._compiler.lower.decompositions import decomposition_of
 from ingot._compiler.lower.memory import Memory
-from ingot._compiler.lower.overloads import functional, named, written
+from ingot._compiler.lower.overloads import functional, has_out, named, written
 from ingot._compiler.lower.scatter import Scatter
 from ingot._compiler.lower.table import TABLE, Call, Real, key_of
 from ingot._compiler.lower.tensor import Graph, Tensor
@@ -25,6 +25,7 @@ from ingot.sizes.exprs import expr_of
 aten = torch.ops.aten
 Targets = list[Value | None]
 _DEEPEST = 12
+_UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 
 
 def _values(tree: Any) -> list[Value]:
@@ -35,14 +36,16 @@ def _values(tree: Any) -> list[Value]:
 
 def _only_views(memory: Memory, op: Any, made: list[Value]) -> bool:
     """Tracing may give a view of no elements some memory of its own."""
-    own = (value for value in made if memory.owns(value) and not (op.is_view and 0 in memory.strided(value).shape))
-    return torch.Tag.inplace_view in op.tags or bool((made or op.is_view) and not written(op) and not any(own))
+    is_view = op.is_view or op.overloadpacket in _UNDECLARED_VIEWS
+    own = (value for value in made if memory.owns(value) and not (is_view and 0 in memory.strided(value).shape))
+    return torch.Tag.inplace_view in op.tags or bool((made or is_view) and not written(op) and not any(own))
 
 
 def _promotes(record: Op, targets: Targets) -> bool:
     """Whether an elementwise op may compute in another dtype than that of the tensor which it writes."""
     dtypes = [value.layout.dtype for value in _values([record.args, *record.kwargs.values()])]
-    if torch.Tag.pointwise not in record.op.tags or not dtypes or not targets[0]:
+    is_elementwise = torch.Tag.pointwise in record.op.tags or record.op.overloadpacket is aten.floor_divide
+    if not is_elementwise or not dtypes or not targets[0]:
         return False
     return functools.reduce(torch.promote_types, dtypes) != targets[0].layout.dtype
 
@@ -83,7 +86,7 @@ class Dispatcher:
         op, made = record.op, _values(record.results)
         if foreach.is_foreach(op):
             return next(filter(None, (self._compute(memory, part, depth) for part in foreach.split(record))), "")
-        for value in made if written(op) or "resize" in op.name() else ():
+        for value in made if written(op) or op.overloadpacket in (aten.resize_, aten.resize_as_) else ():
             memory.grow(value)
         if _only_views(memory, op, made):
             memory.note_view(op, record.args[0], made)
@@ -101,6 +104,8 @@ class Dispatcher:
             targets = [new or old for new, old in zip([*targets, *[None] * len(given)], given)]
             kwargs = {name: value for name, value in record.kwargs.items() if name not in written(op)}
             plain = dataclasses.replace(record, op=functional(op) or op, kwargs=kwargs)
+            if has_out(op) and "layout" in (argument.name for argument in plain.op._schema.arguments):
+                kwargs["dtype"] = given[0].layout.dtype
         ways = [(plain, decomposition_of(plain.op), targets)]
         if plain.op is not op and _promotes(plain, targets):
             ways = [(plain, plain.op, targets)]

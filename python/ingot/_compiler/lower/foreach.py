@@ -10,7 +10,6 @@ import torch
 from ingot._compiler.lower.overloads import written
 from ingot.capture.tape import Op
 
-aten = torch.ops.aten
 _PREFIX = "_foreach_"
 # Those that differ from the plain op of the same name.
 _PLAIN: dict[str, Callable[..., torch.Tensor]] = {
@@ -48,11 +47,8 @@ def split(record: Op) -> list[Op]:
     ]
 
 
-def decomposition(op: Any) -> Callable[..., torch.Tensor] | None:
+def decomposition(op: Any) -> Callable[..., torch.Tensor]:
     """Of a functional op, for lists of one."""
     name = op.overloadpacket.__name__.removeprefix(_PREFIX)
-    # These take a tensor with a number for each place of the lists, and a list of one has lost its place.
-    if name.startswith("addc") and op is op.overloadpacket.Tensor:
-        return None
     plain = _PLAIN.get(name) or getattr(torch, name)
     return lambda *args, **kwargs: plain(*(x[0] if isinstance(x, list | tuple) else x for x in args), **kwargs)

@@ -70,6 +70,13 @@ def binary_cross_entropy(
     return _reduced(call, losses if weight is None else losses * weight.to(x.dtype), reduction)
 
 
+@rule(aten.soft_margin_loss_backward)
+def soft_margin_loss_backward(call: Call, gradient: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
+    odds = apply("exp", -target.widened() * x.widened())
+    share = -target.widened() * odds / (1 + odds) * gradient.widened()
+    return share / count_of(x.shape) if reduction == _MEAN else share
+
+
 def _as_rows(x: Tensor) -> Tensor:
     return x.reshape((1, 1, *x.shape)[-2:])
 

@@ -85,6 +85,12 @@ def batch_norm(
     return apply("fma", x, scale.along(1, x.ndim), shift.along(1, x.ndim)), mean, inverse
 
 
+@rule(aten.miopen_batch_norm)
+def batch_norm_on_amd(call: Call, *args: Any) -> Any:
+    *tensors, training, momentum, eps = args
+    return NotImplemented if training else batch_norm(call, *tensors, momentum, eps)[0]
+
+
 @rule(aten._weight_norm_interface)
 def weight_norm(call: Call, direction: Tensor, length: Tensor, dim: int = 0) -> tuple[Tensor, Tensor]:
     x = direction.widened()

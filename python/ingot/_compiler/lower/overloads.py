@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+# What a factory takes from its `out` instead.
+_OF_OUT = ("dtype", "layout", "device", "pin_memory")
+
 
 @functools.cache
 def written(op: Any) -> tuple[str, ...]:
@@ -30,16 +33,18 @@ def overloads_of(packet: Any) -> list[Any]:
 def functional(op: Any) -> Any:
     """The overload that takes the same arguments, but for any `out`, and returns what this one writes."""
 
-    def taken(overload: Any) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out]
+    def taken(overload: Any, ignored: tuple[str, ...]) -> list[tuple[str, str]]:
+        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out and a.name not in ignored]
 
     if not written(op):
         return op
     name = op.overloadpacket.__name__
     name = f"__{name[3:]}" if name.startswith("__i") else name if name.endswith("__") else name.removesuffix("_")
     packet = getattr(getattr(torch.ops, op.namespace), name, None)
-    others = overloads_of(packet) if packet else ()
-    return next((other for other in others if not written(other) and taken(other) == taken(op)), None)
+    others = [other for other in (overloads_of(packet) if packet else ()) if not written(other)]
+    return next(
+        (other for ignored in ((), _OF_OUT) for other in others if taken(other, ignored) == taken(op, ())), None
+    )
 
 
 @functools.cache

@@ -1,12 +1,15 @@
-"""Searches for values."""
+"""Searches: for values, and for the sequence of a jagged tensor that has an element."""
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
 
+from ingot._compiler._ir import Index
 from ingot._compiler.lower.scatter import gather
+from ingot._compiler.lower.selection import by_axes, slices_at
 from ingot._compiler.lower.table import Call, promoted, rule
 from ingot._compiler.lower.tensor import Tensor, where
 
@@ -45,6 +48,29 @@ def searchsorted(
     sorter: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     return _search(call, edges, values, right=right or side == "right", sorter=sorter)
+
+
+def _bounds(offsets: Tensor, count: Index) -> tuple[Tensor, Tensor]:
+    """Where each sequence starts and ends among `count` elements, as columns."""
+    offsets.check(0, count + 1, "an offset is out of range")
+    shape, wide = [offsets.shape[0] - 1, 1], offsets.to(torch.int64)
+    return wide.view(shape, lambda i, _: [i]), wide.view(shape, lambda i, _: [i + 1])
+
+
+@rule(aten._jagged_to_padded_dense_forward)
+def padded(call: Call, values: Tensor, offsets: list[Tensor], lengths: Any, padding: float = 0.0) -> Tensor:
+    starts, ends = _bounds(offsets[0], values.shape[0])
+    place = starts + call.graph.index(call.shape[1:2], lambda i: i)
+    return where((place < ends).along(0, len(call.shape)), slices_at(values, 0, place).read(values), padding)
+
+
+@rule(aten._padded_dense_to_jagged_forward)
+def jagged(call: Call, dense: Tensor, offsets: list[Tensor], total: Any = None) -> Tensor:
+    """What lies beyond the padded length is 0."""
+    starts, ends = (bound.reshape(bound.shape[:1]) for bound in _bounds(offsets[0], call.shape[0]))
+    place = call.graph.index(call.shape[:1], lambda i: i)
+    row = _search(dataclasses.replace(call, shape=place.shape), ends, place, right=True)
+    return by_axes(dense, {0: row, 1: place - slices_at(starts, 0, row).read(starts)}).read(dense)
 
 
 @rule(aten.isin.Tensor_Scalar, aten.isin.Scalar_Tensor)
