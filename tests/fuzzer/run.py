@@ -3,6 +3,7 @@
 import argparse
 import collections
 import faulthandler
+import gc
 import itertools
 import multiprocessing
 import multiprocessing.connection
@@ -27,6 +28,7 @@ def _serve(pipe, options):
     from fuzzer import compare, generate, referee, shrink
 
     faulthandler.enable()
+    gc.freeze()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     where = options.device, options.target
