@@ -1,0 +1,43 @@
+"""From a tape to the IR. Importing a family of ops adds it to `table.TABLE`."""
+
+from ingot._compiler.lower import (
+    activations,
+    arithmetic,
+    attention,
+    convolution,
+    creation,
+    functions,
+    grid_sample,
+    indexing,
+    losses,
+    matmul,
+    movement,
+    norms,
+    pooling,
+    quantized,
+    random,
+    reductions,
+    resizing,
+    searching,
+)
+
+__all__ = [
+    "activations",
+    "arithmetic",
+    "attention",
+    "convolution",
+    "creation",
+    "functions",
+    "grid_sample",
+    "indexing",
+    "losses",
+    "matmul",
+    "movement",
+    "norms",
+    "pooling",
+    "quantized",
+    "random",
+    "reductions",
+    "resizing",
+    "searching",
+]
