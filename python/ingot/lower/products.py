@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import sympy
 import torch
@@ -46,7 +47,7 @@ class Shape:
 
 
 # Measures the candidates for a product at given sizes, and gives the best, or None if it cannot.
-Tuner = Callable[[Product, dict[sympy.Symbol, int], Shape], Choice | None]
+Tuner = Callable[[Any, dict[sympy.Symbol, int], Shape], Choice | None]
 
 
 def fit(size: int, largest: int) -> int:
@@ -80,7 +81,7 @@ def point_near(rows: Expr, bucket: int, others: list[Expr], env: SizeEnv) -> dic
     return point
 
 
-def _buckets(rows: Expr, env: SizeEnv) -> list[int]:
+def buckets(rows: Expr, env: SizeEnv) -> list[int]:
     """Each example gets a range that ends near it. How well tiles fill the SMs can differ much within a wide one."""
     symbols = symbols_of(rows)
     seen = [value_at(rows, point) for point in env.examples or [env.point] if symbols and symbols <= point.keys()]
@@ -94,7 +95,7 @@ def _choices(
     batch, m, n, k = sizes(step)
     rows = expr_of(batch * m)
     low, high = env.bounds(rows)
-    limits = _buckets(rows, env) if tuner else _UNTUNED_BUCKETS
+    limits = buckets(rows, env) if tuner else _UNTUNED_BUCKETS
     numbers = [n for region in regions(step) for n in (*region.sizes, *region.strides)]
     found: list[tuple[Expr, Choice]] = []
     for before, bucket in zip((-1, *limits), limits):
@@ -108,21 +109,6 @@ def _choices(
         if found and found[-1][1] == choice:
             found.pop()
         found.append((sympy.Le(rows, bucket), choice))
-    return [*found[:-1], (True, found[-1][1])]
-
-
-def default_tilings(extents: list[Expr], dtype: torch.dtype, env: SizeEnv, target: Target) -> list[tuple[Expr, Tiling]]:
-    rows = expr_of(extents[0] * extents[1])
-    (low, high), found = env.bounds(rows), []
-    for before, bucket in zip((-1, *_UNTUNED_BUCKETS), _UNTUNED_BUCKETS):
-        if (high is not None and before >= high) or (bucket < (low or 0) and bucket != _UNTUNED_BUCKETS[-1]):
-            continue
-        point = point_near(rows, bucket, extents, env)
-        tiling = default_tiling(Shape(*(value_at(size, point) for size in extents)), dtype, target)
-        found = [
-            *(path for path in found if path is not found[-1] or path[1] != tiling),
-            (sympy.Le(rows, bucket), tiling),
-        ]
     return [*found[:-1], (True, found[-1][1])]
 
 

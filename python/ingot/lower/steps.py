@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import abc
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import sympy
@@ -97,10 +98,19 @@ class Product(Step):
 
 
 @dataclasses.dataclass(eq=False)
-class Template(Step):
-    """Work whose launches depend on the target. `launches` takes what is known of the sizes, and the target."""
+class Template(Step, abc.ABC):
+    """A generated matmul or convolution, whose launches depend on the target and on tuning."""
 
-    launches: Callable[[Any, Any], list[Step]]
+    # How many like this one, itself included, can run as one launch.
+    siblings: int = dataclasses.field(default=1, kw_only=True)
+
+    @abc.abstractmethod
+    def likeness(self) -> Any:
+        """Equal for steps that can share a launch."""
+
+    @abc.abstractmethod
+    def launches(self, env: Any, target: Any, allowed: Collection[str], tuner: Any) -> list[Step]:
+        """`allowed` names the libraries that may serve."""
 
 
 @dataclasses.dataclass(eq=False)

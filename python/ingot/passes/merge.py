@@ -15,7 +15,7 @@ from ingot.launch.call import Constant, Descriptor, KernelCall, Pointer, Scalar,
 from ingot.launch.compiler import uses_last_axis
 from ingot.launch.targets import Target
 from ingot.lower.binaries import always_multiple
-from ingot.lower.steps import Copy, Fill, Launch, Path, Product, Step
+from ingot.lower.steps import Copy, Fill, Launch, Path, Product, Step, Template
 from ingot.passes import order, wrap
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import symbols_of, value_at
@@ -149,11 +149,13 @@ def count_siblings(block: list[Step]) -> list[Step]:
     """Tells each product how many it may be merged with, which is what its tiling should suit."""
     depths = order.depths(order.predecessors(block))
     keys = [
-        isinstance(step, Product) and (depth, step.dtype, step.activation, *(o.region for o in step.operands))
+        (depth, step.likeness())
+        if isinstance(step, Template)
+        else isinstance(step, Product) and (depth, step.dtype, step.activation, *(o.region for o in step.operands))
         for step, depth in zip(block, depths)
     ]
     counts = collections.Counter(keys)
     return [
-        dataclasses.replace(step, siblings=min(counts[key], _MEMBERS)) if isinstance(step, Product) else step
+        dataclasses.replace(step, siblings=min(counts[key], _MEMBERS)) if isinstance(step, Product | Template) else step
         for step, key in zip(block, keys)
     ]

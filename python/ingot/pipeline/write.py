@@ -69,7 +69,8 @@ def _chosen(block: list[steps.Step], env: SizeEnv, target: Target, settings: Set
     found: list[steps.Step] = []
     for step in merge.count_siblings(block) if settings.optimize else block:
         if isinstance(step, steps.Template):
-            found += step.launches(env, target)
+            allowed = settings.libraries - {"cublaslt"} | ({"cublaslt"} if settings.library else set())
+            found += step.launches(env, target, allowed if target.is_nvidia else (), settings.tuner)
             continue
         if isinstance(step, steps.Product):
             found += products.choose(step, env, target, library=settings.library, tuner=settings.tuner)

@@ -22,13 +22,14 @@ from ingot.lower.emit import Contents, PlanWriter, StepWriter
 from ingot.lower.product_calls import Tiling
 from ingot.lower.products import Choice, Shape
 from ingot.lower.program import Program
-from ingot.lower.steps import Buffer, Operand, Product, Region, Step, blocks
+from ingot.lower.steps import Buffer, Operand, Product, Region, Step, Template, blocks
 from ingot.passes import merge
 from ingot.pipeline import write
 from ingot.sizes.env import SizeEnv
 from ingot.sizes.exprs import Table, value_at
 from ingot.tuning import timing
 from ingot.tuning.records import Records
+from ingot.tuning.templates import BEYOND_CACHE, LONG_REPEATS, LONG_WORK, MOST_ROUNDS, REPEATS, TemplateTrial, weight_of
 from ingot.tuning.trial import same
 
 _FEW_ROWS_TILINGS = (Tiling(16, 32, 128, 4, 5), Tiling(32, 16, 128), Tiling(32, 32, 128))
@@ -58,12 +59,6 @@ _PERSISTENT_TILINGS = (Tiling(128, 128, 64, 8, 5, tma=True), Tiling(128, 256, 64
 # More siblings would not fit their descriptors into one launch.
 _TMA_SIBLINGS = 4
 _CANDIDATES = 6
-_REPEATS = 8
-_MOST_ROUNDS = 48
-# Past this many multiply-adds a few repeats do, and the card's clock falls as they heat it.
-_LONG_WORK, _LONG_REPEATS = 1 << 33, 2
-# Weights that are read from memory in the model must not sit in the L2 cache here.
-_BEYOND_CACHE = 96 << 20
 # The library must win clearly: opening it costs a third of a second, and each new size costs a query.
 _FEW_ROWS_FACTOR, _LIBRARY_MICROSECONDS = 2.0, 1.5
 # Requests with up to this many rows are short, so where the count varies, the query would be much of their time.
@@ -72,36 +67,42 @@ _SHORT_ROWS, _SHORT_MICROSECONDS = 2048, 6.0
 _FAMILIAR = 1.04
 
 
-def _tilings(step: Product, target: Target) -> list[Tiling]:
+def _tilings(step: Any, target: Target) -> list[Tiling]:
     found = [*_FEW_ROWS_TILINGS, *(_SHARED_TILINGS if target.is_nvidia and step.dtype.itemsize == 2 else ())]
-    if step.siblings > _TMA_SIBLINGS or not product_calls.suits_tma(step, target):
+    described = product_calls.suits_tma(step, target) if isinstance(step, Product) else step.suits_tma(target)
+    if step.siblings > _TMA_SIBLINGS or not described:
         return [*found, *_PLAIN_TILINGS]
     return [*found, *_TMA_TILINGS, *(dataclasses.replace(t, programs=target.sm_count) for t in _PERSISTENT_TILINGS)]
 
 
-def _candidates(step: Product, shape: Shape, target: Target) -> list[Tiling]:
+def _candidates(step: Any, shape: Shape, target: Target) -> list[Tiling]:
     """The tilings whose number of tiles is nearest to the number of SMs, and the default."""
+
+    generated = isinstance(step, Template)
 
     def fitted(t: Tiling) -> Tiling:
         depth = products.fit(shape.k, max(t.k * 2 // max(step.dtype.itemsize, 2), 16))
         m, n = t.m if t.tma else products.fit(shape.m, t.m), products.fit(shape.n, t.n)
         warps, shares = min(t.warps, 8 if m * n > 8192 else 4), t.shares if depth == t.k else 1
-        return Tiling(m, n, depth, warps, min(t.stages, 1 + -(-shape.k // depth)), shares, t.tma, t.programs)
+        found = Tiling(m, n, depth, warps, min(t.stages, 1 + -(-shape.k // depth)), shares, t.tma, t.programs)
+        return step.fitted(found) if generated else found
 
     def misfit(t: Tiling) -> float:
         tiles = max(shape.batch * -(-shape.m // t.m) * -(-shape.n // t.n), 1)
         return math.inf if 2 * tiles < t.programs else abs(math.log(tiles / target.sm_count))
 
     nearest = sorted(dict.fromkeys(map(fitted, _tilings(step, target))), key=misfit)[:_CANDIDATES]
-    default = products.default_tiling(shape, step.dtype, target)
+    default = step.default_tiling(shape, target) if generated else products.default_tiling(shape, step.dtype, target)
     return [*(tiling for tiling in nearest if tiling != default), default]
 
 
 def outgrows_cache(program: Program) -> bool:
     """Whether the weights of the products will have left the L2 cache by the next call."""
-    found = (step for block in blocks(program.steps) for step in block if isinstance(step, Product))
-    weights = {step.operands[1].buffer for step in found if step.operands[1].buffer.kind == "weight"}
-    return bool(sum(buffer.bytes for buffer in weights) > _BEYOND_CACHE // 3)
+    found = [step for block in blocks(program.steps) for step in block]
+    operands = [step.operands[1] for step in found if isinstance(step, Product)]
+    operands += [s.operands[i] for s in found if isinstance(s, Template) and (i := weight_of(s)) is not None]
+    weights = {operand.buffer for operand in operands if operand.buffer.kind == "weight"}
+    return bool(sum(buffer.bytes for buffer in weights) > BEYOND_CACHE // 3)
 
 
 def _elements(region: Region) -> int:
@@ -119,6 +120,7 @@ class _Trial:
     target: Target
     cold: bool
     library: bool
+    env: SizeEnv = dataclasses.field(default_factory=SizeEnv)
 
     @property
     def facts(self) -> Any:
@@ -132,7 +134,7 @@ class _Trial:
 
     @functools.cached_property
     def _rounds(self) -> int:
-        return min(-(-_BEYOND_CACHE // (self._sizes[1] * self.step.siblings)), _MOST_ROUNDS) if self.cold else 1
+        return min(-(-BEYOND_CACHE // (self._sizes[1] * self.step.siblings)), MOST_ROUNDS) if self.cold else 1
 
     @functools.cached_property
     def _buffers(self) -> list[Buffer]:
@@ -155,8 +157,8 @@ class _Trial:
     def measure(self, device: str) -> list[float | None]:
         """None stands for a way that does not run, or whose result is not the default tiling's."""
         (a, _, out), dtype = self.regions[:3], self.step.dtype
-        long = math.prod(out.sizes) * a.sizes[2] * self.step.siblings >= _LONG_WORK
-        repeats = _LONG_REPEATS if long else max(_REPEATS, self._rounds)
+        long = math.prod(out.sizes) * a.sizes[2] * self.step.siblings >= LONG_WORK
+        repeats = LONG_REPEATS if long else max(REPEATS, self._rounds)
         draw = functools.partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
         inputs = [draw(buffer.bytes // dtype.itemsize, dtype=dtype) for buffer in self._buffers]
         inputs[0] /= math.sqrt(a.sizes[2])
@@ -189,7 +191,9 @@ class ProductTuner:
     def target(self) -> Target:
         return self.records.target
 
-    def _trial(self, step: Product, point: dict[sympy.Symbol, int], shape: Shape) -> _Trial:
+    def _trial(self, step: Any, point: dict[sympy.Symbol, int], shape: Shape) -> _Trial | TemplateTrial:
+        if not isinstance(step, Product):
+            return TemplateTrial(step, point, _candidates(step, shape, self.target), self.target, self.cold_weights)
         regions = tuple(
             Region(r.item, tuple(value_at(n, point) for n in r.sizes), tuple(value_at(n, point) for n in r.strides))
             for r in product_calls.regions(step)
@@ -210,7 +214,7 @@ class ProductTuner:
                 if 0 not in dataclasses.astuple(shape) and not (trial.facts in seen or self.records.get(trial.facts)):
                     seen.add(trial.facts)
                     for chain in trial.chains(repeats=1):
-                        StepWriter(plan, SizeEnv(), chain, Table())
+                        StepWriter(plan, trial.env, chain, Table())
                 return Choice(trial.tilings[-1])
 
             yield start

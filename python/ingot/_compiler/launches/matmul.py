@@ -54,12 +54,11 @@ def _descriptor(placement: Placement | None, sizes: tuple[Expr, Expr], block: tu
 
 
 @dataclasses.dataclass(eq=False)
-class Matmul(steps.Step):
+class Matmul(steps.Template):
     """`library` is the vendor's call, where one can and may serve."""
 
     code: Source
     library: steps.Library | None = None
-    siblings: int = 1
 
     @property
     def dtype(self) -> torch.dtype:
@@ -207,7 +206,7 @@ class Matmul(steps.Step):
         more = [
             end for end in (_IMAGE_BUCKETS if tuner else _UNTUNED_IMAGE_BUCKETS) if images and end < 4 * (high or end)
         ]
-        limits = sorted({*(products._buckets(rows, env) if tuner else _UNTUNED_BUCKETS), *more})
+        limits = sorted({*(products.buckets(rows, env) if tuner else _UNTUNED_BUCKETS), *more})
         found: list[tuple[Expr, Choice]] = []
         for before, bucket in zip((-1, *limits), limits):
             if (high is not None and before >= high) or (bucket < (low or 0) and bucket != limits[-1]):
@@ -233,5 +232,4 @@ class Matmul(steps.Step):
 
 
 def step_of(source: Source, operands: list[steps.Operand]) -> steps.Template:
-    step = Matmul(source.heavy.op, source.kernel.line, operands, source)
-    return steps.Template(step.name, step.source, operands, lambda env, target: step.launches(env, target, (), None))
+    return Matmul(source.heavy.op, source.kernel.line, operands, source)
