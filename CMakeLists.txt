@@ -106,7 +106,7 @@ set_target_properties(ingot_command PROPERTIES OUTPUT_NAME ingot)
 # The compiler is no part of the runtime. Only export loads it.
 if(INGOT_PYTHON)
   file(GLOB compiler_sources CONFIGURE_DEPENDS src/compiler/*/*.cpp)
-  nanobind_add_module(_ir NB_DOMAIN ingot NB_SUPPRESS_WARNINGS NOMINSIZE ${compiler_sources})
+  nanobind_add_module(_ir NB_DOMAIN ingot_compiler NB_SUPPRESS_WARNINGS NOMINSIZE ${compiler_sources})
   target_link_libraries(_ir PRIVATE ingot_settings)
   target_compile_options(_ir PRIVATE $<$<CONFIG:Release>:-O1>)
 endif()

@@ -27,6 +27,11 @@ class Layout:
     def of(tensor: torch.Tensor) -> Layout:
         return Layout(tensor.dtype, tuple(tensor.shape), tuple(tensor.stride()), tensor.storage_offset())
 
+    def packed(self) -> Layout:
+        """The same sizes in row-major order, from the start of the memory."""
+        strides = (math.prod(torch.sym_max(n, 1) for n in self.sizes[axis + 1 :]) for axis in range(len(self.sizes)))
+        return Layout(self.dtype, self.sizes, tuple(strides))
+
     def equals(self, tensor: torch.Tensor) -> bool:
         first, second = ([*map(expr_of, (*x.sizes, *x.strides, x.offset))] for x in (self, Layout.of(tensor)))
         return first == second

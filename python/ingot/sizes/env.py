@@ -204,8 +204,16 @@ class SizeEnv(ShapeEnv):
         finally:
             if len(self.guards) > known:
                 noted = {condition.expr for condition in self.conditions}
-                fresh = [guard.expr for guard in self.guards[known:] if guard.expr not in noted]
-                self.conditions += [Condition(expr, user_line()) for expr in fresh]
+                fresh = [expr for guard in self.guards[known:] for expr in (*self._divisors(guard.expr), guard.expr)]
+                self.conditions += [Condition(expr, user_line()) for expr in dict.fromkeys(fresh) if expr not in noted]
+
+    def _divisors(self, guard: sympy.Basic) -> Iterator[sympy.Basic]:
+        """That none is 0, inner ones first. PyTorch's reshape takes remainders by sizes that it has not asked about."""
+        for part in sympy.postorder_traversal(guard):
+            if type(part).__name__ in ("Mod", "PythonMod", "FloorDiv", "CleanDiv"):
+                low, _ = self.bounds(divisor := part.args[1])
+                if (low is None or low <= 0) and symbols_of(divisor) and symbols_of(divisor) <= self.point.keys():
+                    yield sympy.Ne(divisor, 0)
 
     def _as_if_larger(self, expr: sympy.Basic, general: bool | None) -> sympy.Basic | None:
         """The answer for sizes of 2 and more, where the code that follows it is right for 1 too. That saves a variant.

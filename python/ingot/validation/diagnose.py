@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 import copy
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch.utils import _pytree as pytree
 
 import ingot
 from ingot._host import EVERY_OP
-from ingot.capture.tape import Launch, Layout, Op, Step, Tape, Value, View
+from ingot.capture.tape import Launch, Layout, Op, Step, Storage, Tape, Value, View
 from ingot.capture.trace import Trace
 from ingot.launch.call import KernelCall
 from ingot.launch.eager import EagerLauncher
@@ -89,6 +90,7 @@ def _with_probes(tape: Tape, visits: _Visits) -> tuple[Tape, list[tuple[Visit, s
         for value in _read_by(record):
             readers[value].add(record.source)
     records: list[Any] = []
+    storages = dict(tape.storages)
     probes: dict[tuple[Visit, Any], tuple[str, Value]] = {}
     for record in tape.records:
         records.append(record)
@@ -103,10 +105,13 @@ def _with_probes(tape: Tape, visits: _Visits) -> tuple[Tape, list[tuple[Visit, s
                 written = (s for s, access in zip(record.storages, record.access, strict=True) if "w" in access)
                 made = {s: Value(Layout(s.owner.layout.dtype, (s.elements,), (1,))) for s in written}
                 records += [View(storage, value, record.source) for storage, value in made.items()]
+                storages |= {value: storage for storage, value in made.items()}
         for key, value in made.items():
-            probes[visit, key] = name, (probe := Value(value.layout))
+            probes[visit, key] = name, (probe := Value(value.layout.packed()))
+            storages[probe] = Storage(probe, tuple(range(len(probe.layout.sizes))), math.prod(probe.layout.sizes))
             records.append(Op(torch.ops.aten.clone.default, (value,), {}, [probe], record.source))
-    probed = dataclasses.replace(tape, records=records, outputs=[probe for _, probe in probes.values()])
+    outputs = [probe for _, probe in probes.values()]
+    probed = dataclasses.replace(tape, records=records, outputs=outputs, storages=storages)
     return probed, [(visit, name) for (visit, _), (name, _) in probes.items()]
 
 
