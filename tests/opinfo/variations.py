@@ -18,7 +18,14 @@ _ONLY_FINITE = (
     # Eager's result is undefined.
     *("byte", "char", "short", "int", "long", "mode", "unique"),
     # It depends on the device, or on the order of a running mean.
-    *("nn.functional.gelu", "native_layer_norm", "var_mean", "std_mean", "_upsample_bilinear2d_aa"),
+    *(
+        "nn.functional.gelu",
+        "native_layer_norm",
+        "native_group_norm",
+        "var_mean",
+        "std_mean",
+        "_upsample_bilinear2d_aa",
+    ),
     # Eager gives NaN at infinity, where the forms of these give the limit.
     *("polygamma", "special.zeta"),
 )

@@ -101,13 +101,16 @@ def test_the_index_of_a_tie_or_a_nan_is_logical(tmp_path, device):
 
 def test_on_the_cpu_the_last_of_several_writes_stays(tmp_path):
     def model(x, rows, values):
-        put = x.clone()
-        put[rows[:900, 0]] = values[:900]
-        return x.scatter(0, rows, values), x.index_copy(0, rows[:, 0], values), put
+        return x.scatter(0, rows, values), x.index_copy(0, rows[:, 0], values), x.index_put((rows[:, 1],), values)
 
-    calls = [(torch.zeros(5, 2), torch.randint(5, (2, n)).T, torch.randn(n, 2)) for n in (1000, 60_000)]
-    length = {0: dim(low=1000, high=100_000)}
-    check_package(model, calls, tmp_path, "cpu", (None, length, length))
+    calls = [(torch.zeros(5, 2), torch.randint(5, (2, n)).T, torch.randn(n, 2)) for n in (10, 60_000)]
+    length, threads = {0: dim(low=2, high=100_000)}, torch.get_num_threads()
+    # Eager's own threads would race.
+    torch.set_num_threads(1)
+    try:
+        check_package(model, calls, tmp_path, "cpu", (None, length, length))
+    finally:
+        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64])

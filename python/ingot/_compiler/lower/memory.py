@@ -21,7 +21,7 @@ from ingot._compiler.lower.scatter import Scatter
 from ingot._compiler.lower.tensor import Graph, Number, Shape, Tensor, count_of, where
 from ingot.capture.tape import Layout, Storage, Tape, Value
 from ingot.lower.pairs import as_real
-from ingot.sizes.exprs import expr_of
+from ingot.sizes.exprs import Expr, expr_of
 
 aten = torch.ops.aten
 _LAZY = frozenset((aten._conj.default, aten._neg_view.default))
@@ -52,6 +52,21 @@ class Strided:
         if 0 in self.shape or (not left and self.offset == 0 and inner == sorted(inner)):
             return list(range(len(self.shape)))
         return None if left or self.offset != 0 else order + inner
+
+
+@functools.lru_cache(maxsize=4096)
+def _with_elements(stride: Expr, sizes: tuple[Expr, ...]) -> Expr:
+    """PyTorch's strides count a size of 0 as 1, which makes no difference where none of these sizes is 0."""
+    if isinstance(stride, int) or stride.is_Symbol:
+        return stride
+    positive = {factor for size in sizes for factor in sympy.Mul.make_args(sympy.sympify(size))}
+
+    def is_idle(part: sympy.Basic) -> bool:
+        if type(part).__name__ != "Max" or len(part.args) != 2 or part.args[0] != 1:
+            return False
+        return all(f in positive or (f.is_Integer and f > 0) for f in sympy.Mul.make_args(part.args[1]))
+
+    return stride.replace(is_idle, lambda part: part.args[1])
 
 
 def _reinterpreted(content: Tensor, dtype: torch.dtype) -> Tensor:
@@ -90,28 +105,10 @@ class Memory:
         """A complex tensor has real parts, along one more axis."""
         if value not in self._strided:
             layout, index = as_real(value.layout), self._graph.sizes.index
-            strides = (index(self._with_elements(number, value)) for number in (*layout.strides, layout.offset))
-            *steps, offset = strides
+            sizes = tuple(map(expr_of, (*layout.sizes, *self._tape.storages[value].owner.layout.sizes)))
+            *steps, offset = (index(_with_elements(expr_of(n), sizes)) for n in (*layout.strides, layout.offset))
             self._strided[value] = Strided(layout.dtype, tuple(map(index, layout.sizes)), tuple(steps), offset)
         return self._strided[value]
-
-    def _with_elements(self, stride: Any, value: Value) -> Any:
-        """PyTorch's strides count a size of 0 as 1, which makes no difference where there is any element."""
-        if isinstance(expr := expr_of(stride), int) or expr.is_Symbol:
-            return expr
-        sizes = (*value.layout.sizes, *self._tape.storages[value].owner.layout.sizes)
-        positive = {factor for size in sizes for factor in sympy.Mul.make_args(sympy.sympify(expr_of(size)))}
-
-        def is_idle(part: sympy.Basic) -> bool:
-            factors = sympy.Mul.make_args(part.args[-1]) if type(part).__name__ == "Max" else ()
-            return (
-                len(part.args) == 2
-                and part.args[0] == 1
-                and bool(factors)
-                and all(f in positive or (f.is_Integer and f > 0) for f in factors)
-            )
-
-        return expr.replace(is_idle, lambda part: part.args[1])
 
     def whole_shape(self, storage: Storage) -> Shape:
         """For a value that holds all of a storage, in the dtype of its owner."""
