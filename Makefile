@@ -1,7 +1,7 @@
 # make demo          export a model, run it with the C++ command, and compare it with PyTorch
 # make test          lint, test-cpp and test-python
 # make lint          the linters and the type checker: lint-python and lint-cpp
-# make test-torch    the export tests on another PyTorch, such as TORCH=2.13.0; see docs/versions.md
+# make test-torch    the export tests on another PyTorch, such as TORCH=2.13.0; see docs/internals/torch-releases.md
 # make test-install  pip install the last commit from its git URL into a new venv, and export and run a model there
 # make sanitize      the C++ tests under ASan, UBSan and TSan, and a short run of the fuzzers; needs Clang
 # make fuzz          run each fuzzer for FUZZ_SECONDS, starting from the packages that the tests make; needs Clang

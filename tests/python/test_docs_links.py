@@ -11,8 +11,8 @@ def prose(page):
 
 
 def anchors(page):
-    """The ids that GitHub gives to the page's headings."""
-    names = []
+    """The page's own ids, and those that GitHub gives to its headings."""
+    names = re.findall(r'<a id="(.+?)">', prose(page))
     for heading in re.findall(r"^#+ (.+)$", prose(page), flags=re.MULTILINE):
         names.append(re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-"))
     return {f"{name}-{names[:i].count(name)}" if name in names[:i] else name for i, name in enumerate(names)}
