@@ -6,7 +6,7 @@
 
 namespace ingot::compiler {
 
-/// docs/compiler.md defines each, and `Node` says which of its fields each uses.
+/// docs/internals/compiler.md defines each, and `Node` says which of its fields each uses.
 enum class Op : std::uint8_t {
   input,
   empty,
