@@ -18,7 +18,7 @@ SUPPORTED := import sys; sys.exit(sys.version_info[:2] not in ((3, 11), (3, 12))
 PYTHON ?= $(shell for p in .venv/bin/python python3.12 python3.11 python3; do \
   $$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 JOBS ?= $(shell nproc)
-TARGETS ?= _core
+TARGETS ?= _core _ir
 TORCH ?= 2.14.1
 FUZZ_SECONDS ?= 300
 FUZZ_TESTS ?= tests/python/test_export*.py tests/python/test_binding*.py tests/python/test_command.py
@@ -112,3 +112,4 @@ dev:
 	  -DPython_EXECUTABLE="$$($(PYTHON) -c 'import sys; print(sys.executable)')"
 	$(IN_VENV) cmake --build build -j $(JOBS) --target $(TARGETS)
 	@for module in build/_core.*.so; do test ! -f $$module || ln -sfr $$module python/ingot/; done
+	@for module in build/_ir.*.so; do test ! -f $$module || ln -sfr $$module python/ingot/_compiler/; done

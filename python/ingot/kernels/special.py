@@ -55,7 +55,7 @@ def _ndtri(p: Tensor) -> Tensor:
     for _ in range(3):
         scaled = torch.special.erfcx(z / math.sqrt(2))
         z = z + ((scaled / 2).log() - z * z / 2 - tail) * scaled * math.sqrt(math.pi / 2)
-    return z.masked_fill(tail == -math.inf, math.inf) * (p - 0.5).sign()
+    return z.abs().masked_fill(tail == -math.inf, math.inf) * (p - 0.5).sign()
 
 
 def _scaled_bessel(x: Tensor, order: int, bessel: Callable[[Tensor], Tensor]) -> Tensor:
@@ -107,10 +107,12 @@ def _digamma(x: Tensor) -> Tensor:
 
 def _hurwitz(s: Tensor | float, q: Tensor) -> Tensor:
     """The sum of (q + k)^-s over k >= 0, for q > 0."""
+    # For a higher order the series has no weight, and would overflow.
+    least = s.clamp(max=400) if isinstance(s, Tensor) else min(s, 400)
     far = q + _HEAD
     series = torch.zeros_like(q)
     for k, number in reversed(list(enumerate(_BERNOULLI, 1))):
-        series = number / math.factorial(2 * k) + series * (s + (2 * k - 1)) * (s + 2 * k) / (far * far)
+        series = number / math.factorial(2 * k) + series * (least + (2 * k - 1)) * (least + 2 * k) / (far * far)
     out = far ** (1 - s) * (1 / (s - 1) + (0.5 + series * s / far) / far)
     for k in range(_HEAD):
         out = out + (q + k) ** -s
