@@ -4,6 +4,8 @@ It takes the commands from a Ninja build of the compiler, and writes nothing the
 """
 
 import argparse
+import concurrent.futures
+import contextlib
 import importlib.util
 import multiprocessing
 import pathlib
@@ -65,20 +67,37 @@ def planted(edits, build, folder):
     return folder / "_ir.so"
 
 
-def _hunt(name, module, arguments):
+def _first_failure(module, arguments):
+    """How many programs ran; and the last one's seed and report, if it failed. Without a module, nothing is planted."""
     from fuzzer import run
 
-    spec = importlib.util.spec_from_file_location("ingot._compiler._ir", module)
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[spec.name])
-    count, found = 0, None
-    for seed, status, detail in run.outcomes(run.options_from(["--shrink", "0", *arguments])):
-        count += 1
-        if status != "match":
-            found = f"seed {seed}, {status}: {detail.splitlines()[0][2:100]}"
-            break
-    print(f"{name}: " + (f"caught after {count} programs ({found})" if found else f"MISSED by {count} programs"))
-    sys.exit(not found)
+    if module:
+        spec = importlib.util.spec_from_file_location("ingot._compiler._ir", module)
+        sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[spec.name])
+    count = 0
+    with contextlib.closing(run.outcomes(run.options_from([*arguments, "--shrink", "0"]))) as outcomes:
+        for count, (seed, status, detail) in enumerate(outcomes, 1):
+            if status != "match":
+                return count, seed, detail.splitlines()[0].removeprefix("# ")[:100]
+    return count, None, ""
+
+
+def _in_new_process(*args):
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(_first_failure, *args).result()
+
+
+def _is_caught(name, module, arguments):
+    count, seed, report = _in_new_process(module, arguments)
+    if seed is None:
+        print(f"{name}: MISSED by {count} programs")
+    elif _in_new_process(None, [*arguments, "--seed", str(seed), "--count", "1"])[1] is not None:
+        print(f"{name}: NOT SHOWN, since seed {seed} fails without it too")
+    else:
+        print(f"{name}: caught after {count} programs, by seed {seed} ({report})")
+        return True
+    return False
 
 
 def main():
@@ -91,10 +110,7 @@ def main():
     for name in options.only:
         with tempfile.TemporaryDirectory() as folder:
             module = planted(FAULTS[name], options.build.resolve(), pathlib.Path(folder))
-            hunter = multiprocessing.get_context("fork").Process(target=_hunt, args=(name, module, others))
-            hunter.start()
-            hunter.join()
-            missed += hunter.exitcode != 0
+            missed += not _is_caught(name, module, others)
     sys.exit(missed > 0)
 
 

@@ -130,6 +130,16 @@ def pad(d):
     d.let(edges if d.chance(0.25) else f"F.pad({x}, {pads}, value={any_number(d, d.dtype(x))})")
 
 
+@kind(1)
+def window(d):
+    x = d.pick(lambda name: d.rank(name) in (2, 3) and d.dtype(name).is_floating_point)
+    pool = (
+        f"F.max_pool{d.rank(x) - 1}d({x}, {d.between(2, 4)}, {d.between(1, 3)}, {d.between(0, 1)}, return_indices=True)"
+    )
+    forms = [f"{pool}[0] + 0.0", f"{pool}[1]", f"F.interpolate({x}[None], scale_factor={d.choice([2, 3, 1.5, 0.5])})"]
+    d.let(d.choice([*forms, f"{x}.cummax({d.axis(x)})[1]", f"{x}[..., :3].diag_embed({d.between(-1, 1)})"]))
+
+
 @kind(4)
 def gather(d):
     x = ranked(d)
@@ -176,7 +186,7 @@ def write(d):
     x = d.let(f"{x}[{sliced(d, x)}]") if d.rank(x) and d.chance(0.5) else x
     y, number = like(d, x), any_number(d, d.dtype(x))
     forms = [f"copy_({y})", f"copy_({y}.clone())", f"add_({y})", f"mul_({y})", f"add_({number})", f"mul_({number})"]
-    forms += [f"fill_({number})", f"masked_fill_({y} > 0, {number})", f"copy_({x}.mT.clone())", f"copy_({y}.double())"]
+    forms += [f"fill_({number})", f"masked_fill_({y} > 0, {number})", f"copy_({x}.t().clone())", f"copy_({y}.double())"]
     d.write(f"{x}.{d.choice([*forms, f'sub_({x}.sum({d.axis(x)}, True))', f'copy_({x}.cumsum({d.axis(x)}))'])}")
 
 

@@ -33,6 +33,9 @@ FOUND = {
         ["v0 = x0[1::3].cumsum(0)", "v1 = v0.T * 2 if v0.shape[0] != 1 else v0.reshape(2) * 2"],
         ["v1"], Source("x0", torch.float32, ("n", 2)), (1, 4), [3, 1, 4],
     ),
+    "a guard divides by a size that may be 0": dynamic(
+        ["v0 = x0[:, 1::3].repeat_interleave(2, 1)"], ["v0"], Source("x0", torch.int8, (1, "n")), (1, 99), [8, 1, 2],
+    ),
     "a saved part changes the natural order of a result": static(
         ["v0 = x0[0, 0].expand(4, 4).clone()", "x0[0] = 1", "v1 = (v0 + x1.T).T"],
         ["v1"], Source("x0", torch.float32, (8, 4, 4), "spread"), Source("x1", torch.float32, (4, 4), "spread"),
@@ -54,6 +57,18 @@ def test_a_stored_bfloat16_is_the_same_in_its_own_kernel_as_in_others(tmp_path, 
     y, total = compiled(model, (x := torch.randint(64, 256, (8, 40), device=device).bfloat16(),), tmp_path, device)(x)
     assert torch.equal(y, x * 1.01)
     assert torch.equal(total, y.float().sum(1))
+
+
+@pytest.mark.usefixtures("own_compiler")
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float64])
+def test_a_cast_to_a_narrow_float_rounds_at_each_step(tmp_path, device, dtype):
+    def model(x):
+        half = (x / 2**20 if x.is_floating_point() else x).half()
+        return x.bfloat16(), x.float().bfloat16(), half, (x.long() // 2**30 * (2**60 + 2**36 + 1)).double().float()
+
+    # Each is a tie once it is a float32, and not before.
+    x = torch.tensor([2**30 + 2**22 + 1, 2**30 + 3 * 2**22 - 1, 2**30 + 2**19 + 1], device=device).to(dtype)
+    torch.testing.assert_close(compiled(model, (x,), tmp_path, device, validate=False)(x), model(x), rtol=0, atol=0)
 
 
 @pytest.mark.usefixtures("own_compiler")

@@ -45,9 +45,14 @@ std::string constant_text(const Scalar& value) {
 std::string operator_text(const Term& term, DType operand, std::span<const std::string> names) {
   const bool real = is_floating(operand);
   switch (term.op) {
-  case Op::cast:
+  case Op::cast: {
+    // Without the sum, MLIR would merge this cast with one to a narrower float, and round once where eager rounds
+    // twice.
+    const bool rounds = !real && is_floating(term.dtype) && size_of(operand) >= size_of(term.dtype);
+    return concat(names[0], ".to(", type_text(term.dtype), rounds ? ") + 0.0" : ")");
+  }
   case Op::bitcast:
-    return concat(names[0], ".to(", type_text(term.dtype), term.op == Op::bitcast ? ", bitcast=True)" : ")");
+    return concat(names[0], ".to(", type_text(term.dtype), ", bitcast=True)");
   case Op::select:
     return call("tl.where", names);
   case Op::min:

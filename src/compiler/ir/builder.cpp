@@ -1,6 +1,7 @@
 #include "compiler/ir/builder.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "compiler/ir/layout.hpp"
 
@@ -94,11 +95,11 @@ Builder rebuild(const Program& program, const Rewrite& rewrite) {
   for (const Value value : program.results()) {
     needed[value] = true;
   }
+  const std::map<int, Value> writes(program.writes.begin(), program.writes.end());
   for (Value value = program.size() - 1; value >= 0; --value) {
     const Node& node = program[value];
-    const auto written = [&](const auto& write) { return write.first == node.number; };
     needed[value] = needed[value] || node.op == Op::check || (node.op == Op::step && node.bits != 0) ||
-                    (node.op == Op::input && std::ranges::any_of(program.writes, written));
+                    (node.op == Op::input && writes.contains(node.number));
     for (const Value operand : needed[value] ? node.operands : std::vector<Value>()) {
       needed[operand] = true;
     }

@@ -152,12 +152,13 @@ public:
     for (const Value value : program_.results()) {
       expect_laid_out(value, row_major(program_[value].shape.size()));
     }
+    const std::map<int, Value> writes(program_.writes.begin(), program_.writes.end());
     for (std::size_t index = 0; index < program_.buffers.size(); ++index) {
       const Buffer& buffer = program_.buffers[index];
-      const auto write = std::ranges::find(program_.writes, buffer.number, &std::pair<int, Value>::first);
+      const auto write = writes.find(buffer.number);
       if (buffer.kind == Buffer::Kind::output) {
         expect_in(static_cast<int>(index), program_.holder(program_.outputs[buffer.number]));
-      } else if (buffer.kind == Buffer::Kind::input && write != program_.writes.end()) {
+      } else if (buffer.kind == Buffer::Kind::input && write != writes.end()) {
         expect_in(static_cast<int>(index), program_.holder(write->second));
       } else if (buffer.kind == Buffer::Kind::input && held_[index] >= 0) {
         require(program_[held_[index]].op == Op::input, program_, held_[index], "it to leave an input alone");

@@ -189,6 +189,7 @@ private:
       program_.buffers[index].number = static_cast<int>(number);
     }
     std::vector<Copy> last;
+    last.reserve(into_inputs.size());
     for (const auto& [value, input] : into_inputs) {
       last.push_back({value, own_temporary(value), input});
     }

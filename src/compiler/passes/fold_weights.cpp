@@ -95,6 +95,7 @@ std::vector<bool> boundary(const Program& program, const std::vector<std::option
 
 void fold_weights(Program& program, Prepared& prepared) {
   std::vector<std::optional<Fixed>> fixed;
+  fixed.reserve(program.nodes.size());
   for (const Node& node : program.nodes) {
     fixed.push_back(fixed_of(node, fixed));
   }

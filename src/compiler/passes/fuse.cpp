@@ -42,8 +42,8 @@ bool are_apart(const Node& a, const Node& b) {
 class Fuser {
 public:
   explicit Fuser(const Program& program)
-      : program_(program), users_(program.users()), results_(program.results()), maker_(program.nodes.size(), -1),
-        readers_(program.nodes.size()) {
+      : program_(program), users_(program.users()), maker_(program.nodes.size(), -1), readers_(program.nodes.size()) {
+    std::ranges::copy(program.results(), std::inserter(results_, results_.end()));
     std::map<int, Value> inputs;
     for (Value value = 0; value < program.size(); ++value) {
       if (program[value].op == Op::input) {
@@ -105,7 +105,7 @@ private:
     const Node& node = program_[stage.value];
     const auto is_read = [&](Value v) { return stage.reads.contains(v) || graph_.vertices[index].reads.contains(v); };
     for (Value base = node.operands[0]; maker_[program_.holder(base)] == index; base = program_[base].operands[0]) {
-      if (program_[base].op != Op::scatter || users_[base].size() > 1 || std::ranges::count(results_, base) > 0 ||
+      if (program_[base].op != Op::scatter || users_[base].size() > 1 || results_.contains(base) ||
           is_read(*program_.overwritten(base)) || !are_apart(node, program_[base])) {
         return false;
       }
@@ -250,7 +250,7 @@ private:
 
   const Program& program_;
   std::vector<std::vector<Value>> users_;
-  std::vector<Value> results_;
+  std::set<Value> results_;
   std::map<Value, Value> replaces_; ///< the input that a value is written to
   GroupGraph graph_;
   std::vector<int> maker_;
