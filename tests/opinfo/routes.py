@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import ingot
+from ingot.capture.tape import Read
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "python"))
 import interpreting
@@ -39,6 +40,9 @@ def interpreted(function, groups, shapes, options):
         return [[len(leaves), *leaves] for leaves in map(pytree.tree_leaves, function(groups))]
 
     model = interpreting.interpreted(counted, (groups,), shapes)
+    # Only a package checks what a trace has assumed of a number that it reads.
+    if shapes and any(isinstance(r, Read) for each in model.compilations for r in each.trace.tape.records):
+        return packaged(function, groups, shapes, options)
 
     def run(groups):
         flat = iter(model(groups, after="assign_buffers"))

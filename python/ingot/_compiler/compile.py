@@ -37,7 +37,11 @@ def _dumper() -> Callable[[str, object], None]:
         return lambda name, text: None
     folder, numbers = pathlib.Path(root, f"{os.getpid()}-{next(_DUMPS):03}"), itertools.count()
     folder.mkdir(parents=True, exist_ok=True)
-    return lambda name, text: (folder / f"{next(numbers):03}-{name}").write_text(str(text)) and None
+
+    def dump(name: str, text: object) -> None:
+        (folder / f"{next(numbers):03}-{name}").write_text(str(text))
+
+    return dump
 
 
 def _weight(weight: Weight) -> Buffer:

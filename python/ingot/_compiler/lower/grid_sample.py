@@ -52,7 +52,7 @@ def _taps(coordinate: Tensor, size: Index, mode: int, padding: int, *, corners: 
 
 @rule(aten.grid_sampler_2d, aten.grid_sampler_3d)
 def grid_sample(call: Call, x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool) -> Tensor:
-    sizes, shape = x.shape[2:], (grid.shape[0], 1, *grid.shape[1:-1])
+    sizes, shape = x.shape[2:], (grid.shape[0], Index(1), *grid.shape[1:-1])
     call.graph.require_equal(x.shape[0], grid.shape[0], "expected a grid for each input of the batch")
     for size in sizes:
         call.graph.require(size - 1, "expected no empty axis to sample")

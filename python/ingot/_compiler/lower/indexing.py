@@ -144,8 +144,8 @@ def _reducing(put_by: Callable[..., Written], call: Call, *args: Any, **options:
 
 rule(aten.scatter, aten.scatter_reduce, expanded_if=_multiplies)(functools.partial(_reducing, put_elements))
 rule(aten.index_reduce, expanded_if=_multiplies)(functools.partial(_reducing, _put_slices))
-rule(aten.scatter_add)(lambda call, *args: put_elements(*args, "add"))
-rule(aten.index_copy)(lambda call, *args: _put_slices(*args, "copy"))
+rule(aten.scatter_add)(lambda call, x, dim, index, source: put_elements(x, dim, index, source, "add"))
+rule(aten.index_copy)(lambda call, x, dim, index, source: _put_slices(x, dim, index, source, "copy"))
 
 
 @rule(aten.index_add)

@@ -78,7 +78,7 @@ def soft_margin_loss_backward(call: Call, gradient: Tensor, x: Tensor, target: T
 
 
 def _as_rows(x: Tensor) -> Tensor:
-    return x.reshape((1, 1, *x.shape)[-2:])
+    return x.along(2 - x.ndim, 2)
 
 
 @rule(aten.multi_margin_loss)
@@ -109,7 +109,7 @@ def multilabel_margin_loss(call: Call, x: Tensor, target: Tensor, reduction: int
     labels = where(used, labels, -1)
     is_label = labels.along(0, 3).eq(places).to(torch.int32).reduce("max", [1]) > 0
     scores = by_elements(x, 1, labels, trusted=True).read(x)
-    by_class = [x.shape[0], 1, classes]
+    by_class: list[Number] = [x.shape[0], 1, classes]
     excess = 1 - scores.along(0, 3) + x.reshape(by_class)
     counted = (excess > 0) & used.along(0, 3) & ~is_label.reshape(by_class)
     losses = where(counted, excess, 0).reduce("add", [1, 2]) / classes

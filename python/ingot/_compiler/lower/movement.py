@@ -11,8 +11,8 @@ import torch
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
 from ingot._compiler.lower.scatter import Scatter
-from ingot._compiler.lower.table import Call, rule
-from ingot._compiler.lower.tensor import Number, Tensor, count_of, where
+from ingot._compiler.lower.table import COMPOSITES, Call, rule
+from ingot._compiler.lower.tensor import Number, Tensor, count_of, shape_of, where
 
 aten, prims = torch.ops.aten, torch.ops.prims
 # Python's slices stand for no end with numbers above this.
@@ -134,7 +134,7 @@ def flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
 def roll(call: Call, x: Tensor, shifts: Sequence[Number], dims: Sequence[int] = ()) -> Tensor:
     if not dims:
         return roll(call, x.reshape([count_of(x.shape)]), shifts, [0]).reshape(x.shape)
-    total = [sum((s for s, dim in zip(shifts, dims) if x.axis(dim) == a), Index(0)) for a in range(x.ndim)]
+    total = shape_of([sum(s for s, dim in zip(shifts, dims) if x.axis(dim) == a) for a in range(x.ndim)])
     return x.view(x.shape, lambda *point: [(i + -s % size) % size for i, s, size in zip(point, total, x.shape)])
 
 
@@ -142,6 +142,10 @@ def roll(call: Call, x: Tensor, shifts: Sequence[Number], dims: Sequence[int] = 
 def repeat(call: Call, x: Tensor, repeats: Sequence[Number]) -> Tensor:
     lead = len(call.shape) - x.ndim
     return x.view(call.shape, lambda *point: [i % size for i, size in zip(point[lead:], x.shape)])
+
+
+# Tracing refuses this one where the strides allow no view, and eager does not.
+COMPOSITES[aten.view_copy.default] = lambda x, sizes: x.reshape(sizes).clone(memory_format=torch.contiguous_format)
 
 
 def _above_diagonal(x: Tensor) -> Tensor:

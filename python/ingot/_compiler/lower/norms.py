@@ -87,8 +87,8 @@ def batch_norm(
 
 @rule(aten.miopen_batch_norm)
 def batch_norm_on_amd(call: Call, *args: Any) -> Any:
-    *tensors, training, momentum, eps = args
-    return NotImplemented if training else batch_norm(call, *tensors, momentum, eps)[0]
+    x, weight, bias, mean, variance, training, momentum, eps = args
+    return NotImplemented if training else batch_norm(call, x, weight, bias, mean, variance, momentum, eps)[0]
 
 
 @rule(aten._weight_norm_interface)

@@ -14,8 +14,8 @@ from ingot._compiler._ir import Index
 from ingot._compiler.lower import windows
 from ingot._compiler.lower.indexing import put_elements
 from ingot._compiler.lower.scatter import Scatter, gather
-from ingot._compiler.lower.table import Call, rule
-from ingot._compiler.lower.tensor import Number, Shape, Tensor, count_of, flatten, where
+from ingot._compiler.lower.table import Call, Rule, rule
+from ingot._compiler.lower.tensor import Number, Shape, Tensor, count_of, flatten, shape_of, where
 from ingot._compiler.lower.windows import Windows
 
 aten = torch.ops.aten
@@ -150,7 +150,7 @@ def _fractional_starts(sample: Tensor, room: Index, count: Index) -> Tensor:
 def _fractional_max_pool(
     rank: int, call: Call, x: Tensor, window: Sequence[int], sizes: Sequence[int], samples: Tensor
 ) -> tuple[Tensor, Tensor]:
-    lead, shape = x.ndim - rank, (*call.shape, *window)
+    lead, shape = x.ndim - rank, (*call.shape, *shape_of(window))
     indices = []
     for k, (axis, taps) in enumerate(zip(range(lead, x.ndim), window)):
         # A plane's samples are for its width and height, and a volume's for its depth, height and width.
@@ -180,7 +180,7 @@ def _max_unpool(rank: int, call: Call, x: Tensor, places: Tensor, *settings: Any
     return _at_places(rank, call, x, places, "copy")
 
 
-for _name, _rule in {
+_RULES: dict[str, Rule] = {
     "max_pool{}d_with_indices": _max_pool,
     "max_pool{}d_with_indices_backward": _max_pool_backward,
     "adaptive_max_pool{}d": _adaptive_max_pool,
@@ -192,6 +192,7 @@ for _name, _rule in {
     "avg_pool{}d_backward": _avg_pool_backward,
     "_adaptive_avg_pool{}d": _adaptive_avg_pool,
     "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
-}.items():
+}
+for _name, _rule in _RULES.items():
     for _rank in (2, 3):
         rule(getattr(aten, _name.format(_rank)))(functools.partial(_rule, _rank))

@@ -53,7 +53,7 @@ def searchsorted(
 def _bounds(offsets: Tensor, count: Index) -> tuple[Tensor, Tensor]:
     """Where each sequence starts and ends among `count` elements, as columns."""
     offsets.check(0, count + 1, "an offset is out of range")
-    shape, wide = [offsets.shape[0] - 1, 1], offsets.to(torch.int64)
+    shape, wide = [offsets.shape[0] - 1, Index(1)], offsets.to(torch.int64)
     return wide.view(shape, lambda i, _: [i]), wide.view(shape, lambda i, _: [i + 1])
 
 

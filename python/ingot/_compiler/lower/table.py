@@ -25,7 +25,7 @@ _R = TypeVar("_R", bound=Rule)
 Key = OpOverload | OpOverloadPacket | str
 TABLE: dict[Key, Rule] = {}
 EXPANDED_IF: dict[Key, Callable[..., bool]] = {}
-# No tape has a composite op. These functions of plain torch ops take the place of expansions that differ from eager.
+# Functions of plain torch ops, which tracing runs in place of expansions of PyTorch's that differ from eager.
 COMPOSITES: dict[OpOverload, Callable[..., Any]] = {}
 
 
