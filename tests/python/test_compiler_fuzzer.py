@@ -88,6 +88,13 @@ def test_addresses_beyond_32_bits(tmp_path, device):
         assert torch.equal(x[1::1_000_003], before + 1)
 
 
+@pytest.mark.usefixtures("own_compiler")
+def test_a_range_of_more_rows_than_a_grid_has_blocks(tmp_path, device):
+    x = torch.randint(-99, 99, (7, 16), dtype=torch.int8, device=device)
+    package = compiled(lambda x: x.amax(1), (x,), tmp_path, device, ({0: dim(low=2, high=2**40)},), validate=False)
+    assert torch.equal(package(x[:5]), x[:5].amax(1))
+
+
 def test_a_wrong_result_is_found_and_shrunk_to_its_line(monkeypatch):
     right = tensor.Tensor.scan
     monkeypatch.setattr(tensor.Tensor, "scan", lambda x, op, axis: right(x, "max", axis))

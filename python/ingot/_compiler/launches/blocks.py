@@ -15,6 +15,7 @@ from ingot.sizes.exprs import blocks_of, value_at
 
 # How many times the example's size the largest is taken to be: if it has no bound, and at most.
 _OPEN_FACTOR, _MOST_FACTOR = 64, 1024
+_HUGE = 2**31
 
 
 def _call(source: Source, bits: int, rows: int, columns: int, warps: int) -> KernelCall:
@@ -37,6 +38,11 @@ def step_of(source: Source, operands: list[steps.Operand]) -> steps.Launch:
         configs = kernel.configs(*(value_at(extent, point) for extent in source.extents))
         return [(True, _call(source, source.widths[index][1], *config)) for config in configs]
 
-    config = kernel.configs(*(_typical(source, extent) for extent in kernel.extents))[0]
-    paths: list[steps.Path] = [(when, _call(source, bits, *config)) for when, bits in source.widths]
+    rows, columns = (_typical(source, extent) for extent in kernel.extents)
+    # A second path serves only huge sizes, at which blocks of few rows could be too many for a grid.
+    most = min(source.sizes.env.bounds(source.extents[0])[1] or _HUGE, _HUGE)
+    paths: list[steps.Path] = [
+        (when, _call(source, bits, *kernel.configs(count, columns)[0]))
+        for (when, bits), count in zip(source.widths, (rows, most))
+    ]
     return steps.Launch(kernel.name, kernel.line, operands, paths, generated=True, rivals=rivals)
