@@ -60,7 +60,9 @@ def _norm(difference: Tensor, p: float) -> Tensor:
 
 @form(aten._cdist_forward.default)
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
-    return dense(_norm(x1[..., :, None, :] - x2[..., None, :, :], p))
+    difference = x1[..., :, None, :] - x2[..., None, :, :]
+    # Eager's maximum passes over NaN.
+    return dense(_norm(difference.masked_fill(difference.isnan(), 0) if p == math.inf else difference, p))
 
 
 @form(aten._pdist_forward.default)

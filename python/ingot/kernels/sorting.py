@@ -6,7 +6,7 @@ from torch import Tensor
 from ingot.kernels import ties
 from ingot.kernels.ordering import sorted_order
 from ingot.kernels.scans import running_max_index
-from ingot.kernels.sizes import Size, dense, flat, known, laid_out_like, require
+from ingot.kernels.sizes import Size, along, dense, flat, known, laid_out_like, require
 from ingot.kernels.table import form
 
 aten = torch.ops.aten
@@ -18,9 +18,16 @@ def _scalar(x: Tensor) -> Pair:
     return x.clone(), torch.zeros_like(x, dtype=torch.int64)
 
 
+def _gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """With no check of the index, which is our own. A check would also keep a sort alive that nothing uses."""
+    places = [along(torch.arange(size, device=x.device), axis, x.dim()) for axis, size in enumerate(index.shape)]
+    places[dim] = index
+    return aten._unsafe_index(x, places)
+
+
 def _take(rows: Tensor, index: Tensor, dim: int, keepdim: bool = True) -> Pair:
     """The values at `index` along the last axis, and `index`, with that axis moved to `dim` or dropped."""
-    values, index = (t.movedim(-1, dim) if keepdim else t.squeeze(-1) for t in (rows.gather(-1, index), index))
+    values, index = (t.movedim(-1, dim) if keepdim else t.squeeze(-1) for t in (_gather(rows, -1, index), index))
     return dense(values), dense(index)
 
 
@@ -41,7 +48,7 @@ def sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = Fa
         return _scalar(x)
     order = sorted_order if stable or not ties.as_on_cpu() else _order_on_cpu
     index = order(x.movedim(dim, -1), descending).movedim(-1, dim)
-    return laid_out_like(x, x.gather(dim, index)), laid_out_like(x, index)
+    return laid_out_like(x, _gather(x, dim, index)), laid_out_like(x, index)
 
 
 @form(aten.sort.default)
