@@ -65,6 +65,7 @@ lint-python: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	PYTHONPATH=python .venv/bin/lint-imports --no-cache
 
 # clang-tidy needs only the compiler's options, and those without a precompiled header.
 lint-cpp: .venv/tools

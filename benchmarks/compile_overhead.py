@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 import ingot
-from ingot.backend.entry import compile_graph
+from ingot._backend.entry import compile_graph
 
 OP_TARGET = 1.0
 Row = tuple[str, Callable[[], str]]

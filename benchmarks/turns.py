@@ -17,7 +17,7 @@ import triton.testing
 from torch._inductor.runtime import compile_tasks
 from torch._inductor.runtime.benchmarking import benchmarker
 
-from ingot.tuning import timing
+from ingot._compiler.tune import timing
 
 
 @dataclasses.dataclass

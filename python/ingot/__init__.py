@@ -3,17 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ingot import _collector, _entry_points, _versions
-from ingot._switches import use_torch_custom_ops_enabled
+from ingot._base import collector
+from ingot._base.switches import use_torch_custom_ops_enabled
+from ingot._torch import entry_points, versions
 from ingot.errors import DeviceError, Error, ExportError, InputError, PackageError
 from ingot.model import Model, load
 
 if TYPE_CHECKING:
-    from ingot._export import export
-    from ingot.cuda.kernel import cuda_kernel
-    from ingot.custom.op import op
-    from ingot.launch.eager import on_cpu
-    from ingot.pipeline.report import Report
+    from ingot._compiler.triton.eager import on_cpu
+    from ingot._cuda.kernel import cuda_kernel
+    from ingot._custom.op import op
+    from ingot._export.export import export
+    from ingot._export.report import Report
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,15 +35,15 @@ __all__ = [
 
 # These need PyTorch and Triton, which loading and running a package do not.
 _LAZY = {
-    "Report": "ingot.pipeline.report",
-    "cuda_kernel": "ingot.cuda.kernel",
-    "export": "ingot._export",
-    "on_cpu": "ingot.launch.eager",
-    "op": "ingot.custom.op",
+    "Report": "ingot._export.report",
+    "cuda_kernel": "ingot._cuda.kernel",
+    "export": "ingot._export.export",
+    "on_cpu": "ingot._compiler.triton.eager",
+    "op": "ingot._custom.op",
 }
 _SUBPACKAGES = ("dist", "joint", "nn", "ops")
 
-_entry_points.offer_backend()
+entry_points.offer_backend()
 
 
 def __getattr__(name: str) -> Any:
@@ -50,16 +51,16 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f"ingot.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'ingot' has no attribute {name!r}")
-    _versions.require(f"ingot.{name}")
+    versions.require(f"ingot.{name}")
     try:
-        with _collector.young_only():
+        with collector.young_only():
             module = importlib.import_module(_LAZY[name])
     except ModuleNotFoundError as error:
         if error.name not in ("rich", "sympy"):
             raise
         hint = f"ingot.{name} needs {error.name}: pip install 'torch-ingot[export]'"
         raise ModuleNotFoundError(hint, name=error.name) from error
-    _entry_points.offer_backend()
+    entry_points.offer_backend()
     globals()[name] = getattr(module, name)
     return globals()[name]
 

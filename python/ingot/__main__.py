@@ -98,7 +98,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ImportError as error:
         print(f"ingot: {error}", file=sys.stderr)
         return 1
-    from ingot.pipeline import places
+    from ingot._compiler.pipeline import places
 
     try:
         # The factory may take minutes to build its model.

@@ -3,6 +3,6 @@
 Each module that a user may import, and that needs them, imports this ahead of the others of Ingot's.
 """
 
-from ingot import _versions
+from ingot._torch import versions
 
-_versions.require("this part of Ingot")
+versions.require("this part of Ingot")

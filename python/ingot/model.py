@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ingot import _core
-from ingot._host import HostFunctions, HostOps
+from ingot._runtime.host import HostFunctions, HostOps
 from ingot.errors import InputError
 
 Path = str | os.PathLike[str]
@@ -174,7 +174,7 @@ def load(
         runtime.set_sole_thread(bool(sole_thread))
     host.serve(runtime.host_functions(), () if host_ops is None else host_ops, runtime.device())
     if _core.communicators(runtime):
-        from ingot.dist.connect import connect
+        from ingot._runtime.connect import connect
 
         connect(runtime, groups, timeout, nccl)
     elif groups:

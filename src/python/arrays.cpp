@@ -179,7 +179,7 @@ ingot_stream Library::current_stream() const {
 
 const Library* Libraries::add(nb::handle type) {
   nb::object adapter =
-      nb::module_::import_("ingot._arrays").attr("library_of")(type, device_.type != INGOT_DEVICE_CPU, device_.index);
+      nb::module_::import_("ingot._runtime.arrays").attr("library_of")(type, device_.type != INGOT_DEVICE_CPU, device_.index);
   if (adapter.is_none()) {
     return nullptr;
   }
@@ -191,7 +191,7 @@ const Library* Libraries::add(nb::handle type) {
 }
 
 const Library& Libraries::fallback() {
-  const nb::object type = nb::module_::import_("ingot._arrays").attr("fallback_type")();
+  const nb::object type = nb::module_::import_("ingot._runtime.arrays").attr("fallback_type")();
   const auto known = std::ranges::find_if(types_, [&](const auto& entry) { return entry.first.is(type); });
   return *(known != types_.end() ? known->second : add(type));
 }

@@ -169,7 +169,7 @@ private:
     }
     const Library* library = runtime_->libraries().find(leaf);
     if (library == nullptr) {
-      const nb::object plain = nb::module_::import_("ingot._arrays").attr("plain_scalar")(leaf);
+      const nb::object plain = nb::module_::import_("ingot._runtime.arrays").attr("plain_scalar")(leaf);
       if (const auto scalar = to_scalar(plain.is_none() ? leaf : plain, name)) {
         return *scalar;
       }

@@ -7,7 +7,7 @@
 namespace ingot::python {
 namespace {
 
-nb::object results_module() { return nb::module_::import_("ingot._results"); }
+nb::object results_module() { return nb::module_::import_("ingot._runtime.results"); }
 
 nb::object to_python(const Json& json) { return nb::module_::import_("json").attr("loads")(json.dump().c_str()); }
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import ingot
-from ingot.capture.tape import Read
+from ingot._compiler.capture.tape import Read
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "python"))
 import interpreting

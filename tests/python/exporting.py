@@ -7,9 +7,9 @@ import torch
 from torch.export import Dim
 
 import ingot
-from ingot.passes import early_launch
-from ingot.pipeline import write
-from ingot.tuning import whole
+from ingot._compiler.pipeline import write
+from ingot._compiler.plan import pdl
+from ingot._compiler.tune import whole
 
 
 def target(device):
@@ -50,7 +50,7 @@ def launch_early(monkeypatch, release):
     def plan(programs, target, contents, *others):
         found = plain(programs, target, contents, *others)
         steps = [step for entry in found["entries"] for variant in entry["variants"] for step in variant["steps"]]
-        kinds = map(early_launch.kind_of, early_launch.launches(steps))
+        kinds = map(pdl.kind_of, pdl.launches(steps))
         return whole.Way(dict.fromkeys(kinds, release)).applied(found, contents)
 
     monkeypatch.setattr(write, "plan", plan)

@@ -1,4 +1,4 @@
-"""Compares the forms of ingot.kernels with PyTorch's own ops: at once on the CPU device, or through a package."""
+"""Compares the forms of Ingot's kernels with PyTorch's own ops: at once on the CPU device, or through a package."""
 
 import torch
 from exporting import compiled
@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ingot
-from ingot.kernels import ties
-from ingot.kernels.table import FORMS
+from ingot._compiler.kernels import ties
+from ingot._compiler.kernels.table import FORMS
 
 
 class UseForms(TorchDispatchMode):

@@ -14,16 +14,16 @@ import torch
 from torch.utils import _pytree as pytree
 
 from ingot._compiler import compile
+from ingot._compiler.capture.execute import Execution
+from ingot._compiler.capture.shapes import Size
+from ingot._compiler.capture.tape import Tape
+from ingot._compiler.capture.weights import Weight
 from ingot._compiler.lower.translate import Seed
-from ingot.capture.execute import Execution
-from ingot.capture.shapes import Size
-from ingot.capture.tape import Tape
-from ingot.capture.weights import Weight
+from ingot._compiler.pipeline import entries
+from ingot._compiler.pipeline.programs import build_programs
+from ingot._compiler.sizes.exprs import expr_of, value_at
+from ingot._compiler.triton import targets
 from ingot.errors import InputError
-from ingot.launch import targets
-from ingot.pipeline import entries
-from ingot.pipeline.programs import build_programs
-from ingot.sizes.exprs import expr_of, value_at
 
 
 @contextlib.contextmanager

@@ -4,10 +4,10 @@ import contextlib
 import hashlib
 from unittest import mock
 
+from ingot._backend.build import key_of
+from ingot._compiler.capture.rewrite import composite_forms
 from ingot._compiler.compile import compile_trace
 from ingot._compiler.lower import attention, capturing, convolution
-from ingot.backend.build import key_of
-from ingot.capture.rewrite import composite_forms
 
 
 @contextlib.contextmanager
@@ -25,12 +25,15 @@ def _key_of(builds):
 def installed():
     with (
         mock.patch(
-            "ingot.lower.cache.cached", lambda trace, target, optimize, _: compile_trace(trace, target, optimize)
+            "ingot._compiler.inductor.cache.cached",
+            lambda trace, target, optimize, _: compile_trace(trace, target, optimize),
         ),
-        mock.patch("ingot.capture.rewrite.FORMS", capturing.forms()),
-        mock.patch("ingot.capture.trace.composite_forms", _tracing),
-        mock.patch("ingot.backend.build.key_of", _key_of),
-        mock.patch("ingot.kernels.attention.run_flash", attention.record),
-        mock.patch.multiple("ingot.kernels.convolution", _by_product=convolution.record, _directly=convolution.record),
+        mock.patch("ingot._compiler.capture.rewrite.FORMS", capturing.forms()),
+        mock.patch("ingot._compiler.capture.trace.composite_forms", _tracing),
+        mock.patch("ingot._backend.build.key_of", _key_of),
+        mock.patch("ingot._compiler.kernels.attention.run_flash", attention.record),
+        mock.patch.multiple(
+            "ingot._compiler.kernels.convolution", _by_product=convolution.record, _directly=convolution.record
+        ),
     ):
         yield

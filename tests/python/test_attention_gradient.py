@@ -7,7 +7,7 @@ import torch
 from exporting import agree
 
 import ingot
-from ingot.kernels import attention, attention_backward
+from ingot._compiler.kernels import attention, attention_backward
 
 
 def formula(q, k, v, bias, diagonal, kept=1):

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from user_kernels import copy_2d_kernel, scale, scale_kernel
 
 import ingot
-from ingot.backend import build, runner
-from ingot.launch.anywhere import launch
+from ingot._backend import build, runner
+from ingot._compiler.triton.anywhere import launch
 
 
 class Seen:

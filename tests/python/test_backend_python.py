@@ -15,7 +15,7 @@ from user_kernels import scale_kernel
 
 import ingot
 import ingot.joint
-from ingot.launch.anywhere import launch
+from ingot._compiler.triton.anywhere import launch
 
 X = torch.arange(4.0)
 settings = types.ModuleType("settings")
@@ -73,7 +73,7 @@ def test_a_kernels_constants_and_helpers_are_followed(function, monkeypatch):
 
 
 def test_what_an_ops_body_reads_is_followed_however_often_it_changes(monkeypatch):
-    monkeypatch.setattr("ingot.backend.runner._MOST_CHANGES", 1)
+    monkeypatch.setattr("ingot._backend.runner._MOST_CHANGES", 1)
     fast, step = compiled(lambda x: shifted(x)), ingot.joint.compile(shifted, (X,), passes=["ingot"])
     for shift in range(4):
         monkeypatch.setattr(settings, "shift", shift)

@@ -14,7 +14,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime import driver
 
 import ingot
-from ingot.launch import toolchain
+from ingot._torch import toolchain
 
 
 @triton.jit

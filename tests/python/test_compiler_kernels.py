@@ -14,7 +14,7 @@ from launched import launched
 from torch.nn import functional
 
 import ingot
-from ingot.tuning import records, timing
+from ingot._compiler.tune import records, timing
 
 pytestmark = pytest.mark.usefixtures("own_compiler")
 

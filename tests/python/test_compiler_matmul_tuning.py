@@ -10,11 +10,11 @@ from launched import launched
 from torch.nn import functional
 
 import ingot
-from ingot._compiler.launches import matmul
-from ingot.launch import targets
-from ingot.lower.product_calls import Tiling
-from ingot.tuning import products as tuner
-from ingot.tuning import records, templates, timing
+from ingot._compiler.generate import matmul
+from ingot._compiler.plan.matmul_calls import Tiling
+from ingot._compiler.triton import targets
+from ingot._compiler.tune import matmuls as tuner
+from ingot._compiler.tune import records, templates, timing
 
 pytestmark = pytest.mark.usefixtures("own_compiler")
 

@@ -12,8 +12,8 @@ import torch
 from exporting import agree, compiled, dim, plan_of
 
 import ingot
-from ingot.cuda import nvrtc
-from ingot.launch import resources
+from ingot._compiler.triton import resources
+from ingot._cuda import nvrtc
 
 AXPY = """
 #include <cuda_bf16.h>

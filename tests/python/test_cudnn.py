@@ -10,10 +10,10 @@ from exporting import agree, compiled, dim, plan_of, variants
 from torch.nn import functional
 
 import ingot
-from ingot.launch import targets
-from ingot.lower.steps import Library
-from ingot.sizes.exprs import symbols_of, value_at
-from ingot.tuning import buckets, launches, records, trial
+from ingot._compiler.plan.steps import Library
+from ingot._compiler.sizes.exprs import symbols_of, value_at
+from ingot._compiler.triton import targets
+from ingot._compiler.tune import buckets, launches, records, trial
 
 LIBRARIES = {"libraries": ["cudnn"], "tune": "full"}
 

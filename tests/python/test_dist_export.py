@@ -22,9 +22,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import ingot
 import ingot.dist
-from ingot.backend.entry import compile_graph
-from ingot.dist import connect, premul_sum, record, routes, world
-from ingot.dist.translate import translate
+from ingot._backend.entry import compile_graph
+from ingot._compiler.capture import collectives
+from ingot._runtime import connect, routes, world
+from ingot._torch.collective_ops import translate
+from ingot.dist import premul_sum
 
 
 @contextlib.contextmanager
@@ -349,7 +351,7 @@ def test_a_rank_that_was_stored_earlier_counts_if_the_call_reads_it(tmp_path):
 
 def test_another_thread_that_asks_for_its_rank_is_not_the_model_asking():
     recorder = mock.Mock(asked_rank=False)
-    with fake_world(2, rank=1), record.watching_rank(recorder), concurrent.futures.ThreadPoolExecutor() as pool:
+    with fake_world(2, rank=1), collectives.watching_rank(recorder), concurrent.futures.ThreadPoolExecutor() as pool:
         assert pool.submit(lambda: dist.get_rank()).result() == 1
     assert not recorder.asked_rank
 
@@ -358,7 +360,7 @@ def test_a_log_line_with_the_rank_is_not_the_model_asking():
     recorder = mock.Mock(asked_rank=False)
     with fake_world(2):
         mesh = init_device_mesh("cpu", (2,))
-        with record.watching_rank(recorder):
+        with collectives.watching_rank(recorder):
             line = logging.makeLogRecord({"name": "torch", "levelname": "INFO"})
             assert "[rank0]" in torch._logging._internal.TorchLogsFormatter().format(line)
             assert not recorder.asked_rank

@@ -8,7 +8,8 @@ import torch.distributed._functional_collectives as functional
 
 import ingot
 import ingot.dist
-from ingot.dist import connect, premul_sum
+from ingot._runtime import connect
+from ingot.dist import premul_sum
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from exporting import compiled, dim, kernels, launch_early, plan_of
 from triton.language.extra.cuda import gdc_wait
 
 import ingot
-from ingot.launch import handover
-from ingot.tuning import whole
+from ingot._compiler.triton import pdl_waits
+from ingot._compiler.tune import whole
 
 PTX = """.visible .entry k_param_9(
 .param .u64 k_param_0,
@@ -65,7 +65,7 @@ BODIES = {
 def test_the_wait_is_on_every_path_and_ahead_of_all_but_weights(name):
     plain = PTX.replace("BODY", "\n".join(line for line in BODIES[name] if line != "WAIT"))
     expected = PTX.replace("BODY", "\n".join(BODIES[name])).replace("WAIT", "\tgriddepcontrol.wait;")
-    assert handover.rewritten(plain, ["ptr", "ptr", "i32"], [0], "") == expected
+    assert pdl_waits.rewritten(plain, ["ptr", "ptr", "i32"], [0], "") == expected
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from programs import example_program
 from safetensors.torch import load_file, save_file
 
 import ingot
-from ingot.tuning import whole
+from ingot._compiler.tune import whole
 
 CONFIG = ranker.Config(rows=500)
 

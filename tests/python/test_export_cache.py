@@ -11,8 +11,9 @@ from exporting import agree, compiled, dim, plan_of, target
 from user_kernels import scale
 
 import ingot
-from ingot.launch import fingerprint
-from ingot.lower import cache, program
+from ingot._compiler.inductor import cache
+from ingot._compiler.plan import program
+from ingot._torch import fingerprint
 
 
 @pytest.fixture

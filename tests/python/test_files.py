@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ingot
-from ingot.pipeline import places
+from ingot._compiler.pipeline import places
 
 X = torch.arange(4096.0)
 

@@ -13,11 +13,12 @@ from exporting import dim, plan_of
 from triton.runtime.errors import OutOfResources
 
 import ingot
-from ingot.capture import launches
-from ingot.launch import pretend, targets, toolchain
-from ingot.launch.binding import bind
-from ingot.launch.call import specialize
-from ingot.launch.compiler import compile_kernel
+from ingot._compiler.capture import launches
+from ingot._compiler.triton import fake_device, targets
+from ingot._compiler.triton.binding import bind
+from ingot._compiler.triton.call import specialize
+from ingot._compiler.triton.compiler import compile_kernel
+from ingot._torch import toolchain
 
 
 def packaged(model, examples, folder, name, shapes=None):
@@ -129,7 +130,7 @@ def sms_by_triton():
 
 @pytest.fixture(autouse=True)
 def nothing_told(monkeypatch):
-    monkeypatch.setattr(pretend, "SM_COUNTS_TOLD", set())
+    monkeypatch.setattr(fake_device, "SM_COUNTS_TOLD", set())
 
 
 def test_a_count_that_was_kept_from_another_target_is_the_one_recorded(tmp_path):

@@ -20,8 +20,9 @@ from training import Block, Stack, With, count, outcome, with_kernels, without_k
 import ingot
 import ingot.joint
 import ingot.nn
-from ingot.backend import build
-from ingot.joint import internals, packing, pieces, rewrites
+from ingot._backend import build
+from ingot._torch import training
+from ingot.joint import packing, pieces, rewrites
 
 TOLERANCE = 1e-4
 
@@ -115,8 +116,8 @@ def test_a_large_backward_frees_and_reuses_what_was_saved(device, tmp_path, monk
     assert len(step.forward.pair.chain.overwritten) == 1
     assert sum(count(graph, "ingot.norm.") for graph in graphs) == 1
     ingot.joint.save(compiled, path := tmp_path / "step.ingot")
-    asked, copied = internals.is_needed_later, []
-    monkeypatch.setattr(internals, "is_needed_later", lambda saved: copied.append(asked(saved)) or copied[-1])
+    asked, copied = training.is_needed_later, []
+    monkeypatch.setattr(training, "is_needed_later", lambda saved: copied.append(asked(saved)) or copied[-1])
 
     def gradients(module):
         module.zero_grad()

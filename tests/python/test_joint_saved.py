@@ -15,7 +15,7 @@ from training import outcome
 
 import ingot
 import ingot.joint
-from ingot.guards import guard
+from ingot._guards import guard
 
 PACKAGES = pathlib.Path(__file__).parents[1] / "packages"
 SOURCE = """

@@ -14,8 +14,8 @@ import triton.language as tl
 from exporting import agree, compiled, plan_of
 
 import ingot
-from ingot.launch.call import Constant, KernelCall, Pointer, Scalar, specialize
-from ingot.launch.keys import key_of
+from ingot._compiler.triton.call import Constant, KernelCall, Pointer, Scalar, specialize
+from ingot._compiler.triton.keys import key_of
 
 LIBRARY = """
 import numpy as np

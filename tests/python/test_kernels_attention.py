@@ -6,7 +6,7 @@ from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import ingot
-from ingot.kernels.table import FORMS
+from ingot._compiler.kernels.table import FORMS
 
 aten = torch.ops.aten
 

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from forms import by_forms, check, check_exported, exported
 from torch.export import Dim
 
-from ingot.kernels.convolution import round_to_tf32
+from ingot._compiler.kernels.convolution import round_to_tf32
 
 CASES = {
     "1-d": (F.conv1d, (2, 5, 37), (7, 5, 3), {"stride": 2, "padding": 3, "dilation": 2}),

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from forms import UseForms
 
-from ingot.kernels.attention import scaled_dot_product_attention as attend
-from ingot.launch import targets
-from ingot.launch.call import Pointer, specialize
-from ingot.launch.compiler import compile_kernel
-from ingot.launch.intercept import Launcher, intercept
+from ingot._compiler.kernels.attention import scaled_dot_product_attention as attend
+from ingot._compiler.triton import targets
+from ingot._compiler.triton.call import Pointer, specialize
+from ingot._compiler.triton.compiler import compile_kernel
+from ingot._compiler.triton.intercept import Launcher, intercept
 
 FULL = os.environ.get("INGOT_TEST_SIZE") == "full"
 # Hopper's products keep the most in shared memory.

@@ -6,7 +6,7 @@ from forms import by_forms, check, check_exported
 from torch.export import Dim
 
 import ingot
-from ingot.kernels.table import FORMS
+from ingot._compiler.kernels.table import FORMS
 
 
 def put(x, index, values, accumulate=False):

@@ -10,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from ingot.launch import repeat
+from ingot._compiler.triton import repeat
 from ingot.nn.kernels.sums import add_rows
 
 # What `get_device` gives for the host's tensors.

@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ingot.nn
 from ingot import nn
-from ingot.backend.runner import Runner
-from ingot.custom.definition import DEFINITIONS
-from ingot.launch.intercept import intercept
+from ingot._backend.runner import Runner
+from ingot._compiler.capture.bodies import DEFINITIONS
+from ingot._compiler.triton.intercept import intercept
 
 WIDTH, INNER = 48, 80
 

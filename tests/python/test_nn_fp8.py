@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 from ingot import nn
-from ingot.launch.intercept import intercept
+from ingot._compiler.triton.intercept import intercept
 from ingot.nn.kernels.curves import IDENTITY, Activation
 from ingot.nn.kernels.pointwise import cast_fp8
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ingot import nn
-from ingot.launch.eager import CPU_LAUNCHER
+from ingot._compiler.triton.eager import CPU_LAUNCHER
 
 # A width whose float32 products go to the library, with their activations in a kernel apart.
 DEEP = 528

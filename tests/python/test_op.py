@@ -22,8 +22,8 @@ from torch.utils.checkpoint import checkpoint
 from user_kernels import scale_kernel
 
 import ingot
-from ingot import _switches
-from ingot.launch.anywhere import launch
+from ingot._base import switches
+from ingot._compiler.triton.anywhere import launch
 
 
 @pytest.fixture(autouse=True)
@@ -355,12 +355,12 @@ def test_an_op_that_cannot_be_registered_warns_once_and_names_the_cause(fullgrap
     assert ["parameter 'function' has an unsupported type" in str(warning.message) for warning in caught] == [True]
     with pytest.raises(ingot.ExportError, match=r"test_op::apply cannot be compiled.*'function'.*Callable") as raised:
         torch.compile(lambda x: apply(x + 1, torch.sin), fullgraph=fullgraph, backend="eager")(x)
-    assert _switches.CUSTOM_OPS not in str(raised.value)
+    assert switches.CUSTOM_OPS not in str(raised.value)
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_with_registration_off_eager_works_and_compiling_names_the_flag(monkeypatch, fullgraph):
-    monkeypatch.setattr(_switches, "_custom_ops", False)
+    monkeypatch.setattr(switches, "_custom_ops", False)
     off = ingot.op("test_op::scale_off")(scale.__wrapped__)
     off.register_autograd(lambda ctx, grad: (off(grad, ctx.factor), None), setup_context=_keep_factor)
     x = torch.randn(70, requires_grad=True)
@@ -377,8 +377,8 @@ def test_with_registration_off_eager_works_and_compiling_names_the_flag(monkeypa
     [(None, True), ("1", True), ("true", True), (" ON ", True), ("0", False), ("false", False), ("off", False)],
 )
 def test_the_flag_in_a_fresh_process(value, expected):
-    env = {name: text for name, text in os.environ.items() if name != _switches.CUSTOM_OPS}
-    env |= {} if value is None else {_switches.CUSTOM_OPS: value}
+    env = {name: text for name, text in os.environ.items() if name != switches.CUSTOM_OPS}
+    env |= {} if value is None else {switches.CUSTOM_OPS: value}
     command = [sys.executable, "-c", "import ingot; print(ingot.use_torch_custom_ops_enabled())"]
     assert subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout.strip() == str(expected)
 
@@ -397,7 +397,7 @@ def test_export_traces_through_ops(device, tmp_path):
 
 
 def test_export_keeps_an_objects_tensors_as_state_and_refuses_the_rest(device, tmp_path, monkeypatch):
-    monkeypatch.setattr(_switches, "_custom_ops", False)
+    monkeypatch.setattr(switches, "_custom_ops", False)
 
     @ingot.op("test_op::track")
     def track(x: Tensor, quantiser: Quantiser) -> Tensor:

@@ -5,7 +5,7 @@ import concurrent.futures
 import gc
 import time
 
-import ingot.launch  # noqa: F401
+import ingot._compiler.triton  # noqa: F401
 
 SOURCE = "def kernel(x):\n" + "    x = f(x, [x + 1, (x, x * 2)])\n" * 20
 

@@ -3,7 +3,7 @@ import types
 
 import pytest
 
-from ingot._patches import for_workers, in_this_thread
+from ingot._torch.patching import for_workers, in_this_thread
 
 SOURCE = """
 FLAG = False

@@ -17,7 +17,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import ingot
-from ingot import _arrays, _core
+from ingot import _core
+from ingot._runtime import arrays
 
 MIB = 1 << 20
 
@@ -169,7 +170,7 @@ def test_weights_come_from_shards_by_list_or_index(path, tmp_path, device):
 
 
 def test_tensors_of_any_layout_are_written_in_pieces(path, device, monkeypatch):
-    monkeypatch.setattr(_arrays, "_PIECE_BYTES", 64)
+    monkeypatch.setattr(arrays, "_PIECE_BYTES", 64)
     tensors = {
         "rows": torch.randn(5, 23, device=device).T,
         "wide": torch.randn(9, 40, 2, device=device).permute(2, 1, 0),

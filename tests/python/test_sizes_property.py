@@ -9,9 +9,9 @@ import pytest
 import torch
 from exporting import compiled, dim
 
-from ingot.capture import builtins
-from ingot.sizes.env import SizeEnv
-from ingot.sizes.exprs import evaluate, expr_of
+from ingot._compiler.capture import builtins
+from ingot._compiler.sizes.env import SizeEnv
+from ingot._compiler.sizes.exprs import evaluate, expr_of
 
 SEEDS = int(os.environ.get("INGOT_SIZE_SEEDS", "0"))
 HIGH = 300

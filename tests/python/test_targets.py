@@ -18,9 +18,9 @@ from user_kernels import scale
 
 import ingot
 from ingot import _core
-from ingot.launch import targets
-from ingot.launch.call import Constant, KernelCall, Pointer, specialize
-from ingot.launch.compiler import compile_kernel
+from ingot._compiler.triton import targets
+from ingot._compiler.triton.call import Constant, KernelCall, Pointer, specialize
+from ingot._compiler.triton.compiler import compile_kernel
 
 FAKE_HIP = packages.ROOT / "build/fake_hip"
 BYTES = {"ptr": 8, "i64": 8, "i32": 4, "f32": 4, "u8": 1}

@@ -14,9 +14,8 @@ from torch._inductor.runtime.hints import DeviceProperties
 from triton.runtime import cache, driver
 
 import ingot
-from ingot import passes
-from ingot.launch import targets
-from ingot.lower import settings
+from ingot._compiler.inductor import passes, settings
+from ingot._compiler.triton import targets
 
 
 @triton.autotune([triton.Config({"BLOCK": 8}), triton.Config({"BLOCK": 32})], key=["n"])

@@ -15,11 +15,12 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.extra.cuda import libdevice
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ingot import _core, tile
-from ingot.tile import ir
-from ingot.tile.access import pointer_access
-from ingot.tile.builder import Builder
-from ingot.tile.format import Instruction, Type, encode
+from ingot import _core
+from ingot._compiler import tile
+from ingot._compiler.tile import ir
+from ingot._compiler.tile.access import pointer_access
+from ingot._compiler.tile.builder import Builder
+from ingot._compiler.tile.format import Instruction, Type, encode
 
 
 def module_of(kernel, arch=80, **types):

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from ingot import _core
-from ingot.tile.builder import Builder
-from ingot.tile.format import Instruction, Type, Value, encode
+from ingot._compiler.tile.builder import Builder
+from ingot._compiler.tile.format import Instruction, Type, Value, encode
 
 SIZE = 4096
 FUNCTIONS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "xor": np.bitwise_xor, "max": np.maximum}

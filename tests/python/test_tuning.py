@@ -13,11 +13,11 @@ from torch.nn import functional
 from user_kernels import scale_kernel
 
 import ingot
-from ingot.launch import targets
-from ingot.launch.targets import CPU
-from ingot.sizes.exprs import value_at
-from ingot.tuning import buckets, launches, products, records, timing, trial, whole
-from ingot.tuning.records import TuningFile
+from ingot._compiler.sizes.exprs import value_at
+from ingot._compiler.triton import targets
+from ingot._compiler.triton.targets import CPU
+from ingot._compiler.tune import buckets, launches, matmuls, records, timing, trial, whole
+from ingot._compiler.tune.records import TuningFile
 
 
 def autotuned(kernel, *blocks, key="n"):
@@ -299,11 +299,11 @@ def test_a_file_tuned_on_another_card_decides_the_library_and_early_launch(tmp_p
     arguments = (torch.nn.Linear(16, 16).half(), (torch.randn(300, 16).half(),))
     options = {"targets": ["sm_90"], "validate": False, "tuning_file": tmp_path / "tuning.json"}
     monkeypatch.setattr(whole, "worth_trying", lambda *args: True)
-    monkeypatch.setattr(products, "_CANDIDATES", 1)
+    monkeypatch.setattr(matmuls, "_CANDIDATES", 1)
     with monkeypatch.context() as there:
         there.setattr(targets, "find", lambda name: card)
         there.setattr(targets, "device_for", lambda target: "cuda:0")
-        there.setattr(products._Trial, "measure", lambda self, device: [50.0] * len(self.tilings) + [5.0])
+        there.setattr(matmuls._Trial, "measure", lambda self, device: [50.0] * len(self.tilings) + [5.0])
         there.setattr(whole, "search", lambda *args: whole.Way({}, lanes=2))
         ingot.export(*arguments, tmp_path / "there.ingot", **options)
     monkeypatch.setattr(targets, "attached", dict)

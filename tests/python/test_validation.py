@@ -134,7 +134,7 @@ def test_a_small_odd_size_stands_in_for_one_beyond_the_budget(tmp_path):
 
 @pytest.mark.parametrize("named", [False, True])
 def test_beside_a_gpu_a_dear_cpu_target_runs_only_if_it_is_named(tmp_path, gpu, monkeypatch, named):
-    monkeypatch.setattr("ingot.validation.stage._DEAREST_ON_CPU", 0)
+    monkeypatch.setattr("ingot._compiler.validation.stage._DEAREST_ON_CPU", 0)
     wanted = [target(gpu), "cpu"] if named else None
     report = ingot.export(torch.sin, (torch.ones(4, device=gpu),), tmp_path / "m", targets=wanted, tune=False)
     assert report.targets[target(gpu)].executed

@@ -11,10 +11,11 @@ from torch import nn
 from user_kernels import softmax
 
 import ingot
-from ingot.pipeline import entries, reference
-from ingot.validation.examples import expected_of
-from ingot.validation.judge import Case, Judge
-from ingot.validation.shadow import Shadows
+from ingot._compiler.eager import reference
+from ingot._compiler.pipeline import entries
+from ingot._compiler.validation.examples import expected_of
+from ingot._compiler.validation.judge import Case, Judge
+from ingot._compiler.validation.shadow import Shadows
 
 
 @pytest.fixture(autouse=True)

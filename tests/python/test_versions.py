@@ -12,22 +12,22 @@ import triton
 from packaging.requirements import Requirement
 
 import ingot
-from ingot import _versions
+from ingot._torch import versions
 
 ROOT = Path(__file__).parents[2]
 VERSIONS = [f"{major}.{minor}.1" for major in range(1, 5) for minor in range(30)]
 
 
-@pytest.mark.parametrize("library", _versions.SUPPORTED)
+@pytest.mark.parametrize("library", versions.SUPPORTED)
 def test_the_extra_installs_exactly_the_versions_that_are_accepted(library):
     extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["export"]
     (wanted,) = (requirement.specifier for requirement in map(Requirement, extra) if requirement.name == library)
-    assert [v for v in VERSIONS if _versions.complaint(library, v) is None] == list(wanted.filter(VERSIONS))
+    assert [v for v in VERSIONS if versions.complaint(library, v) is None] == list(wanted.filter(VERSIONS))
 
 
 @pytest.mark.parametrize("version", ["2.10.0+cpu", "2.14.0a0+git1234abc", "2.12.0.dev20260301+cu130"])
 def test_other_builds_of_a_release_are_accepted(version):
-    assert _versions.complaint("torch", version) is None
+    assert versions.complaint("torch", version) is None
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,14 @@ for name in [*ingot._LAZY, *sys.argv[2:]]:
     else:
         sys.exit(f"{name} was not refused")
 """
-MODULES = ["ingot.aot_tensor.api.lowering", "ingot.backend.entry", "ingot.dist", "ingot.joint", "ingot.nn", "ingot.ops"]
+MODULES = [
+    "ingot.aot_tensor.api.lowering",
+    "ingot._backend.entry",
+    "ingot.dist",
+    "ingot.joint",
+    "ingot.nn",
+    "ingot.ops",
+]
 
 
 def test_an_old_release_loads_packages_and_is_refused_everywhere_else(tmp_path):

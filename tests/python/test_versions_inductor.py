@@ -13,9 +13,9 @@ from torch._inductor.runtime.triton_heuristics import GridExpr
 from triton.backends.nvidia.compiler import CUDAOptions
 
 import ingot
-from ingot.lower import generated, inductor
-from ingot.sizes import env
-from ingot.sizes.exprs import value_at
+from ingot._compiler.inductor import driver, generated
+from ingot._compiler.sizes import env
+from ingot._compiler.sizes.exprs import value_at
 
 COUNTS = [1, 31, 1025, 70_000, 9_000_001]
 BLOCKS = {"XBLOCK": 32, "YBLOCK": 16, "ZBLOCK": 4, "R0_BLOCK": 512}
@@ -95,14 +95,14 @@ def test_float8_is_lowered_alike_where_a_gpu_is_present(tmp_path):
         return (x.float() * scale).to(torch.float8_e4m3fn).float()
 
     given = torch.randn(50).to(torch.float8_e4m3fn), torch.rand(50)
-    for_target = inductor.for_target
+    for_target = driver.for_target
 
     @contextlib.contextmanager
     def with_a_gpu(target):
         with for_target(target), mock.patch.object(torch.cuda, "is_available", lambda: True):
             yield
 
-    with mock.patch.object(inductor, "for_target", with_a_gpu):
+    with mock.patch.object(driver, "for_target", with_a_gpu):
         package = compiled(model, given, tmp_path, "cpu")
     agree(package(*given), model(*given), 0)
 

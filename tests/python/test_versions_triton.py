@@ -17,10 +17,10 @@ from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import ingot
-from ingot.launch import abi, compiler, targets
-from ingot.launch.binding import bind
-from ingot.launch.call import Pointer, Scalar, specialize
-from ingot.launch.compiler import Scratch, TensorMap, compile_kernel
+from ingot._compiler.triton import abi, compiler, targets
+from ingot._compiler.triton.binding import bind
+from ingot._compiler.triton.call import Pointer, Scalar, specialize
+from ingot._compiler.triton.compiler import Scratch, TensorMap, compile_kernel
 
 can_round = pytest.mark.skipif(
     not hasattr(TensorDescriptor, "round_f32_to_tf32"), reason="this Triton's descriptors do not round"

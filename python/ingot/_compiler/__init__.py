@@ -1,1 +1,3 @@
-"""Ingot's compiler. The IR, its passes and the generation of kernels are C++; see docs/internals/compiler.md."""
+"""From a model to the plans of a package."""
+
+from ingot import _needs_torch  # noqa: F401

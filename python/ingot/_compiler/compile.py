@@ -11,22 +11,23 @@ from collections.abc import Callable
 import torch
 
 from ingot._compiler import _ir
-from ingot._compiler.blame import blamed_by_bisection, blamed_on
-from ingot._compiler.launches import Generated
+from ingot._compiler.capture import tape
+from ingot._compiler.capture.trace import Trace
+from ingot._compiler.capture.weights import Weight, derived_weight
+from ingot._compiler.generate import Generated
+from ingot._compiler.kernels import ties
+from ingot._compiler.lower.blame import blamed_by_bisection, blamed_on
 from ingot._compiler.lower.decompose import Decomposer
 from ingot._compiler.lower.sizes import Sizes
 from ingot._compiler.lower.tensor import Graph
 from ingot._compiler.lower.translate import Seed, Translation, Translator
-from ingot.capture import tape
-from ingot.capture.trace import Trace, without_gpu
-from ingot.capture.weights import Weight, derived_weight
-from ingot.dist import lower as collectives
-from ingot.kernels import ties
-from ingot.launch import pretend
-from ingot.launch.targets import Target
-from ingot.lower import opaque, steps
-from ingot.lower.program import Prepare, Unsupported
-from ingot.lower.steps import Buffer, Operand
+from ingot._compiler.plan import collectives, opaque, steps
+from ingot._compiler.plan.program import Prepare, Unsupported
+from ingot._compiler.plan.steps import Buffer, Operand
+from ingot._compiler.triton import fake_device
+from ingot._compiler.triton.targets import Target
+from ingot._torch.fake import without_gpu
+from ingot._torch.tensors import make_contiguous_strides_for
 
 _DUMPS = itertools.count()
 
@@ -108,7 +109,7 @@ class Compilation:
         results = []
         for key, (dtype, shape) in zip(keys, program.outputs, strict=True):
             sizes = [size.hint for size in shape]
-            strides = torch._prims_common.make_contiguous_strides_for(sizes)
+            strides = make_contiguous_strides_for(sizes)
             results.append(derived_weight(derived, key, sizes, strides, getattr(torch, dtype)))
         program.run_passes(None, lambda name: dump(f"{name}.ir", program))
         sources = [inputs[number].origin for kind, number, _ in program.buffers if kind == "input"]
@@ -157,7 +158,7 @@ class Compilation:
 def compile_trace(trace: Trace, target: Target, optimize: bool) -> tuple[list[steps.Step], bool, Prepare | None]:
     with (
         without_gpu(),
-        pretend.answers(target) as questions,
+        fake_device.answers(target) as questions,
         ties.as_on_cpu_if(lambda: trace.subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()),
     ):
         compilation = Compilation(trace, optimize=optimize)

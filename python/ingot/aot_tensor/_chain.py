@@ -14,8 +14,9 @@ from torch import Tensor
 from triton.runtime.autotuner import Autotuner, Heuristics
 from triton.runtime.jit import JITFunction
 
-from ingot.launch.compiler import UNFIT
-from ingot.launch.eager import Winners
+from ingot._compiler.triton.compiler import UNFIT
+from ingot._compiler.triton.eager import Winners
+from ingot._torch.triton import namer_of
 
 if TYPE_CHECKING:
     from ingot.aot_tensor._annotations import Annotations
@@ -55,7 +56,7 @@ def annotated(kernel: Any, annotations: Annotations) -> Any:
         and not p.is_constexpr
     }
     kept = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline", "launch_metadata")
-    typed = type(kernel)(new, repr=kernel._repr, **{name: getattr(kernel, name) for name in kept})
+    typed = type(kernel)(new, repr=namer_of(kernel), **{name: getattr(kernel, name) for name in kept})
     typed.pre_run_hooks = [annotations.check, *kernel.pre_run_hooks]
     return typed
 

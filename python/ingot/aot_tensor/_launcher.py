@@ -7,24 +7,25 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.autograd import profiler
 
 from ingot import _core
+from ingot._compiler.triton import intercept
+from ingot._compiler.triton.binding import bind
+from ingot._compiler.triton.eager import CPU_LAUNCHER, Winners
+from ingot._torch.dispatch import is_profiling, is_torch_function_mode_enabled, len_torch_dispatch_stack
+from ingot._torch.graphs import generator_of
 from ingot.aot_tensor._chain import Launch, around, innermost
 from ingot.aot_tensor._variants import Variants
 from ingot.aot_tensor.types import TritonAOT, active
 from ingot.errors import InputError
-from ingot.launch import intercept
-from ingot.launch.binding import bind
-from ingot.launch.eager import CPU_LAUNCHER, Winners
 
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_modes = torch._C._is_torch_function_mode_enabled
+_dispatch_modes = len_torch_dispatch_stack
+_function_modes = is_torch_function_mode_enabled
 
 
 def _watched() -> object:
     """Whether anything could tell an op that is dispatched from one whose C++ is called directly."""
-    return _dispatch_modes() or _function_modes() or profiler._is_profiler_enabled
+    return _dispatch_modes() or _function_modes() or is_profiling()
 
 
 def _native(marker: TritonAOT, variants: Variants) -> Launch:
@@ -80,7 +81,7 @@ class Launches(dict[TritonAOT, Launch]):
             return lowered
 
         graph = copy.deepcopy(original.graph)
-        base: Any = type(graph._codegen)
+        base: Any = type(generator_of(graph))
 
         # As a part of the generated code, the decorator outlasts copying the module and editing its graph.
         class Decorating(base):
@@ -90,5 +91,5 @@ class Launches(dict[TritonAOT, Launch]):
             def additional_globals(self) -> list[tuple[str, Any]]:
                 return [*super().additional_globals(), ("with_native_launches", with_native_launches)]
 
-        graph._codegen.__class__ = Decorating
+        generator_of(graph).__class__ = Decorating
         return fx.GraphModule(original, graph, type(original).__name__)

@@ -7,19 +7,18 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from triton._utils import canonicalize_dtype
-
 from ingot import _core
+from ingot._compiler.triton import targets
+from ingot._compiler.triton.call import Constant, KernelCall, Pointer, Request, Scalar, specialize
+from ingot._compiler.triton.compiler import UNFIT, Binary, Scratch, accesses, compile_kernel
+from ingot._compiler.triton.keys import key_of
+from ingot._compiler.triton.targets import Target
+from ingot._torch.dispatch import DisableTorchFunction
+from ingot._torch.fake import FakeTensor
+from ingot._torch.triton import canonicalize_dtype
 from ingot.aot_tensor._annotations import FLOATS, range_of
 from ingot.aot_tensor._ops import NativeOp, Signature, native_op
 from ingot.errors import ExportError, InputError
-from ingot.launch import targets
-from ingot.launch.call import Constant, KernelCall, Pointer, Request, Scalar, specialize
-from ingot.launch.compiler import UNFIT, Binary, Scratch, accesses, compile_kernel
-from ingot.launch.keys import key_of
-from ingot.launch.targets import Target
 
 Hints = Mapping[str, int]
 _ANY = range_of("i64")
@@ -45,7 +44,7 @@ def _device(call: KernelCall) -> tuple[str, Target]:
                 "ingot.export takes kernels with tuples, reinterpreted tensors and tensor descriptors"
             )
     # While the examples run, CPU tensors claim to be on a GPU.
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         names = sorted({"fake" if isinstance(p.base, FakeTensor) else str(p.base.device) for p in call.pointers()})
     known = {"cpu": targets.CPU} | targets.attached()
     if len(names) != 1 or names[0] not in known:

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any
 
-from torch._subclasses.fake_tensor import FakeTensor
-
 from ingot import _needs_torch  # noqa: F401
+from ingot._compiler.triton.anywhere import launch
+from ingot._torch.fake import FakeTensor
 from ingot.aot_tensor._annotations import AnnotationHint, Annotations
 from ingot.aot_tensor._chain import annotated
-from ingot.launch.anywhere import launch
 
 __all__ = ["AnnotationHint", "triton_aot"]
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ingot.dist import functional
+from ingot._torch import functional_collectives
 from ingot.errors import InputError
 
 Group = dist.ProcessGroup | DeviceMesh | None
@@ -43,21 +43,21 @@ def premul_sum(factor: float | torch.Tensor) -> PremulSum:
 def _reduction(op: Any) -> str:
     if isinstance(op, PremulSum):
         return "sum"
-    for name, known in functional.REDUCTIONS.items():
+    for name, known in functional_collectives.REDUCTIONS.items():
         # Given `is`, Dynamo would reuse the compiled code for any other op.
         if op == name if isinstance(op, str) else id(op) == id(known):
             return name
     # Dynamo follows only the comparison above; a copy of an op needs this one.
-    for name, known in functional.REDUCTIONS.items():
+    for name, known in functional_collectives.REDUCTIONS.items():
         if known == getattr(op, "op", op):
             return name
-    raise InputError(f"expected ingot.dist.premul_sum(factor) or one of {list(functional.REDUCTIONS)}, got {op!r}")
+    raise InputError(f"expected ingot.dist.premul_sum(factor) or one of {list(functional_collectives.REDUCTIONS)}, got {op!r}")
 
 
 def _term(tensor: torch.Tensor, op: Any) -> torch.Tensor:
     """This rank's part of the reduction. Export knows these two products, and leaves them to NCCL."""
     factor = op.factor if isinstance(op, PremulSum) else None
-    if not functional.HAVE_GRADIENTS and (
+    if not functional_collectives.HAVE_GRADIENTS and (
         _recorded(tensor) or (isinstance(factor, torch.Tensor) and _recorded(factor))
     ):
         raise InputError("collectives have gradients only from PyTorch 2.11 on: detach the tensor")
@@ -83,12 +83,12 @@ def _process_group(group: Group) -> dist.ProcessGroup:
 
 
 def _name(group: dist.ProcessGroup, op: Any) -> Any:
-    return functional.premul_name(group.group_name) if isinstance(op, PremulSum) else group.group_name
+    return functional_collectives.premul_name(group.group_name) if isinstance(op, PremulSum) else group.group_name
 
 
 def _in_place(output: torch.Tensor, term: torch.Tensor) -> bool:
     """Whether PyTorch's own collective will do, which copies less but which no tracer or gradient can follow."""
-    return not functional.tracing() and output.is_contiguous() and not _recorded(output) and not _recorded(term)
+    return not functional_collectives.tracing() and output.is_contiguous() and not _recorded(output) and not _recorded(term)
 
 
 def _recorded(tensor: torch.Tensor) -> bool:
@@ -105,8 +105,8 @@ def all_reduce(tensor: torch.Tensor, op: Any = "sum", group: Group = None) -> to
     """
     ranks, reduction, term = _process_group(group), _reduction(op), _term(tensor, op)
     if not _in_place(tensor, term):
-        return tensor.copy_(functional.ops.wait_tensor(functional.ops.all_reduce(term, reduction, _name(ranks, op))))
-    dist.all_reduce(term, functional.REDUCTIONS[reduction], ranks)
+        return tensor.copy_(functional_collectives.ops.wait_tensor(functional_collectives.ops.all_reduce(term, reduction, _name(ranks, op))))
+    dist.all_reduce(term, functional_collectives.REDUCTIONS[reduction], ranks)
     return tensor if term is tensor else tensor.copy_(term)
 
 
@@ -125,9 +125,9 @@ def reduce(
     term = _term(tensor, op)
     if _recorded(term):
         raise InputError("reduce has no gradient: detach the tensor, or use all_reduce")
-    result = functional.reduce(term, tensor, _reduction(op), root, _name(ranks, op))
+    result = functional_collectives.reduce(term, tensor, _reduction(op), root, _name(ranks, op))
     # The wait keeps a compiler from dropping the collective on a rank that does not use the result.
-    return tensor.copy_(functional.ops.wait_tensor(result))
+    return tensor.copy_(functional_collectives.ops.wait_tensor(result))
 
 
 def reduce_scatter(
@@ -158,12 +158,12 @@ def reduce_scatter(
             )
     terms = [_term(whole.reshape(-1), op) for whole in inputs]
     if len(terms) > 1:
-        results = functional.ops.reduce_scatter_tensor_coalesced(terms, reduction, size, _name(ranks, op))
+        results = functional_collectives.ops.reduce_scatter_tensor_coalesced(terms, reduction, size, _name(ranks, op))
     elif _in_place(outputs[0], terms[0]):
-        dist.reduce_scatter_tensor(outputs[0].view(-1), terms[0], functional.REDUCTIONS[reduction], ranks)
+        dist.reduce_scatter_tensor(outputs[0].view(-1), terms[0], functional_collectives.REDUCTIONS[reduction], ranks)
         return output
     else:
-        results = [functional.ops.reduce_scatter_tensor(terms[0], reduction, size, _name(ranks, op))]
+        results = [functional_collectives.ops.reduce_scatter_tensor(terms[0], reduction, size, _name(ranks, op))]
     for piece, result in zip(outputs, results):
-        piece.copy_(functional.ops.wait_tensor(result).view(piece.shape))
+        piece.copy_(functional_collectives.ops.wait_tensor(result).view(piece.shape))
     return output

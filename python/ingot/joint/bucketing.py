@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 from torch import fx
 
+from ingot._torch.training import collectives
 from ingot.joint import graphs, overlap
-from ingot.joint.internals import collectives
 from ingot.joint.labels import carried
 
 _SCATTER = collectives.reduce_scatter_tensor.default

@@ -12,8 +12,9 @@ from typing import Any
 import torch.distributed as dist
 from torch import fx
 
+from ingot._torch import training
 from ingot.errors import ExportError
-from ingot.joint import graphs, internals, repro
+from ingot.joint import graphs, repro
 from ingot.joint.call import Call
 from ingot.joint.calling import Calling
 from ingot.joint.capture import capture
@@ -35,7 +36,7 @@ class Builder:
 
     def __call__(self, call: Call) -> Step:
         captured = capture(call)
-        with internals.without_autocast():
+        with training.without_autocast():
             backend: Backend | None = self.passes.backend.function() if self.passes.backend else None
             halves = self._halves(captured.graph, captured.calling, backend)
             forward, backward = self._callables(halves, backend)

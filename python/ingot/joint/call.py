@@ -15,10 +15,10 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from ingot._torch import training
+from ingot._torch.training import pytree
 from ingot.errors import InputError
-from ingot.joint import internals
 from ingot.joint.calling import Form
-from ingot.joint.internals import pytree
 
 CONSTANTS = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, torch.Size)
 _layout = operator.attrgetter("shape", "dtype", "device", "requires_grad")
@@ -33,11 +33,11 @@ class State:
         self.paths = {module: path for path, module in model.named_modules()}
         self.slots: list[tuple[str, dict[str, Any], str]] = []
         for module, path in self.paths.items():
-            parameters, buffers, _ = internals.tables(module)
+            parameters, buffers, _ = training.tables(module)
             plain = [k for k, v in vars(module).items() if isinstance(v, torch.Tensor) and not v.requires_grad]
             for table, keys in ((parameters, parameters), (buffers, buffers), (vars(module), plain)):
                 self.slots += [(f"{path}.{key}" if path else key, table, key) for key in keys]
-        self._tables = [table for module in self.paths for table in internals.tables(module)]
+        self._tables = [table for module in self.paths for table in training.tables(module)]
         self._children = [table.values() for table in self._tables[2::3] if table]
         self._attributes = list(map(vars, self.paths))
         self._outline = self._outline_now()
@@ -67,7 +67,7 @@ class State:
         if last is not None and (last[0] is found or last[0][1] == found[1]) and last[1](*found[0]):
             return last[2]
         kind = self._kinds.setdefault((tuple(map(_key_of, found[0])), found[1]), len(self._kinds))
-        unchanged = internals.guard(found[0])
+        unchanged = training.guard(found[0])
         self._last = None if unchanged is None else (found, unchanged, kind)
         return kind
 
@@ -87,11 +87,11 @@ class State:
 
 
 def _key_of(tensor: Any) -> object:
-    if type(tensor) in internals.PLAIN:
+    if type(tensor) in training.PLAIN:
         return _layout(tensor), tensor.stride()
     if isinstance(tensor, DTensor):
-        return internals.spec_of(tensor), _key_of(internals.local(tensor)), tensor.requires_grad
-    return _key_of(internals.local(tensor)) if isinstance(tensor, internals.PendingTensor) else type(tensor)
+        return training.spec_of(tensor), _key_of(training.local(tensor)), tensor.requires_grad
+    return _key_of(training.local(tensor)) if isinstance(tensor, training.PendingTensor) else type(tensor)
 
 
 def _key_of_leaf(leaf: Any) -> Hashable:
@@ -165,7 +165,7 @@ class Call:
             self.state.modes(),
             torch.is_grad_enabled(),
             _autocast(),
-            tuple([read() for read in internals.SETTINGS.values()]),
+            tuple([read() for read in training.SETTINGS.values()]),
         )
 
     @property
@@ -195,7 +195,7 @@ class Call:
         """What `key` holds, in words that are the same in every process."""
         names, found = self.names(), {}
         for name, tensor in zip(names, self.tensors):
-            if type(internals.local(tensor)) not in internals.PLAIN or tensor.layout != torch.strided:
+            if type(training.local(tensor)) not in training.PLAIN or tensor.layout != torch.strided:
                 raise InputError(f"{name}: expected a dense tensor or DTensor, got a {tensor.layout} {type(tensor)}")
             found[name] = f"{Form.of(tensor)}{', requiring a gradient' if tensor.requires_grad else ''}"
         for name, index in self._slots():
@@ -211,5 +211,5 @@ class Call:
             "mode": mode,
             "gradient mode": "enabled" if torch.is_grad_enabled() else "disabled",
             "autocast": str(list(_autocast()) or "off"),
-            **{name: str(read()) for name, read in internals.SETTINGS.items()},
+            **{name: str(read()) for name, read in training.SETTINGS.items()},
         }

@@ -10,14 +10,14 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
+from ingot._torch import training
+from ingot._torch.training import pytree
 from ingot.errors import ExportError, InputError
-from ingot.joint import internals
-from ingot.joint.internals import pytree
 
 
 def encode_placement(placement: Any) -> list[Any] | None:
     """None for the kinds that only PyTorch's own ops can interpret."""
-    if isinstance(placement, internals.StridedShard):
+    if isinstance(placement, training.StridedShard):
         return ["strided", placement.dim, int(placement.split_factor)]
     if type(placement) is Partial:
         return ["partial", placement.reduce_op]
@@ -28,7 +28,7 @@ def encode_placement(placement: Any) -> list[Any] | None:
 
 def _decode_placement(kind: str, *values: Any) -> Any:
     if kind == "strided":
-        return internals.StridedShard(values[0], split_factor=values[1])
+        return training.StridedShard(values[0], split_factor=values[1])
     return {"partial": Partial, "shard": Shard, "replicate": Replicate}[kind](*values)
 
 
@@ -48,7 +48,7 @@ class Form:
 
     @staticmethod
     def of(tensor: torch.Tensor) -> Form:
-        part, whole = internals.local(tensor), None
+        part, whole = training.local(tensor), None
         if isinstance(tensor, DTensor):
             whole = {
                 "mesh": _mesh_name(tensor.device_mesh),
@@ -70,7 +70,7 @@ class Form:
             raise InputError(f"the step gives a tensor on the mesh {wanted}, but no parameter or argument lies on it")
         placements = [_decode_placement(*placement) for placement in self.whole["placements"]]
         dtype = getattr(torch, self.dtype)
-        return internals.make_spec(mesh, placements, self.whole["shape"], self.whole["strides"], dtype)
+        return training.make_spec(mesh, placements, self.whole["shape"], self.whole["strides"], dtype)
 
     def __str__(self) -> str:
         # The stride of an axis of one element means nothing.

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import fx
 
+from ingot._base.source import failing_line
+from ingot._guards.guard import Constants
+from ingot._guards.reads import Walk
+from ingot._torch import training
 from ingot.errors import Error, ExportError
-from ingot.guards.guard import Constants
-from ingot.guards.reads import Walk
-from ingot.joint import graphs, internals
+from ingot.joint import graphs
 from ingot.joint.call import Call
 from ingot.joint.calling import Calling
 from ingot.joint.context import Context
 from ingot.joint.tracing import Trace, graph_of
-from ingot.source import failing_line
 
 _HIDDEN_WRITE = "the model writes to a tensor that only a library's object or a cache holds; make it a buffer"
 _MOST_TRACES = 16
@@ -82,27 +83,27 @@ def _finish(trace: Trace, found: Context, walk: Walk) -> None:
 
 def _traced(call: Call) -> tuple[Trace, fx.GraphModule]:
     try:
-        with contextlib.suppress(*internals.READS_DATA):
+        with contextlib.suppress(*training.READS_DATA):
             return _attempt(call)
         # Libraries often look at values only for a short cut, and have another path for compilers.
-        with internals.as_if_compiling():
+        with training.as_if_compiling():
             return _attempt(call)
     except Error:
         raise
-    except internals.READS_DATA as error:
+    except training.READS_DATA as error:
         raise ExportError(
             f"{failing_line(error)}: the model reads a tensor's values ({error.func}), so its step is no fixed graph; "
             "use torch.where or a mask, or move that line out of the compiled module"
         ) from error
     except Exception as error:
-        if internals.WRITES_OUTSIDE in str(error):
+        if training.WRITES_OUTSIDE in str(error):
             raise ExportError(f"{failing_line(error)}: {_HIDDEN_WRITE}") from error
         raise ExportError(f"{failing_line(error)}: tracing failed with {type(error).__name__}: {error}") from error
 
 
 def _refuse_hidden_state(trace: Trace, traced: fx.GraphModule) -> None:
     for node in graphs.body_of(traced):
-        if internals.mutates(node):
+        if training.mutates(node):
             raise ExportError(f"{node.meta['line']}: {_HIDDEN_WRITE}")
         if node.op == "get_attr" and getattr(getattr(traced, str(node.target)), "requires_grad", False):
             raise ExportError(
@@ -136,7 +137,7 @@ def capture(call: Call) -> Captured:
     calling.absolute = bool(calling.updated) or any("as_strided" in str(node.target) for node in body)
     names = [name if name[0].isalpha() else f"p_{name}" for name in (node.meta["name"] for node in inputs)]
     fixed = {f"{n.meta['line']} ({n.name})": getattr(traced, str(n.target)) for n in body if n.op == "get_attr"}
-    if tensors := {line: value for line, value in fixed.items() if type(value) in internals.PLAIN}:
+    if tensors := {line: value for line, value in fixed.items() if type(value) in training.PLAIN}:
         trace.known.guards.append(Constants(tensors))
     graph = graphs.extract(traced, inputs, body, outputs, names)
     return Captured(graph, calling, trace.generators, trace.meshes, trace.known, call)

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from ingot._guards import places, texts
+from ingot._guards.guard import Guard
+from ingot._guards.reads import ROOT
 from ingot.errors import ExportError
-from ingot.guards import places, texts
-from ingot.guards.guard import Guard
-from ingot.guards.reads import ROOT
 from ingot.joint import effects
 from ingot.joint.call import Call, State
 from ingot.joint.effects import Effect

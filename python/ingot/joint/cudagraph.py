@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from ingot.joint import graphs, internals
+from ingot._torch import training
+from ingot._torch.training import pytree
+from ingot.joint import graphs
 from ingot.joint.calling import Calling
-from ingot.joint.internals import pytree
 from ingot.joint.partition import Halves
 from ingot.joint.step import Half, span
 
@@ -54,7 +55,7 @@ class Cuda:
 def _copies(tensors: Tensors) -> list[torch.Tensor]:
     copies = [torch.empty_like(tensor) for tensor in tensors]
     if copies:
-        internals.copy_all(copies, list(tensors))
+        training.copy_all(copies, list(tensors))
     return copies
 
 
@@ -78,7 +79,7 @@ class _Graph:
 
     def replay(self, inputs: Tensors) -> Tensors:
         if self._buffers:
-            internals.copy_all(self._buffers, [span(inputs[index]) for index in self._staged])
+            training.copy_all(self._buffers, [span(inputs[index]) for index in self._staged])
         self._replay()
         return self.outputs
 
@@ -115,7 +116,7 @@ class _Graphed:
             fixed = list(filter(self._stays, range(len(inputs))))
             self._graphs["forward"] = _Graph(self._cuda, self._halves["forward"], inputs, fixed, self._cuda.new_pool())
         outputs, count = self._graphs["forward"].replay(inputs), self._calling.forward_outputs
-        self._saved_is_free = internals.freed(token)
+        self._saved_is_free = training.freed(token)
         return [*_copies(outputs[:count]), *outputs[count:], token]
 
     def backward(self, inputs: list[torch.Tensor]) -> Tensors:

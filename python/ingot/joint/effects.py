@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from ingot.capture import holders
-from ingot.capture.holders import Attributes, Holder, holders_of, same
-from ingot.capture.reach import ABSENT, WHOLE, Change, leaves, walk
+from ingot._compiler.capture import holders
+from ingot._compiler.capture.holders import Attributes, Holder, holders_of, same
+from ingot._compiler.capture.reach import ABSENT, WHOLE, Change, leaves, walk
+from ingot._guards import places, texts
+from ingot._guards.reads import Walk
+from ingot._torch import training
+from ingot._torch.training import pytree
 from ingot.errors import ExportError
-from ingot.guards import places, texts
-from ingot.guards.reads import Walk
-from ingot.joint import internals
-from ingot.joint.internals import pytree
 
 # How to make a value: a tag, and what that tag needs. The first six are plain data.
 Recipe = Sequence[Any]
@@ -89,7 +89,7 @@ class Recorded:
         kind: Any = type(value)
         if kind is not tuple and texts.is_plain(value):
             return ["plain", value]
-        if internals.is_traced(value):
+        if training.is_traced(value):
             return self._tensor(value, path)
         found = list(holders_of(value))
         if isinstance(value, torch.Tensor) or any(holder in self._known for holder in found):
@@ -110,7 +110,7 @@ class Recorded:
         if kinds == [Attributes] and kind.__new__ is object.__new__:
             return ["call", _instance, ["object", kind], self._recipe(dict(vars(value)), path)]
         inside = walk([(path, value)], lambda holder: None if holder in self._known else holder.read())
-        if any(internals.is_traced(item) for _, item in leaves(inside)):
+        if any(training.is_traced(item) for _, item in leaves(inside)):
             _refuse(path, f"it stores a new {kind.__name__} that holds tensors; make it beforehand, or return them")
         return ["object", value]
 

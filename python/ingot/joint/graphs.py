@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ingot.joint import internals
-from ingot.joint.internals import collectives, pytree
+from ingot._torch import training
+from ingot._torch.training import collectives, pytree
 
 aten = torch.ops.aten
 WAIT = collectives.wait_tensor.default
@@ -33,7 +33,7 @@ def producer(node: fx.Node) -> fx.Node:
 
 def is_view(node: fx.Node) -> bool:
     target = producer(node).target
-    return isinstance(target, internals.Operator) and (target.is_view or target is aten._unsafe_view.default)
+    return isinstance(target, training.Operator) and (target.is_view or target is aten._unsafe_view.default)
 
 
 def base_of(node: fx.Node) -> fx.Node:
@@ -60,13 +60,13 @@ def is_heavy(node: fx.Node) -> bool:
 
 
 def is_collective(node: fx.Node) -> bool:
-    name = str(node.target) if isinstance(node.target, internals.Operator) else ""
+    name = str(node.target) if isinstance(node.target, training.Operator) else ""
     return node.target is not WAIT and name.startswith(("_c10d_functional.", "_dtensor.", "ingot.reduce."))
 
 
 def operators_of(node: fx.Node) -> list[Any]:
     """The node's op, or the mutating one that it wraps."""
-    return [op for op in (node.target, *node.args[:1]) if isinstance(op, internals.Operator)]
+    return [op for op in (node.target, *node.args[:1]) if isinstance(op, training.Operator)]
 
 
 def is_random(node: fx.Node) -> bool:
@@ -76,7 +76,7 @@ def is_random(node: fx.Node) -> bool:
 def draws(node: fx.Node) -> bool:
     """Attention is listed as random, but is so only with dropout."""
     if is_random(node) and is_attention(node):
-        return bool(internals.named_arguments(node).get("dropout_p", 1.0))
+        return bool(training.named_arguments(node).get("dropout_p", 1.0))
     return is_random(node)
 
 
@@ -188,7 +188,7 @@ def extract(
 
 def examples_for(nodes: Iterable[fx.Node], mode: Any = None) -> list[torch.Tensor]:
     """New fake tensors like the nodes' values."""
-    mode = mode or internals.fake_mode()
+    mode = mode or training.fake_mode()
     return [_like(node.meta["val"], mode) for node in nodes]
 
 
@@ -207,7 +207,7 @@ class _Values(fx.Interpreter):
 
 def renew_values(graph: fx.GraphModule) -> None:
     """Gives a fake value to each node that a pass has added or changed, which also finds ops that do not fit."""
-    inputs = examples_for(inputs_of(graph), mode := internals.fake_mode())
+    inputs = examples_for(inputs_of(graph), mode := training.fake_mode())
     for node in body_of(graph):
         if node.meta.get("compiled"):
             node.meta["val"] = [_like(value, mode) for value in node.meta["val"]]

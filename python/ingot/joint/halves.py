@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
 
-from ingot.joint import internals
+from ingot._torch import training
+from ingot._torch.tensors import reinterpret_tensor
 from ingot.joint.step import Half
 
 
@@ -27,7 +27,7 @@ class Crossing:
     def enter(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         passed = list(inputs)
         for index, length in self.spans:
-            passed[index] = _reinterpret_tensor(passed[index], (length,), (1,), 0)
+            passed[index] = reinterpret_tensor(passed[index], (length,), (1,), 0)
         return passed
 
     def half(self, entry: Callable[..., Any]) -> Half:
@@ -36,7 +36,7 @@ class Crossing:
         def run(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
             made = entry(*self.enter(inputs))
             inputs.clear()
-            return [_reinterpret_tensor(made[index], *view) if view else made[index] for index, view in picks]
+            return [reinterpret_tensor(made[index], *view) if view else made[index] for index, view in picks]
 
         return run
 
@@ -58,7 +58,7 @@ class Chain:
 
         def run(tensors: list[Any]) -> Sequence[torch.Tensor]:
             for index in self.overwritten:
-                if internals.is_needed_later(tensors[index]):
+                if training.is_needed_later(tensors[index]):
                     tensors[index] = tensors[index].clone()
             for piece, taken, ended in zip(pieces, self.takes, ends, strict=True):
                 given = [tensors[index] for index in taken]

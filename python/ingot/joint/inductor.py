@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from ingot.joint import graphs, internals
+from ingot._torch import training
+from ingot.joint import graphs
 from ingot.joint.labels import carried
 from ingot.joint.partition import Halves
 from ingot.joint.passes import Backend
@@ -26,7 +27,7 @@ class _Retrace(fx.Interpreter):
 
     def run(self, *inputs: Any, **options: Any) -> Any:
         self._labels: dict[str, Any] = {}
-        internals.on_new_node(lambda node: node.meta.update(self._labels))
+        training.on_new_node(lambda node: node.meta.update(self._labels))
         return super().run(*inputs, **options)
 
     def run_node(self, node: fx.Node) -> Any:
@@ -49,10 +50,10 @@ def _loss_gradient(
 
 def decompose(graph: fx.GraphModule, more: dict[Any, Any] | None = None) -> fx.GraphModule:
     """The graph in the ops that Inductor works with, with the same inputs and labels."""
-    mode, inputs = internals.fake_mode(), graphs.inputs_of(graph)
+    mode, inputs = training.fake_mode(), graphs.inputs_of(graph)
     with torch.no_grad():
-        table = internals.inductor_decompositions() | {torch.ops.aten.nll_loss_backward.default: _loss_gradient}
-        traced = internals.trace(_Retrace(graph).run, graphs.examples_for(inputs, mode), mode, table | (more or {}))
+        table = training.inductor_decompositions() | {torch.ops.aten.nll_loss_backward.default: _loss_gradient}
+        traced = training.trace(_Retrace(graph).run, graphs.examples_for(inputs, mode), mode, table | (more or {}))
     for new, old in zip(graphs.inputs_of(traced), inputs, strict=True):
         new.meta = old.meta | new.meta
     body, outputs = graphs.body_of(traced), graphs.outputs_of(traced)
@@ -66,8 +67,8 @@ def decompose(graph: fx.GraphModule, more: dict[Any, Any] | None = None) -> fx.G
 def _compiled(graph: fx.GraphModule, options: dict[str, Any]) -> Half:
     if not graphs.body_of(graph):
         return graphs.boxed(graph)
-    mode = internals.fake_mode(for_inductor=True)
-    return internals.inductor_compile(graph, graphs.examples_for(graphs.inputs_of(graph), mode), mode, options)
+    mode = training.fake_mode(for_inductor=True)
+    return training.inductor_compile(graph, graphs.examples_for(graphs.inputs_of(graph), mode), mode, options)
 
 
 def _replace(graph: fx.GraphModule, region: list[fx.Node], options: dict[str, Any]) -> None:
@@ -114,7 +115,7 @@ def _marked(node: fx.Node) -> dict[str, Any] | None:
     custom = node.meta.get("custom", {})
     if _MARK not in custom:
         # Uncompiled, FlexAttention writes out every score.
-        return {} if graphs.is_attention(node) and isinstance(node.target, internals.HigherOrder) else None
+        return {} if graphs.is_attention(node) and isinstance(node.target, training.HigherOrder) else None
     return dict(custom[_MARK].get("inductor_configs", {})) if isinstance(custom[_MARK], dict) else {}
 
 

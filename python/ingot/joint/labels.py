@@ -10,9 +10,10 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy, SelectiveCheckpointContext
 
-from ingot.joint import graphs, internals
+from ingot._base.source import user_line
+from ingot._torch import training
+from ingot.joint import graphs
 from ingot.joint.call import refuse_fp8
-from ingot.source import user_line
 
 # What a rewrite must carry over to the nodes that replace one.
 LABELS = ("partitioner_tag", "module", "line", "custom", "recompute")
@@ -36,8 +37,8 @@ class Labels:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        internals.on_new_node(self._label)
-        with internals.around_modules(self._inside), internals.checkpoints_as(self._checkpoint):
+        training.on_new_node(self._label)
+        with training.around_modules(self._inside), training.checkpoints_as(self._checkpoint):
             yield
 
     @contextlib.contextmanager
@@ -51,12 +52,12 @@ class Labels:
 
     def _label(self, node: fx.Node) -> None:
         self.newest = node
-        place = {"module": self._modules[-1], "line": user_line(), "custom": internals.annotated()}
+        place = {"module": self._modules[-1], "line": user_line(), "custom": training.annotated()}
         if self.backward:
-            node.meta |= self._by_autograd_node.get(internals.running_autograd_node(), place)
+            node.meta |= self._by_autograd_node.get(training.running_autograd_node(), place)
             node.meta["partitioner_tag"] = "is_backward"
             return
-        self._by_autograd_node.setdefault(internals.newest_autograd_node(), place)
+        self._by_autograd_node.setdefault(training.newest_autograd_node(), place)
         node.meta |= place
         if self._regions:
             self._regions[0][1].append(node)
@@ -68,7 +69,7 @@ class Labels:
             yield
         finally:
             _, nodes = self._regions.pop()
-        with internals.untraced():
+        with training.untraced():
             for node in nodes:
                 node.meta["recompute"] = _decision(policy, node)
         self._closed.append(nodes)
@@ -84,7 +85,7 @@ class Labels:
 def _decision(policy: Any, node: fx.Node) -> CheckpointPolicy:
     if (made_by := graphs.producer(node)) is not node:
         return made_by.meta.get("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
-    if policy is None or not isinstance(node.target, internals.Operator):
+    if policy is None or not isinstance(node.target, training.Operator):
         return CheckpointPolicy.PREFER_RECOMPUTE
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda argument: argument.meta.get("val"))
     decision = policy(SelectiveCheckpointContext(is_recompute=False), node.target, *args, **kwargs)

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ingot.joint import internals
-from ingot.launch import anywhere, targets
-from ingot.launch.call import KernelCall, rebuild, specialize
-from ingot.launch.compiler import UNFIT, accesses
-from ingot.launch.intercept import Launcher
+from ingot._compiler.triton import anywhere, targets
+from ingot._compiler.triton.call import KernelCall, rebuild, specialize
+from ingot._compiler.triton.compiler import UNFIT, accesses
+from ingot._compiler.triton.intercept import Launcher
+from ingot._torch import training
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _tuned_names(kernel: Any) -> list[str]:
 
 
 def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return internals.memory_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return training.memory_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 class Launches(Launcher):
@@ -101,9 +101,9 @@ class Launches(Launcher):
         tensors: dict[tuple[Any, ...], torch.Tensor] = {}
         map_tensors((args, kwargs), lambda tensor: tensors.setdefault(_place(tensor), tensor))
         # An op's fake implementation may run its body, on tensors that are no part of the trace.
-        if warmup or not any(map(internals.is_traced, tensors.values())):
+        if warmup or not any(map(training.is_traced, tensors.values())):
             return True
-        if odd := [tensor for tensor in tensors.values() if internals.local(tensor) is not tensor]:
+        if odd := [tensor for tensor in tensors.values() if training.local(tensor) is not tensor]:
             raise TypeError(f"a Triton kernel takes plain tensors, not a {type(odd[0]).__name__}: use to_local()")
         recorded = Recorded(kernel, args, kwargs, _tuned_names(kernel), {})
         written = self._rehearse(recorded, grid, tensors)
@@ -114,7 +114,7 @@ class Launches(Launcher):
         recorded.args, recorded.kwargs = map_tensors((args, kwargs), lambda t: Operand(order.index(_place(t))))
         RECORDED.append(recorded)
         # Autograd knows nothing of a launch in eager either.
-        with internals.below_autograd():
+        with training.below_autograd():
             launch_again(len(RECORDED) - 1, [tensors[place] for place in reads], [tensors[place] for place in writes])
         return True
 
@@ -128,7 +128,7 @@ class Launches(Launcher):
             return extents
 
         self._calls = []
-        with internals.untraced():
+        with training.untraced():
             doubles = {
                 place: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
                 for place, t in tensors.items()
@@ -137,7 +137,7 @@ class Launches(Launcher):
             recorded.kernel.run(*args, grid=noting, warmup=False, **kwargs)
         recorded.first = self._calls[-1] if self._calls else None
         # A hook may write a tensor that the kernel only reads.
-        written = {id(double) for double in doubles.values() if internals.was_written(double)}
+        written = {id(double) for double in doubles.values() if training.was_written(double)}
         failures = []
         for call in self._calls:
             try:

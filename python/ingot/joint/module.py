@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import torch
 
+from ingot._torch import training
 from ingot.errors import InputError
-from ingot.joint import internals
 from ingot.joint.call import Call, State
 from ingot.joint.passes import GraphPass, Passes
 from ingot.joint.step import Step
@@ -34,7 +34,7 @@ class Compiled(torch.nn.Module):
         self._state = State(model)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or internals.is_faking():
+        if torch.compiler.is_dynamo_compiling() or training.is_faking():
             # Part of a larger model that is being traced.
             return self._state.model(*args, **kwargs)
         call, step = self._prepare(args, kwargs)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ingot.backend.boundary import extent
-from ingot.backend.parcel import Parcel
+from ingot._backend.boundary import extent
+from ingot._backend.packed import Parcel
 from ingot.joint.calling import Calling
 from ingot.joint.halves import Crossing
 

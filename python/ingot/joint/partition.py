@@ -8,7 +8,8 @@ from collections.abc import Callable
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ingot.joint import graphs, internals
+from ingot._torch import training
+from ingot.joint import graphs
 from ingot.joint.calling import Calling
 from ingot.joint.labels import RECOMPUTED
 
@@ -57,7 +58,7 @@ def _cheapest_cut(joint: fx.GraphModule, calling: Calling) -> Callable[[fx.Node]
     names = [f"primals_{index}" if index < count else f"tangents_{index}" for index in range(len(inputs))]
     copy = graphs.extract(joint, inputs, graphs.body_of(joint), graphs.outputs_of(joint), names)
     original = {new.name: old for new, old in zip(copy.graph.nodes, joint.graph.nodes)}
-    saved = internals.min_cut(copy, calling.forward_outputs, list(range(calling.state)))
+    saved = training.min_cut(copy, calling.forward_outputs, list(range(calling.state)))
     cut = {original[name] for name in saved if name in original}
     repeated = graphs.ancestors(graphs.outputs_of(joint)[calling.forward_outputs :], cut.__contains__)
     return lambda node: node in repeated and node.meta.get("recompute") != CheckpointPolicy.MUST_SAVE

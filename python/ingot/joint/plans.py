@@ -12,14 +12,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from ingot.backend import build, inplace, nodes, runner
-from ingot.backend.boundary import extent, spread
-from ingot.backend.interpret import Outside
-from ingot.backend.parcel import Parcel
-from ingot.capture.weights import Weights
-from ingot.custom.definition import DEFINITIONS
+from ingot._backend import build, inplace, nodes, runner
+from ingot._backend.boundary import extent, spread
+from ingot._backend.interpret import Outside
+from ingot._backend.packed import Parcel
+from ingot._compiler.capture.bodies import DEFINITIONS
+from ingot._compiler.capture.weights import Weights
+from ingot._guards.guard import Guard
+from ingot._torch.dispatch import OpOverload, schema_of
 from ingot.errors import ExportError
-from ingot.guards.guard import Guard
 from ingot.joint import graphs, packing, pieces, rewrites
 from ingot.joint.calling import Calling
 from ingot.joint.halves import Chain, Crossing, joined
@@ -106,7 +107,7 @@ class _Edge:
 def _why_no_plan(graph: fx.GraphModule, device: torch.device) -> str | None:
     for node in graph.graph.nodes:
         op = nodes.op_of(node)
-        definition = DEFINITIONS.get(op._schema.name) if isinstance(op, torch._ops.OpOverload) else None
+        definition = DEFINITIONS.get(schema_of(op).name) if isinstance(op, OpOverload) else None
         texts = [value for value in (*node.args, *node.kwargs.values()) if isinstance(value, str)]
         if graphs.uses_generator(node) or (definition is not None and definition.schema.may_refer_to_objects(texts)):
             return f"{node.meta.get('line') or op} uses a generator or an object, which only Python can follow"
@@ -184,7 +185,7 @@ class Pair:
 
 def _can_be_host_op(op: Any) -> bool:
     """Not attention: our forward and our backward agree on the random numbers, and PyTorch's would not."""
-    return isinstance(op, torch._ops.OpOverload) and not runner.is_attention(op) and "c10d" not in op.namespace
+    return isinstance(op, OpOverload) and not runner.is_attention(op) and "c10d" not in op.namespace
 
 
 @dataclasses.dataclass

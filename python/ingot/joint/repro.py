@@ -20,9 +20,11 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 from triton import JITFunction
 
-from ingot.joint import graphs, internals, launches
+from ingot._torch import training
+from ingot._torch.dispatch import schema_of
+from ingot._torch.training import pytree
+from ingot.joint import graphs, launches
 from ingot.joint.calling import Calling
-from ingot.joint.internals import pytree
 from ingot.joint.labels import carried
 from ingot.joint.partition import Halves, partition
 from ingot.joint.passes import Pass, Passes
@@ -101,16 +103,16 @@ class _Script:
 
     def _text(self, value: Any) -> str:
         def leaf(item: Any) -> Any:
-            return _Code(self._target(item)) if isinstance(item, internals.Operator) else item
+            return _Code(self._target(item)) if isinstance(item, training.Operator) else item
 
         return repr(fx.node.map_aggregate(value, leaf))
 
     def _target(self, target: Any) -> str:
-        if isinstance(target, internals.Operator):
+        if isinstance(target, training.Operator):
             if target.namespace not in ("aten", "prims", "_c10d_functional"):
                 self.definitions.setdefault(target, _operator(target))
             return f"torch.ops.{target}"
-        if isinstance(target, internals.HigherOrder):
+        if isinstance(target, training.HigherOrder):
             return f"torch.ops.higher_order.{target.name()}"
         module = target.__module__.lstrip("_")
         self.definitions.setdefault(module, f"import {module}")
@@ -119,8 +121,8 @@ class _Script:
     def _call(self, node: fx.Node) -> str:
         args, kwargs = list(node.args), dict(node.kwargs)
         if graphs.is_collective(node):
-            name = internals.named_arguments(node)["group_name"]
-            self.groups[name] = internals.group_size(name)
+            name = training.named_arguments(node)["group_name"]
+            self.groups[name] = training.group_size(name)
             args = [_Code(f"GROUPS[{name!r}]") if isinstance(a, str) and a == name else a for a in args]
         if args and args[0] is launches.LAUNCH:
             kwargs["index"] = _Code(self._launch(kwargs["index"]))
@@ -137,7 +139,7 @@ class _Script:
             # One generator may be several attributes, which must stay one stream.
             state = base64.b85encode(bytes(value.get_state().tolist())).decode()
             made = f"{name} = generator({str(value.device)!r}, {state!r})"
-            return self.definitions.setdefault(internals.identity_of(value), made).partition(" ")[0]
+            return self.definitions.setdefault(training.identity_of(value), made).partition(" ")[0]
         elif value.numel() <= _SMALL_CONSTANT:
             where = f"dtype={value.dtype}, device={str(value.device)!r}"
             self.definitions[name] = f"{name} = torch.tensor({value.tolist()}, {where}).reshape({list(value.shape)})"
@@ -196,7 +198,7 @@ def _operator(op: Any) -> str:
         and vars(value).get("_qualname", f"{vars(value).get('_namespace')}::{vars(value).get('_name')}") == name
     }
     if not owners:
-        return f"# Define {op._schema} here, or import the module that does."
+        return f"# Define {schema_of(op)} here, or import the module that does."
     return f"import {min(owners, key=len)}  # defines {name}"
 
 
@@ -258,12 +260,12 @@ def _retraced(function: Callable[..., Any], inputs: list[tuple[Any, ...]]) -> fx
             node.meta["recompute"] = CheckpointPolicy[node.meta["recompute"]]
 
     def run(*tensors: torch.Tensor) -> Any:
-        internals.on_new_node(label)
+        training.on_new_node(label)
         return function(*tensors)
 
-    with (mode := internals.fake_mode()):
+    with (mode := training.fake_mode()):
         fakes = [torch.empty_strided(*form[:2], dtype=form[2], device=form[3]) for _, _, *form in inputs]
-    graph = internals.trace(run, fakes, mode)
+    graph = training.trace(run, fakes, mode)
     for node, (name, role, *_) in zip(graphs.inputs_of(graph), inputs):
         node.meta |= {"name": name, "role": role}
     return graph

@@ -9,7 +9,8 @@ import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
-from ingot.joint import graphs, inductor, internals
+from ingot._torch import training
+from ingot.joint import graphs, inductor
 
 aten = torch.ops.aten
 # Below this, a launch costs more than the memory is worth.
@@ -31,7 +32,7 @@ def _embedding_gradient(
 ) -> Any:
     """Sums only the rows that were looked up. The usual form clears and converts a whole table in float32."""
     if by_frequency or gradient.itemsize >= 4 or not 0 < 2 * indices.numel() <= count:
-        usual = internals.inductor_decompositions()[aten.embedding_dense_backward.default]
+        usual = training.inductor_decompositions()[aten.embedding_dense_backward.default]
         return usual(gradient, indices, count, padding, by_frequency)
     rows, width = indices.reshape(-1).long(), gradient.shape[-1]
     terms = torch.where((rows != padding)[:, None], gradient.reshape(len(rows), width).float(), 0)
@@ -44,7 +45,7 @@ def _embedding_gradient(
 def _add_within_norm_gradients(graph: fx.GraphModule) -> None:
     """The kernel of a norm's gradient can add that of the residual path."""
     for node in _calls(graph, "ingot.norm_backward.default"):
-        result, arguments = _first_result(node), internals.named_arguments(node)
+        result, arguments = _first_result(node), training.named_arguments(node)
         if result is None or len(result.users) != 1 or arguments["extra"] is not None:
             continue
         (total,) = result.users

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from ingot.joint import internals
+from ingot._torch import training
 
 Results = frozenset[int]
 
@@ -85,5 +85,5 @@ class Routes:
 
 
 def _masked(gradient: torch.Tensor, is_open: torch.Tensor) -> torch.Tensor:
-    part = torch.where(is_open.to(gradient.device), internals.local(gradient), 0)
-    return internals.distributed(part, internals.spec_of(gradient)) if isinstance(gradient, DTensor) else part
+    part = torch.where(is_open.to(gradient.device), training.local(gradient), 0)
+    return training.distributed(part, training.spec_of(gradient)) if isinstance(gradient, DTensor) else part

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 
 from ingot import model as runtime
+from ingot._torch import training
 from ingot.errors import InputError, PackageError
-from ingot.joint import internals, older
+from ingot.joint import older
 from ingot.joint.call import Call, State
 from ingot.joint.calling import Calling, difference
 from ingot.joint.context import Context
@@ -107,7 +108,7 @@ class _Steps:
             if not (reason := context.difference()):
                 whole = context.extend(call)
                 # Versions 1 and 2 do not record PyTorch's switches.
-                unknown = internals.SETTINGS.keys() - saved.calling.signature.keys()
+                unknown = training.SETTINGS.keys() - saved.calling.signature.keys()
                 reason = saved.calling.difference({k: v for k, v in whole.signature().items() if k not in unknown})
             if not reason:
                 context.settle(whole)
@@ -189,5 +190,5 @@ def load(
     _refuse(reasons[0] if all(reasons) else None)
     devices = (tensor.device for tensor in Call.of(state, (), {}).tensors if tensor.device.type == kind)
     device = next(devices, None) or torch.empty(0, device=kind).device
-    host_ops = host_ops if isinstance(host_ops, Mapping) else [*internals.paired_ops(), *(host_ops or ())]
+    host_ops = host_ops if isinstance(host_ops, Mapping) else [*training.paired_ops(), *(host_ops or ())]
     return Compiled(state.model, _Steps(runtime.load(path, device, host_ops=host_ops), steps, described))

@@ -2,51 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import itertools
 import os
 import pathlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from ingot._patches import in_this_thread
-from ingot.backend import build
-from ingot.backend.parcel import Parcel
-from ingot.capture.weights import Weights
+from ingot._backend import build
+from ingot._backend.packed import Parcel
+from ingot._compiler.capture.weights import Weights
+from ingot._compiler.pipeline import places
+from ingot._compiler.pipeline.entries import Entry
+from ingot._compiler.plan.program import Program
+from ingot._torch.distributed import as_rank
 from ingot.errors import ExportError, InputError
 from ingot.joint import plans, saved
 from ingot.joint.module import Compiled
 from ingot.joint.step import Step
-from ingot.lower.program import Program
-from ingot.pipeline import places
-from ingot.pipeline.entries import Entry
-
-_worlds = itertools.count(1)
-
-
-@contextlib.contextmanager
-def _as_rank(rank: int, world_size: int) -> Iterator[None]:
-    """A world whose collectives do nothing.
-
-    DTensor caches by mesh what it works out from this rank's place, and equal meshes of two ranks compare equal. The
-    field that tells them apart when ranks are threads does so here.
-    """
-    mark = -next(_worlds)
-
-    def marking(mesh: DeviceMesh, name: str, value: Any) -> None:
-        object.__setattr__(mesh, name, mark if name == "_thread_id" else value)
-
-    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=world_size)
-    try:
-        with in_this_thread(DeviceMesh, __setattr__=marking):
-            yield
-    finally:
-        dist.destroy_process_group()
 
 
 def _place(items: list[Any], item: Any) -> int:
@@ -137,7 +110,7 @@ def save(compiled: Any, path: str | os.PathLike[str], world_size: int | None) ->
             raise InputError("save: with world_size, expected a process that has no process group of its own")
         package = _Package(world_size)
         for rank in range(world_size):
-            with _as_rank(rank, world_size), plans.only_traced():
+            with as_rank(rank, world_size), plans.only_traced():
                 package.add(rank, compiled())
                 # Tuning may load the plans, which needs a world.
                 if rank == world_size - 1:

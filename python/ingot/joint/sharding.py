@@ -11,9 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import ingot.dist
+from ingot._torch import training
+from ingot._torch.training import collectives
 from ingot.errors import InputError
-from ingot.joint import internals
-from ingot.joint.internals import collectives
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -92,12 +92,12 @@ def _leave(module: torch.nn.Module, args: Any, result: Any) -> None:
 
 def _computing() -> bool:
     """Elsewhere an attribute is the shard itself, for optimisers, initialisers and checkpoints."""
-    return torch.compiler.is_dynamo_compiling() or _running.depth > 0 or internals.running_autograd_node() is not None
+    return torch.compiler.is_dynamo_compiling() or _running.depth > 0 or training.running_autograd_node() is not None
 
 
 def _gathering(name: str, layout: _Layout) -> property:
     def read(module: torch.nn.Module) -> Any:
-        parameter = internals.tables(module)[0][name]
+        parameter = training.tables(module)[0][name]
         if not _computing():
             return parameter
         whole = _Gather.apply(parameter.to_local(), layout)
@@ -111,7 +111,7 @@ def _gathering(name: str, layout: _Layout) -> property:
 def _sharded(
     parameter: torch.Tensor, mesh: DeviceMesh, whole_mesh: DeviceMesh, dtypes: tuple[Any, Any]
 ) -> tuple[torch.nn.Parameter, _Layout]:
-    part, inner = internals.local(parameter).detach(), None
+    part, inner = training.local(parameter).detach(), None
     placements: list[Any] = [Replicate()] * whole_mesh.ndim
     if isinstance(parameter, DTensor):
         inner = (parameter.device_mesh, tuple(parameter.placements))
@@ -125,9 +125,9 @@ def _sharded(
         splits = 1
         for dim, placement in enumerate(placements):
             splits *= whole_mesh.size(dim) if placement.is_shard(0) else 1
-        placements[mesh.ndim - 1] = Shard(0) if splits == 1 else internals.StridedShard(0, split_factor=splits)
+        placements[mesh.ndim - 1] = Shard(0) if splits == 1 else training.StridedShard(0, split_factor=splits)
     strides = torch.empty(parameter.shape, device="meta").stride()
-    spec = internals.make_spec(whole_mesh, placements, parameter.shape, strides, parameter.dtype)
+    spec = training.make_spec(whole_mesh, placements, parameter.shape, strides, parameter.dtype)
     part = part.to("meta" if part.is_meta else mesh.device_type).clone(memory_format=torch.contiguous_format)
     # Copies that began differently would never meet again, since they get the same gradients.
     for dim, placement in enumerate(placements):
@@ -136,7 +136,7 @@ def _sharded(
     dtype, reduce_dtype = dtypes if parameter.is_floating_point() else (None, None)
     replicas = mesh.get_group(0) if mesh.ndim == 2 else None
     layout = _Layout(rows, mesh.get_group(mesh.ndim - 1), replicas, dtype, reduce_dtype, inner)
-    return torch.nn.Parameter(internals.distributed(part, spec), parameter.requires_grad), layout
+    return torch.nn.Parameter(training.distributed(part, spec), parameter.requires_grad), layout
 
 
 def _whole_mesh(model: torch.nn.Module, mesh: DeviceMesh) -> DeviceMesh:
@@ -154,7 +154,7 @@ def _whole_mesh(model: torch.nn.Module, mesh: DeviceMesh) -> DeviceMesh:
             f"shard: {name} is already spread over {other}; expected other named dimensions of the same mesh, "
             f"such as mesh['dp'] beside mesh['tp'], got {mesh}"
         )
-    return internals.joined([mesh, other])
+    return training.joined([mesh, other])
 
 
 def shard(
@@ -186,12 +186,12 @@ def shard(
     for module in model.modules():
         module.register_forward_pre_hook(_enter, prepend=True)
         module.register_forward_hook(_leave, always_call=True)
-        table, members = internals.tables(module)[0], dict[str, Any](_ingot_sharded=True)
+        table, members = training.tables(module)[0], dict[str, Any](_ingot_sharded=True)
         for name, parameter in table.items():
             if parameter is not None:
                 table[name], layout = done[parameter]
                 members[name] = _gathering(name, layout)
-        buffers = internals.tables(module)[1]
+        buffers = training.tables(module)[1]
         buffers |= {name: moved[buffer] for name, buffer in buffers.items() if buffer is not None}
         if len(members) > 1:
             module.__class__ = type(type(module).__name__, (type(module),), members)

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
+from ingot._torch import training
+from ingot._torch.training import local, pytree
 from ingot.errors import InputError
-from ingot.joint import internals
 from ingot.joint.call import Call
 from ingot.joint.calling import Calling, Form
 from ingot.joint.context import Context
-from ingot.joint.internals import local, pytree
 
 # Takes its tensors as one list, which it may empty so as to free each after its last use.
 Half = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
@@ -31,7 +31,7 @@ def _from_start(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _wrapped(tensor: torch.Tensor, spec: Any) -> torch.Tensor:
-    return tensor if spec is None else internals.distributed(tensor, spec)
+    return tensor if spec is None else training.distributed(tensor, spec)
 
 
 class Step:
@@ -60,7 +60,7 @@ class Step:
         self._gates: dict[frozenset[int], torch.Tensor] = {}
 
     def __call__(self, call: Call) -> Any:
-        with internals.without_autocast():
+        with training.without_autocast():
             leaves = list(_Function.apply(self, call, *[call.tensors[index] for index in self._linked]))
         for index in self.calling.upstream if self.backward else ():
             if (node := leaves[index].grad_fn) is not None:
@@ -74,7 +74,7 @@ class Step:
 
     def run_forward(self, context: Any, call: Call) -> tuple[torch.Tensor, ...]:
         calling = self.calling
-        given = internals.locals_of(call.tensors)
+        given = training.locals_of(call.tensors)
         inputs = list(map(_from_start, given)) if calling.absolute else given
         # Autograd watches the caller's own tensors for changes, which a DTensor does not pass on to its local one.
         kept = [call.tensors[index] if inputs[index] is given[index] else inputs[index] for index in calling.kept]
@@ -115,12 +115,12 @@ class Step:
         for index, observers in context.observers.items():
             if not present.isdisjoint(self.calling.upstream[index]):
                 observers.refuse()
-        inputs = internals.locals_of(context.saved_tensors[len(self.calling.watched) :])
-        internals.release_saved(context)
+        inputs = training.locals_of(context.saved_tensors[len(self.calling.watched) :])
+        training.release_saved(context)
         inputs += [self._tangent(arrived[index], form, spec) for index, form, spec in self._tangents]
         if self.calling.gates:
             inputs.append(self._open_gates(present, inputs[-len(self._tangents)].device))
-        with internals.without_autocast(), self._drawing(context.generators):
+        with training.without_autocast(), self._drawing(context.generators):
             outputs = self.backward(inputs)
         if context.targets:
             self._update_later(context.targets, outputs[len(self._gradients) :], present)
@@ -131,7 +131,7 @@ class Step:
             if present.isdisjoint(sources):
                 gradients[position] = None
                 if (tensor := context.linked[position]()) is not None:
-                    internals.spare_hooks(tensor)
+                    training.spare_hooks(tensor)
         return gradients
 
     def _open_gates(self, present: frozenset[int], device: torch.device) -> torch.Tensor:
@@ -147,19 +147,19 @@ class Step:
             raise InputError(f"backward writes to {name} for several results, and only some of them have a gradient")
         chosen = [index for index in range(len(targets)) if not made or True in made[index]]
         if chosen:
-            internals.copy_all([targets[index] for index in chosen], [values[index] for index in chosen])
+            training.copy_all([targets[index] for index in chosen], [values[index] for index in chosen])
 
     def _update(
         self, targets: list[torch.Tensor], values: Sequence[torch.Tensor], results: tuple[torch.Tensor, ...]
     ) -> tuple[torch.Tensor, ...]:
         """Writes new values to the inputs. A result or a value that is the old content of one is copied first."""
-        written = set(map(internals.memory_of, targets))
+        written = set(map(training.memory_of, targets))
 
         def apart(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.clone() if internals.memory_of(local(tensor)) in written else tensor
+            return tensor.clone() if training.memory_of(local(tensor)) in written else tensor
 
         results = tuple(map(apart, results))
-        internals.copy_all(targets, list(map(apart, values)))
+        training.copy_all(targets, list(map(apart, values)))
         return results
 
     def _tangent(self, tensor: Any, form: Form, spec: Any) -> torch.Tensor:
@@ -176,7 +176,7 @@ class Step:
 
     def _refuse_overlap(self, inputs: list[torch.Tensor]) -> None:
         """The trace took the inputs to be apart, so a write to one would not show in another."""
-        memory = list(map(internals.memory_of, inputs))
+        memory = list(map(training.memory_of, inputs))
         if len(set(memory)) == len(memory):
             return
         for index in self.calling.updated:
@@ -197,7 +197,7 @@ class _Observers:
         # Autograd calls hooks before the step's backward, with None if nothing else has used the result.
         this = weakref.ref(self)
         result.register_hook(lambda gradient: own.refuse() if gradient is None and (own := this()) else None)
-        self._hooks = internals.hooks_of(result)
+        self._hooks = training.hooks_of(result)
 
     def refuse(self) -> None:
         if len(self._hooks) > 1 or ((result := self._result()) is not None and result.retains_grad):

@@ -10,33 +10,34 @@ import torch
 from torch import fx
 from torch.distributed.tensor import DTensor, Replicate
 
-from ingot.capture.fakes import sparing_real_tensors
-from ingot.capture.seeding import seedings
+from ingot._base.source import outside_model
+from ingot._compiler.triton import fake_device, targets
+from ingot._compiler.triton.intercept import intercept
+from ingot._guards.guard import Guard
+from ingot._guards.reads import Walk
+from ingot._guards.watch import Watch
+from ingot._torch import training
+from ingot._torch.seeding import seedings
+from ingot._torch.sparing import sparing_real_tensors
+from ingot._torch.training import pytree, value_of
 from ingot.errors import ExportError
-from ingot.guards.guard import Guard
-from ingot.guards.reads import Walk
-from ingot.guards.watch import Watch
-from ingot.joint import context, effects, internals
+from ingot.joint import context, effects
 from ingot.joint.call import CONSTANTS, Call
 from ingot.joint.calling import Calling, Form, encode_placement
 from ingot.joint.context import Context
-from ingot.joint.internals import pytree, value_of
 from ingot.joint.labels import Labels
 from ingot.joint.launches import Launches
 from ingot.joint.routes import Routes
-from ingot.launch import pretend, targets
-from ingot.launch.intercept import intercept
-from ingot.source import outside_model
 
 _HOOKS = [name for name in vars(torch.nn.modules.module) if name.startswith("_global_") and "ward_" in name]
 
 
 def _leaf(given: torch.Tensor, fake: torch.Tensor) -> torch.Tensor:
-    tensor = internals.to_functional(fake)
+    tensor = training.to_functional(fake)
     if isinstance(given, DTensor):
-        tensor = internals.distributed(tensor, internals.spec_of(given))
+        tensor = training.distributed(tensor, training.spec_of(given))
     vars(tensor).update({name: value for name, value in vars(given).items() if name not in vars(tensor)})
-    tensor._is_param = isinstance(given, torch.nn.Parameter)
+    training.mark_as_parameter(tensor, isinstance(given, torch.nn.Parameter))
     return tensor.requires_grad_(given.requires_grad)
 
 
@@ -71,7 +72,7 @@ class Trace:
 
     def run(self, *fakes: torch.Tensor) -> list[torch.Tensor]:
         calling = self.calling
-        with internals.functional(), self.labels.applied(), seedings() as self.reseeded:
+        with training.functional(), self.labels.applied(), seedings() as self.reseeded:
             inputs = [_leaf(given, fake) for given, fake in zip(self.call.tensors, fakes)]
             with self._swapped(inputs), (watch := self._watch()).running():
                 results = self._forward(inputs, watch)
@@ -80,7 +81,7 @@ class Trace:
                 outputs += [self._own[index] for index in calling.updated]
                 self.labels.backward = watch.late = True
                 between = watch.reach.snapshot()
-                with internals.without_autocast():
+                with training.without_autocast():
                     outputs += self._backward(inputs, results)
                 for change in watch.changes(between):
                     raise ExportError(
@@ -168,33 +169,33 @@ class Trace:
         if len(roots) > 1:
             self.calling.sources = self._routes.sources([inputs[index] for index in gradients])
         # Autograd adopts each gradient as a `.grad`, so no two may share memory, nor any with an input.
-        taken = {internals.memory_of(internals.local(tensor)) for tensor in (*inputs, *tangents, *results)}
+        taken = {training.memory_of(training.local(tensor)) for tensor in (*inputs, *tangents, *results)}
         outputs = []
-        for gradient in map(internals.local, gradients.values()):
-            outputs.append(value_of(gradient.clone() if internals.memory_of(gradient) in taken else gradient))
-            taken.add(internals.memory_of(gradient))
+        for gradient in map(training.local, gradients.values()):
+            outputs.append(value_of(gradient.clone() if training.memory_of(gradient) in taken else gradient))
+            taken.add(training.memory_of(gradient))
         return outputs
 
     def _mask(self, roots: dict[int, torch.Tensor], state: list[torch.Tensor]) -> None:
         self._routes = routes = Routes(roots)
         self.calling.gates, self.calling.upstream = list(map(sorted, routes.gates)), routes.upstream()
-        first = internals.local(next(iter(roots.values())))
+        first = training.local(next(iter(roots.values())))
         is_open = self._tangent(first.new_empty(len(routes.gates), dtype=torch.bool)) if routes.gates else None
         routes.mask(is_open, lambda: [None if tensor.requires_grad else value_of(tensor) for tensor in state])
 
     def _tangent(self, result: torch.Tensor) -> torch.Tensor:
         """A new tensor, whose node becomes an input of the graph. So one run finds the results and differentiates."""
-        tangent = torch.empty_like(internals.local(result))
+        tangent = torch.empty_like(training.local(result))
         assert self.labels.newest is not None
         self.tangents.append(self.labels.newest)
         if not isinstance(result, DTensor):
             return tangent
         placements = [Replicate() if placement.is_partial() else placement for placement in result.placements]
         strides = torch.empty_strided(result.shape, result.stride(), device="meta")
-        spec = internals.make_spec(
+        spec = training.make_spec(
             result.device_mesh, placements, result.shape, torch.empty_like(strides).stride(), result.dtype
         )
-        return internals.distributed(tangent, spec)
+        return training.distributed(tangent, spec)
 
     def _form(self, tensor: torch.Tensor) -> Form:
         if isinstance(tensor, DTensor) and tensor.device_mesh not in self.meshes:
@@ -203,16 +204,16 @@ class Trace:
 
 
 def graph_of(trace: Trace) -> fx.GraphModule:
-    mode = internals.fake_mode()
-    parts = [internals.local(tensor) for tensor in trace.call.tensors]
+    mode = training.fake_mode()
+    parts = [training.local(tensor) for tensor in trace.call.tensors]
     with mode:
         fakes = [torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device) for t in parts]
-    answers = contextlib.nullcontext() if torch.cuda.is_available() else pretend.answers(targets.CPU)
+    answers = contextlib.nullcontext() if torch.cuda.is_available() else fake_device.answers(targets.CPU)
     with (
         answers,
         intercept(Launches()),
-        internals.without_dynamo(),
+        training.without_dynamo(),
         sparing_real_tensors(mode),
         outside_model(),
     ):
-        return internals.trace(trace.run, fakes, mode)
+        return training.trace(trace.run, fakes, mode)

@@ -6,6 +6,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 
+from ingot._torch.tensors import assert_async
 from ingot.nn import masks, sequences
 from ingot.nn.arguments import TENSOR_PARALLEL, autocast, one_of, probability, refuse
 from ingot.nn.base import Layer
@@ -59,7 +60,7 @@ def _spread(x: Tensor, starts: Tensor, longest: int) -> Tensor:
 def _bounded(side: str, longest: int, lengths: Tensor) -> Tokens:
     """Fails on a sequence longer than the caller promised. Only the CPU can say how long without a wait."""
     if lengths.is_cuda:
-        torch._assert_async((lengths <= longest).all(), f"{OWNER}: a sequence is longer than max_seqlen_{side}")
+        assert_async((lengths <= longest).all(), f"{OWNER}: a sequence is longer than max_seqlen_{side}")
     try:
         # The look-up changes nothing, but no compiler drops its check.
         return sequences.leading(longest, torch.arange(longest + 1, device=lengths.device)[lengths])

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
-from ingot import _patches
+from ingot._torch import patches
+from ingot._torch.graphs import mark_static_address
 from ingot.nn.arguments import refuse
 from ingot.nn.kernels.scaling import update_scales
 from ingot.nn.recipe import DEFAULT_HISTORY, DelayedScaling, Format
@@ -40,7 +41,7 @@ def _fresh(slots: int, capacity: int, device: torch.device) -> Tensor:
         state = torch.zeros(slots, 1 + capacity, dtype=torch.float32, device=device)
         state[:, 0] = 1
     # CUDA graphs may write only to tensors that are known to stay where they are.
-    torch._dynamo.mark_static_address(state, guard=False)
+    mark_static_address(state, guard=False)
     return state
 
 
@@ -187,7 +188,7 @@ def _watch_checkpoints() -> contextlib.ExitStack:
     stack = contextlib.ExitStack()
     # Autograd would recompute on a GPU's own thread, which is in no region.
     stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-    stack.enter_context(_patches.in_this_thread(CheckpointFunction, forward=staticmethod(_checkpoint)))
+    stack.enter_context(patches.reentrant_checkpoints(_checkpoint))
     return stack
 
 

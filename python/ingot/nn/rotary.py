@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from ingot._torch.tensors import assert_async
 from ingot.nn import sequences
 from ingot.nn.arguments import check_device, check_float, check_indices, default_device, one_of
 from ingot.nn.kernels.rope import OTHER_PAIRING, rope
@@ -100,7 +101,7 @@ def _check_pairing(freqs: Tensor, interleaved: bool) -> None:
     last, half = freqs.detach()[-1:], freqs.shape[3] // 2
     neighbours, halves = (last[..., ::2] == last[..., 1::2]).all(), (last[..., :half] == last[..., half:]).all()
     suits = neighbours | ~halves if interleaved else halves | ~neighbours
-    torch._assert_async(suits.full_tensor() if isinstance(suits, DTensor) else suits, _OTHER_PAIRING)
+    assert_async(suits.full_tensor() if isinstance(suits, DTensor) else suits, _OTHER_PAIRING)
 
 
 def _angles(

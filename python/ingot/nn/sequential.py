@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ingot._torch.tensors import has_hooks
 from ingot.nn import chain, fp8
 from ingot.nn.activations import Curve
 from ingot.nn.arguments import FLOATS, Device, autocast, placement, refuse, working_dtype
@@ -75,8 +76,7 @@ _ROLES: tuple[tuple[Any, str], ...] = (
 
 def _role(module: Any) -> str:
     """What a chain can make of the module. One with hooks or a `forward` of its own must be called."""
-    hooks = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    if any(len(table) > 0 for table in hooks) or "forward" in module.__dict__:
+    if has_hooks(module) or "forward" in module.__dict__:
         return "other"
     for kind, role in _ROLES:
         if isinstance(module, kind) and type(module).forward is kind.forward:

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.distributed.tensor._op_schema import RuntimeSchemaInfo
+from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
+from ingot._torch.sharding import cache_by_every_argument
 from ingot.nn.kernels import norm, pointwise, rope  # noqa: F401
 
 Choices = list[tuple[list[Any], list[Any]]]
@@ -31,8 +31,7 @@ def _rule(name: str) -> Callable[[Callable[..., Choices]], None]:
             ]
 
         register_sharding(op)(listed)
-        # DTensor would otherwise reuse one call's answer for another that differs in a string or a flag.
-        DTensor._op_dispatcher.sharding_propagator.op_to_schema_info[op] = RuntimeSchemaInfo(1, needs_pytree=True)
+        cache_by_every_argument(op)
 
     return register
 

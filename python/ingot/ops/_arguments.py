@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import active_fake_mode
 
-from ingot.kernels.sizes import Size, dense
+from ingot._compiler.kernels.sizes import Size, dense
+from ingot._torch.fake import active_fake_mode
 
 PagedCache = Tensor | tuple[Tensor, Tensor]
 

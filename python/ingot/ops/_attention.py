@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ingot.kernels.signature import Float, Int, Ptr, Tile
-from ingot.kernels.sizes import Size, cdiv, known
-from ingot.launch.anywhere import launch
+from ingot._compiler.kernels.signature import Float, Int, Ptr, Tile
+from ingot._compiler.kernels.sizes import Size, cdiv, known
+from ingot._compiler.triton.anywhere import launch
 from ingot.ops._arguments import ASSERTING, block_over, fixed
 
 MAX_HEAD = 512

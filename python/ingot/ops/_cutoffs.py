@@ -7,7 +7,7 @@ between threads until its end. NaN counts as minus infinity.
 import triton
 import triton.language as tl
 
-from ingot.kernels.signature import Float, Int, Ptr, Tile
+from ingot._compiler.kernels.signature import Float, Int, Ptr, Tile
 
 LOWEST = tl.constexpr(float("-inf"))
 STAGES = tl.constexpr(4)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ingot.kernels.signature import Float, Int, Ptr, Tile
+from ingot._compiler.kernels.signature import Float, Int, Ptr, Tile
 from ingot.ops._cutoffs import LOWEST, STAGES, check_probs, cutoff, largest, of_row, read, read_probs
 
 

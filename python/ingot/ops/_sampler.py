@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ingot.custom.op import op
-from ingot.kernels.sizes import Size, cdiv, dense, known
-from ingot.launch.anywhere import launch
+from ingot._compiler.kernels.sizes import Size, cdiv, dense, known
+from ingot._compiler.triton.anywhere import launch
+from ingot._custom.op import op
 from ingot.ops import _arguments as check
 from ingot.ops._cutoffs import cut_rows
 from ingot.ops._draws import draw_tokens

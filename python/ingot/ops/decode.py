@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ingot.custom.op import op
+from ingot._custom.op import op
 from ingot.ops import _arguments as check
 from ingot.ops import _tables
 from ingot.ops._arguments import PagedCache

@@ -5,10 +5,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ingot.custom.op import op
-from ingot.kernels.signature import Int, Ptr
-from ingot.kernels.sizes import cdiv
-from ingot.launch.anywhere import launch
+from ingot._compiler.kernels.signature import Int, Ptr
+from ingot._compiler.kernels.sizes import cdiv
+from ingot._compiler.triton.anywhere import launch
+from ingot._custom.op import op
 from ingot.ops import _arguments as check
 from ingot.ops._arguments import PagedCache
 

@@ -7,15 +7,15 @@ import struct
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
+from ingot._compiler.kernels import flash
+from ingot._compiler.kernels.attention import _by_formula
 from ingot._compiler.lower.matmul import takes_tf32
 from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Tensor, apply, flatten, where
-from ingot.kernels import flash
-from ingot.kernels.attention import _by_formula
+from ingot._torch.fake import FakeTensor
 
 _FEW_QUERIES = 16
 # With few queries in so few heads, the keys are split into shares, each for a program of its own.

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-from torch._C import DispatchKey
-
+from ingot._compiler.kernels.table import FORMS, Form, FormTable
 from ingot._compiler.lower.overloads import functional, has_out, overloads_of, written
 from ingot._compiler.lower.table import COMPOSITES, EXPANDED_IF, TABLE, key_of
-from ingot.kernels.table import FORMS, Form, FormTable
+from ingot._torch.dispatch import DispatchKey, is_composite, python_kernels
 
 _EXPANDING = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
 
@@ -54,21 +52,12 @@ def _expanded_in_python(op: Any) -> bool:
     """Eager runs a kernel for it, and PyTorch's tracing a decomposition, which need not agree."""
     if not any(key in op.py_kernels for key in _EXPANDING):
         return False
-    return not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), DispatchKey.CompositeImplicitAutograd)
+    return not is_composite(op)
 
 
-@contextlib.contextmanager
-def without_expansions() -> Iterator[None]:
+def without_expansions() -> contextlib.AbstractContextManager[None]:
     keys = (key for key in TABLE if not isinstance(key, str))
     listed = (op for key in keys for op in (overloads_of(key) if hasattr(key, "overloads") else [key]))
-    saved = {op: dict(op.py_kernels) for op in listed if _expanded_in_python(op)}
-    try:
-        for op in saved:
-            for key in _EXPANDING:
-                op.py_kernels.pop(key, None)
-            op._dispatch_cache.clear()
-        yield
-    finally:
-        for op, kernels in saved.items():
-            op.py_kernels.update(kernels)
-            op._dispatch_cache.clear()
+    return python_kernels(
+        filter(_expanded_in_python, listed), lambda op: [op.py_kernels.pop(k, None) for k in _EXPANDING]
+    )

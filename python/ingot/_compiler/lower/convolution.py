@@ -14,9 +14,9 @@ import torch
 
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
+from ingot._compiler.kernels.convolution import _takes_tf32
 from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Number, Tensor, count_of, where, working
-from ingot.kernels.convolution import _takes_tf32
 
 aten = torch.ops.aten
 # A group with fewer pairs of channels would leave a matmul's tile nearly empty.

@@ -10,6 +10,7 @@ from ingot._compiler import _ir
 from ingot._compiler._ir import Index
 from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Tensor, apply, count_of, flatten, where, working
+from ingot._torch.dispatch import DisableTorchDispatch, DisableTorchFunction
 
 aten, prims = torch.ops.aten, torch.ops.prims
 
@@ -64,7 +65,7 @@ def linspace(call: Call, start: Any, end: Any, steps: Any, **options: Any) -> Te
 
 def _overflow(dtype: torch.dtype) -> tuple[float, int]:
     """From what size PyTorch does not give the greatest value of an 8-bit float, and the bits that it gives instead."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with DisableTorchFunction(), DisableTorchDispatch():
         bits = int(torch.tensor(1e9, device="cpu").to(dtype).view(torch.uint8))
     # Half a unit above the greatest value, where a tie goes to the even code.
     return (464.00003 if dtype == torch.float8_e4m3fn else 61440.0), bits

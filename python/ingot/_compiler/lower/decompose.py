@@ -7,14 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from ingot.capture.recorder import Recorder
-from ingot.capture.rewrite import expand_composite
-from ingot.capture.tape import Layout, Op, Tape, Value
-from ingot.capture.weights import Weights
-from ingot.sizes.env import SizeEnv
-from ingot.sizes.exprs import expr_of
+from ingot._compiler.capture.recorder import Recorder
+from ingot._compiler.capture.rewrite import expand_composite
+from ingot._compiler.capture.tape import Layout, Op, Tape, Value
+from ingot._compiler.capture.weights import Weights
+from ingot._compiler.sizes.env import SizeEnv
+from ingot._compiler.sizes.exprs import expr_of
+from ingot._torch import pytree
 
 
 @dataclasses.dataclass

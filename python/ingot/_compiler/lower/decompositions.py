@@ -10,10 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
 
 from ingot._compiler.lower import foreach
 from ingot._compiler.lower.overloads import functional
+from ingot._torch.decompositions import decomposition_table
 
 aten = torch.ops.aten
 _ELEMENTWISE = """

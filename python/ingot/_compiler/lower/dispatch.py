@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from ingot._compiler.capture.tape import Layout, Op, Step, Storage, Value
 from ingot._compiler.lower import complex_numbers, foreach
 from ingot._compiler.lower.complex_numbers import Complex
 from ingot._compiler.lower.decompose import Decomposer, Decomposition
@@ -19,8 +19,9 @@ from ingot._compiler.lower.overloads import functional, has_out, named, written
 from ingot._compiler.lower.scatter import Scatter
 from ingot._compiler.lower.table import TABLE, Call, Real, key_of
 from ingot._compiler.lower.tensor import Graph, Tensor
-from ingot.capture.tape import Layout, Op, Step, Storage, Value
-from ingot.sizes.exprs import expr_of
+from ingot._compiler.sizes.exprs import expr_of
+from ingot._torch import pytree
+from ingot._torch.dispatch import schema_of
 
 aten = torch.ops.aten
 Targets = list[Value | None]
@@ -104,7 +105,7 @@ class Dispatcher:
             targets = [new or old for new, old in zip([*targets, *[None] * len(given)], given)]
             kwargs = {name: value for name, value in record.kwargs.items() if name not in written(op)}
             plain = dataclasses.replace(record, op=functional(op) or op, kwargs=kwargs)
-            if has_out(op) and "layout" in (argument.name for argument in plain.op._schema.arguments):
+            if has_out(op) and "layout" in (argument.name for argument in schema_of(plain.op).arguments):
                 kwargs["dtype"] = given[0].layout.dtype
         ways = [(plain, decomposition_of(plain.op), targets)]
         if plain.op is not op and _promotes(plain, targets):

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from ingot._compiler.kernels.selection import is_mask
 from ingot._compiler.lower.arithmetic import floor_divide
 from ingot._compiler.lower.scatter import Scatter
 from ingot._compiler.lower.selection import Selection, by_axes, by_elements, checked, slices_at
 from ingot._compiler.lower.table import COMPOSITES, Call, rule
 from ingot._compiler.lower.tensor import Tensor, count_of, where
-from ingot.kernels.selection import is_mask
 
 aten = torch.ops.aten
 Written = Tensor | Scatter

@@ -17,11 +17,11 @@ import torch
 
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
+from ingot._compiler.capture.tape import Layout, Storage, Tape, Value
 from ingot._compiler.lower.scatter import Scatter
 from ingot._compiler.lower.tensor import Graph, Number, Shape, Tensor, count_of, where
-from ingot.capture.tape import Layout, Storage, Tape, Value
-from ingot.lower.pairs import as_real
-from ingot.sizes.exprs import Expr, expr_of
+from ingot._compiler.plan.pairs import as_real
+from ingot._compiler.sizes.exprs import Expr, expr_of
 
 aten = torch.ops.aten
 _LAZY = frozenset((aten._conj.default, aten._neg_view.default))

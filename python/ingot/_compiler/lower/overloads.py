@@ -7,22 +7,24 @@ from typing import Any
 
 import torch
 
+from ingot._torch.dispatch import schema_of
+
 # What a factory takes from its `out` instead.
 _OF_OUT = ("dtype", "layout", "device", "pin_memory")
 
 
 @functools.cache
 def written(op: Any) -> tuple[str, ...]:
-    arguments = () if torch.Tag.inplace_view in op.tags else op._schema.arguments
+    arguments = () if torch.Tag.inplace_view in op.tags else schema_of(op).arguments
     return tuple(a.name for a in arguments if a.alias_info is not None and a.alias_info.is_write)
 
 
 def has_out(op: Any) -> bool:
-    return any(argument.is_out for argument in op._schema.arguments)
+    return any(argument.is_out for argument in schema_of(op).arguments)
 
 
 def named(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip((argument.name for argument in op._schema.arguments), args)) | kwargs
+    return dict(zip((argument.name for argument in schema_of(op).arguments), args)) | kwargs
 
 
 def overloads_of(packet: Any) -> list[Any]:
@@ -34,7 +36,7 @@ def functional(op: Any) -> Any:
     """The overload that takes the same arguments, but for any `out`, and returns what this one writes."""
 
     def taken(overload: Any, ignored: tuple[str, ...]) -> list[tuple[str, str]]:
-        return [(a.name, str(a.type)) for a in overload._schema.arguments if not a.is_out and a.name not in ignored]
+        return [(a.name, str(a.type)) for a in schema_of(overload).arguments if not a.is_out and a.name not in ignored]
 
     if not written(op):
         return op

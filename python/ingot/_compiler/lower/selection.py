@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from ingot._compiler._ir import Index
+from ingot._compiler.kernels import ties
 from ingot._compiler.lower.movement import replaced
 from ingot._compiler.lower.scatter import Indices, Scatter, gather
 from ingot._compiler.lower.tensor import Map, Number, Shape, Tensor, broadcast, flatten, where
-from ingot.kernels import ties
 
 
 def checked(index: Tensor, size: Index, *, wraps: bool = False, trusted: bool = False) -> Tensor:

@@ -10,9 +10,9 @@ import sympy
 
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
-from ingot.kernels.sizes import require
-from ingot.sizes.env import SizeEnv
-from ingot.sizes.exprs import Expr, expr_of, largest, quotient, smallest, symbols_of, value_at
+from ingot._compiler.kernels.sizes import require
+from ingot._compiler.sizes.env import SizeEnv
+from ingot._compiler.sizes.exprs import Expr, expr_of, largest, quotient, smallest, symbols_of, value_at
 
 # What heuristics take a number for that is only read at run time.
 _UNKNOWN_SIZE = 256

@@ -13,11 +13,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
 
 from ingot._compiler._ir import Index
 from ingot._compiler.lower.overloads import keys_of
 from ingot._compiler.lower.tensor import Graph, Shape, Tensor, working
+from ingot._torch.dispatch import DisableTorchDispatch, DisableTorchFunction, OpOverload, OpOverloadPacket
 
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
@@ -51,7 +51,7 @@ class Call:
 def rule(*ops: Key, expanded_if: Callable[..., bool] | None = None) -> Callable[[_R], _R]:
     """A packet stands for all its overloads that have no rule of their own.
 
-    A rule takes the place of the op's form in `ingot.kernels`, but for calls whose arguments meet `expanded_if`.
+    A rule takes the place of the op's form in `kernels/`, but for calls whose arguments meet `expanded_if`.
     """
 
     def register(function: _R) -> _R:
@@ -73,7 +73,7 @@ def is_number(value: Any) -> bool:
 
 @functools.cache
 def _promoted(a: tuple[Any, ...], b: tuple[Any, ...]) -> torch.dtype:
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with DisableTorchFunction(), DisableTorchDispatch():
         return torch.result_type(
             *(torch.empty([1] * x[1], dtype=x[0], device="meta") if x[1:] else x[0]() for x in (a, b))
         )

@@ -12,7 +12,7 @@ import torch
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
 from ingot._compiler.lower.sizes import Sizes
-from ingot.lower.steps import dtype_name
+from ingot._compiler.plan.steps import dtype_name
 
 Shape = tuple[Index, ...]
 Number = Index | int

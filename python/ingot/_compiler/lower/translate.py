@@ -7,14 +7,14 @@ import dataclasses
 import torch
 
 from ingot._compiler import _ir
-from ingot._compiler.blame import blamed_on
+from ingot._compiler.capture import tape
+from ingot._compiler.capture.tape import Op, Storage, Tape, Value
+from ingot._compiler.capture.weights import Weight
+from ingot._compiler.lower.blame import blamed_on
 from ingot._compiler.lower.decompose import Decomposer
 from ingot._compiler.lower.dispatch import Dispatcher
 from ingot._compiler.lower.memory import Memory
 from ingot._compiler.lower.tensor import Graph, Tensor
-from ingot.capture import tape
-from ingot.capture.tape import Op, Storage, Tape, Value
-from ingot.capture.weights import Weight
 
 # The IR's `Effect`.
 _NONE, _KEPT, _ORDERED, _BARRIER = range(4)

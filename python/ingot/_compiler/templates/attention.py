@@ -8,7 +8,7 @@ import math
 import triton
 import triton.language as tl
 
-from ingot.kernels.signature import Int, Tile
+from ingot._compiler.kernels.signature import Int, Tile
 
 _CACHED_ELEMENTS = tl.constexpr(1 << 24)
 _LOG2_E = tl.constexpr(math.log2(math.e))

@@ -6,7 +6,7 @@ Generated functions load the operands, and finish and store the result.
 import triton
 import triton.language as tl
 
-from ingot.kernels.signature import Int, Ptr, Tile
+from ingot._compiler.kernels.signature import Int, Ptr, Tile
 
 # Such a tile has the registers to load for its epilogue before its loop, and would otherwise end by waiting for that.
 _SMALL_TILE = tl.constexpr(4096)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from ingot.kernels.signature import Int, Tile
+from ingot._compiler.kernels.signature import Int, Tile
 
 
 @triton.jit

@@ -10,8 +10,8 @@ from torch.export import Dim
 
 import ingot
 from ingot import _needs_torch  # noqa: F401
+from ingot._compiler.capture.trees import open_node
 from ingot.aot_tensor.api.lowering import LoweringResult, example_tuples
-from ingot.capture.trees import open_node
 
 __all__ = ["ExportOptions", "export_model"]
 

@@ -10,17 +10,18 @@ from typing import Any
 from torch import fx
 
 from ingot import _needs_torch  # noqa: F401
+from ingot._compiler.eager import reference
+from ingot._compiler.eager.compare import Comparison
+from ingot._compiler.pipeline import entries
+from ingot._compiler.triton import targets
+from ingot._compiler.triton.call import KernelCall
+from ingot._compiler.triton.eager import EagerLauncher
+from ingot._compiler.triton.targets import Target
 from ingot.aot_tensor._annotations import Annotations
 from ingot.aot_tensor._launcher import Launches
 from ingot.aot_tensor._variants import Variants
 from ingot.aot_tensor.compile.triton.adapter import TritonCompileConfig
 from ingot.errors import ExportError
-from ingot.launch import targets
-from ingot.launch.call import KernelCall
-from ingot.launch.eager import EagerLauncher
-from ingot.launch.targets import Target
-from ingot.pipeline import entries, reference
-from ingot.validation.compare import Comparison
 
 __all__ = ["LoweringArtifact", "LoweringOptions", "LoweringResult", "lower_model"]
 

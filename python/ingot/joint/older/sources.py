@@ -7,14 +7,14 @@ import contextlib
 import functools
 import hashlib
 import inspect
-import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ingot._base.source import is_library
+from ingot._compiler.capture.bodies import DEFINITIONS
 from ingot.joint.call import State
 from ingot.joint.older.settings import Settings, names_in
-from ingot.source import is_library
 
 _CONSTANTS = (bool, int, float, str)
 # Where wrappers keep their functions: decorators, methods, properties, Triton's kernels and PyTorch's custom ops.
@@ -52,9 +52,8 @@ def _inner(value: Any) -> Iterator[Any]:
     elif callable(value) and not isinstance(value, type):
         fields = getattr(value, "__dict__", {})
         yield from (fields[name] for name in _WRAPPED if name in fields)
-        ops = sys.modules.get("ingot.custom.definition")
-        if ops and isinstance(name := fields.get("_qualname"), str) and name in ops.DEFINITIONS:
-            yield from (ops.DEFINITIONS[name].formula.backward, ops.DEFINITIONS[name].formula.setup_context)
+        if isinstance(name := fields.get("_qualname"), str) and name in DEFINITIONS:
+            yield from (DEFINITIONS[name].formula.backward, DEFINITIONS[name].formula.setup_context)
 
 
 class _Walk:
@@ -89,7 +88,7 @@ class _Walk:
                 self.found[path].add(self._texts[value])
         elif isinstance(value, type):
             self.pending += [(path, member) for path, _, member in _members(value)]
-        elif (kind.__module__, kind.__name__) == ("ingot.cuda.kernel", "CudaKernel"):
+        elif (kind.__module__, kind.__name__) == ("ingot._cuda.kernel", "CudaKernel"):
             self.found[path].add(_digest(value._function._source))
         elif kind.__name__ == "constexpr" and type(value.value) in _CONSTANTS:
             self.found[path].add(repr(value.value))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ingot._torch.tensors import scaled_mm
 from ingot.nn import fp8
 from ingot.nn.chain.plan import Plan, parameters_by_stage
 from ingot.nn.kernels.curves import IDENTITY, Activation
@@ -20,7 +21,7 @@ def _multiply(
     """`a @ b.T + bias`. As in Transformer Engine, only the forward pass sums with the tensor cores' short mantissa."""
     # The library has no bias for a result in float32.
     inner = None if dtype == torch.float32 else bias
-    out = torch._scaled_mm(a, b.t(), a_inverse, b_inverse, inner, None, dtype, fast)
+    out = scaled_mm(a, b.t(), a_inverse, b_inverse, inner, None, dtype, fast)
     return out if bias is None or inner is not None else out + bias
 
 

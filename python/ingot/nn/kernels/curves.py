@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ingot.kernels.signature import Tile
+from ingot._compiler.kernels.signature import Tile
 
 _GELU = tl.constexpr(2 * math.sqrt(2 / math.pi))
 _CUBIC = tl.constexpr(0.044715 * 2 * math.sqrt(2 / math.pi))

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 import ingot
-from ingot.kernels.signature import Float, Int, Ptr
-from ingot.kernels.sizes import at_least, cdiv, dense, power_over
-from ingot.launch.anywhere import launch
+from ingot._compiler.kernels.signature import Float, Int, Ptr
+from ingot._compiler.kernels.sizes import at_least, cdiv, dense, power_over
+from ingot._compiler.triton.anywhere import launch
 from ingot.nn.kernels.scaling import in_range, padded_transpose
 from ingot.nn.kernels.sums import added_up, partial_sums
 

@@ -10,9 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 import ingot
-from ingot.kernels.signature import Int, Ptr, Tile
-from ingot.kernels.sizes import Size, at_least, cdiv, dense
-from ingot.launch.anywhere import launch
+from ingot._compiler.kernels.signature import Int, Ptr, Tile
+from ingot._compiler.kernels.sizes import Size, at_least, cdiv, dense
+from ingot._compiler.triton.anywhere import launch
 from ingot.nn.kernels.curves import Activation, apply
 from ingot.nn.kernels.scaling import in_range, padded
 from ingot.nn.kernels.sums import added_up, partial_sums

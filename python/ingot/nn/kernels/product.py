@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 import ingot
-from ingot.kernels.signature import Int, Ptr
-from ingot.kernels.sizes import block_for, cdiv, dense
-from ingot.launch.anywhere import launch
+from ingot._compiler.kernels.signature import Int, Ptr
+from ingot._compiler.kernels.sizes import block_for, cdiv, dense
+from ingot._compiler.triton.anywhere import launch
 from ingot.nn.kernels.curves import apply
 
 _SHALLOW_BYTES = 2048

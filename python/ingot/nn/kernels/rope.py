@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 import ingot
-from ingot.kernels.signature import Int, Ptr, Tile
-from ingot.kernels.sizes import block_for, cdiv, dense, known, power_over
-from ingot.launch.anywhere import launch
+from ingot._compiler.kernels.signature import Int, Ptr, Tile
+from ingot._compiler.kernels.sizes import block_for, cdiv, dense, known, power_over
+from ingot._compiler.triton.anywhere import launch
 
 _INVERSE_PI = tl.constexpr(1 / math.pi)
 # The float32 nearest to pi, and what it lacks.

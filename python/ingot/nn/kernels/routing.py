@@ -12,9 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 import ingot
-from ingot.kernels.signature import Int, Ptr
-from ingot.kernels.sizes import Size, block_for, cdiv, dense, power_over
-from ingot.launch.anywhere import launch
+from ingot._compiler.kernels.signature import Int, Ptr
+from ingot._compiler.kernels.sizes import Size, block_for, cdiv, dense, power_over
+from ingot._compiler.triton.anywhere import launch
 
 
 @triton.jit(do_not_specialize=["tokens", "rows"])

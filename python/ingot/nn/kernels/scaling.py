@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 import ingot
-from ingot.kernels.signature import Float, Int, Ptr, Tile
-from ingot.kernels.sizes import Size, cdiv, power_over
-from ingot.launch.anywhere import launch
+from ingot._compiler.kernels.signature import Float, Int, Ptr, Tile
+from ingot._compiler.kernels.sizes import Size, cdiv, power_over
+from ingot._compiler.triton.anywhere import launch
 
 # FP8 products need both sizes of the right operand in such multiples.
 MULTIPLE = 16

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ingot.kernels.signature import Int, Ptr
-from ingot.kernels.sizes import Size, cdiv, known
-from ingot.launch.anywhere import launch
+from ingot._compiler.kernels.signature import Int, Ptr
+from ingot._compiler.kernels.sizes import Size, cdiv, known
+from ingot._compiler.triton.anywhere import launch
 
 
 @triton.jit(do_not_specialize=["count"])

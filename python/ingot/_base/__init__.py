@@ -1,0 +1,1 @@
+"""What every part needs, and needs nothing itself."""

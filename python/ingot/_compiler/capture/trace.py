@@ -1,0 +1,265 @@
+"""One trace of the model, at one point of its declared sizes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import sympy
+import torch
+
+from ingot._compiler.capture import builtins
+from ingot._compiler.capture.arguments import Example
+from ingot._compiler.capture.bodies import traced_through
+from ingot._compiler.capture.collectives import reads_stored_rank, watching_rank
+from ingot._compiler.capture.execute import Execution
+from ingot._compiler.capture.functions import Functions
+from ingot._compiler.capture.given import Given
+from ingot._compiler.capture.launches import Launches
+from ingot._compiler.capture.reach import Reach, unrecorded
+from ingot._compiler.capture.recorder import Recorder
+from ingot._compiler.capture.rewrite import Rewriter, composite_forms
+from ingot._compiler.capture.shapes import Dimension, Input, Size
+from ingot._compiler.capture.state import State
+from ingot._compiler.capture.strided import InputLayouts
+from ingot._compiler.capture.tape import Layout, Op, Read
+from ingot._compiler.capture.trees import flatten_result
+from ingot._compiler.capture.weights import Weight, Weights
+from ingot._compiler.kernels import ties
+from ingot._compiler.sizes.env import Condition, SizeEnv
+from ingot._compiler.sizes.exprs import expr_of, symbols_of, value_at
+from ingot._compiler.triton import fake_device
+from ingot._compiler.triton.eager import EagerLauncher, Winners
+from ingot._compiler.triton.targets import Target
+from ingot._torch.dispatch import (
+    AutoDispatchBelowAutograd,
+    DisableAutocast,
+    DisablePythonDispatcher,
+    DisableTorchFunction,
+    disable_current_modes,
+)
+from ingot._torch.fake import without_gpu
+from ingot._torch.plain import plain_python
+from ingot._torch.seeding import seedings
+from ingot._torch.symbols import as_written
+from ingot._torch.tensors import physical_order
+from ingot.errors import ExportError
+
+
+@dataclasses.dataclass
+class Subject:
+    """What all traces of one entry share. `launcher` runs kernels where the examples' tensors are."""
+
+    function: Callable[..., Any]
+    weights: Weights
+    rewriter: Rewriter
+    launcher: EagerLauncher
+    state: State
+    phase: int = 0
+    # The values read while tracing each example, in order, to steer traces at sizes that have no data.
+    readings: dict[int, dict[int, Any]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def reach(self) -> Reach:
+        return self.state.reach
+
+
+def _dense_strides(example: torch.Tensor, sizes: list[Any]) -> tuple[Any, ...]:
+    """Row-major, unless the example's axes lie in another order."""
+    order = list(range(example.ndim))
+    if not example.is_contiguous() and 0 not in example.stride():
+        order = physical_order(example)[0]
+    strides: list[Any] = [1] * example.ndim
+    step: Any = 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * torch.sym_max(sizes[axis], 1)
+    return tuple(strides)
+
+
+class Trace:
+    """After `run`: `tape` is the program, and `env.conditions` is what it assumes. After a failure, only the latter."""
+
+    def __init__(
+        self, subject: Subject, example: Example, inputs: tuple[Input, ...], point: dict[Dimension, int]
+    ) -> None:
+        self.subject, self.example, self.inputs = subject, example, inputs
+        self.env = SizeEnv()
+        self.recorder = Recorder(self.env, subject.weights, subject.rewriter)
+        self.tape = self.recorder.tape
+        self.symbols: dict[Dimension, sympy.Symbol] = {}
+        self.ranges: dict[Dimension, tuple[int | None, int | None]] = {}
+        # The symbol of each float input, with that input's number.
+        self.floats: dict[sympy.Symbol, int] = {}
+        self.layouts: list[Layout | None] = []
+        self.results: list[Any] = []
+        self.result_tree: Any = None
+        self.portable = True
+        # The inputs whose strides decided what the model does.
+        self.exact: set[int] = set()
+        # What the call adds to the dicts among its arguments.
+        self.added_keys: list[str] = []
+        self.next_phase = subject.phase
+        # The weights that the call assigns, but that no call was known to read.
+        self.dropped: set[Weight] = set()
+        # Where Python's state has phases: the one that this trace is for, and the one that it leaves.
+        self.phase: tuple[int, int] | None = None
+        self._numbers: dict[Dimension, Any] = {}
+        self._values: dict[sympy.Symbol, Any] = {}
+        self._declare(point)
+
+    def _declare(self, point: dict[Dimension, int]) -> None:
+        """Size 0 gets traces of its own: allowing for it would put max(1, n) into every stride of the usual one."""
+        empty = any(value == 0 and dimension.is_size for dimension, value in point.items())
+        for index, (dimension, value) in enumerate(point.items()):
+            low, high = dimension.low, dimension.high
+            if dimension.is_size and value == 0:
+                low = high = 0
+            elif dimension.is_size and not empty:
+                low = max(low or 0, 1)
+            number = self.env.declare(f"s{index}", value, low, high)
+            self.symbols[dimension], self.ranges[dimension] = as_written(number), (low, high)
+            self._numbers[dimension] = value if low is not None and low == high else number
+            self._values[as_written(number)] = self.example.point[dimension]
+
+    def _size(self, size: int | Size) -> Any:
+        return size if isinstance(size, int) else size.scale * self._numbers[size.dimension] + size.offset
+
+    def _leaf(self, index: int, spec: Input, example: Any) -> Any:
+        if spec.kind == "tensor":
+            sizes = [self._size(size) for size in spec.sizes]
+            return self.recorder.add_input(Layout(example.dtype, tuple(sizes), _dense_strides(example, sizes)), index)
+        if spec.kind == "float" and spec.value is None:
+            number = self.env.unknown(real=True)
+            self._values[expr_of(number)], self.floats[expr_of(number)] = example, index
+            self.recorder.add(Read("", [], [], [expr_of(number)]))
+            return number
+        return self._size(spec.value) if isinstance(spec.value, Size) else spec.value
+
+    def run(self, target: Target, winners: Winners) -> None:
+        recorder, subject = self.recorder, self.subject
+        promised = {symbol for dimension, symbol in self.symbols.items() if dimension.promised}
+        self.env.oracle = self._example_value
+        python = subject.reach.installed(subject.state.phases[subject.phase].contents)
+        with without_gpu(), fake_device.answers(target) as questions, python:
+            leaves = [self._leaf(i, *pair) for i, pair in enumerate(zip(self.inputs, self.example.leaves, strict=True))]
+            self.layouts = [Layout.of(leaf) if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
+            args, kwargs = self.example.arrange(leaves)
+            given, layouts = Given([*args, *kwargs.values()]), InputLayouts(recorder, self.example.leaves)
+            on_host = None if subject.launcher.target.is_cpu else self._is_on_host
+            with (
+                plain_python("cuda", subject.launcher.device.type),
+                composite_forms(),
+                seedings() as reseeded,
+                watching_rank(recorder),
+                ties.as_on_cpu_if(lambda: subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()),
+                Launches(recorder, questions, promised, winners, offer=subject.launcher.defer).recording(),
+                traced_through(subject.rewriter.on_host),
+                recorder.fake_mode,
+                recorder,
+                Functions(recorder, subject.rewriter, subject.state, layouts, on_host),
+            ):
+                with builtins.symbolic(subject.reach.entered):
+                    result = subject.function(*args, **kwargs)
+                self.result_tree = flatten_result(result, self.results)
+                # A weight that is returned untouched is read too.
+                self.results[:] = [recorder.fake(x) if isinstance(x, torch.Tensor) else x for x in self.results]
+                self.exact, self.added_keys = layouts.exact(), given.added_keys(result)
+                self.next_phase, stores = subject.state.after_call(recorder, subject.phase, self._state_after)
+                self.dropped = subject.state.stores.record(recorder, stores, self.results)
+                self.tape.outputs = [recorder.value(leaf) for leaf in self.results if isinstance(leaf, torch.Tensor)]
+        ops = (record.op for record in self.tape.all_records() if isinstance(record, Op))
+        if reseeded and any(torch.Tag.nondeterministic_seeded in op.tags for op in ops):
+            raise ExportError(
+                f"{reseeded[0]}: the model sets the random state and draws from it, which a package cannot repeat; "
+                "draw fixed numbers once into a buffer, or seed the package with manual_seed"
+            )
+        recorder.asked_rank |= reads_stored_rank(subject.reach.names(), subject.reach.values())
+        self.env.oracle = None
+        self.portable = not questions.asked
+
+    def _is_on_host(self, tensor: torch.Tensor) -> bool:
+        origin = self.recorder.outermost(tensor).origin
+        if not isinstance(origin, Weight):
+            return origin is not None and bool(self.example.leaves[origin].is_cpu)
+        # What an earlier call has assigned may be anywhere.
+        assigned = self.subject.phase != 0 and origin in self.subject.state.stores.assigned
+        with unrecorded():
+            return origin.tensor.is_cpu and not assigned
+
+    def assumed(self) -> list[Condition]:
+        """What tracing and lowering took for granted."""
+        found = list(self.env.conditions)
+        noted = {condition.expr for condition in found}
+        found += [Condition(guard.expr, "") for guard in self.env.guards if guard.expr not in noted]
+        # PyTorch can narrow the range of a value that is read without recording a check.
+        for symbol in (s for s in self.env.var_to_range if s.is_integer and s not in self.env.point):
+            low, high = self.env.bounds(symbol)
+            ends = ((low, sympy.Ge), (high, sympy.Le))
+            found += [Condition(c, "") for end, rel in ends if end is not None and (c := rel(symbol, end)) not in noted]
+        return found
+
+    def conditions(self) -> list[Condition]:
+        """All that a call must meet: what was assumed, and the limits of launches that cover only some sizes."""
+        limits = [Condition(step.covered, step.source) for step in self.tape.launches() if step.covered is not True]
+        return [*self.assumed(), *limits]
+
+    def admits(self, example: Example) -> bool:
+        numbers: dict[sympy.Symbol, Any] = {s: example.point[dimension] for dimension, s in self.symbols.items()}
+        numbers |= {symbol: example.leaves[index] for symbol, index in self.floats.items()}
+        checks = [c.expr for c in self.conditions() if symbols_of(c.expr) <= numbers.keys()]
+        inside = all(
+            (low is None or low <= example.point[dimension]) and (high is None or example.point[dimension] <= high)
+            for dimension, (low, high) in self.ranges.items()
+        )
+        return inside and all(value_at(check, numbers) for check in checks)
+
+    def _example_value(self, symbol: sympy.Symbol) -> Any:
+        if symbol in self._values:
+            return self._values[symbol]
+        unknown = sorted((s for s in self.env.var_to_range if s not in self.env.point), key=self._age)
+        known = self.subject.readings.setdefault(id(self.example), {})
+        if unknown.index(symbol) not in known:
+            values = self._execute().numbers
+            known.update({i: values[s] for i, s in enumerate(unknown) if s in values})
+        if unknown.index(symbol) not in known:
+            raise ExportError("a body of torch.cond or torch.while_loop branches on a value that it reads")
+        return known[unknown.index(symbol)]
+
+    def _age(self, symbol: sympy.Symbol) -> int:
+        return list(self.env.var_to_range).index(symbol)
+
+    def real_inputs(self) -> list[torch.Tensor]:
+        """The example's tensor for each input of the tape, copied where the tape writes it."""
+        device = self.subject.launcher.device
+        origins = [(storage, storage.origin) for storage in self.tape.inputs]
+        state = self.subject.state.phases[self.subject.phase].values
+        return [
+            (state.get(origin, origin.tensor) if isinstance(origin, Weight) else self.example.leaves[origin])
+            .detach()
+            .to(device, copy=s.written)
+            for s, origin in origins
+        ]
+
+    def example_numbers(self) -> dict[sympy.Symbol, Any]:
+        return dict(self._values)
+
+    def _execute(self) -> Execution:
+        with DisableTorchFunction(), disable_current_modes(), builtins.suspended(), really():
+            execution = Execution(self.tape, self.real_inputs(), self.example_numbers(), self.subject.launcher)
+            execution.finish()
+        return execution
+
+    def _state_after(self) -> dict[Weight, torch.Tensor]:
+        """What the example's call leaves in the weights that it writes."""
+        tensors, inputs = self._execute().tensors, self.tape.inputs
+        written = {s.origin: tensors[s.owner] for s in inputs if s.written and isinstance(s.origin, Weight)}
+        return self.subject.state.phases[self.subject.phase].values | written
+
+
+@contextlib.contextmanager
+def really() -> Iterator[None]:
+    """Leaves the tracing set-up for a moment, to compute on real tensors."""
+    with DisablePythonDispatcher(), DisableAutocast(), AutoDispatchBelowAutograd():
+        yield

@@ -1,0 +1,1 @@
+"""A plan's steps: what they are, the passes over them, and how they are written."""

@@ -1,0 +1,161 @@
+"""Runs independent launches of one kernel as a single launch, whose third grid axis picks the arguments.
+
+The kernel itself is unchanged: a small wrapper selects among the members' arguments and calls it.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from typing import Any
+
+from ingot._compiler.plan import order, wrap
+from ingot._compiler.plan.steps import Copy, Fill, Launch, Path, Product, Step, Template
+from ingot._compiler.sizes.env import SizeEnv
+from ingot._compiler.sizes.exprs import symbols_of, value_at
+from ingot._compiler.triton import residency
+from ingot._compiler.triton.binaries import always_multiple
+from ingot._compiler.triton.call import Constant, Descriptor, KernelCall, Pointer, Scalar, specialize
+from ingot._compiler.triton.compiler import uses_last_axis
+from ingot._compiler.triton.targets import Target
+
+# A kernel's parameters must fit in 4 KB.
+_PARAMETERS = 400
+_MEMBERS = 64
+# A descriptor, with its sizes, strides and padding, takes the room of so many.
+_DESCRIPTOR = 26
+_BY_SELECT = "{name} = tl.where(member == {member}, {name}_{member}, {name})"
+_BY_BRANCH = "if member == {member}: {name} = {name}_{member}"
+# Members' results all live at once, so large launches stay apart; launching costs them little anyway.
+_BYTES = 64 << 20
+
+
+def _likeness(step: Step) -> Any:
+    """Equal for steps that can share a launch, and None for one that cannot."""
+    if not isinstance(step, Launch):
+        return None
+    found = []
+    for condition, call in step.paths:
+        if not isinstance(call, KernelCall) or call.grid[2] != 1 or not wrap.can_wrap(call):
+            return None
+
+        def aligned(leaf: Scalar | Pointer) -> bool:
+            if isinstance(leaf, Scalar):
+                return always_multiple(leaf.value)
+            # Arrays of indices gain too little from wide loads to be worth a launch of their own.
+            return leaf.type != "*i64" and always_multiple(step.operands[leaf.base].offset + leaf.offset)
+
+        found.append((condition, call.grid, specialize(call, aligned).key))
+    return tuple(found)
+
+
+def _merged_call(calls: list[KernelCall]) -> KernelCall:
+    kernel, count = calls[0].kernel, len(calls)
+    parameters, names, args = [], [], []
+    first = ["member = tl.program_id(2)"]
+    for index, column in enumerate(zip(*(call.args for call in calls))):
+        constant = isinstance(column[0], Constant)
+        names.append(name := wrap.parameter(kernel, index, constant=constant))
+        if constant or all(leaf == column[0] for leaf in column):
+            parameters.append(f"{name}: tl.constexpr" if constant else name)
+            args.append(column[0])
+        else:
+            parameters += [name, *(f"{name}_{member}" for member in range(1, count))]
+            choice = _BY_BRANCH if isinstance(column[0], Descriptor) else _BY_SELECT
+            first += [choice.format(name=name, member=member) for member in range(1, count)]
+            args += column
+    merged = wrap.wrapper(kernel, f"{kernel.__name__}_x{count}", tuple(parameters), tuple(first), tuple(names))
+    return KernelCall(merged, tuple(args), calls[0].options, (*calls[0].grid[:2], count))
+
+
+def _merged(members: list[Any]) -> Launch:
+    operands = list(dict.fromkeys(operand for step in members for operand in step.operands))
+    number = {operand: index for index, operand in enumerate(operands)}
+
+    def moved(step: Launch, call: KernelCall) -> KernelCall:
+        return call.mapped(lambda pointer: dataclasses.replace(pointer, base=number[step.operands[pointer.base]]))
+
+    def rivals(index: int, point: dict[Any, Any]) -> list[Path]:
+        """Those that every member has alike."""
+        offered = [
+            {_likeness(dataclasses.replace(step, paths=[path])): path for path in step.rivals(index, point)}
+            for step in members
+        ]
+        return [
+            (when, _merged_call([moved(step, found[key][1]) for step, found in zip(members, offered)]))
+            for key, (when, _) in offered[0].items()
+            if key and all(key in found for found in offered)
+        ]
+
+    first = members[0]
+    paths: list[Any] = [
+        (condition, _merged_call([moved(step, step.paths[index][1]) for step in members]))
+        for index, (condition, _) in enumerate(first.paths)
+    ]
+    flops = None if first.flops is None else sum(step.flops or 0 for step in members)
+    name, others = f"{first.name} x{len(members)}", rivals if all(step.rivals for step in members) else None
+    return Launch(name, first.source, operands, paths, first.generated, flops=flops, rivals=others)
+
+
+def _written(step: Step, env: SizeEnv) -> int:
+    sizes = [
+        operand.buffer.bytes for operand in step.operands if "w" in operand.access and operand.buffer.kind == "temp"
+    ]
+    return sum(value_at(size, {symbol: env.point.get(symbol, 1) for symbol in symbols_of(size)}) for size in sizes)
+
+
+def _room(arg: Any) -> int:
+    return _DESCRIPTOR if isinstance(arg, Descriptor) else int(not isinstance(arg, Constant))
+
+
+def _must_run_alone(call: KernelCall, target: Target) -> bool:
+    """Blocks that wait for each other need not all be resident in a grid that is several times as large."""
+    request = specialize(call)
+    return uses_last_axis(request, target) or residency.depends_on_placement(call, request, target)
+
+
+def _split(indices: list[int], run: list[Any], env: SizeEnv, target: Target) -> list[list[int]]:
+    first = run[indices[0]]
+    if len(indices) == 1 or any(_must_run_alone(call, target) for _, call in first.paths):
+        return [[index] for index in indices]
+    varying = max(sum(map(_room, call.args)) for _, call in first.paths)
+    # Slices of one buffer add nothing to what is live.
+    apart = {o.buffer for index in indices for o in run[index].operands if "w" in o.access}
+    fits = _BYTES // max(_written(first, env), 1) if len(apart) >= len(indices) else _MEMBERS
+    size = max(1, min(_MEMBERS, _PARAMETERS // max(varying, 1), fits))
+    return [indices[start : start + size] for start in range(0, len(indices), size)]
+
+
+def _within(run: list[Step], env: SizeEnv, target: Target) -> list[Step]:
+    before = order.predecessors(run)
+    alike = collections.defaultdict(list)
+    for index, (step, depth) in enumerate(zip(run, order.depths(before), strict=True)):
+        alike[depth, _likeness(step) or index].append(index)
+    groups = [group for indices in alike.values() for group in _split(indices, run, env, target)]
+    return [
+        run[group[0]] if len(group) == 1 else _merged([run[i] for i in group])
+        for group in order.in_order(groups, before)
+    ]
+
+
+def launches(block: list[Step], env: SizeEnv, target: Target) -> list[Step]:
+    """Nothing moves across a read, a branch, a loop or a host call."""
+    runs = itertools.groupby(block, key=lambda step: isinstance(step, Launch | Fill | Copy))
+    return [step for movable, run in runs for step in (_within(list(run), env, target) if movable else run)]
+
+
+def count_siblings(block: list[Step]) -> list[Step]:
+    """Tells each product how many it may be merged with, which is what its tiling should suit."""
+    depths = order.depths(order.predecessors(block))
+    keys = [
+        (depth, step.likeness())
+        if isinstance(step, Template)
+        else isinstance(step, Product) and (depth, step.dtype, step.activation, *(o.region for o in step.operands))
+        for step, depth in zip(block, depths)
+    ]
+    counts = collections.Counter(keys)
+    return [
+        dataclasses.replace(step, siblings=min(counts[key], _MEMBERS)) if isinstance(step, Product | Template) else step
+        for step, key in zip(block, keys)
+    ]

@@ -1,0 +1,94 @@
+"""Programmatic dependent launch: a kernel starts before the last one ends, and waits until it needs that one's work.
+
+This pass works on a written plan, since it only swaps kernels for others with the same parameters.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+from collections.abc import Callable, Iterator
+
+from ingot._compiler.plan.emit import NESTED, Contents, Json, every_step
+from ingot._compiler.triton import pdl_waits
+
+FIRST_ARCH = 90
+# For each kind of step, one of `handover.RELEASES`. In place of these, None leaves the kernels as they are.
+Releases = dict[str, str]
+# A kernel's index, the parameters that it may read before it waits, and its release.
+_Form = tuple[int, tuple[int, ...], str]
+
+
+def kind_of(step: Json) -> str:
+    return f"{step['name']} at {step['source']}"
+
+
+def launches(steps: list[Json]) -> Iterator[Json]:
+    return (step for step in every_step(steps) if step["op"] == "launch")
+
+
+def _mapped(steps: list[Json], change: Callable[[Json, Json], Json]) -> list[Json]:
+    """A copy of the steps, where each launch of a kernel is `change(step, alternative)`."""
+
+    def changed(step: Json) -> Json:
+        if step["op"] == "launch":
+            return step | {"alternatives": [change(step, a) if "kernel" in a else a for a in step["alternatives"]]}
+        return step | {name: _mapped(step[name], change) for name in NESTED if name in step}
+
+    return list(map(changed, steps))
+
+
+class Rewriter:
+    """Makes copies of a plan's entries, which `plan` then puts over one list of kernels."""
+
+    def __init__(self, plan: Json, contents: Contents) -> None:
+        self._plan, self._contents = plan, contents
+        self._forms: dict[_Form | int, int] = {}
+        # A user's early kernel counts on what its neighbours do in eager, and need not wait for the one before at all.
+        self._may_edit = not any(kernel.get("pdl") for kernel in plan["kernels"])
+
+    def _steady(self, variant: Json, step: Json, alternative: Json) -> tuple[int, ...]:
+        """The parameters that point into weights that no step writes."""
+        buffers = {
+            index: variant["buffers"][step["operands"][argument["operand"]]["buffer"]]
+            for index, argument in enumerate(alternative["args"])
+            if argument and "operand" in argument
+        }
+        weights = self._contents.weights
+        return tuple(i for i, b in buffers.items() if b["kind"] == "weight" and not weights[b["index"]].state)
+
+    def _variant(self, variant: Json, releases: Releases | None) -> Json:
+        def change(step: Json, alternative: Json) -> Json:
+            form: _Form | int = (index := alternative["kernel"])
+            kernel = self._plan["kernels"][index]
+            assembly = self._contents.assemblies.get(kernel["binary"])
+            if (
+                releases is not None
+                and self._may_edit
+                and assembly
+                and not (kernel["cooperative"] or "sm_count" in kernel)
+            ):
+                steady = () if assembly.may_forge_pointers else self._steady(variant, step, alternative)
+                form = (index, steady, releases.get(kind_of(step), ""))
+            return alternative | {"kernel": self._forms.setdefault(form, len(self._forms))}
+
+        return variant | {"steps": _mapped(variant["steps"], change)}
+
+    def entries(self, releases: Releases | None) -> list[Json]:
+        return [
+            entry | {"variants": [self._variant(variant, releases) for variant in entry["variants"]]}
+            for entry in self._plan["entries"]
+        ]
+
+    def _kernel(self, form: _Form | int) -> Json:
+        if isinstance(form, int):
+            return dict(self._plan["kernels"][form])
+        index, steady, release = form
+        kernel: Json = self._plan["kernels"][index]
+        assembly = self._contents.assemblies[kernel["binary"]]
+        code = assembly.assemble(pdl_waits.rewritten(assembly.ptx, kernel["params"], steady, release))
+        return kernel | {"binary": self._contents.keep(code), "pdl": True, "pdl_added": True}
+
+    def plan(self, entries: list[Json], pool: concurrent.futures.Executor) -> Json:
+        prepare = self._plan["prepare"] and self._variant(self._plan["prepare"], None)
+        kernels = list(pool.map(self._kernel, self._forms))
+        return self._plan | {"kernels": kernels, "entries": entries, "prepare": prepare}

@@ -1,0 +1,37 @@
+"""What a trace is lowered to: steps, over buffers, with the tensors that it returns."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ingot._compiler.capture.trace import Trace
+from ingot._compiler.capture.weights import Weight
+from ingot._compiler.plan import steps
+from ingot.errors import ExportError
+
+
+@dataclasses.dataclass
+class Prepare:
+    """Steps that compute `results` from `sources`, ahead of any call."""
+
+    sources: list[Weight]
+    results: list[Weight]
+    steps: list[steps.Step]
+
+
+@dataclasses.dataclass
+class Program:
+    trace: Trace
+    steps: list[steps.Step]
+    random: bool = False
+    folded: Prepare | None = None
+
+
+class Unsupported(ExportError):
+    def __init__(self, found: list[tuple[str, str]]) -> None:
+        self.found = list(dict.fromkeys(found))
+        listed = "".join(f"\n  {source or 'unknown line'}: {op}" for op, source in self.found)
+        super().__init__(
+            f"these ops have no form that a package can run:{listed}\n"
+            "Rewrite them with other ops, or name them in host_ops to have the serving program run them."
+        )

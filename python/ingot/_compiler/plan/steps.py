@@ -1,0 +1,178 @@
+"""A variant's steps before kernels are compiled for a target. Sizes are Python numbers or SymPy expressions."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import sympy
+import torch
+
+from ingot._compiler.sizes.exprs import Expr
+from ingot._compiler.triton.call import KernelCall
+
+SEED = sympy.Symbol("seed", integer=True, nonnegative=True)
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    """`origin` is an input's or an output's number, or a weight."""
+
+    kind: str
+    bytes: Expr
+    origin: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Region:
+    item: int
+    sizes: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    buffer: Buffer
+    offset: Expr = 0
+    access: str = "r"
+    region: Region | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class Step:
+    name: str
+    source: str
+    operands: list[Operand]
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+    """A call of a vendor library. `params` is its JSON, where each size is wrapped as a `Sized`.
+
+    An operand is given by its index, or by a `Pointer` into it.
+    """
+
+    library: str
+    call: str
+    params: dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Sized:
+    expr: Expr
+
+
+Path = tuple[Expr, KernelCall | Library | None]
+# Given a path's index and some sizes: the other calls that could stand for that path's, each under a condition.
+Rivals = Callable[[int, dict[sympy.Symbol, Any]], list[Path]]
+
+
+@dataclasses.dataclass(eq=False)
+class Launch(Step):
+    """The first path whose condition holds runs. A pointer's base is an index into `operands`.
+
+    `generated` marks Inductor's kernels, whose alignment is not worth a second compiled form.
+    """
+
+    paths: list[Path]
+    generated: bool = False
+    # It only completes the library call of the step before.
+    follows_library: bool = False
+    flops: Expr | None = None
+    rivals: Rivals | None = None
+
+
+@dataclasses.dataclass(eq=False)
+class Product(Step):
+    """`out = activation(alpha * a @ b + beta * c)`. The operands are a, b, out and perhaps c, each with three axes."""
+
+    dtype: torch.dtype
+    alpha: float
+    beta: float
+    activation: str
+    tf32: bool
+    # How many products like this one, itself included, can run as one launch.
+    siblings: int = 1
+
+
+@dataclasses.dataclass(eq=False)
+class Template(Step, abc.ABC):
+    """A generated matmul or convolution, whose launches depend on the target and on tuning."""
+
+    # How many like this one, itself included, can run as one launch.
+    siblings: int = dataclasses.field(default=1, kw_only=True)
+
+    @abc.abstractmethod
+    def likeness(self) -> Any:
+        """Equal for steps that can share a launch."""
+
+    @abc.abstractmethod
+    def launches(self, env: Any, target: Any, allowed: Collection[str], tuner: Any) -> list[Step]:
+        """`allowed` names the libraries that may serve."""
+
+
+@dataclasses.dataclass(eq=False)
+class Fill(Step):
+    bytes: Expr
+
+
+@dataclasses.dataclass(eq=False)
+class Copy(Step):
+    bytes: Expr
+
+
+@dataclasses.dataclass(eq=False)
+class Read(Step):
+    dtype: torch.dtype
+    symbols: list[sympy.Symbol]
+
+
+@dataclasses.dataclass(eq=False)
+class Branch(Step):
+    condition: Expr
+    then: list[Step]
+    otherwise: list[Step]
+
+
+@dataclasses.dataclass(eq=False)
+class Loop(Step):
+    test: list[Step]
+    condition: Expr
+    body: list[Step]
+
+
+@dataclasses.dataclass(eq=False)
+class Host(Step):
+    """`arguments` is JSON, where each size is wrapped as a `Sized`."""
+
+    arguments: list[Any]
+    results: int
+    schema: str
+
+
+@dataclasses.dataclass(eq=False)
+class Collective(Step):
+    """`fields` is JSON, where each size is wrapped as a `Sized`."""
+
+    communicator: Any
+    fields: dict[str, Any]
+
+
+def bodies(step: Step) -> dict[str, list[Step]]:
+    """The lists of steps directly inside this one, by field."""
+    names = ("then", "otherwise") if isinstance(step, Branch) else ("test", "body") if isinstance(step, Loop) else ()
+    return {name: getattr(step, name) for name in names}
+
+
+def blocks(steps: list[Step]) -> Iterator[list[Step]]:
+    """This list of steps, and every list nested in it."""
+    yield steps
+    for step in steps:
+        for body in bodies(step).values():
+            yield from blocks(body)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,228 @@
+"""Adapter over PyTorch's `ShapeEnv`: makes size symbols, and keeps every assumption that is made about them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import sympy
+import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, ValueRangesSLoc
+
+from ingot._base.source import user_line
+from ingot._compiler.sizes.exprs import Expr, symbols_of, value_at
+from ingot._compiler.sizes.space import Point
+from ingot._torch.symbols import ConstantSource, ValueRanges, int_oo
+from ingot._torch.tensors import either
+
+
+@dataclasses.dataclass(frozen=True)
+class Condition:
+    """`failure` says what is wrong where it does not hold, if that is known."""
+
+    expr: Expr
+    source: str
+    failure: str = ""
+
+
+@dataclasses.dataclass
+class Fork:
+    """One path through a launch's own Python: the point that steers it, and what it asked on the way."""
+
+    point: Callable[[sympy.Symbol], Any]
+    taken: list[Expr] = dataclasses.field(default_factory=list)
+
+
+# Functions of PyTorch's that only work out strides or broadcasts, by module.
+_LAYOUT_CODE = {
+    "torch._prims_common": {"__lt__", "ge", "should_swap", "check_contiguous_sizes_strides", "eval_eager"},
+    "torch._prims": {"_collapse_view_helper", "_broadcast_in_dim_meta"},
+    "torch._refs": {
+        "should_expand",
+        "_broadcast_shapes",
+        "_reshape_view_helper",
+        "_reshape_view_helper_core_alg",
+        "expand",
+    },
+    "torch._subclasses.fake_impls": {"_compute_stride", "infer_size"},
+    "torch._meta_registrations": {"meta_copy_"},
+    "torch._decomp.decompositions": {"should_fold"},
+}
+_MESSENGERS = ("torch.fx.experimental.", "ingot._compiler.sizes.")
+
+
+def _asked_by_layout_code() -> bool:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        module = frame.f_globals.get("__name__", "")
+        if module != "torch" and not module.startswith(_MESSENGERS):
+            return frame.f_code.co_name in _LAYOUT_CODE.get(module, ())
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def _from_two(known: ValueRanges[Any]) -> ValueRanges[Any]:
+    return known & ValueRanges(2, int_oo)
+
+
+def _holding(expr: Expr, value: Any) -> Expr:
+    if isinstance(value, bool):
+        return expr if value else sympy.Not(expr)
+    return sympy.Eq(expr, value, evaluate=False)
+
+
+class SizeEnv(ShapeEnv):
+    """A size may be 1 without a guard to say so. A value read from a tensor follows the example, and is checked."""
+
+    def __init__(self) -> None:
+        super().__init__(specialize_zero_one=False, duck_shape=False)
+        self.point: Point = {}
+        # The sizes of each example that this trace serves, which tuning favours.
+        self.examples: list[dict[sympy.Symbol, int]] = []
+        self.conditions: list[Condition] = []
+        # Gives the example's value of a symbol that is read at run time.
+        self.oracle: Callable[[sympy.Symbol], Any] | None = None
+        self._fork: Fork | None = None
+        self._bounds: dict[tuple[Any, ...], ValueRanges[Any]] = {}
+
+    def declare(self, name: str, hint: int, low: int | None, high: int | None) -> torch.SymInt:
+        signs = {} if low is None or low < 0 else {"positive": True} if low > 0 else {"nonnegative": True}
+        symbol = sympy.Symbol(name, integer=True, **signs)
+        self.point[symbol] = hint
+        either(self, "add_backed_var_to_val", "add_var_to_val")(symbol, hint)
+        self.var_to_range[symbol] = ValueRanges(-int_oo if low is None else low, int_oo if high is None else high)
+        self.var_to_range_sloc[symbol] = ValueRangesSLoc(self._get_sloc(), self._get_sloc())
+        self.var_to_sources[symbol] = [ConstantSource(name)]
+        made: torch.SymInt = self.create_symintnode(symbol, hint=hint)
+        return made
+
+    def _get_user_frame(self) -> FrameType:
+        """Conditions have their own lines. PyTorch's search for one imports a part of Inductor."""
+        return sys._getframe(1)
+
+    def unknown(self, *, real: bool) -> Any:
+        """A number that only the run will know."""
+        with self.ignore_fresh_unbacked_symbols():
+            return self.create_unbacked_symfloat() if real else self.create_unbacked_symint()
+
+    def bounds(self, expr: Expr) -> tuple[int | None, int | None]:
+        known = self.var_to_range[expr] if expr in self.var_to_range else self._bounded(sympy.sympify(expr))
+        low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in (known.lower, known.upper))
+        return low, high
+
+    def _bounded(self, expr: sympy.Basic) -> ValueRanges[Any]:
+        key = expr, *(self.var_to_range.get(symbol) for symbol in symbols_of(expr))
+        if key not in self._bounds:
+            self._bounds[key] = self.bound_sympy(expr)
+        return self._bounds[key]
+
+    def decided(self, expr: Expr) -> Any:
+        """The value that the expression has whatever the sizes are, or None."""
+        if not isinstance(expr, sympy.Basic):
+            return expr
+        value = self._maybe_evaluate_static(expr)
+        return None if value is None else value_at(value, {})
+
+    def equal(self, a: Expr, b: Expr) -> bool:
+        return bool(a == b or self.decided(sympy.Eq(a, b)))
+
+    def example_value(self, symbol: sympy.Symbol) -> Any:
+        if symbol in self.point:
+            return self.point[symbol]
+        assert self.oracle is not None
+        return self.oracle(symbol)
+
+    def current_value(self, expr: Expr) -> Any:
+        """The value at the point that is being traced. It assumes nothing."""
+        ask = self.example_value if self._fork is None else self._fork.point
+        return value_at(expr, {symbol: ask(symbol) for symbol in symbols_of(expr)})
+
+    @contextlib.contextmanager
+    def forked(self, fork: Fork) -> Iterator[None]:
+        """Inside, questions are answered at the fork's point, and assume nothing about the model as a whole."""
+        outer, self._fork = self._fork, fork
+        try:
+            yield
+        finally:
+            self._fork = outer
+
+    def assume(self, condition: Expr) -> None:
+        if symbols_of(condition) <= self.point.keys():
+            self.evaluate_expr(condition)
+        else:
+            self.guard_or_defer_runtime_assert(condition, "")
+
+    def require(self, condition: torch.SymBool, failure: str) -> None:
+        known = len(self.conditions)
+        torch._check(condition, lambda: failure)
+        self.conditions[known:] = [dataclasses.replace(added, failure=failure) for added in self.conditions[known:]]
+
+    def evaluate_expr(
+        self,
+        orig_expr: sympy.Basic,
+        hint: Any = None,
+        fx_node: Any = None,
+        size_oblivious: bool = False,
+        fallback_value: bool | None = None,
+        **kwargs: Any,
+    ) -> sympy.Basic:
+        symbols = symbols_of(orig_expr)
+        backed = symbols <= self.point.keys()
+        if symbols and backed and (answer := self._as_if_larger(orig_expr, fallback_value)) is not None:
+            return answer
+        ours = symbols and (self._fork is not None if backed else fallback_value is None and self.oracle is not None)
+        if ours and self.decided(orig_expr) is None:
+            value = self.current_value(orig_expr)
+            if self._fork is None:
+                self.guard_or_defer_runtime_assert(_holding(orig_expr, value), "")
+            else:
+                self._fork.taken.append(_holding(orig_expr, value))
+            return sympy.sympify(value)
+        with self._noting():
+            return super().evaluate_expr(orig_expr, hint, fx_node, False, fallback_value, **kwargs)
+
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:  # type: ignore[override]
+        before = self.num_deferred_runtime_asserts
+        with self._noting():
+            result: bool = super().guard_or_defer_runtime_assert(orig_expr, msg, fx_node)
+        if self.num_deferred_runtime_asserts > before:
+            self.conditions.append(Condition(orig_expr, user_line()))
+        return result
+
+    @contextlib.contextmanager
+    def _noting(self) -> Iterator[None]:
+        known = len(self.guards)
+        try:
+            yield
+        finally:
+            if len(self.guards) > known:
+                noted = {condition.expr for condition in self.conditions}
+                fresh = [expr for guard in self.guards[known:] for expr in (*self._divisors(guard.expr), guard.expr)]
+                self.conditions += [Condition(expr, user_line()) for expr in dict.fromkeys(fresh) if expr not in noted]
+
+    def _divisors(self, guard: sympy.Basic) -> Iterator[sympy.Basic]:
+        """That none is 0, inner ones first. PyTorch's reshape takes remainders by sizes that it has not asked about."""
+        for part in sympy.postorder_traversal(guard):
+            if type(part).__name__ in ("Mod", "PythonMod", "FloorDiv", "CleanDiv"):
+                low, _ = self.bounds(divisor := part.args[1])
+                if (low is None or low <= 0) and symbols_of(divisor) and symbols_of(divisor) <= self.point.keys():
+                    yield sympy.Ne(divisor, 0)
+
+    def _as_if_larger(self, expr: sympy.Basic, general: bool | None) -> sympy.Basic | None:
+        """The answer for sizes of 2 and more, where the code that follows it is right for 1 too. That saves a variant.
+
+        PyTorch offers a `general` answer where its code is right either way, and its layout code always is.
+        """
+        if (not expr.is_Boolean and not expr.is_Relational) or expr.is_Symbol:
+            return None
+        if any(self.point[symbol] < 2 for symbol in expr.free_symbols):
+            return None
+        if value_at(expr, self.point) != general and not _asked_by_layout_code():
+            return None
+        ranges = tuple((s, _from_two(self.var_to_range[s])) for s in expr.free_symbols)
+        return self._maybe_evaluate_static(expr, var_to_range=ranges)

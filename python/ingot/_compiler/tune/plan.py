@@ -1,0 +1,51 @@
+"""Writes one target's plan with each choice that can be measured, or that is on record, made by its result."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from ingot._compiler.pipeline import write
+from ingot._compiler.pipeline.entries import Entry
+from ingot._compiler.plan.emit import Contents
+from ingot._compiler.plan.program import Program
+from ingot._compiler.triton import fake_device
+from ingot._compiler.tune import matmuls, whole
+from ingot._compiler.tune.launches import LaunchTuner
+from ingot._compiler.tune.records import Records
+
+
+def tuned_plan(
+    programs: list[tuple[Entry, list[Program]]],
+    records: Records,
+    contents: Contents,
+    settings: write.Settings,
+    progress: Callable[[str], None],
+    *,
+    full: bool,
+    runnable: bool,
+) -> dict[str, Any]:
+    """`full` tunes other launches beside the products. Unless the model is `runnable`, its examples are not run."""
+    target, entries = records.target, [entry for entry, _ in programs]
+    every = [program for _, found in programs for program in found]
+    cold = any(map(matmuls.outgrows_cache, every))
+    libraries = settings.libraries if target.is_nvidia else frozenset()
+    launches = LaunchTuner(records, entries, libraries, progress) if full else None
+
+    def product_tuner() -> matmuls.ProductTuner:
+        return matmuls.ProductTuner(records, settings.library and target.is_nvidia, progress, cold)
+
+    def planned(tuner: write.LaunchTuner | None, into: Contents) -> dict[str, Any]:
+        chosen = dataclasses.replace(settings, tuner=product_tuner(), launch_tuner=tuner)
+        return write.plan(programs, target, into, chosen, progress)
+
+    if records.device is not None:
+        progress("compiling candidates")
+        with fake_device.triton_driver(fake_device.Questions(target)):
+            with product_tuner().compiling_ahead() as start:
+                write.ask_tuner(every, target, dataclasses.replace(settings, tuner=start))
+            if launches and runnable:
+                launches.measure(planned)
+    plan = planned(launches, contents)
+    return whole.tuned(plan, records, contents, entries, full=full) if settings.optimize and runnable else plan

@@ -1,0 +1,1 @@
+"""`ingot.export`: runs the compiler's stages, puts the package in its place, and reports."""

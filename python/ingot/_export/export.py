@@ -1,0 +1,182 @@
+"""`ingot.export`: from a model and its examples to a validated package."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import pathlib
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, Literal
+
+import rich.console
+
+from ingot._base import collector
+from ingot._compiler.capture import loopback
+from ingot._compiler.pipeline import autocast, entries, limits, write
+from ingot._compiler.pipeline.entries import Entry
+from ingot._compiler.pipeline.programs import Programs, build_programs
+from ingot._compiler.plan.emit import Contents
+from ingot._compiler.triton import residency
+from ingot._compiler.triton import targets as known_targets
+from ingot._compiler.triton.targets import Target
+from ingot._compiler.tune.plan import tuned_plan
+from ingot._compiler.tune.records import Records, TuningFile
+from ingot._compiler.validation import stage
+from ingot._compiler.validation.examples import Examples
+from ingot._export import publish, summary
+from ingot._export.report import Report
+from ingot._runtime import connect
+from ingot._torch import fingerprint, versions
+from ingot.errors import ExportError
+
+_LIBRARIES = ("cublaslt", "cudnn")
+# Inductor, and PyTorch's tables of ops, are changed for the whole process.
+ONE_AT_A_TIME = threading.RLock()
+
+
+@contextlib.contextmanager
+def _status() -> Iterator[Callable[[str], None]]:
+    console = rich.console.Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda text: None
+        return
+    with console.status("ingot") as status:
+        yield lambda text: status.update(rich.markup.escape(f"ingot: {text}"))
+
+
+@dataclasses.dataclass
+class _Export:
+    entries: list[Entry]
+    settings: write.Settings
+    full_tuning: bool
+    progress: Callable[[str], None]
+    notes: list[str] = dataclasses.field(default_factory=list)
+    contents: Contents = dataclasses.field(default_factory=Contents)
+    programs: dict[Target, Programs] = dataclasses.field(default_factory=dict)
+    plans: dict[Target, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    examples: Examples = dataclasses.field(default_factory=Examples)
+    stages: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @contextlib.contextmanager
+    def timed(self, name: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.stages[name] = time.perf_counter() - began
+
+    def build(self, target: Target, records: Records | None) -> None:
+        """`records` is None for a target that is not tuned."""
+
+        def progress(text: str) -> None:
+            self.progress(f"{target.name}: {text}")
+
+        programs = build_programs(self.entries, target, self.programs, self.settings.optimize, progress, self.notes)
+        if records is None:
+            plan = write.plan(programs, target, self.contents, self.settings, progress)
+        else:
+            options = {"full": self.full_tuning, "runnable": self.examples.failure is None}
+            plan = tuned_plan(programs, records, self.contents, self.settings, progress, **options)
+            if records.missed:
+                self.notes.append(f"{len(records.missed)} choices for {target.name} are not in the tuning file")
+        limits.check(plan, programs, target)
+        self.notes += residency.notes(plan)
+        self.plans[target], self.programs[target] = plan, programs
+
+
+def _targets(names: Sequence[str] | None) -> list[Target]:
+    if names is None:
+        return [*list(known_targets.attached().values())[:1], known_targets.CPU]
+    found = list(dict.fromkeys(map(known_targets.find, [names] if isinstance(names, str) else names)))
+    if not found:
+        raise ExportError("targets is empty; name at least one, or leave it out")
+    return found
+
+
+def _records(target: Target, tuning: TuningFile, *, cpu: bool) -> Records | None:
+    """A target is tuned where its device is here, or from the file. Beside a GPU, the CPU is not worth the wait."""
+    device = known_targets.device_for(target) if cpu or not target.is_cpu else None
+    return tuning.records(target, device) if device or tuning.has(target) else None
+
+
+def settings_for(libraries: Sequence[str] | None, optimize: bool, *, full_tuning: bool) -> write.Settings:
+    if unknown := sorted(set(libraries or ()) - set(_LIBRARIES)):
+        raise ExportError(f"unknown library {unknown[0]!r}: expected some of {', '.join(_LIBRARIES)}")
+    named = frozenset(libraries or ())
+    if "cudnn" in named and not full_tuning:
+        raise ExportError("cuDNN is kept only where it measures faster, so it needs tune='full' or a tuning_file")
+    return write.Settings(library=libraries is None or "cublaslt" in named, optimize=optimize, libraries=named)
+
+
+def export(
+    model: Any,
+    examples: Any,
+    path: str | os.PathLike[str],
+    dynamic_shapes: Any = None,
+    targets: Sequence[str] | None = None,
+    *,
+    tune: bool | Literal["full"] = True,
+    libraries: Sequence[str] | None = None,
+    host_ops: Collection[Any] = (),
+    weights: str | os.PathLike[str] | None = None,
+    validate: bool = True,
+    optimize: bool = True,
+    tuning_file: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Compiles `model`, its Triton kernels included, into the package at `path`.
+
+    Args:
+        model: A module, a function or an `ExportedProgram`; or a dict of them, one for each entry point.
+        examples: A tuple of arguments or a dict of keywords, or a list of these. With entry points, a dict by entry.
+        path: Where to write. A failed export leaves an existing file as it was.
+        dynamic_shapes: The sizes that vary, in `torch.export`'s forms. With entry points, a dict by entry.
+        targets: Such as "sm_90" and "cpu". By default the attached GPU, if any, and the CPU.
+        tune: Measure kernels' configs on the device, where it is present. "full" measures every kernel at every
+            power of two, and takes longer.
+        libraries: The vendor libraries that may be used, of "cublaslt" and "cudnn". By default the first; `[]` needs
+            only the GPU's driver.
+        host_ops: Ops, or their names, that the serving program will run.
+        weights: A safetensors file to write the weights to, in place of the package.
+        validate: Compare the package with the model: on the examples, and on other values and sizes.
+        optimize: Apply Ingot's own passes.
+        tuning_file: Where full tuning finds and keeps its results, so that a machine with no GPU can use them.
+    """
+    versions.require("ingot.export")
+    began = time.perf_counter()
+    destination = pathlib.Path(path)
+    full = tune == "full" or tuning_file is not None
+    if (isinstance(tune, str) and tune != "full") or (full and not tune):
+        raise ExportError(f"tune is {tune!r}: expected True, 'full', or, with no tuning_file, False")
+    settings = settings_for(libraries, optimize, full_tuning=full)
+    files = publish.Files(destination, pathlib.Path(weights) if weights else None, tuning_file)
+    tuning = TuningFile(tuning_file)
+    wanted = [target if known_targets.device_for(target) else tuning.card(target) for target in _targets(targets)]
+    with ONE_AT_A_TIME, _status() as progress, contextlib.ExitStack() as stack:
+        stack.enter_context(collector.young_only())
+        stack.enter_context(fingerprint.remembered())
+        stack.enter_context(connect.locally(loopback.perform))
+        found = entries.collect(model, examples, dynamic_shapes, host_ops, tune=bool(tune), defer=full)
+        stack.enter_context(autocast.moved_into(found))
+        job = _Export(found, settings, full, progress)
+        here = job.entries[0].subject.launcher.target
+        if (validate and any(map(known_targets.device_for, wanted))) or (tune and here in wanted):
+            with job.timed("running the examples, to autotune and validate"):
+                job.examples.run(found, progress)
+        for target in wanted:
+            try:
+                with job.timed(f"compiling and tuning for {target.name}"):
+                    job.build(target, _records(target, tuning, cpu=full and len(wanted) == 1) if tune else None)
+            except ExportError as error:
+                if targets is not None or not job.plans:
+                    raise
+                job.notes.append(f"the cpu target was dropped: {error}")
+        tuning.save()
+        every = job.entries[0].subject.weights
+        progress("writing")
+        with files.drafted(list(job.plans.values()), job.contents, list(every)) as draft, job.timed("validating"):
+            given = job.programs, job.plans, job.examples, settings, progress
+            named = targets is not None
+            findings = stage.validate(draft.package, draft.weights, *given, named=named) if validate else {}
+    seconds = time.perf_counter() - began
+    return summary.report(destination, job.plans, job.programs, findings, job.notes, seconds, job.stages)

@@ -1,0 +1,44 @@
+"""Fake tensors, which have sizes and no values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import active_fake_mode
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import (
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+    is_fake,
+    unset_fake_temporarily,
+)
+
+from ingot._base.source import user_line
+from ingot._torch.patching import in_this_thread
+from ingot.errors import ExportError
+
+
+def _refuse_jiterator(*args: Any) -> None:
+    raise ExportError(f"{user_line()}: a jiterator kernel cannot be packaged; write it in Triton")
+
+
+@contextlib.contextmanager
+def without_gpu() -> Iterator[None]:
+    """Fake GPU tensors that never touch a real GPU, so a trace is the same on every machine."""
+    with (
+        in_this_thread(fake_tensor, init_gpu_context=lambda device: None),
+        in_this_thread(fake_tensor.FakeTensorMode, avoid_device_init=True),
+        # It prints each error that it raises, also those of sizes that are only being tried.
+        in_this_thread(fake_tensor.log, disabled=True),
+        # It passes by the dispatcher, and would launch on tensors that have no memory.
+        in_this_thread(torch._C, _cuda_jiterator_compile_and_launch_kernel=_refuse_jiterator),
+        in_this_thread(torch.cuda, _lazy_init=lambda: None),
+        enable_python_dispatcher(),
+    ):
+        yield

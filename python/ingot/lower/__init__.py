@@ -1,1 +1,0 @@
-"""From a tape to the steps of a plan, by way of Inductor."""

@@ -1,1 +1,0 @@
-"""The stages of `ingot.export`, in order: entries, reference, cover, write, validate, report."""
