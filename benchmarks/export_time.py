@@ -29,7 +29,14 @@ def _qwen3() -> tuple[nn.Module, Any, Any]:
     return transformers.Qwen3ForCausalLM(config).bfloat16(), example, {"input_ids": axes, "use_cache": None}
 
 
-MODELS = {"mlp": _mlp, "qwen3": _qwen3}
+def _distilbert() -> tuple[nn.Module, Any, Any]:
+    import transformers
+
+    model = transformers.DistilBertModel(transformers.DistilBertConfig())
+    return model, (torch.randint(30_000, (2, 13)),), ({0: Dim("batch", min=1, max=64), 1: Dim("n", min=1, max=512)},)
+
+
+MODELS = {"mlp": _mlp, "qwen3": _qwen3, "distilbert": _distilbert}
 
 
 def _cpu_seconds() -> float:
@@ -39,12 +46,16 @@ def _cpu_seconds() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=MODELS, help="exported in this order, in one process")
-    for name in parser.parse_args().models:
+    parser.add_argument("--validate", action=argparse.BooleanOptionalAction, default=True)
+    options = parser.parse_args()
+    for name in options.models:
         torch.manual_seed(0)
         model, example, shapes = MODELS[name]()
         with tempfile.TemporaryDirectory() as folder:
             began = _cpu_seconds()
-            report = ingot.export(model.eval(), example, f"{folder}/model.ingot", shapes, ["cpu"])
+            report = ingot.export(
+                model.eval(), example, f"{folder}/model.ingot", shapes, ["cpu"], validate=options.validate
+            )
             print(f"{name}: {_cpu_seconds() - began:.2f} s of CPU time\n{report}")
 
 

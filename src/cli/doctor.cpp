@@ -81,7 +81,7 @@ std::vector<Component> find_components() {
       component("HIP", "AMD GPUs",
                 opened_driver(Kind::hip, {"libamdhip64.so.7", "libamdhip64.so", "/opt/rocm/lib/libamdhip64.so"}),
                 [](void* it) { return dotted(ask(it, "hipRuntimeGetVersion"), 10'000'000, 100'000); }),
-      component("cuBLASLt", "faster large matrix products",
+      component("cuBLASLt", "faster large matmuls",
                 library::open({{"libcublasLt.so.13", "nvidia/cu13/lib"}, {"libcublasLt.so.12", "nvidia/cublas/lib"}}),
                 [](void* it) { return by_property(it, "cublasLtGetProperty"); }),
       component("cuDNN", "faster attention and convolution", library::open({{"libcudnn.so.9", "nvidia/cudnn/lib"}}),

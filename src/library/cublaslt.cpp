@@ -101,7 +101,7 @@ public:
     check(api_.matmul(handle_, desc_.get(), alpha, at(order_[0]), layouts_[0].get(), at(order_[1]), layouts_[1].get(),
                       beta, at(kC), layouts_[2].get(), at(kOut), layouts_[3].get(), heuristic_.algorithm.data(),
                       at(kWorkspace), kWorkspaceBytes, stream),
-          "run a matrix product");
+          "run a matmul");
   }
 
 private:

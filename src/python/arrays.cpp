@@ -178,8 +178,8 @@ ingot_stream Library::current_stream() const {
 }
 
 const Library* Libraries::add(nb::handle type) {
-  nb::object adapter =
-      nb::module_::import_("ingot._runtime.arrays").attr("library_of")(type, device_.type != INGOT_DEVICE_CPU, device_.index);
+  nb::object adapter = nb::module_::import_("ingot._runtime.arrays")
+                           .attr("library_of")(type, device_.type != INGOT_DEVICE_CPU, device_.index);
   if (adapter.is_none()) {
     return nullptr;
   }

@@ -25,7 +25,8 @@ bool is_sole_thread() {
   static std::uint64_t known = 0;
   static bool sole = false;
   if (count > 1 && threads != known) {
-    sole = count == 1 + nanobind::cast<int>(nanobind::module_::import_("ingot._runtime.threads").attr("count_harmless")());
+    sole =
+        count == 1 + nanobind::cast<int>(nanobind::module_::import_("ingot._runtime.threads").attr("count_harmless")());
     known = threads;
   }
   return count == 1 || sole;

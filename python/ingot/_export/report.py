@@ -5,6 +5,10 @@ from __future__ import annotations
 import dataclasses
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 @dataclasses.dataclass(frozen=True)
 class TargetReport:
     """`kernels` names each compiled kernel. The errors are those on the examples, or None if nothing was compared.
@@ -27,7 +31,7 @@ class TargetReport:
         if not self.executed:
             return "not executed"
         error = "not compared" if self.max_error is None else f"largest error {self.max_error:.2g}"
-        return f"{error}; {len(self.calls)} calls validated"
+        return f"{error}; {_counted(len(self.calls), 'call')} validated"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,8 +63,10 @@ class Report:
     def __str__(self) -> str:
         lines = [f"{self.path}: {self.bytes / 1e6:,.2f} MB, exported in {self.seconds:.1f} s"]
         for name, target in self.targets.items():
-            counts = f"{len(target.kernels)} kernels, {target.variants} variants, {target.steps} steps in the first"
-            lines.append(f"  {name}: {counts}; {target._validated()}")
+            counts = (len(target.kernels), "kernel"), (target.variants, "variant"), (target.steps, "step")
+            lines.append(
+                f"  {name}: {', '.join(_counted(*count) for count in counts)} in the first; {target._validated()}"
+            )
             lines += [f"    not validated: {text}" for text in target.left_out]
         for name, (low, high) in self.sizes.items():
             span = f"{'any' if low is None else low} to {'any' if high is None else high}"

@@ -43,6 +43,8 @@ SHADOWED = 4
 _SHARE = 0.2
 # For any model. An export that opens a GPU, and tunes on it, takes longer.
 _LEAST, _LEAST_ON_GPU = 0.15, 1.0
+# However large the model, there is room for an odd size and for the lower ends.
+_LEAST_CALLS = 2.2
 # A call may hold this many tensors like its largest at once. On the host it may take this many bytes.
 _ALIVE, _HOST_MEMORY = 12, 2 << 30
 
@@ -167,10 +169,13 @@ class Budget:
 
     left: float = math.inf
 
-    def grant(self, meters: list[Meter], examples: float, spent: float, *, on_gpu: bool) -> None:
-        """A share of the least that the rest of the export costs, of which `examples` is for validating those."""
+    def grant(self, meters: list[Meter], examples: float, one_call: float, spent: float, *, on_gpu: bool) -> None:
+        """A share of the least that the rest of the export costs, of which `examples` is for validating those.
+
+        `one_call` is the price of the cheapest example on the first device.
+        """
         weights = {weight for meter in meters for weight in meter.weights}
         written = sum(weight.tensor.nbytes for weight in weights) * _WRITTEN_BYTE
         least = _LEAST_ON_GPU if on_gpu else _LEAST
         allowed = least + _SHARE * (sum(meter.ops for meter in meters) * _TRACED_OP + written + examples)
-        self.left = max(allowed - spent, allowed / 2)
+        self.left = max(allowed - spent, allowed / 2, _LEAST_CALLS * one_call)

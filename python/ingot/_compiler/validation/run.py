@@ -110,11 +110,12 @@ class Validation:
 
     def _run_examples(self) -> None:
         """These run whatever they cost."""
-        price = 0.0
+        price, prices = 0.0, []
         for case, expected in self._examples.expected.items():
             served, point = self._served[case.entry.name], case.example.point
             work = self._work[case] = served.meter_for(case.example).at(point)
             price += work.eager(self._device) + sum(work.package(package.device) for package in self._packages)
+            prices.append(work.eager(self._device) + sum(work.package(first.device) for first in self._packages[:1]))
             self._seen.add(points.key(case, point))
             if _has_nan(expected):
                 self._giving_nan.add(case.entry.name)
@@ -128,7 +129,7 @@ class Validation:
                     got = [self._call(package, each) for each in (*case.earlier, case)][-1]
                 package.settle(self._judge, case, got, package.compare(self._judge, case, got, expected), example=True)
         meters = [meter for served in self._served.values() for meter in served.meters]
-        self._budget.grant(meters, price, spent=-self._budget.left, on_gpu=self._judge.on_gpu)
+        self._budget.grant(meters, price, min(prices, default=0), spent=-self._budget.left, on_gpu=self._judge.on_gpu)
 
     def _call(self, package: Package, case: Case) -> Outcome:
         made_up = isinstance(case.example, MadeUp)
