@@ -82,7 +82,7 @@ def _nearest(ours, theirs, case, index):
         wide = _eager(case.sample.mapped(lambda t: t.float() if _is_bfloat16(t) else t))[index].to(theirs)
     except RuntimeError:
         return theirs
-    return torch.where(ours.isclose(wide, _BFLOAT16_TOLERANCE, _BFLOAT16_TOLERANCE), wide, theirs)
+    return torch.where(ours.isclose(wide, _BFLOAT16_TOLERANCE, _BFLOAT16_TOLERANCE, equal_nan=True), wide, theirs)
 
 
 def _compare(got, case):

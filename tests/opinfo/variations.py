@@ -11,23 +11,19 @@ from torch.utils import _pytree as pytree
 _FINITE = (0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, 2.5, 3.0, -3.0, 0.1, 41.0, -100.0)
 _NOT_FINITE = (math.nan, math.inf, -math.inf)
 _INTEGERS = (0, 1, -1, 2, -2, 3, -7, 41, 63, 64, 2**31, -(2**31) - 1, 2**53 + 1, 2**63 - 1, 1 - 2**63)
-# Eager reads outside its tensors unless their random samples are in [0, 1).
-_KEEP_THEIR_VALUES = ("nn.functional.fractional_max_pool2d", "nn.functional.fractional_max_pool3d")
+_KEEP_THEIR_VALUES = (
+    # Eager reads outside its tensors unless their random samples are in [0, 1).
+    *("nn.functional.fractional_max_pool2d", "nn.functional.fractional_max_pool3d"),
+    # Their forms give the limit where eager's series overflow to NaN, and infinity at a pole that eager rounds past.
+    *("polygamma", "special.zeta"),
+)
 # These get no NaN or infinity.
 _ONLY_FINITE = (
     # Eager's result is undefined.
     *("byte", "char", "short", "int", "long", "mode", "unique"),
     # It depends on the device, or on the order of a running mean.
-    *(
-        "nn.functional.gelu",
-        "native_layer_norm",
-        "native_group_norm",
-        "var_mean",
-        "std_mean",
-        "_upsample_bilinear2d_aa",
-    ),
-    # Eager gives NaN at infinity, where the forms of these give the limit.
-    *("polygamma", "special.zeta"),
+    *("nn.functional.gelu", "_upsample_bilinear2d_aa"),
+    *("native_layer_norm", "native_group_norm", "var_mean", "std_mean"),
 )
 # What a grid that is not finite samples depends on the device.
 _FINITE_GRID = ("grid_sampler_2d", "grid_sampler_3d", "nn.functional.grid_sample")
@@ -67,9 +63,11 @@ def _sprinkled(tensor, values, share):
 
 def edges(sample):
     """Ties, zeros and exact multiples; and a few NaNs and infinities, since many would hide each other in a sum."""
+    if sample.op.name in _KEEP_THEIR_VALUES:
+        return []
     if is_elementwise(sample.op) and len(sample.tensors) <= 2:
         return list(_grids(sample))
-    if sample.op.name in _KEEP_THEIR_VALUES or not sample.tensors[0].is_floating_point():
+    if not sample.tensors[0].is_floating_point():
         return []
     spared = sample.tensors[1] if sample.op.name in _FINITE_GRID else None
     finite = sample.mapped(lambda t: _sprinkled(t, _FINITE, 0.8))
