@@ -128,3 +128,27 @@ def test_a_split_scan_gives_way_where_the_rows_exceed_a_grid(tmp_path, device):
     for shape in ((3, 9000), (65536, 2)):
         x = torch.randint(0, 3, shape, device=device).float()
         agree(package(x), x.cumsum(-1))
+
+
+TABLE = torch.randn(16, 4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "longest"),
+    [
+        (lambda n: torch.nn.functional.embedding(torch.arange(n)[None].expand(2, n) + 2, TABLE), 14),
+        (lambda n: TABLE[torch.arange(1, n + 1, dtype=torch.int32)], 15),
+        (lambda n: TABLE.T.index_select(1, torch.arange(n)), 16),
+        (lambda n: TABLE[torch.arange(n).clamp_(max=15)], None),
+        (lambda n: TABLE[torch.arange(n)[:3]], None),
+    ],
+)
+def test_a_table_of_positions_limits_the_range(tmp_path, rows, longest):
+    def model(x):
+        return rows(x.shape[0]) * 2
+
+    if longest:
+        with pytest.raises(ingot.ExportError, match=f"n = {longest + 1}, inside the declared range.*table of 16"):
+            compiled(model, (torch.ones(5),), tmp_path, "cpu", ({0: dim(low=3, high=64)},), validate=False)
+    package = compiled(model, (torch.ones(5),), tmp_path, "cpu", ({0: dim(low=3, high=longest or 64)},))
+    agree(package(x := torch.ones(longest or 64)), model(x))

@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ingot._base.source import user_line
-from ingot._compiler.capture import collectives
+from ingot._compiler.capture import collectives, positions
 from ingot._compiler.capture.bodies import python_body
 from ingot._compiler.capture.recorder import Recorder, shares_memory, written_arguments
 from ingot._compiler.capture.tape import HostCall, Layout, Operand
@@ -137,6 +137,7 @@ class Rewriter:
             return _host_call(recorder, op, args, kwargs)
         if is_collective(op):
             return collectives.record(recorder, op, args, kwargs)
+        positions.check(recorder, op, args)
         if op in _SPECIAL or is_composite(op):
             return expand_composite(recorder, op, args, kwargs)
         if function := FORMS.get(op) or python_body(op):
