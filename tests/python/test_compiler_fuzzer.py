@@ -36,6 +36,10 @@ FOUND = {
     "a guard divides by a size that may be 0": dynamic(
         ["v0 = x0[:, 1::3].repeat_interleave(2, 1)"], ["v0"], Source("x0", torch.int8, (1, "n")), (1, 99), [8, 1, 2],
     ),
+    "a short matmul starts its sum from what is added to it": static(
+        ["v0 = x0.mT @ x0 + x1"],
+        ["v0"], Source("x0", torch.float32, (3, 20)), Source("x1", torch.float32, (20,), "wild"),
+    ),
     "a saved part changes the natural order of a result": static(
         ["v0 = x0[0, 0].expand(4, 4).clone()", "x0[0] = 1", "v1 = (v0 + x1.T).T"],
         ["v1"], Source("x0", torch.float32, (8, 4, 4), "spread"), Source("x1", torch.float32, (4, 4), "spread"),

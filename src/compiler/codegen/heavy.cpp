@@ -9,6 +9,8 @@ namespace ingot::compiler {
 namespace {
 
 constexpr std::size_t kMostPreloaded = 8;
+// No tiling has a deeper block.
+constexpr std::int64_t kDeepest = 256;
 constexpr std::string_view kTile = "matrix, row, column, row_mask, column_mask, parameters";
 
 struct Loader {
@@ -133,6 +135,10 @@ private:
       writer.line("return ", names, "matrix, ");
     });
     function(concat("finish(product, loaded, ", kTile, ", STORE: tl.constexpr"), [&](Writer& writer) {
+      // Where its loop has one turn, Triton would start the sum from a value that is added later, and round otherwise.
+      if (dtype() == node_.dtype && (extents_.depth * extents_.steps).constant().value_or(kDeepest + 1) <= kDeepest) {
+        writer.line("product = tl.where(row_mask, product, 0.0)");
+      }
       for (std::size_t index = 0; index < early.size(); ++index) {
         writer.give(early[index], concat("loaded[", index, ']'));
       }
