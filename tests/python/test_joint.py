@@ -227,7 +227,7 @@ def test_checkpoints_recompute_with_the_same_dropout(options, repeated):
 def test_custom_kernels_are_in_the_graph(device):
     model, x, watch = With(with_kernels).to(device), torch.randn(4, 8, device=device), Watch()
     compiled = ingot.joint.compile(copy.deepcopy(model), (x,), [watch])
-    assert watch.graphs[0].code.count("launch_again") == 5
+    assert watch.graphs[0].code.count("triton_launch") == 5
     assert count(watch.graphs[0], "joint_test.halve") == 2
     model.function = without_kernels
     torch.testing.assert_close(outcome(compiled, x), outcome(model, x))

@@ -20,6 +20,7 @@ from ingot._compiler.capture.bodies import DEFINITIONS
 from ingot._compiler.capture.tape import Launch, Op
 from ingot._compiler.sizes.exprs import symbols_of
 from ingot._custom.definition import unaliased
+from ingot._custom.launch_op import TRITON_LAUNCH, launch_at
 from ingot._torch import pytree
 from ingot._torch.backend import auto_functionalized_v2
 from ingot._torch.backend import triton_kernel_wrap as wrapped
@@ -52,7 +53,7 @@ def names_in(labels: Iterable[str]) -> list[str]:
 
 def _on_copies(*, tensors_to_clone: list[str], kwargs: dict[str, Any], **rest: Any) -> dict[str, Any]:
     copies = {name: inplace.copy_exactly(kwargs[name]) for name in tensors_to_clone}
-    kernels.run_kernel(kwargs=kwargs | copies, **rest)
+    kernels.launch_of(kwargs=kwargs | copies, **rest).run()
     return copies
 
 
@@ -68,7 +69,7 @@ HIGHER_ORDER: dict[Any, Callable[..., Any]] = {
     higher_order.invoke_subgraph: lambda body, name, *operands: body(*operands),
     auto_functionalized_v2: _write_copies,
     wrapped.triton_kernel_wrapper_functional: _on_copies,
-    wrapped.triton_kernel_wrapper_mutation: kernels.run_kernel,
+    wrapped.triton_kernel_wrapper_mutation: lambda **node: kernels.launch_of(**node).run(),
 }
 
 
@@ -101,12 +102,12 @@ def _as_recorded(value: Any, recorded: Any) -> Any:
 
 
 def runs_python(node: Node) -> bool:
-    """Whether tracing the node may run code of the user's: an op's body, or a kernel's heuristics and hooks."""
+    """Whether tracing the node may run unguarded code of the user's: an op's body, or a kernel's hooks."""
     op = nodes.op_of(node)
     if not isinstance(op, OpOverload):
         return isinstance(op, HigherOrderOperator)
     if op.namespace == "ingot":
-        return op.overloadpacket.__name__ == "triton_launch"
+        return op is TRITON_LAUNCH and not launch_at(node).guarded
     return op.namespace not in ("aten", "prims", "_c10d_functional")
 
 

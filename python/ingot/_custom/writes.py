@@ -11,7 +11,7 @@ import torch
 from ingot._compiler.capture.weights import memory_of
 from ingot._compiler.triton import targets
 from ingot._compiler.triton.call import KernelCall, specialize
-from ingot._compiler.triton.compiler import accesses
+from ingot._compiler.triton.compiler import UNFIT, accesses
 from ingot._compiler.triton.intercept import Launcher, observed
 from ingot._torch import pytree
 from ingot._torch.dispatch import DisableTorchFunction, disable_current_modes
@@ -32,15 +32,41 @@ def _example(number: Any) -> Any:
     return number.node.pytype(2) if number.node.hint is None else number.node.hint
 
 
-class Rehearsal(Launcher):
+class EveryConfig(Launcher):
+    """Makes no launch, but collects the calls that it comes to under each config. The first config's come last."""
+
+    def __init__(self) -> None:
+        self.calls: list[KernelCall] = []
+
+    def choose(self, tuner: Any, key: Any, configs: list[Any], calls: Callable[[Any], list[KernelCall]]) -> Any:
+        self.calls += [call for config in configs[1:] for call in calls(config)]
+        return configs[0]
+
+    def launch(self, call: KernelCall) -> None:
+        self.calls.append(call)
+
+    def written(self) -> list[torch.Tensor]:
+        """What any of the calls may write. An autotuner skips a config that does not compile, but one of them must."""
+        tensors, failures = [], []
+        for call in self.calls:
+            try:
+                tensors += written_by(call)
+            except UNFIT as error:
+                failures.append(error)
+        if failures and len(failures) == len(self.calls):
+            raise failures[0]
+        return tensors
+
+
+class Rehearsal(EveryConfig):
     """Makes no launch on fake tensors, but notes the memory that each would write under any config.
 
     Without `written` it notes nothing, which spares compiling the kernels.
     """
 
     def __init__(self, written: set[int] | None) -> None:
+        super().__init__()
         self._written = written
-        self._calls: list[KernelCall] = []
 
     def take(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if self._written is None:
@@ -55,22 +81,15 @@ class Rehearsal(Launcher):
             originals[id(made)] = made, value
             return made
 
-        self._calls = []
+        self.calls = []
         # A launch that cannot be rehearsed is looked at when it is first made.
         with contextlib.suppress(Exception), disable_current_modes(), DisableTorchFunction():
             args, kwargs = pytree.tree_map(double, (args, kwargs | {"grid": (1,)}))
             kernel.run(*args, **kwargs)
-        for call in self._calls:
+        for call in self.calls:
             with contextlib.suppress(Exception):
                 self._written.update(memory_of(originals[id(tensor)][1]) for tensor in written_by(call))
         return True
-
-    def choose(self, tuner: Any, key: Any, configs: list[Any], calls: Callable[[Any], list[KernelCall]]) -> Any:
-        self._calls += [call for config in configs[1:] for call in calls(config)]
-        return configs[0]
-
-    def launch(self, call: KernelCall) -> None:
-        self._calls.append(call)
 
 
 @contextlib.contextmanager

@@ -31,6 +31,7 @@ _TRACER = (
     "ingot._guards.",
     "ingot.joint.",
     "ingot._compiler.triton.",
+    "ingot._custom.launch_op",
     "ingot._torch.",
     "inspect",
 )

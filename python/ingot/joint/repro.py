@@ -20,10 +20,11 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 from triton import JITFunction
 
+from ingot._custom.launch_op import TRITON_LAUNCH, launch_at
 from ingot._torch import training
 from ingot._torch.dispatch import schema_of
 from ingot._torch.training import pytree
-from ingot.joint import graphs, launches
+from ingot.joint import graphs
 from ingot.joint.calling import Calling
 from ingot.joint.labels import carried
 from ingot.joint.partition import Halves, partition
@@ -124,8 +125,8 @@ class _Script:
             name = training.named_arguments(node)["group_name"]
             self.groups[name] = training.group_size(name)
             args = [_Code(f"GROUPS[{name!r}]") if isinstance(a, str) and a == name else a for a in args]
-        if args and args[0] is launches.LAUNCH:
-            kwargs["index"] = _Code(self._launch(kwargs["index"]))
+        if args and args[0] is TRITON_LAUNCH:
+            kwargs["index"] = _Code(self._launch(node))
         listed = [*map(self._text, args), *(f"{key}={self._text(value)}" for key, value in kwargs.items())]
         if node.op == "call_method":
             return f"{listed[0]}.{node.target}({', '.join(listed[1:])})"
@@ -147,9 +148,9 @@ class _Script:
             self.definitions[name] = f"{name} = tensor({_form(value)})"
         return name
 
-    def _launch(self, index: Any) -> str:
+    def _launch(self, node: fx.Node) -> str:
         """The launch under its first config, with the kernel's source."""
-        recorded = launches.RECORDED[index]
+        recorded, index = launch_at(node), node.kwargs["index"]
         assert recorded.first is not None
         kernel, given = recorded.first.kernel, len(recorded.args)
         chosen = dict(zip(kernel.arg_names[given:], recorded.first.args[given:]))
@@ -166,10 +167,10 @@ class _Script:
                 return _Code(f"instance({self._target(type(value))}, {code(vars(value))})")
             return code(value.value) if type(value).__name__ == "constexpr" else value
 
-        self.definitions["launches"] = "from ingot.joint.launches import Operand, record"
+        self.definitions["launches"] = "from ingot._custom.launch_op import BareLaunch, Slot, register"
         kwargs = code(recorded.first.options | options | recorded.kwargs)
-        made = f"record({self._kernel(kernel)}, {recorded.first.grid}, {code(recorded.args)}, {kwargs})"
-        self.definitions[f"launch {index}"] = f"LAUNCH_{index} = {made}"
+        made = f"{self._kernel(kernel)}, {code(recorded.args)}, {kwargs}, [({{}}, {recorded.first.grid})], guarded=True"
+        self.definitions[f"launch {index}"] = f"LAUNCH_{index} = register(BareLaunch({made}))"
         return f"LAUNCH_{index}"
 
     def _kernel(self, kernel: Any) -> str:
