@@ -65,6 +65,10 @@ target_compile_definitions(ingot_objects PRIVATE INGOT_VERSION="${PROJECT_VERSIO
 if(INGOT_FUZZ)
   target_compile_options(ingot_objects PRIVATE -fsanitize=fuzzer-no-link)
 endif()
+if(nvtx_headers)
+  # Searched last, since the folder may be the system's own or hold a whole toolkit.
+  set_property(SOURCE src/device/nvtx.cpp PROPERTY COMPILE_OPTIONS -DINGOT_NVTX -idirafter${nvtx_headers})
+endif()
 # A file with options of its own would be left out of a unity build.
 if(NOT INGOT_UNITY)
   # The tile routines are plain loops, which vectorise only where floats neither trap nor set errno.

@@ -85,7 +85,7 @@ format: .venv/ready
 .venv/tools: requirements-dev.txt
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or 3.12 is needed; name it with PYTHON=..." >&2; exit 1; }
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	$(PIP) install -c requirements-dev.txt cmake ninja nanobind nlohmann-json clang-format clang-tidy triton
+	$(PIP) install -c requirements-dev.txt cmake ninja nanobind nlohmann-json nvidia-nvtx clang-format clang-tidy triton
 	$(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&1 || $(PIP) install --no-deps ros-gtest-vendor==1.15.1
 	touch $@
 

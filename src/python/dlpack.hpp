@@ -1,6 +1,7 @@
 #pragma once
 
 // The parts of DLPack's ABI, major version 1, that the binding uses. ingot_tensor is its DLTensor.
+// DLPack has no wheel of its own. test_dlpack_declarations.py compares these with its header.
 
 #include <ingot/ingot.h>
 
