@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,7 @@ class Runtime:
 class Entry:
     def __init__(self, runtime: Runtime, index: int, state: State | None) -> None: ...
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    def _fits(self, /, *args: Any, **kwargs: Any) -> bool: ...
     def _call_into(self, out: list[Any], /, *args: Any, **kwargs: Any) -> Any: ...
 
 class Communicator:
@@ -70,6 +71,16 @@ def kind_of(path: str | PathLike[str], /) -> str: ...
 def metadata(path: str | PathLike[str], /) -> dict[str, str]: ...
 def manifest(package: str | PathLike[str], /) -> bytes: ...
 def write_safetensors(path: str | PathLike[str], tensors: dict[str, Any]) -> None: ...
+def evaluate(nodes: list[Any], symbols: list[Any], wanted: Iterable[int], /) -> list[tuple[Any, Any]]:
+    """Each wanted expression's value, and whether it is valid. A symbol is a number, a vector of int64, or None.
+
+    Both are vectors if it depends on one. The value is None if it depends on a None, and 0 or NaN where it is invalid.
+    """
+
+def predecessors(
+    nodes: list[Any], floats: list[bool], never_negative: list[bool], operands: list[list[dict[str, Any]]], /
+) -> list[set[int]]:
+    """The edges into each step, given each symbol's type and sign, and each step's operands."""
 
 class TileProgram:
     @property

@@ -13,6 +13,8 @@ void bind_runtime(nanobind::module_& module);
 void bind_entry(nanobind::module_& module);
 void bind_dist(nanobind::module_& module);
 void bind_write(nanobind::module_& module);
+void bind_exprs(nanobind::module_& module);
+void bind_edges(nanobind::module_& module);
 void bind_tile(nanobind::module_& module);
 void bind_gpu_kernel(nanobind::module_& module);
 void bind_native_op(nanobind::module_& module);

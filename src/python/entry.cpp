@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "api/boundary.hpp"
 #include "base/error.hpp"
 #include "python/bindings.hpp"
 #include "python/destinations.hpp"
@@ -107,11 +108,7 @@ public:
   /// `out` is a list of arrays or None, or invalid.
   nb::object call_with(nb::handle out, const nb::args& args, const nb::kwargs& kwargs) {
     const Lease frame(*this);
-    signature_.bind(args, kwargs, frame->leaves);
-    Arrays arrays;
-    for (std::size_t i = 0; i < info_.input_count; ++i) {
-      frame->inputs[i] = to_value(i, *frame, arrays);
-    }
+    Arrays arrays = read_inputs(args, kwargs, *frame);
     if (out.is_valid()) {
       frame->destinations.set(out, info_.output_count, runtime_->libraries(), runtime_->device(), frame->keep);
       for (const Library* library : frame->destinations.libraries()) {
@@ -122,6 +119,13 @@ public:
     run(*frame, arrays, library);
     frame->destinations.check_all_taken();
     return collect(*frame, library);
+  }
+
+  /// Whether a call would find a variant for these arguments.
+  bool fits(const nb::args& args, const nb::kwargs& kwargs) {
+    const Lease frame(*this);
+    read_inputs(args, kwargs, *frame);
+    return runtime_->model().get()->model->fits(index_, frame->inputs);
   }
 
 private:
@@ -157,6 +161,15 @@ private:
     Entry& entry_;
     std::unique_ptr<Frame> frame_;
   };
+
+  Arrays read_inputs(const nb::args& args, const nb::kwargs& kwargs, Frame& frame) const {
+    signature_.bind(args, kwargs, frame.leaves);
+    Arrays arrays;
+    for (std::size_t i = 0; i < info_.input_count; ++i) {
+      frame.inputs[i] = to_value(i, frame, arrays);
+    }
+    return arrays;
+  }
 
   ingot_value to_value(std::size_t index, Frame& frame, Arrays& arrays) const {
     const nb::handle leaf = frame.leaves[index];
@@ -275,6 +288,7 @@ void bind_entry(nb::module_& module) {
   nb::class_<Entry>(module, "Entry")
       .def(nb::init<const nb::object&, std::size_t, const nb::object&>(), "runtime"_a, "index"_a, "state"_a.none())
       .def("__call__", &Entry::call)
+      .def("_fits", &Entry::fits)
       .def("_call_into", &Entry::call_with);
 }
 

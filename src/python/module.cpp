@@ -65,6 +65,8 @@ NB_MODULE(_core, module) {
   bind_entry(module);
   bind_dist(module);
   bind_write(module);
+  bind_exprs(module);
+  bind_edges(module);
   bind_tile(module);
   bind_gpu_kernel(module);
   bind_native_op(module);

@@ -69,6 +69,14 @@ State& Model::checked(State* state) {
   return state != nullptr ? *state : *state_;
 }
 
+bool Model::fits(std::size_t entry, std::span<const ingot_value> inputs) const {
+  return inputs.size() == plan().entries.at(entry).inputs.size() &&
+         std::ranges::any_of(entries_[entry].variants, [&](const Program& variant) {
+           Bindings bindings(variant, environment_.device);
+           return match(variant, environment_.device.info().id, inputs, bindings, nullptr);
+         });
+}
+
 std::size_t Model::select(std::size_t entry, std::uint32_t phase, std::span<const ingot_value> inputs,
                           const ContextPool::Lease& context) {
   const std::vector<Program>& variants = entries_[entry].variants;

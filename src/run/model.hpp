@@ -44,6 +44,9 @@ public:
   /// While no call is in progress. Null ends profiling.
   void set_profiler(Profiler* profiler) { environment_.profiler = profiler; }
 
+  /// Whether some variant of the entry takes these inputs, in some phase. Runs nothing.
+  [[nodiscard]] bool fits(std::size_t entry, std::span<const ingot_value> inputs) const;
+
   /// In these three, a null state is the default one.
   void call(std::size_t entry, std::span<const ingot_value> inputs, const ingot_call_options& options, State* state,
             Results& results);
