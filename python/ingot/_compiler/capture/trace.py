@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import sympy
 import torch
 
@@ -29,7 +30,7 @@ from ingot._compiler.capture.trees import flatten_result
 from ingot._compiler.capture.weights import Weight, Weights
 from ingot._compiler.kernels import ties
 from ingot._compiler.sizes.env import Condition, SizeEnv
-from ingot._compiler.sizes.exprs import expr_of, symbols_of, value_at
+from ingot._compiler.sizes.exprs import evaluate, expr_of, symbols_of
 from ingot._compiler.triton import fake_device
 from ingot._compiler.triton.eager import EagerLauncher, Winners
 from ingot._compiler.triton.targets import Target
@@ -206,14 +207,22 @@ class Trace:
         return [*self.assumed(), *limits]
 
     def admits(self, example: Example) -> bool:
-        numbers: dict[sympy.Symbol, Any] = {s: example.point[dimension] for dimension, s in self.symbols.items()}
+        return bool(self.admitted(example, [example.point])[0])
+
+    def admitted(self, example: Example, points: list[dict[Dimension, int]]) -> np.ndarray:
+        """Whether the ranges and conditions hold for the example at each of these sizes."""
+        numbers: dict[sympy.Symbol, Any] = {
+            s: np.array([point[d] for point in points]) for d, s in self.symbols.items()
+        }
+        inside = np.ones(len(points), dtype=bool)
+        for dimension, (low, high) in self.ranges.items():
+            sizes = numbers[self.symbols[dimension]]
+            inside &= (low is None or sizes >= low) & (high is None or sizes <= high)
         numbers |= {symbol: example.leaves[index] for symbol, index in self.floats.items()}
-        checks = [c.expr for c in self.conditions() if symbols_of(c.expr) <= numbers.keys()]
-        inside = all(
-            (low is None or low <= example.point[dimension]) and (high is None or example.point[dimension] <= high)
-            for dimension, (low, high) in self.ranges.items()
-        )
-        return inside and all(value_at(check, numbers) for check in checks)
+        for check in dict.fromkeys(condition.expr for condition in self.conditions()):
+            if inside.any() and symbols_of(check) <= numbers.keys():
+                inside &= evaluate(check, numbers) != 0
+        return inside
 
     def _example_value(self, symbol: sympy.Symbol) -> Any:
         if symbol in self._values:

@@ -10,10 +10,10 @@ import numpy as np
 import sympy
 import torch
 
+from ingot import _core
 from ingot._compiler.capture.shapes import Dimension
 from ingot._compiler.pipeline.programs import Programs
 from ingot._compiler.plan.emit import NESTED, Json
-from ingot._compiler.sizes.batch import Batch
 from ingot._compiler.sizes.space import Range, Space
 from ingot._compiler.triton.targets import Target
 from ingot.errors import ExportError
@@ -36,20 +36,23 @@ class _Variant:
         known = [
             points.get(s["name"]) if s["source"]["kind"] in ("size", "scalar") else None for s in variant["symbols"]
         ]
-        self.batch = Batch(variant["exprs"], known)
+        results = _core.evaluate(variant["exprs"], known, range(len(variant["exprs"])))
+        # A value is None if it needs one that only the run knows.
+        self.values = [value for value, _ in results]
+        self._valid = [np.asarray(valid) for _, valid in results]
 
     def _holds(self, index: int | None) -> Any:
         """Where a condition holds. One that needs a value of the run may hold anywhere."""
-        value = None if index is None else self.batch.value(index)
-        return np.True_ if value is None else value != 0
+        value = None if index is None else self.values[index]
+        return np.True_ if value is None else np.not_equal(value, 0)
 
     def _outside(self, index: int, low: int, high: int) -> Any:
-        value = self.batch.value(index)
+        value = self.values[index]
         return np.False_ if value is None else (value < low) | (value > high)
 
     def _overflows(self, where: Any, source: str, indices: list[int]) -> Iterator[Failure]:
         for index in indices:
-            yield where & ~self.batch.valid(index), f"{source or 'the model'}: a number does not fit 64 bits", None
+            yield where & ~self._valid[index], f"{source or 'the model'}: a number does not fit 64 bits", None
 
     def _fits_memory(self) -> Any:
         variant = self._variant
@@ -57,9 +60,9 @@ class _Variant:
         tensors = [item for item in (*variant["inputs"], *variant["outputs"]) if item["kind"] == "tensor"]
         products = [(t["sizes"], getattr(torch, t["dtype"], torch.uint8).itemsize) for t in tensors]
         for factors, item in [*products, *(([b["bytes"]], 1) for b in variant["buffers"] if b["kind"] == "temp")]:
-            values = [value for index in factors if (value := self.batch.value(index)) is not None]
+            values = [value for index in factors if (value := self.values[index]) is not None]
             fits &= functools.reduce(np.multiply, values, np.float64(item)) <= _MOST_BYTES
-            fits &= functools.reduce(np.logical_and, map(self.batch.valid, factors), np.True_)
+            fits &= functools.reduce(np.logical_and, (self._valid[index] for index in factors), np.True_)
         return fits
 
     def failures(self) -> Iterator[Failure]:
@@ -72,7 +75,7 @@ class _Variant:
 
     def _block(self, steps: list[Json], where: Any) -> Iterator[Failure]:
         for step in steps:
-            decided = step["op"] == "branch" and self.batch.value(step["condition"]) is not None
+            decided = step["op"] == "branch" and self.values[step["condition"]] is not None
             for field in (field for field in NESTED if field in step):
                 taken = self._holds(step["condition"]) == (field == "then") if decided else True
                 yield from self._block(step[field], where & taken)
@@ -137,7 +140,7 @@ def check(plan: Json, programs: Programs, target: Target) -> None:
             for where, reason, index in checked.failures():
                 if where.any():
                     raise ExportError(
-                        _explained(reason, points, where, None if index is None else checked.batch.value(index))
+                        _explained(reason, points, where, None if index is None else checked.values[index])
                     )
 
 

@@ -124,7 +124,12 @@ class StepWriter:
             fields = self._fields(step, operands, known)
             if fields:
                 written.append(
-                    {"name": step.name, "source": step.source, "operands": list(map(self._operand, operands))} | fields
+                    {
+                        "name": step.name,
+                        "source": step.source,
+                        "operands": [o.record(self.buffer(o.buffer), self.table) for o in operands],
+                    }
+                    | fields
                 )
             if isinstance(step, steps.Read):
                 known.update(step.symbols)
@@ -196,13 +201,6 @@ class StepWriter:
                 index = self._plan.contents.weight(buffer.origin) if buffer.kind == "weight" else buffer.origin
                 self.buffers.append({"kind": buffer.kind, "index": index})
         return self._indices[key]
-
-    def _operand(self, operand: Operand) -> dict[str, Any]:
-        record = {"buffer": self.buffer(operand.buffer), "offset": self.table(operand.offset), "access": operand.access}
-        if region := operand.region:
-            sizes, strides = list(map(self.table, region.sizes)), list(map(self.table, region.strides))
-            record["region"] = {"item": region.item, "sizes": sizes, "strides": strides}
-        return record
 
     def _alternatives(self, step: steps.Launch, operands: list[Operand]) -> list[dict[str, Any]]:
         found: list[tuple[Expr, dict[str, Any]]] = []

@@ -1,44 +1,22 @@
-"""Which steps of one straight run must follow which. The runtime derives its own edges; these guide the passes."""
+"""Which steps of one straight run must follow which, for the passes that move steps."""
 
 from __future__ import annotations
 
 import collections
 import heapq
 
-from ingot._compiler.plan.steps import Buffer, Operand, Step
-from ingot._compiler.sizes.exprs import Expr, expr_of
-
-
-def _span(operand: Operand, period: Expr) -> tuple[Expr, Expr] | None:
-    """The bytes that the operand touches within each stretch of `period` bytes, or in all if that is 0."""
-    region = operand.region
-    if region is None:
-        return None
-    begin = operand.offset % period if period else operand.offset
-    steps = [(size, stride * region.item) for size, stride in zip(region.sizes, region.strides, strict=True)]
-    last = sum((size - 1) * step for size, step in steps if not (period and expr_of(step % period) == 0))
-    span = expr_of(begin), expr_of(begin + last + region.item)
-    return span if all(isinstance(end, int) for end in span) and (not period or span[1] <= period) else None
-
-
-def _apart(a: Operand, b: Operand) -> bool:
-    """True for column slices of one concatenated buffer, whatever its number of rows."""
-    strides = [stride * a.region.item for stride in a.region.strides if isinstance(stride, int)] if a.region else []
-    spans = ((_span(a, period), _span(b, period)) for period in {0, *strides})
-    return any(x and y and (x[1] <= y[0] or y[1] <= x[0]) for x, y in spans)
+from ingot import _core
+from ingot._compiler.plan.steps import Buffer, Step
+from ingot._compiler.sizes.exprs import Table
 
 
 def predecessors(run: list[Step]) -> list[set[int]]:
-    reads: dict[Buffer, list[tuple[int, Operand]]] = collections.defaultdict(list)
-    writes: dict[Buffer, list[tuple[int, Operand]]] = collections.defaultdict(list)
-    found: list[set[int]] = []
-    for index, step in enumerate(run):
-        found.append(set())
-        for operand in step.operands:
-            earlier = writes[operand.buffer] + (reads[operand.buffer] if "w" in operand.access else [])
-            found[index].update(other for other, theirs in earlier if other != index and not _apart(operand, theirs))
-            (writes if "w" in operand.access else reads)[operand.buffer].append((index, operand))
-    return found
+    """The steps that each one must follow, by the runtime's analysis. Those that the others imply are left out."""
+    table = Table()
+    buffers: dict[Buffer, int] = {}
+    operands = [[o.record(buffers.setdefault(o.buffer, len(buffers)), table) for o in step.operands] for step in run]
+    floats = [not symbol.is_integer for symbol in table.symbols]
+    return _core.predecessors(table.nodes, floats, [bool(symbol.is_nonnegative) for symbol in table.symbols], operands)
 
 
 def depths(before: list[set[int]]) -> list[int]:

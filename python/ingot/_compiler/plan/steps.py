@@ -10,7 +10,7 @@ from typing import Any
 import sympy
 import torch
 
-from ingot._compiler.sizes.exprs import Expr
+from ingot._compiler.sizes.exprs import Expr, Table
 from ingot._compiler.triton.call import KernelCall
 
 SEED = sympy.Symbol("seed", integer=True, nonnegative=True)
@@ -38,6 +38,14 @@ class Operand:
     offset: Expr = 0
     access: str = "r"
     region: Region | None = None
+
+    def record(self, buffer: int, table: Table) -> dict[str, Any]:
+        """As a plan has it, given its buffer's number."""
+        record = {"buffer": buffer, "offset": table(self.offset), "access": self.access}
+        if region := self.region:
+            sizes, strides = list(map(table, region.sizes)), list(map(table, region.strides))
+            record["region"] = {"item": region.item, "sizes": sizes, "strides": strides}
+        return record
 
 
 @dataclasses.dataclass(eq=False)

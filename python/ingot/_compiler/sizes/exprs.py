@@ -1,4 +1,4 @@
-"""Turns SymPy expressions into a plan's expression DAG, and evaluates them as the runtime would."""
+"""Turns SymPy expressions into a plan's expression DAG, and has the runtime evaluate them."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import sympy
 import torch
 
-from ingot._compiler.sizes.batch import Batch
+from ingot import _core
 from ingot._compiler.sizes.opaque import HIGHEST, LOWEST, Opaque, plain_constant
 from ingot._torch.symbols import FloorDiv, Max, Min
 from ingot.errors import ExportError
@@ -223,15 +222,26 @@ def _alone(expr: Expr) -> tuple[Table, int]:
     return table, table(expr)
 
 
-def evaluate(expr: Expr, points: Mapping[sympy.Symbol, Any]) -> Any:
-    """The value at each point, given an array or a number for each symbol."""
+def evaluate_checked(expr: Expr, points: Mapping[sympy.Symbol, Any]) -> tuple[Any, Any]:
+    """The value at each point, and whether there is one: not after an overflow or a division by zero."""
     table, root = _alone(expr_of(expr))
-    return Batch(table.nodes, [points[symbol] for symbol in table.symbols]).value(root)
+    return _core.evaluate(table.nodes, [points[symbol] for symbol in table.symbols], (root,))[0]
+
+
+def evaluate(expr: Expr, points: Mapping[sympy.Symbol, Any]) -> Any:
+    """The value at each point, given a number or a vector of int64 for each symbol.
+
+    Where there is none, an integer is 0, so that a condition does not hold, and a float is NaN.
+    """
+    return evaluate_checked(expr, points)[0]
 
 
 def value_at(expr: Expr, point: Mapping[sympy.Symbol, Any]) -> Any:
     """The Python number that the expression has at one point."""
     if not isinstance(expr, sympy.Basic):
         return expr
-    value = np.asarray(evaluate(expr, point)).item()
+    # A value that was read from a tensor may be a bool, or too large for int64.
+    if expr.is_Symbol and type(point[expr]) in (bool, int):
+        return point[expr]
+    value = evaluate(expr, point)
     return bool(value) if (expr.is_Boolean and not expr.is_Symbol) or expr.is_Relational else value

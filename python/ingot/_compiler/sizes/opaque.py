@@ -14,10 +14,9 @@ import struct
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import numpy as np
 import sympy
 
-from ingot._compiler.sizes.batch import FUNCTIONS
+from ingot import _core
 from ingot._torch.symbols import ValueRanges, add_range_rule, int_oo
 
 LOWEST, HIGHEST = -(2**63), 2**63 - 1
@@ -38,12 +37,14 @@ class Operation:
     symbol: str = ""
 
     def at(self, *values: Any) -> Any:
-        """Where Python raises, this is what C gives. The guard that keeps a package from there looks at it."""
+        """Where Python raises, the runtime answers. The guard that keeps a package from there looks at it."""
         try:
             return self.result(self.function(*values))
         except (ArithmeticError, ValueError):
-            with np.errstate(all="ignore"):
-                return float(FUNCTIONS[self.op](*map(np.float64, values))) if self.result is float else 0
+            if self.result is not float:
+                return 0
+            nodes = [*(("float", float(value)) for value in values), (self.op, *range(len(values)))]
+            return _core.evaluate(nodes, [], (len(values),))[0][0]
 
 
 def _corners(function: Callable[..., Any], *spans: Span) -> Span:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import sympy
 
-from ingot._compiler.sizes.exprs import Expr, evaluate
+from ingot._compiler.sizes.exprs import Expr, evaluate, evaluate_checked
 
 Point = dict[sympy.Symbol, int]
 
@@ -69,15 +69,17 @@ class Space:
             blocks.append(np.array(list(itertools.product(*ends)), dtype=np.int64))
         self._points = np.concatenate(blocks)
 
-    def where(self, condition: Expr) -> np.ndarray:
-        return np.broadcast_to(np.asarray(evaluate(condition, self.columns())) != 0, len(self._points))
-
     def tie(self, symbol: sympy.Symbol, expr: Expr) -> None:
         """Makes `symbol` follow the others at every point."""
         self._points[:, self.symbols.index(symbol)] = evaluate(expr, self.columns())
 
     def remove(self, condition: Expr) -> None:
-        self._points = self._points[~self.where(condition)]
+        """Also drops the points at which it overflows: no trace could serve them. Those with a size of 0 stay."""
+        values, valid = evaluate_checked(condition, self.columns())
+        left = np.broadcast_to(values == 0, len(self._points))
+        if not np.all(valid):
+            left = left & (valid | (self._points == 0).any(axis=1))
+        self._points = self._points[left]
 
     def pick(self) -> Point | None:
         """The remaining point that is most like the hint. Sizes 0 and 1 come last, as they generalise least."""

@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-import numpy as np
-
 from ingot._compiler.capture.arguments import Example
 from ingot._compiler.capture.shapes import Dimension, Input
 from ingot._compiler.eager.budget import Meter
@@ -87,22 +85,14 @@ class Served:
 
     def __init__(self, meters: list[Meter]) -> None:
         self.meters = meters
-        self._conditions = [dict.fromkeys(c.expr for c in meter.program.trace.conditions()) for meter in meters]
 
     def _admitted(self, example: Example, points: list[Point]) -> list[Meter | None]:
         found: list[Meter | None] = [None] * len(points)
-        for meter, conditions in zip(self.meters, self._conditions, strict=True):
+        for meter in self.meters:
             trace = meter.program.trace
             if not _same_form(trace.inputs, example):
                 continue
-            columns = {symbol: np.array([point[d] for point in points]) for d, symbol in trace.symbols.items()}
-            inside = np.ones(len(points), dtype=bool)
-            for dimension, (low, high) in trace.ranges.items():
-                column = columns[trace.symbols[dimension]]
-                inside &= (low is None or column >= low) & (high is None or column <= high)
-            columns |= {symbol: np.array(example.leaves[index]) for symbol, index in trace.floats.items()}
-            for condition in (c for c in conditions if symbols_of(c) <= columns.keys()):
-                inside &= np.asarray(evaluate(condition, columns)) != 0
+            inside = trace.admitted(example, points)
             found = [known or (meter if admitted else None) for known, admitted in zip(found, inside, strict=True)]
         return found
 
