@@ -206,7 +206,7 @@ def test_generator_arguments_advance():
     assert torch.equal(example.get_state(), before)
 
 
-def _keep_products(context, op, *args, **kwargs):
+def _keep_matmuls(context, op, *args, **kwargs):
     return CheckpointPolicy.MUST_SAVE if op is torch.ops.aten.addmm.default else CheckpointPolicy.PREFER_RECOMPUTE
 
 
@@ -215,7 +215,7 @@ def _keep_products(context, op, *args, **kwargs):
     [
         ({"use_reentrant": False}, 1),
         ({"use_reentrant": True}, 1),
-        ({"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts(_keep_products)}, 0),
+        ({"use_reentrant": False, "context_fn": lambda: create_selective_checkpoint_contexts(_keep_matmuls)}, 0),
     ],
 )
 def test_checkpoints_recompute_with_the_same_dropout(options, repeated):

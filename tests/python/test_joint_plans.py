@@ -140,7 +140,7 @@ def test_a_large_backward_frees_and_reuses_what_was_saved(device, tmp_path, monk
     alike(gradients(ingot.joint.load(path, model := copy.deepcopy(model))), expected)
 
 
-def test_small_saved_tensors_cross_as_one_and_order_no_more_steps(device, tmp_path, monkeypatch):
+def test_small_saved_tensors_pass_as_one_and_order_no_more_steps(device, tmp_path, monkeypatch):
     model, batches = Attention().to(device), torch.randint(11, (2, 3, 5), device=device)
 
     def run(module):

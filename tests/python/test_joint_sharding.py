@@ -98,7 +98,7 @@ def trained_both_ways(sizes, joint_passes, passes, steps=10, depth=2, **options)
     return ["".join(c for t in targets(graph) for word, c in letters.items() if word in t) for graph in watch.graphs]
 
 
-def halves(ranks, *args, **kwargs):
+def forward_and_backward(ranks, *args, **kwargs):
     results = ranks.run(trained_both_ways, *args, **kwargs)
     assert all(result == results[0] for result in results)
     return results[0]
@@ -109,7 +109,7 @@ RESHARD = ["fsdp_reshard_after_fwd"]
 
 
 def test_ten_steps_are_bit_equal_with_no_passes(four):
-    forward, backward = halves(four, TWO_BY_TWO, [], [])
+    forward, backward = forward_and_backward(four, TWO_BY_TWO, [], [])
     assert [forward.count(letter) for letter in "GSA"] == [12, 0, 2]
     assert [backward.count(letter) for letter in "GSA"] == [0, 12, 2]
     assert not re.search("[GSA][^w]", forward + backward)
@@ -117,7 +117,7 @@ def test_ten_steps_are_bit_equal_with_no_passes(four):
 
 @pytest.mark.parametrize("bucketing", ["autobucketing_reordering", "transformer_block_bucketing"])
 def test_bucketing_is_bit_equal_and_overlaps(four, bucketing):
-    forward, backward = halves(four, TWO_BY_TWO, RESHARD, [bucketing])
+    forward, backward = forward_and_backward(four, TWO_BY_TWO, RESHARD, [bucketing])
     assert 2 <= forward.count("G") <= 4 and 2 <= backward.count("G") <= 4 and 2 <= backward.count("S") <= 4
     if bucketing == "transformer_block_bucketing":
         # Each block's five parameters are awaited while the next block's are on their way.
@@ -127,24 +127,26 @@ def test_bucketing_is_bit_equal_and_overlaps(four, bucketing):
 
 
 def test_resharding_gathers_again_in_backward(two):
-    _, backward = halves(two, {"dp": 2}, [*RESHARD, "apply_sac"], [], steps=2)
+    _, backward = forward_and_backward(two, {"dp": 2}, [*RESHARD, "apply_sac"], [], steps=2)
     # All but the three products' biases, which backward does not need.
     assert backward.count("G") == 9
 
 
 def test_reduce_scatters_coalesce_into_one(two):
-    forward, backward = halves(two, {"dp": 2}, [], ["coalesced_reduce_scatter_bucketing"], steps=2)
+    forward, backward = forward_and_backward(two, {"dp": 2}, [], ["coalesced_reduce_scatter_bucketing"], steps=2)
     assert forward.count("G") == 12
     assert backward.lstrip(".") == "S" + "w" * 12
 
 
 def test_replicas_reduce_after_the_scatter(four):
-    _, backward = halves(four, {"copies": 2, "dp": 2}, [], ["transformer_block_bucketing"], steps=2)
+    _, backward = forward_and_backward(four, {"copies": 2, "dp": 2}, [], ["transformer_block_bucketing"], steps=2)
     assert backward == "..S....wwAS....wwwwwwwASwwwwwwwwwwAwwwww"
 
 
 def test_mixed_precision(two):
-    halves(two, {"dp": 2}, RESHARD, ["autobucketing_reordering"], steps=2, depth=1, param_dtype=torch.bfloat16)
+    forward_and_backward(
+        two, {"dp": 2}, RESHARD, ["autobucketing_reordering"], steps=2, depth=1, param_dtype=torch.bfloat16
+    )
 
 
 def compiled_by_inductor():
@@ -247,7 +249,7 @@ def test_replicas_start_from_the_first_ranks_values(four):
     assert [gain for _, gain in kept] == [built[0][1]] * 4
 
 
-def reduces_around_a_product_of_its_own():
+def reduces_around_a_matmul_of_its_own():
     def function(x):
         first, second = x.detach() * 2, x.detach() * 3
         extra = (x @ x).sum() * 0 if dist.get_rank() == 0 else 0
@@ -260,7 +262,7 @@ def reduces_around_a_product_of_its_own():
 
 
 def test_ranks_with_different_graphs_keep_their_collectives_in_one_order(two):
-    assert two.run(reduces_around_a_product_of_its_own) == [[4, 6]] * 2
+    assert two.run(reduces_around_a_matmul_of_its_own) == [[4, 6]] * 2
 
 
 def refuses_bad_meshes():

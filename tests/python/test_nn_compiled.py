@@ -167,7 +167,7 @@ def test_an_op_called_as_compiled_code_calls_it_marks_what_it_writes_and_ignores
     with torch.no_grad():
         torch.ops.ingot.update_scales(state, None, 2, 448.0, 0.0, False)
         with torch.autocast(device):
-            product = torch.ops.ingot.sum_of_products([x], [x])
+            product = torch.ops.ingot.sum_of_matmuls([x], [x])
     assert (state.tolist(), state._version) == ([[448, 0, 1]], 1)
     assert torch.equal(product, x @ x)
 

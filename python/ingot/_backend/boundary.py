@@ -1,4 +1,4 @@
-"""How a segment's tensors cross into a plan and back with their strides unchanged.
+"""How a segment's tensors pass into a plan and back with their strides unchanged.
 
 A plan takes dense tensors and returns row-major ones. The graph, though, has counted on the strides that Dynamo saw,
 and may have handed them to a kernel as plain numbers.
@@ -39,13 +39,13 @@ def spread(values: torch.Tensor, strides: Sequence[Any], offset: Any) -> torch.T
 class _Span:
     """An input that is not dense. The plan gets the memory that it spans, and its layout as numbers.
 
-    Where that memory holds another input too, and one is written, the input is `packed`: it passes as values.
+    Where that memory holds another input too, and one is written, the input passes `by_value`.
     """
 
     index: int
     from_start: bool
     written: bool
-    packed: bool
+    by_value: bool
 
 
 class Edge(Protocol):
@@ -87,8 +87,8 @@ class Boundary:
             from_start = self._absolute and nodes.is_shifted(recorded)
             if from_start or nodes.order_of(recorded) is None:
                 sharing = [self._given[other] for other in memory if memory[other] == memory[index]]
-                packed = len(sharing) > 1 and not self._written.isdisjoint(sharing)
-                spans.append(_Span(index, from_start, self._given[index] in self._written, packed))
+                by_value = len(sharing) > 1 and not self._written.isdisjoint(sharing)
+                spans.append(_Span(index, from_start, self._given[index] in self._written, by_value))
         return spans
 
     def input_orders(self) -> dict[int, tuple[int, ...] | None]:
@@ -117,7 +117,7 @@ class Boundary:
         for span in self.spans:
             value = self._recorded[span.index]
             numbers = [*value.shape, *value.stride(), value.storage_offset() if span.from_start else 0]
-            if not span.packed:
+            if not span.by_value:
                 specs[span.index] = (None if nodes.fixed(numbers) else Dim(f"span{span.index}", min=0),)
             for number in numbers:
                 specs.append(Dim.STATIC if isinstance(found := size(number), int) else found)
@@ -130,7 +130,7 @@ class Boundary:
             tensor = inputs[span.index]
             sizes, strides, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
             inner = offset if span.from_start else 0
-            if not span.packed:
+            if not span.by_value:
                 passed[span.index] = tensor.as_strided((extent(sizes, strides, inner),), (1,), offset - inner)
             passed += (*sizes, *strides, inner)
         return passed
@@ -141,7 +141,7 @@ class Boundary:
         for span in self.spans:
             rank = self._recorded[span.index].ndim
             sizes, strides = ([next(numbers) for _ in range(rank)] for _ in range(2))
-            if span.packed:
+            if span.by_value:
                 inputs[span.index] = spread(inputs[span.index], strides, next(numbers))
             else:
                 inputs[span.index] = aten.as_strided.default(inputs[span.index], sizes, strides, next(numbers))
@@ -150,7 +150,7 @@ class Boundary:
     def pack(self, passed: Sequence[Any], inputs: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
         """While tracing: the plan's results, from the segment's. The layouts of those with gaps come last."""
         for span in self.spans:
-            if span.packed and span.written:
+            if span.by_value and span.written:
                 passed[span.index].copy_(inputs[span.index])
         returned = list(results)
         for index, order in self._orders.items():

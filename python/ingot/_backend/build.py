@@ -4,24 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
-import logging
-import pathlib
-import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal
 
 import sympy
 import torch
 from torch.fx import GraphModule
-from triton.runtime.cache import get_cache_manager
 
-from ingot._backend import packed as packing
 from ingot._backend.boundary import Edge
 from ingot._backend.fingerprint import fingerprint
 from ingot._backend.interpret import Interpreter, Outside, names_in
+from ingot._backend.packed import PackedArguments
 from ingot._base.source import outside_model
-from ingot._compiler.capture import loopback
 from ingot._compiler.capture.shapes import Input
 from ingot._compiler.capture.state import State
 from ingot._compiler.capture.tape import Layout
@@ -30,23 +24,14 @@ from ingot._compiler.capture.weights import Weights
 from ingot._compiler.eager import reference
 from ingot._compiler.pipeline import entries, write
 from ingot._compiler.pipeline.lowering import lower
-from ingot._compiler.plan.emit import Contents
 from ingot._compiler.plan.program import Program, Unsupported
 from ingot._compiler.triton.targets import Target
-from ingot._compiler.tune.plan import tuned_plan
-from ingot._compiler.tune.records import Records
 from ingot._export import export
 from ingot._guards.guard import Guard
 from ingot._guards.reads import Walk
 from ingot._guards.watch import Watch
-from ingot._runtime import connect
-from ingot._runtime.host import EVERY_OP
 from ingot._torch.dispatch import DisableAutocast, disable_current_modes
-from ingot.errors import ExportError, PackageError
-from ingot.model import Model, load
-
-_log = logging.getLogger("ingot.backend")
-_PACKAGE, _OUTSIDE = "graph.ingot", "ingot-outside.json"
+from ingot.errors import ExportError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +88,7 @@ class _Winners(dict[Any, Any]):
         return super().get(*args)
 
 
-class _Function:
+class _SegmentModel:
     """The segment as a model for export. `trace` is None while it runs on real tensors."""
 
     def __init__(self, module: GraphModule, boundary: Edge) -> None:
@@ -143,12 +128,11 @@ class Build:
         name: str = "forward",
         host_ops: Collection[Any] = (),
         weights: Weights | None = None,
-        packed: packing.Parcel | None = None,
+        packed: PackedArguments | None = None,
     ) -> None:
         """Builds that go in one package share their `weights`, which are the constants in their graphs."""
-        self._boundary, self.options, self.device = boundary, options, device
-        self.parcels = {name: packed} if packed else {}
-        self._function = _Function(module, boundary)
+        self._boundary, self.options, self.device, self.packed = boundary, options, device, packed
+        self._function = _SegmentModel(module, boundary)
         examples = tuple(x.detach() if isinstance(x, torch.Tensor) else x for x in boundary.enter(inputs))
         shapes = {"args": specs} if (specs := boundary.dynamic_shapes()) else None
         (self.entry,) = entries.collect({name: self._function}, {name: examples}, {name: shapes}, host_ops, tune=False)
@@ -206,60 +190,8 @@ class Build:
                     raise Outside(found, name) from error
                 raise
 
-    def write(
-        self,
-        path: pathlib.Path,
-        programs: export.Programs,
-        parcels: dict[str, packing.Parcel],
-        more: dict[str, Any] | None = None,
-    ) -> None:
-        """Writes these programs for this build's device. `parcels` goes by entry, and `more` adds to the manifest."""
-        contents, settings, tune = Contents(), self.options.settings(), self.options.tune
-
-        def progress(text: str) -> None:
-            _log.debug("%s", text)
-
-        if tune and not self.target.is_cpu:
-            records = Records(self.target, str(self.device))
-            # Ranks whose caches differ would not all take part in a trial run.
-            with connect.locally(loopback.perform):
-                full = tune == "full"
-                plan = tuned_plan(programs, records, contents, settings, progress, full=full, runnable=True)
-        else:
-            plan = write.plan(programs, self.target, contents, settings, progress)
-        for kernel in plan["kernels"]:
-            # The graph may have put another launch before it than eager mode did.
-            kernel.pop("pdl_follows", None)
-        for entry in (entry for entry in plan["entries"] if entry["name"] in parcels):
-            packing.pack(entry, parcels[entry["name"]])
-        write.package(str(path), [plan], contents, [], more=more, flush=True)
-
 
 def key_of(builds: list[Build]) -> str:
-    options, parcels = builds[0].options, [str(list(each.parcels.values())) for each in builds]
-    settings = builds[0].target, options.tune, options.libraries, options.optimize, parcels
+    options, packed = builds[0].options, [str(each.packed) for each in builds]
+    settings = builds[0].target, options.tune, options.libraries, options.optimize, packed
     return fingerprint([each.trace for each in builds], *settings)
-
-
-def loaded(builds: list[Build]) -> Model:
-    """One package with an entry for each build, from the cache on disk if it is there."""
-    first, options = builds[0], builds[0].options
-    cache = get_cache_manager(key_of(builds)) if options.cache else None
-    if cache and (path := cache.get_file(_OUTSIDE)):
-        with contextlib.suppress(ValueError):
-            raise Outside(*json.loads(pathlib.Path(path).read_text()))
-    if cache and (path := cache.get_file(_PACKAGE)):
-        with contextlib.suppress(PackageError):
-            return load(path, first.device, graphs=options.graphs, host_ops=EVERY_OP)
-    try:
-        programs = [(each.entry, [each.lowered()]) for each in builds]
-    except Outside as outside:
-        if cache:
-            cache.put(json.dumps([outside.reasons, outside.entry]), _OUTSIDE, binary=False)
-        raise
-    with tempfile.TemporaryDirectory(".tmp", "ingot") as folder:
-        parcels = {name: packed for each in builds for name, packed in each.parcels.items()}
-        first.write(written := pathlib.Path(folder, _PACKAGE), programs, parcels)
-        if cache:
-            cache.put(written.read_bytes(), _PACKAGE)
-        return load(written, first.device, graphs=options.graphs, host_ops=EVERY_OP)

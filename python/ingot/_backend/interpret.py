@@ -16,7 +16,6 @@ from torch.fx import GraphModule, Node
 from ingot._backend import inplace, kernels, nodes
 from ingot._base.source import is_library_file, labelled
 from ingot._compiler.capture import builtins
-from ingot._compiler.capture.bodies import DEFINITIONS
 from ingot._compiler.capture.tape import Launch, Op
 from ingot._compiler.sizes.exprs import symbols_of
 from ingot._custom.definition import unaliased
@@ -113,9 +112,7 @@ def runs_python(node: Node) -> bool:
 
 def _may_be_repeated(node: Node) -> bool:
     """Whether it is an `ingot.op` that partitioning takes for a pure function. Its own kernel tells if that matters."""
-    op = nodes.op_of(node)
-    ours = isinstance(op, OpOverload) and schema_of(op).name in DEFINITIONS
-    return ours and torch.Tag.nondeterministic_seeded not in op.tags
+    return nodes.definition_of(node) is not None and torch.Tag.nondeterministic_seeded not in nodes.op_of(node).tags
 
 
 class Interpreter:

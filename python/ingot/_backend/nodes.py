@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ingot._compiler.capture.bodies import DEFINITIONS
 from ingot._compiler.capture.recorder import dense_order
 from ingot._compiler.capture.tape import Layout
 from ingot._compiler.sizes.exprs import expr_of
@@ -35,6 +36,12 @@ def tensors_of(node: Node) -> list[torch.Tensor]:
 
 def op_of(node: Node) -> Any:
     return node.args[0] if node.target is write else node.target
+
+
+def definition_of(node: Node) -> Any:
+    """The node's op as `ingot.op` defined it, or None."""
+    op = op_of(node)
+    return DEFINITIONS.get(schema_of(op).name) if isinstance(op, OpOverload) else None
 
 
 def is_view(node: Node) -> bool:

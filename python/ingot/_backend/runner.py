@@ -12,11 +12,11 @@ from torch.fx import GraphModule, Node
 
 from ingot._backend import inplace, nodes
 from ingot._backend.boundary import Boundary
-from ingot._backend.build import Build, Options, compiling, loaded
+from ingot._backend.build import Build, Options, compiling
 from ingot._backend.interpret import HIGHER_ORDER, Outside, label_of
+from ingot._backend.package import PackageWriter
 from ingot._backend.split import split
 from ingot._base.locks import Lock
-from ingot._compiler.capture.bodies import DEFINITIONS
 from ingot._compiler.capture.shapes import Size
 from ingot._compiler.kernels.table import FORMS
 from ingot._compiler.sizes.exprs import symbols_of, value_at
@@ -34,7 +34,7 @@ def device_of(module: GraphModule) -> torch.device:
 
 
 def pairs_with_backward(op: Any) -> bool:
-    """Whether the op has results that only PyTorch's own backward op reads, and that our form may leave empty."""
+    """Whether the op has results that only PyTorch's backward op reads, and that our decomposition may leave empty."""
     if not isinstance(op, OpOverload) or op not in FORMS or len(schema_of(op).returns) < 2:
         return False
     return hasattr(torch.ops.aten, f"{op.overloadpacket.__name__}_backward")
@@ -61,7 +61,7 @@ def _why_outside(node: Node, device: torch.device, options: Options) -> str | No
     if isinstance(op, HigherOrderOperator):
         return None if op in HIGHER_ORDER else "a plan has no such step"
     if isinstance(op, OpOverload):
-        definition = DEFINITIONS.get(schema_of(op).name)
+        definition = nodes.definition_of(node)
         if definition is not None and definition.schema.takes_objects:
             return "it takes a generator or an object"
         if is_attention(op) and op.overloadpacket.__name__.endswith("_backward"):
@@ -75,7 +75,7 @@ class _Plan:
     """A loaded plan, and the calls that it serves. It keeps none of the tensors that it was built for."""
 
     def __init__(self, build: Build, boundary: Boundary) -> None:
-        self.model = model = loaded([build])
+        self.model = model = PackageWriter().loaded([build])
         self._boundary, self.guard, self.scripted = boundary, build.guard, list(build.trace.scripted)
         entry = model.entry("forward")
         self.run: Callable[..., Any] = (

@@ -235,7 +235,7 @@ class Definition:
         return unaliased(self.schema.to_dispatcher(result), _tensors(flat))
 
     def _derived(self, flat: Sequence[Any], arguments: list[Any], *, runnable: bool) -> Any:
-        seen = fake.Watch()
+        seen = fake.OpEffects()
         result = None
         try:
             if not runnable:

@@ -58,7 +58,7 @@ class Addresses(TorchFunctionMode):
             return function(*args, **(kwargs or {}))
 
 
-class Watch(TorchDispatchMode):
+class OpEffects(TorchDispatchMode):
     """Notes the memory that PyTorch's ops write, and whether any of them draws random numbers."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class Watch(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def derive(body: Callable[[], Any], watch: Watch, *, trusted: bool) -> Any:
+def derive(body: Callable[[], Any], watch: OpEffects, *, trusted: bool) -> Any:
     """The body's results, with its kernels skipped. It may read values, if no result's size depends on them."""
     mode = active_fake_mode()
     env = mode.shape_env if mode else None

@@ -52,7 +52,7 @@ def _native(marker: TritonAOT, variants: Variants) -> Launch:
     return _core.native_call(calls, learn)
 
 
-class Launches(dict[TritonAOT, Launch]):
+class NativeLaunches(dict[TritonAOT, Launch]):
     """The native launch of each marked kernel that one lowered module has met."""
 
     def __init__(self, variants: Variants, winners: Winners) -> None:

@@ -18,9 +18,9 @@ from ingot.joint import graphs, repro
 from ingot.joint.call import Call
 from ingot.joint.calling import Calling
 from ingot.joint.capture import capture
-from ingot.joint.partition import Halves, partition
+from ingot.joint.partition import Partitioned, partition
 from ingot.joint.passes import Backend, Pass, Passes
-from ingot.joint.step import Half, Step
+from ingot.joint.step import BoxedFunction, Step
 
 
 def _rank() -> int:
@@ -38,14 +38,13 @@ class Builder:
         captured = capture(call)
         with training.without_autocast():
             backend: Backend | None = self.passes.backend.function() if self.passes.backend else None
-            halves = self._halves(captured.graph, captured.calling, backend)
-            forward, backward = self._callables(halves, backend)
+            partitioned = self._partitioned(captured.graph, captured.calling, backend)
+            forward, backward = self._callables(partitioned, backend)
         captured.context.guards += backend.guards if backend else []
-        return Step(
-            halves.calling, forward, backward, captured.call, captured.context, captured.generators, captured.meshes
-        )
+        calling = partitioned.calling
+        return Step(calling, forward, backward, captured.call, captured.context, captured.generators, captured.meshes)
 
-    def _halves(self, joint: fx.GraphModule, calling: Calling, backend: Backend | None) -> Halves:
+    def _partitioned(self, joint: fx.GraphModule, calling: Calling, backend: Backend | None) -> Partitioned:
         self._write(joint, "joint", "traced")
         for each in self.passes.joint:
             joint = self._apply(each, joint, "joint", calling)
@@ -57,8 +56,10 @@ class Builder:
         with self._reporting(None, {"joint": joint}, calling):
             return partition(joint, calling, fused=backend is not None and backend.fuses)
 
-    def _callables(self, halves: Halves, backend: Backend | None) -> tuple[Half, Half | None]:
-        sides: dict[str, Any] = {"forward": halves.forward} | ({"backward": halves.backward} if halves.backward else {})
+    def _callables(
+        self, partitioned: Partitioned, backend: Backend | None
+    ) -> tuple[BoxedFunction, BoxedFunction | None]:
+        sides: dict[str, Any] = partitioned.sides()
         for side, graph in sides.items():
             self._write(graph, side, "partitioned")
         for each in self.passes.after:
@@ -67,14 +68,16 @@ class Builder:
                     f"an earlier pass left no graph for {each.name} to work on; move {each.name} before it"
                 )
             if each.name != "cudagraph" and each is not self.passes.backend:
-                sides = {side: self._apply(each, graph, side, halves.calling) for side, graph in sides.items()}
+                sides = {side: self._apply(each, graph, side, partitioned.calling) for side, graph in sides.items()}
         if backend is None:
-            forward, backward = _half(sides["forward"]), _half(sides["backward"]) if halves.backward else None
+            forward, backward = _boxed(sides["forward"]), _boxed(sides["backward"]) if partitioned.backward else None
         else:
-            with self._reporting(self.passes.backend, sides, halves.calling):
-                forward, backward = backend.compile(Halves(sides["forward"], sides.get("backward"), halves.calling))
+            with self._reporting(self.passes.backend, sides, partitioned.calling):
+                forward, backward = backend.compile(
+                    Partitioned(sides["forward"], sides.get("backward"), partitioned.calling)
+                )
         if self.passes.after and self.passes.after[-1].name == "cudagraph":
-            forward, backward = self.passes.after[-1].function(halves, forward, backward)
+            forward, backward = self.passes.after[-1].function(partitioned, forward, backward)
         return forward, backward
 
     def _apply(self, each: Pass, graph: fx.GraphModule, side: str, calling: Calling) -> Any:
@@ -108,5 +111,5 @@ class Builder:
             self._dumped += 1
 
 
-def _half(compiled: fx.GraphModule | Callable[..., Any]) -> Half:
+def _boxed(compiled: fx.GraphModule | Callable[..., Any]) -> BoxedFunction:
     return graphs.boxed(compiled) if isinstance(compiled, fx.GraphModule) else lambda inputs: compiled(*inputs)

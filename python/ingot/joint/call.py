@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 from ingot._torch import training
 from ingot._torch.training import pytree
 from ingot.errors import InputError
-from ingot.joint.calling import Form
+from ingot.joint.calling import TensorMeta
 
 CONSTANTS = (bool, int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, torch.Size)
 _layout = operator.attrgetter("shape", "dtype", "device", "requires_grad")
@@ -197,7 +197,7 @@ class Call:
         for name, tensor in zip(names, self.tensors):
             if type(training.local(tensor)) not in training.PLAIN or tensor.layout != torch.strided:
                 raise InputError(f"{name}: expected a dense tensor or DTensor, got a {tensor.layout} {type(tensor)}")
-            found[name] = f"{Form.of(tensor)}{', requiring a gradient' if tensor.requires_grad else ''}"
+            found[name] = f"{TensorMeta.of(tensor)}{', requiring a gradient' if tensor.requires_grad else ''}"
         for name, index in self._slots():
             if index is not None:
                 found.setdefault(name, f"the same tensor as {names[index]}")

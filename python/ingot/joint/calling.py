@@ -1,4 +1,4 @@
-"""How a step is called, as plain data: what it was traced for, and what its two halves take and give."""
+"""How a step is called, as plain data: what it was traced for, and what forward and backward take and give."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def _mesh_name(mesh: DeviceMesh) -> list[list[Any]]:
 
 
 @dataclasses.dataclass
-class Form:
+class TensorMeta:
     """A local tensor's layout; for a DTensor, `whole` has the mesh, the placements and the global layout."""
 
     dtype: str
@@ -47,7 +47,7 @@ class Form:
     whole: dict[str, Any] | None = None
 
     @staticmethod
-    def of(tensor: torch.Tensor) -> Form:
+    def of(tensor: torch.Tensor) -> TensorMeta:
         part, whole = training.local(tensor), None
         if isinstance(tensor, DTensor):
             whole = {
@@ -56,7 +56,9 @@ class Form:
                 "shape": list(tensor.shape),
                 "strides": list(tensor.stride()),
             }
-        return Form(str(part.dtype).removeprefix("torch."), [*part.shape], [*part.stride()], part.device.type, whole)
+        return TensorMeta(
+            str(part.dtype).removeprefix("torch."), [*part.shape], [*part.stride()], part.device.type, whole
+        )
 
     def spec(self, meshes: Sequence[DeviceMesh]) -> Any:
         """DTensor's description of this tensor, on whichever mesh or slice of one fits; None for a plain tensor."""
@@ -102,9 +104,9 @@ class Calling:
     state: int
     structure: Any
     constants: dict[int, Any]
-    results: list[Form]
-    tangents: dict[int, Form]
-    gradients: dict[int, Form]
+    results: list[TensorMeta]
+    tangents: dict[int, TensorMeta]
+    gradients: dict[int, TensorMeta]
     updated: list[int]
     updated_later: list[int]
     # Whether the graphs address memory from its start, so that an input must not be a view at an offset.
@@ -141,9 +143,9 @@ class Calling:
         read = {
             "structure": pytree.treespec_loads(data["structure"]),
             "constants": {int(index): value for index, value in data["constants"].items()},
-            "results": [Form(**form) for form in data["results"]],
-            "tangents": {int(index): Form(**form) for index, form in data["tangents"].items()},
-            "gradients": {int(index): Form(**form) for index, form in data["gradients"].items()},
+            "results": [TensorMeta(**meta) for meta in data["results"]],
+            "tangents": {int(index): TensorMeta(**meta) for index, meta in data["tangents"].items()},
+            "gradients": {int(index): TensorMeta(**meta) for index, meta in data["gradients"].items()},
             "upstream": {int(index): others for index, others in data.get("upstream", {}).items()},
         }
         return Calling(**(data | read))

@@ -1,4 +1,4 @@
-"""The `cudagraph` pass. A half's first call warms up, its second is captured, and from then on it is replayed."""
+"""The `cudagraph` pass. Forward and backward each warm up once, are captured next, and then are replayed."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ingot._torch import training
 from ingot._torch.training import pytree
 from ingot.joint import graphs
 from ingot.joint.calling import Calling
-from ingot.joint.partition import Halves
-from ingot.joint.step import Half, span
+from ingot.joint.partition import Partitioned
+from ingot.joint.step import BoxedFunction, span
 
 Tensors = Sequence[torch.Tensor]
 
@@ -62,7 +62,7 @@ def _copies(tensors: Tensors) -> list[torch.Tensor]:
 class _Graph:
     """One capture. It reads the `fixed` inputs where they lie, and the others from staging buffers of its own."""
 
-    def __init__(self, cuda: Cuda, half: Half, inputs: Tensors, fixed: Collection[int], pool: Any) -> None:
+    def __init__(self, cuda: Cuda, function: BoxedFunction, inputs: Tensors, fixed: Collection[int], pool: Any) -> None:
         self.pool = pool
         self._addresses = {index: inputs[index].data_ptr() for index in fixed}
         self._staged = {
@@ -72,7 +72,7 @@ class _Graph:
         }
         self._buffers = list(map(span, self._staged.values()))
         captured = [self._staged.get(index, tensor) for index, tensor in enumerate(inputs)]
-        self._replay, self.outputs = cuda.capture(lambda: half(list(captured)), pool)
+        self._replay, self.outputs = cuda.capture(lambda: function(list(captured)), pool)
 
     def moved(self, inputs: Tensors) -> list[int]:
         return [index for index, address in self._addresses.items() if inputs[index].data_ptr() != address]
@@ -85,11 +85,11 @@ class _Graph:
 
 
 class _Graphed:
-    """Both halves. What forward saves stays in its graph's memory, where backward's graph reads it."""
+    """What forward saves stays in its graph's memory, where backward's graph reads it."""
 
-    def __init__(self, cuda: Cuda, calling: Calling, forward: Half, backward: Half | None) -> None:
+    def __init__(self, cuda: Cuda, calling: Calling, forward: BoxedFunction, backward: BoxedFunction | None) -> None:
         self._cuda, self._calling = cuda, calling
-        self._halves: dict[str, Any] = {"forward": forward, "backward": backward}
+        self._functions: dict[str, Any] = {"forward": forward, "backward": backward}
         self._warm: set[str] = set()
         self._graphs: dict[str, _Graph] = {}
         self._moves: collections.Counter[int] = collections.Counter()
@@ -100,7 +100,7 @@ class _Graphed:
 
     def _warm_up(self, side: str, inputs: list[torch.Tensor]) -> Tensors:
         self._warm.add(side)
-        return self._cuda.warm_up(lambda: self._halves[side](inputs))
+        return self._cuda.warm_up(lambda: self._functions[side](inputs))
 
     def forward(self, inputs: list[torch.Tensor]) -> Tensors:
         # Autograd keeps this with the saved tensors, so it lives just as long as a backward may come for them.
@@ -108,13 +108,15 @@ class _Graphed:
         if "forward" not in self._warm:
             return [*self._warm_up("forward", inputs), token]
         if not self._saved_is_free():
-            return [*self._halves["forward"](inputs), token]
+            return [*self._functions["forward"](inputs), token]
         if "forward" in self._graphs and (moved := self._graphs["forward"].moved(inputs)):
             self._moves.update(moved)
             self._graphs.clear()
         if "forward" not in self._graphs:
             fixed = list(filter(self._stays, range(len(inputs))))
-            self._graphs["forward"] = _Graph(self._cuda, self._halves["forward"], inputs, fixed, self._cuda.new_pool())
+            self._graphs["forward"] = _Graph(
+                self._cuda, self._functions["forward"], inputs, fixed, self._cuda.new_pool()
+            )
         outputs, count = self._graphs["forward"].replay(inputs), self._calling.forward_outputs
         self._saved_is_free = training.freed(token)
         return [*_copies(outputs[:count]), *outputs[count:], token]
@@ -127,18 +129,18 @@ class _Graphed:
             return self._warm_up("backward", inputs)
         held = forward.outputs[calling.forward_outputs :] if forward else ()
         if forward is None or any(inputs[i].data_ptr() != tensor.data_ptr() for i, tensor in zip(saved, held)):
-            return self._halves["backward"](inputs)
+            return self._functions["backward"](inputs)
         if "backward" not in self._graphs or self._graphs["backward"].moved(inputs):
             # Of a buffer that forward overwrites, backward gets a new copy each time.
             fixed = [i for i, index in enumerate(calling.kept) if self._stays(index) and index not in calling.updated]
             self._graphs["backward"] = _Graph(
-                self._cuda, self._halves["backward"], inputs, [*fixed, *saved], forward.pool
+                self._cuda, self._functions["backward"], inputs, [*fixed, *saved], forward.pool
             )
         return _copies(self._graphs["backward"].replay(inputs))
 
 
-def _obstacle(halves: Halves) -> tuple[str | None, set[torch.device]]:
-    nodes = [node for graph in (halves.forward, halves.backward) if graph for node in graph.graph.nodes]
+def _obstacle(partitioned: Partitioned) -> tuple[str | None, set[torch.device]]:
+    nodes = [node for graph in (partitioned.forward, partitioned.backward) if graph for node in graph.graph.nodes]
     # Attention keeps its seeds on the host only while it is not being captured.
     seeds = {node.name for node in nodes if graphs.is_attention(graphs.producer(node))}
     nodes = [node for node in nodes if node.name not in seeds and node.op != "output"]
@@ -154,10 +156,12 @@ def _obstacle(halves: Halves) -> tuple[str | None, set[torch.device]]:
     return None, devices
 
 
-def graphed(halves: Halves, forward: Half, backward: Half | None) -> tuple[Half, Half | None]:
-    obstacle, devices = _obstacle(halves)
+def graphed(
+    partitioned: Partitioned, forward: BoxedFunction, backward: BoxedFunction | None
+) -> tuple[BoxedFunction, BoxedFunction | None]:
+    obstacle, devices = _obstacle(partitioned)
     if obstacle is not None:
         warnings.warn(f"cudagraph leaves this step uncaptured: {obstacle}", stacklevel=1)
         return forward, backward
-    both = _Graphed(Cuda(devices.pop()), halves.calling, forward, backward)
+    both = _Graphed(Cuda(devices.pop()), partitioned.calling, forward, backward)
     return both.forward, None if backward is None else both.backward

@@ -16,7 +16,7 @@ from ingot._torch.training import collectives, pytree
 aten = torch.ops.aten
 WAIT = collectives.wait_tensor.default
 GATHER = collectives.all_gather_into_tensor.default
-_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten._grouped_mm}
+_MATMULS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._scaled_mm, aten._grouped_mm}
 _COPIES = {aten._to_copy, aten.clone, aten.constant_pad_nd, aten.cat, aten.copy, torch.ops.prims.convert_element_type}
 
 
@@ -47,8 +47,8 @@ def only_moves(node: fx.Node) -> bool:
     return is_view(node) or packet(node) in _COPIES
 
 
-def is_product(node: fx.Node) -> bool:
-    return packet(node) in _PRODUCTS
+def is_matmul(node: fx.Node) -> bool:
+    return packet(node) in _MATMULS
 
 
 def is_attention(node: fx.Node) -> bool:
@@ -56,7 +56,7 @@ def is_attention(node: fx.Node) -> bool:
 
 
 def is_heavy(node: fx.Node) -> bool:
-    return is_product(node) or is_attention(node) or packet(node) in (aten.convolution, aten.convolution_backward)
+    return is_matmul(node) or is_attention(node) or packet(node) in (aten.convolution, aten.convolution_backward)
 
 
 def is_collective(node: fx.Node) -> bool:

@@ -1,4 +1,4 @@
-"""The passes that use Inductor: its decompositions, and compiling all of a half or marked parts of it."""
+"""The passes that use Inductor: its decompositions, and compiling all of a graph or marked parts of it."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from torch import fx
 from ingot._torch import training
 from ingot.joint import graphs
 from ingot.joint.labels import carried
-from ingot.joint.partition import Halves
+from ingot.joint.partition import Partitioned
 from ingot.joint.passes import Backend
-from ingot.joint.step import Half
+from ingot.joint.step import BoxedFunction
 
 _MARK = "compile_with_inductor"
 _MEAN = 1
@@ -64,7 +64,7 @@ def decompose(graph: fx.GraphModule, more: dict[Any, Any] | None = None) -> fx.G
     return graphs.extract(traced, graphs.inputs_of(traced), [n for n in body if n in live], outputs, names)
 
 
-def _compiled(graph: fx.GraphModule, options: dict[str, Any]) -> Half:
+def _compiled(graph: fx.GraphModule, options: dict[str, Any]) -> BoxedFunction:
     if not graphs.body_of(graph):
         return graphs.boxed(graph)
     mode = training.fake_mode(for_inductor=True)
@@ -76,10 +76,10 @@ def _replace(graph: fx.GraphModule, region: list[fx.Node], options: dict[str, An
     needs = list(dict.fromkeys(n for node in region for n in node.all_input_nodes if n not in inside))
     inputs, constants = [n for n in needs if n.op != "get_attr"], [n for n in needs if n.op == "get_attr"]
     outputs = [node for node in region if not inside.issuperset(node.users)]
-    half = _compiled(graphs.extract(graph, inputs, [*constants, *region], outputs), options)
+    compiled = _compiled(graphs.extract(graph, inputs, [*constants, *region], outputs), options)
 
     def inductor_region(*tensors: torch.Tensor) -> Any:
-        return half(list(tensors))
+        return compiled(list(tensors))
 
     with graph.graph.inserting_before(region[0]):
         call = graph.graph.call_function(inductor_region, tuple(inputs))
@@ -124,7 +124,7 @@ def compile_regions(graph: fx.GraphModule) -> fx.GraphModule:
     return _with_regions(graph, _marked)
 
 
-def _whole(graph: fx.GraphModule) -> Half:
+def _whole(graph: fx.GraphModule) -> BoxedFunction:
     copy = graphs.extract(graph, graphs.inputs_of(graph), graphs.body_of(graph), graphs.outputs_of(graph))
     if not any(map(graphs.uses_generator, graphs.body_of(copy))):
         return _compiled(copy, {})
@@ -132,7 +132,7 @@ def _whole(graph: fx.GraphModule) -> Half:
 
 
 class FullInductor(Backend):
-    def compile(self, halves: Halves) -> tuple[Half, Half | None]:
+    def compile(self, partitioned: Partitioned) -> tuple[BoxedFunction, BoxedFunction | None]:
         message = "full_inductor_compilation changes numerics: results will be close to eager's, but not bit-equal"
         warnings.warn(message, stacklevel=1)
-        return _whole(halves.forward), None if halves.backward is None else _whole(halves.backward)
+        return _whole(partitioned.forward), None if partitioned.backward is None else _whole(partitioned.backward)

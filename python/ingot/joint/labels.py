@@ -1,4 +1,4 @@
-"""Notes on each node, as it is traced, its half, its module, its source line, its annotations and its checkpoint."""
+"""Notes on each node, as it is traced, whether it is backward's, and its module, line, annotations and checkpoint."""
 
 from __future__ import annotations
 

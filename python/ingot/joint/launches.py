@@ -23,7 +23,7 @@ def _place(tensor: torch.Tensor) -> tuple[Any, ...]:
     return training.memory_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
-class Launches(EveryConfig):
+class LaunchTracer(EveryConfig):
     def take(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         kwargs = dict(kwargs)
         grid, warmup = kwargs.pop("grid"), kwargs.pop("warmup")

@@ -150,7 +150,7 @@ def compile(
         examples: A tuple of arguments, or a list of such tuples. Each is compiled for now, and none is run.
             A call with other shapes, dtypes or modes is compiled when it comes.
         joint_passes: Names or functions, applied to the one graph of forward and backward.
-        passes: Names or functions, applied in order to each half.
+        passes: Names or functions, applied in order to forward and to backward.
         dump: A folder in which rank 0 writes each graph, before the passes and after each.
         repro: Where to write a script that repeats the failure, if a pass fails.
     """

@@ -1,4 +1,4 @@
-"""Orders a half so that it computes while its collectives run. It needs no device, and keeps random ops in order."""
+"""Orders a graph to compute while its collectives run. It needs no device, and keeps random ops in order."""
 
 from __future__ import annotations
 
@@ -60,16 +60,16 @@ class _Order:
                 self.place(node)
 
 
-def _hide_behind_product(order: list[fx.Node], start: fx.Node) -> None:
-    """Starts a collective before the last product that it does not need, such as that for a weight's gradient."""
+def _hide_behind_matmul(order: list[fx.Node], start: fx.Node) -> None:
+    """Starts a collective before the last matmul that it does not need, such as that for a weight's gradient."""
     end = order.index(start)
     needed = graphs.ancestors([start])
     for begin in reversed(range(end)):
         node = order[begin]
-        # Another rank may have no such product, and all must start their collectives in one order.
+        # Another rank may have no such matmul, and all must start their collectives in one order.
         if graphs.is_random(node) or graphs.is_collective(node):
             return
-        if graphs.is_product(node) and node not in needed:
+        if graphs.is_matmul(node) and node not in needed:
             span = order[begin : end + 1]
             order[begin : end + 1] = [n for n in span if n in needed] + [n for n in span if n not in needed]
             return
@@ -100,5 +100,5 @@ def overlapped(graph: fx.GraphModule, *, everything: bool = True) -> fx.GraphMod
     order.place(*body)
     for node in body:
         if everything and graphs.is_collective(node) and node not in gathering and node not in stages:
-            _hide_behind_product(order.nodes, node)
+            _hide_behind_matmul(order.nodes, node)
     return graphs.extract(graph, graphs.inputs_of(graph), order.nodes, graphs.outputs_of(graph))

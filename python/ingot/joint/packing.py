@@ -7,16 +7,18 @@ from collections.abc import Sequence
 import torch
 
 from ingot._backend.boundary import extent
-from ingot._backend.packed import Parcel
+from ingot._backend.packed import PackedArguments
 from ingot.joint.calling import Calling
-from ingot.joint.halves import Crossing
+from ingot.joint.convention import CallingConvention
 
-# The GPU spends longer on a larger tensor than the host does, and a larger parcel is harder to find room for.
-LARGEST_PART, LARGEST_PARCEL = 4 << 20, 256 << 20
+# The GPU spends longer on a larger tensor than the host does, and a larger whole is harder to find room for.
+LARGEST_PART, LARGEST_WHOLE = 4 << 20, 256 << 20
 _PART_ALIGNMENT, _INPUT_ALIGNMENT = 256, 16
 
 
-def choose(calling: Calling, forward: Crossing, roots: Sequence[torch.Tensor], same: list[bool]) -> dict[str, Parcel]:
+def choose(
+    calling: Calling, forward: CallingConvention, roots: Sequence[torch.Tensor], same: list[bool]
+) -> dict[str, PackedArguments]:
     """`roots` are the forward entry's outputs. `same` says which saved tensors backward takes as forward gives them."""
     results, saved = forward.outputs[: calling.forward_outputs], forward.outputs[calling.forward_outputs :]
     shifts = [view[2] * roots[root].itemsize if view else 0 for root, *view in saved]
@@ -26,7 +28,7 @@ def choose(calling: Calling, forward: Crossing, roots: Sequence[torch.Tensor], s
     total = 0
     for root, value in enumerate(roots):
         size = int(extent(value.shape, value.stride(), 0)) * value.itemsize
-        if root not in unfit and 0 < size <= min(LARGEST_PART, LARGEST_PARCEL - total):
+        if root not in unfit and 0 < size <= min(LARGEST_PART, LARGEST_WHOLE - total):
             parts[root] = total, size
             total += -(-size // _PART_ALIGNMENT) * _PART_ALIGNMENT
     if len(parts) < 2:
@@ -38,15 +40,15 @@ def choose(calling: Calling, forward: Crossing, roots: Sequence[torch.Tensor], s
         if root in parts
     }
     return {
-        "forward": Parcel("output", total, parts, len(roots) - len(parts)),
-        "backward": Parcel("input", total, taken, first + len(saved) - len(taken)),
+        "forward": PackedArguments("output", total, parts, len(roots) - len(parts)),
+        "backward": PackedArguments("input", total, taken, first + len(saved) - len(taken)),
     }
 
 
-def crossing(plain: Crossing, parcel: Parcel) -> Crossing:
-    """The parcel is the last tensor that is saved."""
-    if parcel.kind == "input":
-        spans = [[parcel.number(index), length] for index, length in plain.spans if index not in parcel.parts]
-        return Crossing(spans, plain.outputs)
-    outputs = [[parcel.number(root), *view] for root, *view in plain.outputs if root not in parcel.parts]
-    return Crossing(plain.spans, [*outputs, [parcel.place]])
+def convention_with(plain: CallingConvention, packed: PackedArguments) -> CallingConvention:
+    """The packed tensor is the last tensor that is saved."""
+    if packed.kind == "input":
+        spans = [[packed.number(index), length] for index, length in plain.spans if index not in packed.parts]
+        return CallingConvention(spans, plain.outputs)
+    outputs = [[packed.number(root), *view] for root, *view in plain.outputs if root not in packed.parts]
+    return CallingConvention(plain.spans, [*outputs, [packed.place]])

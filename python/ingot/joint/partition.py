@@ -1,4 +1,4 @@
-"""Splits a joint graph into its halves, and decides what forward saves and what backward computes again."""
+"""Splits a joint graph in two, and decides what forward saves and what backward computes again."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ from ingot.joint.labels import RECOMPUTED
 
 
 @dataclasses.dataclass
-class Halves:
+class Partitioned:
     """Functional ATen graphs of fixed shapes, from tensors to a tuple of tensors, as `calling` describes them."""
 
     forward: fx.GraphModule
     backward: fx.GraphModule | None
     calling: Calling
+
+    def sides(self) -> dict[str, fx.GraphModule]:
+        return {"forward": self.forward} | ({"backward": self.backward} if self.backward else {})
 
 
 def _backward_nodes(joint: fx.GraphModule, calling: Calling) -> set[fx.Node]:
@@ -82,7 +85,7 @@ def _saved(needs: list[fx.Node], backward: set[fx.Node], repeat: Callable[[fx.No
     return saved
 
 
-def partition(joint: fx.GraphModule, calling: Calling, *, fused: bool) -> Halves:
+def partition(joint: fx.GraphModule, calling: Calling, *, fused: bool) -> Partitioned:
     """Saves what eager would, less what is tagged for recomputation; with `fused`, the least that is worth it."""
     inputs, outputs, body = graphs.inputs_of(joint), graphs.outputs_of(joint), graphs.body_of(joint)
     primals, tangents = inputs[: len(calling.names)], inputs[len(calling.names) :]
@@ -105,4 +108,4 @@ def partition(joint: fx.GraphModule, calling: Calling, *, fused: bool) -> Halves
         backward = graphs.extract(joint, given, graphs.on_demand(order, given), gradients)
     live = graphs.ancestors([*results, *extra, *filter(graphs.has_effect, earlier)])
     forward = graphs.extract(joint, primals, [node for node in earlier if node in live], [*results, *extra])
-    return Halves(forward, backward, calling)
+    return Partitioned(forward, backward, calling)

@@ -15,8 +15,8 @@ from torch import fx
 
 from ingot.errors import ExportError
 from ingot.joint import graphs
-from ingot.joint.partition import Halves
-from ingot.joint.step import Half
+from ingot.joint.partition import Partitioned
+from ingot.joint.step import BoxedFunction
 
 GraphPass = Callable[..., Any]
 
@@ -26,11 +26,11 @@ class PassListError(ExportError, ValueError):
 
 
 class Backend(abc.ABC):
-    """A pass that sees both halves and turns them into callables. Only `cudagraph` can follow one."""
+    """A pass that sees forward and backward, and turns them into callables. Only `cudagraph` can follow one."""
 
     # Whether pointwise ops are fused, which makes them cheaper to repeat in backward than to save.
     fuses = True
-    # After `compile`: the guards of the Python values that it has built into the halves.
+    # After `compile`: the guards of the Python values that it has built into the callables.
     guards: Sequence[Any] = ()
 
     def prepare(self, joint: fx.GraphModule) -> fx.GraphModule:
@@ -38,7 +38,7 @@ class Backend(abc.ABC):
         return joint
 
     @abc.abstractmethod
-    def compile(self, halves: Halves) -> tuple[Half, Half | None]: ...
+    def compile(self, partitioned: Partitioned) -> tuple[BoxedFunction, BoxedFunction | None]: ...
 
 
 # Each is "module:attribute" in this package, imported when it is asked for.

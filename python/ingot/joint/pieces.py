@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from ingot.joint import graphs
-from ingot.joint.halves import Chain
+from ingot.joint.convention import BackwardChain
 
 aten = torch.ops.aten
 # A cut makes all parallel branches meet, and costs a launch. It has to save this much.
@@ -115,7 +115,7 @@ class _Work:
         return best(lowest + lowest // 100)[2]
 
 
-def cut(backward: fx.GraphModule, own: list[int]) -> tuple[list[fx.GraphModule], Chain] | None:
+def cut(backward: fx.GraphModule, own: list[int]) -> tuple[list[fx.GraphModule], BackwardChain] | None:
     """`own` are the inputs that only backward holds. None if one plan does as well."""
     inputs = graphs.inputs_of(backward)
     total = sum(graphs.size_of(inputs[index]) for index in own)
@@ -150,4 +150,4 @@ def cut(backward: fx.GraphModule, own: list[int]) -> tuple[list[fx.GraphModule],
         pieces.append(graphs.extract(graph, [slots[index] for index in takes[-1]], body, gives))
         slots += gives
     latest = {node: index for index, node in enumerate(slots)}
-    return pieces, Chain(takes, [latest[node] for node in outputs], list(stores))
+    return pieces, BackwardChain(takes, [latest[node] for node in outputs], list(stores))

@@ -15,18 +15,17 @@ from torch import fx
 from ingot._backend import build, inplace, nodes, runner
 from ingot._backend.boundary import extent, spread
 from ingot._backend.interpret import Outside
-from ingot._backend.packed import Parcel
-from ingot._compiler.capture.bodies import DEFINITIONS
-from ingot._compiler.capture.weights import Weights
+from ingot._backend.package import PackageWriter
+from ingot._backend.packed import PackedArguments
 from ingot._guards.guard import Guard
-from ingot._torch.dispatch import OpOverload, schema_of
+from ingot._torch.dispatch import OpOverload
 from ingot.errors import ExportError
 from ingot.joint import graphs, packing, pieces, rewrites
 from ingot.joint.calling import Calling
-from ingot.joint.halves import Chain, Crossing, joined
-from ingot.joint.partition import Halves
+from ingot.joint.convention import BackwardChain, CallingConvention, joined
+from ingot.joint.partition import Partitioned
 from ingot.joint.passes import Backend
-from ingot.joint.step import Half
+from ingot.joint.step import BoxedFunction
 from ingot.model import Model
 
 _log = logging.getLogger("ingot.backend")
@@ -48,15 +47,15 @@ def _layout(tensor: torch.Tensor) -> list[Any]:
     return [list(map(int, tensor.shape)), list(map(int, tensor.stride())), int(tensor.storage_offset())]
 
 
-class _Edge:
-    """Both sides of a `Crossing`. Outputs that view one tensor are given as that tensor, once."""
+class _ConventionEdge:
+    """Both sides of a `CallingConvention`. Outputs that view one tensor are given as that tensor, once."""
 
     def __init__(self, graph: fx.GraphModule) -> None:
         self.given = [nodes.value_of(node) for node in graphs.inputs_of(graph)]
-        self.crossing = Crossing([], [])
+        self.convention = CallingConvention([], [])
         for index, value in enumerate(self.given):
             if nodes.order_of(value) is None:
-                self.crossing.spans.append([index, int(extent(value.shape, value.stride(), 0))])
+                self.convention.spans.append([index, int(extent(value.shape, value.stride(), 0))])
         roots: dict[fx.Node, int] = {}
         for node in graphs.outputs_of(graph):
             value, root = nodes.value_of(node), nodes.root_of(node)
@@ -66,23 +65,23 @@ class _Edge:
             sizes, strides, offset = _layout(value)
             plain = value.is_contiguous() and _layout(base) == [sizes, strides, offset]
             view = [] if plain else [sizes, strides, offset - int(base.storage_offset())]
-            self.crossing.outputs.append([roots.setdefault(root, len(roots)), *view])
+            self.convention.outputs.append([roots.setdefault(root, len(roots)), *view])
         self.roots = [nodes.value_of(root) for root in roots]
         graph.graph.output_node().args = (tuple(roots),)
 
     def input_orders(self) -> dict[int, tuple[int, ...] | None]:
         orders = dict(enumerate(map(nodes.order_of, self.given)))
-        return orders | dict.fromkeys(index for index, _ in self.crossing.spans)
+        return orders | dict.fromkeys(index for index, _ in self.convention.spans)
 
     def dynamic_shapes(self) -> None:
         return None
 
     def enter(self, inputs: Sequence[Any]) -> list[Any]:
-        return self.crossing.enter(inputs)
+        return self.convention.enter(inputs)
 
     def unpack(self, passed: Sequence[Any]) -> list[Any]:
         inputs = list(passed)
-        for index, _ in self.crossing.spans:
+        for index, _ in self.convention.spans:
             sizes, strides, _ = _layout(self.given[index])
             inputs[index] = torch.ops.aten.as_strided.default(passed[index], sizes, strides, 0)
         return inputs
@@ -106,8 +105,7 @@ class _Edge:
 
 def _why_no_plan(graph: fx.GraphModule, device: torch.device) -> str | None:
     for node in graph.graph.nodes:
-        op = nodes.op_of(node)
-        definition = DEFINITIONS.get(schema_of(op).name) if isinstance(op, OpOverload) else None
+        op, definition = nodes.op_of(node), nodes.definition_of(node)
         texts = [value for value in (*node.args, *node.kwargs.values()) if isinstance(value, str)]
         if graphs.uses_generator(node) or (definition is not None and definition.schema.may_refer_to_objects(texts)):
             return f"{node.meta.get('line') or op} uses a generator or an object, which only Python can follow"
@@ -121,18 +119,18 @@ def _why_no_plan(graph: fx.GraphModule, device: torch.device) -> str | None:
 
 @dataclasses.dataclass
 class Pair:
-    """The halves of one step. `host_ops` are the ops that have no form, which the plans ask PyTorch to run."""
+    """One step's forward and backward. `host_ops` have no decomposition, so the plans ask PyTorch to run them."""
 
     graphs: dict[str, fx.GraphModule]
     device: torch.device
     host_ops: set[Any] = dataclasses.field(default_factory=set)
-    # Why the halves are not plans from end to end, if they are not.
+    # Why the graphs are not plans from end to end, if they are not.
     problem: str | None = None
     # How the graphs after the first make up backward, if there are several.
-    chain: Chain | None = None
-    # By half, where small saved tensors cross as one.
-    parcels: dict[str, Parcel] = dataclasses.field(default_factory=dict)
-    # Of what the ops' bodies and the kernels read, when the halves were last traced.
+    chain: BackwardChain | None = None
+    # For forward and for backward, if small saved tensors pass between them as one.
+    packed: dict[str, PackedArguments] = dataclasses.field(default_factory=dict)
+    # Of what the ops' bodies and the kernels read, when the graphs were last traced.
     guards: list[Guard] = dataclasses.field(default_factory=list)
 
     def cut_backward(self, calling: Calling) -> None:
@@ -146,18 +144,18 @@ class Pair:
             self.chain = found[1]
 
     def pack_saved(self, calling: Calling) -> None:
-        forward, backward = (_Edge(self._prepared(side)) for side in ("forward", "backward"))
+        forward, backward = (_ConventionEdge(self._prepared(side)) for side in ("forward", "backward"))
         saved = [_layout(nodes.value_of(node))[:2] for node in graphs.outputs_of(self.graphs["forward"])]
         taken = [_layout(value)[:2] for value in backward.given]
         same = [a == b for a, b in zip(saved[calling.forward_outputs :], taken[len(calling.kept) :])]
-        self.parcels = packing.choose(calling, forward.crossing, forward.roots, same)
+        self.packed = packing.choose(calling, forward.convention, forward.roots, same)
 
-    def finished(self, finish: Callable[[list[build.Build]], Any], weights: Weights, suffix: str = "") -> Any:
-        """Traces the halves, and calls `finish`. Each op that turns out to have no form becomes a host step."""
+    def finished(self, finish: Callable[[list[build.Build]], Any], package: PackageWriter, suffix: str = "") -> Any:
+        """Traces the graphs, and calls `finish`. An op found to have no decomposition becomes a host step."""
         while True:
             try:
                 with build.compiling():
-                    builds = [self._traced(side, weights, suffix) for side in self.graphs]
+                    builds = [self._traced(side, package, suffix) for side in self.graphs]
                     self.guards = [each.guard for each in builds if each.guard]
                     return finish(builds)
             except Outside as outside:
@@ -173,14 +171,15 @@ class Pair:
         inplace.apply(graph.graph)
         return graph
 
-    def _traced(self, side: str, weights: Weights, suffix: str) -> build.Build:
-        edge = _Edge(graph := self._prepared(side))
-        options: dict[str, Any] = {"host_ops": self.host_ops, "weights": weights, "packed": self.parcels.get(side)}
-        return build.Build(graph, edge, edge.examples(), self.device, OPTIONS, name=side + suffix, **options)
+    def _traced(self, side: str, package: PackageWriter, suffix: str) -> build.Build:
+        edge = _ConventionEdge(graph := self._prepared(side))
+        options: dict[str, Any] = {"host_ops": self.host_ops, "weights": package.weights}
+        options |= {"name": side + suffix, "packed": self.packed.get(side)}
+        return build.Build(graph, edge, edge.examples(), self.device, OPTIONS, **options)
 
-    def crossings(self) -> dict[str, Crossing]:
-        found = {side: _Edge(self._prepared(side)).crossing for side in self.graphs}
-        return found | {side: packing.crossing(found[side], packed) for side, packed in self.parcels.items()}
+    def conventions(self) -> dict[str, CallingConvention]:
+        found = {side: _ConventionEdge(self._prepared(side)).convention for side in self.graphs}
+        return found | {side: packing.convention_with(found[side], each) for side, each in self.packed.items()}
 
 
 def _can_be_host_op(op: Any) -> bool:
@@ -189,11 +188,11 @@ def _can_be_host_op(op: Any) -> bool:
 
 
 @dataclasses.dataclass
-class PlannedHalf:
-    """`model` is the loaded package of both halves, if they are plans from end to end."""
+class Planned:
+    """`model` is the loaded package of forward and backward, if they are plans from end to end."""
 
     pair: Pair
-    run: Half | None
+    run: BoxedFunction | None
     model: Model | None
 
     def __call__(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -206,26 +205,26 @@ class Plans(Backend):
     def prepare(self, joint: fx.GraphModule) -> fx.GraphModule:
         return rewrites.apply(joint)
 
-    def compile(self, halves: Halves) -> tuple[Half, Half | None]:
-        sides = {"forward": halves.forward} | ({"backward": halves.backward} if halves.backward else {})
-        pair = Pair(dict(sides), runner.device_of(halves.forward))
+    def compile(self, partitioned: Partitioned) -> tuple[BoxedFunction, BoxedFunction | None]:
+        sides = partitioned.sides()
+        pair = Pair(dict(sides), runner.device_of(partitioned.forward))
         pair.problem = next(filter(None, (_why_no_plan(graph, pair.device) for graph in sides.values())), None)
-        if halves.backward:
-            ops = map(nodes.op_of, halves.forward.graph.nodes)
+        if partitioned.backward:
+            ops = map(nodes.op_of, partitioned.forward.graph.nodes)
             pair.host_ops |= {op for op in ops if runner.pairs_with_backward(op) and _can_be_host_op(op)}
             if not pair.problem:
-                pair.cut_backward(halves.calling)
+                pair.cut_backward(partitioned.calling)
             if not (pair.problem or pair.chain):
-                pair.pack_saved(halves.calling)
-        runs: dict[str, Half | None] = dict.fromkeys(sides)
+                pair.pack_saved(partitioned.calling)
+        runs: dict[str, BoxedFunction | None] = dict.fromkeys(sides)
         model = None
         if pair.problem:
-            options = dataclasses.replace(OPTIONS, for_backward=halves.backward is not None)
+            options = dataclasses.replace(OPTIONS, for_backward=partitioned.backward is not None)
             runs = {side: runner.Boxed(graph, options) for side, graph in sides.items()}
         elif not _only_traced.get():
-            model = pair.finished(build.loaded, Weights({}))
+            model = pair.finished((package := PackageWriter()).loaded, package)
             self.guards = pair.guards
-            entries = [crossing.half(model.entry(side)) for side, crossing in pair.crossings().items()]
+            entries = [convention.boxed(model.entry(side)) for side, convention in pair.conventions().items()]
             runs = dict(zip(sides, joined(entries, pair.chain)))
-        planned = {side: PlannedHalf(pair, run, model) for side, run in runs.items()}
+        planned = {side: Planned(pair, run, model) for side, run in runs.items()}
         return planned["forward"], planned.get("backward")

@@ -18,21 +18,21 @@ def reshard_after_forward(joint: fx.GraphModule) -> None:
 
 
 def checkpoint_selectively(joint: fx.GraphModule) -> None:
-    """Of each block, saves its result, attention, collectives and every other matrix product; repeats the rest."""
+    """Of each block, saves its result, attention, collectives and every other matmul; repeats the rest."""
     gathering = graphs.gathering(joint)
     forward = [node for node in graphs.body_of(joint) if not graphs.is_backward(node)]
     paths = {node: node.meta.get("module", "") for node in forward}
     # A numbered layer with no layers inside, as in a Sequential, is too small to be a block.
     blocks = {graphs.block_of(path) for path in paths.values() if graphs.block_of(path) not in ("", path)}
     block = {node: name if (name := graphs.block_of(path)) in blocks else "" for node, path in paths.items()}
-    products: collections.Counter[str] = collections.Counter()
+    matmuls: collections.Counter[str] = collections.Counter()
     saved: set[fx.Node] = set()
     for node in forward:
         if node in gathering or "recompute" in node.meta or (blocks and not block[node]):
             continue
-        if graphs.is_product(node):
-            products[block[node]] += 1
-            dear = products[block[node]] % 2 == 1
+        if graphs.is_matmul(node):
+            matmuls[block[node]] += 1
+            dear = matmuls[block[node]] % 2 == 1
         else:
             dear = graphs.is_heavy(node) or graphs.is_collective(node) or node.target is graphs.WAIT
         # Without its neighbour's result, repeating a block would mean repeating all before it.

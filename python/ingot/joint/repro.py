@@ -27,7 +27,7 @@ from ingot._torch.training import pytree
 from ingot.joint import graphs
 from ingot.joint.calling import Calling
 from ingot.joint.labels import carried
-from ingot.joint.partition import Halves, partition
+from ingot.joint.partition import Partitioned, partition
 from ingot.joint.passes import Pass, Passes
 
 _SMALL_CONSTANT = 4096
@@ -284,5 +284,5 @@ def repeat(functions: dict[Callable[..., Any], list[tuple[Any, ...]]], failed: A
     elif "joint" in sides:
         each.function().prepare(graph)
     else:
-        each.function().compile(Halves(graph, sides.get("backward"), calling))
+        each.function().compile(Partitioned(graph, sides.get("backward"), calling))
     print("The failure did not come again.")

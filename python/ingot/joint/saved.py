@@ -18,7 +18,7 @@ from ingot.joint import older
 from ingot.joint.call import Call, State
 from ingot.joint.calling import Calling, difference
 from ingot.joint.context import Context
-from ingot.joint.halves import Chain, Crossing, joined
+from ingot.joint.convention import BackwardChain, CallingConvention, joined
 from ingot.joint.module import Compiled, as_module
 from ingot.joint.step import Step
 
@@ -76,8 +76,8 @@ def _pass_names(joint_passes: Sequence[Any], passes: Sequence[Any]) -> dict[str,
 @dataclasses.dataclass
 class _Saved:
     calling: Calling
-    halves: list[dict[str, Any]]
-    chain: Chain | None
+    entries: list[tuple[str, CallingConvention]]
+    chain: BackwardChain | None
     context: Callable[[State], Context]
 
     @staticmethod
@@ -87,8 +87,9 @@ class _Saved:
                 return Context.from_json(step["context"], state)
             return Context([older.Guard(model, code, state)])
 
-        chain = Chain(**step["chain"]) if "chain" in step else None
-        return _Saved(Calling.from_json(step["calling"]), step["halves"], chain, context)
+        chain = BackwardChain(**step["chain"]) if "chain" in step else None
+        entries = [(each["entry"], CallingConvention(each["spans"], each["outputs"])) for each in step["halves"]]
+        return _Saved(Calling.from_json(step["calling"]), entries, chain, context)
 
     def differences(self, signature: dict[str, str]) -> int:
         return sum(self.calling.signature.get(name) != text for name, text in signature.items())
@@ -112,7 +113,7 @@ class _Steps:
                 reason = saved.calling.difference({k: v for k, v in whole.signature().items() if k not in unknown})
             if not reason:
                 context.settle(whole)
-                made = [Crossing(h["spans"], h["outputs"]).half(self.model.entry(h["entry"])) for h in saved.halves]
+                made = [convention.boxed(self.model.entry(name)) for name, convention in saved.entries]
                 return Step(saved.calling, *joined(made, saved.chain), whole, context)
             reasons.append(reason)
         raise InputError(f"the step was saved for another {reasons[0]}")

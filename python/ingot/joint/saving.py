@@ -10,11 +10,8 @@ from typing import Any
 import torch.distributed as dist
 
 from ingot._backend import build
-from ingot._backend.packed import Parcel
-from ingot._compiler.capture.weights import Weights
+from ingot._backend.package import PackageWriter
 from ingot._compiler.pipeline import places
-from ingot._compiler.pipeline.entries import Entry
-from ingot._compiler.plan.program import Program
 from ingot._torch.distributed import as_rank
 from ingot.errors import ExportError, InputError
 from ingot.joint import plans, saved
@@ -28,8 +25,8 @@ def _place(items: list[Any], item: Any) -> int:
     return items.index(item)
 
 
-class _Package:
-    """Ranks whose halves are the same share their entries."""
+class _SavedSteps:
+    """Ranks whose graphs are the same share their entries."""
 
     def __init__(self, world_size: int) -> None:
         self.record: dict[str, Any] = {
@@ -39,11 +36,8 @@ class _Package:
             "steps": [],
             "ranks": {},
         }
-        self._programs: list[tuple[Entry, list[Program]]] = []
-        self._weights = Weights({})
+        self._package = PackageWriter()
         self._entries: dict[str, list[str]] = {}
-        self._parcels: dict[str, Parcel] = {}
-        self._last: build.Build | None = None
 
     def add(self, rank: int, compiled: Any) -> None:
         if not isinstance(compiled, Compiled) or not hasattr(compiled._obtain, "passes"):
@@ -70,28 +64,26 @@ class _Package:
         }
 
     def _step(self, step: Step) -> dict[str, Any]:
-        assert isinstance(step.forward, plans.PlannedHalf)
+        assert isinstance(step.forward, plans.Planned)
         pair = step.forward.pair
         if pair.problem:
             raise ExportError(f"the step cannot be saved: {pair.problem}")
         calling = step.calling.to_json()
-        names = pair.finished(self._lower, self._weights, f"_{len(self._entries)}" if self._entries else "")
-        halves = [dataclasses.asdict(c) | {"entry": name} for name, c in zip(names, pair.crossings().values())]
+        names = pair.finished(self._lower, self._package, f"_{len(self._entries)}" if self._entries else "")
+        entries = [dataclasses.asdict(c) | {"entry": name} for name, c in zip(names, pair.conventions().values())]
         context = step.context.to_json(pair.guards)
-        record = {"calling": calling, "context": context, "halves": halves, "device": pair.device.type}
+        record = {"calling": calling, "context": context, "halves": entries, "device": pair.device.type}
         return record | ({"chain": dataclasses.asdict(pair.chain)} if pair.chain else {})
 
     def _lower(self, builds: list[build.Build]) -> list[str]:
         if (key := build.key_of(builds)) not in self._entries:
-            self._programs += [(each.entry, [each.lowered()]) for each in builds]
-            self._parcels |= {name: packed for each in builds for name, packed in each.parcels.items()}
-            self._entries[key], self._last = [each.entry.name for each in builds], builds[0]
+            self._package.add(builds)
+            self._entries[key] = [each.entry.name for each in builds]
         return self._entries[key]
 
     def write(self, path: pathlib.Path) -> None:
-        assert self._last is not None
         with build.compiling(), places.replacing(path, "saved step") as written:
-            self._last.write(written, self._programs, self._parcels, {saved.FIELD: self.record})
+            self._package.write(written, {saved.FIELD: self.record})
 
 
 def save(compiled: Any, path: str | os.PathLike[str], world_size: int | None) -> None:
@@ -99,8 +91,8 @@ def save(compiled: Any, path: str | os.PathLike[str], world_size: int | None) ->
     places.check(destination, "saved step")
     if world_size is None:
         rank, size = saved.place_in_world()
-        (package := _Package(size)).add(rank, compiled)
-        package.write(destination)
+        (steps := _SavedSteps(size)).add(rank, compiled)
+        steps.write(destination)
     else:
         if not isinstance(world_size, int) or world_size < 1:
             raise InputError(f"save: expected a world_size of 1 or more, got {world_size!r}")
@@ -108,10 +100,10 @@ def save(compiled: Any, path: str | os.PathLike[str], world_size: int | None) ->
             raise InputError("save: with world_size, expected a function that builds and compiles one rank's model")
         if dist.is_initialized():
             raise InputError("save: with world_size, expected a process that has no process group of its own")
-        package = _Package(world_size)
+        steps = _SavedSteps(world_size)
         for rank in range(world_size):
             with as_rank(rank, world_size), plans.only_traced():
-                package.add(rank, compiled())
+                steps.add(rank, compiled())
                 # Tuning may load the plans, which needs a world.
                 if rank == world_size - 1:
-                    package.write(destination)
+                    steps.write(destination)

@@ -1,4 +1,4 @@
-"""Joins two halves to autograd. It needs only a `Calling` and two callables, so a saved step traces nothing."""
+"""Joins forward and backward to autograd. It takes a `Calling` and two callables, so a saved step traces nothing."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from ingot._torch import training
 from ingot._torch.training import local, pytree
 from ingot.errors import InputError
 from ingot.joint.call import Call
-from ingot.joint.calling import Calling, Form
+from ingot.joint.calling import Calling, TensorMeta
 from ingot.joint.context import Context
 
 # Takes its tensors as one list, which it may empty so as to free each after its last use.
-Half = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+BoxedFunction = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 def span(tensor: torch.Tensor) -> torch.Tensor:
@@ -38,20 +38,20 @@ class Step:
     def __init__(
         self,
         calling: Calling,
-        forward: Half,
-        backward: Half | None,
+        forward: BoxedFunction,
+        backward: BoxedFunction | None,
         call: Call,
         context: Context,
         generators: Sequence[torch.Generator] = (),
         meshes: Sequence[Any] = (),
     ) -> None:
-        """`generators` are those that the halves draw from in place of the arguments'. `meshes` adds to the call's."""
+        """`generators` are those that the graphs draw from in place of the arguments'. `meshes` adds to the call's."""
         self.calling, self.forward, self.backward = calling, forward, backward
         self.context, self._generators = context, generators
         known = [*meshes, *call.meshes]
-        self._results = [form.spec(known) for form in calling.results]
-        self._tangents = [(index, form, form.spec(known)) for index, form in calling.tangents.items()]
-        self._gradients = [(index, form.spec(known)) for index, form in calling.gradients.items()]
+        self._results = [meta.spec(known) for meta in calling.results]
+        self._tangents = [(index, meta, meta.spec(known)) for index, meta in calling.tangents.items()]
+        self._gradients = [(index, meta.spec(known)) for index, meta in calling.gradients.items()]
         self._constant_results = [index for index in range(len(calling.results)) if index not in calling.tangents]
         self._overwritten = set(calling.updated) & set(calling.kept)
         self._devices = {tensor.device.type: tensor.device for tensor in call.tensors}
@@ -85,7 +85,7 @@ class Step:
         with self._drawing(context.generators):
             outputs = self.forward(list(inputs))
         count = len(calling.results)
-        # A half may give one tensor twice, or an input, and autograd needs an object of its own for each result.
+        # Forward may give one tensor twice, or an input, and autograd needs an object of its own for each result.
         results = tuple(_wrapped(tensor.detach(), spec) for tensor, spec in zip(outputs, self._results))
         if calling.updated:
             results = self._update(
@@ -117,7 +117,7 @@ class Step:
                 observers.refuse()
         inputs = training.locals_of(context.saved_tensors[len(self.calling.watched) :])
         training.release_saved(context)
-        inputs += [self._tangent(arrived[index], form, spec) for index, form, spec in self._tangents]
+        inputs += [self._tangent(arrived[index], meta, spec) for index, meta, spec in self._tangents]
         if self.calling.gates:
             inputs.append(self._open_gates(present, inputs[-len(self._tangents)].device))
         with training.without_autocast(), self._drawing(context.generators):
@@ -162,16 +162,16 @@ class Step:
         training.copy_all(targets, list(map(apart, values)))
         return results
 
-    def _tangent(self, tensor: Any, form: Form, spec: Any) -> torch.Tensor:
+    def _tangent(self, tensor: Any, meta: TensorMeta, spec: Any) -> torch.Tensor:
         """The result's gradient in the layout that backward was traced for."""
         if tensor is not None:
             if spec is not None and tensor.placements != spec.placements:
                 tensor = tensor.redistribute(placements=spec.placements)
             tensor = local(tensor)
-            if list(tensor.stride()) == form.strides and not tensor.storage_offset():
+            if list(tensor.stride()) == meta.strides and not tensor.storage_offset():
                 return tensor
-        device = self._devices.get(form.device, form.device) if tensor is None else tensor.device
-        made = torch.empty_strided(form.shape, form.strides, dtype=getattr(torch, form.dtype), device=device)
+        device = self._devices.get(meta.device, meta.device) if tensor is None else tensor.device
+        made = torch.empty_strided(meta.shape, meta.strides, dtype=getattr(torch, meta.dtype), device=device)
         return made.zero_() if tensor is None else made.copy_(tensor)
 
     def _refuse_overlap(self, inputs: list[torch.Tensor]) -> None:

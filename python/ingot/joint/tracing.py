@@ -23,10 +23,10 @@ from ingot._torch.training import pytree, value_of
 from ingot.errors import ExportError
 from ingot.joint import context, effects
 from ingot.joint.call import CONSTANTS, Call
-from ingot.joint.calling import Calling, Form, encode_placement
+from ingot.joint.calling import Calling, TensorMeta, encode_placement
 from ingot.joint.context import Context
 from ingot.joint.labels import Labels
-from ingot.joint.launches import Launches
+from ingot.joint.launches import LaunchTracer
 from ingot.joint.routes import Routes
 
 _HOOKS = [name for name in vars(torch.nn.modules.module) if name.startswith("_global_") and "ward_" in name]
@@ -151,7 +151,7 @@ class Trace:
         returned = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         self.recorded = effects.Recorded(watch.changes(), watch.reach.start, inputs, returned)
         results = list(map(_plainly_placed, self.recorded.tensors))
-        self.calling.results, self.calling.stored = list(map(self._form, results)), len(results) - len(returned)
+        self.calling.results, self.calling.stored = list(map(self._meta, results)), len(results) - len(returned)
         return results
 
     def _backward(self, inputs: list[torch.Tensor], results: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -160,12 +160,12 @@ class Trace:
         if not wanted or not roots or not torch.is_grad_enabled():
             return []
         tangents = [self._tangent(result) for result in roots.values()]
-        self.calling.tangents = {index: self._form(tangent) for index, tangent in zip(roots, tangents)}
+        self.calling.tangents = {index: self._meta(tangent) for index, tangent in zip(roots, tangents)}
         if len(roots) > 1:
             self._mask(roots, inputs[: self.calling.state])
         found = torch.autograd.grad(list(roots.values()), [inputs[i] for i in wanted], tangents, allow_unused=True)
         gradients = {index: _plainly_placed(g) for index, g in zip(wanted, found) if g is not None}
-        self.calling.gradients = {index: self._form(gradient) for index, gradient in gradients.items()}
+        self.calling.gradients = {index: self._meta(gradient) for index, gradient in gradients.items()}
         if len(roots) > 1:
             self.calling.sources = self._routes.sources([inputs[index] for index in gradients])
         # Autograd adopts each gradient as a `.grad`, so no two may share memory, nor any with an input.
@@ -197,10 +197,10 @@ class Trace:
         )
         return training.distributed(tangent, spec)
 
-    def _form(self, tensor: torch.Tensor) -> Form:
+    def _meta(self, tensor: torch.Tensor) -> TensorMeta:
         if isinstance(tensor, DTensor) and tensor.device_mesh not in self.meshes:
             self.meshes.append(tensor.device_mesh)
-        return Form.of(tensor)
+        return TensorMeta.of(tensor)
 
 
 def graph_of(trace: Trace) -> fx.GraphModule:
@@ -211,7 +211,7 @@ def graph_of(trace: Trace) -> fx.GraphModule:
     answers = contextlib.nullcontext() if torch.cuda.is_available() else fake_device.answers(targets.CPU)
     with (
         answers,
-        intercept(Launches()),
+        intercept(LaunchTracer()),
         training.without_dynamo(),
         sparing_real_tensors(mode),
         outside_model(),

@@ -1,4 +1,4 @@
-"""What the layers share as modules: extra state, and the FP8 state of those that have products."""
+"""What the layers share as modules: extra state, and the FP8 state of those that have matmuls."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ class Layer(torch.nn.Module):
 
 
 class ScaledLayer(Layer):
-    """A layer with matrix products, which `fp8_autocast` runs in FP8."""
+    """A layer with matmuls, which `fp8_autocast` runs in FP8."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Copies and unpickled modules come through here too, but not through __init__.
@@ -50,10 +50,10 @@ class ScaledLayer(Layer):
         fp8.enrol(module)
         return module
 
-    def __init__(self, products: int, device: torch.device) -> None:
+    def __init__(self, matmuls: int, device: torch.device) -> None:
         # Linear derives from torch.nn.Linear too, whose constructor would allocate weights of its own.
         torch.nn.Module.__init__(self)
-        self._scalings = tuple(fp8.Scaling(device) for _ in range(products))
+        self._scalings = tuple(fp8.Scaling(device) for _ in range(matmuls))
 
     def _fit_scalings(self, length: int = 0, *, idle: bool = False) -> None:
         """The state follows the weights, which a sharding wrapper may move without telling the module.
@@ -72,8 +72,8 @@ class ScaledLayer(Layer):
         self._fit_scalings()
         return self
 
-    def _scaling(self, product: int) -> fp8.Scaling | None:
-        """The product's state, if it is to run in FP8 now."""
+    def _scaling(self, matmul: int) -> fp8.Scaling | None:
+        """The matmul's state, if it is to run in FP8 now."""
         region = fp8.current.region
         if region is None:
             fp8.check_not_recomputing()
@@ -82,12 +82,12 @@ class ScaledLayer(Layer):
             fp8.fit_all(region.recipe.amax_history_len)
         else:
             self._fit_scalings(region.recipe.amax_history_len)
-        fp8.use(self._scalings[product], region)
-        return self._scalings[product]
+        fp8.use(self._scalings[matmul], region)
+        return self._scalings[matmul]
 
     @property
     def fp8_meta(self) -> dict[str, fp8.Scales]:
-        """A copy of the scales and histories, with 3 forward and 2 backward columns for each product."""
+        """A copy of the scales and histories, with 3 forward and 2 backward columns for each matmul."""
         length = max(scaling.length for scaling in self._scalings)
         forward = torch.cat([scaling.forward for scaling in self._scalings]).t()
         backward = torch.cat([scaling.backward for scaling in self._scalings]).t()

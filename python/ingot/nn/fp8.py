@@ -1,4 +1,4 @@
-"""FP8 with delayed scaling: the region that turns it on, and the state of each product."""
+"""FP8 with delayed scaling: the region that turns it on, and the state of each matmul."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def _fresh(slots: int, capacity: int, device: torch.device) -> Tensor:
 
 
 class Scaling:
-    """One product's scales and histories. They exist from the start, since a compiled graph can only write to them.
+    """One matmul's scales and histories. They exist from the start, since a compiled graph can only write to them.
 
     They are not buffers, which a cast of the model would round and a distributed wrapper would broadcast.
     """
@@ -196,7 +196,7 @@ def _watch_checkpoints() -> contextlib.ExitStack:
 def fp8_autocast(
     enabled: bool = True, calibrating: bool = False, fp8_recipe: DelayedScaling | None = None, fp8_group: Any = None
 ) -> Iterator[None]:
-    """Inside, and in this thread, the layers' matrix products run in FP8. So do their backward passes, anywhere.
+    """Inside, and in this thread, the layers' matmuls run in FP8. So do their backward passes, anywhere.
 
     The forward scales are updated on leaving the outermost region with gradients enabled. Ranks of `fp8_group`, by
     default all, share their amax, and so must run the same layers.

@@ -44,7 +44,7 @@ def _returned(out: Tensor, biases: Sequence[Tensor] | None, normed: Tensor | Non
 
 
 class Projection(ScaledLayer):
-    """One product, whose weight and bias may be kept in several named parts."""
+    """One matmul, whose weight and bias may be kept in several named parts."""
 
     def _allocate(self, owner: str, shape: tuple[int, int], bias: bool, split: Split, where: Any) -> None:
         self.out_features, self.in_features = shape
@@ -69,12 +69,12 @@ class Projection(ScaledLayer):
         for bias in self._biases():
             torch.nn.init.zeros_(bias)
 
-    def _product(self, biased: bool, apart: bool = False) -> chain.Product:
+    def _matmul(self, biased: bool, apart: bool = False) -> chain.Matmul:
         """With `apart`, each part gives a result of its own, which saves joining the weights and the gradients."""
         weights, biases = self._weights(), self._biases() if biased else ()
         if not apart:
             weights, biases = (_joined(weights),), (_joined(biases),) if biases else ()
-        return chain.Product(weights, biases, None, self._scaling(0))
+        return chain.Matmul(weights, biases, None, self._scaling(0))
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}"
@@ -105,11 +105,11 @@ class Linear(Projection, torch.nn.Linear):
 
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None, **unsupported: Any) -> Any:  # type: ignore[override]
         refuse("Linear", unsupported, _FP8_RESULTS)
-        product = self._product(not self.return_bias)
+        matmul = self._matmul(not self.return_bias)
         if fp8.current.region is None:
-            out = torch.nn.functional.linear(inp, *product.weights, *product.biases)
+            out = torch.nn.functional.linear(inp, *matmul.weights, *matmul.biases)
         else:
-            out = chain.run("Linear", inp, None, [product]).outputs[0]
+            out = chain.run("Linear", inp, None, [matmul]).outputs[0]
         return _returned(out, self._biases() if self.return_bias else None, None)
 
 
@@ -145,9 +145,9 @@ class LayerNormLinear(Projection):
         refuse("LayerNormLinear", unsupported, _FP8_RESULTS)
         first = chain.Norm(self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
         if _fusion is not None:
-            return chain.run("LayerNormLinear", inp, first, [self._product(True, apart=True)], **_fusion)
-        products = [self._product(not self.return_bias)]
-        results = chain.run("LayerNormLinear", inp, first, products, give_normed=self.return_layernorm_output)
+            return chain.run("LayerNormLinear", inp, first, [self._matmul(True, apart=True)], **_fusion)
+        matmuls = [self._matmul(not self.return_bias)]
+        results = chain.run("LayerNormLinear", inp, first, matmuls, give_normed=self.return_layernorm_output)
         return _returned(results.outputs[0], self._biases() if self.return_bias else None, results.normed)
 
 
@@ -196,11 +196,11 @@ class LayerNormMLP(ScaledLayer):
     ) -> Any:
         first = chain.Norm(self.layer_norm_weight, self.layer_norm_bias, self.eps, self.zero_centered_gamma)
         inner, outer = (() if bias is None else (bias,) for bias in (self.fc1_bias, self.fc2_bias))
-        products = [
-            chain.Product((self.fc1_weight,), inner, self._activation, self._scaling(0)),
-            chain.Product((self.fc2_weight,), () if self.return_bias else outer, None, self._scaling(1)),
+        matmuls = [
+            chain.Matmul((self.fc1_weight,), inner, self._activation, self._scaling(0)),
+            chain.Matmul((self.fc2_weight,), () if self.return_bias else outer, None, self._scaling(1)),
         ]
         if _fusion is not None:
-            return chain.run("LayerNormMLP", inp, first, products, **_fusion)
-        results = chain.run("LayerNormMLP", inp, first, products, give_normed=self.return_layernorm_output)
+            return chain.run("LayerNormMLP", inp, first, matmuls, **_fusion)
+        results = chain.run("LayerNormMLP", inp, first, matmuls, give_normed=self.return_layernorm_output)
         return _returned(results.outputs[0], outer if self.return_bias else None, results.normed)

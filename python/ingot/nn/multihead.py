@@ -34,7 +34,7 @@ def _head_norm(kind: str | None, width: int, eps: float, where: dict[str, Any]) 
 
 
 class MultiheadAttention(Layer):
-    """`norm` holds the options of the norm before it, if it has one, and `linear` those of every product."""
+    """`norm` holds the options of the norm before it, if it has one, and `linear` those of every matmul."""
 
     def __init__(
         self, hidden_size: int, core: DotProductAttention, *, norm: dict[str, Any] | None, linear: dict[str, Any],

@@ -53,7 +53,7 @@ class RotaryPositionEmbedding(torch.nn.Module):
         factor, trained = self.seq_len_interpolation_factor, self.pretrained_max_position_embeddings
         if factor is not None and trained is not None:
             positions = positions * (trained / max_seq_len if max_seq_len > trained * factor else 1 / factor)
-        # Unlike a matrix product, this one is left in float32 by autocast.
+        # Unlike a matmul, this one is left in float32 by autocast.
         angles = positions[:, None] * self.inv_freq
         both = torch.stack((angles, angles), -1 if self.interleaved else -2)
         return both.view(max_seq_len, 1, 1, self.dim)

@@ -113,13 +113,13 @@ class _Run:
         self.at += 1
         return self.modules[self.at - 1]
 
-    def _product(self) -> chain.Product:
-        product: chain.Product = self._take()._product(True)
-        biases = product.biases
-        if not biases and self._ahead("bias") and self.modules[self.at].bias.shape[0] == product.weights[0].shape[0]:
+    def _matmul(self) -> chain.Matmul:
+        matmul: chain.Matmul = self._take()._matmul(True)
+        biases = matmul.biases
+        if not biases and self._ahead("bias") and self.modules[self.at].bias.shape[0] == matmul.weights[0].shape[0]:
             biases = (self._take().bias,)
         activation = _activation(self._take()) if self._ahead("curve") else None
-        return chain.Product(product.weights, biases, activation, product.scaling)
+        return chain.Matmul(matmul.weights, biases, activation, matmul.scaling)
 
     def fused(self, x: Tensor) -> Tensor | None:
         """Runs the longest chain that starts here, if there is one."""
@@ -135,19 +135,19 @@ class _Run:
             self._take()
         if self._ahead("norm"):
             first = self._take()._norm()
-        products = []
+        matmuls = []
         while self._ahead("linear"):
-            product = self._product()
-            products.append(product)
-            gated = product.activation is not None and product.activation.gated
-            width = product.weights[0].shape[0] // (2 if gated else 1)
-        if products and self._ahead("add") and _fits(self.inputs[0], x, width):
+            matmul = self._matmul()
+            matmuls.append(matmul)
+            gated = matmul.activation is not None and matmul.activation.gated
+            width = matmul.weights[0].shape[0] // (2 if gated else 1)
+        if matmuls and self._ahead("add") and _fits(self.inputs[0], x, width):
             self._take()
             residual = self.inputs.pop(0)
         if self.at == start or (self.at == start + 1 and fp8.current.region is None):
             self.at = start
             return None
-        results = chain.run("Sequential", x, first, products, addend=addend, residual=residual, give_stream=tapped)
+        results = chain.run("Sequential", x, first, matmuls, addend=addend, residual=residual, give_stream=tapped)
         if tapped:
             self.outputs.append(results.stream)
         return results.outputs[0]

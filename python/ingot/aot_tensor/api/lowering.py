@@ -18,7 +18,7 @@ from ingot._compiler.triton.call import KernelCall
 from ingot._compiler.triton.eager import EagerLauncher
 from ingot._compiler.triton.targets import Target
 from ingot.aot_tensor._annotations import Annotations
-from ingot.aot_tensor._launcher import Launches
+from ingot.aot_tensor._launcher import NativeLaunches
 from ingot.aot_tensor._variants import Variants
 from ingot.aot_tensor.compile.triton.adapter import TritonCompileConfig
 from ingot.errors import ExportError
@@ -150,7 +150,7 @@ def lower_model(
     if not variants.families:
         raise ExportError("lower_model: expected the examples to launch a kernel marked with triton_aot, but none did")
 
-    launches = Launches(variants, subject.launcher.winners)
+    launches = NativeLaunches(variants, subject.launcher.winners)
     module = launches.module(graph_module)
     if options.validate:
         launches.validating = True

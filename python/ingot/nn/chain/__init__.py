@@ -1,8 +1,8 @@
-"""An addition, a norm, products with their activations, and a residual, each optional, as one step of autograd.
+"""An addition, a norm, matmuls with their activations, and a residual, each optional, as one step of autograd.
 
 Every layer with more than one operation runs through here. Seeing the neighbours lets a kernel do their work too: a
 norm adds its operand and the gradient of the stream that bypasses it, and an activation sums a bias's gradient and
-casts to FP8 for the next product, in either direction.
+casts to FP8 for the next matmul, in either direction.
 """
 
 import math
@@ -15,11 +15,11 @@ from torch import Tensor
 from ingot.nn import fp8
 from ingot.nn.arguments import check_device, check_float, working_dtype
 from ingot.nn.chain import plain, scaled
-from ingot.nn.chain.plan import Norm, Plan, Product, Stage
+from ingot.nn.chain.plan import Matmul, Norm, Plan, Stage
 from ingot.nn.kernels.norm import add_norm, norm, norm_backward, norm_fp8
 from ingot.nn.kernels.scaling import MULTIPLE
 
-__all__ = ["Norm", "Product", "Results", "run"]
+__all__ = ["Matmul", "Norm", "Results", "run"]
 
 
 class Results(NamedTuple):
@@ -91,8 +91,8 @@ def _wanted(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
-def _stage(owner: str, x: Tensor, width: int, product: Product, to_input: bool) -> Stage:
-    weights, biases, activation, scaling = product
+def _stage(owner: str, x: Tensor, width: int, matmul: Matmul, to_input: bool) -> Stage:
+    weights, biases, activation, scaling = matmul
     for weight in weights:
         check_device(owner, "the weight", weight, x)
         if weight.shape[1] != width:
@@ -118,10 +118,10 @@ def _matrix(owner: str, name: str, x: Tensor | None, like: Tensor, width: int) -
 
 
 def run(
-    owner: str, x: Tensor, first: Norm | None, products: Sequence[Product], *, addend: Tensor | None = None,
+    owner: str, x: Tensor, first: Norm | None, matmuls: Sequence[Matmul], *, addend: Tensor | None = None,
     residual: Tensor | None = None, give_stream: bool = False, give_normed: bool = False,
 ) -> Results:  # fmt: skip
-    """`products(first(x + addend)) + residual`. An addend needs a norm, and a residual needs a product."""
+    """`matmuls(first(x + addend)) + residual`. An addend needs a norm, and a residual needs a matmul."""
     working = working_dtype(x)
     x = x if working is None else x.to(working)
     check_float(owner, "an input", x)
@@ -135,17 +135,17 @@ def run(
     width, wanted = x.shape[-1], _wanted(x, addend, gain, shift)
     stages: list[Stage] = []
     parameters: list[Tensor] = []
-    for product in products:
-        stage = _stage(owner, x, width, product, wanted)
+    for matmul in matmuls:
+        stage = _stage(owner, x, width, matmul, wanted)
         stages.append(stage)
-        for parameter in (*product.weights, *product.biases):
+        for parameter in (*matmul.weights, *matmul.biases):
             if working is None and parameter.dtype != x.dtype:
                 raise TypeError(f"{owner}: expected an input of {parameter.dtype}, as the weights are, got {x.dtype}")
             parameters.append(parameter.to(x.dtype))
         width = stage.widths[0] // (2 if stage.activation is not None and stage.activation.gated else 1)
         wanted = wanted or stage.to_weights or stage.to_biases
 
-    region = fp8.current.region if products else None
+    region = fp8.current.region if matmuls else None
     plan = Plan(eps, zero_centered_gamma, tuple(stages), region, give_stream, give_normed)
     matrices = (
         _matrix(owner, "an input", x, x, x.shape[-1]),

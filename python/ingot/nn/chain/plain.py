@@ -1,4 +1,4 @@
-"""A chain's products in the input's own precision."""
+"""A chain's matmuls in the input's own precision."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ingot.nn.chain.plan import Plan, parameters_by_stage
 from ingot.nn.kernels.curves import IDENTITY
+from ingot.nn.kernels.matmul import fused_linear, is_shallow, sum_of_matmuls
 from ingot.nn.kernels.pointwise import activation, activation_backward
-from ingot.nn.kernels.product import fused_linear, is_shallow, sum_of_products
 
 
 def forward(
@@ -52,5 +52,5 @@ def backward(plan: Plan, grads: list[Tensor], saved: list[Any]) -> tuple[Tensor 
         dweights = [grad.t() @ x for grad in grads] if stage.to_weights else nothing
         found = [*dweights, *(dbiases if stage.biased else ()), *found]
         if stage.to_input:
-            grads = [grads[0] @ weights[0] if count == 1 else sum_of_products(grads, weights)]
+            grads = [grads[0] @ weights[0] if count == 1 else sum_of_matmuls(grads, weights)]
     return grads[0] if not plan.stages or plan.stages[0].to_input else None, found

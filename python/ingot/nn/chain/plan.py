@@ -17,10 +17,10 @@ class Norm(NamedTuple):
     zero_centered_gamma: bool
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """A linear layer and its activation. Several weights give as many results, which must end the chain.
 
-    `biases` is empty or has one for each weight. `scaling` is None unless the product runs in FP8.
+    `biases` is empty or has one for each weight. `scaling` is None unless the matmul runs in FP8.
     """
 
     weights: tuple[Tensor, ...]
@@ -30,7 +30,7 @@ class Product(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """A product without its parameters, which autograd must be handed one by one. The states are None outside FP8."""
+    """A matmul without its parameters, which autograd must be handed one by one. The states are None outside FP8."""
 
     widths: tuple[int, ...]
     biased: bool

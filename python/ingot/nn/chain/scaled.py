@@ -1,4 +1,4 @@
-"""A chain's products in FP8. Each operand is cast by the kernel that computes it, where that kernel is ours."""
+"""A chain's matmuls in FP8. Each operand is cast by the kernel that computes it, where that kernel is ours."""
 
 from typing import Any
 

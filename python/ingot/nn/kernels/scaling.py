@@ -10,7 +10,7 @@ from ingot._compiler.kernels.signature import Float, Int, Ptr, Tile
 from ingot._compiler.kernels.sizes import Size, cdiv, power_over
 from ingot._compiler.triton.anywhere import launch
 
-# FP8 products need both sizes of the right operand in such multiples.
+# FP8 matmuls need both sizes of the right operand in such multiples.
 MULTIPLE = 16
 _LARGEST = tl.constexpr(torch.finfo(torch.float32).max)
 

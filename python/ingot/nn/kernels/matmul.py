@@ -1,4 +1,4 @@
-"""Products of a linear layer that PyTorch has no single op for."""
+"""Matmuls of a linear layer that PyTorch has no single op for."""
 
 import torch
 import triton
@@ -15,7 +15,7 @@ _SHALLOW_BYTES = 2048
 
 
 def is_shallow(weight: Tensor) -> bool:
-    """Whether a pass over the result costs enough, beside the product, to be worth leaving the vendor's library."""
+    """Whether a pass over the result costs enough, beside the matmul, to be worth leaving the vendor's library."""
     return weight.shape[1] * weight.element_size() <= _SHALLOW_BYTES
 
 
@@ -81,9 +81,9 @@ def fused_linear(
     return out, before
 
 
-@ingot.op("ingot::sum_of_products")
-def sum_of_products(left: list[Tensor], right: list[Tensor]) -> Tensor:
-    """Accumulates in place, inside the library's products. A compiler would add the results in a pass of its own."""
+@ingot.op("ingot::sum_of_matmuls")
+def sum_of_matmuls(left: list[Tensor], right: list[Tensor]) -> Tensor:
+    """Accumulates in place, inside the library's matmuls. A compiler would add the results in a pass of its own."""
     total = left[0] @ right[0]
     for a, b in zip(left[1:], right[1:]):
         total.addmm_(a, b)

@@ -1,4 +1,4 @@
-"""A half of a step as entries of a package. It needs no tracer, so a saved step starts quickly."""
+"""Calls forward and backward as entries of a package. It needs no tracer, so a saved step starts quickly."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import torch
 
 from ingot._torch import training
 from ingot._torch.tensors import reinterpret_tensor
-from ingot.joint.step import Half
+from ingot.joint.step import BoxedFunction
 
 
 @dataclasses.dataclass
-class Crossing:
-    """How a half's tensors pass through an entry, which takes dense tensors and gives row-major ones.
+class CallingConvention:
+    """How a graph's tensors pass through an entry, which takes dense tensors and gives row-major ones.
 
     `spans` has, for each input that is not dense, its index and the length of the memory passed in its place.
-    `outputs` has, for each of the half's, one of the entry's, and then any sizes, strides and offset to view it with.
+    `outputs` has, for each of the graph's, one of the entry's, and then any sizes, strides and offset to view it with.
     """
 
     spans: list[list[int]]
@@ -30,7 +30,7 @@ class Crossing:
             passed[index] = reinterpret_tensor(passed[index], (length,), (1,), 0)
         return passed
 
-    def half(self, entry: Callable[..., Any]) -> Half:
+    def boxed(self, entry: Callable[..., Any]) -> BoxedFunction:
         picks = [(index, view and (tuple(view[0]), tuple(view[1]), view[2])) for index, *view in self.outputs]
 
         def run(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -42,17 +42,17 @@ class Crossing:
 
 
 @dataclasses.dataclass
-class Chain:
-    """A half in pieces. Its tensors are numbered: the half's inputs, and then each piece's outputs in turn.
+class BackwardChain:
+    """Backward in pieces. Its tensors are numbered: backward's inputs, and then each piece's outputs in turn.
 
-    `takes` has each piece's inputs, `gives` the half's outputs, and `overwritten` the inputs that a piece writes to.
+    `takes` has each piece's inputs, `gives` backward's outputs, and `overwritten` the inputs that a piece writes to.
     """
 
     takes: list[list[int]]
     gives: list[int]
     overwritten: list[int]
 
-    def half(self, pieces: Sequence[Half]) -> Half:
+    def boxed(self, pieces: Sequence[BoxedFunction]) -> BoxedFunction:
         last = {index: piece for piece, taken in enumerate([*self.takes, self.gives]) for index in taken}
         ends = [[index for index in taken if last[index] == piece] for piece, taken in enumerate(self.takes)]
 
@@ -72,7 +72,7 @@ class Chain:
         return run
 
 
-def joined(entries: Sequence[Half], chain: Chain | None) -> tuple[Half, Half | None]:
+def joined(entries: Sequence[BoxedFunction], chain: BackwardChain | None) -> tuple[BoxedFunction, BoxedFunction | None]:
     """Forward and backward, from a step's entries in order."""
     forward, *pieces = entries
-    return forward, chain.half(pieces) if chain else pieces[0] if pieces else None
+    return forward, chain.boxed(pieces) if chain else pieces[0] if pieces else None
