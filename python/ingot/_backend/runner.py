@@ -17,9 +17,7 @@ from ingot._backend.interpret import HIGHER_ORDER, Outside, label_of
 from ingot._backend.package import PackageWriter
 from ingot._backend.split import split
 from ingot._base.locks import Lock
-from ingot._compiler.capture.shapes import Size
 from ingot._compiler.kernels.table import FORMS
-from ingot._compiler.sizes.exprs import symbols_of, value_at
 from ingot._torch.dispatch import HigherOrderOperator, OpOverload, schema_of
 from ingot.errors import InputError
 
@@ -81,28 +79,11 @@ class _Plan:
         self.run: Callable[..., Any] = (
             entry if boundary.is_plain else lambda *inputs: boundary.leave(entry(*boundary.enter(inputs)))
         )
-        self._inputs = build.trace.inputs
-        self._symbols, self._ranges, self._floats = build.trace.symbols, build.trace.ranges, build.trace.floats
-        self._conditions = [condition.expr for condition in build.trace.conditions()]
 
     def refuses(self, inputs: Sequence[Any]) -> bool:
-        """Whether these sizes are not the plan's, so that it has failed before it did anything."""
-        if self._boundary.spans_for(inputs) != self._boundary.spans:
-            return True
-        passed = self._boundary.enter(inputs)
-        numbers = {symbol: passed[index] for symbol, index in self._floats.items()}
-        for spec, value in zip(self._inputs, passed, strict=True):
-            for size, actual in zip(spec.sizes, value.shape) if spec.kind == "tensor" else [(spec.value, value)]:
-                if not isinstance(size, Size):
-                    if size is not None and size != actual:
-                        return True
-                    continue
-                low, high = self._ranges[size.dimension]
-                if (low is not None and actual < low) or (high is not None and actual > high):
-                    return True
-                numbers[self._symbols[size.dimension]] = actual
-        guards = [condition for condition in self._conditions if symbols_of(condition) <= numbers.keys()]
-        return not all(value_at(guard, numbers) for guard in guards)
+        """Whether these inputs are not the plan's, so that it has failed before it did anything."""
+        boundary = self._boundary
+        return boundary.spans_for(inputs) != boundary.spans or not self.model._fits(*boundary.enter(inputs))
 
 
 class Segment:
