@@ -33,8 +33,8 @@ FAULTS = {
     "always-32-bits": [("codegen/addresses.cpp", "!parameters_.narrow_where ||", "true ||")],
     "division-truncates": [("codegen/addresses.cpp", "!is_non_negative(atom.left)", "false")],
     "quotient-off-by-one": [("ir/simplify.cpp", "x - guess * divisor, divisor)", "x - guess * divisor, divisor + 1)")],
-    "adding-zero-dropped": [("ir/fold.cpp", " && is_integral(node.dtype))", ")")],
-    "narrow-cast-dropped": [("ir/fold.cpp", "holds_all_of(first.dtype, node.dtype)", "true")],
+    "adding-zero-dropped": [("ir/fold_arithmetic.cpp", " && is_integral(node.dtype))", ")")],
+    "narrow-cast-dropped": [("ir/fold_arithmetic.cpp", "holds_all_of(first.dtype, node.dtype)", "true")],
     "check-has-no-lower-bound": [("ir/body.cpp", "both(compute(Op::le, {index(low), term}), ", "both(kAlways, ")],
 }  # fmt: skip
 
