@@ -137,7 +137,9 @@ void arrange(std::vector<StoredTensor>& tensors, const Pieces& pieces) {
 
 std::string make_header(const std::vector<StoredTensor>& tensors, const Metadata& metadata) {
   std::string header = std::string(8, '\0') + "{";
-  const auto key = [&](std::string_view name) { header += (header.back() == '{' ? "" : ",") + json_quote(name) + ":"; };
+  const auto key = [&](std::string_view name) {
+    header += concat(header.back() == '{' ? "" : ",", json_quote(name), ':');
+  };
   if (!metadata.empty()) {
     key("__metadata__");
     header += "{";

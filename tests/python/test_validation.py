@@ -127,9 +127,10 @@ def test_an_end_that_is_beyond_the_budget_is_approached_and_reported(tmp_path, d
 
 def test_a_small_odd_size_stands_in_for_one_beyond_the_budget(tmp_path):
     weight = torch.randn(2048, 2048)
-    report = export(lambda x: x @ weight, (torch.randn(128, 2048),), tmp_path, "cpu", ({0: dim(high=200)},))
-    assert "forward: n = 129, over the budget" in report.targets["cpu"].left_out
-    assert "forward: other values at n = 3" in report.targets["cpu"].calls
+    shapes = ({0: dim("b", high=4), 1: dim(high=200)},)
+    report = export(lambda x: x @ weight, (torch.randn(1, 128, 2048),), tmp_path, "cpu", shapes)
+    assert "forward: b = 3, n = 129, over the budget" in report.targets["cpu"].left_out
+    assert "forward: other values at b = 3, n = 3" in report.targets["cpu"].calls
 
 
 @pytest.mark.parametrize("named", [False, True])

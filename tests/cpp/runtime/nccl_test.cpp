@@ -287,8 +287,11 @@ TEST_F(Nccl, ATimeoutIsAnErrorWhileTheCallersGraphLives) {
   if (!as_ranks(2)) {
     return;
   }
-  std::optional model = connected(one_sum(), borrowing(own_handle(), 0.2));
+  void* handle = own_handle();
+  std::optional model = connected(one_sum(), borrowing(handle, 0.2));
   if (rank == 1) {
+    model.reset();
+    library::nccl::api().destroy(handle);
     return;
   }
   const Stream stream(device);
@@ -337,12 +340,16 @@ TEST_F(Nccl, WhatAnAbortLeftBehindReachesNoOtherGroup) {
       sizeof(route), &started,
       [](void* user, const ingot_collective*) -> const char* { return ++*static_cast<int*>(user), nullptr; },
       [](void*, std::uint64_t, ingot_stream) -> const char* { return nullptr; }};
-  const Model model = connected(v, borrowing(own_handle(), 0.2));
-  model.connect("own", Communicator({.device = device, .size = 1, .route = &route}), world_rank(), world_size());
+  void* handle = own_handle();
+  std::optional model = connected(v, borrowing(handle, 0.2));
+  model->connect("own", Communicator({.device = device, .size = 1, .route = &route}), world_rank(), world_size());
   if (rank == 0) {
     const Tensor input(device, random(4));
-    EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"timeout of 0.2 s"}, [&] { call(model, {input}); }));
+    EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"timeout of 0.2 s"}, [&] { call(*model, {input}); }));
     EXPECT_EQ(started, 0);
+  } else {
+    model.reset();
+    library::nccl::api().destroy(handle);
   }
 }
 
