@@ -145,6 +145,8 @@ def batch_norm_backward(x, g):
         lambda x, g: F.affine_grid(x.view(4, 2, 3), [4, 1, 3, 5], align_corners=False),
         lambda x, g: aten._native_batch_norm_legit_functional(x, g[0], g[1], g[2], g[3].abs(), True, 0.1, 1e-5),
         lambda x, g: F.batch_norm(x, g[0], g[1].abs(), g[2], g[3]),
+        lambda x, g: aten._batch_norm_no_update(x[..., None], g[0], g[1], g[2], g[3].abs(), 0.1, 1e-5)[0],
+        lambda x, g: aten._batch_norm_with_update(x[..., None], g[0], g[1], g[2], g[3], 0.1, 1e-5)[0],
         lambda x, g: (torch._weight_norm(x, g[:, :1], 0), torch.isin(x, 1.0), torch.isin(3.0, x, invert=True)),
         batch_norm_backward,
     ],

@@ -30,7 +30,7 @@ _SUMS = """
     addmv addr aminmax count_nonzero dist dot _euclidean_dist linalg_cross mv nansum norm renorm std_mean trace vdot
 """
 _NORMS = """
-    _batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional cudnn_batch_norm native_batch_norm
+    _batch_norm_with_update_functional cudnn_batch_norm native_batch_norm
     _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training native_group_norm
 """
 _LOSSES = """

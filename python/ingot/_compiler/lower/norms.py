@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from ingot._compiler.lower.reductions import axes_of, mean_of
-from ingot._compiler.lower.table import Call, rule
+from ingot._compiler.lower.table import COMPOSITES, Call, rule
 from ingot._compiler.lower.tensor import Number, Tensor, apply, count_of, where
 
 aten = torch.ops.aten
@@ -70,7 +71,7 @@ def rms_norm(call: Call, x: Tensor, sizes: Sequence[Number], weight: Tensor | No
     return _affine(x * scale, weight, None), scale
 
 
-@rule(aten._native_batch_norm_legit_no_training, aten._batch_norm_no_update)
+@rule(aten._native_batch_norm_legit_no_training)
 def batch_norm(
     call: Call, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, momentum: Any,
     eps: Any,
@@ -83,6 +84,16 @@ def batch_norm(
     scale = _affine(inverse, weight, None)
     shift = _affine(-mean.to(x.dtype) * scale, None, bias)
     return apply("fma", x, scale.along(1, x.ndim), shift.along(1, x.ndim)), mean, inverse
+
+
+def _reserving_nothing(training: bool, x: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
+    """Tracing would ask cuDNN how much memory to reserve for the gradient, which needs a GPU."""
+    *vectors, momentum, eps = args
+    return *aten.native_batch_norm(x, *vectors, training, momentum, eps), x.new_empty(0, dtype=torch.uint8)
+
+
+COMPOSITES[aten._batch_norm_with_update.default] = functools.partial(_reserving_nothing, True)
+COMPOSITES[aten._batch_norm_no_update.default] = functools.partial(_reserving_nothing, False)
 
 
 @rule(aten.miopen_batch_norm)
