@@ -91,7 +91,7 @@ def gradient(sample):
         with torch.enable_grad():
             weights = [torch.randn_like(result) for result in results(sample.fresh())[1]]
             graph = make_fx(gradients)(sample.fresh(), weights)
-    except (RuntimeError, ValueError, TypeError):
+    except (AssertionError, RuntimeError, ValueError, TypeError):
         return []
     leaves, tree = pytree.tree_flatten(((sample.fresh(), weights), {}))
     return [dataclasses.replace(sample, leaves=leaves, tree=tree, function=graph)]

@@ -62,6 +62,11 @@ def test_gradients(function):
     check_ir(*gradient_of(function, torch.randn(1, 2, 9, 11)))
 
 
+@pytest.mark.parametrize("function", [torch.det, lambda x: torch.slogdet(x.mT)[1]])
+def test_the_gradient_of_a_determinant(function):
+    check_ir(*gradient_of(function, torch.randn(2, 3, 3) + 2 * torch.eye(3)), tolerance=1e-4)
+
+
 def test_a_nan_spreads_only_to_the_samples_that_touch_it():
     def model(x, grid):
         return [F.grid_sample(x, grid, mode, align_corners=False) for mode in ("bilinear", "nearest", "bicubic")]

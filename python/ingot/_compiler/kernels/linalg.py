@@ -110,7 +110,8 @@ def inv_ex(a: Tensor, *, check_errors: bool = False) -> tuple[Tensor, Tensor]:
 
 def _signed_diagonal(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The numbers whose product is the determinant, and the factorisation that they come from."""
-    both, pivots, _ = lu_factor_ex(_square(a))
+    # Eager factors the transpose of a contiguous matrix, and its gradient relies on that.
+    both, pivots, _ = lu_factor_ex(_square(a).mT if a.is_contiguous() else _square(a))
     diagonal = both.diagonal(0, -2, -1)
     stayed = pivots == torch.arange(1, a.shape[-1] + 1, device=a.device)
     return torch.where(stayed, diagonal, -diagonal), both, pivots
