@@ -23,7 +23,7 @@ public:
   explicit Shards(std::span<const std::string> paths);
   Shards(const Shards&) = delete;
   Shards& operator=(const Shards&) = delete;
-  Shards(Shards&&) = default;
+  Shards(Shards&&) noexcept = default;
   Shards& operator=(Shards&&) = default;
   ~Shards() = default;
 

@@ -12,16 +12,16 @@ from user_kernels import scale
 
 import ingot
 from ingot._compiler.inductor import cache
-from ingot._compiler.plan import program
+from ingot._compiler.pipeline import lowering
 from ingot._torch import fingerprint
 
 
 @pytest.fixture
 def lowered(monkeypatch):
     """Gains an element for each lowering that is really done."""
-    calls, lower = [], program._lower
+    calls, lower = [], lowering._lower
     monkeypatch.setattr(cache, "_FILE", f"{uuid.uuid4()}.pickle")
-    monkeypatch.setattr(program, "_lower", lambda *args: calls.append(args) or lower(*args))
+    monkeypatch.setattr(lowering, "_lower", lambda *args: calls.append(args) or lower(*args))
     return calls
 
 

@@ -49,10 +49,10 @@ void bind_index(nb::module_& module) {
   nb::class_<Index>(module, "Index")
       .def(nb::init_implicit<std::int64_t>())
       .def(nb::self + nb::self)
-      .def(nb::self - nb::self)
+      .def(nb::self - nb::self) // NOLINT(misc-redundant-expression)
       .def(nb::self * nb::self)
       .def(-nb::self)
-      .def(nb::self == nb::self)
+      .def(nb::self == nb::self) // NOLINT(misc-redundant-expression)
       .def(
           "__radd__", [](const Index& b, const Index& a) { return a + b; }, nb::is_operator())
       .def(
