@@ -156,7 +156,9 @@ def asserting(x):
     return x * 2
 
 
-@pytest.mark.parametrize("model", [asserting, lambda x: torch.distributions.Normal(0 * x, x).log_prob(x)])
+@pytest.mark.parametrize(
+    "model", [asserting, lambda x: torch.distributions.Normal(0 * x, x, validate_args=True).log_prob(x)]
+)
 def test_a_check_that_the_report_lists_is_made(tmp_path, model):
     assert export(model, (torch.ones(4),), tmp_path, "cpu").checks
     package, x = ingot.load(tmp_path / "model.ingot", "cpu"), torch.rand(4) + 1

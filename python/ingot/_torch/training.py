@@ -47,12 +47,19 @@ without_autocast = torch._C._DisableAutocast
 below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 copy_all = torch._foreach_copy_
 _SDPA = ("flash", "mem_efficient", "math", "cudnn")
+
+
+def _precision(op: str) -> str:
+    """One that was never set is "none", which computes as "ieee" does."""
+    return torch._C._get_fp32_precision_getter("cuda", op).replace("none", "ieee")
+
+
 # PyTorch's switches that choose what an op computes with.
 SETTINGS: dict[str, Callable[[], Any]] = {
     "default dtype": torch.get_default_dtype,
     "deterministic mode": torch._C._get_deterministic_algorithms,
-    "precision of float32 matmuls": functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul"),
-    "precision of float32 convolutions": functools.partial(torch._C._get_fp32_precision_getter, "cuda", "conv"),
+    "precision of float32 matmuls": functools.partial(_precision, "matmul"),
+    "precision of float32 convolutions": functools.partial(_precision, "conv"),
     **{f"switch for {name} attention": getattr(torch._C, f"_get_{name}_sdp_enabled") for name in _SDPA},
 }
 _SET_DATA, _GET_GRAD = torch.Tensor.data.__set__, torch.Tensor.grad.__get__  # type: ignore[attr-defined, union-attr]
