@@ -188,7 +188,7 @@ def _refusal(sample, options):
             return case.verdict("match", stage)
         except Exception as error:
             # The interpreter lacks a package's checks of its arguments.
-            if stage or options.compiler != "interpreter":
+            if stage or not options.interpret:
                 return _failure(case, error)
     return case.verdict("wrong", "eager refuses this")
 
@@ -208,7 +208,7 @@ def check(name, dtype, inputs, options):
     torch.manual_seed(seed)
     if inputs == "errors":
         return [_refusal(sample, options) for sample in samples.faulty(name, device) if not _is_accepted(sample)]
-    found = samples.every(name, device, dtype, _INTERPRETED if options.compiler == "interpreter" else math.inf)
+    found = samples.every(name, device, dtype, _INTERPRETED if options.interpret else math.inf)
     if inputs == "dynamic":
         cases = _cases(samples.roomy(found, 1, seed), device)
         return [verdict for case in cases for verdict in _dynamic(case, options)]

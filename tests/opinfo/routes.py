@@ -1,6 +1,5 @@
 """The ways from a function to something that runs it. It takes, and gives, a list with an item for each case."""
 
-import contextlib
 import pathlib
 import sys
 import tempfile
@@ -13,14 +12,12 @@ from ingot._compiler.capture.tape import Read
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "python"))
 import interpreting
-import own_compiler
 
 
 def packaged(function, groups, shapes, options, *, validate=False):
     device = options.device
     target = "cpu" if device == "cpu" else "sm_{}{}".format(*torch.cuda.get_device_capability())
-    compiler = contextlib.nullcontext() if options.compiler == "inductor" else own_compiler.installed()
-    with tempfile.TemporaryDirectory() as folder, compiler:
+    with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "op.ingot")
         ingot.export(function, (groups,), path, shapes, [target], validate=validate, tune=False)
         model = ingot.load(path, device)
@@ -52,4 +49,4 @@ def interpreted(function, groups, shapes, options):
 
 
 def build(function, groups, shapes, options):
-    return (interpreted if options.compiler == "interpreter" else packaged)(function, groups, shapes, options)
+    return (interpreted if options.interpret else packaged)(function, groups, shapes, options)

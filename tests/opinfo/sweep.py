@@ -104,9 +104,7 @@ def _options():
     add("ops", nargs="*", default=["*"], help="OpInfo names, with wildcards, in the order to run (default: all)")
     add("--without", nargs="+", default=[], metavar="OP", help="names to leave out, with wildcards")
     add("--device", choices=["cpu", "cuda"], default="cpu")
-    add(
-        "--compiler", choices=["inductor", "own", "interpreter"], default="inductor", help="the last runs the IR itself"
-    )
+    add("--interpret", action="store_true", help="runs the IR itself, and compiles no generated kernel")
     add("--dtypes", nargs="+", choices=_DTYPES, default=_DTYPES[:1])
     add("--inputs", nargs="+", choices=_INPUTS, default=_INPUTS[:1], help="each is run with each dtype that it suits")
     add("--jobs", type=int, default=os.cpu_count())

@@ -1,9 +1,8 @@
-"""Compares a model under Ingot's own compiler with eager: its results, and its arguments after each call."""
+"""Compares a model under the compiler with eager: its results, and its arguments after each call."""
 
 import math
 
 import interpreting
-import own_compiler
 import torch
 from exporting import compiled
 from torch.utils import _pytree as pytree
@@ -28,8 +27,7 @@ def _compare(run, model, calls, device, tolerance):
 
 
 def package(model, example, folder, device, shapes=None):
-    with own_compiler.installed():
-        return compiled(model, _copies(example, device), folder, device, shapes, validate=False)
+    return compiled(model, _copies(example, device), folder, device, shapes, validate=False)
 
 
 def check_package(model, calls, folder, device, shapes=None, tolerance=1e-5):

@@ -4,24 +4,6 @@ import torch
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA GPU is attached")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--own-compiler", action="store_true", help="lower every test's models with Ingot's own compiler")
-
-
-@pytest.fixture
-def own_compiler():
-    import own_compiler
-
-    with own_compiler.installed():
-        yield
-
-
-@pytest.fixture(autouse=True)
-def _compiler(request):
-    if request.config.getoption("--own-compiler"):
-        request.getfixturevalue("own_compiler")
-
-
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request):
     return request.param

@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 from unittest import mock
 
-import own_compiler
 import torch
 from torch.utils import _pytree as pytree
 
@@ -28,7 +27,7 @@ from ingot.errors import InputError
 
 @contextlib.contextmanager
 def recorded():
-    """Installs the compiler, and gives a list that gains each trace's `Compilation`."""
+    """Gives a list that gains each trace's `Compilation`."""
     found = []
 
     class Recorded(compile.Compilation):
@@ -36,7 +35,7 @@ def recorded():
             super().__init__(*args, **options)
             found.append(self)
 
-    with own_compiler.installed(), mock.patch.object(compile, "Compilation", Recorded):
+    with mock.patch.object(compile, "Compilation", Recorded):
         yield found
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic under Ingot's own compiler, on the values at which other compilers part from eager."""
+"""Arithmetic under the compiler, on the values at which other compilers part from eager."""
 
 import math
 

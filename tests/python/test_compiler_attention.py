@@ -9,7 +9,6 @@ from interpreting import interpreted
 from launched import launched
 from torch.nn.functional import scaled_dot_product_attention as attention
 
-pytestmark = pytest.mark.usefixtures("own_compiler")
 aten = torch.ops.aten
 
 

@@ -8,7 +8,6 @@ from launched import launched
 from torch import nn
 from torch.nn import functional
 
-pytestmark = pytest.mark.usefixtures("own_compiler")
 aten = torch.ops.aten
 
 LAYERS = {

@@ -1,4 +1,4 @@
-"""What Ingot's own compiler says when it cannot compile a model."""
+"""What the compiler says when it cannot compile a model."""
 
 import inspect
 from unittest import mock

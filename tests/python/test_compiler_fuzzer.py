@@ -52,7 +52,6 @@ def test_found_faults(case, device):
     assert compare.check(case, device) == len(case.calls)
 
 
-@pytest.mark.usefixtures("own_compiler")
 def test_a_stored_bfloat16_is_the_same_in_its_own_kernel_as_in_others(tmp_path, device):
     def model(x):
         y = x * 1.01
@@ -63,7 +62,6 @@ def test_a_stored_bfloat16_is_the_same_in_its_own_kernel_as_in_others(tmp_path, 
     assert torch.equal(total, y.float().sum(1))
 
 
-@pytest.mark.usefixtures("own_compiler")
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64, torch.float64])
 def test_a_cast_to_a_narrow_float_rounds_at_each_step(tmp_path, device, dtype):
     def model(x):
@@ -75,7 +73,6 @@ def test_a_cast_to_a_narrow_float_rounds_at_each_step(tmp_path, device, dtype):
     torch.testing.assert_close(compiled(model, (x,), tmp_path, device, validate=False)(x), model(x), rtol=0, atol=0)
 
 
-@pytest.mark.usefixtures("own_compiler")
 def test_addresses_beyond_32_bits(tmp_path, device):
     def model(x):
         x[1::1_000_003] += 1
@@ -92,7 +89,6 @@ def test_addresses_beyond_32_bits(tmp_path, device):
         assert torch.equal(x[1::1_000_003], before + 1)
 
 
-@pytest.mark.usefixtures("own_compiler")
 def test_a_range_of_more_rows_than_a_grid_has_blocks(tmp_path, device):
     x = torch.randint(-99, 99, (7, 16), dtype=torch.int8, device=device)
     package = compiled(lambda x: x.amax(1), (x,), tmp_path, device, ({0: dim(low=2, high=2**40)},), validate=False)

@@ -1,4 +1,4 @@
-"""Indices under Ingot's own compiler: those that it checks, those that it finds, and writes through them."""
+"""Indices under the compiler: those that it checks, those that it finds, and writes through them."""
 
 import math
 

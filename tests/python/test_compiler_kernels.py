@@ -16,8 +16,6 @@ from torch.nn import functional
 import ingot
 from ingot._compiler.tune import records, timing
 
-pytestmark = pytest.mark.usefixtures("own_compiler")
-
 
 def look_up(ids, table):
     return functional.embedding(ids, table).softmax(-1)

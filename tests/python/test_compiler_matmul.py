@@ -13,8 +13,6 @@ from ingot._compiler.generate import matmul
 from ingot._compiler.plan import matmuls
 from ingot._compiler.plan.matmul_calls import Tiling
 
-pytestmark = pytest.mark.usefixtures("own_compiler")
-
 TILINGS = {
     "plain": Tiling(32, 64, 32),
     "shares": Tiling(16, 16, 256, shares=4),

@@ -16,8 +16,6 @@ from ingot._compiler.triton import targets
 from ingot._compiler.tune import matmuls as tuner
 from ingot._compiler.tune import records, templates, timing
 
-pytestmark = pytest.mark.usefixtures("own_compiler")
-
 
 @pytest.fixture(autouse=True)
 def _nothing_on_record(monkeypatch):

@@ -21,9 +21,9 @@ from ingot._compiler.capture.state import State
 from ingot._compiler.capture.tape import Layout
 from ingot._compiler.capture.trace import Trace
 from ingot._compiler.capture.weights import Weights
+from ingot._compiler.compile import compile_trace
 from ingot._compiler.eager import reference
 from ingot._compiler.pipeline import entries, write
-from ingot._compiler.pipeline.lowering import lower
 from ingot._compiler.plan.program import Program, Unsupported
 from ingot._compiler.triton.targets import Target
 from ingot._export import export
@@ -179,7 +179,7 @@ class Build:
                 reference.run(subject, trace.example)
                 trace = self._traced()
             try:
-                return lower(trace, self.target, optimize=self.options.optimize)
+                return compile_trace(trace, self.target, optimize=self.options.optimize)
             except Unsupported as error:
                 found = {
                     node: f"{source}: {op} has no form" for op, source in error.found for node in names_in([source])

@@ -22,7 +22,7 @@ from ingot._compiler.lower.sizes import Sizes
 from ingot._compiler.lower.tensor import Graph
 from ingot._compiler.lower.translate import Seed, Translation, Translator
 from ingot._compiler.plan import collectives, opaque, steps
-from ingot._compiler.plan.program import Prepare, Unsupported
+from ingot._compiler.plan.program import Prepare, Program, Unsupported
 from ingot._compiler.plan.steps import Buffer, Operand
 from ingot._compiler.triton import fake_device
 from ingot._compiler.triton.targets import Target
@@ -155,7 +155,8 @@ class Compilation:
         return made
 
 
-def compile_trace(trace: Trace, target: Target, optimize: bool) -> tuple[list[steps.Step], bool, Prepare | None]:
+def compile_trace(trace: Trace, target: Target, *, optimize: bool = True) -> Program:
+    """The one way from a trace to a program, for export, the backend, training steps and validation alike."""
     with (
         without_gpu(),
         fake_device.answers(target) as questions,
@@ -166,4 +167,4 @@ def compile_trace(trace: Trace, target: Target, optimize: bool) -> tuple[list[st
     trace.portable &= not questions.asked
     if random := any(o.buffer is counter for block in steps.blocks(found) for step in block for o in step.operands):
         found.insert(0, steps.Fill("zero", "", [Operand(counter, access="w")], counter.bytes))
-    return found, random, compilation.folded
+    return Program(trace, found, random, compilation.folded)

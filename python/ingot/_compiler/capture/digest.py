@@ -14,6 +14,7 @@ import triton
 from triton.runtime.jit import JITCallable
 
 from ingot import errors
+from ingot._compiler import _ir
 from ingot._compiler.capture.weights import Weight
 from ingot._compiler.triton.call import Constant
 from ingot._compiler.triton.keys import PLAIN, key_of
@@ -24,7 +25,7 @@ from ingot._torch.triton import get_cache_invalidating_env_vars
 
 @functools.cache
 def _software() -> str:
-    sources = sorted(pathlib.Path(errors.__file__).parent.rglob("*.py"))
+    sources = [*sorted(pathlib.Path(errors.__file__).parent.rglob("*.py")), pathlib.Path(_ir.__file__)]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
     return f"{digest} {torch.__version__} {triton.__version__}"
 

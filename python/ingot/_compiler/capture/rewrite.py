@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ingot._compiler.capture import collectives, positions
 from ingot._compiler.capture.bodies import python_body
 from ingot._compiler.capture.recorder import Recorder, shares_memory, written_arguments
 from ingot._compiler.capture.tape import HostCall, Layout, Operand
-from ingot._compiler.kernels.table import FORMS
+from ingot._compiler.kernels.table import FormTable
 from ingot._torch import pytree
 from ingot._torch.collective_ops import is_collective
 from ingot._torch.dispatch import DispatchKey, expansion, is_composite, python_kernels, schema_of
@@ -22,22 +22,7 @@ from ingot._torch.tensors import assert_async
 from ingot.errors import ExportError
 
 aten = torch.ops.aten
-
-
-def composite_forms() -> contextlib.AbstractContextManager[None]:
-    """PyTorch expands a composite op before any mode sees it, so these forms take the place of the expansion."""
-
-    def replace(op: Any) -> None:
-        form, original = FORMS[op], expansion(op)
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            result = form(*args, **kwargs)
-            return original(*args, **kwargs) if result is NotImplemented else result
-
-        keys = {DispatchKey.CompositeImplicitAutograd} | (op.py_kernels.keys() & {DispatchKey.Autograd})
-        op.py_kernels.update(dict.fromkeys(keys, run))
-
-    return python_kernels(filter(is_composite, FORMS), replace)
+EXPANDING = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
 
 
 def _squeeze(recorder: Recorder, op: Any, tensor: torch.Tensor, *dims: Any) -> Any:
@@ -123,9 +108,33 @@ def expand_composite(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs:
 
 
 class Rewriter:
-    def __init__(self, host_ops: Collection[Any]) -> None:
+    """`whole` are the ops that must reach the tape, though PyTorch's tracing would expand them."""
+
+    def __init__(self, host_ops: Collection[Any], forms: FormTable, whole: Collection[Any]) -> None:
+        self._forms, self._whole = forms, whole
         names = (str(getattr(op, "_qualname", op)).replace("::", ".") for op in host_ops)
         self._host = {name.removeprefix("torch.ops.") for name in names}
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """PyTorch expands a composite op before any mode sees it, so our forms take the place of the expansion."""
+
+        def keep(op: Any) -> None:
+            for key in EXPANDING:
+                op.py_kernels.pop(key, None)
+
+        def replace(op: Any) -> None:
+            form, original = self._forms[op], expansion(op)
+
+            def run(*args: Any, **kwargs: Any) -> Any:
+                result = form(*args, **kwargs)
+                return original(*args, **kwargs) if result is NotImplemented else result
+
+            keys = {DispatchKey.CompositeImplicitAutograd} | (op.py_kernels.keys() & {DispatchKey.Autograd})
+            op.py_kernels.update(dict.fromkeys(keys, run))
+
+        with python_kernels(self._whole, keep), python_kernels(filter(is_composite, self._forms), replace):
+            yield
 
     def on_host(self, op: Any) -> bool:
         if isinstance(op, str):
@@ -140,7 +149,7 @@ class Rewriter:
         positions.check(recorder, op, args)
         if op in _SPECIAL or is_composite(op):
             return expand_composite(recorder, op, args, kwargs)
-        if function := FORMS.get(op) or python_body(op):
+        if function := self._forms.get(op) or python_body(op):
             return function(*args, **kwargs)
         return NotImplemented
 

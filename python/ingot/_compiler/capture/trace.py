@@ -21,7 +21,7 @@ from ingot._compiler.capture.given import Given
 from ingot._compiler.capture.launches import Launches
 from ingot._compiler.capture.reach import Reach, unrecorded
 from ingot._compiler.capture.recorder import Recorder
-from ingot._compiler.capture.rewrite import Rewriter, composite_forms
+from ingot._compiler.capture.rewrite import Rewriter
 from ingot._compiler.capture.shapes import Dimension, Input, Size
 from ingot._compiler.capture.state import State
 from ingot._compiler.capture.strided import InputLayouts
@@ -151,7 +151,7 @@ class Trace:
             on_host = None if subject.launcher.target.is_cpu else self._is_on_host
             with (
                 plain_python("cuda", subject.launcher.device.type),
-                composite_forms(),
+                subject.rewriter.installed(),
                 seedings() as reseeded,
                 watching_rank(recorder),
                 ties.as_on_cpu_if(lambda: subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()),

@@ -9,6 +9,7 @@ from torch import Tensor
 from ingot._compiler.kernels.flash import MAX_HEAD, draw_seed, run_flash
 from ingot._compiler.kernels.sizes import Size, cdiv, known, require
 from ingot._compiler.kernels.table import form
+from ingot._torch.fake import FakeTensor
 
 aten = torch.ops.aten
 
@@ -35,6 +36,47 @@ def _by_formula(
     blind = (score == -math.inf).all(-1)
     weight = torch.dropout(score.softmax(-1).masked_fill(blind[..., None], 0), dropout, True)
     return (weight @ v).to(dtype), score.logsumexp(-1).masked_fill(blind, 0)
+
+
+_library = torch.library.Library("ingot", "FRAGMENT")
+_library.define(
+    "attend(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seeds, float scale, float dropout, SymInt? diagonal)"
+    " -> (Tensor, Tensor)"
+)
+
+
+def _results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+def _eagerly(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seeds: Any,
+    scale: float, dropout: float, diagonal: int | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    return _by_formula(q, k, v, mask, dropout, diagonal, scale)
+
+
+_library.impl("attend", _eagerly, "CompositeExplicitAutograd")
+torch.library.register_fake("ingot::attend", _results, lib=_library)
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor,
+    lse: Tensor | None, *, scale: float, dropout: float, diagonal: Any, seeds: Tensor | None = None,
+) -> None:  # fmt: skip
+    """Fills `out` and the dense `lse`. The others are [outer, batch, head, position, channel].
+
+    Query i sees the keys up to i + diagonal, or all of them when `diagonal` is None.
+    """
+    seeds = draw_seed(q, dropout) if seeds is None else seeds
+    if seeds is not None and not isinstance(out, FakeTensor):
+        # Outside a trace too, the backward kernels must find the same weights dropped.
+        run_flash(q, k, v, mask, out, lse, scale=scale, dropout=dropout, diagonal=diagonal, seeds=seeds)
+        return
+    attended, sums = torch.ops.ingot.attend(q, k, v, mask, seeds, scale, dropout, diagonal)
+    out.copy_(attended)
+    if lse is not None:
+        lse.as_strided(sums.shape, sums.stride()).copy_(sums)
 
 
 def _attention(
@@ -70,7 +112,7 @@ def _attention(
         return out.copy_(result), sums
 
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if with_lse else None
-    run_flash(
+    _attend(
         _rank5(q), _rank5(k), _rank5(v), None if mask is None else _rank5(mask), _rank5(out), lse,
         scale=q.shape[-1] ** -0.5 if scale is None else scale * 1.0, dropout=float(dropout), diagonal=diagonal,
         seeds=seeds,

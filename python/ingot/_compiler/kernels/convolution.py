@@ -170,6 +170,29 @@ def _directly(x: Tensor, w: Tensor, bias: Tensor | None, out: Tensor, shape: dic
     )  # fmt: skip
 
 
+_library = torch.library.Library("ingot", "FRAGMENT")
+_library.define(
+    "convolve(Tensor x, Tensor w, Tensor? bias, SymInt[] sizes, int[] stride, int[] padding, int[] dilation,"
+    " bool transposed, int groups, bool tf32) -> Tensor"
+)
+
+
+def _eagerly(
+    x: Tensor, w: Tensor, bias: Tensor | None, sizes: list[int], stride: list[int],
+    padding: list[int], dilation: list[int], transposed: bool, groups: int, tf32: bool,
+) -> Tensor:  # fmt: skip
+    axes = zip(sizes[2:], x.shape[2:], w.shape[2:], stride, padding, dilation, strict=True)
+    more = [
+        (size - (n - 1) * step + 2 * pad - gap * (taps - 1) - 1) * transposed for size, n, taps, step, pad, gap in axes
+    ]
+    w = w.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1) if transposed else w
+    return torch.convolution(x, w, bias, stride, padding, dilation, transposed, more, groups).contiguous()
+
+
+_library.impl("convolve", _eagerly, "CompositeExplicitAutograd")
+torch.library.register_fake("ingot::convolve", lambda x, w, bias, sizes, *others: x.new_empty(sizes), lib=_library)
+
+
 @form(aten.convolution.default, aten._convolution.default)
 def convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int],
@@ -207,11 +230,6 @@ def convolution(
     if known(out.numel() == 0):
         return out
 
-    shape = {"INS": ins, "OUTS": channels // groups, "GROUPS": groups, "TRANSPOSED": transposed}
-    for letter, values, fill in (("K", taps, 1), ("S", stride, 1), ("P", padding, 0), ("G", dilation, 1)):
-        shape |= {letter + axis: value for axis, value in zip("DHW", _three(values, fill), strict=True)}
-    if x.dtype in (torch.float16, torch.bfloat16, torch.float32) and ins * shape["OUTS"] >= 16:
-        _by_product(x, weight, bias, out, shape)
-    else:
-        _directly(x, weight, bias, out, shape, channels_last)
-    return out
+    windows = ([int(number) for number in numbers] for numbers in (stride, padding, dilation))
+    tf32 = x.dtype == torch.float32 and _takes_tf32(x)
+    return out.copy_(torch.ops.ingot.convolve(x, weight, bias, out.shape, *windows, transposed, groups, tf32))

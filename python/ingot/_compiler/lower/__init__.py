@@ -1,5 +1,6 @@
 """From a tape to the IR. Importing a family of ops adds it to `table.TABLE`."""
 
+from ingot._compiler import kernels  # noqa: F401 (it defines the ops of ours that have rules)
 from ingot._compiler.lower import (
     activations,
     arithmetic,

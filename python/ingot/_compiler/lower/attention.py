@@ -10,57 +10,14 @@ import torch
 
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
-from ingot._compiler.kernels import flash
-from ingot._compiler.kernels.attention import _by_formula
 from ingot._compiler.lower.matmul import takes_tf32
 from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Tensor, apply, flatten, where
-from ingot._torch.fake import FakeTensor
 
 _FEW_QUERIES = 16
 # With few queries in so few heads, the keys are split into shares, each for a program of its own.
 _MOST_HEADS, _LEAST_KEYS, _MANY_KEYS = 256, 512, 8192
 _SHARES, _KEYS_TOGETHER = 16, 64
-
-_library = torch.library.Library("ingot", "FRAGMENT")
-_library.define(
-    "attend(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seeds, float scale, float dropout, SymInt? diagonal)"
-    " -> (Tensor, Tensor)"
-)
-
-
-def _results(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *others: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    return q.new_empty(*q.shape[:-1], v.shape[-1]), q.new_empty(q.shape[:-1], dtype=torch.float32)
-
-
-def _eagerly(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, seeds: Any,
-    scale: float, dropout: float, diagonal: int | None,
-) -> tuple[torch.Tensor, torch.Tensor]:  # fmt: skip
-    return _by_formula(q, k, v, mask, dropout, diagonal, scale)
-
-
-_library.impl("attend", _eagerly, "CompositeExplicitAutograd")
-torch.library.register_fake("ingot::attend", _results, lib=_library)
-
-
-def record(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, out: torch.Tensor,
-    lse: torch.Tensor | None, *, scale: float, dropout: float, diagonal: Any, seeds: torch.Tensor | None = None,
-) -> None:  # fmt: skip
-    """Fills `out` and the dense `lse`. The others are [outer, batch, head, position, channel].
-
-    Query i sees the keys up to i + diagonal, or all of them when `diagonal` is None.
-    """
-    seeds = flash.draw_seed(q, dropout) if seeds is None else seeds
-    if seeds is not None and not isinstance(out, FakeTensor):
-        # Outside a trace too, the backward kernels must find the same weights dropped.
-        flash.run_flash(q, k, v, mask, out, lse, scale=scale, dropout=dropout, diagonal=diagonal, seeds=seeds)
-        return
-    attended, sums = torch.ops.ingot.attend(q, k, v, mask, seeds, scale, dropout, diagonal)
-    out.copy_(attended)
-    if lse is not None:
-        lse.as_strided(sums.shape, sums.stride()).copy_(sums)
 
 
 def _at_most(size: Index, limit: int) -> bool:

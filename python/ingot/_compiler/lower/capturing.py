@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ingot._compiler.capture.rewrite import EXPANDING
 from ingot._compiler.kernels.table import FORMS, Form, FormTable
 from ingot._compiler.lower.overloads import functional, has_out, overloads_of, written
 from ingot._compiler.lower.table import COMPOSITES, EXPANDED_IF, TABLE, key_of
-from ingot._torch.dispatch import DispatchKey, is_composite, python_kernels
-
-_EXPANDING = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
+from ingot._torch.dispatch import is_composite
 
 
 def _only_if(condition: Callable[..., bool], form: Form) -> Form:
@@ -50,14 +48,12 @@ def forms() -> FormTable:
 
 def _expanded_in_python(op: Any) -> bool:
     """Eager runs a kernel for it, and PyTorch's tracing a decomposition, which need not agree."""
-    if not any(key in op.py_kernels for key in _EXPANDING):
+    if not any(key in op.py_kernels for key in EXPANDING):
         return False
     return not is_composite(op)
 
 
-def without_expansions() -> contextlib.AbstractContextManager[None]:
+def whole_ops() -> list[Any]:
     keys = (key for key in TABLE if not isinstance(key, str))
     listed = (op for key in keys for op in (overloads_of(key) if hasattr(key, "overloads") else [key]))
-    return python_kernels(
-        filter(_expanded_in_python, listed), lambda op: [op.py_kernels.pop(k, None) for k in _EXPANDING]
-    )
+    return list(filter(_expanded_in_python, listed))

@@ -14,44 +14,12 @@ import torch
 
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
-from ingot._compiler.kernels.convolution import _takes_tf32
 from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Number, Tensor, count_of, where, working
 
 aten = torch.ops.aten
 # A group with fewer pairs of channels would leave a matmul's tile nearly empty.
 _LEAST_PAIRS = 16
-
-_library = torch.library.Library("ingot", "FRAGMENT")
-_library.define(
-    "convolve(Tensor x, Tensor w, Tensor? bias, SymInt[] sizes, int[] stride, int[] padding, int[] dilation,"
-    " bool transposed, int groups, bool tf32) -> Tensor"
-)
-
-
-def _eagerly(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, sizes: list[int], stride: list[int],
-    padding: list[int], dilation: list[int], transposed: bool, groups: int, tf32: bool,
-) -> torch.Tensor:  # fmt: skip
-    axes = zip(sizes[2:], x.shape[2:], w.shape[2:], stride, padding, dilation, strict=True)
-    more = [
-        (size - (n - 1) * step + 2 * pad - gap * (taps - 1) - 1) * transposed for size, n, taps, step, pad, gap in axes
-    ]
-    w = w.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1) if transposed else w
-    return torch.convolution(x, w, bias, stride, padding, dilation, transposed, more, groups).contiguous()
-
-
-_library.impl("convolve", _eagerly, "CompositeExplicitAutograd")
-torch.library.register_fake("ingot::convolve", lambda x, w, bias, sizes, *others: x.new_empty(sizes), lib=_library)
-
-
-def record(
-    x: torch.Tensor, w: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor, shape: dict[str, Any], *_: Any
-) -> None:
-    """Fills `out`, for a convolution that capture has checked. `w` has its outputs first, even if it is transposed."""
-    windows = ([int(shape[letter + axis]) for axis in "DHW"[5 - x.dim() :]] for letter in "SPG")
-    tf32 = x.dtype == torch.float32 and _takes_tf32(x)
-    out.copy_(torch.ops.ingot.convolve(x, w, bias, out.shape, *windows, shape["TRANSPOSED"], shape["GROUPS"], tf32))
 
 
 @dataclasses.dataclass(frozen=True)

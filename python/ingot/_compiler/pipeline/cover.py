@@ -14,7 +14,7 @@ from ingot._compiler.capture.arguments import Example
 from ingot._compiler.capture.launches import Uncovered
 from ingot._compiler.capture.shapes import Dimension, Input, Size
 from ingot._compiler.capture.trace import Subject, Trace
-from ingot._compiler.pipeline.lowering import lower
+from ingot._compiler.compile import compile_trace
 from ingot._compiler.plan.program import Program, Unsupported
 from ingot._compiler.sizes.exprs import Expr, evaluate, symbols_of, value_at
 from ingot._compiler.sizes.space import OPEN_LIMIT, Range, Space
@@ -73,7 +73,7 @@ class Cover:
             self.progress(f"tracing {sizes}")
             trace.run(self.target, self.winners)
             self.progress(f"lowering {sizes}")
-            self.programs.append(lower(trace, self.target, optimize=self.optimize))
+            self.programs.append(compile_trace(trace, self.target, optimize=self.optimize))
 
     def _serves(self, example: Example) -> bool:
         return any(p.trace.inputs == example.inputs and p.trace.admits(example) for p in self.programs)

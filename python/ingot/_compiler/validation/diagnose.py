@@ -18,12 +18,12 @@ import torch
 from ingot._base.source import outside_model, user_line
 from ingot._compiler.capture.tape import Launch, Layout, Op, Step, Storage, Tape, Value, View
 from ingot._compiler.capture.trace import Trace
+from ingot._compiler.compile import compile_trace
 from ingot._compiler.eager import kernels, reference
 from ingot._compiler.eager.compare import Comparison
 from ingot._compiler.eager.reference import tensors_in
 from ingot._compiler.eager.screen import Rehearsals
 from ingot._compiler.pipeline import write
-from ingot._compiler.pipeline.lowering import lower
 from ingot._compiler.plan.emit import Contents
 from ingot._compiler.triton.call import KernelCall
 from ingot._compiler.triton.eager import EagerLauncher
@@ -153,7 +153,7 @@ def first_difference(
         trace.results = [torch.empty(value.layout.sizes, dtype=value.layout.dtype) for value in trace.tape.outputs]
     trace.result_tree, trace.phase = {"list": list(range(len(trace.results)))}, None
     contents = Contents()
-    programs = [(case.entry, [lower(trace, target, optimize=settings.optimize)])]
+    programs = [(case.entry, [compile_trace(trace, target, optimize=settings.optimize)])]
     write.package(path, [write.plan(programs, target, contents, settings, lambda text: None)], contents, [])
     with subject.reach.restored():
         results = package.call(load(path, device, host_ops=EVERY_OP), case.entry, case.example, device).results
