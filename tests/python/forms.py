@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import ingot
-from ingot._compiler.kernels import ties
-from ingot._compiler.kernels.table import FORMS
+from ingot._compiler.kernels import cpu_order
+from ingot._compiler.kernels.registry import DECOMPOSITIONS
 
 
 class UseForms(TorchDispatchMode):
@@ -16,9 +16,9 @@ class UseForms(TorchDispatchMode):
         self.used = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op in FORMS:
+        if op in DECOMPOSITIONS:
             with self:
-                result = FORMS[op](*args, **(kwargs or {}))
+                result = DECOMPOSITIONS[op](*args, **(kwargs or {}))
             if result is not NotImplemented:
                 self.used += 1
                 return result
@@ -34,7 +34,7 @@ def by_forms(function, *args, **kwargs):
 
 def by_cpu_forms(function, *args, **kwargs):
     """`by_forms` takes the course of a GPU; this, that of a model on the CPU."""
-    with ties.as_on_cpu_if(lambda: True):
+    with cpu_order.as_on_cpu_if(lambda: True):
         return by_forms(function, *args, **kwargs)
 
 

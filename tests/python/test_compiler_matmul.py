@@ -10,8 +10,8 @@ from torch.nn import functional
 
 import ingot
 from ingot._compiler.generate import matmul
-from ingot._compiler.plan import matmuls
-from ingot._compiler.plan.matmul_calls import Tiling
+from ingot._compiler.plan import tilings
+from ingot._compiler.plan.tilings import Tiling
 
 TILINGS = {
     "plain": Tiling(32, 64, 32),
@@ -39,7 +39,7 @@ class Block(torch.nn.Module):
 def test_each_kind_of_tiling_gives_pytorchs_result(tmp_path, device, monkeypatch, name):
     if device == "cuda" and torch.cuda.get_device_capability() >= (9, 0):
         launch_early(monkeypatch, "start")
-    monkeypatch.setattr(matmuls, "default_tiling", lambda *args: TILINGS[name])
+    monkeypatch.setattr(tilings, "default_tiling", lambda *args: TILINGS[name])
     model = Block().to(device, torch.bfloat16).requires_grad_(False)
     x = torch.randn(300, 264, device=device).bfloat16()
     package = compiled(model, (x[:40],), tmp_path, device, ({0: dim(low=0, high=300)},), libraries=[], validate=False)
@@ -106,7 +106,7 @@ def test_what_the_library_leaves_of_an_epilogue_is_done_after_it(tmp_path, devic
 
     def launches_for(step, choices, wide=None):
         library = matmul.libraries.matmul(step.code)
-        found = plain(dataclasses.replace(step, library=library), [(True, matmuls.Choice(choices[0][1].tiling, True))])
+        found = plain(dataclasses.replace(step, library=library), [(True, tilings.Choice(choices[0][1].tiling, True))])
         found[0].paths = found[0].paths[device == "cpu" :]
         shares.append(
             {key: value for key, value in library.params.items() if key in names and value} | {"steps": len(found)}

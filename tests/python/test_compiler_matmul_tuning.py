@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import ingot
 from ingot._compiler.generate import matmul
-from ingot._compiler.plan.matmul_calls import Tiling
+from ingot._compiler.plan.tilings import Tiling
 from ingot._compiler.triton import targets
 from ingot._compiler.tune import matmuls as tuner
 from ingot._compiler.tune import records, templates, timing

@@ -1,4 +1,4 @@
-"""cuDNN as a rival of our attention and convolution kernels."""
+"""cuDNN as a candidate of our attention and convolution kernels."""
 
 import math
 import subprocess

@@ -6,14 +6,14 @@ from torch.export import Dim
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import ingot
-from ingot._compiler.kernels.table import FORMS
+from ingot._compiler.kernels.registry import DECOMPOSITIONS
 
 aten = torch.ops.aten
 
 
 def run(op, *args, **kwargs):
     with ingot.on_cpu():
-        return FORMS[op](*args, **kwargs)
+        return DECOMPOSITIONS[op](*args, **kwargs)
 
 
 def check(q, k, v, mask=None, tolerance=2e-5, **options):

@@ -6,7 +6,7 @@ from forms import by_forms, check, check_exported
 from torch.export import Dim
 
 import ingot
-from ingot._compiler.kernels.table import FORMS
+from ingot._compiler.kernels.registry import DECOMPOSITIONS
 
 
 def put(x, index, values, accumulate=False):
@@ -119,11 +119,11 @@ def test_a_form_is_found_by_the_name_of_an_op_defined_later():
         if not hasattr(torch.ops.fbgemm, "asynchronous_complete_cumsum"):
             library.define("asynchronous_complete_cumsum(Tensor t_in) -> Tensor")
         op = torch.ops.fbgemm.asynchronous_complete_cumsum.default
-        assert FORMS.resolved()[op] is FORMS[op] is FORMS.get(op)
+        assert DECOMPOSITIONS.resolved()[op] is DECOMPOSITIONS[op] is DECOMPOSITIONS.get(op)
         for shape in [(0,), (5000,), (3, 7)]:
             x = torch.randint(9, shape, dtype=torch.int32)
             with ingot.on_cpu():
-                torch.testing.assert_close(FORMS[op](x), F.pad(x.cumsum(-1).int(), [1, 0]))
+                torch.testing.assert_close(DECOMPOSITIONS[op](x), F.pad(x.cumsum(-1).int(), [1, 0]))
 
 
 def test_an_index_out_of_range_is_a_fault():

@@ -9,7 +9,6 @@ import pytest
 import ingot
 
 ROOT = Path(ingot.__file__).parent
-ADAPTERS = (ROOT / "_torch", ROOT / "_compiler/inductor")
 PRIVATE = re.compile(r"(torch|triton)(\.\w+)*\._[^_]")
 # Ops have the names of their schemas, and the checks are documented.
 PUBLIC = re.compile(r"torch\.(ops\.|_check|_assert$)")
@@ -35,6 +34,6 @@ def test_the_search_finds_a_private_name(source):
 
 
 def test_only_the_adapters_use_private_names():
-    files = [path for path in ROOT.rglob("*.py") if not any(map(path.is_relative_to, ADAPTERS))]
+    files = [path for path in ROOT.rglob("*.py") if not path.is_relative_to(ROOT / "_torch")]
     assert len(files) > 200
     assert [(path.name, name) for path in files for name in private_names(path.read_text())] == []

@@ -9,8 +9,8 @@ from exporting import agree, compiled, dim, kernels, launch_early, plan_of
 from torch.nn import functional
 
 import ingot
-from ingot._compiler.plan import matmul_calls, matmuls
-from ingot._compiler.plan.matmul_calls import Tiling
+from ingot._compiler.plan import matmul_calls, tilings
+from ingot._compiler.plan.tilings import Tiling
 from ingot._compiler.triton import targets
 from ingot._compiler.tune import matmuls as tuner
 from ingot._compiler.tune import records, timing
@@ -39,7 +39,7 @@ class Block(torch.nn.Module):
 
 
 def force(monkeypatch, tiling):
-    monkeypatch.setattr(matmuls, "default_tiling", lambda *args: tiling)
+    monkeypatch.setattr(tilings, "default_tiling", lambda *args: tiling)
 
 
 @pytest.mark.parametrize("name", TILINGS)
@@ -86,7 +86,7 @@ def test_only_whole_aligned_lines_get_descriptors(tmp_path, monkeypatch, layout,
     def choose(step, *args, **kwargs):
         raise Seen(matmul_calls.suits_tma(step, targets.find(target)))
 
-    monkeypatch.setattr(matmuls, "choose", choose)
+    monkeypatch.setattr(tilings, "choose", choose)
     example = (torch.randn(64, 64).half(),)
     with pytest.raises(Seen, match=str(suits)):
         ingot.export(lambda x: layout(x) @ layout(x).mT, example, tmp_path / "m.ingot", targets=[target], tune=False)
@@ -104,14 +104,14 @@ def test_gelu_after_a_product_is_right_for_every_16_bit_value(tmp_path, device, 
 
 
 def test_a_tiling_that_gives_another_result_is_not_taken(tmp_path, device, monkeypatch):
-    real, wrong = matmuls.kernel_call, Tiling(16, 32, 16, 4, 2)
+    real, wrong = tilings.kernel_call, Tiling(16, 32, 16, 4, 2)
 
     def kernel_call(step, tiling):
         return real(step, tiling).retiled({"ALPHA": 2.0} if tiling == wrong else {}, real(step, tiling).grid)
 
     times = iter([1.0, 2.0, 3.0])
     monkeypatch.setattr(records, "_CACHED", f"{uuid.uuid4()}.json")
-    monkeypatch.setattr(matmuls, "kernel_call", kernel_call)
+    monkeypatch.setattr(tilings, "kernel_call", kernel_call)
     monkeypatch.setattr(tuner, "_candidates", lambda *args: [wrong, Tiling(16, 16, 16), Tiling(32, 32, 16)])
     monkeypatch.setattr(timing, "time_calls", lambda *args: 100 * next(times))
     a, b = torch.randn(2, 16, 16, device=device)

@@ -17,7 +17,7 @@ from ingot._backend.interpret import HIGHER_ORDER, Outside, label_of
 from ingot._backend.package import PackageWriter
 from ingot._backend.split import split
 from ingot._base.locks import Lock
-from ingot._compiler.kernels.table import FORMS
+from ingot._compiler.kernels.registry import DECOMPOSITIONS
 from ingot._torch.dispatch import HigherOrderOperator, OpOverload, schema_of
 from ingot.errors import InputError
 
@@ -33,7 +33,7 @@ def device_of(module: GraphModule) -> torch.device:
 
 def pairs_with_backward(op: Any) -> bool:
     """Whether the op has results that only PyTorch's backward op reads, and that our decomposition may leave empty."""
-    if not isinstance(op, OpOverload) or op not in FORMS or len(schema_of(op).returns) < 2:
+    if not isinstance(op, OpOverload) or op not in DECOMPOSITIONS or len(schema_of(op).returns) < 2:
         return False
     return hasattr(torch.ops.aten, f"{op.overloadpacket.__name__}_backward")
 

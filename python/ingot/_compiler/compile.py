@@ -15,7 +15,7 @@ from ingot._compiler.capture import tape
 from ingot._compiler.capture.trace import Trace
 from ingot._compiler.capture.weights import Weight, derived_weight
 from ingot._compiler.generate import Generated
-from ingot._compiler.kernels import ties
+from ingot._compiler.kernels import cpu_order
 from ingot._compiler.lower.blame import blamed_by_bisection, blamed_on
 from ingot._compiler.lower.decompose import Decomposer
 from ingot._compiler.lower.sizes import Sizes
@@ -160,7 +160,7 @@ def compile_trace(trace: Trace, target: Target, *, optimize: bool = True) -> Pro
     with (
         without_gpu(),
         fake_device.answers(target) as questions,
-        ties.as_on_cpu_if(lambda: trace.subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()),
+        cpu_order.as_on_cpu_if(lambda: trace.subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()),
     ):
         compilation = Compilation(trace, optimize=optimize)
         found, counter = compilation.steps_of(trace.tape, {}), compilation.counter

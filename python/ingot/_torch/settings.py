@@ -23,8 +23,3 @@ def configured(changes: dict[str, Any], compiler: str = "inductor") -> Iterator[
 
     with in_this_thread(type(config), __getattribute__=attribute), config.patch(changes):
         yield
-
-
-def inductor_settings() -> dict[str, Any]:
-    settings: dict[str, Any] = importlib.import_module("torch._inductor.config").save_config_portable()
-    return settings

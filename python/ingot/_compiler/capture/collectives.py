@@ -78,8 +78,10 @@ def _add(recorder: Recorder, collective: Collective, sends: Tensors, receives: T
     sends, factor = _factored(recorder, sends) if collective.premultiplied else (sends, None)
     step = tape.Exchange(user_line(), [], [], collective, [], [], factor)
 
-    def operand(tensor: torch.Tensor, access: str) -> tape.Operand:
-        return tape.Operand(step.use(recorder.storage(tensor, write="w" in access), access), tape.Layout.of(tensor))
+    def operand(tensor: torch.Tensor, access: str) -> tape.TensorArgument:
+        return tape.TensorArgument(
+            step.use(recorder.storage(tensor, write="w" in access), access), tape.Layout.of(tensor)
+        )
 
     step.sends = [operand(tensor, "r") for tensor in sends]
     step.receives = [operand(tensor, "rw" if collective.kind == "reduce" else "w") for tensor in receives]

@@ -19,7 +19,6 @@ from ingot._compiler.capture.weights import Weight
 from ingot._compiler.triton.call import Constant
 from ingot._compiler.triton.keys import PLAIN, key_of
 from ingot._runtime import world
-from ingot._torch.settings import inductor_settings
 from ingot._torch.triton import get_cache_invalidating_env_vars
 
 
@@ -37,7 +36,6 @@ def _switches() -> tuple[Any, ...]:
         backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
         torch.are_deterministic_algorithms_enabled(),
         torch.get_default_dtype(),
-        sorted(inductor_settings().items()),
         sorted(get_cache_invalidating_env_vars().items()),
     )
 
@@ -46,11 +44,10 @@ _spelled = functools.lru_cache(maxsize=4096, typed=True)(sympy.srepr)
 
 
 class Digest:
-    """It starts from the versions and the settings that compiling depends on. `met` lists the dataclasses in order."""
+    """It starts from the versions and the settings that compiling depends on."""
 
     def __init__(self, *, weights_by_value: bool) -> None:
         self.hash = hashlib.sha256()
-        self.met: list[Any] = []
         self._weights_by_value = weights_by_value
         self._seen: dict[int, int] = {}
         self._keys: dict[int, tuple[Any, str]] = {}
@@ -62,7 +59,6 @@ class Digest:
     def add(self, value: Any) -> None:
         self._text(type(value).__name__)
         if isinstance(value, Weight):
-            self.met.append(value)
             self.add((value.tensor.shape, value.strides, value.tensor.dtype))
             self.add(value.tensor if self._weights_by_value else (value.name, value.state))
         elif isinstance(value, torch.Tensor):
@@ -73,7 +69,6 @@ class Digest:
         elif isinstance(value, JITCallable):
             self._text(self._key(value))
         elif isinstance(value, Constant) and type(value.value) not in PLAIN:
-            self.met.append(value)
             self._text(self._key(value.value))
         elif dataclasses.is_dataclass(value):
             self._record(value)
@@ -101,6 +96,5 @@ class Digest:
             self._text(str(self._seen.setdefault(id(value), len(self._seen))))
             if known:
                 return
-        self.met.append(value)
         for field in dataclasses.fields(value):
             self.add(getattr(value, field.name))

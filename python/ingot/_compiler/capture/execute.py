@@ -10,8 +10,22 @@ import sympy
 import torch
 
 from ingot._compiler.capture import loopback
-from ingot._compiler.capture.replay import Replay
-from ingot._compiler.capture.tape import Branch, Exchange, HostCall, Launch, Loop, Operand, Read, Step, Storage, Tape
+from ingot._compiler.capture.tape import (
+    Branch,
+    Exchange,
+    HostCall,
+    Launch,
+    Layout,
+    Loop,
+    Op,
+    Read,
+    Step,
+    Storage,
+    Tape,
+    TensorArgument,
+    Value,
+    View,
+)
 from ingot._compiler.sizes.exprs import value_at
 from ingot._compiler.triton.call import Pointer
 from ingot._compiler.triton.eager import EagerLauncher
@@ -20,31 +34,63 @@ from ingot._torch.dispatch import schema_of
 from ingot._torch.symbols import as_written
 
 
-class Execution(Replay):
+class Execution:
     def __init__(
         self, tape: Tape, inputs: Sequence[torch.Tensor], numbers: dict[sympy.Symbol, Any], launcher: EagerLauncher
     ) -> None:
         """`numbers` has the sizes and scalar inputs, and gains each value that is read."""
         self.numbers = numbers
         self._launcher = launcher
-        super().__init__(tape, inputs)
+        self.tape = tape
+        self.tensors: dict[Value, torch.Tensor] = {}
+        # Each needed storage as a row-major tensor. It is taken at birth, as in-place view ops may change the owner.
+        self.memory: dict[Storage, torch.Tensor] = {}
+        self._needed = {s for r in tape.records if isinstance(r, Step) for s in r.storages}
+        self._needed |= {r.storage for r in tape.records if isinstance(r, View)}
+        for storage, tensor in zip(tape.inputs, inputs, strict=True):
+            self._bind(storage.owner, tensor)
 
     def finish(self) -> None:
-        for _ in self.run():
-            pass
+        for record in self.tape.records:
+            if isinstance(record, Op):
+                results = record.op(*self.convert(record.args), **self.convert(record.kwargs))
+                for value, tensor in zip(record.results, pytree.tree_leaves(results), strict=True):
+                    if value is not None:
+                        self._bind(value, tensor)
+            elif isinstance(record, View):
+                self._bind(record.result, self.view(record.storage, record.result.layout))
+            else:
+                self.step(record)
 
-    def number(self, symbolic: Any) -> Any:
-        return self._value(as_written(symbolic))
+    def view(self, storage: Storage, layout: Layout) -> torch.Tensor:
+        memory = self.memory[storage].view(-1).view(layout.dtype)
+        return memory.as_strided(*self.convert((layout.sizes, layout.strides, layout.offset)))
 
-    def device(self, device: torch.device) -> torch.device:
-        return device if device.type == "meta" else self._launcher.device
+    def convert(self, tree: Any) -> Any:
+        def leaf(value: Any) -> Any:
+            if isinstance(value, Value):
+                return self.tensors[value]
+            if isinstance(value, torch.device):
+                return value if value.type == "meta" else self._launcher.device
+            is_symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+            return self._value(as_written(value)) if is_symbolic else value
 
-    def settle(self, storage: Storage, tensor: torch.Tensor) -> torch.Tensor:
-        layout = storage.owner.layout
-        sizes, strides = self.convert((layout.sizes, layout.strides))
-        if tensor.stride() == strides and tensor.storage_offset() == 0:
-            return tensor
-        return torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+        return pytree.tree_map(leaf, tree)
+
+    def _bind(self, value: Value, tensor: torch.Tensor) -> None:
+        storage = self.tape.storages[value]
+        if value is storage.owner and storage in self._needed:
+            # A step must find the layout that the trace saw.
+            sizes, strides = self.convert((value.layout.sizes, value.layout.strides))
+            if tensor.stride() != strides or tensor.storage_offset() != 0:
+                tensor = torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+            if 0 in sizes:
+                self.memory[storage] = tensor.new_empty(0)
+            elif storage.order is None:
+                self.memory[storage] = tensor.as_strided((self.convert(storage.elements),), (1,), 0)
+            else:
+                self.memory[storage] = tensor.permute(storage.order)
+        self.tensors[value] = tensor
 
     def step(self, step: Step) -> None:
         if isinstance(step, Launch):
@@ -79,10 +125,10 @@ class Execution(Replay):
             self._launcher.launch(call.mapped(real, self._value))
 
     def _real(self, step: Step, tree: Any) -> Any:
-        def real(operand: Operand) -> torch.Tensor:
+        def real(operand: TensorArgument) -> torch.Tensor:
             return self.view(step.storages[operand.index], operand.layout)
 
-        return self.convert(pytree.tree_map_only(Operand, real, tree))
+        return self.convert(pytree.tree_map_only(TensorArgument, real, tree))
 
     def _host(self, step: HostCall) -> None:
         values = self._real(step, step.arguments)

@@ -20,7 +20,7 @@ from ingot._compiler.capture.tape import Launch, Op, View
 from ingot._compiler.sizes.env import Fork
 from ingot._compiler.sizes.exprs import Expr, expr_of, symbols_of, value_at
 from ingot._compiler.sizes.space import OPEN_LIMIT, Point, Range, Space, at_point
-from ingot._compiler.triton.binaries import Form, forms
+from ingot._compiler.triton.binaries import Specialization, specializations
 from ingot._compiler.triton.call import KernelCall, Pointer, Request, Traced, specialize
 from ingot._compiler.triton.compiler import UNFIT, accesses, compile_kernel
 from ingot._compiler.triton.eager import Winners
@@ -37,11 +37,11 @@ _OPEN_PATH_LIMIT = 24
 
 @dataclasses.dataclass
 class _Path:
-    """One course through a launch's own Python. `rivals` are the calls that its autotuner's other configs make."""
+    """One course through a launch's own Python. `candidates` are the calls that its autotuner's other configs make."""
 
     condition: Expr = True
     calls: list[KernelCall] = dataclasses.field(default_factory=list)
-    rivals: list[tuple[Expr, KernelCall]] = dataclasses.field(default_factory=list)
+    candidates: list[tuple[Expr, KernelCall]] = dataclasses.field(default_factory=list)
     configs: dict[Any, Any] = dataclasses.field(default_factory=dict)
     # The model may have learnt which course this was.
     revealed: bool = False
@@ -58,7 +58,7 @@ class Uncovered(Exception):
 
 
 class Launches(Launcher):
-    """With `offer`, an autotuner that has no hooks takes its first config, and the rest become the step's rivals."""
+    """With `offer`, an autotuner that has no hooks takes its first config, and the rest become candidates."""
 
     def __init__(
         self, recorder: Recorder, questions: Questions, promised: set[sympy.Symbol], winners: Winners, *, offer: bool
@@ -95,21 +95,21 @@ class Launches(Launcher):
         self._path.revealed |= leaves_a_trace(grid)
 
     def compiles(self, call: KernelCall) -> Callable[[], tuple[Request, Target]]:
-        """The form that a GPU runs when the sizes are multiples of 16."""
+        """The specialization that a GPU runs when the sizes are multiples of 16."""
         path = self._path
 
         def look() -> tuple[Request, Target]:
             if not self._over:
                 path.reveal()
-            return self._forms(call, marks=True)[0].request, self.records_for()
+            return self._specializations(call, marks=True)[0].request, self.records_for()
 
         return look
 
     @builtins.suspended()
-    def _forms(self, call: KernelCall, *, marks: bool) -> list[Form]:
+    def _specializations(self, call: KernelCall, *, marks: bool) -> list[Specialization]:
         with DisableTorchFunction():
             placed = call.mapped(lambda pointer: dataclasses.replace(pointer, offset=_offset(pointer.base)), expr_of)
-        return forms(placed, self._env, marks=marks)
+        return specializations(placed, self._env, marks=marks)
 
     def choose(
         self, tuner: Any, key: tuple[Any, ...], configs: list[Any], calls: Callable[[Any], list[KernelCall]]
@@ -120,34 +120,36 @@ class Launches(Launcher):
         winners = {} if offered else self._winners.get(tuner, {})
         config = self._first_that_fits(nearest(winners, key, configs), configs, calls)
         if offered and not self._path.revealed:
-            self._path.rivals += [rival for c in configs if c is not config and (rival := self._rival(c, calls))]
+            self._path.candidates += [
+                candidate for c in configs if c is not config and (candidate := self._candidate(c, calls))
+            ]
         self._path.configs[tuner] = config
         return config
 
     def _first_that_fits(self, winner: Any, configs: list[Any], calls: Callable[[Any], list[KernelCall]]) -> Any:
-        """Tries the forms that would be packaged. A config with all its forms is preferred, unless another has won."""
+        """Tries what would be packaged. A config whose specializations all fit is preferred, unless another has won."""
         passable = []
         for config in configs if winner is None else [winner, *configs]:
             try:
                 made = calls(config)
             except UNFIT:
                 continue
-            unfit = [form for call in made for form in self._unfit(self._located(call))]
-            if all(form.optional for form in unfit):
+            unfit = [each for call in made for each in self._unfit(self._located(call))]
+            if all(each.optional for each in unfit):
                 if config is winner or not unfit:
                     return config
                 passable.append(config)
         return [*passable, *configs][0]
 
     @builtins.suspended()
-    def _unfit(self, call: KernelCall) -> list[Form]:
+    def _unfit(self, call: KernelCall) -> list[Specialization]:
         target = self._questions.target
-        found = self._forms(call, marks=not target.is_cpu)
-        for form in (form for form in found if form.request.key not in self._fitting):
-            self._fitting[form.request.key] = _fits(form, target)
-        return [form for form in found if not self._fitting[form.request.key]]
+        found = self._specializations(call, marks=not target.is_cpu)
+        for each in (each for each in found if each.request.key not in self._fitting):
+            self._fitting[each.request.key] = _fits(each, target)
+        return [each for each in found if not self._fitting[each.request.key]]
 
-    def _rival(self, config: Any, calls: Callable[[Any], list[KernelCall]]) -> tuple[Expr, KernelCall] | None:
+    def _candidate(self, config: Any, calls: Callable[[Any], list[KernelCall]]) -> tuple[Expr, KernelCall] | None:
         fork = Fork(functools.partial(self._at, self._point))
         with contextlib.suppress(Exception), self._env.forked(fork):
             (call,) = calls(config)
@@ -185,7 +187,7 @@ class Launches(Launcher):
 
         def seen() -> None:
             self._assume(first)
-            step.rivals.clear()
+            step.candidates.clear()
 
         first.reveal = seen
         self._watched |= first.configs
@@ -232,7 +234,7 @@ class Launches(Launcher):
             promised = point.keys() <= self._promised and all(point.values())
             if len(tried) >= (_PATH_LIMIT if promised else _OPEN_PATH_LIMIT):
                 if promised:
-                    reason = f"kernel {first.calls[0].name} would need more than {_PATH_LIMIT} compiled forms"
+                    reason = f"kernel {first.calls[0].name} would need more than {_PATH_LIMIT} specializations"
                     raise Uncovered(point, user_line(), f"{reason}; pass the size as an ordinary argument, or round it")
                 return paths, False
             fork = Fork(functools.partial(self._at, point))
@@ -273,8 +275,9 @@ class Launches(Launcher):
         for index, path in enumerate(paths):
             call = traced(self._attach(step, path.calls[0])) if path.calls else None
             step.paths.append((expr_of(path.condition), call))
-            if call and (rivals := [self._alongside(step, call, *rival) for rival in path.rivals]) and any(rivals):
-                step.rivals[index] = [(rival[0], traced(rival[1])) for rival in rivals if rival]
+            others = [self._alongside(step, call, *candidate) for candidate in path.candidates] if call else []
+            if any(others):
+                step.candidates[index] = [(other[0], traced(other[1])) for other in others if other]
         self._recorder.add(step)
         return step
 
@@ -285,7 +288,7 @@ class Launches(Launcher):
         return number if barriers == self._questions.barriers else None
 
     def _alongside(self, step: Launch, own: KernelCall, when: Expr, call: KernelCall) -> tuple[Expr, KernelCall] | None:
-        """The rival over the step's storages, unless it needs a storage or a value that the step does not have."""
+        """The candidate over the step's storages, unless it needs a storage or a value that the step does not have."""
         storages = [self._recorder.storage(pointer.base, write=False) for pointer in call.pointers()]
         available = symbols_of(*own.numbers())
         if not all(s in step.storages for s in storages) or not symbols_of(when, *call.numbers()) <= available:
@@ -304,11 +307,11 @@ class Launches(Launcher):
         return call.mapped(attach)
 
 
-def _fits(form: Form, target: Target) -> bool:
+def _fits(wanted: Specialization, target: Target) -> bool:
     try:
-        compile_kernel(form.request, target)
+        compile_kernel(wanted.request, target)
     except Exception as error:
-        if not (form.optional or isinstance(error, UNFIT)):
+        if not (wanted.optional or isinstance(error, UNFIT)):
             raise
         return False
     return True

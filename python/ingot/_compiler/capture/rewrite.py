@@ -1,4 +1,4 @@
-"""Decides what becomes of each op: a Triton form of ours, its Python body, a host call, or itself."""
+"""Decides what becomes of each op: a decomposition of ours, its Python body, a host call, or itself."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from ingot._base.source import user_line
 from ingot._compiler.capture import collectives, positions
 from ingot._compiler.capture.bodies import python_body
 from ingot._compiler.capture.recorder import Recorder, shares_memory, written_arguments
-from ingot._compiler.capture.tape import HostCall, Layout, Operand
-from ingot._compiler.kernels.table import FormTable
+from ingot._compiler.capture.tape import HostCall, Layout, TensorArgument
+from ingot._compiler.kernels.registry import DECOMPOSITIONS
 from ingot._torch import pytree
 from ingot._torch.collective_ops import is_collective
 from ingot._torch.dispatch import DispatchKey, expansion, is_composite, python_kernels, schema_of
@@ -110,30 +110,30 @@ def expand_composite(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs:
 class Rewriter:
     """`whole` are the ops that must reach the tape, though PyTorch's tracing would expand them."""
 
-    def __init__(self, host_ops: Collection[Any], forms: FormTable, whole: Collection[Any]) -> None:
-        self._forms, self._whole = forms, whole
+    def __init__(self, host_ops: Collection[Any], whole: Collection[Any]) -> None:
+        self._whole = whole
         names = (str(getattr(op, "_qualname", op)).replace("::", ".") for op in host_ops)
         self._host = {name.removeprefix("torch.ops.") for name in names}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """PyTorch expands a composite op before any mode sees it, so our forms take the place of the expansion."""
+        """PyTorch expands a composite op before any mode sees it, so our decompositions take its place."""
 
         def keep(op: Any) -> None:
             for key in EXPANDING:
                 op.py_kernels.pop(key, None)
 
         def replace(op: Any) -> None:
-            form, original = self._forms[op], expansion(op)
+            ours, original = DECOMPOSITIONS[op], expansion(op)
 
             def run(*args: Any, **kwargs: Any) -> Any:
-                result = form(*args, **kwargs)
+                result = ours(*args, **kwargs)
                 return original(*args, **kwargs) if result is NotImplemented else result
 
             keys = {DispatchKey.CompositeImplicitAutograd} | (op.py_kernels.keys() & {DispatchKey.Autograd})
             op.py_kernels.update(dict.fromkeys(keys, run))
 
-        with python_kernels(self._whole, keep), python_kernels(filter(is_composite, self._forms), replace):
+        with python_kernels(self._whole, keep), python_kernels(filter(is_composite, DECOMPOSITIONS), replace):
             yield
 
     def on_host(self, op: Any) -> bool:
@@ -149,7 +149,7 @@ class Rewriter:
         positions.check(recorder, op, args)
         if op in _SPECIAL or is_composite(op):
             return expand_composite(recorder, op, args, kwargs)
-        if function := self._forms.get(op) or python_body(op):
+        if function := DECOMPOSITIONS.get(op) or python_body(op):
             return function(*args, **kwargs)
         return NotImplemented
 
@@ -174,9 +174,11 @@ def _host_call(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs: dict[
     written = [*written_arguments(op, args, kwargs), *results]
     step = HostCall(user_line(), [], [], op, [], len(results))
 
-    def operand(tensor: torch.Tensor) -> Operand:
+    def operand(tensor: torch.Tensor) -> TensorArgument:
         write = any(tensor is other for other in written)
-        return Operand(step.use(recorder.storage(tensor, write=write), "rw" if write else "r"), Layout.of(tensor))
+        return TensorArgument(
+            step.use(recorder.storage(tensor, write=write), "rw" if write else "r"), Layout.of(tensor)
+        )
 
     rest = schema_of(op).arguments[len(args) :]
     step.arguments = pytree.tree_map_only(

@@ -85,7 +85,7 @@ class View:
 
 @dataclasses.dataclass(eq=False)
 class Step:
-    """Work that Inductor must not look into. It may touch all of each storage, as `access` says."""
+    """Work that the compiler does not look into. It may touch all of each storage, as `access` says."""
 
     source: str
     storages: list[Storage]
@@ -106,12 +106,12 @@ class Launch(Step):
     """Each path is a condition and the call made under it, where a pointer's base is an index into `storages`.
 
     A path with no call launches nothing. `covered` is what the paths leave runnable, if not everything.
-    `rivals` has, by path, the calls that an autotuner's other configs would make, each with its own condition.
+    `candidates` has, by path, the calls that an autotuner's other configs would make, each with its own condition.
     """
 
     paths: list[tuple[Expr, KernelCall | None]]
     covered: Expr = True
-    rivals: dict[int, list[tuple[Expr, KernelCall]]] = dataclasses.field(default_factory=dict)
+    candidates: dict[int, list[tuple[Expr, KernelCall]]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(eq=False)
@@ -136,7 +136,7 @@ class Loop(Step):
 
 
 @dataclasses.dataclass(frozen=True)
-class Operand:
+class TensorArgument:
     """A tensor argument of a host call: a view of one of the step's storages."""
 
     index: int
@@ -155,8 +155,8 @@ class Exchange(Step):
     """A collective, of `ingot.dist`'s. A sum first multiplies by `factor`: None, a number or an operand."""
 
     collective: Any
-    sends: list[Operand]
-    receives: list[Operand]
+    sends: list[TensorArgument]
+    receives: list[TensorArgument]
     factor: Any
 
 

@@ -28,7 +28,7 @@ from ingot._compiler.capture.strided import InputLayouts
 from ingot._compiler.capture.tape import Layout, Op, Read
 from ingot._compiler.capture.trees import flatten_result
 from ingot._compiler.capture.weights import Weight, Weights
-from ingot._compiler.kernels import ties
+from ingot._compiler.kernels import cpu_order
 from ingot._compiler.sizes.env import Condition, SizeEnv
 from ingot._compiler.sizes.exprs import evaluate, expr_of, symbols_of
 from ingot._compiler.triton import fake_device
@@ -154,7 +154,9 @@ class Trace:
                 subject.rewriter.installed(),
                 seedings() as reseeded,
                 watching_rank(recorder),
-                ties.as_on_cpu_if(lambda: subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()),
+                cpu_order.as_on_cpu_if(
+                    lambda: subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()
+                ),
                 Launches(recorder, questions, promised, winners, offer=subject.launcher.defer).recording(),
                 traced_through(subject.rewriter.on_host),
                 recorder.fake_mode,

@@ -15,7 +15,7 @@ import torch
 from ingot._compiler.capture.tape import Tape
 from ingot._compiler.capture.weights import Weight
 from ingot._compiler.eager import kernels
-from ingot._compiler.plan import matmuls, steps
+from ingot._compiler.plan import steps
 from ingot._compiler.plan.program import Program
 from ingot._compiler.sizes.exprs import Expr, expr_of, symbols_of, value_at
 from ingot._compiler.triton.call import KernelCall
@@ -110,9 +110,7 @@ class Meter:
         self._flops: collections.Counter[tuple[Expr, ...]] = collections.Counter()
         self._launches: collections.Counter[tuple[bool, tuple[Expr, ...]]] = collections.Counter()
         for step in (step for block in steps.blocks(program.steps) for step in block):
-            if isinstance(step, steps.Product):
-                self._flops[2, *matmuls.sizes(step)] += 1
-            elif isinstance(step, steps.Launch) and step.flops is not None:
+            if isinstance(step, steps.Template | steps.Launch) and step.flops is not None:
                 self._flops[step.flops,] += 1
             elif isinstance(step, steps.Launch) and not step.generated:
                 call = next((call for _, call in step.paths if isinstance(call, KernelCall)), None)

@@ -19,7 +19,7 @@ from ingot._compiler.capture.recorder import DEVICE, written_arguments
 from ingot._compiler.capture.trace import Subject
 from ingot._compiler.capture.trees import flatten_result
 from ingot._compiler.capture.weights import memory_of
-from ingot._compiler.kernels.table import FORMS
+from ingot._compiler.kernels.registry import DECOMPOSITIONS
 from ingot._compiler.triton import fake_device
 from ingot._compiler.triton.call import KernelCall
 from ingot._compiler.triton.eager import EagerLauncher, bytes_of
@@ -59,7 +59,7 @@ class Executor:
         try:
             return op(*args, **kwargs)
         except NotImplementedError:
-            if op not in FORMS or (result := FORMS[op](*args, **kwargs)) is NotImplemented:
+            if op not in DECOMPOSITIONS or (result := DECOMPOSITIONS[op](*args, **kwargs)) is NotImplemented:
                 raise
             return result
 

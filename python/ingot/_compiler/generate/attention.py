@@ -8,12 +8,12 @@ import sympy
 
 from ingot._compiler.generate import libraries
 from ingot._compiler.generate.calls import Source, extent, index_type
+from ingot._compiler.kernels.attention import MAX_HEAD
 from ingot._compiler.plan import steps
-from ingot._compiler.plan.matmuls import fit
+from ingot._compiler.plan.tilings import fit
 from ingot._compiler.sizes.exprs import Expr, blocks_of, expr_of, largest, quotient
 from ingot._compiler.triton.call import Constant, KernelCall, Leaf
 
-MAX_HEAD = 256
 # Queries and keys in a block, warps and stages. Those that outgrow the shared memory drop out when they compile.
 _TILINGS = ((16, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 3), (64, 128, 4, 3), (128, 64, 4, 3), (128, 64, 8, 3))
 
@@ -79,11 +79,11 @@ def _flops(source: Source) -> Expr:
 
 
 def step_of(source: Source, operands: list[steps.Operand]) -> steps.Launch:
-    def rivals(index: int, point: dict[sympy.Symbol, Any]) -> list[steps.Path]:
+    def candidates(index: int, point: dict[sympy.Symbol, Any]) -> list[steps.Path]:
         if source.heavy.operands[0][0] == "float32":
             return []
         tilings: list[steps.Path] = [(True, _call(source, source.widths[index][1], *tiling)) for tiling in _TILINGS]
         return [*tilings, *libraries.attention(source, point)]
 
     paths: list[steps.Path] = [(when, _call(source, bits, *_default_tiling(source))) for when, bits in source.widths]
-    return steps.Launch("attention", source.kernel.line, operands, paths, flops=_flops(source), rivals=rivals)
+    return steps.Launch("attention", source.kernel.line, operands, paths, flops=_flops(source), candidates=candidates)

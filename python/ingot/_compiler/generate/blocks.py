@@ -34,7 +34,7 @@ def _typical(source: Source, extent: _ir.Index) -> int:
 def step_of(source: Source, operands: list[steps.Operand]) -> steps.Launch:
     kernel = source.kernel
 
-    def rivals(index: int, point: dict[sympy.Symbol, Any]) -> list[steps.Path]:
+    def candidates(index: int, point: dict[sympy.Symbol, Any]) -> list[steps.Path]:
         configs = kernel.configs(*(value_at(extent, point) for extent in source.extents))
         return [(True, _call(source, source.widths[index][1], *config)) for config in configs]
 
@@ -45,4 +45,4 @@ def step_of(source: Source, operands: list[steps.Operand]) -> steps.Launch:
         (when, _call(source, bits, *kernel.configs(count, columns)[0]))
         for (when, bits), count in zip(source.widths, (rows, most))
     ]
-    return steps.Launch(kernel.name, kernel.line, operands, paths, generated=True, rivals=rivals)
+    return steps.Launch(kernel.name, kernel.line, operands, paths, generated=True, candidates=candidates)

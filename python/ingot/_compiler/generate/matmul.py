@@ -15,9 +15,8 @@ import triton.language as tl
 
 from ingot._compiler.generate import libraries
 from ingot._compiler.generate.calls import Placement, Source, extent, index_type
-from ingot._compiler.plan import matmuls, steps
-from ingot._compiler.plan.matmul_calls import Tiling
-from ingot._compiler.plan.matmuls import Choice, Shape, fit
+from ingot._compiler.plan import steps, tilings
+from ingot._compiler.plan.tilings import Choice, Shape, Tiling, fit
 from ingot._compiler.sizes.env import SizeEnv
 from ingot._compiler.sizes.exprs import Expr, blocks_of, expr_of, smallest, value_at
 from ingot._compiler.triton.binaries import always_multiple
@@ -64,6 +63,10 @@ class Matmul(steps.Template):
     def dtype(self) -> torch.dtype:
         found: torch.dtype = getattr(torch, self.code.heavy.operands[0][0])
         return found
+
+    @property
+    def flops(self) -> Expr:
+        return expr_of(2 * math.prod(self.code.extents))
 
     @functools.cached_property
     def numbers(self) -> list[Expr]:
@@ -117,7 +120,7 @@ class Matmul(steps.Template):
         return dataclasses.replace(tiling, k=k, shares=tiling.shares if k >= 16 * tiling.shares else 1)
 
     def default_tiling(self, shape: Shape, target: Target) -> Tiling:
-        tiling = self.fitted(matmuls.default_tiling(shape, self.dtype, target))
+        tiling = self.fitted(tilings.default_tiling(shape, self.dtype, target))
         if tiling.m == tiling.n == 128 and shape.k <= _SHALLOW:
             tiling = dataclasses.replace(tiling, n=64)
         large = tiling.m == 128 and self.siblings == 1 and self.suits_tma(target)
@@ -192,13 +195,13 @@ class Matmul(steps.Template):
         if wide:
             paths, after = [*paths, (True, self.call(wide, 64))], [*after, (True, None)]
         operands = [*self.operands, *self.scratch()] if partial else self.operands
-        first = steps.Launch(self.name, self.source, operands, paths, flops=expr_of(2 * math.prod(self.code.extents)))
+        first = steps.Launch(self.name, self.source, operands, paths, flops=self.flops)
         if not partial:
             return [first]
         operands = [dataclasses.replace(o, access="rw") if "w" in o.access else o for o in operands]
         return [first, steps.Launch("epilogue", self.source, operands, after, follows_library=True)]
 
-    def _choices(self, env: SizeEnv, target: Target, tuner: matmuls.Tuner | None) -> list[tuple[Expr, Choice]]:
+    def _choices(self, env: SizeEnv, target: Target, tuner: tilings.Tuner | None) -> list[tuple[Expr, Choice]]:
         (batch, m, n, k, taps), ends = self.code.extents, self.code.heavy.library
         rows = expr_of(m if self.code.heavy.op == "convolution" else batch * m)
         low, high = env.bounds(rows)
@@ -206,14 +209,14 @@ class Matmul(steps.Template):
         more = [
             end for end in (_IMAGE_BUCKETS if tuner else _UNTUNED_IMAGE_BUCKETS) if images and end < 4 * (high or end)
         ]
-        limits = sorted({*(matmuls.buckets(rows, env) if tuner else _UNTUNED_BUCKETS), *more})
+        limits = sorted({*(tilings.buckets(rows, env) if tuner else _UNTUNED_BUCKETS), *more})
         found: list[tuple[Expr, Choice]] = []
         for before, bucket in zip((-1, *limits), limits):
             if (high is not None and before >= high) or (bucket < (low or 0) and bucket != limits[-1]):
                 continue
-            point = matmuls.point_near(rows, bucket, self.numbers, env)
+            point = tilings.point_near(rows, bucket, self.numbers, env)
             shape = Shape(*(value_at(size, point) for size in (batch * self.siblings, m, n, k * taps)))
-            large = bucket > matmuls.FEW_ROWS and math.prod(dataclasses.astuple(shape)) >= _LIBRARY_WORK
+            large = bucket > tilings.FEW_ROWS and math.prod(dataclasses.astuple(shape)) >= _LIBRARY_WORK
             pays = self.name == "matmul" and large and bool(ends and (ends[-1] or shape.k >= _LIBRARY_DEPTH))
             measured = tuner(self, point, shape) if tuner and self.reaches else None
             choice = measured or Choice(self.default_tiling(shape, target), pays and self.library is not None)
@@ -227,7 +230,7 @@ class Matmul(steps.Template):
         step = dataclasses.replace(self, library=call if call and call.library in allowed else None)
         choices = step._choices(env, target, tuner)
         batch, m, n, k, taps = (size if isinstance(size, int) else 1 << 16 for size in self.code.extents)
-        wide = self.fitted(matmuls.default_tiling(Shape(batch, m, n, k * taps), self.dtype, target))
+        wide = self.fitted(tilings.default_tiling(Shape(batch, m, n, k * taps), self.dtype, target))
         return step.launches_for(choices, wide if len(self.code.widths) > 1 else None)
 
 

@@ -1,8 +1,10 @@
-"""Triton forms of the ops that Inductor leaves to libtorch. Importing a family adds its forms to `table.FORMS`."""
+"""Decompositions and Triton kernels for the ops that the IR does not hold. Importing a family registers it."""
 
 from ingot._compiler.kernels import (
+    antialiasing,
     attention,
     attention_backward,
+    by_value,
     convolution,
     corners,
     counting,
@@ -11,22 +13,20 @@ from ingot._compiler.kernels import (
     linalg,
     matmul_ops,
     polynomials,
-    pooling,
     quantized,
     recurrent,
-    resampling,
     sampling,
-    scans,
-    scatter,
     segments,
-    selection,
     sorting,
     special,
+    writes,
 )
 
 __all__ = [
+    "antialiasing",
     "attention",
     "attention_backward",
+    "by_value",
     "convolution",
     "corners",
     "counting",
@@ -35,15 +35,11 @@ __all__ = [
     "linalg",
     "matmul_ops",
     "polynomials",
-    "pooling",
     "quantized",
     "recurrent",
-    "resampling",
     "sampling",
-    "scans",
-    "scatter",
     "segments",
-    "selection",
     "sorting",
     "special",
+    "writes",
 ]

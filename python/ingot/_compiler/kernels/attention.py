@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ingot._compiler.kernels.flash import MAX_HEAD, draw_seed, run_flash
+from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.sizes import Size, cdiv, known, require
-from ingot._compiler.kernels.table import form
-from ingot._torch.fake import FakeTensor
 
 aten = torch.ops.aten
+MAX_HEAD = 256
+
+
+def draw_seed(like: Tensor, dropout: float) -> Tensor | None:
+    return torch.randint(2**62, (1,), device=like.device) if dropout > 0 else None
 
 
 def _rank5(x: Tensor) -> Tensor:
@@ -21,7 +24,7 @@ def _rank5(x: Tensor) -> Tensor:
 def _by_formula(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, diagonal: Size, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """For what the kernel does not take: float64, and heads that are very wide or of a dynamic width."""
+    """For what the template does not take: float64, and heads that are very wide or of a dynamic width."""
     dtype = q.dtype
     q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in (q, k, v))
     if q.dim() > 2:
@@ -39,6 +42,7 @@ def _by_formula(
 
 
 _library = torch.library.Library("ingot", "FRAGMENT")
+# Its tensors are [outer, batch, head, position, channel]. Query i sees the keys up to i + diagonal, or all of them.
 _library.define(
     "attend(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seeds, float scale, float dropout, SymInt? diagonal)"
     " -> (Tensor, Tensor)"
@@ -60,30 +64,11 @@ _library.impl("attend", _eagerly, "CompositeExplicitAutograd")
 torch.library.register_fake("ingot::attend", _results, lib=_library)
 
 
-def _attend(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor,
-    lse: Tensor | None, *, scale: float, dropout: float, diagonal: Any, seeds: Tensor | None = None,
-) -> None:  # fmt: skip
-    """Fills `out` and the dense `lse`. The others are [outer, batch, head, position, channel].
-
-    Query i sees the keys up to i + diagonal, or all of them when `diagonal` is None.
-    """
-    seeds = draw_seed(q, dropout) if seeds is None else seeds
-    if seeds is not None and not isinstance(out, FakeTensor):
-        # Outside a trace too, the backward kernels must find the same weights dropped.
-        run_flash(q, k, v, mask, out, lse, scale=scale, dropout=dropout, diagonal=diagonal, seeds=seeds)
-        return
-    attended, sums = torch.ops.ingot.attend(q, k, v, mask, seeds, scale, dropout, diagonal)
-    out.copy_(attended)
-    if lse is not None:
-        lse.as_strided(sums.shape, sums.stride()).copy_(sums)
-
-
 def _attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, diagonal: Size, scale: float | None,
-    *, grouped: bool = True, heads_inside: bool | None = None, with_lse: bool = False, seeds: Tensor | None = None,
+    *, grouped: bool = True, heads_inside: bool | None = None, seeds: Tensor | None = None,
 ) -> tuple[Tensor, Any]:  # fmt: skip
-    """The result and, if asked, each row's log-sum-exp. The result's layout follows `q` unless `heads_inside` says."""
+    """The result and each row's log-sum-exp. The result's layout follows `q` unless `heads_inside` says."""
     require(q.dtype == k.dtype == v.dtype, f"attention: expected one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
     require(q.shape[-1] == k.shape[-1], "attention: expected queries and keys of the same width")
     require(k.shape[-2] == v.shape[-2], "attention: expected as many values as keys")
@@ -111,16 +96,15 @@ def _attention(
         result, sums = _by_formula(q, k, v, mask, dropout, diagonal, scale)
         return out.copy_(result), sums
 
-    lse = q.new_empty(q.shape[:-1], dtype=torch.float32) if with_lse else None
-    _attend(
-        _rank5(q), _rank5(k), _rank5(v), None if mask is None else _rank5(mask), _rank5(out), lse,
-        scale=q.shape[-1] ** -0.5 if scale is None else scale * 1.0, dropout=float(dropout), diagonal=diagonal,
-        seeds=seeds,
+    attended, sums = torch.ops.ingot.attend(
+        _rank5(q), _rank5(k), _rank5(v), None if mask is None else _rank5(mask),
+        draw_seed(q, dropout) if seeds is None else seeds, q.shape[-1] ** -0.5 if scale is None else scale * 1.0,
+        float(dropout), diagonal,
     )  # fmt: skip
-    return out, lse
+    return out.copy_(attended.reshape(out.shape)), sums.reshape(q.shape[:-1])
 
 
-@form(aten.scaled_dot_product_attention.default)
+@decomposes(aten.scaled_dot_product_attention.default)
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
@@ -128,12 +112,12 @@ def scaled_dot_product_attention(
     return _attention(query, key, value, attn_mask, dropout_p, 0 if is_causal else None, scale, grouped=enable_gqa)[0]
 
 
-@form(aten._scaled_dot_product_flash_attention_for_cpu.default)
+@decomposes(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def flash_for_cpu(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False,
     *, attn_mask: Tensor | None = None, scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    out, lse = _attention(query, key, value, attn_mask, dropout_p, 0 if is_causal else None, scale, with_lse=True)
+    out, lse = _attention(query, key, value, attn_mask, dropout_p, 0 if is_causal else None, scale)
     return out, lse.transpose(1, 2).contiguous().transpose(1, 2)
 
 
@@ -143,11 +127,11 @@ def _unused(like: Tensor, *shape: int, dtype: torch.dtype = torch.int64) -> Tens
 
 
 def _state(like: Tensor, seeds: Tensor | None, *shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-    """In place of the back end's random state, the seed, from which our backward forms draw the same numbers."""
+    """In place of the back end's random state, the seed, from which our backward kernels draw the same numbers."""
     return _unused(like, *shape, dtype=dtype) if seeds is None else seeds[0].expand(shape).contiguous().view(dtype)
 
 
-@form(aten._scaled_dot_product_flash_attention.default)
+@decomposes(aten._scaled_dot_product_flash_attention.default)
 def flash(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False,
     return_debug_mask: bool = False, *, scale: float | None = None,
@@ -157,12 +141,12 @@ def flash(
     # Alone among the back ends, this one aligns the causal mask with the last key.
     diagonal = key.shape[2] - query.shape[2] if is_causal else None
     seeds = draw_seed(query, dropout_p)
-    out, lse = _attention(query, key, value, None, dropout_p, diagonal, scale, with_lse=True, seeds=seeds)
+    out, lse = _attention(query, key, value, None, dropout_p, diagonal, scale, seeds=seeds)
     state = _state(query, seeds, 2, dtype=torch.uint64), _unused(query, dtype=torch.uint64)
     return out, lse, None, None, query.shape[2], key.shape[2], *state, query.new_empty(0)
 
 
-@form(aten._scaled_dot_product_efficient_attention.default)
+@decomposes(aten._scaled_dot_product_efficient_attention.default)
 def efficient(
     query: Tensor, key: Tensor, value: Tensor, attn_bias: Tensor | None, compute_log_sumexp: bool,
     dropout_p: float = 0.0, is_causal: bool = False, *, scale: float | None = None,
@@ -170,7 +154,7 @@ def efficient(
     diagonal, seeds = 0 if is_causal else None, draw_seed(query, dropout_p)
     out, lse = _attention(
         query, key, value, attn_bias, dropout_p, diagonal, scale,
-        heads_inside=True, with_lse=compute_log_sumexp, seeds=seeds,
+        heads_inside=True, seeds=seeds,
     )  # fmt: skip
     if compute_log_sumexp:
         lse = torch.constant_pad_nd(lse, [0, cdiv(query.shape[2], 32) * 32 - query.shape[2]], math.inf)
@@ -179,7 +163,7 @@ def efficient(
     return out, lse, _state(query, seeds), _unused(query)
 
 
-@form(aten._scaled_dot_product_cudnn_attention.default)
+@decomposes(aten._scaled_dot_product_cudnn_attention.default)
 def cudnn(
     query: Tensor, key: Tensor, value: Tensor, attn_bias: Tensor | None, compute_log_sumexp: bool,
     dropout_p: float = 0.0, is_causal: bool = False, return_debug_mask: bool = False, *, scale: float | None = None,
@@ -187,8 +171,6 @@ def cudnn(
     if return_debug_mask:
         return NotImplemented
     diagonal, seeds = 0 if is_causal else None, draw_seed(query, dropout_p)
-    out, lse = _attention(
-        query, key, value, attn_bias, dropout_p, diagonal, scale, with_lse=compute_log_sumexp, seeds=seeds
-    )
+    out, lse = _attention(query, key, value, attn_bias, dropout_p, diagonal, scale, seeds=seeds)
     lse = lse[..., None] if compute_log_sumexp else _unused(query, *query.shape[:3], 1, dtype=torch.float32)
     return out, lse, None, None, query.shape[2], key.shape[2], _state(query, seeds), _unused(query), None

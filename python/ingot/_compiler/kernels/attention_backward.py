@@ -1,4 +1,4 @@
-"""The backward ops of PyTorch's attention back ends. They read the seed that our forward forms give, not PyTorch's."""
+"""The backward ops of PyTorch's attention back ends. They read the seed that our forward ops give, not PyTorch's."""
 
 import math
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ingot._compiler.kernels.flash import MAX_HEAD
+from ingot._compiler.kernels.attention import MAX_HEAD
 from ingot._compiler.kernels.flash_backward import run_flash_backward
+from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.sizes import Size, accumulator, require
-from ingot._compiler.kernels.table import form
 
 aten = torch.ops.aten
 
@@ -49,7 +49,7 @@ def _gradients(
     )  # fmt: skip
 
 
-@form(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
+@decomposes(aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 def flash_for_cpu_backward(
     grad_out: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, logsumexp: Tensor, dropout_p: float,
     is_causal: bool, *, attn_mask: Tensor | None = None, scale: float | None = None,
@@ -59,7 +59,7 @@ def flash_for_cpu_backward(
     return tuple(_gradients(grad_out, query, key, value, attn_mask, out, logsumexp, 0, None, diagonal, scale)[:3])
 
 
-@form(aten._scaled_dot_product_flash_attention_backward.default)
+@decomposes(aten._scaled_dot_product_flash_attention_backward.default)
 def flash_backward(
     grad_out: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, logsumexp: Tensor, cum_seq_q: Any,
     cum_seq_k: Any, max_q: Size, max_k: Size, dropout_p: float, is_causal: bool, philox_seed: Tensor,
@@ -70,7 +70,7 @@ def flash_backward(
     return tuple(found[:3])
 
 
-@form(aten._scaled_dot_product_efficient_attention_backward.default)
+@decomposes(aten._scaled_dot_product_efficient_attention_backward.default)
 def efficient_backward(
     grad_out_: Tensor, query: Tensor, key: Tensor, value: Tensor, attn_bias: Tensor | None, out: Tensor,
     logsumexp: Tensor, philox_seed: Tensor, philox_offset: Tensor, dropout_p: float, grad_input_mask: list[bool],
@@ -84,7 +84,7 @@ def efficient_backward(
     return *found[:3], found[3].sum_to_size(attn_bias.shape) if attn_bias is not None and of_mask else None
 
 
-@form(aten._scaled_dot_product_cudnn_attention_backward.default)
+@decomposes(aten._scaled_dot_product_cudnn_attention_backward.default)
 def cudnn_backward(
     grad_out: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, logsumexp: Tensor, philox_seed: Tensor,
     philox_offset: Tensor, attn_bias: Tensor | None, cum_seq_q: Any, cum_seq_k: Any, max_q: Size, max_k: Size,

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ingot._compiler.kernels.scatter import sum_at
+from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.sizes import Size, flat, require
-from ingot._compiler.kernels.table import form
 from ingot._torch.tensors import assert_async
 
 aten = torch.ops.aten
@@ -18,7 +17,7 @@ def _with(x: Tensor, value: float) -> Tensor:
     return torch.constant_pad_nd(x, [0, 1], value)
 
 
-@form(aten.bincount.default)
+@decomposes(aten.bincount.default)
 def bincount(x: Tensor, weights: Tensor | None = None, minlength: Size = 0) -> Tensor:
     x = x.long()
     bins: Size = torch.where((x < 0).any(), -1, (_with(x, -1).amax() + 1).clamp(min=minlength)).item()
@@ -26,10 +25,11 @@ def bincount(x: Tensor, weights: Tensor | None = None, minlength: Size = 0) -> T
     if weights is not None:
         require(weights.shape[0] == x.shape[0], "bincount: expected one weight for each value")
         weights = weights if weights.dtype == torch.float32 else weights.double()
-    return sum_at([bins], x, weights)
+    terms = torch.ones_like(x) if weights is None else weights
+    return terms.new_zeros(bins).index_add(0, x, terms)
 
 
-@form(aten.histc.default)
+@decomposes(aten.histc.default)
 def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
     require(bins > 0 and min <= max, f"histc: expected some bins and min <= max, got {bins}, {min} and {max}")
     values = flat(x).to(torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else torch.float64)
@@ -41,4 +41,5 @@ def histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Any:
         low, high = low - (low == high).to(low.dtype), high + (low == high).to(low.dtype)
     place = ((values - low) * bins / (high - low)).long().clamp(0, bins - 1)
     # One more bin takes what is out of range.
-    return sum_at([bins + 1], torch.where((values >= low) & (values <= high), place, bins), None)[:bins].to(x.dtype)
+    place = torch.where((values >= low) & (values <= high), place, bins)
+    return place.new_zeros(bins + 1).index_add(0, place, torch.ones_like(place))[:bins].to(x.dtype)

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.signature import Int, Ptr
 from ingot._compiler.kernels.sizes import block_for, cdiv, dense, require
-from ingot._compiler.kernels.table import form
 
 aten = torch.ops.aten
 _MEAN = tl.constexpr(1)
@@ -57,7 +57,7 @@ def reduce_bags(
     tl.store(sizes + bag, total, tl.program_id(1) == 0)
 
 
-@form(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+@decomposes(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 def embedding_bag(
     weight: Tensor, indices: Tensor, offsets: Tensor, scale_grad_by_freq: bool = False, mode: int = 0,
     sparse: bool = False, per_sample_weights: Tensor | None = None, include_last_offset: bool = False,
@@ -84,7 +84,7 @@ def embedding_bag(
     return out, (torch.searchsorted(offsets, positions, right=True) - 1).to(indices.dtype), sizes, winners
 
 
-@form(aten.embedding_renorm.default, in_place=aten.embedding_renorm_.default)
+@decomposes(aten.embedding_renorm.default, in_place=aten.embedding_renorm_.default)
 def embedding_renorm(weight: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
     """The `max_norm` of embeddings and their bags. An index that repeats writes the same row again."""
     rows = weight[indices]

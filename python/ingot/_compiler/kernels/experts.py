@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.signature import Int, Ptr
 from ingot._compiler.kernels.sizes import block_for, cdiv, dense, require
-from ingot._compiler.kernels.table import form
 
 aten = torch.ops.aten
 
@@ -44,7 +44,7 @@ def multiply_groups(
         tl.store(out + row * om + column, acc, live & (column < n))
 
 
-@form(aten._grouped_mm.default)
+@decomposes(aten._grouped_mm.default)
 def grouped_mm(
     a: Tensor, b: Tensor, offs: Tensor | None = None, bias: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> Any:

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ingot._compiler.kernels.flash import MAX_HEAD
+from ingot._compiler.kernels.attention import MAX_HEAD
 from ingot._compiler.kernels.signature import Float, Int, Ptr, Tile
 from ingot._compiler.kernels.sizes import block_for, cdiv, known
 

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from ingot._compiler.kernels import factors
 from ingot._compiler.kernels.factors import solve_triangle
+from ingot._compiler.kernels.registry import Function, decomposes
 from ingot._compiler.kernels.sizes import dense, require
-from ingot._compiler.kernels.table import Form, form
 
 aten = torch.ops.aten
 
 
-def _small_form(op: Any, matrix: int = 0) -> Callable[[Form], Form]:
+def _small(op: Any, matrix: int = 0) -> Callable[[Function], Function]:
     """`matrix` is the position of the argument that must be small."""
 
-    def register(function: Form) -> Form:
-        @form(op)
+    def register(function: Function) -> Function:
+        @decomposes(op)
         @functools.wraps(function)
         def checked(*args: Any, **kwargs: Any) -> Any:
             require(args[matrix].dim() >= 2, f"{op}: expected matrices, got a tensor of rank {args[matrix].dim()}")
@@ -45,7 +45,7 @@ def _eye(like: Tensor, rows: int, columns: int) -> Tensor:
     return torch.eye(rows, columns, dtype=like.dtype, device=like.device)
 
 
-@form(aten._linalg_check_errors.default)
+@decomposes(aten._linalg_check_errors.default)
 def check_errors(info: Tensor, api_name: str, *, is_matrix: bool = False) -> None:
     """Waits for the device, as eager does. The `_ex` functions do not."""
     require(info.count_nonzero().item() == 0, f"{api_name}: a matrix is singular, or not positive definite")
@@ -57,13 +57,13 @@ def _checked(info: Tensor, wanted: bool) -> Tensor:
     return info
 
 
-@_small_form(aten.linalg_lu_factor_ex.default)
+@_small(aten.linalg_lu_factor_ex.default)
 def lu_factor_ex(a: Tensor, *, check_errors: bool = False) -> tuple[Tensor, ...]:
     both, pivots, info = factors.lu(a)
     return _by_columns(both), pivots, _checked(info, check_errors)
 
 
-@_small_form(aten.lu_unpack.default)
+@_small(aten.lu_unpack.default)
 def lu_unpack(both: Tensor, pivots: Tensor, unpack_data: bool = True, unpack_pivots: bool = True) -> tuple[Tensor, ...]:
     m, steps = both.shape[-2], torch.sym_min(*both.shape[-2:])
     permutation, lower, upper = (both.new_empty(0) for _ in range(3))
@@ -75,12 +75,12 @@ def lu_unpack(both: Tensor, pivots: Tensor, unpack_data: bool = True, unpack_piv
     return permutation, lower, upper
 
 
-@_small_form(aten.linalg_lu.default)
+@_small(aten.linalg_lu.default)
 def lu(a: Tensor) -> Any:
     return lu_unpack(*factors.lu(a)[:2])
 
 
-@_small_form(aten.linalg_lu_solve.default)
+@_small(aten.linalg_lu_solve.default)
 def lu_solve(both: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjoint: bool = False) -> Tensor:
     if not left:
         return dense(lu_solve(both, pivots, b.mT, adjoint=not adjoint).mT)
@@ -94,7 +94,7 @@ def lu_solve(both: Tensor, pivots: Tensor, b: Tensor, *, left: bool = True, adjo
     return _by_columns(solve_triangle(both, halfway, upper=True))
 
 
-@_small_form(aten._linalg_solve_ex.default)
+@_small(aten._linalg_solve_ex.default)
 def solve_ex(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = False) -> tuple[Tensor, ...]:
     both, pivots, info = lu_factor_ex(a, check_errors=check_errors)
     if b.dim() == 1 or b.shape == a.shape[:-1]:
@@ -102,7 +102,7 @@ def solve_ex(a: Tensor, b: Tensor, *, left: bool = True, check_errors: bool = Fa
     return lu_solve(both, pivots, b, left=left), both, pivots, info
 
 
-@_small_form(aten.linalg_inv_ex.default)
+@_small(aten.linalg_inv_ex.default)
 def inv_ex(a: Tensor, *, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     both, pivots, info = lu_factor_ex(a, check_errors=check_errors)
     return lu_solve(both, pivots, _eye(a, *a.shape[-2:])), info
@@ -117,19 +117,19 @@ def _signed_diagonal(a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return torch.where(stayed, diagonal, -diagonal), both, pivots
 
 
-@_small_form(aten._linalg_det.default)
+@_small(aten._linalg_det.default)
 def det(a: Tensor) -> tuple[Tensor, ...]:
     diagonal, *rest = _signed_diagonal(a)
     return diagonal.prod(-1), *rest
 
 
-@_small_form(aten._linalg_slogdet.default)
+@_small(aten._linalg_slogdet.default)
 def slogdet(a: Tensor) -> tuple[Tensor, ...]:
     diagonal, *rest = _signed_diagonal(a)
     return diagonal.sign().prod(-1), diagonal.abs().log().sum(-1), *rest
 
 
-@_small_form(aten.linalg_solve_triangular.default)
+@_small(aten.linalg_solve_triangular.default)
 def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
     require(_square(a).shape[-1] == b.shape[-2 if left else -1], "solve: the two sides differ in size")
     if left:
@@ -137,7 +137,7 @@ def solve_triangular(a: Tensor, b: Tensor, *, upper: bool, left: bool = True, un
     return solve_triangle(a.mT, b.mT, upper=not upper, unit=unitriangular).mT
 
 
-@_small_form(aten.triangular_solve.default, matrix=1)
+@_small(aten.triangular_solve.default, matrix=1)
 def triangular_solve(
     b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -145,7 +145,7 @@ def triangular_solve(
     return x, _by_columns(a.expand([*x.shape[:-2], *a.shape[-2:]]).clone())
 
 
-@_small_form(aten.linalg_cholesky_ex.default)
+@_small(aten.linalg_cholesky_ex.default)
 def cholesky_ex(a: Tensor, *, upper: bool = False, check_errors: bool = False) -> tuple[Tensor, Tensor]:
     lower, info = factors.cholesky(_square(a.mT if upper else a))
     return _by_columns(lower.mT if upper else lower), _checked(info, check_errors)
@@ -157,15 +157,15 @@ def cholesky(a: Tensor, upper: bool = False) -> Any:
 
 # PyTorch 2.14 removed it.
 if hasattr(aten, "cholesky"):
-    _small_form(aten.cholesky.default)(cholesky)
+    _small(aten.cholesky.default)(cholesky)
 
 
-@_small_form(aten.cholesky_solve.default, matrix=1)
+@_small(aten.cholesky_solve.default, matrix=1)
 def cholesky_solve(b: Tensor, factor: Tensor, upper: bool = False) -> Any:
     lower = factor.mT if upper else factor
     return solve_triangular(lower.mT, solve_triangular(lower, b, upper=False), upper=True)
 
 
-@_small_form(aten.cholesky_inverse.default)
+@_small(aten.cholesky_inverse.default)
 def cholesky_inverse(factor: Tensor, upper: bool = False) -> Any:
     return cholesky_solve(_eye(factor, *factor.shape[-2:]), factor, upper)

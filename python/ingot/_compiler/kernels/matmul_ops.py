@@ -7,20 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.sizes import dense, require
-from ingot._compiler.kernels.table import form
 
 aten = torch.ops.aten
 
 
-@form(aten.addbmm.default, in_place=aten.addbmm_.default)
+@decomposes(aten.addbmm.default, in_place=aten.addbmm_.default)
 def addbmm(x: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     (batch, m, k), n = batch1.shape, batch2.shape[2]
     left, right = dense(batch1.transpose(0, 1)).view(m, batch * k), dense(batch2).view(batch * k, n)
     return torch.addmm(x, left, right, beta=beta, alpha=alpha)
 
 
-@form(aten._addmm_activation.default)
+@decomposes(aten._addmm_activation.default)
 def addmm_activation(
     x: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1, use_gelu: bool = False
 ) -> Tensor:
@@ -28,7 +28,7 @@ def addmm_activation(
     return torch.nn.functional.gelu(out, approximate="tanh") if use_gelu else out.relu()
 
 
-@form(aten._trilinear.default)
+@decomposes(aten._trilinear.default)
 def trilinear(
     i1: Tensor, i2: Tensor, i3: Tensor, expand1: Sequence[int], expand2: Sequence[int], expand3: Sequence[int],
     sumdim: Sequence[int], unroll_dim: int = 1,
@@ -41,7 +41,7 @@ def trilinear(
     return dense(torch.einsum(i1, others[0], i2, others[1], i3, others[2], others[3]))
 
 
-@form(aten.linalg_vector_norm.default)
+@decomposes(aten.linalg_vector_norm.default)
 def vector_norm(x: Tensor, ord: float = 2, dim: Sequence[int] | None = None, *args: Any, **kwargs: Any) -> Any:
     """PyTorch's own decomposition fails to drop an axis of size 1 that is counted from the end."""
     if x.dim() == 0 or all(axis >= 0 for axis in dim or ()):
@@ -58,14 +58,14 @@ def _norm(difference: Tensor, p: float) -> Tensor:
     return torch.linalg.vector_norm(difference, p, -1)
 
 
-@form(aten._cdist_forward.default)
+@decomposes(aten._cdist_forward.default)
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
     difference = x1[..., :, None, :] - x2[..., None, :, :]
     # Eager's maximum passes over NaN.
     return dense(_norm(difference.masked_fill(difference.isnan(), 0) if p == math.inf else difference, p))
 
 
-@form(aten._pdist_forward.default)
+@decomposes(aten._pdist_forward.default)
 def pdist(x: Tensor, p: float = 2.0) -> Tensor:
     rows = x.shape[0]
     pair = torch.arange(rows * (rows - 1) // 2, device=x.device)

@@ -30,14 +30,6 @@ def sort_keys(x: Tensor, descending: bool = False) -> Tensor:
     return ~keys if descending else keys
 
 
-def from_sort_keys(keys: Tensor, dtype: torch.dtype) -> Tensor:
-    """Undoes an ascending `sort_keys`."""
-    if not dtype.is_floating_point:
-        return keys.to(dtype)
-    size = keys.abs().view(torch.float64 if keys.dtype == torch.int64 else torch.float32)
-    return torch.where(keys < 0, -size, size).to(dtype)
-
-
 @triton.jit(do_not_specialize=["lanes", "length", "limit", "span", "fan", "steps"])
 def merge_runs(
     keys: Ptr, origins: Ptr, next_keys: Ptr, next_origins: Ptr, order: Ptr,
@@ -68,8 +60,8 @@ def merge_runs(
         count = tl.zeros([BLOCK, 4], tl.int32)
         for step in range(steps):
             probe = count + (1 << (steps - 1 - step))
-            rival = tl.load(before_run + probe, probe <= size, 0)
-            precedes = (rival < key[:, None]) | (wins_ties & (rival == key[:, None]))
+            other = tl.load(before_run + probe, probe <= size, 0)
+            precedes = (other < key[:, None]) | (wins_ties & (other == key[:, None]))
             count = tl.where((probe <= size) & precedes, probe, count)
         ahead += count
     rank = place + tl.sum(ahead.to(tl.int64), 1)

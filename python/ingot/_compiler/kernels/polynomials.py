@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.signature import Int, Ptr
 from ingot._compiler.kernels.sizes import cdiv, dense
-from ingot._compiler.kernels.table import form
 
 _BLOCK = 256
 _CHEBYSHEV = [f"{shift}chebyshev_polynomial_{kind}" for shift in ("", "shifted_") for kind in "tuvw"]
@@ -57,4 +57,4 @@ def _polynomial(name: str, x: Any, n: Any) -> Tensor:
 
 for _name in _CHEBYSHEV + _OTHERS:
     _op = getattr(torch.ops.aten, f"special_{_name}")
-    form(_op.default, _op.x_scalar, _op.n_scalar)(functools.partial(_polynomial, _name))
+    decomposes(_op.default, _op.x_scalar, _op.n_scalar)(functools.partial(_polynomial, _name))

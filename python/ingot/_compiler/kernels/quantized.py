@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.signature import Int, Ptr
 from ingot._compiler.kernels.sizes import block_for, cdiv, dense, known, require
-from ingot._compiler.kernels.table import form
 
 aten = torch.ops.aten
 _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
@@ -59,13 +59,13 @@ def _multiply(
     return out
 
 
-@form(aten._int_mm.default)
+@decomposes(aten._int_mm.default)
 def int_mm(a: Tensor, b: Tensor) -> Tensor:
     require(a.dtype == b.dtype == torch.int8, f"_int_mm: expected int8 matrices, got {a.dtype} and {b.dtype}")
     return _multiply(a, b, torch.int32, None, None, fast=True)
 
 
-@form(aten._scaled_mm.default)
+@decomposes(aten._scaled_mm.default)
 def scaled_mm(
     a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, bias: Tensor | None = None,
     scale_result: Tensor | None = None, out_dtype: torch.dtype | None = None, use_fast_accum: bool = False,

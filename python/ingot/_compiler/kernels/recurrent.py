@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ingot._compiler.kernels.table import form
+from ingot._compiler.kernels.registry import decomposes
 from ingot._torch.decompositions import lstm_impl
 
 aten = torch.ops.aten
@@ -16,7 +16,7 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
-@form(aten._thnn_fused_lstm_cell.default)
+@decomposes(aten._thnn_fused_lstm_cell.default)
 def lstm_cell(
     input_gates: Tensor, hidden_gates: Tensor, cx: Tensor, input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
@@ -27,7 +27,7 @@ def lstm_cell(
     return tuple(t.to(cx.dtype) for t in (show * cell.tanh(), cell, torch.cat([admit, keep, new, show], 1)))
 
 
-@form(aten._thnn_fused_gru_cell.default)
+@decomposes(aten._thnn_fused_gru_cell.default)
 def gru_cell(
     input_gates: Tensor, hidden_gates: Tensor, hx: Tensor, input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
@@ -38,7 +38,7 @@ def gru_cell(
     return tuple(t.to(hx.dtype) for t in (new + keep * (hx - new), torch.cat([reset, keep, new, hx, held[2]], 1)))
 
 
-@form(aten.lstm.input)
+@decomposes(aten.lstm.input)
 def lstm(sequence: Tensor, start: list[Tensor], *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     """PyTorch's own decomposition leaves an extra axis in the final states, unless the batch is 1."""
     out, hidden, cell = lstm_impl(sequence, start, *rest)

@@ -1,4 +1,4 @@
-"""Random ops, built on the uniform draws that Inductor generates."""
+"""Random ops, built on the uniform draws that the compiler generates."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ingot._compiler.kernels.ordering import sorted_order
+from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.sizes import Size, known, require
-from ingot._compiler.kernels.table import form
 from ingot._torch.tensors import assert_async
 
 aten = torch.ops.aten
@@ -17,7 +17,7 @@ def _unit(like: Tensor, shape: Any) -> Tensor:
     return torch.rand(shape, device=like.device, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
-@form(aten.uniform.default, in_place=aten.uniform_.default)
+@decomposes(aten.uniform.default, in_place=aten.uniform_.default)
 def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: torch.Generator | None = None) -> Any:
     if generator is not None or not x.is_floating_point():
         return NotImplemented
@@ -26,7 +26,7 @@ def uniform(x: Tensor, low: float = 0.0, high: float = 1.0, *, generator: torch.
     return torch.empty_like(x).copy_(values.masked_fill(values >= high, low))
 
 
-@form(aten.normal_functional.default, in_place=aten.normal_.default)
+@decomposes(aten.normal_functional.default, in_place=aten.normal_.default)
 def normal_like(x: Tensor, mean: Any = 0.0, std: Any = 1.0, *, generator: torch.Generator | None = None) -> Any:
     if generator is not None or not x.is_floating_point():
         return NotImplemented
@@ -38,19 +38,19 @@ def normal_like(x: Tensor, mean: Any = 0.0, std: Any = 1.0, *, generator: torch.
     return torch.empty_like(x).copy_(draws * std + mean)
 
 
-@form(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
+@decomposes(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor)
 def normal(mean: Any, std: Any = 1.0, *, generator: torch.Generator | None = None) -> Any:
     tensors = [value for value in (mean, std) if isinstance(value, Tensor)]
     out = tensors[0].new_empty(torch.broadcast_shapes(*(tensor.shape for tensor in tensors)))
     return normal_like(out, mean, std, generator=generator)
 
 
-@form(aten.normal.float_float)
+@decomposes(aten.normal.float_float)
 def normal_of_size(mean: float, std: float, size: Any, *, generator: torch.Generator | None = None, **kind: Any) -> Any:
     return normal_like(torch.empty(size, **kind), mean, std, generator=generator)
 
 
-@form(aten.rrelu_with_noise.default, in_place=aten.rrelu_with_noise_.default)
+@decomposes(aten.rrelu_with_noise.default, in_place=aten.rrelu_with_noise_.default)
 def rrelu(
     x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False,
     generator: torch.Generator | None = None,
@@ -62,14 +62,14 @@ def rrelu(
     return x * noise.copy_(uniform(x, lower, upper).masked_fill(x > 0, 1))
 
 
-@form(aten.randperm.default)
+@decomposes(aten.randperm.default)
 def randperm(
     n: Size, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **_layout: Any
 ) -> Tensor:
     return sorted_order(torch.randint(2**62, (n,), device=device)).to(dtype or torch.int64)
 
 
-@form(aten.multinomial.default)
+@decomposes(aten.multinomial.default)
 def multinomial(
     x: Tensor, num_samples: Size, replacement: bool = False, *, generator: torch.Generator | None = None
 ) -> Any:

@@ -1,4 +1,4 @@
-"""Reductions over ranges of one axis: `segment_reduce`, and the base of wide pooling windows."""
+"""Reductions over ranges of one axis: `segment_reduce`, and products through indices."""
 
 import math
 from typing import Any
@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.signature import Int, Ptr
 from ingot._compiler.kernels.sizes import accumulator, cdiv, dense
-from ingot._compiler.kernels.table import form
 from ingot._torch.tensors import assert_async
 
 aten = torch.ops.aten
@@ -19,7 +19,7 @@ _BLOCK = 128
 
 @triton.jit(do_not_specialize=["count", "length", "segments", "inner", "bounds_step"])
 def reduce_ranges(
-    x: Ptr, begins: Ptr, ends: Ptr, out: Ptr, winners: Ptr,
+    x: Ptr, begins: Ptr, ends: Ptr, out: Ptr,
     count: Int, length: Int, segments: Int, inner: Int, bounds_step: Int, HOW: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """`x` is [outer, length, inner] and `out` is [outer, segments, inner], with a lane for each of its elements."""
@@ -33,7 +33,6 @@ def reduce_ranges(
 
     start: tl.constexpr = 0 if HOW == "sum" else 1 if HOW == "prod" else float("-inf" if HOW == "max" else "inf")
     acc = tl.full([BLOCK], start, out.dtype.element_ty)
-    winner = begin
     for step in range(tl.max(end - begin, 0)):
         at = begin + step
         value = tl.load(x + at * inner, at < end, 0).to(acc.dtype)
@@ -43,28 +42,25 @@ def reduce_ranges(
             acc = tl.where(at < end, acc * value, acc)
         else:
             better = (at < end) & ((value > acc if HOW == "max" else value < acc) | (value != value))
-            acc, winner = tl.where(better, value, acc), tl.where(better, at, winner)
+            acc = tl.where(better, value, acc)
     tl.store(out + lane, acc, live)
-    if winners is not None:
-        tl.store(winners + lane, winner, live)
 
 
-def reduce_segments(x: Tensor, dim: int, begins: Tensor, ends: Tensor, how: str, winners: bool = False) -> Any:
+def reduce_segments(x: Tensor, dim: int, begins: Tensor, ends: Tensor, how: str) -> Tensor:
     """Reduces each range of axis `dim`, which is not negative, by "sum", "prod", "max" or "min", in a wide type.
 
-    The bounds are vectors, or also have the axes before `dim`. With `winners`, the extremes' indices come too.
+    The bounds are vectors, or also have the axes before `dim`.
     """
     segments = begins.shape[-1]
     out = x.new_empty([*x.shape[:dim], segments, *x.shape[dim + 1 :]], dtype=accumulator(x.dtype))
-    index = out.new_empty(out.shape, dtype=torch.int64) if winners else None
     reduce_ranges[(cdiv(out.numel(), _BLOCK),)](
-        dense(x), dense(begins), dense(ends), out, index, out.numel(), x.shape[dim], segments,
+        dense(x), dense(begins), dense(ends), out, out.numel(), x.shape[dim], segments,
         math.prod(x.shape[dim + 1 :]), segments if begins.dim() > 1 else 0, HOW=how, BLOCK=_BLOCK,
     )  # fmt: skip
-    return (out, index) if winners else out
+    return out
 
 
-@form(aten.segment_reduce.default)
+@decomposes(aten.segment_reduce.default)
 def segment_reduce(
     data: Tensor, reduce: str, *, lengths: Tensor | None = None, indices: Tensor | None = None,
     offsets: Tensor | None = None, axis: int = 0, unsafe: bool = False, initial: float | None = None,

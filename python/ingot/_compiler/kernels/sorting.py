@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from ingot._compiler.kernels import ties
+from ingot._compiler.kernels import cpu_order
 from ingot._compiler.kernels.ordering import sorted_order
-from ingot._compiler.kernels.scans import running_max_index
+from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.sizes import Size, along, dense, flat, known, laid_out_like, require
-from ingot._compiler.kernels.table import form
 
 aten = torch.ops.aten
 Pair = tuple[Tensor, Tensor]
@@ -36,46 +35,50 @@ def _order_on_cpu(rows: Tensor, descending: bool) -> Tensor:
     radix = rows.dim() == 1 and not (descending or rows.is_floating_point() or rows.dtype == torch.bool)
     if radix and known(rows.shape[0] >= _RADIX_LENGTH):
         return sorted_order(rows)
-    order = ties.rearranged(ties.sort_unstably, rows, descending=descending)
+    order = cpu_order.rearranged(cpu_order.sort_unstably, rows, descending=descending)
     if not radix or known(rows.shape[0] < _RADIX_LENGTH):
         return order
     return order.where(order.new_full((), rows.shape[0]) < _RADIX_LENGTH, sorted_order(rows))
 
 
-@form(aten.sort.stable)
+@decomposes(aten.sort.stable)
 def sort(x: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> Pair:
     if x.dim() == 0:
         return _scalar(x)
-    order = sorted_order if stable or not ties.as_on_cpu() else _order_on_cpu
+    order = sorted_order if stable or not cpu_order.as_on_cpu() else _order_on_cpu
     index = order(x.movedim(dim, -1), descending).movedim(-1, dim)
     return laid_out_like(x, _gather(x, dim, index)), laid_out_like(x, index)
 
 
-@form(aten.sort.default)
+@decomposes(aten.sort.default)
 def unstable_sort(x: Tensor, dim: int = -1, descending: bool = False) -> Pair:
     return sort(x, stable=False, dim=dim, descending=descending)
 
 
-@form(aten.topk.default)
+@decomposes(aten.topk.default)
 def topk(x: Tensor, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> Pair:
     if x.dim() == 0:
         return _scalar(x)
     require(k >= 0, "topk: expected k of at least 0")
     require(k <= x.shape[dim], "topk: expected k of at most the length of the axis")
     rows = x.movedim(dim, -1)
-    if ties.as_on_cpu():
-        return _take(rows, ties.rearranged(ties.select_top, rows, k, sorted, descending=largest).narrow(-1, 0, k), dim)
+    if cpu_order.as_on_cpu():
+        return _take(
+            rows, cpu_order.rearranged(cpu_order.select_top, rows, k, sorted, descending=largest).narrow(-1, 0, k), dim
+        )
     return _take(rows, sorted_order(rows, largest, k), dim)
 
 
-@form(aten.kthvalue.default)
+@decomposes(aten.kthvalue.default)
 def kthvalue(x: Tensor, k: Size, dim: int = -1, keepdim: bool = False) -> Pair:
     if x.dim() == 0:
         return _scalar(x)
     require(k >= 1, "kthvalue: expected k of at least 1")
     require(k <= x.shape[dim], "kthvalue: expected k of at most the length of the axis")
     rows = x.movedim(dim, -1)
-    order = ties.rearranged(ties.select_kth, rows, k) if ties.as_on_cpu() else sorted_order(rows, limit=k)
+    order = (
+        cpu_order.rearranged(cpu_order.select_kth, rows, k) if cpu_order.as_on_cpu() else sorted_order(rows, limit=k)
+    )
     return _take(rows, order.narrow(-1, k - 1, 1), dim, keepdim)
 
 
@@ -109,36 +112,36 @@ def _median_of_all(x: Tensor, skip_nan: bool) -> Tensor:
     return torch.cat([values, nothing])[order[rank]][0]
 
 
-@form(aten.median.dim)
+@decomposes(aten.median.dim)
 def median(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
     return _median(x, dim, keepdim, skip_nan=False)
 
 
-@form(aten.nanmedian.dim)
+@decomposes(aten.nanmedian.dim)
 def nanmedian(x: Tensor, dim: int, keepdim: bool = False) -> Pair:
     return _median(x, dim, keepdim, skip_nan=True)
 
 
-@form(aten.median.default)
+@decomposes(aten.median.default)
 def median_of_all(x: Tensor) -> Tensor:
     return _median_of_all(x, skip_nan=False)
 
 
-@form(aten.nanmedian.default)
+@decomposes(aten.nanmedian.default)
 def nanmedian_of_all(x: Tensor) -> Tensor:
     return _median_of_all(x, skip_nan=True)
 
 
-@form(aten.mode.default)
+@decomposes(aten.mode.default)
 def mode(x: Tensor, dim: int = -1, keepdim: bool = False) -> Pair:
     """The smallest of the most frequent values, at its last place in the sorted row."""
     if x.dim() == 0:
         return _scalar(x)
     require(x.shape[dim] > 0, "mode: expected an axis that is not empty")
     rows = x.movedim(dim, -1)
-    order = ties.rearranged(ties.sort_unstably, rows) if ties.as_on_cpu() else sorted_order(rows)
+    order = cpu_order.rearranged(cpu_order.sort_unstably, rows) if cpu_order.as_on_cpu() else sorted_order(rows)
     values = rows.gather(-1, order)
     place = torch.arange(rows.shape[-1], device=x.device)
     starts_run = (values != values[..., (place - 1).clamp(min=0)]) | (place == 0)
-    run_start = running_max_index(starts_run.int())
+    run_start = torch.where(starts_run, place, 0).cummax(-1).values
     return _take(rows, order.gather(-1, (place - run_start).argmax(-1, keepdim=True)), dim, keepdim)

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.signature import Int, Ptr
 from ingot._compiler.kernels.sizes import cdiv, dense, laid_out_like
-from ingot._compiler.kernels.table import form
 
 aten = torch.ops.aten
 _BLOCK = 256
@@ -30,7 +30,7 @@ def _elementwise(*ops: Any, in_place: Any = None) -> Callable[[Callable[[Tensor]
         def widened(x: Tensor) -> Any:
             return NotImplemented if x.is_complex() else laid_out_like(x, function(x.double()).to(_real_type(x)))
 
-        form(*ops, in_place=in_place)(widened)
+        decomposes(*ops, in_place=in_place)(widened)
         return function
 
     return register
@@ -127,13 +127,13 @@ def _zeta(s: Tensor | float, q: Tensor) -> Tensor:
     return torch.where(q > 0, _hurwitz(s, q), mirrored.masked_fill(above == 0, math.inf))
 
 
-@form(aten.polygamma.default)
+@decomposes(aten.polygamma.default)
 def polygamma(n: int, x: Tensor) -> Tensor:
     out = _digamma(x.double()) if n == 0 else _zeta(n + 1.0, x.double()) * float((-1) ** (n + 1) * math.factorial(n))
     return laid_out_like(x, out.to(_real_type(x)))
 
 
-@form(aten.special_zeta.default)
+@decomposes(aten.special_zeta.default)
 def zeta(x: Tensor, other: Tensor) -> Tensor:
     s, q = torch.broadcast_tensors(x.double(), other.double())
     undefined = (s < 1) | ((q < 0) & (q != q.floor()) & (s != s.floor()))
@@ -141,52 +141,27 @@ def zeta(x: Tensor, other: Tensor) -> Tensor:
 
 
 @triton.jit(do_not_specialize=["count"])
-def integer_loop(a: Ptr, b: Ptr, out: Ptr, count: Int, POWER: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    """a to the power b by squaring, or their greatest common divisor by Euclid's method."""
+def euclid(a: Ptr, b: Ptr, out: Ptr, count: Int, BLOCK: tl.constexpr) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    x, y = tl.load(a + at, at < count, 0).to(tl.int64), tl.load(b + at, at < count, 0).to(tl.int64)
-    if POWER:
-        result = tl.where((y < 0) & (tl.abs(x) != 1), 0, 1).to(tl.int64)
-        y = tl.where(y < 0, y & 1, y)
-        while tl.max(y, 0) > 0:
-            result = tl.where(y % 2 == 1, result * x, result)
-            x, y = x * x, y // 2
-    else:
-        result, y = tl.abs(x), tl.abs(y)
-        while tl.max((y != 0).to(tl.int32), 0) > 0:
-            rest = result % tl.where(y == 0, 1, y)
-            result, y = tl.where(y == 0, result, y), rest
-    tl.store(out + at, result, at < count)
+    x, y = tl.abs(tl.load(a + at, at < count, 0).to(tl.int64)), tl.abs(tl.load(b + at, at < count, 0).to(tl.int64))
+    while tl.max((y != 0).to(tl.int32), 0) > 0:
+        rest = x % tl.where(y == 0, 1, y)
+        x, y = tl.where(y == 0, x, y), rest
+    tl.store(out + at, x, at < count)
 
 
-def _on_integers(a: Tensor, b: Tensor, power: bool) -> Any:
+@decomposes(aten.gcd.default, in_place=aten.gcd_.default)
+def gcd(a: Tensor, b: Tensor) -> Any:
     dtype = torch.result_type(a, b)
     if dtype.is_floating_point or dtype.is_complex or dtype == torch.bool:
         return NotImplemented
     device = a.device if a.dim() else b.device
     a, b = (dense(t) for t in torch.broadcast_tensors(a.to(device, dtype), b.to(device, dtype)))
     out = a.new_empty(a.shape)
-    integer_loop[(cdiv(out.numel(), _BLOCK),)](a, b, out, out.numel(), POWER=power, BLOCK=_BLOCK)
+    euclid[(cdiv(out.numel(), _BLOCK),)](a, b, out, out.numel(), BLOCK=_BLOCK)
     return out
 
 
-@form(aten.gcd.default, in_place=aten.gcd_.default)
-def gcd(a: Tensor, b: Tensor) -> Any:
-    return _on_integers(a, b, power=False)
-
-
-@form(aten.lcm.default, in_place=aten.lcm_.default)
+@decomposes(aten.lcm.default, in_place=aten.lcm_.default)
 def lcm(a: Tensor, b: Tensor) -> Tensor:
     return (a // gcd(a, b).clamp(min=1) * b).abs()
-
-
-@form(aten.pow.Tensor_Tensor, in_place=aten.pow_.Tensor)
-def power(a: Tensor, b: Tensor) -> Any:
-    return _on_integers(a, b, power=True)
-
-
-@form(aten.pow.Scalar)
-def power_of_number(a: float, b: Tensor) -> Any:
-    if not isinstance(a, int) or b.is_floating_point() or b.is_complex():
-        return NotImplemented
-    return _on_integers(b.new_full((), a, dtype=torch.result_type(a, b)), b, power=True)

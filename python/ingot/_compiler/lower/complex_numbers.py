@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ingot._compiler.lower.overloads import keys_of
 from ingot._compiler.lower.reductions import vector_norm
 from ingot._compiler.lower.scatter import Scatter
 from ingot._compiler.lower.table import TABLE, Call, Rule, key_of, operands
 from ingot._compiler.lower.tensor import Tensor, apply, where
+from ingot._compiler.overloads import keys_of
 
 aten = torch.ops.aten
 

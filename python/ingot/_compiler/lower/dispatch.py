@@ -13,12 +13,12 @@ from ingot._compiler.capture.tape import Layout, Op, Step, Storage, Value
 from ingot._compiler.lower import complex_numbers, foreach
 from ingot._compiler.lower.complex_numbers import Complex
 from ingot._compiler.lower.decompose import Decomposer, Decomposition
-from ingot._compiler.lower.decompositions import decomposition_of
 from ingot._compiler.lower.memory import Memory
-from ingot._compiler.lower.overloads import functional, has_out, named, written
 from ingot._compiler.lower.scatter import Scatter
 from ingot._compiler.lower.table import TABLE, Call, Real, key_of
 from ingot._compiler.lower.tensor import Graph, Tensor
+from ingot._compiler.lower.trusted import decomposition_of
+from ingot._compiler.overloads import functional, has_out, named, written
 from ingot._compiler.sizes.exprs import expr_of
 from ingot._torch import pytree
 from ingot._torch.dispatch import schema_of

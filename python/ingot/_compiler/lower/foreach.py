@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ingot._compiler.capture.tape import Op
-from ingot._compiler.lower.overloads import written
+from ingot._compiler.overloads import written
 
 _PREFIX = "_foreach_"
 # Those that differ from the plain op of the same name.

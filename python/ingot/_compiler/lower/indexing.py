@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from ingot._compiler.kernels.selection import is_mask
+from ingot._compiler.kernels.by_value import is_mask
+from ingot._compiler.kernels.registry import DECOMPOSITIONS
 from ingot._compiler.lower.arithmetic import floor_divide
 from ingot._compiler.lower.scatter import Scatter
 from ingot._compiler.lower.selection import Selection, by_axes, by_elements, checked, slices_at
-from ingot._compiler.lower.table import COMPOSITES, Call, rule
+from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Tensor, count_of, where
 
 aten = torch.ops.aten
@@ -56,9 +57,9 @@ def _put(trusted: bool, call: Call, x: Tensor, indices: Sequence[Any], values: T
     return where(indices[0].to(torch.bool).along(0, x.ndim), new, x)
 
 
-rule(aten.index, expanded_if=_has_mask)(functools.partial(_get, False))
+rule(aten.index)(functools.partial(_get, False))
 rule(aten._unsafe_index)(functools.partial(_get, True))
-rule(aten.index_put, aten._index_put_impl, expanded_if=_has_mask)(functools.partial(_put, False))
+rule(aten.index_put, aten._index_put_impl)(functools.partial(_put, False))
 rule(aten._unsafe_index_put)(functools.partial(_put, True))
 rule(aten.embedding)(lambda call, table, ids, *options: slices_at(table, 0, checked(ids, table.shape[0])).read(table))
 
@@ -131,19 +132,14 @@ def _put_slices(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, *,
     return _finished(x, _combined(_vector(x), found, _vector(source), how, include_self=include_self))
 
 
-def _multiplies(x: Any, dim: int, index: Any, source: Any, reduce: str = "sum", **options: Any) -> bool:
-    """No atomic does that."""
-    return reduce not in _COMBINES
-
-
 def _reducing(put_by: Callable[..., Written], call: Call, *args: Any, **options: Any) -> Any:
     """Only `scatter` names its reduction by a keyword, or has none."""
     args = args if len(args) == 5 else (*args, options.pop("reduce", "copy"))
     return put_by(*args, **options) if args[-1] in (*_COMBINES, "copy") else NotImplemented
 
 
-rule(aten.scatter, aten.scatter_reduce, expanded_if=_multiplies)(functools.partial(_reducing, put_elements))
-rule(aten.index_reduce, expanded_if=_multiplies)(functools.partial(_reducing, _put_slices))
+rule(aten.scatter, aten.scatter_reduce)(functools.partial(_reducing, put_elements))
+rule(aten.index_reduce)(functools.partial(_reducing, _put_slices))
 rule(aten.scatter_add)(lambda call, x, dim, index, source: put_elements(x, dim, index, source, "add"))
 rule(aten.index_copy)(lambda call, x, dim, index, source: _put_slices(x, dim, index, source, "copy"))
 
@@ -186,4 +182,4 @@ def _one_hot(x: torch.Tensor, num_classes: Any = -1) -> Any:
     return (aten.embedding.default(classes[:, None], x) == classes).long()
 
 
-COMPOSITES[aten.one_hot.default] = _one_hot
+DECOMPOSITIONS[aten.one_hot.default] = _one_hot

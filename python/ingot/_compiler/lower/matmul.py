@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmuls."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ def takes_tf32() -> bool:
 
 
 @rule(aten.mm, aten.bmm)
-def product(call: Call, a: Tensor, b: Tensor, *dtype: Any) -> Tensor:
+def matmul(call: Call, a: Tensor, b: Tensor, *dtype: Any) -> Tensor:
     batch, m, n = (Index(1), *call.shape)[-3:]
     k = a.shape[-1]
     a, b = a.expand([batch, m, k]), b.expand([batch, k, n])
@@ -32,10 +32,8 @@ def product(call: Call, a: Tensor, b: Tensor, *dtype: Any) -> Tensor:
 
 
 @rule(aten.addmm, aten.baddbmm)
-def product_and_sum(
-    call: Call, added: Tensor, a: Tensor, b: Tensor, *dtype: Any, beta: Any = 1, alpha: Any = 1
-) -> Tensor:
-    total = product(call, a, b)
+def addmm(call: Call, added: Tensor, a: Tensor, b: Tensor, *dtype: Any, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    total = matmul(call, a, b)
     total = total * call.full(alpha, total.dtype)
     # With a beta of 0 the tensor is not read, so its NaNs must not spread.
     return total if beta == 0 else total + call.full(added, total.dtype) * call.full(beta, total.dtype)

@@ -20,12 +20,19 @@ from ingot._compiler._ir import Index
 from ingot._compiler.capture.tape import Layout, Storage, Tape, Value
 from ingot._compiler.lower.scatter import Scatter
 from ingot._compiler.lower.tensor import Graph, Number, Shape, Tensor, count_of, where
-from ingot._compiler.plan.pairs import as_real
 from ingot._compiler.sizes.exprs import Expr, expr_of
 
 aten = torch.ops.aten
 _LAZY = frozenset((aten._conj.default, aten._neg_view.default))
 _UNSIGNED = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+
+
+def as_real(layout: Layout) -> Layout:
+    """A complex tensor is floats, with a last axis of 2."""
+    if not layout.dtype.is_complex:
+        return layout
+    strides = (*(2 * stride for stride in layout.strides), 1)
+    return Layout(layout.dtype.to_real(), (*layout.sizes, 2), strides, 2 * layout.offset)
 
 
 @dataclasses.dataclass(frozen=True)

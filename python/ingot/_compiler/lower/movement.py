@@ -10,8 +10,9 @@ import torch
 
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
+from ingot._compiler.kernels.registry import DECOMPOSITIONS
 from ingot._compiler.lower.scatter import Scatter
-from ingot._compiler.lower.table import COMPOSITES, Call, rule
+from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Number, Tensor, count_of, shape_of, where
 
 aten, prims = torch.ops.aten, torch.ops.prims
@@ -145,7 +146,7 @@ def repeat(call: Call, x: Tensor, repeats: Sequence[Number]) -> Tensor:
 
 
 # Tracing refuses this one where the strides allow no view, and eager does not.
-COMPOSITES[aten.view_copy.default] = lambda x, sizes: x.reshape(sizes).clone(memory_format=torch.contiguous_format)
+DECOMPOSITIONS[aten.view_copy.default] = lambda x, sizes: x.reshape(sizes).clone(memory_format=torch.contiguous_format)
 
 
 def _above_diagonal(x: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from ingot._compiler.kernels.registry import DECOMPOSITIONS
 from ingot._compiler.lower.reductions import axes_of, mean_of
-from ingot._compiler.lower.table import COMPOSITES, Call, rule
+from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Number, Tensor, apply, count_of, where
 
 aten = torch.ops.aten
@@ -92,8 +93,8 @@ def _reserving_nothing(training: bool, x: torch.Tensor, *args: Any) -> tuple[tor
     return *aten.native_batch_norm(x, *vectors, training, momentum, eps), x.new_empty(0, dtype=torch.uint8)
 
 
-COMPOSITES[aten._batch_norm_with_update.default] = functools.partial(_reserving_nothing, True)
-COMPOSITES[aten._batch_norm_no_update.default] = functools.partial(_reserving_nothing, False)
+DECOMPOSITIONS[aten._batch_norm_with_update.default] = functools.partial(_reserving_nothing, True)
+DECOMPOSITIONS[aten._batch_norm_no_update.default] = functools.partial(_reserving_nothing, False)
 
 
 @rule(aten.miopen_batch_norm)

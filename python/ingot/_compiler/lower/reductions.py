@@ -111,8 +111,7 @@ rule(aten.std.correction)(lambda call, *args, **kwargs: apply("sqrt", var_mean(c
 rule(prims.var)(lambda call, x, dims, correction=1, **options: var_mean(call, x, dims, correction=correction)[0])
 
 
-# Its form only counts the axes from the start, without which tracing gives the result a wrong shape.
-@rule(aten.linalg_vector_norm, expanded_if=lambda *args, **options: True)
+@rule(aten.linalg_vector_norm)
 def vector_norm(
     call: Call, x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, **options: Any
 ) -> Tensor:

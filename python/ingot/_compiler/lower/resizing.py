@@ -11,9 +11,10 @@ import torch
 
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
+from ingot._compiler.kernels.registry import DECOMPOSITIONS
 from ingot._compiler.lower.movement import replaced
 from ingot._compiler.lower.selection import slices_at
-from ingot._compiler.lower.table import COMPOSITES, Call, rule
+from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Graph, Number, Shape, Tensor, apply, where, working
 
 aten = torch.ops.aten
@@ -198,7 +199,7 @@ def _register(name: str, forward: Callable[..., Any], backward: Callable[..., An
     packet = getattr(aten, name)
     rule(packet.default)(functools.partial(forward, *settings))
     rule(getattr(aten, f"{name}_backward"))(functools.partial(backward, *settings))
-    COMPOSITES[packet.vec] = functools.partial(_by_sizes, packet.default)
+    DECOMPOSITIONS[packet.vec] = functools.partial(_by_sizes, packet.default)
 
 
 for _rank, _linear in enumerate(("linear", "bilinear", "trilinear"), 1):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ingot._compiler._ir import Index
-from ingot._compiler.kernels import ties
+from ingot._compiler.kernels import cpu_order
 from ingot._compiler.lower.movement import replaced
 from ingot._compiler.lower.scatter import Indices, Scatter, gather
 from ingot._compiler.lower.tensor import Map, Number, Shape, Tensor, broadcast, flatten, where
@@ -41,7 +41,7 @@ class Selection:
         if isinstance(values, Tensor):
             values = self._fitted(values, exact=exact)
             varies = any(values.shape[axis] != 1 for axis in self.repeating)
-            indices = self._only_last() if combine == "copy" and varies and ties.as_on_cpu() else indices
+            indices = self._only_last() if combine == "copy" and varies and cpu_order.as_on_cpu() else indices
         return Scatter(x, x.graph.full(self.shape, values, x.dtype), self.at, indices, combine)
 
     def _fitted(self, values: Tensor, *, exact: bool) -> Tensor:

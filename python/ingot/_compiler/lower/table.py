@@ -2,7 +2,7 @@
 
 A rule gets a `Call`, and then its op's arguments: tensors as values of the IR, symbolic integers as indices, and
 symbolic floats as `Real`s. What it returns is cast and broadcast to the op's results. It never writes: an op that works
-in place uses the rule of its functional form. It may return `NotImplemented`, which leaves the op to its decomposition.
+in place uses the rule of its functional twin. It may return `NotImplemented`, which leaves the op to its decomposition.
 """
 
 from __future__ import annotations
@@ -15,18 +15,16 @@ from typing import Any, TypeVar
 import torch
 
 from ingot._compiler._ir import Index
-from ingot._compiler.lower.overloads import keys_of
+from ingot._compiler.capture.rewrite import EXPANDING
 from ingot._compiler.lower.tensor import Graph, Shape, Tensor, working
-from ingot._torch.dispatch import DisableTorchDispatch, DisableTorchFunction, OpOverload, OpOverloadPacket
+from ingot._compiler.overloads import keys_of, overloads_of
+from ingot._torch.dispatch import DisableTorchDispatch, DisableTorchFunction, OpOverload, OpOverloadPacket, is_composite
 
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
 # An op whose library may not be loaded goes by its qualified name.
 Key = OpOverload | OpOverloadPacket | str
 TABLE: dict[Key, Rule] = {}
-EXPANDED_IF: dict[Key, Callable[..., bool]] = {}
-# Functions of plain torch ops, which tracing runs in place of expansions of PyTorch's that differ from eager.
-COMPOSITES: dict[OpOverload, Callable[..., Any]] = {}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -48,15 +46,11 @@ class Call:
         return self.graph.full(self.shape, value, dtype or self.dtype)
 
 
-def rule(*ops: Key, expanded_if: Callable[..., bool] | None = None) -> Callable[[_R], _R]:
-    """A packet stands for all its overloads that have no rule of their own.
-
-    A rule takes the place of the op's form in `kernels/`, but for calls whose arguments meet `expanded_if`.
-    """
+def rule(*ops: Key) -> Callable[[_R], _R]:
+    """A packet stands for all its overloads that have no rule of their own."""
 
     def register(function: _R) -> _R:
         TABLE.update(dict.fromkeys(ops, function))
-        EXPANDED_IF.update(dict.fromkeys(ops, expanded_if) if expanded_if else {})
         return function
 
     return register
@@ -65,6 +59,13 @@ def rule(*ops: Key, expanded_if: Callable[..., bool] | None = None) -> Callable[
 def key_of(op: OpOverload) -> Any:
     """Under what the table has the op's rule, or None."""
     return next((key for key in keys_of(op) if key in TABLE), None)
+
+
+def whole_ops() -> list[OpOverload]:
+    """Those with a rule that PyTorch's tracing would expand, though eager runs a kernel, which need not agree."""
+    keys = (key for key in TABLE if not isinstance(key, str))
+    listed = (op for key in keys for op in (overloads_of(key) if isinstance(key, OpOverloadPacket) else [key]))
+    return [op for op in listed if any(key in op.py_kernels for key in EXPANDING) and not is_composite(op)]
 
 
 def is_number(value: Any) -> bool:

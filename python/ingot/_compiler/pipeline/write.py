@@ -17,7 +17,7 @@ from ingot import _core
 from ingot._compiler.capture.weights import Weight
 from ingot._compiler.pipeline import manifest, prune
 from ingot._compiler.pipeline.entries import Entry
-from ingot._compiler.plan import matmuls, merge, steps
+from ingot._compiler.plan import merge, steps, tilings
 from ingot._compiler.plan.emit import Contents, PlanWriter, StepWriter
 from ingot._compiler.plan.program import Program
 from ingot._compiler.plan.variant import VariantWriter
@@ -28,7 +28,7 @@ from ingot._compiler.triton.binaries import Binaries
 from ingot._compiler.triton.targets import Target
 from ingot._torch import patches
 
-# Gives the steps that stand for a launch with rivals. The flag says that it is inside a branch or a loop.
+# Gives the steps that stand for a launch with candidates. The flag says that it is inside a branch or a loop.
 LaunchTuner = Callable[[steps.Launch, SizeEnv, bool], list[steps.Step]]
 
 
@@ -36,9 +36,9 @@ LaunchTuner = Callable[[steps.Launch, SizeEnv, bool], list[steps.Step]]
 class Settings:
     library: bool = True
     optimize: bool = True
-    tuner: matmuls.Tuner | None = None
+    tuner: tilings.Tuner | None = None
     launch_tuner: LaunchTuner | None = None
-    # Those that may serve launches other than products.
+    # Those that may serve launches other than matmuls.
     libraries: frozenset[str] = frozenset()
 
 
@@ -60,7 +60,9 @@ def _finished(
 ) -> list[steps.Step]:
     block = merge.launches(block, env, target) if settings.optimize else block
     if tune := settings.launch_tuner:
-        block = [x for s in block for x in (tune(s, env, nested) if isinstance(s, steps.Launch) and s.rivals else [s])]
+        block = [
+            x for s in block for x in (tune(s, env, nested) if isinstance(s, steps.Launch) and s.candidates else [s])
+        ]
     return block
 
 
@@ -72,9 +74,6 @@ def _chosen(block: list[steps.Step], env: SizeEnv, target: Target, settings: Set
             allowed = settings.libraries - {"cublaslt"} | ({"cublaslt"} if settings.library else set())
             found += step.launches(env, target, allowed if target.is_nvidia else (), settings.tuner)
             continue
-        if isinstance(step, steps.Product):
-            found += matmuls.choose(step, env, target, library=settings.library, tuner=settings.tuner)
-            continue
         nested: dict[str, Any] = {
             name: _finished(_chosen(body, env, target, settings), env, target, settings, nested=True)
             for name, body in steps.bodies(step).items()
@@ -84,11 +83,11 @@ def _chosen(block: list[steps.Step], env: SizeEnv, target: Target, settings: Set
 
 
 def _versions(program: Program, target: Target, settings: Settings) -> list[tuple[Expr, list[steps.Step]]]:
-    """Products that may call a library cannot merge. So the sizes at which none does get a variant of their own."""
+    """Matmuls that may call a library cannot merge. So the sizes at which none does get a variant of their own."""
     env = program.trace.env
     chosen = _chosen(program.steps, env, target, settings)
     general = _finished(chosen, env, target, settings)
-    small, without = matmuls.before_library(chosen)
+    small, without = merge.before_library(chosen)
     if isinstance(small, bool) or not symbols_of(small) <= env.point.keys():
         return [(True, general)]
     merged = _finished(without, env, target, settings)

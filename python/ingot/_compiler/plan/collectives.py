@@ -17,10 +17,10 @@ def step_of(record: tape.Exchange, storages: list[Operand]) -> steps.Collective:
     collective = record.collective
     operands: list[Operand] = []
 
-    def count(view: tape.Operand) -> Any:
+    def count(view: tape.TensorArgument) -> Any:
         return expr_of(math.prod(view.layout.sizes))
 
-    def place(view: tape.Operand) -> int:
+    def place(view: tape.TensorArgument) -> int:
         whole, item = storages[view.index], view.layout.dtype.itemsize
         offset = expr_of(whole.offset + expr_of(view.layout.offset * item))
         operands.append(Operand(whole.buffer, offset, whole.access, Region(item, (count(view),), (1,))))
@@ -35,7 +35,7 @@ def step_of(record: tape.Exchange, storages: list[Operand]) -> steps.Collective:
     fields |= {name: value for name in ("reduction", "root") if (value := getattr(collective, name)) is not None}
     for name in ("send_counts", "receive_counts") if collective.kind == "all_to_all" else ():
         fields[name] = [Sized(expr_of(number)) for number in getattr(collective, name)]
-    if isinstance(record.factor, tape.Operand):
+    if isinstance(record.factor, tape.TensorArgument):
         fields["factor"] = {"operand": place(record.factor)}
     elif record.factor is not None:
         fields["factor"] = {"value": Sized(expr_of(record.factor))}

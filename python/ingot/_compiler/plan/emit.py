@@ -19,7 +19,7 @@ from ingot._compiler.sizes.exprs import Expr, Table, expr_of, symbols_of
 from ingot._compiler.sizes.opaque import Opaque
 from ingot._compiler.triton import residency
 from ingot._compiler.triton.assembly import Assembly
-from ingot._compiler.triton.binaries import Binaries, Form, forms
+from ingot._compiler.triton.binaries import Binaries, Specialization, specializations
 from ingot._compiler.triton.call import KernelCall, Pointer, Scalar
 from ingot._compiler.triton.compiler import Argument, Binary, Scratch, TensorMap
 from ingot._runtime.world import World
@@ -87,17 +87,17 @@ class StepWriter:
         self._steps = found
         self._before = {b: a for block in steps.blocks(found) for a, b in itertools.pairwise(block)}
         self._indices: dict[Buffer | Weight, int] = {}
-        self._forms: dict[int, list[Form]] = {}
+        self._specializations: dict[int, list[Specialization]] = {}
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
         self._pending: list[Condition] = []
         for step in (step for block in steps.blocks(found) for step in block if isinstance(step, steps.Launch)):
             for call in (call for _, call in step.paths if isinstance(call, KernelCall)):
                 placed = call.mapped(lambda p, step=step: _placed(p, step))  # type: ignore[misc]
-                self._forms[id(call)] = forms(
+                self._specializations[id(call)] = specializations(
                     placed, env, marks=not plan.binaries.target.is_cpu, generated=step.generated
                 )
-                for form in self._forms[id(call)]:
-                    plan.binaries.start(form.request)
+                for each in self._specializations[id(call)]:
+                    plan.binaries.start(each.request)
 
     def write(self, checks: list[Condition], names: dict[sympy.Symbol, sympy.Symbol]) -> list[dict[str, Any]]:
         """Each of `checks` is asserted as soon as the last value that it needs is read."""
@@ -211,7 +211,9 @@ class StepWriter:
             elif call is None:
                 found.append((condition, {}))
             else:
-                made = [(form.when, self._kernel(step, call, form, operands)) for form in self._forms[id(call)]]
+                made = [
+                    (each.when, self._kernel(step, call, each, operands)) for each in self._specializations[id(call)]
+                ]
                 found += [(sympy.And(condition, when), fields) for when, fields in made if fields]
         any_kernel = next((fields for _, fields in found if "grid" in fields), None)
         if any_kernel is None:
@@ -220,16 +222,18 @@ class StepWriter:
         found = [(when, fields or any_kernel | {"grid": [self.table(0)] * 3}) for when, fields in found]
         return [fields if expr_of(when) is True else fields | {"when": self.table(when)} for when, fields in found]
 
-    def _kernel(self, step: steps.Launch, call: KernelCall, form: Form, operands: list[Operand]) -> dict[str, Any]:
+    def _kernel(
+        self, step: steps.Launch, call: KernelCall, each: Specialization, operands: list[Operand]
+    ) -> dict[str, Any]:
         try:
-            binary = self._plan.binaries.start(form.request).result()
+            binary = self._plan.binaries.start(each.request).result()
         except Exception as error:
-            if form.optional:
+            if each.optional:
                 return {}
             name = self._plan.binaries.target.name
             raise ExportError(f"{step.source}: kernel {call.name} does not compile for {name}: {error}") from error
-        args = [self._argument(argument, call, operands) for argument in binary.arguments(form.request)]
-        more = residency.fields(call, form.request, self._plan.binaries.target, lambda n: self._env.bounds(n)[1])
+        args = [self._argument(argument, call, operands) for argument in binary.arguments(each.request)]
+        more = residency.fields(call, each.request, self._plan.binaries.target, lambda n: self._env.bounds(n)[1])
         if binary.fields.get("pdl"):
             more |= user_pdl.fields(call, self._before.get(step))
         return {"kernel": self._plan.kernel(binary, more), "grid": list(map(self.table, call.grid)), "args": args}

@@ -10,10 +10,12 @@ import dataclasses
 import itertools
 from typing import Any
 
+import sympy
+
 from ingot._compiler.plan import order, wrap
-from ingot._compiler.plan.steps import Copy, Fill, Launch, Path, Product, Step, Template
+from ingot._compiler.plan.steps import Copy, Fill, Launch, Library, Path, Step, Template
 from ingot._compiler.sizes.env import SizeEnv
-from ingot._compiler.sizes.exprs import symbols_of, value_at
+from ingot._compiler.sizes.exprs import Expr, expr_of, symbols_of, value_at
 from ingot._compiler.triton import residency
 from ingot._compiler.triton.binaries import always_multiple
 from ingot._compiler.triton.call import Constant, Descriptor, KernelCall, Pointer, Scalar, specialize
@@ -76,10 +78,10 @@ def _merged(members: list[Any]) -> Launch:
     def moved(step: Launch, call: KernelCall) -> KernelCall:
         return call.mapped(lambda pointer: dataclasses.replace(pointer, base=number[step.operands[pointer.base]]))
 
-    def rivals(index: int, point: dict[Any, Any]) -> list[Path]:
+    def candidates(index: int, point: dict[Any, Any]) -> list[Path]:
         """Those that every member has alike."""
         offered = [
-            {_likeness(dataclasses.replace(step, paths=[path])): path for path in step.rivals(index, point)}
+            {_likeness(dataclasses.replace(step, paths=[path])): path for path in step.candidates(index, point)}
             for step in members
         ]
         return [
@@ -94,8 +96,8 @@ def _merged(members: list[Any]) -> Launch:
         for index, (condition, _) in enumerate(first.paths)
     ]
     flops = None if first.flops is None else sum(step.flops or 0 for step in members)
-    name, others = f"{first.name} x{len(members)}", rivals if all(step.rivals for step in members) else None
-    return Launch(name, first.source, operands, paths, first.generated, flops=flops, rivals=others)
+    name, others = f"{first.name} x{len(members)}", candidates if all(step.candidates for step in members) else None
+    return Launch(name, first.source, operands, paths, first.generated, flops=flops, candidates=others)
 
 
 def _written(step: Step, env: SizeEnv) -> int:
@@ -146,16 +148,27 @@ def launches(block: list[Step], env: SizeEnv, target: Target) -> list[Step]:
 
 
 def count_siblings(block: list[Step]) -> list[Step]:
-    """Tells each product how many it may be merged with, which is what its tiling should suit."""
+    """Tells each matmul how many it may be merged with, which is what its tiling should suit."""
     depths = order.depths(order.predecessors(block))
-    keys = [
-        (depth, step.likeness())
-        if isinstance(step, Template)
-        else isinstance(step, Product) and (depth, step.dtype, step.activation, *(o.region for o in step.operands))
-        for step, depth in zip(block, depths)
-    ]
+    keys = [isinstance(step, Template) and (depth, step.likeness()) for step, depth in zip(block, depths)]
     counts = collections.Counter(keys)
     return [
-        dataclasses.replace(step, siblings=min(counts[key], _MEMBERS)) if isinstance(step, Product | Template) else step
+        dataclasses.replace(step, siblings=min(counts[key], _MEMBERS)) if isinstance(step, Template) else step
         for step, key in zip(block, keys)
     ]
+
+
+def before_library(block: list[Step]) -> tuple[Expr, list[Step]]:
+    """The condition under which every launch takes a path ahead of any library call, and the steps with only those."""
+    conditions: list[Expr] = []
+    found: list[Step] = []
+    for step in block:
+        if isinstance(step, Launch) and any(isinstance(call, Library) for _, call in step.paths):
+            paths = list(itertools.takewhile(lambda path: not isinstance(path[1], Library), step.paths))
+            if not paths:
+                return False, []
+            conditions.append(paths[-1][0])
+            found.append(dataclasses.replace(step, paths=[*paths[:-1], (True, paths[-1][1])]))
+        elif not (isinstance(step, Launch) and step.follows_library):
+            found.append(step)
+    return expr_of(sympy.And(*conditions)), found

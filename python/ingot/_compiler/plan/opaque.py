@@ -9,7 +9,7 @@ import torch
 
 from ingot._compiler.capture import tape
 from ingot._compiler.kernels.seeds import draw_seeds
-from ingot._compiler.plan import candidates, collectives, steps, work
+from ingot._compiler.plan import collectives, steps
 from ingot._compiler.plan.steps import Buffer, Operand, Sized, dtype_name
 from ingot._compiler.sizes.exprs import Expr, expr_of
 from ingot._compiler.triton.call import KernelCall, Pointer, Scalar
@@ -18,7 +18,7 @@ from ingot._torch.dispatch import schema_of
 
 
 def _json(argument: Any) -> Any:
-    if isinstance(argument, tape.Operand):
+    if isinstance(argument, tape.TensorArgument):
         layout = argument.layout
         sizes, strides = ([Sized(expr_of(n)) for n in numbers] for numbers in (layout.sizes, layout.strides))
         return {"operand": argument.index, "dtype": dtype_name(layout.dtype), "sizes": sizes, "strides": strides}
@@ -39,13 +39,13 @@ def _json(argument: Any) -> Any:
 def _host(record: tape.HostCall, storages: list[Operand]) -> steps.Step:
     operands: list[Operand] = []
 
-    def place(view: tape.Operand) -> tape.Operand:
+    def place(view: tape.TensorArgument) -> tape.TensorArgument:
         whole = storages[view.index]
         offset = expr_of(whole.offset + expr_of(view.layout.offset * view.layout.dtype.itemsize))
         operands.append(Operand(whole.buffer, offset, whole.access))
         return dataclasses.replace(view, index=len(operands) - 1)
 
-    arguments = pytree.tree_map_only(tape.Operand, place, record.arguments)
+    arguments = pytree.tree_map_only(tape.TensorArgument, place, record.arguments)
     name = f"{schema_of(record.op).name}.{schema_of(record.op).overload_name or 'default'}"
     return steps.Host(
         name, record.source, operands, list(map(_json, arguments)), record.results, str(schema_of(record.op))
@@ -58,8 +58,8 @@ def steps_of(record: Any, operands: list[Operand]) -> list[steps.Step]:
         return [collectives.step_of(record, operands)]
     if isinstance(record, tape.Launch):
         name = next((call.name for _, call in record.paths if call), "")
-        more: dict[str, Any] = {"flops": work.flops(record), "rivals": candidates.of(record)}
-        return [steps.Launch(name, record.source, operands, list(record.paths), **more)]
+        others: Any = (lambda index, point: list(record.candidates.get(index, ()))) if record.candidates else None
+        return [steps.Launch(name, record.source, operands, list(record.paths), candidates=others)]
     if isinstance(record, tape.Read):
         dtypes = [storage.owner.layout.dtype for storage in record.storages]
         return [steps.Read("read", record.source, operands, dtype, record.symbols) for dtype in dtypes]

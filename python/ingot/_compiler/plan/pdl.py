@@ -12,10 +12,10 @@ from ingot._compiler.plan.emit import NESTED, Contents, Json, every_step
 from ingot._compiler.triton import pdl_waits
 
 FIRST_ARCH = 90
-# For each kind of step, one of `handover.RELEASES`. In place of these, None leaves the kernels as they are.
+# For each kind of step, one of `pdl_waits.RELEASES`. In place of these, None leaves the kernels as they are.
 Releases = dict[str, str]
 # A kernel's index, the parameters that it may read before it waits, and its release.
-_Form = tuple[int, tuple[int, ...], str]
+_Edit = tuple[int, tuple[int, ...], str]
 
 
 def kind_of(step: Json) -> str:
@@ -37,12 +37,12 @@ def _mapped(steps: list[Json], change: Callable[[Json, Json], Json]) -> list[Jso
     return list(map(changed, steps))
 
 
-class Rewriter:
+class Editor:
     """Makes copies of a plan's entries, which `plan` then puts over one list of kernels."""
 
     def __init__(self, plan: Json, contents: Contents) -> None:
         self._plan, self._contents = plan, contents
-        self._forms: dict[_Form | int, int] = {}
+        self._edits: dict[_Edit | int, int] = {}
         # A user's early kernel counts on what its neighbours do in eager, and need not wait for the one before at all.
         self._may_edit = not any(kernel.get("pdl") for kernel in plan["kernels"])
 
@@ -58,7 +58,7 @@ class Rewriter:
 
     def _variant(self, variant: Json, releases: Releases | None) -> Json:
         def change(step: Json, alternative: Json) -> Json:
-            form: _Form | int = (index := alternative["kernel"])
+            edit: _Edit | int = (index := alternative["kernel"])
             kernel = self._plan["kernels"][index]
             assembly = self._contents.assemblies.get(kernel["binary"])
             if (
@@ -68,8 +68,8 @@ class Rewriter:
                 and not (kernel["cooperative"] or "sm_count" in kernel)
             ):
                 steady = () if assembly.may_forge_pointers else self._steady(variant, step, alternative)
-                form = (index, steady, releases.get(kind_of(step), ""))
-            return alternative | {"kernel": self._forms.setdefault(form, len(self._forms))}
+                edit = (index, steady, releases.get(kind_of(step), ""))
+            return alternative | {"kernel": self._edits.setdefault(edit, len(self._edits))}
 
         return variant | {"steps": _mapped(variant["steps"], change)}
 
@@ -79,10 +79,10 @@ class Rewriter:
             for entry in self._plan["entries"]
         ]
 
-    def _kernel(self, form: _Form | int) -> Json:
-        if isinstance(form, int):
-            return dict(self._plan["kernels"][form])
-        index, steady, release = form
+    def _kernel(self, edit: _Edit | int) -> Json:
+        if isinstance(edit, int):
+            return dict(self._plan["kernels"][edit])
+        index, steady, release = edit
         kernel: Json = self._plan["kernels"][index]
         assembly = self._contents.assemblies[kernel["binary"]]
         code = assembly.assemble(pdl_waits.rewritten(assembly.ptx, kernel["params"], steady, release))
@@ -90,5 +90,5 @@ class Rewriter:
 
     def plan(self, entries: list[Json], pool: concurrent.futures.Executor) -> Json:
         prepare = self._plan["prepare"] and self._variant(self._plan["prepare"], None)
-        kernels = list(pool.map(self._kernel, self._forms))
+        kernels = list(pool.map(self._kernel, self._edits))
         return self._plan | {"kernels": kernels, "entries": entries, "prepare": prepare}

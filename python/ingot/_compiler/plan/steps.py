@@ -74,14 +74,14 @@ class Sized:
 
 Path = tuple[Expr, KernelCall | Library | None]
 # Given a path's index and some sizes: the other calls that could stand for that path's, each under a condition.
-Rivals = Callable[[int, dict[sympy.Symbol, Any]], list[Path]]
+Candidates = Callable[[int, dict[sympy.Symbol, Any]], list[Path]]
 
 
 @dataclasses.dataclass(eq=False)
 class Launch(Step):
     """The first path whose condition holds runs. A pointer's base is an index into `operands`.
 
-    `generated` marks Inductor's kernels, whose alignment is not worth a second compiled form.
+    `generated` marks pointwise and reducing kernels, whose alignment is not worth a second specialization.
     """
 
     paths: list[Path]
@@ -89,20 +89,7 @@ class Launch(Step):
     # It only completes the library call of the step before.
     follows_library: bool = False
     flops: Expr | None = None
-    rivals: Rivals | None = None
-
-
-@dataclasses.dataclass(eq=False)
-class Product(Step):
-    """`out = activation(alpha * a @ b + beta * c)`. The operands are a, b, out and perhaps c, each with three axes."""
-
-    dtype: torch.dtype
-    alpha: float
-    beta: float
-    activation: str
-    tf32: bool
-    # How many products like this one, itself included, can run as one launch.
-    siblings: int = 1
+    candidates: Candidates | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -111,6 +98,10 @@ class Template(Step, abc.ABC):
 
     # How many like this one, itself included, can run as one launch.
     siblings: int = dataclasses.field(default=1, kw_only=True)
+
+    @property
+    @abc.abstractmethod
+    def flops(self) -> Expr: ...
 
     @abc.abstractmethod
     def likeness(self) -> Any:

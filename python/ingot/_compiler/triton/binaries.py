@@ -1,4 +1,4 @@
-"""Picks the compiled forms that each launch needs, and compiles them in parallel, each once."""
+"""Picks the specializations that each launch needs, and compiles them in parallel, each once."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _INT32 = 2**31
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class Specialization:
     """One way to run a call. If an `optional` one does not compile, its sizes are refused at run time."""
 
     when: Expr
@@ -37,7 +37,7 @@ def _multiple_at(expr: Expr, value: int) -> bool:
 
 
 def always_multiple(expr: Expr) -> bool:
-    """Whether the form of the expression alone shows it to be a multiple of 16."""
+    """Whether the shape of the expression alone shows it to be a multiple of 16."""
     if not isinstance(expr, sympy.Basic):
         return bool(expr % 16 == 0)
     if expr.is_Add or type(expr).__name__ in ("Max", "Min"):
@@ -52,7 +52,7 @@ def _all_narrow(*values: Expr) -> Expr:
     return sympy.And(*(sympy.And(value >= -_INT32, value < _INT32) for value in values))
 
 
-def forms(call: KernelCall, env: SizeEnv, *, marks: bool, generated: bool = False) -> list[Form]:
+def specializations(call: KernelCall, env: SizeEnv, *, marks: bool, generated: bool = False) -> list[Specialization]:
     """At most three, however many arguments vary: all aligned, plain, and with 64-bit integers.
 
     Without `marks`, no argument is marked as a multiple of 16.
@@ -69,15 +69,17 @@ def forms(call: KernelCall, env: SizeEnv, *, marks: bool, generated: bool = Fals
     integers = [leaf.value for leaf in leaves if isinstance(leaf, Scalar) and not leaf.type and symbols_of(leaf.value)]
     risky = [value for value in dict.fromkeys(integers) if not fits(value)]
     narrow = _all_narrow(*risky)
-    found = [Form(narrow, specialize(call, known))]
+    found = [Specialization(narrow, specialize(call, known))]
     if risky:
-        found.append(Form(True, specialize(call, known, fits), optional=True))
-    # Worth a form are the numbers that are multiples of 16 whenever the sizes are.
+        found.append(Specialization(True, specialize(call, known, fits), optional=True))
+    # Worth a specialization are the numbers that are multiples of 16 whenever the sizes are.
     numbers = [] if generated or not marks else [_number(leaf) for leaf in leaves if leaf.align and not known(leaf)]
     hoped = [n for n in dict.fromkeys(numbers) if symbols_of(n) and _multiple_at(n, 16) and _multiple_at(n, 48)]
     if hoped:
         aligned = sympy.And(narrow, *(sympy.Eq(sympy.Mod(n, 16, evaluate=False), 0, evaluate=False) for n in hoped))
-        found.insert(0, Form(aligned, specialize(call, lambda leaf: known(leaf) or _number(leaf) in hoped), True))
+        found.insert(
+            0, Specialization(aligned, specialize(call, lambda leaf: known(leaf) or _number(leaf) in hoped), True)
+        )
     return found
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import sympy
 
-from ingot._compiler.plan.matmuls import point_near
 from ingot._compiler.plan.steps import Launch, Library, Path
+from ingot._compiler.plan.tilings import point_near
 from ingot._compiler.sizes.env import SizeEnv
 from ingot._compiler.sizes.exprs import Expr, expr_of, symbols_of, value_at
 from ingot._compiler.triton.call import KernelCall
@@ -113,4 +113,4 @@ def decided(step: Launch, env: SizeEnv, measured: list[tuple[Trial, dict[str, An
         paths += [(expr_of(sympy.And(condition, end, when)), call) for end, when, call in chosen]
         if not chosen or chosen[-1][1] is not True:
             paths.append((condition, own))
-    return dataclasses.replace(step, paths=paths, rivals=None)
+    return dataclasses.replace(step, paths=paths, candidates=None)

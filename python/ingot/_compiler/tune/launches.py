@@ -1,4 +1,4 @@
-"""Tunes the launches that have rivals: users' configs, Inductor's, and the tilings of our own kernels.
+"""Tunes the launches that have candidates: users' configs, and the configs and tilings of generated kernels.
 
 A kernel whose course no loaded value steers is measured on random values, at each power of two. Any other could fault
 on those, or take a course that real ones never would. It is measured only where the examples bring it, on their real
@@ -102,14 +102,16 @@ class LaunchTuner:
         return [[tuple(leaf.shape) for leaf in e.leaves if isinstance(leaf, torch.Tensor)] for e in examples]
 
     def _subject(self, step: Launch, env: SizeEnv, nested: bool) -> _Subject:
-        offered = step.rivals
+        offered = step.candidates
         assert offered is not None
 
-        def rivals(index: int, point: Point) -> Any:
+        def candidates(index: int, point: Point) -> Any:
             found = offered(index, point)
             return [path for path in found if not isinstance(path[1], Library) or path[1].library in self.libraries]
 
-        return _Subject(dataclasses.replace(step, rivals=rivals), env, self.records, nested, self._example_sizes)
+        return _Subject(
+            dataclasses.replace(step, candidates=candidates), env, self.records, nested, self._example_sizes
+        )
 
     def __call__(self, step: Launch, env: SizeEnv, nested: bool) -> list[Step]:
         """The step with what has been measured applied."""

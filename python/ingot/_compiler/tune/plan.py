@@ -26,24 +26,24 @@ def tuned_plan(
     full: bool,
     runnable: bool,
 ) -> dict[str, Any]:
-    """`full` tunes other launches beside the products. Unless the model is `runnable`, its examples are not run."""
+    """`full` tunes other launches beside the matmuls. Unless the model is `runnable`, its examples are not run."""
     target, entries = records.target, [entry for entry, _ in programs]
     every = [program for _, found in programs for program in found]
     cold = any(map(matmuls.outgrows_cache, every))
     libraries = settings.libraries if target.is_nvidia else frozenset()
     launches = LaunchTuner(records, entries, libraries, progress) if full else None
 
-    def product_tuner() -> matmuls.ProductTuner:
-        return matmuls.ProductTuner(records, settings.library and target.is_nvidia, progress, cold)
+    def matmul_tuner() -> matmuls.MatmulTuner:
+        return matmuls.MatmulTuner(records, progress, cold)
 
     def planned(tuner: write.LaunchTuner | None, into: Contents) -> dict[str, Any]:
-        chosen = dataclasses.replace(settings, tuner=product_tuner(), launch_tuner=tuner)
+        chosen = dataclasses.replace(settings, tuner=matmul_tuner(), launch_tuner=tuner)
         return write.plan(programs, target, into, chosen, progress)
 
     if records.device is not None:
         progress("compiling candidates")
         with fake_device.triton_driver(fake_device.Questions(target)):
-            with product_tuner().compiling_ahead() as start:
+            with matmul_tuner().compiling_ahead() as start:
                 write.ask_tuner(every, target, dataclasses.replace(settings, tuner=start))
             if launches and runnable:
                 launches.measure(planned)

@@ -14,9 +14,8 @@ import sympy
 import torch
 
 from ingot._compiler.plan import merge
-from ingot._compiler.plan.matmul_calls import Tiling
-from ingot._compiler.plan.matmuls import Choice
 from ingot._compiler.plan.steps import Buffer, Operand, Region, Step
+from ingot._compiler.plan.tilings import Choice, Tiling
 from ingot._compiler.sizes.env import SizeEnv
 from ingot._compiler.sizes.exprs import value_at
 from ingot._compiler.triton.targets import Target

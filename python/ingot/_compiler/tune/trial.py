@@ -1,4 +1,4 @@
-"""Runs one launch's own call and its rivals on the same values, and times those that give the same result."""
+"""Runs one launch's own call and its candidates on the same values, and times those that give the same result."""
 
 from __future__ import annotations
 
@@ -89,10 +89,10 @@ class Trial:
     @functools.cached_property
     def candidates(self) -> dict[str, Path]:
         """The ways to run that hold at these sizes, by label."""
-        assert self.step.rivals is not None
+        assert self.step.candidates is not None
         found: dict[str, Path] = {OWN: (True, self.call)}
         own = label(self.call)
-        for when, call in self.step.rivals(self.index, self.point):
+        for when, call in self.step.candidates(self.index, self.point):
             if call is not None and value_at(when, self.point) and (name := label(call)) != own:
                 found.setdefault(name, (when, call))
         return found

@@ -73,14 +73,14 @@ class Way:
     releases: Releases | None = None
     lanes: int | None = None
 
-    def entries(self, rewriter: pdl.Rewriter) -> list[dict[str, Any]]:
+    def entries(self, editor: pdl.Editor) -> list[dict[str, Any]]:
         lanes = {} if self.lanes is None else {"lanes": self.lanes}
-        return [e | {"variants": [v | lanes for v in e["variants"]]} for e in rewriter.entries(self.releases)]
+        return [e | {"variants": [v | lanes for v in e["variants"]]} for e in editor.entries(self.releases)]
 
     def applied(self, plan: dict[str, Any], contents: Contents) -> dict[str, Any]:
-        rewriter = pdl.Rewriter(plan, contents)
+        editor = pdl.Editor(plan, contents)
         with write.compile_pool() as pool:
-            return rewriter.plan(self.entries(rewriter), pool)
+            return editor.plan(self.entries(editor), pool)
 
 
 @dataclasses.dataclass
@@ -95,10 +95,10 @@ class _Bench:
     quickest: float = math.inf
 
     def _load(self, ways: list[Way]) -> Model:
-        rewriter = pdl.Rewriter(self.plan, self.contents)
-        copies = [e | {"name": f"{e['name']}_{n}"} for n, way in enumerate(ways) for e in way.entries(rewriter)]
+        editor = pdl.Editor(self.plan, self.contents)
+        copies = [e | {"name": f"{e['name']}_{n}"} for n, way in enumerate(ways) for e in way.entries(editor)]
         with write.compile_pool() as pool:
-            plan = rewriter.plan(copies, pool)
+            plan = editor.plan(copies, pool)
         write.package(path := os.path.join(self.folder, "trial.ingot"), [plan], self.contents, [])
         return load(path, self.device, host_ops=EVERY_OP)
 

@@ -82,7 +82,7 @@ class Trials:
         wanted = {f"{name}={value}" for name, value in config.kwargs.items()}
         return any(kernel in name and wanted <= constants for name, constants in self.packaged)
 
-    def rivals(self, kernel: str, usual: Any, configs: list[Any]) -> list[Any]:
+    def candidates(self, kernel: str, usual: Any, configs: list[Any]) -> list[Any]:
         """Those in the package, and then those with the largest and the smallest value of each constant."""
         distinct = list({describe(c): c for c in reversed(configs) if c.kwargs != usual.kwargs}.values())
         distinct.sort(key=lambda config: -math.prod(block_sizes(config)))
@@ -97,7 +97,7 @@ class Trials:
 
 
 @dataclasses.dataclass
-class Rivals(Screen):
+class ConfigScreen(Screen):
     """Notes its `suspects`. With `forced`, it runs that suspect's config instead, wherever that is not pruned."""
 
     trials: Trials | None = None
@@ -128,8 +128,8 @@ class Rivals(Screen):
         trials.block_sizes.update(size for config in configs for size in block_sizes(config))
         trials.offered.setdefault(call.name, set()).update(describe(c) for c in configs if c.kwargs != usual.kwargs)
         with unseen():
-            rivals, seen = trials.rivals(call.name, usual, configs), signature(call)
-            if not rivals or seen in trials.tried or launch_price(call, launcher.device.type) > budget.left:
+            candidates, seen = trials.candidates(call.name, usual, configs), signature(call)
+            if not candidates or seen in trials.tried or launch_price(call, launcher.device.type) > budget.left:
                 return
             self.check_loops(call)
             # There the other configs compile quickly, and an access that is out of bounds does no harm.
@@ -138,11 +138,11 @@ class Rivals(Screen):
             if expected is None and on_cpu:
                 expected = self._written(launcher, call, on_cpu := False)
         trials.tried.add(seen)
-        for config in rivals if expected is not None else ():
-            rival = calls(config)[-1]
+        for config in candidates if expected is not None else ():
+            candidate = calls(config)[-1]
             with unseen():
-                quick = on_cpu or launcher.target.is_cpu or launcher.has_compiled(rival)
-                if not quick or (got := self._written(launcher, rival, on_cpu)) is None:
+                quick = on_cpu or launcher.target.is_cpu or launcher.has_compiled(candidate)
+                if not quick or (got := self._written(launcher, candidate, on_cpu)) is None:
                     continue
                 trials.compared.setdefault(call.name, set()).update(map(describe, (usual, config)))
                 fault = ""
@@ -167,7 +167,7 @@ class Rivals(Screen):
         left_out = []
         for suspect in self.suspects.values():
             # The budget may not excuse a suspect.
-            screen = Rivals(Rehearsals(), case.most_ops(), self.resized, self.promised)
+            screen = ConfigScreen(Rehearsals(), case.most_ops(), self.resized, self.promised)
             try:
                 with outside_model(), reference.session(case.entry.subject) as eager:
                     for subject, example in case.calls():

@@ -17,7 +17,7 @@ from ingot._compiler.eager.values import MadeUp, Vary, example_at
 from ingot._compiler.pipeline.programs import Programs
 from ingot._compiler.triton.call import KernelCall
 from ingot._compiler.validation import points
-from ingot._compiler.validation.configs import Rivals, Trials
+from ingot._compiler.validation.configs import ConfigScreen, Trials
 from ingot._compiler.validation.examples import Examples, expected_of
 from ingot._compiler.validation.judge import Case, Comparisons, Judge
 from ingot._compiler.validation.package import Mismatch, Package
@@ -49,7 +49,7 @@ class _Done:
     """A call that has run. Outcomes are kept only where something remains to decide."""
 
     case: Case
-    screen: Rivals
+    screen: ConfigScreen
     expected: Outcome | None
     found: list[tuple[Package, Outcome | None, Comparisons]]
 
@@ -201,13 +201,15 @@ class Validation:
         """Runs the examples that this one needs before it, unless their entries have run."""
         for earlier in case.earlier:
             if all(other.entry is not earlier.entry for other in sequence.cases):
-                screen = Rivals(self._rehearsals, earlier.most_ops(), resized=False, suspicious=bool(sequence.cases))
+                screen = ConfigScreen(
+                    self._rehearsals, earlier.most_ops(), resized=False, suspicious=bool(sequence.cases)
+                )
                 self._eagerly(sequence, earlier, screen)
                 with sequence.eager.watched():
                     for package in sequence.packages:
                         self._call(package, earlier)
 
-    def _eagerly(self, sequence: _Sequence, case: Case, screen: Rivals) -> None:
+    def _eagerly(self, sequence: _Sequence, case: Case, screen: ConfigScreen) -> None:
         self._budget.left -= self._work[case].eager(self._device)
         try:
             sequence.eager.advance(case.entry.subject, case.example, screen)
@@ -231,7 +233,7 @@ class Validation:
         moved = [dimension for dimension, n in made.point.items() if n != example.point[dimension]]
         promised = all(dimension.promised for dimension in moved)
         most = wish.case.most_ops()
-        screen = Rivals(
+        screen = ConfigScreen(
             self._rehearsals, most, bool(moved), promised, made.stretched, made.repeated, trials=self._trials
         )
         self._eagerly(sequence, case, screen)

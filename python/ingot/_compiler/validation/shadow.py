@@ -18,7 +18,7 @@ from ingot._compiler.eager.reference import tensors_in, written_by
 from ingot._compiler.eager.screen import Rehearsals, Screen, name_of, plain_attention
 from ingot._compiler.triton.call import KernelCall
 from ingot._compiler.triton.eager import EagerLauncher
-from ingot._compiler.validation.shadow_memory import LARGE, NOISE, Memory, Noise, is_float, wider, with_parts
+from ingot._compiler.validation.shadow_memory import LARGE, NOISE, Noise, ShadowMemory, is_float, wider, with_parts
 from ingot._compiler.validation.ties import Ties
 from ingot._torch import pytree
 
@@ -55,7 +55,7 @@ class Shadows(Screen):
         super().__init__(rehearsals, most_ops, resized=False, suspicious=False)
         self.met_ties = False
         self._number, self._on_gpu = number, on_gpu
-        self.memory, self._noise = Memory(), Noise(number)
+        self.memory, self._noise = ShadowMemory(), Noise(number)
         # Every fourth run leaves ties alone, as turning them may make a call invalid.
         self._ties = Ties(number - 1 - number // 4, self._noise.uniform) if number % 4 else None
 

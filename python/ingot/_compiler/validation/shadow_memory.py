@@ -51,7 +51,7 @@ class Noise:
         return torch.where(whole | ~x.isfinite(), x, x * (1 - size * self.uniform(x))).to(x.dtype)
 
 
-class Memory:
+class ShadowMemory:
     """A shadow belongs to a storage, so that views and writes in place are followed."""
 
     def __init__(self) -> None:

@@ -1,18 +1,15 @@
-"""Antialiased resizing of images, and sampling of volumes."""
+"""Antialiased resizing of images."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ingot._compiler.kernels.sizes import Size, along, dense, empty_image, is_channels_last
-from ingot._compiler.kernels.table import form
+from ingot._compiler.kernels.registry import decomposes
+from ingot._compiler.kernels.sizes import Size, empty_image, is_channels_last
 
 aten = torch.ops.aten
-_NEAREST = 1
-_BORDER, _REFLECTION = 1, 2
 
 
 def _triangle(x: Tensor) -> Tensor:
@@ -48,7 +45,7 @@ def _antialiased(shape: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
         for dim, count, factor in ((3, output_size[1], scales_w), (2, output_size[0], scales_h)):
             weights = _resize_weights(wide, x.shape[dim], count, align_corners, factor, shape)
-            # A product with the weights would spread one infinity or NaN over the whole line.
+            # A matmul with the weights would spread one infinity or NaN over the whole line.
             weights = weights[(..., *[None] * (3 - dim))]
             wide = torch.where(weights != 0, wide.unsqueeze(dim) * weights, 0).sum(dim + 1)
         return empty_image(x, wide.shape, is_channels_last(x)).copy_(wide)
@@ -56,34 +53,5 @@ def _antialiased(shape: Callable[[Tensor], Tensor]) -> Callable[..., Any]:
     return resize
 
 
-form(aten._upsample_bilinear2d_aa.default)(_antialiased(_triangle))
-form(aten._upsample_bicubic2d_aa.default)(_antialiased(_cubic))
-
-
-def _source_position(at: Tensor, size: Size, padding_mode: int, align_corners: bool) -> Tensor:
-    span = size - 1 if align_corners else size
-    at = (at + 1) / 2 * span
-    if padding_mode == _REFLECTION:
-        at = span - (at.abs() % torch.sym_max(2 * span, 1) - span).abs()
-    at = at if align_corners else at - 0.5
-    return at.clamp(0, size - 1) if padding_mode in (_BORDER, _REFLECTION) else at
-
-
-@form(aten.grid_sampler_3d.default)
-def grid_sampler_3d(x: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool) -> Tensor:
-    grid = grid.to(torch.promote_types(x.dtype, torch.float32))
-    choices = []
-    for axis, size in enumerate(x.shape[2:]):
-        at = _source_position(grid[:, None, ..., 2 - axis], size, padding_mode, align_corners)
-        share = at - at.floor()
-        nearby = (
-            [(at.round(), 1.0)]
-            if interpolation_mode == _NEAREST
-            else [(at.floor(), 1 - share), (at.floor() + 1, share)]
-        )
-        choices.append([(p.long().clamp(0, size - 1), (p >= 0) & (p < size), weight) for p, weight in nearby])
-    item, channel = (along(torch.arange(x.shape[dim], device=x.device), dim, 5) for dim in (0, 1))
-    out = grid.new_zeros(())
-    for (d, has_d, wd), (h, has_h, wh), (w, has_w, ww) in itertools.product(*choices):
-        out = out + torch.where(has_d & has_h & has_w, x[item, channel, d, h, w] * (wd * wh * ww), 0)
-    return dense(out.to(x.dtype))
+decomposes(aten._upsample_bilinear2d_aa.default)(_antialiased(_triangle))
+decomposes(aten._upsample_bicubic2d_aa.default)(_antialiased(_cubic))

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ingot._compiler.lower import foreach
-from ingot._compiler.lower.overloads import functional
+from ingot._compiler.overloads import functional
 from ingot._torch.decompositions import decomposition_table
 
 aten = torch.ops.aten

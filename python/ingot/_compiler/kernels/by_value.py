@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ingot._compiler.kernels.ordering import sort_keys, sorted_order
+from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.sizes import Size, dense, flat, known, require
-from ingot._compiler.kernels.table import form
 from ingot._torch.tensors import assert_async
 
 aten = torch.ops.aten
@@ -48,13 +48,13 @@ def _coordinates(places: Tensor, shape: Sequence[Size]) -> list[Tensor]:
     return [places, *reversed(result)]
 
 
-@form(aten.nonzero.default)
+@decomposes(aten.nonzero.default)
 def nonzero(x: Tensor) -> Tensor:
     places = _true_places(x != 0)
     return torch.stack(_coordinates(places, x.shape)).t() if x.dim() else places.new_empty(places.shape[0], 0)
 
 
-@form(aten.nonzero_static.default)
+@decomposes(aten.nonzero_static.default)
 def nonzero_static(x: Tensor, *, size: Size, fill_value: int = -1) -> Tensor:
     if x.dim() == 0:
         return x.new_empty(size, 0, dtype=torch.int64)
@@ -62,7 +62,7 @@ def nonzero_static(x: Tensor, *, size: Size, fill_value: int = -1) -> Tensor:
     return torch.stack(_coordinates(places, x.shape), 1).masked_fill((places >= x.numel())[:, None], fill_value)
 
 
-@form(aten.masked_select.default)
+@decomposes(aten.masked_select.default)
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     x, mask = torch.broadcast_tensors(x, mask)
     return flat(x)[_true_places(mask)]
@@ -85,12 +85,12 @@ def without_masks(x: Tensor, indices: Indices) -> list[Tensor | None]:
     return result
 
 
-@form(aten.index.Tensor)
+@decomposes(aten.index.Tensor)
 def index(x: Tensor, indices: Indices) -> Any:
     return aten.index.Tensor(x, without_masks(x, indices)) if any(map(is_mask, indices)) else NotImplemented
 
 
-@form(aten.repeat_interleave.Tensor)
+@decomposes(aten.repeat_interleave.Tensor)
 def repeat_interleave(repeats: Tensor, *, output_size: Size = None) -> Tensor:
     if known(repeats.shape[0] == 0) and output_size is None:
         return repeats.new_empty(0)
@@ -104,7 +104,7 @@ def repeat_interleave(repeats: Tensor, *, output_size: Size = None) -> Tensor:
     return _owners(repeats, output_size).to(repeats.dtype)
 
 
-@form(aten.isin.Tensor_Tensor)
+@decomposes(aten.isin.Tensor_Tensor)
 def isin(elements: Tensor, test_elements: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
     dtype = torch.result_type(elements, test_elements)
     elements, tests = elements.to(dtype), flat(test_elements).to(dtype)
@@ -151,30 +151,30 @@ def _unique(x: Tensor, dim: int | None, sort: bool, inverse: bool, counts: bool)
     return dense(rows[starts].movedim(0, dim)), run if inverse else nothing, lengths if counts else nothing
 
 
-@form(aten._unique2.default)
+@decomposes(aten._unique2.default)
 def unique(x: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False) -> Any:
     return _unique(x, None, True, return_inverse, return_counts)
 
 
-@form(aten._unique.default)
+@decomposes(aten._unique.default)
 def unique_without_counts(x: Tensor, sorted: bool = True, return_inverse: bool = False) -> Any:
     return _unique(x, None, True, return_inverse, False)[:2]
 
 
-@form(aten.unique_dim.default)
+@decomposes(aten.unique_dim.default)
 def unique_dim(
     x: Tensor, dim: int, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
 ) -> Any:
     return _unique(x, dim, True, return_inverse, return_counts)
 
 
-@form(aten.unique_consecutive.default)
+@decomposes(aten.unique_consecutive.default)
 def unique_consecutive(
     x: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
 ) -> Any:
     return _unique(x, dim if x.dim() else None, False, return_inverse, return_counts)
 
 
-@form(aten.unique_dim_consecutive.default)
+@decomposes(aten.unique_dim_consecutive.default)
 def unique_dim_consecutive(x: Tensor, dim: int, return_inverse: bool = False, return_counts: bool = False) -> Any:
     return _unique(x, dim, False, return_inverse, return_counts)

@@ -1,0 +1,94 @@
+"""The tilings of the matmul template, and the ranges of row counts for which one is chosen."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+
+from ingot._compiler.sizes.env import SizeEnv
+from ingot._compiler.sizes.exprs import Expr, symbols_of, value_at
+from ingot._compiler.triton.targets import Target
+
+# Upper ends of the ranges of row counts. The last also serves all above it.
+_BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 16384)
+# Up to here requests tend to differ in size, and a graph that holds a library call serves only one.
+FEW_ROWS = 256
+_UNKNOWN_SIZE = 256
+_LARGEST_TILE, _MOST_EXAMPLES = 128, 8
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class Tiling:
+    """`shares` splits the depth among warps. `tma` loads through descriptors, and `programs` makes it persistent."""
+
+    m: int
+    n: int
+    k: int
+    warps: int = 4
+    stages: int = 4
+    shares: int = 1
+    tma: bool = False
+    programs: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """`tiling` serves alone, or where the library is missing."""
+
+    tiling: Tiling
+    library: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    batch: int
+    m: int
+    n: int
+    k: int
+
+
+# Measures the candidates for a matmul at given sizes, and gives the best, or None if it cannot.
+Tuner = Callable[[Any, dict[sympy.Symbol, int], Shape], Choice | None]
+
+
+def fit(size: int, largest: int) -> int:
+    return max(16, min(largest, 1 << max(size - 1, 0).bit_length()))
+
+
+def default_tiling(shape: Shape, dtype: torch.dtype, target: Target) -> Tiling:
+    """The largest tile that still gives most SMs a program."""
+    if target.is_cpu:
+        return Tiling(fit(shape.m, 64) if shape.m <= 16 else 64, 64, 64)
+    wide = dtype.itemsize > 2
+    for m, n in ((64, 64), (32, 32), (16, 16)) if wide else ((128, 128), (64, 128), (64, 64), (32, 32), (32, 16)):
+        m, n = fit(shape.m, m), fit(shape.n, n)
+        if shape.batch * -(-shape.m // m) * -(-shape.n // n) >= target.sm_count * 3 // 4:
+            break
+    depth = fit(shape.k, 32 if wide else 64 if m * n > 1024 else 128)
+    return Tiling(m, n, depth, 8 if m * n > 8192 else 4, 3 if wide or m * n > 8192 else 4)
+
+
+def point_near(rows: Expr, bucket: int, others: list[Expr], env: SizeEnv) -> dict[sympy.Symbol, int]:
+    """Sizes near the examples' at which `rows` is about `bucket`."""
+    start = {s: max(env.point.get(s, _UNKNOWN_SIZE), 1) for s in symbols_of(rows, *others)}
+    point = dict(start)
+    for symbol in sorted(symbols_of(rows), key=lambda s: (start[s], str(s)), reverse=True):
+        low, high = env.bounds(symbol)
+        # Sizes add up as often as they multiply, so the slope is taken, and not the ratio.
+        now, doubled = (value_at(rows, point | {symbol: value}) for value in (point[symbol], 2 * point[symbol]))
+        if doubled > now:
+            wanted = point[symbol] + (bucket - now) * point[symbol] // (doubled - now)
+            point[symbol] = min(max(wanted, low or 1, 1), high or max(wanted, 1))
+    return point
+
+
+def buckets(rows: Expr, env: SizeEnv) -> list[int]:
+    """Each example gets a range that ends near it. How well tiles fill the SMs can differ much within a wide one."""
+    symbols = symbols_of(rows)
+    seen = [value_at(rows, point) for point in env.examples or [env.point] if symbols and symbols <= point.keys()]
+    own = [-(-count // _LARGEST_TILE) * _LARGEST_TILE for count in seen[:_MOST_EXAMPLES] if count > FEW_ROWS]
+    return sorted({*_BUCKETS, *own})
