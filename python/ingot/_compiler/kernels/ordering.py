@@ -60,8 +60,8 @@ def merge_runs(
         count = tl.zeros([BLOCK, 4], tl.int32)
         for step in range(steps):
             probe = count + (1 << (steps - 1 - step))
-            other = tl.load(before_run + probe, probe <= size, 0)
-            precedes = (other < key[:, None]) | (wins_ties & (other == key[:, None]))
+            probed = tl.load(before_run + probe, probe <= size, 0)
+            precedes = (probed < key[:, None]) | (wins_ties & (probed == key[:, None]))
             count = tl.where((probe <= size) & precedes, probe, count)
         ahead += count
     rank = place + tl.sum(ahead.to(tl.int64), 1)
