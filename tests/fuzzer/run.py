@@ -23,13 +23,15 @@ _HUNG_SECONDS = 600
 
 def _serve(pipe, options):
     # Only workers load PyTorch: a process that has seen the GPU cannot fork.
-    import torch
+    import torch._dynamo
 
     from fuzzer import compare, generate, referee, shrink
 
     faulthandler.enable()
     gc.freeze()
     torch.set_num_threads(1)
+    # Few ops of a program repeat, and to fill this cache takes a third of its time.
+    torch._dynamo.config.fake_tensor_cache_enabled = False
     warnings.simplefilter("ignore")
     where = options.device, options.target
     while True:

@@ -3,6 +3,7 @@
 import collections
 import ctypes
 import functools
+import importlib
 import io
 import itertools
 import os
@@ -525,3 +526,16 @@ def test_a_cached_decoder_takes_the_encoder_output_of_its_first_call(tmp_path, d
     package, eager = compiled(make(), call(), tmp_path, device), make()
     for arguments in (call() for _ in range(4)):
         agree(package(*arguments), eager(*arguments).detach(), 1e-3)
+
+
+def test_a_call_may_import_a_module_for_the_first_time(tmp_path, monkeypatch):
+    (tmp_path / "imported_late.py").write_text("FACTOR = 3\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    weight = torch.randn(4)
+
+    def model(x):
+        return x * weight * importlib.import_module("imported_late").FACTOR
+
+    package = compiled(model, (torch.randn(4),), tmp_path, "cpu", validate=False, tune=False)
+    x = torch.randn(4)
+    torch.testing.assert_close(package(x), x * weight * 3)

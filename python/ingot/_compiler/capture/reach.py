@@ -328,15 +328,16 @@ class Reach:
         def run(spec: Any) -> Any:
             if self._importing or is_library(spec.name):
                 return load(spec)
+            # To read a holder may run code that passes for the model's, such as a named tuple's constructor.
+            self._importing = True
             with unrecorded():
                 before = {holder: ("", holder.read()) for holder in self._saved}
-            self._importing = True
             try:
                 return load(spec)
             finally:
-                self._importing = False
                 with unrecorded():
                     found = changes(before)
+                self._importing = False
                 for change in found:
                     for table in (self._saved, self.start):
                         whole = change.key is WHOLE
