@@ -9,22 +9,15 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
 _FINITE = (0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.0, 2.5, 3.0, -3.0, 0.1, 41.0, -100.0)
-_NOT_FINITE = (math.nan, math.inf, -math.inf)
 _INTEGERS = (0, 1, -1, 2, -2, 3, -7, 41, 63, 64, 2**31, -(2**31) - 1, 2**53 + 1, 2**63 - 1, 1 - 2**63)
-_KEEP_THEIR_VALUES = (
-    # Eager reads outside its tensors unless their random samples are in [0, 1).
-    *("nn.functional.fractional_max_pool2d", "nn.functional.fractional_max_pool3d"),
-    # Their forms give the limit where eager's series overflow to NaN, and infinity at a pole that eager rounds past.
-    *("polygamma", "special.zeta"),
-)
-# These get no NaN or infinity.
-_ONLY_FINITE = (
-    # Eager's result is undefined.
-    *("byte", "char", "short", "int", "long", "mode", "unique"),
-    # It depends on the device, or on the order of a running mean.
-    *("nn.functional.gelu", "_upsample_bilinear2d_aa"),
-    *("native_layer_norm", "native_group_norm", "var_mean", "std_mean"),
-)
+# Eager reads outside its tensors unless their random samples are in [0, 1).
+_KEEP_THEIR_VALUES = ("nn.functional.fractional_max_pool2d", "nn.functional.fractional_max_pool3d")
+# C++ does not define these casts of a NaN or an infinity.
+_CASTS = ("byte", "char", "short", "int", "long")
+# Eager sorts by `<`, which is no order on NaNs.
+_NO_NAN = (*_CASTS, "mode", "unique")
+# Eager's GELU of infinity depends on the strides, and its running mean on where the infinity stands.
+_NO_INFINITY = (*_CASTS, "nn.functional.gelu", "native_layer_norm", "native_group_norm", "var_mean", "std_mean")
 # What a grid that is not finite samples depends on the device.
 _FINITE_GRID = ("grid_sampler_2d", "grid_sampler_3d", "nn.functional.grid_sample")
 
@@ -44,10 +37,14 @@ def is_elementwise(op):
     return isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo)
 
 
+def _not_finite(op):
+    return (*([] if op.name in _NO_NAN else [math.nan]), *([] if op.name in _NO_INFINITY else [math.inf, -math.inf]))
+
+
 def _grids(sample):
     """Each edge value against each other, and again with no 0 in the second tensor, by which eager may not divide."""
     like = sample.tensors[0]
-    floats = _FINITE if sample.op.name in _ONLY_FINITE else (*_FINITE, *_NOT_FINITE)
+    floats = (*_FINITE, *_not_finite(sample.op))
     edges = like.new_tensor(floats if like.is_floating_point() else _INTEGERS)
     for second in (edges, edges[edges != 0])[: 1 if like.is_floating_point() else len(sample.tensors)]:
         grid = iter(torch.meshgrid(edges, second, indexing="ij") if len(sample.tensors) > 1 else [edges])
@@ -71,8 +68,8 @@ def edges(sample):
         return []
     spared = sample.tensors[1] if sample.op.name in _FINITE_GRID else None
     finite = sample.mapped(lambda t: _sprinkled(t, _FINITE, 0.8))
-    wild = sample.mapped(lambda t: t if t is spared else _sprinkled(t, _NOT_FINITE, 0.1))
-    return [finite] if sample.op.name in _ONLY_FINITE else [finite, wild]
+    wild = sample.mapped(lambda t: t if t is spared else _sprinkled(t, _not_finite(sample.op), 0.1))
+    return [finite, wild]
 
 
 def gradient(sample):

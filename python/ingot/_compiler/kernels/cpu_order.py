@@ -26,7 +26,7 @@ _SCANNED = tl.constexpr(256)
 
 @contextlib.contextmanager
 def as_on_cpu_if(condition: Callable[[], bool]) -> Iterator[None]:
-    """`condition` is called only by a form that needs it, since asking ties a trace to its target."""
+    """`condition` is called only where it matters, since asking ties a trace to its target."""
     token = _on_cpu.set(condition)
     try:
         yield

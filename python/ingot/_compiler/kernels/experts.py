@@ -1,4 +1,4 @@
-"""The grouped product of a mixture of experts: each run of rows has a matrix of its own."""
+"""The grouped matmul of a mixture of experts: each run of rows has a matrix of its own."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Products, norms and distances that are a few plain ops."""
+"""Matmuls, norms and distances that are a few plain ops."""
 
 import math
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def trilinear(
 
 @decomposes(aten.linalg_vector_norm.default)
 def vector_norm(x: Tensor, ord: float = 2, dim: Sequence[int] | None = None, *args: Any, **kwargs: Any) -> Any:
-    """PyTorch's own decomposition fails to drop an axis of size 1 that is counted from the end."""
+    """Tracing fails to drop an axis of size 1 that is counted from the end."""
     if x.dim() == 0 or all(axis >= 0 for axis in dim or ()):
         return NotImplemented
     axes = [axis + x.dim() if -x.dim() <= axis < 0 else axis for axis in dim or ()]

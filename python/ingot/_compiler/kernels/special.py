@@ -124,20 +124,33 @@ def _zeta(s: Tensor | float, q: Tensor) -> Tensor:
     above = q - q.floor()
     sign = 1 - 2 * (s % 2)
     mirrored = _hurwitz(s, above) + sign * (_hurwitz(s, 1 - above) - _hurwitz(s, 1 - q))
-    return torch.where(q > 0, _hurwitz(s, q), mirrored.masked_fill(above == 0, math.inf))
+    found = torch.where(q > 0, _hurwitz(s, q), mirrored).masked_fill((q <= 0) & (q == q.floor()), math.inf)
+    return found.masked_fill(q == math.inf, math.nan)
+
+
+def _trigamma(given: Tensor) -> Tensor:
+    """Eager rounds the angle, so that its poles are large numbers."""
+    x, angle = given.double(), math.pi * given.to(torch.promote_types(_real_type(given), torch.float32))
+    above = _hurwitz(2.0, torch.where(x < 0.5, 1 - x, x))
+    return torch.where(x < 0.5, (math.pi / angle.double().sin()) ** 2 - above, above)
 
 
 @decomposes(aten.polygamma.default)
 def polygamma(n: int, x: Tensor) -> Tensor:
-    out = _digamma(x.double()) if n == 0 else _zeta(n + 1.0, x.double()) * float((-1) ** (n + 1) * math.factorial(n))
+    if n < 2:
+        out = _trigamma(x) if n else _digamma(x.double())
+    else:
+        out = _zeta(n + 1.0, x.double()) * float((-1) ** (n + 1) * math.factorial(n))
     return laid_out_like(x, out.to(_real_type(x)))
 
 
 @decomposes(aten.special_zeta.default)
 def zeta(x: Tensor, other: Tensor) -> Tensor:
     s, q = torch.broadcast_tensors(x.double(), other.double())
+    limit = torch.where(q < 1, math.inf, q.masked_fill(q > 1, math.nan))
     undefined = (s < 1) | ((q < 0) & (q != q.floor()) & (s != s.floor()))
-    return _zeta(s, q).masked_fill(undefined, math.nan).masked_fill(s == 1, math.inf).to(_real_type(x + other))
+    found = torch.where(s == math.inf, limit, _zeta(s, q))
+    return found.masked_fill(undefined, math.nan).masked_fill(s == 1, math.inf).to(_real_type(x + other))
 
 
 @triton.jit(do_not_specialize=["count"])

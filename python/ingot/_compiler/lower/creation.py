@@ -85,5 +85,6 @@ def copy(call: Call, x: Tensor, *args: Any, **options: Any) -> Tensor:
     return converted(x, call.dtype)
 
 
+rule(aten.lift)(copy)
 rule(prims.copy_strided)(lambda call, x, strides: x)
 rule(aten.copy, prims.copy_to)(lambda call, x, source, non_blocking=False: converted(source, call.dtype))

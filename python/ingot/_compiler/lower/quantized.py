@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -46,3 +47,25 @@ def dequantize_per_channel(
 
     x = codes.to(spread(scales).dtype)
     return (x if zeros is None else x - spread(zeros)) * spread(scales)
+
+
+@rule("quantized_decomposed::choose_qparams.tensor")
+def choose_parameters(call: Call, x: Tensor, least: int, most: int, eps: float, dtype: torch.dtype) -> Any:
+    low, high = (x.widened().reduce(op, range(x.ndim)) for op in ("min", "max"))
+    (low <= high).check(1, 2, "expected some values, and no NaN")
+    low, high = low.minimum(0), high.maximum(0)
+    scale = ((high - low).to(x.dtype).widened() / float(most - least)).to(x.dtype).widened().maximum(eps)
+    return scale, (least - apply("rint", low / scale).to(torch.int32)).maximum(least).minimum(most)
+
+
+@rule("quantized::embedding_bag_byte_unpack")
+def unpack_rows(call: Call, packed: Tensor) -> Tensor:
+    """Each row ends with its scale and its offset, as the bytes of two floats."""
+
+    def number(start: int) -> Tensor:
+        places = (call.shape[-1] + start + k for k in range(4))
+        parts = (packed.view([*call.shape[:-1], 1], lambda *point, at=at: [*point[:-1], at]) for at in places)
+        shifted = (part.to(torch.int32) << 8 * k for k, part in enumerate(parts))
+        return functools.reduce(Tensor.__or__, shifted).bitcast(torch.float32)
+
+    return apply("fma", packed.view(call.shape, lambda *point: point).to(torch.float32), number(0), number(4))

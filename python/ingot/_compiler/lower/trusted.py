@@ -41,7 +41,7 @@ _GRADIENTS = """
     batch_norm binary_cross_entropy cudnn_batch_norm diagonal elu embedding_dense _fused_rms_norm gelu glu hardsigmoid
     hardswish hardtanh huber_loss leaky_relu log_sigmoid logit mse_loss native_batch_norm native_dropout
     native_group_norm native_layer_norm _prelu_kernel reflection_pad1d reflection_pad2d reflection_pad3d
-    rrelu_with_noise sigmoid silu smooth_l1_loss softplus tanh threshold unfold mish
+    rrelu_with_noise sigmoid silu smooth_l1_loss softplus tanh threshold unfold mish miopen_batch_norm
 """
 TRUSTED = frozenset(
     (
