@@ -182,7 +182,9 @@ class Build:
                 return compile_trace(trace, self.target, optimize=self.options.optimize)
             except Unsupported as error:
                 found = {
-                    node: f"{source}: {op} has no form" for op, source in error.found for node in names_in([source])
+                    node: f"{source}: {op} cannot be packaged"
+                    for op, source in error.found
+                    for node in names_in([source])
                 }
                 raise (Outside(found, name) if found else error) from None
             except ExportError as error:

@@ -15,8 +15,10 @@ import torch
 from ingot._backend import kernels
 from ingot._backend.build import Options
 from ingot._backend.runner import Boxed
+from ingot._compiler.lower import expansions
 from ingot._torch import repairs
 from ingot._torch.backend import aot_autograd, min_cut_rematerialization_partition, recognise_without_gpu
+from ingot._torch.dispatch import expanded_by
 from ingot._torch.settings import configured
 from ingot.errors import ExportError
 
@@ -51,8 +53,8 @@ def compile_graph(
     chosen = _options(mode, options or {})
     training = dataclasses.replace(chosen, for_backward=True)
     kernels.convert(module)
-    # Only the second form says which views of one tensor an op writes.
-    with configured({"enable_auto_functionalized_v2": True}):
+    # Only the second version says which views of one tensor an op writes.
+    with configured({"enable_auto_functionalized_v2": True}), expanded_by(expansions.for_autograd()):
         return aot_autograd(
             inference_compiler=lambda graph, _: Boxed(graph, chosen),
             fw_compiler=lambda graph, _: Boxed(graph, training),

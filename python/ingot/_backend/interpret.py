@@ -76,7 +76,7 @@ def _iota(length: Any, *, start: Any, step: Any, dtype: torch.dtype, device: Any
     return torch.arange(length, dtype=dtype, device=device) * step + start
 
 
-# Inductor's decompositions leave these, which cannot be made functional a second time.
+# Decompositions leave these, which cannot be made functional a second time.
 _IN_ATEN: dict[Any, Callable[..., Any]] = {
     torch.ops.prims.convert_element_type.default: lambda tensor, dtype: tensor.to(dtype, copy=True),
     torch.ops.prims.device_put.default: lambda tensor, *_: tensor.clone(),

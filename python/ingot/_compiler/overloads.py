@@ -51,7 +51,7 @@ def functional(op: Any) -> Any:
 
 @functools.cache
 def keys_of(op: Any) -> tuple[Any, ...]:
-    """Under what a table may list the op, from the most exact: itself, its packet, or its functional form's."""
+    """Under what a table may list the op, from the most exact: itself, its packet, or its functional twin's."""
     plain = functional(op)
     own = (op, op.name()) if has_out(op) else (op, op.name(), op.overloadpacket)
     return (*own, plain, plain.overloadpacket) if plain else own

@@ -33,7 +33,7 @@ from ingot._torch import fingerprint, versions
 from ingot.errors import ExportError
 
 _LIBRARIES = ("cublaslt", "cudnn")
-# Inductor, and PyTorch's tables of ops, are changed for the whole process.
+# PyTorch's tables of ops, and its symbolic numbers, are changed for the whole process.
 ONE_AT_A_TIME = threading.RLock()
 
 

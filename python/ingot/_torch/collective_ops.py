@@ -199,7 +199,7 @@ def translate(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], perform: P
         return _FUNCTIONAL[name](_Ops(perform), *args, **kwargs)
     if (form := _IN_PLACE.get(name.removeprefix("c10d::"))) is None:
         raise ExportError(
-            f"{user_line()}: {op} has no form that a package can run. Its collectives are all_reduce, reduce, "
+            f"{user_line()}: {op} cannot be packaged. A plan's collectives are all_reduce, reduce, "
             "all_gather, reduce_scatter, all_to_all and broadcast."
         )
     form(_Ops(perform), *args)

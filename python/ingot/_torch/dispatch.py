@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +18,7 @@ from torch.autograd import profiler
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as disable_current_modes
 
+from ingot._base.locks import Lock
 from ingot._torch.loading import schema_of
 
 DisableTorchFunction = torch._C.DisableTorchFunction
@@ -31,6 +34,12 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_functorch_wrapped_tensor = torch._C._functorch.is_functorch_wrapped_tensor
 is_torch_function_mode_enabled = torch._C._is_torch_function_mode_enabled
 len_torch_dispatch_stack = torch._C._len_torch_dispatch_stack
+
+_EXPANDING = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
+# For each op whose expansion is replaced: how many traces want that, and its own kernels.
+_users: collections.Counter[Any] = collections.Counter()
+_saved: dict[Any, dict[Any, Any]] = {}
+_expanding = Lock()
 
 
 def add_tag(op: Any, tag: torch.Tag) -> None:
@@ -62,23 +71,51 @@ def is_composite(op: Any) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), DispatchKey.CompositeImplicitAutograd))
 
 
-def expansion(op: Any) -> Callable[..., Any]:
-    """What a composite op runs."""
-    key = DispatchKey.CompositeImplicitAutograd
-    return op.py_kernels.get(key) or (lambda *args, **kwargs: op._op_dk(key, *args, **kwargs))
+def add_meta(op: Any, function: Callable[..., Any]) -> None:
+    """Gives an op a function for its results' shapes that takes symbolic sizes, unless it has one."""
+    if DispatchKey.Meta not in op.py_kernels:
+        op.py_impl(DispatchKey.Meta)(function)
 
 
 @contextlib.contextmanager
-def python_kernels(ops: Iterable[Any], edit: Callable[[Any], object]) -> Iterator[None]:
-    """Inside, each op has the `py_kernels` that `edit` leaves it. They run before any mode can see the op."""
-    saved = {op: dict(op.py_kernels) for op in ops}
+def expanded_by(functions: Mapping[Any, Callable[..., Any] | None]) -> Iterator[None]:
+    """PyTorch's tracing expands some ops in Python before any mode sees them. Inside, and for every thread, each of
+    these runs its function first, which may return `NotImplemented`; or, given None, is not expanded.
+    """
+    with _expanding:
+        for op, function in functions.items():
+            _users[op] += 1
+            if _users[op] == 1:
+                _saved[op] = dict(op.py_kernels)
+                _set_kernels(op, _expanding_by(op, function))
     try:
-        for op in saved:
-            edit(op)
-            op._dispatch_cache.clear()
         yield
     finally:
-        for op, kernels in saved.items():
-            op.py_kernels.clear()
-            op.py_kernels.update(kernels)
-            op._dispatch_cache.clear()
+        with _expanding:
+            for op in functions:
+                _users[op] -= 1
+                if _users[op] == 0:
+                    _set_kernels(op, _saved.pop(op))
+
+
+def is_expanded_in_python(op: Any) -> bool:
+    return any(key in _saved.get(op, op.py_kernels) for key in _EXPANDING)
+
+
+def _expanding_by(op: Any, function: Callable[..., Any] | None) -> dict[Any, Any]:
+    others = {key: kernel for key, kernel in op.py_kernels.items() if key not in _EXPANDING}
+    if function is None:
+        return others
+    original = op.py_kernels.get(_EXPANDING[0]) or functools.partial(op._op_dk, _EXPANDING[0])
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        return original(*args, **kwargs) if result is NotImplemented else result
+
+    return others | dict.fromkeys({_EXPANDING[0]} | (op.py_kernels.keys() & {_EXPANDING[1]}), run)
+
+
+def _set_kernels(op: Any, kernels: dict[Any, Any]) -> None:
+    op.py_kernels.clear()
+    op.py_kernels.update(kernels)
+    op._dispatch_cache.clear()

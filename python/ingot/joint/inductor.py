@@ -12,56 +12,17 @@ import torch
 from torch import fx
 
 from ingot._torch import training
-from ingot.joint import graphs
-from ingot.joint.labels import carried
+from ingot.joint import decomposition, graphs
 from ingot.joint.partition import Partitioned
 from ingot.joint.passes import Backend
 from ingot.joint.step import BoxedFunction
 
 _MARK = "compile_with_inductor"
-_MEAN = 1
 
 
-class _Retrace(fx.Interpreter):
-    """Gives the nodes that replace one its labels."""
-
-    def run(self, *inputs: Any, **options: Any) -> Any:
-        self._labels: dict[str, Any] = {}
-        training.on_new_node(lambda node: node.meta.update(self._labels))
-        return super().run(*inputs, **options)
-
-    def run_node(self, node: fx.Node) -> Any:
-        self._labels = carried(node)
-        return super().run_node(node)
-
-
-def _loss_gradient(
-    gradient: torch.Tensor, x: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, reduction: int,
-    ignored: int, total_weight: torch.Tensor,
-) -> torch.Tensor:  # fmt: skip
-    """`nll_loss_backward`, pointwise. The usual form scatters into zeros as large as the logits, which no op fuses."""
-    counted = target != ignored
-    scale = gradient / total_weight if reduction == _MEAN else gradient
-    if weight is not None:
-        scale = scale * weight.index_select(0, torch.where(counted, target.long(), 0).view(-1)).view(target.shape)
-    chosen = torch.arange(x.shape[-1], device=x.device) == target.unsqueeze(-1)
-    return torch.where(chosen, torch.where(counted, -scale, 0).unsqueeze(-1), 0)
-
-
-def decompose(graph: fx.GraphModule, more: dict[Any, Any] | None = None) -> fx.GraphModule:
-    """The graph in the ops that Inductor works with, with the same inputs and labels."""
-    mode, inputs = training.fake_mode(), graphs.inputs_of(graph)
-    with torch.no_grad():
-        table = training.inductor_decompositions() | {torch.ops.aten.nll_loss_backward.default: _loss_gradient}
-        traced = training.trace(_Retrace(graph).run, graphs.examples_for(inputs, mode), mode, table | (more or {}))
-    for new, old in zip(graphs.inputs_of(traced), inputs, strict=True):
-        new.meta = old.meta | new.meta
-    body, outputs = graphs.body_of(traced), graphs.outputs_of(traced)
-    for new, old in zip(outputs, graphs.outputs_of(graph), strict=True):
-        new.meta |= {key: old.meta[key] for key in ("gradient_of",) if key in old.meta}
-    live = graphs.ancestors([*outputs, *filter(graphs.has_effect, body)])
-    names = [node.name for node in inputs]
-    return graphs.extract(traced, graphs.inputs_of(traced), [n for n in body if n in live], outputs, names)
+def decompose(graph: fx.GraphModule) -> fx.GraphModule:
+    """The graph in the ops that Inductor works with."""
+    return decomposition.applied(graph, training.inductor_decompositions() | decomposition.OF_LOSSES)
 
 
 def _compiled(graph: fx.GraphModule, options: dict[str, Any]) -> BoxedFunction:

@@ -210,8 +210,9 @@ class Plans(Backend):
         pair = Pair(dict(sides), runner.device_of(partitioned.forward))
         pair.problem = next(filter(None, (_why_no_plan(graph, pair.device) for graph in sides.values())), None)
         if partitioned.backward:
-            ops = map(nodes.op_of, partitioned.forward.graph.nodes)
-            pair.host_ops |= {op for op in ops if runner.pairs_with_backward(op) and _can_be_host_op(op)}
+            ops = filter(runner.pairs_with_backward, map(nodes.op_of, partitioned.forward.graph.nodes))
+            later = " ".join(str(nodes.op_of(node)) for node in partitioned.backward.graph.nodes)
+            pair.host_ops |= {op for op in ops if _can_be_host_op(op) and f"{op.overloadpacket}_backward" in later}
             if not pair.problem:
                 pair.cut_backward(partitioned.calling)
             if not (pair.problem or pair.chain):

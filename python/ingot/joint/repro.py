@@ -20,9 +20,10 @@ from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 from triton import JITFunction
 
+from ingot._compiler.lower import expansions
 from ingot._custom.launch_op import TRITON_LAUNCH, launch_at
 from ingot._torch import training
-from ingot._torch.dispatch import schema_of
+from ingot._torch.dispatch import expanded_by, schema_of
 from ingot._torch.training import pytree
 from ingot.joint import graphs
 from ingot.joint.calling import Calling
@@ -266,7 +267,8 @@ def _retraced(function: Callable[..., Any], inputs: list[tuple[Any, ...]]) -> fx
 
     with (mode := training.fake_mode()):
         fakes = [torch.empty_strided(*form[:2], dtype=form[2], device=form[3]) for _, _, *form in inputs]
-    graph = training.trace(run, fakes, mode)
+    with expanded_by(expansions.for_autograd()):
+        graph = training.trace(run, fakes, mode)
     for node, (name, role, *_) in zip(graphs.inputs_of(graph), inputs):
         node.meta |= {"name": name, "role": role}
     return graph

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import operator
-from typing import Any
 
 import torch
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ingot._torch import training
-from ingot.joint import graphs, inductor
+from ingot._torch.decompositions import get_decompositions
+from ingot.joint import decomposition, embeddings, graphs
 
 aten = torch.ops.aten
 # Below this, a launch costs more than the memory is worth.
 REPEATED_BYTES = 8 << 20
+# Partitioning would take these for costly ops, and save what they read and give. All others reach the compiler whole,
+# since some of PyTorch's decompositions differ from eager.
+_OPENED = """
+    _softmax _softmax_backward_data _log_softmax _log_softmax_backward_data native_layer_norm native_layer_norm_backward
+    _fused_rms_norm _fused_rms_norm_backward native_group_norm native_group_norm_backward native_batch_norm_backward
+    _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    mse_loss mse_loss_backward detach transpose
+"""
 
 
 def _calls(graph: fx.GraphModule, name: str) -> list[fx.Node]:
@@ -25,21 +33,6 @@ def _calls(graph: fx.GraphModule, name: str) -> list[fx.Node]:
 def _first_result(node: fx.Node) -> fx.Node | None:
     found = [user for user in node.users if user.target is operator.getitem and user.args[1] == 0]
     return found[0] if len(found) == 1 else None
-
-
-def _embedding_gradient(
-    gradient: torch.Tensor, indices: torch.Tensor, count: int, padding: int, by_frequency: bool
-) -> Any:
-    """Sums only the rows that were looked up. The usual form clears and converts a whole table in float32."""
-    if by_frequency or gradient.itemsize >= 4 or not 0 < 2 * indices.numel() <= count:
-        usual = training.inductor_decompositions()[aten.embedding_dense_backward.default]
-        return usual(gradient, indices, count, padding, by_frequency)
-    rows, width = indices.reshape(-1).long(), gradient.shape[-1]
-    terms = torch.where((rows != padding)[:, None], gradient.reshape(len(rows), width).float(), 0)
-    # Of the lookups of one row, any one may win here. All then add to its sum, and all store the same total.
-    leaders = rows.new_zeros(count).index_put([rows], torch.arange(len(rows), device=rows.device))[rows]
-    sums = terms.new_zeros(terms.shape).index_put([leaders], terms, accumulate=True)
-    return gradient.new_zeros(count, width).index_put([rows], sums[leaders].to(gradient.dtype))
 
 
 def _add_within_norm_gradients(graph: fx.GraphModule) -> None:
@@ -70,7 +63,8 @@ def _repeat_large_norms(graph: fx.GraphModule) -> None:
 
 
 def apply(joint: fx.GraphModule) -> fx.GraphModule:
-    joint = inductor.decompose(joint, {aten.embedding_dense_backward.default: _embedding_gradient})
+    table = get_decompositions([getattr(aten, name) for name in _OPENED.split()]) | decomposition.OF_LOSSES
+    joint = decomposition.applied(joint, table | embeddings.GRADIENTS)
     _add_within_norm_gradients(joint)
     _repeat_large_norms(joint)
     joint.recompile()

@@ -11,12 +11,14 @@ from torch import fx
 from torch.distributed.tensor import DTensor, Replicate
 
 from ingot._base.source import outside_model
+from ingot._compiler.lower import expansions
 from ingot._compiler.triton import fake_device, targets
 from ingot._compiler.triton.intercept import intercept
 from ingot._guards.guard import Guard
 from ingot._guards.reads import Walk
 from ingot._guards.watch import Watch
 from ingot._torch import training
+from ingot._torch.dispatch import expanded_by
 from ingot._torch.seeding import seedings
 from ingot._torch.sparing import sparing_real_tensors
 from ingot._torch.training import pytree, value_of
@@ -211,6 +213,7 @@ def graph_of(trace: Trace) -> fx.GraphModule:
     answers = contextlib.nullcontext() if torch.cuda.is_available() else fake_device.answers(targets.CPU)
     with (
         answers,
+        expanded_by(expansions.for_autograd()),
         intercept(LaunchTracer()),
         training.without_dynamo(),
         sparing_real_tensors(mode),

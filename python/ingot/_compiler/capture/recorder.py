@@ -310,7 +310,7 @@ class Recorder(TorchDispatchMode):
             result = op(*args, **kwargs)
         except (UnsupportedOperatorException, DynamicOutputShapeException):
             raise ExportError(
-                f"{user_line()}: {op} has no form that a package can run. It cannot be a host op either, since "
+                f"{user_line()}: {op} cannot be packaged. It cannot be a host op either, since "
                 "PyTorch cannot tell the shape of its result; rewrite it with other ops."
             ) from None
         if self.env.pending_fresh_unbacked_symbols:

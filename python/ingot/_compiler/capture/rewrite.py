@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -17,12 +16,11 @@ from ingot._compiler.capture.tape import HostCall, Layout, TensorArgument
 from ingot._compiler.kernels.registry import DECOMPOSITIONS
 from ingot._torch import pytree
 from ingot._torch.collective_ops import is_collective
-from ingot._torch.dispatch import DispatchKey, expansion, is_composite, python_kernels, schema_of
+from ingot._torch.dispatch import is_composite, schema_of
 from ingot._torch.tensors import assert_async
 from ingot.errors import ExportError
 
 aten = torch.ops.aten
-EXPANDING = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
 
 
 def _squeeze(recorder: Recorder, op: Any, tensor: torch.Tensor, *dims: Any) -> Any:
@@ -108,33 +106,12 @@ def expand_composite(recorder: Recorder, op: Any, args: tuple[Any, ...], kwargs:
 
 
 class Rewriter:
-    """`whole` are the ops that must reach the tape, though PyTorch's tracing would expand them."""
+    """`expansions` take the place of PyTorch's while a trace runs. They are as `expanded_by` takes them."""
 
-    def __init__(self, host_ops: Collection[Any], whole: Collection[Any]) -> None:
-        self._whole = whole
+    def __init__(self, host_ops: Collection[Any], expansions: Mapping[Any, Any]) -> None:
+        self.expansions = expansions
         names = (str(getattr(op, "_qualname", op)).replace("::", ".") for op in host_ops)
         self._host = {name.removeprefix("torch.ops.") for name in names}
-
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        """PyTorch expands a composite op before any mode sees it, so our decompositions take its place."""
-
-        def keep(op: Any) -> None:
-            for key in EXPANDING:
-                op.py_kernels.pop(key, None)
-
-        def replace(op: Any) -> None:
-            ours, original = DECOMPOSITIONS[op], expansion(op)
-
-            def run(*args: Any, **kwargs: Any) -> Any:
-                result = ours(*args, **kwargs)
-                return original(*args, **kwargs) if result is NotImplemented else result
-
-            keys = {DispatchKey.CompositeImplicitAutograd} | (op.py_kernels.keys() & {DispatchKey.Autograd})
-            op.py_kernels.update(dict.fromkeys(keys, run))
-
-        with python_kernels(self._whole, keep), python_kernels(filter(is_composite, DECOMPOSITIONS), replace):
-            yield
 
     def on_host(self, op: Any) -> bool:
         if isinstance(op, str):

@@ -40,6 +40,7 @@ from ingot._torch.dispatch import (
     DisablePythonDispatcher,
     DisableTorchFunction,
     disable_current_modes,
+    expanded_by,
 )
 from ingot._torch.fake import without_gpu
 from ingot._torch.plain import plain_python
@@ -151,7 +152,7 @@ class Trace:
             on_host = None if subject.launcher.target.is_cpu else self._is_on_host
             with (
                 plain_python("cuda", subject.launcher.device.type),
-                subject.rewriter.installed(),
+                expanded_by(subject.rewriter.expansions),
                 seedings() as reseeded,
                 watching_rank(recorder),
                 cpu_order.as_on_cpu_if(

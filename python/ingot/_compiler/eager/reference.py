@@ -55,7 +55,7 @@ class Executor:
     """Carries out the ops and launches of a run. Subclasses check them, or repeat them in another precision."""
 
     def apply(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Believing itself on a GPU, the model may ask the CPU for what PyTorch has only there. Our form serves."""
+        """Believing itself on a GPU, the model may ask the CPU for what PyTorch has only there. Ours serves."""
         try:
             return op(*args, **kwargs)
         except NotImplementedError:

@@ -83,7 +83,7 @@ class Dispatcher:
     seed: Callable[[], Tensor]
 
     def __call__(self, memory: Memory, record: Op, depth: int = 0) -> str:
-        """Gives the name of the op if it has no form."""
+        """Gives the name of the op if it has no rule."""
         op, made = record.op, _values(record.results)
         if foreach.is_foreach(op):
             return next(filter(None, (self._compute(memory, part, depth) for part in foreach.split(record))), "")

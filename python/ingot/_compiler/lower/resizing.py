@@ -12,10 +12,12 @@ import torch
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
 from ingot._compiler.kernels.registry import DECOMPOSITIONS
+from ingot._compiler.kernels.sizes import empty_image, is_channels_last
 from ingot._compiler.lower.movement import replaced
 from ingot._compiler.lower.selection import slices_at
 from ingot._compiler.lower.table import Call, rule
 from ingot._compiler.lower.tensor import Graph, Number, Shape, Tensor, apply, where, working
+from ingot._torch.dispatch import add_meta
 
 aten = torch.ops.aten
 # For each element of the result along an axis: a source's coordinate, and its weight.
@@ -195,10 +197,15 @@ def _by_sizes(op: Any, x: torch.Tensor, sizes: Sequence[int] | None, *settings: 
     return op(x, sizes, *corners, *(factors or ()))
 
 
+def _shape_of_gradient(gradient: torch.Tensor, result: Any, source: Any, *settings: Any) -> torch.Tensor:
+    return empty_image(gradient, source, is_channels_last(gradient))
+
+
 def _register(name: str, forward: Callable[..., Any], backward: Callable[..., Any], *settings: Any) -> None:
     packet = getattr(aten, name)
     rule(packet.default)(functools.partial(forward, *settings))
     rule(getattr(aten, f"{name}_backward"))(functools.partial(backward, *settings))
+    add_meta(getattr(aten, f"{name}_backward").default, _shape_of_gradient)
     DECOMPOSITIONS[packet.vec] = functools.partial(_by_sizes, packet.default)
 
 

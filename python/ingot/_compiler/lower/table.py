@@ -15,10 +15,9 @@ from typing import Any, TypeVar
 import torch
 
 from ingot._compiler._ir import Index
-from ingot._compiler.capture.rewrite import EXPANDING
 from ingot._compiler.lower.tensor import Graph, Shape, Tensor, working
-from ingot._compiler.overloads import keys_of, overloads_of
-from ingot._torch.dispatch import DisableTorchDispatch, DisableTorchFunction, OpOverload, OpOverloadPacket, is_composite
+from ingot._compiler.overloads import keys_of
+from ingot._torch.dispatch import DisableTorchDispatch, DisableTorchFunction, OpOverload, OpOverloadPacket
 
 Rule = Callable[..., Any]
 _R = TypeVar("_R", bound=Rule)
@@ -59,13 +58,6 @@ def rule(*ops: Key) -> Callable[[_R], _R]:
 def key_of(op: OpOverload) -> Any:
     """Under what the table has the op's rule, or None."""
     return next((key for key in keys_of(op) if key in TABLE), None)
-
-
-def whole_ops() -> list[OpOverload]:
-    """Those with a rule that PyTorch's tracing would expand, though eager runs a kernel, which need not agree."""
-    keys = (key for key in TABLE if not isinstance(key, str))
-    listed = (op for key in keys for op in (overloads_of(key) if isinstance(key, OpOverloadPacket) else [key]))
-    return [op for op in listed if any(key in op.py_kernels for key in EXPANDING) and not is_composite(op)]
 
 
 def is_number(value: Any) -> bool:

@@ -45,7 +45,7 @@ def _effect(step: tape.Step) -> int:
 
 
 class Translator:
-    """Adds each op that has no form, with its line, to `unsupported`, and goes on to find the others."""
+    """Adds each op that has no rule, with its line, to `unsupported`, and goes on to find the others."""
 
     def __init__(self, graph: Graph, decompose: Decomposer, unsupported: list[tuple[str, str]]) -> None:
         self._graph, self._unsupported = graph, unsupported

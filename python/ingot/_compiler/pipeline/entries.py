@@ -16,7 +16,7 @@ from ingot._compiler.capture.rewrite import Rewriter
 from ingot._compiler.capture.state import State
 from ingot._compiler.capture.trace import Subject
 from ingot._compiler.capture.weights import Weights
-from ingot._compiler.lower.table import whole_ops
+from ingot._compiler.lower import expansions
 from ingot._compiler.pipeline.models import function_of, warn_of_training
 from ingot._compiler.triton import targets
 from ingot._compiler.triton.eager import EagerLauncher
@@ -86,5 +86,5 @@ def collect(
     weights = Weights(modules, reach.paths)
     leaves = [leaf for found in arguments.values() for example in found.examples for leaf in example.leaves]
     launcher = launcher_for([*(weight.tensor for weight in weights), *leaves], tune=tune, defer=defer)
-    shared = weights, Rewriter(host_ops, whole_ops()), launcher, State(reach, weights)
+    shared = weights, Rewriter(host_ops, expansions.for_capture()), launcher, State(reach, weights)
     return [Entry(name, arguments[name], Subject(functions[name], *shared)) for name in functions]

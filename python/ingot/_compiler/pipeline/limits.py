@@ -89,7 +89,7 @@ class _Variant:
             if "kernel" in alternative:
                 yield from self._kernel(alternative, where, label)
             left = left & ~where
-        yield left, f"{label} has no form that compiles", None
+        yield left, f"{label} has no specialization that compiles", None
 
     def _kernel(self, launch: Json, where: Any, label: str) -> Iterator[Failure]:
         kernel, limits = self._kernels[launch["kernel"]], list(_MOST_BLOCKS)

@@ -32,6 +32,6 @@ class Unsupported(ExportError):
         self.found = list(dict.fromkeys(found))
         listed = "".join(f"\n  {source or 'unknown line'}: {op}" for op, source in self.found)
         super().__init__(
-            f"these ops have no form that a package can run:{listed}\n"
+            f"these ops cannot be packaged:{listed}\n"
             "Rewrite them with other ops, or name them in host_ops to have the serving program run them."
         )

@@ -97,17 +97,6 @@ class KernelCall:
     def named(self) -> dict[str, Any]:
         return dict(zip(self.kernel.arg_names, self.args, strict=True))
 
-    def values(self) -> dict[str, Any]:
-        """By parameter: a number or a constant as its value, and anything else as it is."""
-        return {name: x.value if isinstance(x, Scalar | Constant) else x for name, x in self.named().items()}
-
-    def retiled(self, config: dict[str, Any], grid: tuple[Any, ...]) -> KernelCall:
-        """The same call with other constants and options."""
-        named = self.named()
-        args = tuple(Constant(config[name]) if name in config else leaf for name, leaf in named.items())
-        options = self.options | {k: v for k, v in config.items() if k not in named}
-        return KernelCall(self.kernel, args, options, grid, self.traced)
-
     def pointers(self) -> list[Pointer]:
         found = (leaf.pointer if isinstance(leaf, Descriptor) else leaf for _, leaf in self.leaves())
         return [leaf for leaf in found if isinstance(leaf, Pointer)]
