@@ -1,10 +1,10 @@
-"""The forms of attention's backward ops, against autograd on the plain formula."""
+"""The kernels of attention's backward ops, against autograd on the plain formula."""
 
 import math
 
 import pytest
 import torch
-from exporting import agree
+from exporting import agree, compiled
 
 import ingot
 from ingot._compiler.kernels import attention, attention_backward
@@ -49,18 +49,20 @@ def test_blocks_that_need_no_mask(device, q_len, k_len, causal):
     agree(list(got), expected(grad, (q, k, v, None), 0 if causal else None), 5e-3)
 
 
-def test_dropout_is_drawn_again_and_a_bias_has_its_gradient(device):
+def test_dropout_is_drawn_again_and_a_bias_has_its_gradient(device, tmp_path):
+    def step(grad, q, k, v, bias):
+        out, lse, *state = torch.ops.aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, 0.25)
+        return out, attention_backward.efficient_backward(grad, q, k, v, bias, out, lse, *state, 0.25, [True] * 4)
+
     q, k, v, grad = tensors(device, torch.float32, 40, 32, 2, 2, 32)
     bias = torch.randn(1, 2, 40, 32, device=device)
+    package = compiled(step, (grad, q, k, v, bias), tmp_path, device, validate=False)
 
-    def forward(v):
-        torch.manual_seed(5)
-        return attention.efficient(q, k, v, bias, True, 0.25)
+    def seeded(v):
+        package.manual_seed(5)
+        return package(grad, q, k, v, bias)
 
-    with ingot.on_cpu():
-        # With the identity for values, the result is the weights themselves.
-        kept = (forward(torch.eye(32, device=device).expand(2, 2, 32, 32))[0] != 0) / 0.75
-        out, lse, seed, offset = forward(v)
-        got = attention_backward.efficient_backward(grad, q, k, v, bias, out, lse, seed, offset, 0.25, [True] * 4)
+    # With the identity for values, the result is the weights themselves.
+    kept = (seeded(torch.eye(32, device=device).repeat(2, 2, 1, 1))[0] != 0) / 0.75
     assert 0.2 < (kept == 0).float().mean() < 0.3
-    agree(list(got), expected(grad, (q, k, v, bias), None, kept))
+    agree(list(seeded(v)[1]), expected(grad, (q, k, v, bias), None, kept))

@@ -139,3 +139,15 @@ def test_the_templates_compile_for_each_kind_of_gpu(tmp_path, target):
     ingot.export(model, example, path := tmp_path / "m.ingot", targets=[target], tune=False, validate=False)
     kinds = {kernel["name"].partition("_")[0] for kernel in plan_of(path, target)["kernels"]}
     assert {"convolution", "matmul", "attention"} < kinds
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_gelu_after_a_matmul_is_right_for_every_16_bit_value(tmp_path, device, dtype):
+    x = torch.arange(-(2**15), 2**15, device=device).short().view(dtype)[:, None]
+    # A depth of 1 would be no matmul.
+    x, one = functional.pad(x, (0, 1)), torch.ones(2, 1, dtype=dtype, device=device)
+    package = compiled(lambda x, w: functional.gelu(x @ w), (x.nan_to_num(0, 0, 0).clamp(-9, 9), one), tmp_path, device)
+    assert [name.partition("_")[0] for name in launched(tmp_path, device)] == ["matmul"]
+    exact = x[:, :1].double() * torch.special.erfc(x[:, :1].double() * -(0.5**0.5)) / 2
+    rounding = 0.51 * torch.finfo(dtype).eps
+    torch.testing.assert_close(package(x, one).double(), exact, rtol=rounding, atol=4e-8, equal_nan=True)

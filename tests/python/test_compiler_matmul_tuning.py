@@ -1,9 +1,9 @@
 """The tuner's choice among the tilings of generated matmuls and convolutions, and the vendors' libraries."""
 
+import dataclasses
 import uuid
 
 import pytest
-import test_cudnn
 import torch
 from exporting import agree, compiled, dim, kernels, plan_of
 from launched import launched
@@ -12,7 +12,9 @@ from torch.nn import functional
 import ingot
 from ingot._compiler.generate import matmul
 from ingot._compiler.plan.tilings import Tiling
+from ingot._compiler.sizes.exprs import value_at
 from ingot._compiler.triton import targets
+from ingot._compiler.triton.call import Constant
 from ingot._compiler.tune import matmuls as tuner
 from ingot._compiler.tune import records, templates, timing
 
@@ -34,7 +36,8 @@ def test_the_tuner_takes_the_fastest_tiling_that_gives_the_right_result(tmp_path
 
     def call(step, tiling, *args, **options):
         made = real(step, tiling, *args, **options)
-        return made.retiled({"k": 16} if tiling == wrong else {}, made.grid)
+        args = (Constant(16) if name == "k" else leaf for name, leaf in zip(made.kernel.arg_names, made.args))
+        return dataclasses.replace(made, args=tuple(args)) if tiling == wrong else made
 
     times = iter([1.0, 2.0, 3.0])
     monkeypatch.setattr(matmul.Matmul, "call", call)
@@ -75,11 +78,6 @@ def test_siblings_and_convolutions_are_measured_as_they_will_run(tmp_path, devic
     agree(package(x), model(x), 0.02)
 
 
-@pytest.mark.parametrize("name", test_cudnn.CASES)
-def test_the_call_of_cudnn_describes_the_op(tmp_path, monkeypatch, libraries_win, name):
-    test_cudnn.test_the_call_in_the_plan_describes_the_op(tmp_path, monkeypatch, name)
-
-
 @pytest.mark.parametrize("rows", [1, 5])
 def test_the_call_of_cublaslt_describes_the_op(tmp_path, libraries_win, rows):
     """No GPU takes part: PyTorch does what the format says that the call means, on the buffers that it names."""
@@ -109,3 +107,32 @@ def test_the_call_of_cublaslt_describes_the_op(tmp_path, libraries_win, rows):
     assert p["activation"] == "relu"
     out.copy_((p["alpha"] * a @ b + p["beta"] * c + tensor(p["bias"], [n], [1])).relu())
     agree(memory["output"][0], model(*memory["input"]))
+
+
+def rows_of(trial):
+    return value_at(trial.step.code.extents[1], trial.point)
+
+
+def test_a_matmul_gets_one_tiling_however_often_it_is_met(tmp_path, monkeypatch):
+    """At 32 rows the first sibling keeps the familiar tiling. By the second's turn, both are familiar."""
+    few, many = Tiling(16, 16, 16), Tiling(32, 32, 16)
+    monkeypatch.setattr(tuner, "_candidates", lambda *args: [few, many])
+    times = {16: [1.0, 2.0, None], 32: [1.02, 1.0, None], 64: [2.0, 1.0, None]}
+    monkeypatch.setattr(templates.TemplateTrial, "measure", lambda self, device: times[rows_of(self)])
+    x, *weights = torch.randn(4, 32, 32)
+    shapes = ({0: dim(low=2, high=64)}, None, None, None)
+    package = compiled(lambda x, a, b, c: (x @ a, x @ b, x @ c), (x, *weights), tmp_path, "cpu", shapes, tune="full")
+    assert all(kernel["name"].endswith("_x3") for kernel in kernels(tmp_path, "cpu"))
+    agree(torch.stack(package(x[:9], *weights)), x[:9] @ torch.stack(weights), 1e-3)
+
+
+def test_matmuls_are_measured_at_each_ranges_end_and_near_each_example(tmp_path, monkeypatch):
+    measured = []
+    monkeypatch.setattr(tuner, "_candidates", lambda *args: [Tiling(64, 16, 16)])
+    monkeypatch.setattr(templates.TemplateTrial, "measure", lambda self, _: measured.append(rows_of(self)) or [1, None])
+    weight = torch.randn(16, 16)
+    examples = [(torch.randn(rows, 16), torch.randn(9, 16)) for rows in (300, 1100)]
+    shapes = ({0: dim("a", 2, 2040)}, {0: dim("b", 2, 9)})
+    package = compiled(lambda a, b: torch.cat([a, b]) @ weight, examples, tmp_path, "cpu", shapes, tune="full")
+    assert sorted(measured)[:-1] == [16, 32, 64, 128, 256, 384, 512, 1024, 1152, 2048]
+    agree(package(*examples[1]), torch.cat(examples[1]) @ weight)

@@ -169,3 +169,12 @@ def test_the_gradient_of_rms_norm():
     x, weight, g = torch.randn(4, 6), torch.randn(6), torch.randn(4, 6)
     expected = torch.func.vjp(lambda x, weight: F.rms_norm(x, [6], weight, 1e-5), x, weight)[1](g)
     torch.testing.assert_close(interpreted(fused, (x, weight, g))(x, weight, g), list(expected))
+
+
+def test_the_parameters_of_a_quantisation_and_packed_rows():
+    def model(x, packed):
+        chosen = torch.ops.quantized_decomposed.choose_qparams.tensor(x, -128, 127, 1e-7, torch.int8)
+        return *chosen, torch.ops.quantized.embedding_bag_byte_unpack(packed)
+
+    packed = torch.ops.quantized.embedding_bag_byte_prepack(torch.randn(5, 7))
+    check_ir(model, [(x, packed) for x in (torch.randn(3, 9), torch.rand(3, 9), torch.zeros(3, 9))])

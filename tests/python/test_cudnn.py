@@ -11,9 +11,10 @@ from torch.nn import functional
 
 import ingot
 from ingot._compiler.plan.steps import Library
+from ingot._compiler.plan.tilings import Tiling
 from ingot._compiler.sizes.exprs import symbols_of, value_at
 from ingot._compiler.triton import targets
-from ingot._compiler.tune import buckets, launches, records, trial
+from ingot._compiler.tune import buckets, launches, matmuls, records, templates, trial
 
 LIBRARIES = {"libraries": ["cudnn"], "tune": "full"}
 
@@ -45,6 +46,8 @@ def favouring_cudnn(labels):
 
 
 def pretend_that_cudnn_wins(monkeypatch):
+    monkeypatch.setattr(matmuls, "_candidates", lambda *args: [Tiling(32, 32, 16)])
+    monkeypatch.setattr(templates.TemplateTrial, "measure", lambda self, _: [100.0, self.step.library and 1.0])
     monkeypatch.setattr(targets, "device_for", lambda target: "cuda:0")
     monkeypatch.setattr(launches.LaunchTuner, "_compile", lambda *args: None)
     monkeypatch.setattr(trial.Trial, "made_up", lambda *args: [])
@@ -92,6 +95,13 @@ def test_cudnn_agrees_with_pytorch(tmp_path, gpu, monkeypatch, name):
     model, shapes = CASES[name]
     measure = trial.Trial.measure
     monkeypatch.setattr(trial.Trial, "measure", lambda *args, **kwargs: favouring_cudnn(measure(*args, **kwargs)))
+    times = templates.TemplateTrial.measure
+
+    def favouring_the_library(*args):
+        *ours, library = times(*args)
+        return [*(time and 100.0 for time in ours), library and 1.0]
+
+    monkeypatch.setattr(templates.TemplateTrial, "measure", favouring_the_library)
     inputs = [torch.randn(shape, device=gpu).bfloat16() for shape in shapes]
     sizes = ({0: dim(high=4)}, *[None] * (len(shapes) - 1))
     package = compiled(model, tuple(inputs), tmp_path, gpu, sizes, **LIBRARIES)

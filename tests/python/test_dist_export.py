@@ -371,7 +371,7 @@ def test_a_log_line_with_the_rank_is_not_the_model_asking():
 @pytest.mark.parametrize(
     ("function", "text"),
     [
-        (lambda x: dist.send(x, 1), "c10d.send.* has no form"),
+        (lambda x: dist.send(x, 1), "c10d.send.* cannot be packaged"),
         (lambda x: dist.all_reduce(x.short()), "no 'sum' of torch.int16"),
         (lambda x: dist.all_reduce(x.int(), dist.ReduceOp.BOR), "no 'bor' of torch.int32"),
         (lambda x: dist.all_reduce(x, dist._make_nccl_premul_sum(0.5)), "use ingot.dist.premul_sum"),

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from exporting import agree, compiled, dim
-from torch._inductor.decomposition import select_decomp_table
 from torch.cuda import jiterator
 from torch.export import Dim
 from torch.nn import functional
@@ -96,17 +95,11 @@ def test_as_strided_may_follow_an_inputs_own_layout(tmp_path, device):
     agree(compiled(model, (x,), tmp_path, device)(x), model(x))
 
 
-def test_a_decomposition_that_changes_the_shape_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setitem(select_decomp_table(), torch.ops.aten.tril.default, lambda x, diagonal=0: x[None] * 1)
-    with pytest.raises(ingot.ExportError, match=r"corners.py:\d+: aten.tril.* makes torch.float32 \[1, 3, 3\]"):
-        compiled(lambda x: x.tril(), (torch.randn(3, 3),), tmp_path, "cpu", validate=False)
-
-
 @pytest.mark.parametrize(
     ("model", "named"),
     [
         (lambda x: torch.fft.fft(x, dim=0), r"aten._fft_r2c.default \(on torch.complex64\)"),
-        (lambda x: torch.geqrf(x), "aten.geqrf.default has no form"),
+        (lambda x: torch.geqrf(x), "aten.geqrf.default cannot be packaged"),
         (lambda x: jiterator._create_jit_fn("template <typename T> T same(T x) { return x; }")(x), "a jiterator"),
     ],
 )
@@ -170,3 +163,29 @@ def test_weights_in_another_folder_are_not_taken_from_beside_the_package(tmp_pat
     with pytest.raises(ingot.PackageError, match="name it when loading"):
         ingot.load(path)
     agree(ingot.load(path, weights=other / "w.safetensors")(x), second(x))
+
+
+def test_one_lowering_of_atan_serves_both_vendors(tmp_path):
+    def model(x):
+        return x.atan(), x.half().atan()
+
+    x = torch.randn(50) * 3
+    report = ingot.export(model, (x,), tmp_path / "m.ingot", targets=["cpu", "gfx942"])
+    assert list(report.targets) == ["cpu", "gfx942"]
+    agree(ingot.load(tmp_path / "m.ingot", "cpu")(x), model(x), 1e-3)
+
+
+def test_a_slice_whose_bounds_are_read_can_be_written(tmp_path, device):
+    def model(x, bounds):
+        first, last = bounds.tolist()
+        out = x * 2
+        out[first:last] = x[first:last] + 1
+        out[:first] = 5
+        out[last:] *= 3
+        return out
+
+    x = torch.randn(20, 3, device=device)
+    package = compiled(model, (x, torch.tensor([3, 9], device=device)), tmp_path, device, ({0: dim()}, None))
+    for pair in ([3, 9], [0, 20], [7, 7], [12, 40], [25, 30]):
+        bounds = torch.tensor(pair, device=device)
+        agree(package(x, bounds), model(x, bounds))

@@ -1,10 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from forms import by_forms, check, check_exported, exported
+from decomposing import check, check_exported, check_lowered, decomposed, exported
+from interpreting import interpreted
 from torch.export import Dim
-
-from ingot._compiler.kernels.convolution import round_to_tf32
 
 CASES = {
     "1-d": (F.conv1d, (2, 5, 37), (7, 5, 3), {"stride": 2, "padding": 3, "dilation": 2}),
@@ -22,7 +21,7 @@ CASES = {
 
 
 @pytest.fixture(autouse=True)
-def _exact_products():
+def _exact_matmuls():
     before = torch.backends.cudnn.conv.fp32_precision
     torch.backends.cudnn.conv.fp32_precision = "ieee"
     yield
@@ -34,21 +33,26 @@ def test_convolution(name):
     function, shape, filters, options = CASES[name]
     x, w = torch.randn(shape), torch.randn(filters)
     bias = torch.randn(function(x, w, **options).shape[1])
-    check(function, x, w, bias, tolerance=1e-4, **options)
+    check_lowered(function, x, w, bias, tolerance=1e-4, **options)
     if name in ("stem", "wide", "depthwise"):
-        check(function, x.contiguous(memory_format=torch.channels_last), w, tolerance=1e-4, **options)
+        check_lowered(function, x.contiguous(memory_format=torch.channels_last), w, tolerance=1e-4, **options)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float16, 2e-2), (torch.float64, 1e-12), (torch.int64, 0)])
 def test_convolution_types(dtype, tolerance):
     x, w = (torch.randn(shape).mul(2).to(dtype) for shape in [(2, 16, 6, 12), (8, 16, 3, 3)])
-    check(F.conv2d, x[..., ::2], w, tolerance=tolerance, padding=1)
+    check_lowered(F.conv2d, x[..., ::2], w, tolerance=tolerance, padding=1)
 
 
 def test_tf32_operands_are_rounded_to_the_nearest():
     # Within its range, float16 has the same ten bits of fraction.
     x = torch.cat([torch.randn(500).sign() * (torch.rand(500) + 0.5), torch.tensor([0, torch.inf, torch.nan])])
-    torch.testing.assert_close(round_to_tf32(x), x.half().float(), rtol=0, atol=0, equal_nan=True)
+
+    def copied(x):
+        ones = x.new_ones(16, 1, 1)
+        return torch.ops.ingot.convolve(x[None, None], ones, None, [1, 16, len(x)], [1], [0], [1], False, 1, True)[0, 0]
+
+    torch.testing.assert_close(interpreted(copied, (x,))(x), [x.half().float()], rtol=0, atol=0, equal_nan=True)
 
 
 def test_exported_on_tensor_cores(device, tmp_path):
@@ -64,23 +68,23 @@ def test_exported_on_tensor_cores(device, tmp_path):
 
 def test_convolution_refuses_other_channels():
     with pytest.raises(RuntimeError, match="expected 3 input channels, got 4"):
-        by_forms(F.conv2d, torch.randn(1, 4, 5, 5), torch.randn(8, 3, 3, 3))
+        decomposed(F.conv2d, torch.randn(1, 4, 5, 5), torch.randn(8, 3, 3, 3))
 
 
 def test_adaptive_pooling():
     image, volume = torch.randn(2, 3, 23, 31), torch.randint(4, (2, 3, 7, 9, 8)).float()
-    check(F.adaptive_avg_pool2d, image, (3, 4))
-    check(F.adaptive_avg_pool2d, image.contiguous(memory_format=torch.channels_last), (3, 4))
-    check(F.adaptive_avg_pool3d, volume[0], (3, 10, 5))
-    check(F.adaptive_max_pool2d, image.masked_fill(image > 2.5, torch.nan), (3, 4), return_indices=True)
-    check(F.adaptive_max_pool3d, volume, (3, 2, 5), return_indices=True)
+    check_lowered(F.adaptive_avg_pool2d, image, (3, 4))
+    check_lowered(F.adaptive_avg_pool2d, image.contiguous(memory_format=torch.channels_last), (3, 4))
+    check_lowered(F.adaptive_avg_pool3d, volume[0], (3, 10, 5))
+    check_lowered(F.adaptive_max_pool2d, image.masked_fill(image > 2.5, torch.nan), (3, 4), return_indices=True)
+    check_lowered(F.adaptive_max_pool3d, volume, (3, 2, 5), return_indices=True)
 
 
 @pytest.mark.parametrize("ceil_mode", [False, True])
 def test_wide_average_pooling(ceil_mode):
     for options in [{}, {"count_include_pad": False}, {"divisor_override": 5}]:
-        check(F.avg_pool2d, torch.randn(2, 3, 20, 17), (7, 6), (3, 5), (2, 3), ceil_mode, **options)
-        check(F.avg_pool3d, torch.randn(2, 8, 7, 9), 3, 2, 1, ceil_mode, **options)
+        check_lowered(F.avg_pool2d, torch.randn(2, 3, 20, 17), (7, 6), (3, 5), (2, 3), ceil_mode, **options)
+        check_lowered(F.avg_pool3d, torch.randn(2, 8, 7, 9), 3, 2, 1, ceil_mode, **options)
 
 
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
@@ -89,6 +93,10 @@ def test_antialiased_resize(mode, align_corners):
     for size in [{"size": (5, 30)}, {"size": (1, 4)}, {"scale_factor": 0.37}]:
         options = {"mode": mode, "align_corners": align_corners, "antialias": True}
         check(F.interpolate, torch.randn(2, 3, 23, 17), **size, **options, tolerance=2e-5)
+    x = torch.randn(1, 2, 12, 9)
+    x[0, 0, 5, 4], x[0, 1, 0, 0] = torch.nan, torch.inf
+    for size in [{"size": (6, 18)}, {"size": (12, 3)}, {"scale_factor": (1.05, 0.5)}]:
+        check_lowered(F.interpolate, x, **size, **options, tolerance=2e-5)
 
 
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
@@ -96,7 +104,7 @@ def test_sampling_a_volume(padding):
     x, grid = torch.randn(2, 3, 4, 1, 6), torch.randn(2, 5, 4, 3, 3) * 1.5
     for mode in ("bilinear", "nearest"):
         for align_corners in (False, True):
-            check(F.grid_sample, x, grid, mode, padding, align_corners)
+            check_lowered(F.grid_sample, x, grid, mode, padding, align_corners)
 
 
 def test_exported_at_dynamic_sizes(device, tmp_path):

@@ -1,4 +1,4 @@
-"""The forms' largest tiles compile for a GPU, within the shared memory of the smallest card. No GPU is needed."""
+"""The largest default tiles compile for a GPU, within the shared memory of the smallest card. No GPU is needed."""
 
 import dataclasses
 import os
@@ -6,16 +6,17 @@ import os
 import pytest
 import torch
 import torch.nn.functional as F
-from forms import UseForms
+from decomposing import Decomposing
+from exporting import plan_of
 
-from ingot._compiler.kernels.attention import scaled_dot_product_attention as attend
+import ingot
 from ingot._compiler.triton import targets
 from ingot._compiler.triton.call import Pointer, specialize
 from ingot._compiler.triton.compiler import compile_kernel
 from ingot._compiler.triton.intercept import Launcher, intercept
 
 FULL = os.environ.get("INGOT_TEST_SIZE") == "full"
-# Hopper's products keep the most in shared memory.
+# Hopper's matmuls keep the most in shared memory.
 TARGET = dataclasses.replace(targets.find("sm_90"), shared_memory=targets.find("sm_86").shared_memory)
 
 
@@ -42,11 +43,8 @@ def scaled_mm():
 
 
 CASES = {
-    "causal attention": lambda: attend(*zeros(3, 1, 2, 1024, 128), is_causal=True),
-    "masked attention": lambda: attend(*zeros(3, 1, 2, 1024, 64), zeros(1024, 1024, dtype=torch.float32)),
-    "convolution": lambda: F.conv2d(zeros(16, 64, 56, 56), zeros(64, 64, 3, 3), padding=1),
-    "scaled product": scaled_mm,
-    "grouped product": lambda: torch._grouped_mm(zeros(256, 256), zeros(4, 256, 256).mT, zeros(4, dtype=torch.int32)),
+    "scaled matmul": scaled_mm,
+    "grouped matmul": lambda: torch._grouped_mm(zeros(256, 256), zeros(4, 256, 256).mT, zeros(4, dtype=torch.int32)),
 }
 
 
@@ -54,7 +52,19 @@ CASES = {
 @pytest.mark.parametrize("target", [TARGET, *([targets.find("gfx942")] if FULL else [])], ids=lambda t: t.name)
 def test_tiles_fit_shared_memory(name, target):
     compiler = Compiler(target)
-    with intercept(compiler), UseForms():
+    with intercept(compiler), Decomposing():
         CASES[name]()
     (binary,) = compiler.binaries
     assert 0 < binary.fields["shared"] <= target.shared_memory
+
+
+def test_templates_fit_shared_memory(tmp_path):
+    def model(wide, narrow, mask, x, w):
+        causal = F.scaled_dot_product_attention(*wide, is_causal=True)
+        return causal, F.scaled_dot_product_attention(*narrow, mask), F.conv2d(x, w, padding=1)
+
+    heads = zeros(3, 1, 2, 1024, 128), zeros(3, 1, 2, 1024, 64), zeros(1024, 1024, dtype=torch.float32)
+    example = (*heads, zeros(16, 64, 56, 56), zeros(64, 64, 3, 3))
+    ingot.export(model, example, path := tmp_path / "m.ingot", targets=["sm_90"], tune=False, validate=False)
+    shared = [k["shared"] for k in plan_of(path, "sm_90")["kernels"] if k["name"].startswith(("attention", "conv"))]
+    assert len(shared) >= 3 and 0 < min(shared) <= max(shared) <= TARGET.shared_memory

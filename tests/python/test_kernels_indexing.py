@@ -1,12 +1,11 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from decomposing import check, check_exported, check_lowered, decomposed
 from exporting import agree, compiled
-from forms import by_forms, check, check_exported
 from torch.export import Dim
 
 import ingot
-from ingot._compiler.kernels.registry import DECOMPOSITIONS
 
 
 def put(x, index, values, accumulate=False):
@@ -54,15 +53,15 @@ def test_masks_as_indices():
         check(put, x, [None, rows], torch.randn(7), accumulate)
         check(put, x, [None, rows], torch.randn(5, 1, 7), accumulate)
     with pytest.raises(RuntimeError, match="expected a mask as long as axis 0"):
-        by_forms(lambda: x[rows])
+        decomposed(lambda: x[rows])
 
 
 def test_sums_of_integers():
     x, index, values = torch.randint(2**50, (5, 3)), torch.randint(5, (40,)), torch.randint(2**50, (40, 3))
-    check(put, x, [index - 2], values, True)
-    check(torch.index_add, x, 0, index, values, alpha=3)
-    check(torch.scatter_add, x, 0, index[:, None].expand(40, 3), values)
-    check(put, x % 2 == 0, [index[:3]], values[:3] % 2 == 0, True)
+    check_lowered(put, x, [index - 2], values, True)
+    check_lowered(torch.index_add, x, 0, index, values, alpha=3)
+    check_lowered(torch.scatter_add, x, 0, index[:, None].expand(40, 3), values)
+    check_lowered(put, x % 2 == 0, [index[:3]], values[:3] % 2 == 0, True)
 
 
 @pytest.mark.parametrize("reduce", ["prod", "mean", "amax", "amin"])
@@ -72,8 +71,8 @@ def test_scatter_reductions(reduce, dtype):
     if dtype.is_floating_point:
         src[0, 0, 0] = torch.nan
     for include_self in (False, True):
-        check(torch.scatter_reduce, x, 1, torch.randint(9, (3, 7, 2)), src, reduce, include_self=include_self)
-        check(torch.index_reduce, x, -2, torch.randint(9, (8,)), src, reduce, include_self=include_self)
+        check_lowered(torch.scatter_reduce, x, 1, torch.randint(9, (3, 7, 2)), src, reduce, include_self=include_self)
+        check_lowered(torch.index_reduce, x, -2, torch.randint(9, (8,)), src, reduce, include_self=include_self)
 
 
 @pytest.mark.parametrize("reduce", ["sum", "prod", "mean", "max", "min"])
@@ -89,7 +88,7 @@ def test_repeats_and_unique_values():
     check(torch.repeat_interleave, x, x[:, 1], dim=0, output_size=int(x[:, 1].sum()))
     for function in (torch.unique, torch.unique_consecutive):
         for values, dim in [(x.float(), None), (x[:0], None), (x, 0), (x, 1)]:
-            got = by_forms(function, values, dim=dim, return_inverse=True, return_counts=True)
+            got = decomposed(function, values, dim=dim, return_inverse=True, return_counts=True)
             torch.testing.assert_close(got, function(values, dim=dim, return_inverse=True, return_counts=True))
 
 
@@ -111,29 +110,23 @@ def test_histograms():
         check(torch.histc, values, 7)
         check(torch.histc, values, 7, -1, 1)
     with pytest.raises(RuntimeError, match="not negative"):
-        by_forms(torch.bincount, x - 1)
-
-
-def test_a_form_is_found_by_the_name_of_an_op_defined_later():
-    with torch.library._scoped_library("fbgemm", "FRAGMENT") as library:
-        if not hasattr(torch.ops.fbgemm, "asynchronous_complete_cumsum"):
-            library.define("asynchronous_complete_cumsum(Tensor t_in) -> Tensor")
-        op = torch.ops.fbgemm.asynchronous_complete_cumsum.default
-        assert DECOMPOSITIONS.resolved()[op] is DECOMPOSITIONS[op] is DECOMPOSITIONS.get(op)
-        for shape in [(0,), (5000,), (3, 7)]:
-            x = torch.randint(9, shape, dtype=torch.int32)
-            with ingot.on_cpu():
-                torch.testing.assert_close(DECOMPOSITIONS[op](x), F.pad(x.cumsum(-1).int(), [1, 0]))
+        decomposed(torch.bincount, x - 1)
 
 
 def test_an_index_out_of_range_is_a_fault():
     x = torch.randn(4, 3)
     with pytest.raises(ingot.DeviceError, match="index is out of range"):
-        by_forms(F.embedding_bag, torch.tensor([[0, 2]]), x[:2])
+        decomposed(F.embedding_bag, torch.tensor([[0, 2]]), x[:2])
     with pytest.raises(ingot.DeviceError, match="offsets are out of order"):
-        by_forms(F.embedding_bag, torch.tensor([0, 1]), x, torch.tensor([0, 2, 1]))
+        decomposed(F.embedding_bag, torch.tensor([0, 1]), x, torch.tensor([0, 2, 1]))
+
+
+@pytest.mark.parametrize("reduce", ["amax", "prod"])
+def test_a_reduction_at_an_index_out_of_range_is_a_fault(tmp_path, reduce):
+    x, index = torch.randn(4, 3), torch.tensor([[0]])
+    package = compiled(lambda x, index: x.scatter_reduce(1, index, x, reduce), (x, index), tmp_path, "cpu")
     with pytest.raises(ingot.DeviceError, match="index is out of range"):
-        by_forms(torch.scatter_reduce, x, 1, torch.tensor([[3]]), x, "amax")
+        package(x, index + 3)
 
 
 def test_exported_at_dynamic_sizes(device, tmp_path):

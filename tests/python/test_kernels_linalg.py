@@ -1,6 +1,6 @@
 import pytest
 import torch
-from forms import check, exported
+from decomposing import check, exported
 from torch import linalg
 from torch.export import Dim
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from forms import by_forms, check, check_exported, exported
+from decomposing import check, check_exported, check_lowered, decomposed, exported
 from torch import special
 from torch.export import Dim
 
@@ -16,20 +16,20 @@ def test_scaled_mm(by_line):
     a, b = torch.randn(150, 160).to(torch.float8_e4m3fn), torch.randn(48, 160).to(torch.float8_e5m2).t()
     scale_a, scale_b = (torch.rand(shape if by_line else ()) for shape in [(150, 1), (1, 48)])
     bias = torch.randn(48, dtype=torch.bfloat16)
-    got = by_forms(torch._scaled_mm, a, b, scale_a, scale_b, bias, out_dtype=torch.bfloat16)
+    got = decomposed(torch._scaled_mm, a, b, scale_a, scale_b, bias, out_dtype=torch.bfloat16)
     torch.testing.assert_close(got, ((a.float() * scale_a) @ (b.float() * scale_b) + bias).bfloat16())
 
 
 def test_grouped_mm():
     a, b = torch.randn(200, 40), torch.randn(5, 72, 40).mT
     counts = [3, 0, 130, 64, 3]
-    got = by_forms(torch._grouped_mm, a, b, torch.tensor(counts).cumsum(0).int())
+    got = decomposed(torch._grouped_mm, a, b, torch.tensor(counts).cumsum(0).int())
     torch.testing.assert_close(got, torch.cat([rows @ w for rows, w in zip(a.split(counts), b)]), rtol=1e-4, atol=1e-4)
 
 
-def test_exported_scaled_and_grouped_products(device, tmp_path):
+def test_exported_scaled_and_grouped_matmuls(device, tmp_path):
     if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this GPU has no FP8 products")
+        pytest.skip("this GPU has no FP8 matmuls")
 
     def multiply(a, w, scale, ends):
         left, right = a.to(torch.float8_e4m3fn), w[0].to(torch.float8_e4m3fn).t()
@@ -49,7 +49,7 @@ def test_recurrent_cells():
     lstm, gru = torch.nn.LSTMCell(4, 4).requires_grad_(False), torch.nn.GRUCell(4, 4).requires_grad_(False)
 
     def fused(op, cell, state):
-        return by_forms(op, x @ cell.weight_ih.T, h @ cell.weight_hh.T, state, cell.bias_ih, cell.bias_hh)
+        return decomposed(op, x @ cell.weight_ih.T, h @ cell.weight_hh.T, state, cell.bias_ih, cell.bias_hh)
 
     torch.testing.assert_close(fused(torch.ops.aten._thnn_fused_lstm_cell, lstm, c)[:2], lstm(x, (h, c)))
     torch.testing.assert_close(fused(torch.ops.aten._thnn_fused_gru_cell, gru, h)[0], gru(x, h))
@@ -71,21 +71,21 @@ def test_bessel_k():
 def test_normal_has_its_mean_and_deviation():
     full = torch.full((20000,), 3.0)
     for args in [(full, 3.0), (3.0, full), (full, full[:1]), (3.0, 3.0, full.shape)]:
-        std, mean = torch.std_mean(by_forms(torch.normal, *args))
+        std, mean = torch.std_mean(decomposed(torch.normal, *args))
         assert abs(std - 3) < 0.1 and abs(mean - 3) < 0.1
 
 
 def test_rrelu_draws_a_slope_for_each_negative_value():
     x = torch.randn(4000)
     check(F.rrelu, x)
-    slopes = by_forms(F.rrelu, x, 0.2, 0.4, training=True) / x
+    slopes = decomposed(F.rrelu, x, 0.2, 0.4, training=True) / x
     assert (slopes[x > 0] == 1).all()
     torch.testing.assert_close(
         slopes[x < 0].quantile(torch.tensor([0, 0.5, 1])), torch.tensor([0.2, 0.3, 0.4]), rtol=0, atol=0.01
     )
 
 
-def test_small_products():
+def test_small_matmuls():
     check(torch.addbmm, torch.randn(5), torch.randn(3, 4, 6), torch.randn(3, 6, 5), beta=0.5, alpha=2)
     check(torch._addmm_activation, torch.randn(5), torch.randn(4, 6), torch.randn(6, 5))
     check(F.bilinear, torch.randn(7, 3), torch.randn(7, 4), torch.randn(5, 3, 4), torch.randn(5))
@@ -112,6 +112,10 @@ def test_inverse_normal_and_zeta():
     x = torch.randn(300).double() * 5
     for n in range(4):
         check(torch.polygamma, n, x, tolerance=1e-7)
+    edges = torch.tensor([0.0, -1, -100, 0.5, -2.5, 1, 3, torch.inf, -torch.inf, torch.nan])
+    for n in range(4):
+        check(torch.polygamma, n, edges, tolerance=1e-4)
+    check(special.zeta, edges[:, None], edges, tolerance=1e-4)
     check(
         special.zeta,
         torch.tensor([0.5, 1, 2, 2.5, 3, 20]).double()[:, None],
@@ -123,15 +127,16 @@ def test_inverse_normal_and_zeta():
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
 def test_integer_functions(dtype):
     a, b = torch.randint(-11, 12, (40, 1), dtype=dtype), torch.randint(-11, 12, (30,), dtype=dtype)
-    for function in (torch.gcd, torch.lcm, torch.pow):
+    for function in (torch.gcd, torch.lcm):
         check(function, a, b)
-    check(torch.pow, 3, b.abs())
+    check_lowered(torch.pow, a, b)
+    check_lowered(torch.pow, 3, b.abs())
 
 
 @pytest.mark.parametrize(("count", "replacement"), [(1, False), (2, False), (3, True)])
 def test_multinomial_follows_the_weights(count, replacement):
     weights = torch.tensor([0, 1, 0, 3, 6.0, 0])
-    draws = by_forms(torch.multinomial, weights.expand(5000, 6), count, replacement)
+    draws = decomposed(torch.multinomial, weights.expand(5000, 6), count, replacement)
     assert draws.shape == (5000, count)
     assert (weights[draws] > 0).all()
     torch.testing.assert_close(torch.bincount(draws[:, 0], minlength=6) / 5000, weights / 10, rtol=0, atol=0.03)

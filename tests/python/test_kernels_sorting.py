@@ -1,7 +1,7 @@
 import exporting
 import pytest
 import torch
-from forms import by_cpu_forms, by_forms, check, check_exported
+from decomposing import check, check_exported, check_lowered, decomposed, decomposed_as_on_cpu
 from torch.export import Dim
 
 import ingot
@@ -51,7 +51,7 @@ def test_order_statistics():
 def test_mode_points_at_the_smallest_most_frequent_value():
     x = torch.randint(9, (5, 1500)).float()
     for dim in (0, 1):
-        values, index = by_forms(torch.mode, x, dim, True)
+        values, index = decomposed(torch.mode, x, dim, True)
         assert torch.equal(values, torch.mode(x, dim, True).values)
         assert torch.equal(x.gather(dim, index), values)
 
@@ -59,11 +59,13 @@ def test_mode_points_at_the_smallest_most_frequent_value():
 def assert_ties_as_in_eager(x, ranks):
     calls = [(torch.mode, ())] if not x.isnan().any() else []
     calls += [(torch.sort, ()), (torch.sort, (0, True)), (torch.argsort, (-1, True))]
-    calls += [(function, (1,)) for function in (torch.median, torch.nanmedian, torch.cummax, torch.cummin)]
+    calls += [(function, (1,)) for function in (torch.median, torch.nanmedian)]
     for k in ranks:
         calls += [(torch.kthvalue, (k,)), (torch.topk, (k,)), (torch.topk, (k, -1, False, False))]
     for function, args in calls:
-        torch.testing.assert_close(by_cpu_forms(function, x, *args), function(x, *args), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(
+            decomposed_as_on_cpu(function, x, *args), function(x, *args), rtol=0, atol=0, equal_nan=True
+        )
 
 
 @pytest.mark.parametrize("length", [1, 2, 4, 17, 70, 700])
@@ -82,7 +84,7 @@ def test_ties_go_as_in_eager_where_quicksort_gives_way_to_a_heap():
 
 def test_ties_among_integers_go_as_in_eager_on_both_sides_of_its_radix_sort(tmp_path):
     ids = torch.randint(5, (32768,))
-    assert torch.equal(by_cpu_forms(torch.argsort, ids), ids.argsort())
+    assert torch.equal(decomposed_as_on_cpu(torch.argsort, ids), ids.argsort())
     shape = {0: Dim("ids", min=1, max=2**16)}
     ingot.export(lambda x: x.argsort(), (ids[:9],), tmp_path / "m.ingot", (shape,), ["cpu"], tune=False, validate=False)
     for x in (ids[:40], ids[1:], ids):
@@ -114,8 +116,8 @@ def test_running_extremes():
     rising = torch.randint(50, (2, 2500)) + torch.arange(2500) // 30
     for x in (awkward(30, 20), rising, -rising.double(), torch.zeros(2, 0)):
         for dim in (0, 1):
-            check(torch.cummax, x, dim)
-            check(torch.cummin, x, dim)
+            check_lowered(torch.cummax, x, dim)
+            check_lowered(torch.cummin, x, dim)
 
 
 def test_exported_at_dynamic_sizes(device, tmp_path):

@@ -1,8 +1,12 @@
 import concurrent.futures
+import importlib
+import inspect
+import re
 import types
 
 import pytest
 
+from ingot._compiler.sizes import env
 from ingot._torch.patching import for_workers, in_this_thread
 
 SOURCE = """
@@ -69,3 +73,9 @@ def test_a_class_or_an_instance_changes_only_for_this_thread(whole_class):
         assert look() == ("ours", "ours", "ours", 2)
         assert elsewhere(look) == ("real", "real", "real", 1)
     assert vars(Thing) == before and vars(thing) == {} and type(thing) is Thing
+
+
+@pytest.mark.parametrize("module", env._LAYOUT_CODE)
+def test_the_functions_that_only_work_out_layouts_still_exist(module):
+    defined = set(re.findall(r"def (\w+)\(", inspect.getsource(importlib.import_module(module))))
+    assert env._LAYOUT_CODE[module] <= defined

@@ -130,7 +130,7 @@ class Block(nn.Module):
 def test_products_attention_and_checked_lookups_build_for_amd(tmp_path):
     path = tmp_path / "model.ingot"
     ingot.export(Block().half(), (torch.zeros(1024, dtype=torch.int64),), path, targets=["gfx942"])
-    assert {"matmul", "flash_attention"} < {kernel["name"] for kernel in check_plan(path)["kernels"]}
+    assert {"matmul", "attention"} < {kernel["name"].partition("_")[0] for kernel in check_plan(path)["kernels"]}
 
 
 @triton.jit

@@ -1,21 +1,19 @@
 """What other threads see while one of them compiles."""
 
 import concurrent.futures
-import os
 
 import pytest
 import torch
 import triton
 import triton.language as tl
 from exporting import agree, compiled
-from torch._inductor import config, scheduler
-from torch._inductor.codegen import triton as codegen
-from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor import config
 from triton.runtime import cache, driver
 
 import ingot
-from ingot._compiler.inductor import passes, settings
-from ingot._compiler.triton import targets
+from ingot._compiler.compile import Compilation
+from ingot._torch.dispatch import expanded_by, is_expanded_in_python
+from ingot._torch.settings import configured
 
 
 @triton.autotune([triton.Config({"BLOCK": 8}), triton.Config({"BLOCK": 32})], key=["n"])
@@ -41,43 +39,46 @@ def libraries():
         "driver": driver._active,
         "runs": (triton.JITFunction.run, triton.runtime.Autotuner.run, triton.runtime.Heuristics.run),
         "key": cache.triton_key,
-        "settings": (config.fx_wrapper, config.pattern_matcher, config.triton.autotune_pointwise),
-        "codegen": (codegen.constant_repr, codegen.TritonOverrides.neg, scheduler.Scheduler.codegen_extern_call),
-        "gpu": (DeviceProperties.create, scheduler.has_triton),
     }
 
 
-@config.patch(force_disable_caches=True)
 def test_export_changes_no_library_for_another_thread(tmp_path, monkeypatch):
-    before, seen, on_graph = libraries(), [], passes.on_graph
+    before, seen, steps_of = libraries(), [], Compilation.steps_of
 
     def while_lowering(*arguments):
         seen.append(elsewhere(libraries))
-        on_graph(*arguments)
+        return steps_of(*arguments)
 
     def model(x):
         assert elsewhere(libraries) == before
         return -halved(x)
 
-    monkeypatch.setattr(passes, "on_graph", while_lowering)
+    monkeypatch.setattr(Compilation, "steps_of", while_lowering)
     agree(compiled(model, (x := torch.randn(20),), tmp_path, "cpu")(x), x / -2)
     assert seen and all(found == before for found in seen) and libraries() == before
 
 
 @config.patch(max_autotune=False)
-def test_another_threads_changes_outlast_a_lowering(monkeypatch):
-    monkeypatch.setenv("THEIRS", "old")
-
+def test_another_threads_settings_outlast_ours():
     def change():
-        os.environ["THEIRS"], config.max_autotune = "new", True
-        return os.environ.get("OURS"), config.unroll_reductions_threshold
+        config.max_autotune = True
+        return config.unroll_reductions_threshold
 
     usual = config.unroll_reductions_threshold
-    with settings.for_target(targets.CPU), config.patch(unroll_reductions_threshold=usual + 1):
-        os.environ["OURS"] = "1"
-        assert elsewhere(change) == (None, usual)
+    with configured({"unroll_reductions_threshold": usual + 1}):
+        assert elsewhere(change) == usual
         assert not config.max_autotune and config.unroll_reductions_threshold == usual + 1
-    assert os.environ["THEIRS"] == "new" and "OURS" not in os.environ
+
+
+def test_traces_that_overlap_leave_pytorchs_expansions_as_they_were():
+    op = torch.ops.aten.upsample_nearest2d.default
+    before, first, second = dict(op.py_kernels), expanded_by({op: None}), expanded_by({op: None})
+    first.__enter__()
+    second.__enter__()
+    first.__exit__(None, None, None)
+    assert op.py_kernels != before and is_expanded_in_python(op)
+    second.__exit__(None, None, None)
+    assert op.py_kernels == before
 
 
 def test_a_trace_and_another_thread_each_keep_their_best_config(tmp_path):

@@ -16,7 +16,7 @@ import ingot
 from ingot._compiler.sizes.exprs import value_at
 from ingot._compiler.triton import targets
 from ingot._compiler.triton.targets import CPU
-from ingot._compiler.tune import buckets, launches, matmuls, records, timing, trial, whole
+from ingot._compiler.tune import buckets, launches, matmuls, records, templates, timing, trial, whole
 from ingot._compiler.tune.records import TuningFile
 
 
@@ -193,7 +193,7 @@ def test_host_code_that_learns_the_config_sees_the_one_that_runs(tmp_path, devic
     assert isinstance(tuned.best_config, triton.Config)
 
 
-def test_inductors_candidates_and_merged_launches(tmp_path, device, clock):
+def test_generated_candidates_and_merged_launches(tmp_path, device, clock):
     tuned = autotuned(scale_kernel, 32, 64)
     clock.rule = lambda label, size: 1.0 if not label else 0.5
 
@@ -207,30 +207,21 @@ def test_inductors_candidates_and_merged_launches(tmp_path, device, clock):
     example = tuple(torch.randn(2, 16, 24, device=device).clone().unbind())
     package = compiled(model, tuple(x.clone() for x in example), tmp_path, device, shapes, tune="full")
     assert blocks_of(tmp_path, device, "scale_kernel x2") == [64]
-    assert any("fused" in name and len(labels) > 1 for name, _, labels in clock.seen)
+    assert any(name.startswith("reduction") and len(labels) > 1 for name, _, labels in clock.seen)
     for rows in (2, 21, 32):
         x, y = torch.randn(rows, 24, device=device), torch.randn(rows, 24, device=device)
         agree(package(x, y), ((2 * x).sin() * 3 * y).sum(1))
 
 
-@pytest.mark.parametrize("kind", ["attention", "convolution"])
-def test_every_tiling_of_our_kernels_gives_the_same_result(tmp_path, device, clock, kind):
-    clock.rule = lambda label, size: 0.5 if "BLOCK_M=16" in label or "BLOCK_P=32" in label else 1.0
-    if kind == "attention":
-        example = tuple(torch.randn(2, 2, 70, 16, device=device).half() for _ in range(3))
+def test_every_tiling_of_attention_gives_the_same_result(tmp_path, device, clock):
+    def model(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
-        def model(q, k, v):
-            return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-    else:
-        example = (torch.randn(1, 4, 9, 9, device=device).half(), torch.randn(40, 4, 3, 3, device=device).half())
-
-        def model(x, w):
-            return functional.conv2d(x, w)
-
+    clock.rule = lambda label, size: 0.5 if "ROWS=16" in label else 1.0
+    example = tuple(torch.randn(2, 2, 70, 16, device=device).half() for _ in range(3))
     package = compiled(model, example, tmp_path, device, tune="full")
-    name = "flash" if kind == "attention" else "convolve"
-    assert max(len(labels) for step, _, labels in clock.seen if name in step) >= 4
-    assert all(clock.rule(config, 0) == 0.5 for config in configs_of(tmp_path, device, name))
+    assert max(len(labels) for step, _, labels in clock.seen if step == "attention") >= 4
+    assert all("ROWS=16" in config for config in configs_of(tmp_path, device, "attention"))
     agree(package(*example).float(), model(*(x.float() for x in example)), 0.02)
 
 
@@ -303,7 +294,7 @@ def test_a_file_tuned_on_another_card_decides_the_library_and_early_launch(tmp_p
     with monkeypatch.context() as there:
         there.setattr(targets, "find", lambda name: card)
         there.setattr(targets, "device_for", lambda target: "cuda:0")
-        there.setattr(matmuls._Trial, "measure", lambda self, device: [50.0] * len(self.tilings) + [5.0])
+        there.setattr(templates.TemplateTrial, "measure", lambda self, device: [50.0] * len(self.tilings) + [5.0])
         there.setattr(whole, "search", lambda *args: whole.Way({}, lanes=2))
         ingot.export(*arguments, tmp_path / "there.ingot", **options)
     monkeypatch.setattr(targets, "attached", dict)

@@ -1,4 +1,4 @@
-"""The kinds of kernel that Inductor generates for a GPU, on the CPU device."""
+"""The kinds of kernel that the compiler generates for a GPU, on the CPU device."""
 
 import torch
 import torch.nn.functional as F

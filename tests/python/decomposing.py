@@ -1,7 +1,8 @@
-"""Compares the forms of Ingot's kernels with PyTorch's own ops: at once on the CPU device, or through a package."""
+"""Compares our decompositions with PyTorch's ops: at once on the CPU device, through the IR, or in a package."""
 
 import torch
 from exporting import compiled
+from interpreting import interpreted
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -10,7 +11,7 @@ from ingot._compiler.kernels import cpu_order
 from ingot._compiler.kernels.registry import DECOMPOSITIONS
 
 
-class UseForms(TorchDispatchMode):
+class Decomposing(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.used = 0
@@ -25,17 +26,17 @@ class UseForms(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def by_forms(function, *args, **kwargs):
-    with ingot.on_cpu(), UseForms() as mode:
+def decomposed(function, *args, **kwargs):
+    with ingot.on_cpu(), Decomposing() as mode:
         result = function(*args, **kwargs)
-    assert mode.used, "no form ran"
+    assert mode.used, "no decomposition ran"
     return result
 
 
-def by_cpu_forms(function, *args, **kwargs):
-    """`by_forms` takes the course of a GPU; this, that of a model on the CPU."""
+def decomposed_as_on_cpu(function, *args, **kwargs):
+    """`decomposed` takes the course of a GPU; this, that of a model on the CPU."""
     with cpu_order.as_on_cpu_if(lambda: True):
-        return by_forms(function, *args, **kwargs)
+        return decomposed(function, *args, **kwargs)
 
 
 def layout(x):
@@ -44,9 +45,25 @@ def layout(x):
 
 def check(function, *args, tolerance=None, **kwargs):
     """Values, dtypes and strides must be eager's."""
-    got, expected = by_forms(function, *args, **kwargs), function(*args, **kwargs)
+    got, expected = decomposed(function, *args, **kwargs), function(*args, **kwargs)
     torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     assert [layout(x) for x in tree_leaves(got)] == [layout(x) for x in tree_leaves(expected)]
+
+
+def check_lowered(function, *args, tolerance=None, **kwargs):
+    """The same for ops that have a rule, through the IR's interpreter."""
+    layouts, expected = [], tree_leaves(function(*args, **kwargs))
+
+    def model(*tensors):
+        given = iter(tensors)
+        results = tree_leaves(function(*tree_map_only(torch.Tensor, lambda _: next(given), args), **kwargs))
+        layouts[:] = map(layout, results)
+        return results
+
+    tensors = tuple(x for x in tree_leaves(args) if isinstance(x, torch.Tensor))
+    got = interpreted(model, tensors)(*tensors)
+    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    assert layouts == list(map(layout, expected))
 
 
 def exported(function, example, dynamic_shapes, device, folder):

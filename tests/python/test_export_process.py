@@ -1,0 +1,36 @@
+"""What an export keeps on disk for the next process, and leaves alone in its own."""
+
+import functools
+import gc
+
+import pytest
+import torch
+import triton
+
+import ingot
+from ingot._torch import fingerprint
+
+
+def test_tritons_key_comes_from_disk_until_one_of_its_files_changes(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(triton, "__file__", str(tmp_path / "__init__.py"))
+    (library := tmp_path / "_C" / "libtriton.so").parent.mkdir()
+    hashed = []
+    monkeypatch.setattr(fingerprint, "_hash_compiler", lambda: hashed.append(library.read_text()) or hashed[-1])
+
+    def key_in_a_new_process():
+        monkeypatch.setattr(fingerprint, "_from_disk", functools.cache(fingerprint._from_disk.__wrapped__))
+        with fingerprint.remembered():
+            return triton.runtime.cache.triton_key()
+
+    for build in ("first", "second"):
+        library.write_text(build)
+        assert [key_in_a_new_process(), key_in_a_new_process()] == [build, build]
+    assert hashed == ["first", "second"]
+
+
+def test_export_leaves_the_garbage_collector_as_it_was(tmp_path):
+    before = gc.get_threshold()
+    with pytest.raises(ingot.ExportError, match="NumPy"):
+        ingot.export(lambda x: x.numpy(), (torch.ones(2),), tmp_path / "model.ingot", targets=["cpu"])
+    assert gc.get_threshold() == before
