@@ -23,7 +23,7 @@ TOLERANCE = 0.01
 def measure(users: int, history: int, candidates: int) -> str:
     prefix, length = 1 + history, 1 + history + candidates
     uvqk = torch.randn(users * length, 4 * CONFIG.width, device="cuda").bfloat16()
-    scale = torch.tensor(1 / length, device="cuda")
+    scale = torch.full((users,), 1 / length, device="cuda")
     offsets = kernels.Offsets(
         *(offsets_of(torch.full((users,), count, device="cuda"), users * count) for count in (history, candidates))
     )

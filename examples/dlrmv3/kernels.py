@@ -185,7 +185,7 @@ def attention_kernel(
     STRIDE: tl.constexpr = 4 * WIDTH
     # Later rows see more keys, so they go first, and the short tiles fill the gaps at the end.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
-    _, start, base, prefix, length = _find_tile(history_offsets, candidate_offsets, users, program // HEADS, BLOCK_M)
+    user, start, base, prefix, length = _find_tile(history_offsets, candidate_offsets, users, program // HEADS, BLOCK_M)
     if start < length:
         columns = program % HEADS * HEAD + tl.arange(0, HEAD)[None, :]
         i = start + tl.arange(0, BLOCK_M)[:, None]
@@ -213,13 +213,14 @@ def attention_kernel(
             weights = tl.where((j[None, :] == i) | (j[None, :] < tl.minimum(i, prefix)), weights, 0.0)
             total = tl.dot(weights.to(v.dtype), v, total, input_precision="ieee")
 
-        tl.store(out + base * WIDTH + i * WIDTH + columns, total * tl.load(scale), i < length)
+        tl.store(out + base * WIDTH + i * WIDTH + columns, total * tl.load(scale + user), i < length)
 
 
 def attention(uvqk: torch.Tensor, scale: torch.Tensor, offsets: Offsets, heads: int) -> torch.Tensor:
     """scale * SiLU(Q K' / sqrt(d)) V for each user and head, where `uvqk` has the columns [U | V | Q | K].
 
-    The context and the history are causal. A candidate sees them and itself, and no other candidate.
+    `scale` has a number for each user. The context and the history are causal. A candidate sees them and itself, and
+    no other candidate.
     """
     rows, width, users = uvqk.shape[0], uvqk.shape[1] // 4, offsets.users
     out = uvqk.new_empty(rows, width)

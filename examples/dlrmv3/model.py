@@ -113,7 +113,8 @@ class Dense(nn.Module):
         never = torch.zeros_like(history_lengths)
         times = kernels.concat(never[:, None], history_times[:, None], candidate_times[:, None], offsets)
         x = kernels.encode_positions(x, times, self.position_table, self.time_table, offsets)
-        scale = 1 / (1 + history_lengths.max() + candidate_lengths.max()).float()
+        # MLPerf's model takes the batch's longest lengths, which would let one request change another's scores.
+        scale = 1 / (1 + history_lengths + candidate_lengths).float()
         for layer in self.layers:
             x = layer(x, scale, offsets)
         x = kernels.split_candidates(x, offsets, candidates)

@@ -68,9 +68,9 @@ class Reference(nn.Module):
         buckets = ((times[-1] - times).double().clamp(min=1e-6) / 60).sqrt().long()
         return math.sqrt(x.shape[1]) * x + self.rows("position_table", positions) + self.rows("time_table", buckets)
 
-    def layer(self, name: str, x: Tensor, prefix: int, longest: int) -> Tensor:
+    def layer(self, name: str, x: Tensor, prefix: int) -> Tensor:
         u, v, q, k = self.linear(f"{name}.uvqk", self.norm(f"{name}.input_norm", x, 1e-6)).chunk(4, 1)
-        u, a = functional.silu(u), attend(q, k, v, prefix, self.config.heads) / longest
+        u, a = functional.silu(u), attend(q, k, v, prefix, self.config.heads) / len(x)
         y = u * self.norm(f"{name}.output_norm", a, 1e-6)
         return x + torch.cat([u, a, y], 1) @ self.weight(f"{name}.output.weight").T
 
@@ -87,12 +87,11 @@ class Reference(nn.Module):
         history_lengths, candidate_lengths = features[0].tolist(), features[5].tolist()
         histories = zip(*(feature.split(history_lengths) for feature in features[1:5]))
         offers = zip(*(feature.split(candidate_lengths) for feature in features[6:]))
-        longest = 1 + max(history_lengths) + max(candidate_lengths)
         found = []
         for user, history, candidates in zip(users, histories, offers):
             x, prefix = self.sequence(user, list(history), list(candidates)), 1 + len(history[0])
             for layer in range(self.config.layers):
-                x = self.layer(f"layers.{layer}", x, prefix, longest)
+                x = self.layer(f"layers.{layer}", x, prefix)
             found.append(self.logits(x[prefix:], *candidates))
         scores = torch.cat(found).T.contiguous()
         scores[: self.config.binary_tasks].sigmoid_()

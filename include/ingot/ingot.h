@@ -29,7 +29,8 @@ typedef enum ingot_status {
   INGOT_ERROR_INPUT = 2,    /* an input or a new weight does not fit the model */
   INGOT_ERROR_DEVICE = 3,   /* the device, its driver, a library, a kernel or a host function failed */
   INGOT_ERROR_ARGUMENT = 4, /* the API was misused: a null handle, an unknown name, an index out of range */
-  INGOT_ERROR_INTERNAL = 5
+  INGOT_ERROR_INTERNAL = 5,
+  INGOT_ERROR_CHECK = 6 /* in a call with `wait`, a kernel refused a value, such as an index out of range */
 } ingot_status;
 
 /* The message of this thread's last failure. It is valid until the thread's next failure. */
@@ -307,6 +308,9 @@ typedef struct ingot_call_options {
   /* Nonzero promises that no other thread synchronises the whole GPU during this call. Only then can cuBLASLt's and
    * cuDNN's calls become part of a graph, which is faster. */
   uint64_t sole_thread;
+  /* Nonzero: the call returns when its work is done. A failed check in one of Ingot's own kernels then gives
+   * INGOT_ERROR_CHECK, and leaves an NVIDIA GPU's context usable. Not for a stream that is being captured. */
+  uint64_t wait;
 } ingot_call_options;
 
 /* Holds what a call returned, until it is destroyed or given to another call. That call reuses the memory that the

@@ -9,8 +9,8 @@ namespace {
 thread_local std::string last_message;
 
 ingot_status status_of(Fault fault) {
-  constexpr std::array kStatuses{INGOT_ERROR_PACKAGE, INGOT_ERROR_INPUT, INGOT_ERROR_DEVICE, INGOT_ERROR_ARGUMENT,
-                                 INGOT_ERROR_INTERNAL};
+  constexpr std::array kStatuses{INGOT_ERROR_PACKAGE,  INGOT_ERROR_INPUT,    INGOT_ERROR_DEVICE,
+                                 INGOT_ERROR_ARGUMENT, INGOT_ERROR_INTERNAL, INGOT_ERROR_CHECK};
   return kStatuses[static_cast<std::size_t>(fault)];
 }
 

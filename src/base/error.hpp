@@ -14,6 +14,7 @@ enum class Fault : std::uint8_t {
   device,   ///< the driver, a library or a kernel failed, or memory ran out
   argument, ///< the API was misused: a null handle, an unknown name, a bad option
   internal, ///< a bug in Ingot
+  check,    ///< a kernel refused a value, in a call that waits
 };
 
 class Error : public std::runtime_error {

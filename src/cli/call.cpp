@@ -207,9 +207,6 @@ std::map<std::string, ingot_value> Call::written_inputs() const {
   return written;
 }
 
-void Call::run() {
-  model_.call(entry_, inputs_, results_, {.stream = stream_.get(), .sole_thread = 1});
-  stream_.synchronize();
-}
+void Call::run() { model_.call(entry_, inputs_, results_, {.stream = stream_.get(), .sole_thread = 1, .wait = 1}); }
 
 } // namespace ingot::cli

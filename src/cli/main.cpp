@@ -72,7 +72,7 @@ ExitCode report(const std::exception& error, ExitCode code) {
 int main(int argc, char** argv) {
   using namespace ingot::cli;
   // In the order of Fault, and of ingot_status after INGOT_OK.
-  constexpr std::array kCodes{kPackage, kInput, kDevice, kUsage, kOther};
+  constexpr std::array kCodes{kPackage, kInput, kDevice, kUsage, kOther, kDevice};
   try {
     return dispatch(std::span(argv, static_cast<std::size_t>(argc)).subspan(argc == 0 ? 0 : 1));
   } catch (const ingot::Error& error) {

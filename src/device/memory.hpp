@@ -11,7 +11,14 @@ namespace ingot::device {
 class Memory {
 public:
   Memory() = default;
-  Memory(Device& device, std::int64_t bytes) : data_(device.allocate(bytes), Release{&device}), bytes_(bytes) {}
+  Memory(Device& device, std::int64_t bytes) : data_(device.allocate(bytes), Release{&device, false}), bytes_(bytes) {}
+  /// Host memory that the device reads and writes in a stream's order.
+  static Memory pinned(Device& device, std::int64_t bytes) {
+    Memory memory;
+    memory.data_ = {device.allocate_pinned(bytes), Release{&device, true}};
+    memory.bytes_ = bytes;
+    return memory;
+  }
 
   [[nodiscard]] std::byte* data() const { return data_.get(); }
   [[nodiscard]] std::int64_t bytes() const { return data_ ? bytes_ : 0; }
@@ -20,7 +27,8 @@ public:
 private:
   struct Release {
     Device* device;
-    void operator()(std::byte* data) const { device->release(data); }
+    bool pinned;
+    void operator()(std::byte* data) const { pinned ? device->release_pinned(data) : device->release(data); }
   };
   std::unique_ptr<std::byte, Release> data_;
   std::int64_t bytes_ = 0;

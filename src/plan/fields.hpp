@@ -52,6 +52,9 @@ std::uint32_t read_operand_index(const Json& json, std::span<const Operand> oper
 /// Reads a variant's steps, given all the rest of it and the plan's kernels and world.
 std::vector<Step> read_steps(const Json& json, const Variant& variant, const Plan& plan);
 
+/// For an entry whose variants have been read.
+Batching read_batching(const Json& json, const Entry& entry);
+
 World read_world(const Json& json);
 CollectiveStep read_collective(const Json& json, std::span<const Operand> operands, const Exprs& exprs,
                                const World& world);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/dtype.hpp"
+#include "plan/batching.hpp"
 #include "plan/expr.hpp"
 #include "plan/manifest.hpp"
 #include "plan/step.hpp"
@@ -22,6 +23,13 @@ enum class ParamType : std::uint8_t { ptr, i8, i16, i32, i64, u8, u16, u32, u64,
 std::string_view name_of(ParamType type);
 
 constexpr bool is_floating(ParamType type) { return type >= ParamType::f16 && type <= ParamType::f64; }
+
+/// A check that a kernel can report through its last parameter.
+struct KernelCheck {
+  std::int64_t code = 0;
+  std::string text;
+  bool valued = false; ///< the report has the value that failed
+};
 
 struct Kernel {
   std::string name;
@@ -42,6 +50,7 @@ struct Kernel {
   std::uint32_t ptx_cuda = 0; ///< the same for `ptx`
   std::uint32_t sm_count = 0; ///< the fewest processors that it is right on
   bool sm_exact = false;      ///< and also the most
+  std::vector<KernelCheck> checks;
 };
 
 struct Symbol {
@@ -127,6 +136,7 @@ struct Entry {
   std::vector<std::string> inputs;
   std::string signature = "null"; ///< JSON text
   std::vector<Variant> variants;  ///< at least one
+  std::optional<Batching> batching;
 };
 
 /// The ranks that a plan's collectives run among.

@@ -13,6 +13,12 @@ constexpr auto kParamNames = std::to_array<std::string_view>(
 constexpr auto kKindNames = std::to_array<std::string_view>({"none", "tensor", "int", "float", "bool"});
 constexpr auto kSourceNames = std::to_array<std::string_view>({"size", "scalar", "seed", "read", "phase"});
 
+/// A list that may be left out when it is empty.
+std::vector<Json> items_of(const Json& json, const char* key, std::size_t max = SIZE_MAX) {
+  const auto field = json.find(key);
+  return field ? field->items(0, max) : std::vector<Json>();
+}
+
 Kernel read_kernel(const Json& json) {
   const auto number = [&](const char* key, std::uint32_t min, std::uint32_t max) {
     const auto field = json.find(key);
@@ -24,30 +30,31 @@ Kernel read_kernel(const Json& json) {
   const std::vector<std::uint32_t> block = threads && threads->is_array()
                                                ? threads->map(axis, 3, 3)
                                                : std::vector<std::uint32_t>{number("threads", 1, 1 << 16), 1, 1};
-  return {.name = read_name(json.at("name")),
-          .binary = json.text("binary"),
-          .ptx = json.text("ptx"),
-          .params = json.at("params").map(param, 0, kMaxParams),
-          .threads = block[0] * block[1] * block[2],
-          .threads_y = block[1],
-          .threads_z = block[2],
-          .shared = number("shared", 0, 1 << 30),
-          .cluster = number("cluster", 1, 1 << 10),
-          .cooperative = json.flag("cooperative"),
-          .pdl = json.flag("pdl"),
-          .pdl_added = json.flag("pdl_added"),
-          .pdl_follows = json.flag("pdl_follows"),
-          .config = json.text("config"),
-          .cuda = number("cuda", 0, 1 << 30),
-          .ptx_cuda = number("ptx_cuda", 0, 1 << 30),
-          .sm_count = number("sm_count", 0, 1 << 30),
-          .sm_exact = json.flag("sm_exact")};
-}
-
-/// A list that may be left out when it is empty.
-std::vector<Json> items_of(const Json& json, const char* key, std::size_t max = SIZE_MAX) {
-  const auto field = json.find(key);
-  return field ? field->items(0, max) : std::vector<Json>();
+  Kernel kernel{.name = read_name(json.at("name")),
+                .binary = json.text("binary"),
+                .ptx = json.text("ptx"),
+                .params = json.at("params").map(param, 0, kMaxParams),
+                .threads = block[0] * block[1] * block[2],
+                .threads_y = block[1],
+                .threads_z = block[2],
+                .shared = number("shared", 0, 1 << 30),
+                .cluster = number("cluster", 1, 1 << 10),
+                .cooperative = json.flag("cooperative"),
+                .pdl = json.flag("pdl"),
+                .pdl_added = json.flag("pdl_added"),
+                .pdl_follows = json.flag("pdl_follows"),
+                .config = json.text("config"),
+                .cuda = number("cuda", 0, 1 << 30),
+                .ptx_cuda = number("ptx_cuda", 0, 1 << 30),
+                .sm_count = number("sm_count", 0, 1 << 30),
+                .sm_exact = json.flag("sm_exact")};
+  for (const Json& item : items_of(json, "checks")) {
+    if (kernel.params.empty() || kernel.params.back() != ParamType::ptr) {
+      item.reject("expected the last parameter of a kernel with checks to be a pointer");
+    }
+    kernel.checks.push_back({item.at("code").integer(1), item.text("text"), item.flag("valued")});
+  }
+  return kernel;
 }
 
 Symbol read_symbol(const Json& json) {
@@ -218,6 +225,9 @@ Entry read_entry(const Json& json, const Plan& plan, const Manifest& manifest) {
     if (variant.inputs.size() != entry.inputs.size()) {
       item.reject("expected the entry's ", entry.inputs.size(), " input(s), got ", variant.inputs.size());
     }
+  }
+  if (const auto batching = json.find("batching")) {
+    entry.batching = read_batching(*batching, entry);
   }
   return entry;
 }

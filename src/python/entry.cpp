@@ -218,21 +218,14 @@ private:
     // Only PyTorch tells us its stream. Another library may use the results, or free the inputs, on any.
     const ingot_device device = runtime_->device();
     const bool blocking = arrays.foreign_on_gpu || (device.type != INGOT_DEVICE_CPU && !library.is_torch());
+    options.wait = blocking ? 1 : 0;
     ActiveCall active(library);
     try {
       unlocked([&] {
         if (blocking && options.stream != nullptr) {
           check(ingot_stream_synchronize(device, nullptr));
         }
-        const ingot_status status = ingot_model_call(runtime_->model().get(), index_, frame.inputs.data(),
-                                                     frame.inputs.size(), &options, frame.results.get());
-        const std::string message = status == INGOT_OK ? "" : ingot_last_error();
-        // A call that ended early may have queued work too.
-        const ingot_status waited = blocking ? ingot_stream_synchronize(device, options.stream) : INGOT_OK;
-        if (status != INGOT_OK) {
-          throw Exception(status, message.c_str());
-        }
-        check(waited);
+        runtime_->model().call(index_, frame.inputs, frame.results, options);
       });
     } catch (const Exception&) {
       active.rethrow();

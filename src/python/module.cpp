@@ -17,6 +17,7 @@ Fault fault_of(ingot_status status) {
   case INGOT_ERROR_ARGUMENT:
     return Fault::input;
   case INGOT_ERROR_DEVICE:
+  case INGOT_ERROR_CHECK:
     return Fault::device;
   default:
     return Fault::internal;
@@ -24,10 +25,10 @@ Fault fault_of(ingot_status status) {
 }
 
 void set_error(Fault fault, const char* text) {
-  const char* name = fault == Fault::package    ? "PackageError"
-                     : fault == Fault::device   ? "DeviceError"
-                     : fault == Fault::internal ? "Error"
-                                                : "InputError";
+  const char* name = fault == Fault::package                           ? "PackageError"
+                     : fault == Fault::device || fault == Fault::check ? "DeviceError"
+                     : fault == Fault::internal                        ? "Error"
+                                                                       : "InputError";
   const nb::object type = nb::module_::import_("ingot.errors").attr(name);
   // A message may quote a damaged file.
   PyErr_SetString(type.ptr(), plain_text(text, Newlines::keep).c_str());

@@ -162,6 +162,7 @@ void Bindings::bind_kernel(const Step& step, const KernelLaunch& call, Launch& l
     const std::uint32_t index = call.args[i].index;
     switch (call.args[i].kind) {
     case KernelArg::Kind::null:
+      launch.args[i] = i + 1 == call.args.size() && !kernel.checks.empty() ? report_ : 0;
       break;
     case KernelArg::Kind::operand:
       launch.args[i] = pointer(step.operands[index]);

@@ -44,6 +44,13 @@ public:
     }
   }
 
+  /// The address at which kernels report a failed check, or 0 for them to assert.
+  void set_report(std::uint64_t address) {
+    if (std::exchange(report_, address) != address) {
+      changed_ = {~std::uint64_t{0}, ~std::uint64_t{0}};
+    }
+  }
+
   /// The operand's address, after checking that `bytes` from there lie inside `buffer`.
   [[nodiscard]] std::byte* address(const Operand& operand, std::int64_t bytes, const device::Extent& buffer) const;
   [[nodiscard]] std::byte* address(const Operand& operand, std::int64_t bytes) const {
@@ -71,6 +78,7 @@ private:
   std::vector<device::Extent> slots_;
   std::vector<BoundSegment> segments_;
   Sources changed_;
+  std::uint64_t report_ = 0;
   /// Each map as it was last encoded. A new size leaves those of weights as they are.
   mutable std::unordered_map<const TensorMap*, std::pair<device::TensorMapShape, device::EncodedTensorMap>> encoded_;
 };

@@ -22,12 +22,45 @@ std::uint64_t mix(std::uint64_t x) {
 Frame::Frame(const Program& program, Environment& environment, const device::Arena& arena, Reserve reserve)
     : program_(program), environment_(environment), device_(environment.device), arena_(arena),
       reserve_(std::move(reserve)), graphs_(environment.options.graphs && !device_.is_host()),
+      checks_(std::ranges::any_of(program.functions, [](const auto& it) { return !it->kernel().checks.empty(); })),
       bindings_(program, device_), inputs_(program, device_, bindings_), placement_(program, environment),
       caches_(program.segments.size()), sizes_(program.variant.buffers.size()) {
   sizes_.resize(program.schedule.slots.size(), library::kWorkspaceBytes);
 }
 
 void Frame::run(std::span<const ingot_value> inputs, const Call& call) {
+  if (call.options.wait == 0) {
+    bindings_.set_report(0);
+    enqueue(inputs, call);
+    return;
+  }
+  if (call.queue.capture != 0) {
+    fail(Fault::argument, "a call on a stream that is being captured can't wait");
+  }
+  bindings_.set_report(checks_ ? report_.open(device_) : 0);
+  try {
+    enqueue(inputs, call);
+  } catch (...) {
+    // A failed check may be the cause, and queued kernels must not write into the next call's report.
+    await(call);
+    throw;
+  }
+  await(call);
+}
+
+void Frame::await(const Call& call) {
+  try {
+    device_.synchronize(call.queue.stream);
+    if (checks_ && call.options.wait != 0) {
+      report_.raise(program_.functions);
+    }
+  } catch (...) {
+    call.results.clear();
+    throw;
+  }
+}
+
+void Frame::enqueue(std::span<const ingot_value> inputs, const Call& call) {
   if (environment_.communicators != nullptr) {
     environment_.communicators->check_rank();
   }

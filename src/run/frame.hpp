@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "run/check_report.hpp"
 #include "run/collectives.hpp"
 #include "run/graph_cache.hpp"
 #include "run/host_functions.hpp"
@@ -60,6 +61,9 @@ public:
   bool drop_graphs();
 
 private:
+  void enqueue(std::span<const ingot_value> inputs, const Call& call);
+  /// Waits for the stream, and throws if a kernel has reported a failed check.
+  void await(const Call& call);
   void set_weights(const Call& call);
   void set_seeds(std::uint64_t seed);
   /// Returns whether the size of any temporary changed.
@@ -83,6 +87,7 @@ private:
   const device::Arena& arena_;
   Reserve reserve_;
   bool graphs_;
+  bool checks_; ///< some kernel can report
 
   Bindings bindings_;
   Collectives collectives_{program_, environment_, bindings_};
@@ -95,6 +100,7 @@ private:
   bool placed_ = false;       ///< the slots' addresses agree with `sizes_`
   std::uint64_t weights_version_ = 0;
   std::vector<std::byte> scalars_;
+  CheckReport report_;
 };
 
 } // namespace ingot::run

@@ -44,6 +44,10 @@ public:
   /// While no call is in progress. Null ends profiling.
   void set_profiler(Profiler* profiler) { environment_.profiler = profiler; }
 
+  /// One for each of the entry's variants.
+  [[nodiscard]] std::span<const Program> programs(std::size_t entry) const { return entries_.at(entry).variants; }
+  /// Whether the entry uses a state.
+  [[nodiscard]] bool stateful(std::size_t entry) const { return entries_.at(entry).stateful; }
   /// Whether some variant of the entry takes these inputs, in some phase. Runs nothing.
   [[nodiscard]] bool fits(std::size_t entry, std::span<const ingot_value> inputs) const;
 

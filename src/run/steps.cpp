@@ -131,7 +131,9 @@ void Frame::run_segment(std::size_t segment, const Call& call) {
     try {
       watch(*steps[node], &launch, call, [&] { device_.launch(launch, call.queue.stream); });
     } catch (const Error& error) {
-      fail(error.fault(), describe(*steps[node]), ": ", error.what());
+      // The CPU device fails a kernel only for an assertion, or for an access that its values have led astray.
+      const bool checked = call.options.wait != 0 && device_.is_host() && error.fault() == Fault::device;
+      fail(checked ? Fault::check : error.fault(), describe(*steps[node]), ": ", error.what());
     }
     ++launched;
   }
@@ -173,7 +175,7 @@ void Frame::run_read(const Step& step, std::uint32_t stage, const Call& call) {
     }
     scalars_.resize(static_cast<std::size_t>(bytes));
     device_.copy({scalars_.data(), bindings_.address(operand, bytes), bytes}, call.queue.stream);
-    device_.synchronize(call.queue.stream);
+    await(call);
     element = scalars_.data();
   }
 

@@ -243,7 +243,7 @@ def test_an_index_out_of_range_is_an_error_and_the_cpu_goes_on(tmp_path):
             agree(model(*good), net(*good))
 
 
-def test_an_index_out_of_range_on_a_gpu_says_that_the_context_is_lost(tmp_path, gpu):
+def test_the_command_names_an_index_out_of_range_on_a_gpu(tmp_path, gpu):
     good = [torch.tensor([1, 3], device=gpu) for _ in range(4)]
     compiled(Lookups().to(gpu), tuple(good), tmp_path, gpu)
     inputs = {name: tensor + 10 for name, tensor in zip(("row", "column", "bag", "target"), good)}
@@ -252,8 +252,8 @@ def test_an_index_out_of_range_on_a_gpu_says_that_the_context_is_lost(tmp_path, 
         "run", tmp_path / "model.ingot", "--inputs", tmp_path / "in.safetensors", "--outputs", tmp_path / "out"
     )
     assert done.returncode != 0
-    assert "index was out of range" in done.stderr
-    assert "context is lost" in done.stderr
+    assert "is out of range" in done.stderr
+    assert "context is lost" not in done.stderr
 
 
 SERVER = r"""

@@ -16,6 +16,7 @@ from torch import Tensor
 from ingot._compiler.kernels.signature import Float, Int, Ptr, Tile
 from ingot._compiler.kernels.sizes import Size, cdiv, known
 from ingot._compiler.triton.anywhere import launch
+from ingot._compiler.triton.checks import ensure
 from ingot.ops._arguments import ASSERTING, block_over, fixed
 
 MAX_HEAD = 512
@@ -67,12 +68,16 @@ def _is_sound(indptr: Ptr, last: Ptr, sequence: Int, entries: Int, PAGE: tl.cons
 
 
 @triton.jit
-def _check_pages(table: Ptr, first: Int, end: Int, pages: Int) -> None:
+def _check_pages(table: Ptr, first: Int, end: Int, pages: Int) -> Int:
     """Checking here keeps the main loop free of it, and brings the entries into the cache."""
+    inside = tl.full([128], 1, tl.int32)
     for start in range(first, end, 128):
         entry = start + tl.arange(0, 128)
         page = tl.load(table + entry, entry < end, 0)
-        tl.device_assert((page >= 0) & (page < pages), "paged decode: a page index is outside the cache")
+        inside = tl.where((page >= 0) & (page < pages), inside, 0)
+    sound = tl.min(inside, 0) != 0
+    ensure(sound, "paged decode: a page index is outside the cache")
+    return sound
 
 
 @triton.jit
@@ -102,8 +107,8 @@ def _decode_pages(
     # In a table that does not rise, a sequence may own no place. So each is also checked by the place of its number.
     sound = _is_sound(indptr, last, sequence, entries, PAGE) & (place >= first_place)
     sound &= _is_sound(indptr, last, tl.minimum(place, batch - 1), entries, PAGE)
-    tl.device_assert(sound, "paged decode: indptr or last_page_len is out of range")
-    if place - first_place >= parts:
+    ensure(sound, "paged decode: indptr or last_page_len is out of range")
+    if ~sound | (place - first_place >= parts):
         return
     share = tl.cdiv(tl.cdiv(length - begin, parts), BLOCK_N) * BLOCK_N
     begin += (place - first_place) * share
@@ -114,7 +119,7 @@ def _decode_pages(
     kept = (member < GROUP)[:, None] & (d < D)[None, :]
     query = tl.load(q + sequence.to(tl.int64) * q0 + head[:, None] * q1 + wide * q2, kept, 0.0)
     indices += tl.load(indptr + sequence)
-    _check_pages(indices, begin // PAGE, tl.cdiv(end, PAGE), pages)
+    end = tl.where(_check_pages(indices, begin // PAGE, tl.cdiv(end, PAGE), pages), end, begin)
 
     acc = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
     top = tl.full([BLOCK_G], float("-inf"), tl.float32)
@@ -155,7 +160,8 @@ def _join_parts(
 ) -> None:  # fmt: skip
     sequence, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
     first_place, parts, _, _ = _layout(indptr, last, sequence, batch, spare, window, PAGE)
-    if parts == 1:
+    # A table that failed its check may give places that do not exist.
+    if (parts == 1) | (first_place < 0) | (parts > batch + spare - first_place):
         return
     d = tl.arange(0, BLOCK_D)
     acc = tl.zeros([BLOCK_D], tl.float32)

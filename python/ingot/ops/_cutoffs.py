@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ingot._compiler.kernels.signature import Float, Int, Ptr, Tile
+from ingot._compiler.triton.checks import ensure
 
 LOWEST = tl.constexpr(float("-inf"))
 STAGES = tl.constexpr(4)
@@ -37,7 +38,7 @@ def read_probs(x: Ptr, at: Tile, width: Int, least: Tile) -> tuple[Tile, Tile]:
 
 @triton.jit
 def check_probs(least: Tile) -> None:
-    tl.device_assert(least >= 0, "sampling: expected probs that are not negative. For logits, use a _logits function")
+    ensure(least >= 0, "sampling: expected probs that are not negative. For logits, use a _logits function")
 
 
 @triton.jit

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ingot._compiler.kernels.signature import Float, Int, Ptr, Tile
+from ingot._compiler.triton.checks import ensure
 from ingot.ops._cutoffs import LOWEST, STAGES, check_probs, cutoff, largest, of_row, read, read_probs
 
 
@@ -49,7 +50,11 @@ def draw_tokens(
     row = sample
     if indices is not None:
         row = tl.load(indices + sample).to(tl.int64)
-        tl.device_assert((row >= 0) & (row < rows), "sampling: an index is not that of a row")
+        exists = (row >= 0) & (row < rows)
+        ensure(exists, "sampling: an index is not that of a row")
+        if not exists:
+            tl.store(out + sample, 0)
+            return
     x += row * stride
     lane = tl.arange(0, BLOCK)
 
@@ -104,4 +109,4 @@ def draw_tokens(
     tl.store(out + sample, token)
     tl.store(valid + sample, sound)
     if not RETURN_VALID:
-        tl.device_assert(sound, "sampling: expected rows with a finite, positive mass, or else return_valid=True")
+        ensure(sound, "sampling: expected rows with a finite, positive mass, or else return_valid=True")

@@ -8,6 +8,7 @@ from torch import Tensor
 from ingot._compiler.kernels.signature import Int, Ptr
 from ingot._compiler.kernels.sizes import cdiv
 from ingot._compiler.triton.anywhere import launch
+from ingot._compiler.triton.checks import ensure
 from ingot._custom.op import op
 from ingot.ops import _arguments as check
 from ingot.ops._arguments import PagedCache
@@ -47,7 +48,7 @@ def _append_pages(
     slot = (position % PAGE).to(tl.int64)
     tl.store(k + (page * k0 + slot * k1 + head * k2)[:, None] + d * k3, keys, found[:, None] & wanted)
     tl.store(v + (page * v0 + slot * v1 + head * v2)[:, None] + d * v3, values, found[:, None] & wanted)
-    tl.device_assert(found == live, "append_paged_kv_cache: a batch index, a position or a page is out of range")
+    ensure(found == live, "append_paged_kv_cache: a batch index, a position or a page is out of range")
 
 
 @triton.jit(do_not_specialize=["tokens", "batch"])
@@ -67,7 +68,7 @@ def _locate_tokens(
     tl.store(sequences + token, sequence, live)
     tl.store(positions + token, tl.load(lengths + sequence, inside, 0) - (end - token), live)
     covered = (begin <= token) & (token < end)
-    tl.device_assert(covered == live, "get_batch_indices_positions: append_indptr does not cover nnz tokens")
+    ensure(covered == live, "get_batch_indices_positions: append_indptr does not cover nnz tokens")
 
 
 @op("ingot::append_paged_kv_cache", mutates=("cache", "values"))

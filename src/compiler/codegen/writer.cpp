@@ -165,6 +165,7 @@ void Writer::store(const Store& store) {
 }
 
 /// An assertion's text is fixed, so the value is printed just ahead of it. Triton prints only ASCII.
+/// A kernel that has reported the failure to its caller goes on, so no mask may rely on a check.
 void Writer::check(const std::vector<Check>& checks) {
   std::vector<std::string> failures;
   std::string any;
@@ -176,9 +177,13 @@ void Writer::check(const std::vector<Check>& checks) {
   const auto report = [&](std::size_t index) {
     const std::string& text = program_[checks[index].value].text;
     const auto other = std::find_if(text.rbegin(), text.rend(), [](unsigned char c) { return c < ' ' || c > '~'; });
-    const std::string value = name_of(checks[index].term);
-    line("tl.device_print(", string_text({other.base(), text.end()}), ", one_of(", value, ", ", failures[index], "))");
-    line("tl.device_assert(False, ", string_text(text), ')');
+    const std::string values = name_of(checks[index].term);
+    const std::string value = fresh_name();
+    line(value, " = one_of(", values, ", ", failures[index], ')');
+    block(concat("if not reported(True, ", string_text(text), ", ", value, "):"), [&] {
+      line("tl.device_print(", string_text({other.base(), text.end()}), ", ", value, ')');
+      line("tl.device_assert(False, ", string_text(text), ')');
+    });
   };
   // The threads of a block must meet to agree on a branch, so all the checks share one.
   block(concat("if is_any(", any, "):"), [&] {

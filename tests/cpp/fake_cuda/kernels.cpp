@@ -40,6 +40,15 @@ void store(const Launch& launch) {
   std::memcpy(at(launch.parameters[0][0]), launch.parameters[1].data(), launch.last_size);
 }
 
+void refuse(const Launch& launch) {
+  const auto& p = launch.parameters;
+  const std::int32_t* values = at<std::int32_t>(p[0][0]);
+  const auto* found = std::find_if(values, values + p[1][0], [](std::int32_t value) { return value < 0; });
+  if (found != values + p[1][0] && p[2][0] != 0) {
+    std::ranges::copy(std::array<std::int64_t, 2>{7, *found}, at<std::int64_t>(p[2][0]));
+  }
+}
+
 void geometry(const Launch& launch) {
   auto* out = at<std::uint32_t>(launch.parameters[0][0]);
   *std::ranges::copy(launch.block, std::ranges::copy(launch.grid, out).out).out = launch.shared;
@@ -82,8 +91,8 @@ void gather(const Launch& launch) {
 }
 
 const std::map<std::string, void (*)(const Launch&)> kKernels{
-    {"combine", combine}, {"store", store},         {"fetch", fetch},      {"ingot_fill", fill},
-    {"ingot_copy", copy}, {"ingot_gather", gather}, {"geometry", geometry}};
+    {"combine", combine}, {"store", store},         {"fetch", fetch},       {"ingot_fill", fill},
+    {"ingot_copy", copy}, {"ingot_gather", gather}, {"geometry", geometry}, {"refuse", refuse}};
 
 /// From ".param .b32 p" or ".param .align 8 .b8 p[24]".
 std::vector<std::size_t> parameter_sizes(const std::string& list) {

@@ -147,6 +147,12 @@ std::string VariantBuilder::copy(const Ref& out, const Ref& from, const E& bytes
   return step("copy", {operand(from, "r"), operand(out, "w")}, concat("'bytes': ", id(bytes)));
 }
 
+std::string VariantBuilder::refuse(const Ref& values, const E& count) {
+  return step("launch", {operand(values, "r")},
+              concat("'alternatives': [{'kernel': ", int{kRefuse}, ", 'grid': ", ids({1, 1, 1}),
+                     ", 'args': [{'operand': 0}, {'value': ", id(count), "}, null]}]"));
+}
+
 std::string VariantBuilder::read(const Ref& from, const std::vector<E>& symbols, const std::string& dtype) {
   Texts indices;
   std::ranges::transform(symbols, std::back_inserter(indices), &E::literal);
@@ -179,7 +185,7 @@ void PackageBuilder::entry(const std::string& name, const std::vector<VariantBui
     inputs.push_back(concat("'", static_cast<char>('a' + i), "'"));
   }
   std::ranges::transform(variants, std::back_inserter(bodies), &VariantBuilder::json);
-  entries_.push_back(concat("{'name': '", name, "', 'inputs': ", join(inputs),
+  entries_.push_back(concat("{", entry_fields, "'name': '", name, "', 'inputs': ", join(inputs),
                             ", 'signature': {'parameters': []}, 'variants': ", join(bodies), "}"));
 }
 
@@ -222,6 +228,8 @@ std::string PackageBuilder::write(const Texts& targets) const {
       kernel("combine", combine_ptx() + "\n// never waits\n", params,
              "'threads': 32, 'pdl': true, 'pdl_follows': true");
       kernel("combine", combine_ptx() + "\n// never waits\n", params, "'threads': 32, 'pdl': true");
+      kernel("refuse", refuse_ptx(), "'ptr', 'i32', 'ptr'",
+             "'threads': 1, 'checks': [{'code': 7, 'text': 'a value is negative', 'valued': true}]");
     }
     add("plan/" + target,
         concat("{", plan_fields, "'target': '", target, "', 'kernels': ", join(kernels),

@@ -36,7 +36,7 @@ struct Ref {
   std::vector<E> strides;
 };
 
-/// The kernels that every package holds; the last seven only for a GPU.
+/// The kernels that every package holds; the last eight only for a GPU.
 enum KernelIndex : std::uint8_t {
   kCombine,
   kStoreU64,
@@ -49,7 +49,8 @@ enum KernelIndex : std::uint8_t {
   kCombineCluster,
   kFetch,
   kCombineBeside, ///< a user's, which never waits for the launch before it
-  kCombineAstray  ///< the same, where the step before it is not that launch
+  kCombineAstray, ///< the same, where the step before it is not that launch
+  kRefuse
 };
 
 /// JSON is written with single quotes, which become double ones. Functions that return text give a step.
@@ -80,6 +81,8 @@ public:
   std::string combine(const Ref& out, const Ref& a, const Ref& b, const E& count, const E& scale,
                       int kernel = kCombine);
   std::string store(const Ref& out, const E& value, int kernel);
+  /// A check that none of the elements is negative.
+  std::string refuse(const Ref& values, const E& count);
   std::string fill(const Ref& out, const E& bytes, int value);
   std::string copy(const Ref& out, const Ref& from, const E& bytes);
   std::string read(const Ref& from, const std::vector<E>& symbols, const std::string& dtype = "int32");
@@ -110,6 +113,7 @@ public:
   std::string prepare = "null";
   std::string manifest_fields;
   std::string plan_fields;
+  std::string entry_fields;                     ///< of the entries that are added next
   std::string combine_fields = "'threads': 32"; ///< of the plain kernel on a GPU
   std::string combine_code;                     ///< if not empty, in place of that kernel's own
 

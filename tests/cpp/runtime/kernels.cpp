@@ -124,6 +124,22 @@ std::string store_ptx(const std::string& type) {
                 bits, " x; ld.param.u64 at, [p0]; ld.param", bits, " x, [p1]; st.global", bits, " [at], x; ret; }");
 }
 
+std::string refuse_ptx() {
+  return ptx_header(75) + R"(
+.visible .entry refuse(.param .b64 p0, .param .b32 p1, .param .b64 p2) {
+  .reg .pred p;
+  .reg .b32 left;
+  .reg .b64 at, report, code, value;
+  ld.param.u64 at, [p0]; ld.param.u32 left, [p1]; ld.param.u64 report, [p2];
+  setp.eq.u64 p, report, 0; @p ret;
+next:
+  setp.eq.u32 p, left, 0; @p ret;
+  ld.global.s32 value, [at]; add.u64 at, at, 4; sub.u32 left, left, 1;
+  setp.ge.s64 p, value, 0; @p bra next;
+  mov.u64 code, 7; st.volatile.global.v2.u64 [report], {code, value};
+})";
+}
+
 std::string fetch_ptx() {
   return ptx_header(90) + R"(
 .visible .entry fetch(.param .align 64 .b8 p0[128], .param .b64 p1) {

@@ -20,6 +20,9 @@ std::string store_tile(const std::string& type);
 /// fetch(map, out) copies the first 4 x 4 box of an int32 tensor map. Only for sm_90 and later.
 std::string fetch_ptx();
 
+/// refuse(values, count, report) writes the code 7 and the first negative value to `report`, unless that is null.
+std::string refuse_ptx();
+
 /// Just enough of an AMD code object: the metadata of one kernel, and then its PTX, which the fake HIP runtime runs.
 std::string code_object(const std::string& name, const std::vector<int>& parameter_sizes, const std::string& ptx,
                         int wave_size = 64);

@@ -8,6 +8,7 @@ from torch import Tensor
 from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.signature import Int, Ptr
 from ingot._compiler.kernels.sizes import block_for, cdiv, dense, require
+from ingot._compiler.triton.checks import ensure
 
 aten = torch.ops.aten
 _MEAN = tl.constexpr(1)
@@ -25,7 +26,9 @@ def reduce_bags(
     column = tl.program_id(1).to(tl.int64) * BLOCK_D + tl.arange(0, BLOCK_D)
     begin = tl.load(offsets + bag).to(tl.int64)
     end = tl.load(offsets + bag + 1, bag + 1 < offset_count, count).to(tl.int64)
-    tl.device_assert((begin >= 0) & (begin <= end) & (end <= count), "embedding_bag: offsets are out of order or range")
+    sound = (begin >= 0) & (begin <= end) & (end <= count)
+    ensure(sound, "embedding_bag: offsets are out of order or range")
+    begin, end = tl.where(sound, begin, 0), tl.where(sound, end, 0)
 
     acc = tl.zeros([BLOCK_I, BLOCK_D], SUM)
     winner = tl.full([BLOCK_I, BLOCK_D], -1, tl.int64)
@@ -34,7 +37,7 @@ def reduce_bags(
         at = start + tl.arange(0, BLOCK_I)
         row = tl.load(indices + at, at < end, 0).to(tl.int64)
         exists = (row >= 0) & (row < rows)
-        tl.device_assert(exists | (at >= end), "embedding_bag: an index is out of range")
+        ensure(exists | (at >= end), "embedding_bag: an index is out of range")
         used = (at < end) & exists & (row != padding)
         source = table + row[:, None] * row_step + column[None, :] * column_step
         values = tl.load(source, used[:, None] & (column < width)[None, :], 0.0).to(SUM)

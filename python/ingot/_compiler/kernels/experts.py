@@ -10,6 +10,7 @@ from torch import Tensor
 from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.signature import Int, Ptr
 from ingot._compiler.kernels.sizes import block_for, cdiv, dense, require
+from ingot._compiler.triton.checks import ensure
 
 aten = torch.ops.aten
 
@@ -25,8 +26,9 @@ def multiply_groups(
     each = tl.arange(0, BLOCK_G)
     starts = tl.load(ends + each - 1, (each > 0) & (each < groups), 0)
     stops = tl.load(ends + each, each < groups, 0)
-    tl.device_assert((starts <= stops) & (stops <= m), "_grouped_mm: offsets are out of order or range")
-    blocks = tl.cdiv(stops - starts, BLOCK_M)
+    sound = (starts >= 0) & (starts <= stops) & (stops <= m)
+    ensure(sound, "_grouped_mm: offsets are out of order or range")
+    blocks = tl.where(sound, tl.cdiv(stops - starts, BLOCK_M), 0)
     passed = tl.cumsum(blocks, 0)
     group = tl.sum((passed <= block).to(tl.int32), 0)
     if group < groups:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.signature import Int, Ptr
 from ingot._compiler.kernels.sizes import accumulator, cdiv, dense
+from ingot._compiler.triton.checks import ensure
 from ingot._torch.tensors import assert_async
 
 aten = torch.ops.aten
@@ -28,7 +29,9 @@ def reduce_ranges(
     outer, segment = (lane // inner // segments).to(tl.int64), lane // inner % segments
     begin = tl.load(begins + outer * bounds_step + segment, live, 0).to(tl.int64)
     end = tl.load(ends + outer * bounds_step + segment, live, 0).to(tl.int64)
-    tl.device_assert((begin >= 0) & (begin <= end) & (end <= length), "a segment's bounds are out of order or range")
+    sound = (begin >= 0) & (begin <= end) & (end <= length)
+    ensure(sound, "a segment's bounds are out of order or range")
+    begin, end = tl.where(sound, begin, 0), tl.where(sound, end, 0)
     x += outer * length * inner + lane % inner
 
     start: tl.constexpr = 0 if HOW == "sum" else 1 if HOW == "prod" else float("-inf" if HOW == "max" else "inf")

@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ingot._compiler.kernels.signature import Int, Tile
+from ingot._compiler.triton.checks import reported as reported
 
 
 @triton.jit

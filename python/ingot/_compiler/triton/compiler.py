@@ -24,7 +24,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from ingot._compiler import tile
 from ingot._compiler.tile import steering
 from ingot._compiler.tile.access import pointer_access
-from ingot._compiler.triton import abi, amd, fake_device, resources, targets
+from ingot._compiler.triton import abi, amd, checks, fake_device, resources, targets
 from ingot._compiler.triton.assembly import Assembly
 from ingot._compiler.triton.call import Descriptor, Pointer, Request, Scalar
 from ingot._compiler.triton.targets import Target
@@ -202,8 +202,13 @@ def by_triton(request: Request, target: Target) -> Any:
     known = make_backend(gpu).parse_options({}).__dict__
     if unknown := sorted(set(request.options) - set(known)):
         raise TypeError(f"kernel {request.kernel.__name__} has no parameter or option named {unknown[0]!r}")
+    maps: tuple[dict[str, Any], ...] = tuple(
+        {} for leaf in request.arguments if isinstance(leaf, Descriptor) and target.arch >= _HOPPER
+    )
+    # Triton adds two parameters, of which the second is for a profiler.
+    source = checks.report_through(_source(request, target), len(_expand(request, maps)) + 1)
     with _compiling_for(target):
-        return triton.compile(_source(request, target), target=gpu, options=dict(request.options))
+        return triton.compile(source, target=gpu, options=dict(request.options))
 
 
 def _for_gpu(request: Request, target: Target) -> Binary:
@@ -234,6 +239,7 @@ def _for_gpu(request: Request, target: Target) -> Binary:
         "config": request.describe(),
     }
     abi.check(meta, compiled.asm["ptx"], fields["params"])
+    fields |= checks.fields(compiled.asm["ptx"], meta.name, fields["params"])
     # From sm_90 on, Triton's PTX names one exact architecture, and would be of no use on a later card.
     ptx = compiled.asm["ptx"] if target.arch < _HOPPER else None
     fields |= toolchain.driver_needs(int(toolchain.assembler(target.arch).version.split(".")[0]), target.arch, ptx)

@@ -11,6 +11,7 @@ import ingot
 from ingot._compiler.kernels.signature import Int, Ptr, Tile
 from ingot._compiler.kernels.sizes import block_for, cdiv, dense, known, power_over
 from ingot._compiler.triton.anywhere import launch
+from ingot._compiler.triton.checks import ensure
 
 _INVERSE_PI = tl.constexpr(1 / math.pi)
 # The float32 nearest to pi, and what it lacks.
@@ -60,7 +61,7 @@ def _check_pairing(row: Ptr, exists: Int, HALF: tl.constexpr, INTERLEAVED: tl.co
     neighbours = tl.load(row + 2 * pair, inside, 0.0) != tl.load(row + 2 * pair + 1, inside, 0.0)
     halves = tl.load(row + pair, inside, 0.0) != tl.load(row + HALF + pair, inside, 0.0)
     differ, differ_otherwise = (neighbours, halves) if INTERLEAVED else (halves, neighbours)
-    tl.device_assert(tl.max(tl.where(differ_otherwise, 2, differ.to(tl.int32))) != 1, OTHER_PAIRING)
+    ensure(tl.max(tl.where(differ_otherwise, 2, differ.to(tl.int32))) != 1, OTHER_PAIRING)
 
 
 @triton.jit
@@ -133,9 +134,9 @@ def rotate(
 
     # These come last, so that no load waits for them.
     if not TRANSPOSED:
-        tl.device_assert(known | is_padding, "apply_rotary_pos_emb: expected positions inside freqs")
+        ensure(known | is_padding, "apply_rotary_pos_emb: expected positions inside freqs")
         huge = tl.maximum(tl.abs(a), tl.abs(b)) >= 16777216.0
-        tl.device_assert(~huge, "apply_rotary_pos_emb: expected angles below 2^24, or else fused=False")
+        ensure(~huge, "apply_rotary_pos_emb: expected angles below 2^24, or else fused=False")
 
 
 @ingot.op("ingot::rope")

@@ -15,6 +15,7 @@ import ingot
 from ingot._compiler.kernels.signature import Int, Ptr
 from ingot._compiler.kernels.sizes import Size, block_for, cdiv, dense, power_over
 from ingot._compiler.triton.anywhere import launch
+from ingot._compiler.triton.checks import ensure
 
 
 @triton.jit(do_not_specialize=["tokens", "rows"])
@@ -27,7 +28,7 @@ def pack_map(
     row = tl.load(ranks + at, inside, 0) - 1
     flag = tl.load(mask + token * experts + expert, inside, 0)
     if mask.dtype.element_ty != tl.int1:
-        tl.device_assert((flag == 0) | (flag == 1), "moe_permute: expected a mask of 0 and 1, or else map_type index")
+        ensure((flag == 0) | (flag == 1), "moe_permute: expected a mask of 0 and 1, or else map_type index")
     kept = (flag != 0) & (row < rows)
     before = tl.cumsum(kept.to(tl.int32), 1)
     count = tl.sum(kept.to(tl.int32), 1, keep_dims=True)
@@ -99,7 +100,7 @@ def gather(
             value *= tl.load(probs + token * slots + column, routed, 0.0).to(tl.float32)
         total += tl.where(routed, value, 0.0)
     tl.store(out + token * width + channel, total, channel < width)
-    tl.device_assert(furthest < rows, "moe_unpermute: expected inp with every row that row_id_map names")
+    ensure(furthest < rows, "moe_unpermute: expected inp with every row that row_id_map names")
 
 
 @ingot.op("ingot::moe_map")
