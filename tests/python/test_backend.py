@@ -233,8 +233,8 @@ def test_values_steer_a_graph(device, seen):
 
 def test_the_cache_on_disk_knows_an_op_by_its_body(device, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    lowered, lower = [], build.lower
-    monkeypatch.setattr(build, "lower", lambda *args, **kwargs: (lowered.append(1), lower(*args, **kwargs))[1])
+    lowered, lower = [], build.compile_trace
+    monkeypatch.setattr(build, "compile_trace", lambda *args, **kwargs: (lowered.append(1), lower(*args, **kwargs))[1])
     x = torch.randn(8, device=device)
 
     def run(factor):

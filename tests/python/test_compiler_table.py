@@ -92,7 +92,8 @@ def test_foreach_ops(tmp_path, device, optimizer):
 
     def clip(weights, gradients, moments):
         norms = torch._foreach_norm(gradients)
-        torch._foreach_div_([*gradients, gradients[0]], torch.stack(norms).norm())
+        # On a GPU a tensor that is listed twice is a race in eager.
+        torch._foreach_div_([*gradients, *gradients[: device == "cpu"]], torch.stack(norms).norm())
         torch._foreach_copy_(moments, torch._foreach_pow(2.0, weights))
         return norms
 
