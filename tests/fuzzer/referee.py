@@ -74,10 +74,11 @@ def _check_sum(op, name, args, kwargs):
 
 def _check_work(op, name, args, kwargs, tensors):
     """Two large operands can give a result that would take minutes."""
-    if math.prod(sorted(x.numel() for x in tensors)[-2:]) > _MOST_WORK and not op._schema.is_mutable:
+    counts = sorted(math.prod(filter(None, x.shape)) for x in tensors)
+    if math.prod(counts[-2:]) > _MOST_WORK and not op._schema.is_mutable:
         forms = pytree.tree_map_only(torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), args)
         depth = {_ATTENTION: tensors[1].numel(), "convolution": 64}.get(name, 1)
-        depth = tensors[-1].shape[-2] if name.endswith("mm") else depth
+        depth = max(tensors[-1].shape[-2], 1) if name.endswith("mm") else depth
         _require(pytree.tree_leaves(op(*forms, **kwargs))[0].numel() * depth <= _MOST_WORK, "it is too large")
 
 
