@@ -10,7 +10,8 @@
 
 namespace ingot {
 
-/// It fits every variant of its entry: each index and axis exists, and the outputs' sizes follow from the inputs' alone.
+/// It fits every variant of its entry: each index and axis exists, and the outputs' sizes follow from the inputs'
+/// alone.
 struct Batching {
   /// What an integer vector says about another input's joined axis.
   enum class Describes : std::uint8_t { nothing, lengths, starts, offsets };

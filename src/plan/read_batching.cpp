@@ -69,7 +69,9 @@ Batching read_batching(const Json& json, const Entry& entry) {
     }
     return index;
   };
-  const auto read_joined = [&](const Json& item) { return check_joined(read_index(item, entry.inputs.size(), "input")); };
+  const auto read_joined = [&](const Json& item) {
+    return check_joined(read_index(item, entry.inputs.size(), "input"));
+  };
   for (const Batching::Input& input : batching.inputs) {
     if (input.describes != Batching::Describes::nothing) {
       check_joined(input.described);

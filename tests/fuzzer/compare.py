@@ -15,6 +15,7 @@ import torch
 import ingot
 from fuzzer.referee import CLOSE, WIDER, Referee, Undefined, same
 from ingot._compiler import _ir
+from ingot._compiler.generate import calls as generated
 
 # The interpreter is slow, so it gets only the calls with at most so many elements in an argument or a result.
 _MOST_INTERPRETED = 3000
@@ -128,7 +129,7 @@ def _interpret(case, calls, compilations):
 
 @contextlib.contextmanager
 def _choices(case):
-    configs, source = _ir.Kernel.configs, _ir.Kernel.source
+    configs, parse = _ir.Kernel.configs, generated.defined
 
     def chosen(kernel, *sizes):
         found = configs(kernel, *sizes)
@@ -137,11 +138,12 @@ def _choices(case):
         _, columns, *others = found[0]
         return [(1, 4 if kernel.kind == "tiled" or " in range(" in kernel.source else columns, *others)]
 
-    def backwards(kernel):
-        return source.fget(kernel).replace("tl.program_id(0)", "(tl.num_programs(0) - 1 - tl.program_id(0))")
+    def defined(source, name):
+        turned = source.replace("= tl.program_id(0)\n", "= tl.num_programs(0) - 1 - tl.program_id(0)\n")
+        return parse(turned if case.backwards else source, name)
 
     changes = {"configs": chosen} | ({"narrow_where": None} if case.wide else {})
-    with mock.patch.multiple(_ir.Kernel, **changes, source=property(backwards) if case.backwards else source):
+    with mock.patch.multiple(_ir.Kernel, **changes), mock.patch.object(generated, "defined", defined):
         yield
 
 

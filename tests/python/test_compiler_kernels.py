@@ -143,3 +143,18 @@ def test_templates_and_checks_take_programmatic_dependent_launch(tmp_path, monke
     found = exported(tmp_path / "m.ingot", "sm_90", lambda x, ids: layer(x[ids]), example)
     assert len(found) >= 3
     assert all(kernel["pdl"] for kernel in found)
+
+
+def test_unlike_kernels_that_are_independent_share_a_launch(tmp_path, device):
+    def model(x, y, ids, table):
+        return x.exp(), y.softmax(-1), (y.T + 1).contiguous(), functional.embedding(ids, table), x.sum()
+
+    def example(n, m):
+        x, y, table = (torch.randn(shape, device=device) for shape in (n, (m, 40), (50, 16)))
+        return x, y, torch.randint(50, (3,), device=device), table
+
+    shapes = {0: dim(low=0, high=500)}, {0: dim("m", 0, 300)}, None, None
+    package = compiled(model, example(5, 7), tmp_path, device, shapes, validate=False)
+    assert len(launched(tmp_path, device)) == 1
+    for sizes in ((5, 7), (500, 300), (0, 33), (257, 0), (1, 1)):
+        agree(package(*(inputs := example(*sizes))), model(*inputs))

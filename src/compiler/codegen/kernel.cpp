@@ -76,11 +76,13 @@ std::string kernel_source(Kernel& kernel, const Program& program, const Group& g
   const std::string columns = writer.addresses.text(group.columns);
   const std::int64_t whole = kernel.geometry.whole_columns;
   const bool loops = group.kind == Kind::reduction && whole == 0;
-  std::string block = "tl.program_id(0)";
+  // A kernel that shares its launch gets a parameter in place of this line.
+  writer.line("block = tl.program_id(0)");
+  std::string block = "block";
   if (group.kind == Kind::tiled) {
     writer.line("across = tl.cdiv(", columns, ", COLUMNS)");
-    writer.line("column = (", block, " % across).to(INDEX) * COLUMNS + tl.arange(0, COLUMNS)[None, :]");
-    block = "(" + block + " // across)";
+    writer.line("column = (block % across).to(INDEX) * COLUMNS + tl.arange(0, COLUMNS)[None, :]");
+    block = "(block // across)";
   } else if (whole != 0) {
     writer.line("column = tl.arange(0, COLUMNS)[None, :].to(INDEX)");
   }

@@ -30,7 +30,7 @@ def {name}({parameters}, {annotated}):
 
 
 @functools.lru_cache(maxsize=4096)
-def _defined(source: str, name: str) -> Any:
+def defined(source: str, name: str) -> Any:
     # Triton reads a kernel's source back through `inspect`.
     filename = f"<{name} {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
     linecache.cache[filename] = (0, None, source.splitlines(keepends=True), filename)
@@ -109,7 +109,7 @@ class Source:
         # Eager rounds each product, and keeps subnormal numbers.
         exact = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
         options = exact | {"debug": self.kernel.has_checks, "sanitize_overflow": False} | options
-        function = _defined(self.kernel.source + entry, name or self.kernel.name)
+        function = defined(self.kernel.source + entry, name or self.kernel.name)
         return KernelCall(function, tuple(args), options, (expr_of(grid), 1, 1))
 
     def through(

@@ -15,6 +15,7 @@ import triton
 import ingot
 from ingot import _core
 from ingot._compiler.capture.weights import Weight
+from ingot._compiler.generate import together
 from ingot._compiler.pipeline import manifest, prune
 from ingot._compiler.pipeline.entries import Entry
 from ingot._compiler.plan import merge, steps, tilings
@@ -63,7 +64,7 @@ def _finished(
         block = [
             x for s in block for x in (tune(s, env, nested) if isinstance(s, steps.Launch) and s.candidates else [s])
         ]
-    return block
+    return together.launches(block, env) if settings.optimize else block
 
 
 def _chosen(block: list[steps.Step], env: SizeEnv, target: Target, settings: Settings) -> list[steps.Step]:

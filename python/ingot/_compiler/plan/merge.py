@@ -13,7 +13,7 @@ from typing import Any
 import sympy
 
 from ingot._compiler.plan import order, wrap
-from ingot._compiler.plan.steps import Copy, Fill, Launch, Library, Path, Step, Template
+from ingot._compiler.plan.steps import Launch, Library, Operand, Path, Step, Template
 from ingot._compiler.sizes.env import SizeEnv
 from ingot._compiler.sizes.exprs import Expr, expr_of, symbols_of, value_at
 from ingot._compiler.triton import residency
@@ -71,12 +71,13 @@ def _merged_call(calls: list[KernelCall]) -> KernelCall:
     return KernelCall(merged, tuple(args), calls[0].options, (*calls[0].grid[:2], count))
 
 
+def moved(call: KernelCall, step: Step, operands: list[Operand]) -> KernelCall:
+    """The step's call, for a step that has these operands in place of its own."""
+    return call.mapped(lambda pointer: dataclasses.replace(pointer, base=operands.index(step.operands[pointer.base])))
+
+
 def _merged(members: list[Any]) -> Launch:
     operands = list(dict.fromkeys(operand for step in members for operand in step.operands))
-    number = {operand: index for index, operand in enumerate(operands)}
-
-    def moved(step: Launch, call: KernelCall) -> KernelCall:
-        return call.mapped(lambda pointer: dataclasses.replace(pointer, base=number[step.operands[pointer.base]]))
 
     def candidates(index: int, point: dict[Any, Any]) -> list[Path]:
         """Those that every member has alike."""
@@ -85,14 +86,14 @@ def _merged(members: list[Any]) -> Launch:
             for step in members
         ]
         return [
-            (when, _merged_call([moved(step, found[key][1]) for step, found in zip(members, offered)]))
+            (when, _merged_call([moved(found[key][1], step, operands) for step, found in zip(members, offered)]))
             for key, (when, _) in offered[0].items()
             if key and all(key in found for found in offered)
         ]
 
     first = members[0]
     paths: list[Any] = [
-        (condition, _merged_call([moved(step, step.paths[index][1]) for step in members]))
+        (condition, _merged_call([moved(step.paths[index][1], step, operands) for step in members]))
         for index, (condition, _) in enumerate(first.paths)
     ]
     flops = None if first.flops is None else sum(step.flops or 0 for step in members)
@@ -100,7 +101,8 @@ def _merged(members: list[Any]) -> Launch:
     return Launch(name, first.source, operands, paths, first.generated, flops=flops, candidates=others)
 
 
-def _written(step: Step, env: SizeEnv) -> int:
+def written(step: Step, env: SizeEnv) -> int:
+    """The bytes of the temporaries that it writes, at the example's sizes."""
     sizes = [
         operand.buffer.bytes for operand in step.operands if "w" in operand.access and operand.buffer.kind == "temp"
     ]
@@ -124,7 +126,7 @@ def _split(indices: list[int], run: list[Any], env: SizeEnv, target: Target) -> 
     varying = max(sum(map(_room, call.args)) for _, call in first.paths)
     # Slices of one buffer add nothing to what is live.
     apart = {o.buffer for index in indices for o in run[index].operands if "w" in o.access}
-    fits = _BYTES // max(_written(first, env), 1) if len(apart) >= len(indices) else _MEMBERS
+    fits = _BYTES // max(written(first, env), 1) if len(apart) >= len(indices) else _MEMBERS
     size = max(1, min(_MEMBERS, _PARAMETERS // max(varying, 1), fits))
     return [indices[start : start + size] for start in range(0, len(indices), size)]
 
@@ -142,9 +144,7 @@ def _within(run: list[Step], env: SizeEnv, target: Target) -> list[Step]:
 
 
 def launches(block: list[Step], env: SizeEnv, target: Target) -> list[Step]:
-    """Nothing moves across a read, a branch, a loop or a host call."""
-    runs = itertools.groupby(block, key=lambda step: isinstance(step, Launch | Fill | Copy))
-    return [step for movable, run in runs for step in (_within(list(run), env, target) if movable else run)]
+    return order.by_runs(block, lambda run: _within(run, env, target))
 
 
 def count_siblings(block: list[Step]) -> list[Step]:
