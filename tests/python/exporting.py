@@ -49,8 +49,6 @@ def launch_early(monkeypatch, release):
 
     def plan(programs, target, contents, *others):
         found = plain(programs, target, contents, *others)
-        steps = [step for entry in found["entries"] for variant in entry["variants"] for step in variant["steps"]]
-        kinds = map(pdl.kind_of, pdl.launches(steps))
-        return whole.Way(dict.fromkeys(kinds, release)).applied(found, contents)
+        return whole.Way(dict.fromkeys(pdl.kinds(found), release)).applied(found, contents)
 
     monkeypatch.setattr(write, "plan", plan)

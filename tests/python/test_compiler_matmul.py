@@ -16,6 +16,8 @@ from ingot._compiler.plan.tilings import Tiling
 TILINGS = {
     "plain": Tiling(32, 64, 32),
     "shares": Tiling(16, 16, 256, shares=4),
+    "shares in one block": Tiling(16, 16, 512, 8, 2, shares=8),
+    "lines": Tiling(1, 32, 256, 4, 1),
     "descriptors": Tiling(64, 32, 128, tma=True),
     "persistent": Tiling(128, 256, 64, 8, 3, tma=True, programs=2),
 }

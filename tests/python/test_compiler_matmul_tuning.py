@@ -48,7 +48,7 @@ def test_the_tuner_takes_the_fastest_tiling_that_gives_the_right_result(tmp_path
         return (a.flip(0) @ b).sigmoid()
 
     a, b = torch.randn(2, 32, 32, device=device)
-    package = compiled(model, (a[:9], b), tmp_path, device, ({0: dim(high=16)}, None), tune="full", libraries=[])
+    package = compiled(model, (a[:9], b), tmp_path, device, ({0: dim(low=2, high=16)}, None), tune="full", libraries=[])
     assert "ROWS=16, COLUMNS=16" in kernels(tmp_path, device)[0]["config"]
     agree(package(a[:3], b), model(a[:3], b))
 

@@ -22,6 +22,7 @@ from ingot._compiler.plan.emit import Contents
 from ingot._compiler.plan.program import Program
 from ingot._compiler.tune.plan import tuned_plan
 from ingot._compiler.tune.records import Records
+from ingot._compiler.validation.examples import Examples
 from ingot._runtime import connect
 from ingot._runtime.host import EVERY_OP
 from ingot.errors import PackageError
@@ -60,7 +61,7 @@ class PackageWriter:
             # Ranks whose caches differ would not all take part in a trial run.
             with connect.locally(loopback.perform):
                 full = options.tune == "full"
-                plan = tuned_plan(self._programs, records, contents, settings, progress, full=full, runnable=True)
+                plan = tuned_plan(self._programs, records, contents, settings, progress, Examples(), full=full)
         else:
             plan = write.plan(self._programs, target, contents, settings, progress)
         for kernel in plan["kernels"]:

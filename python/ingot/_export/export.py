@@ -76,8 +76,8 @@ class _Export:
         if records is None:
             plan = write.plan(programs, target, self.contents, self.settings, progress)
         else:
-            options = {"full": self.full_tuning, "runnable": self.examples.failure is None}
-            plan = tuned_plan(programs, records, self.contents, self.settings, progress, **options)
+            given = programs, records, self.contents, self.settings, progress, self.examples
+            plan = tuned_plan(*given, full=self.full_tuning)
             if records.missed:
                 self.notes.append(f"{len(records.missed)} choices for {target.name} are not in the tuning file")
         limits.check(plan, programs, target)

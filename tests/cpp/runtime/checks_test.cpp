@@ -64,7 +64,8 @@ TEST_F(Checks, AFailureReachesOnlyItsOwnCall) {
     const Tensor input(device, Ints{1, value});
     int failures = 0;
     for (int i = 0; i < 50; ++i) {
-      failures += fails(INGOT_ERROR_CHECK, {}, [&] { call(model, {input}, {.stream = stream.get(), .wait = 1}); }) ? 1 : 0;
+      failures +=
+          fails(INGOT_ERROR_CHECK, {}, [&] { call(model, {input}, {.stream = stream.get(), .wait = 1}); }) ? 1 : 0;
     }
     return failures;
   };

@@ -34,6 +34,8 @@ _LIBRARY_DEPTH = 2048
 # Up to this depth a tile's time is mostly its epilogue's, which only a second program on the same SM can hide.
 _SHALLOW = 256
 _REST_BLOCK = 2048
+# Where there are never more rows than this, as when a batch decodes, a single row gets a tiling of its own.
+_ONE_ROW_OF = 64
 _GATHERED_DEPTH, _WIDEST_HALF = 32, 128
 _LIBDEVICE = re.compile(r"libdevice\.\w+|tl\.\w+_rn|logaddexp")
 
@@ -119,7 +121,20 @@ class Matmul(steps.Template):
         k = k if depth == channels else min(k, _GATHERED_DEPTH)
         return dataclasses.replace(tiling, k=k, shares=tiling.shares if k >= 16 * tiling.shares else 1)
 
+    @functools.cached_property
+    def _has_few_rows(self) -> bool:
+        batch, m = self.code.extents[:2]
+        return self.name == "matmul" and batch == 1 and self.code.sizes.env.bounds(m)[1] in range(_ONE_ROW_OF + 1)
+
+    def suits_lines(self, shape: Shape, target: Target) -> bool:
+        """Whether it has one row, and each line of the right operand is together in memory, as in a linear layer."""
+        right = self.code.placed(self.code.heavy.operands[1][2])
+        one = self.code.extents[1] == 1 or (shape.m == 1 and self._has_few_rows)
+        return not target.is_cpu and self.name == "matmul" and one and (right is None or right.strides[1] == 1)
+
     def default_tiling(self, shape: Shape, target: Target) -> Tiling:
+        if self.suits_lines(shape, target):
+            return tilings.of_lines(shape, 8192, 4)
         tiling = self.fitted(tilings.default_tiling(shape, self.dtype, target))
         if tiling.m == tiling.n == 128 and shape.k <= _SHALLOW:
             tiling = dataclasses.replace(tiling, n=64)
@@ -209,6 +224,7 @@ class Matmul(steps.Template):
         more = [
             end for end in (_IMAGE_BUCKETS if tuner else _UNTUNED_IMAGE_BUCKETS) if images and end < 4 * (high or end)
         ]
+        more += [1] if self._has_few_rows and not target.is_cpu else []
         limits = sorted({*(tilings.buckets(rows, env) if tuner else _UNTUNED_BUCKETS), *more})
         found: list[tuple[Expr, Choice]] = []
         for before, bucket in zip((-1, *limits), limits):

@@ -5,8 +5,9 @@ This pass works on a written plan, since it only swaps kernels for others with t
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 
 from ingot._compiler.plan.emit import NESTED, Contents, Json, every_step
 from ingot._compiler.triton import pdl_waits
@@ -22,8 +23,10 @@ def kind_of(step: Json) -> str:
     return f"{step['name']} at {step['source']}"
 
 
-def launches(steps: list[Json]) -> Iterator[Json]:
-    return (step for step in every_step(steps) if step["op"] == "launch")
+def kinds(plan: Json) -> collections.Counter[str]:
+    """How many launches there are of each kind."""
+    steps = [step for entry in plan["entries"] for variant in entry["variants"] for step in variant["steps"]]
+    return collections.Counter(kind_of(step) for step in every_step(steps) if step["op"] == "launch")
 
 
 def _mapped(steps: list[Json], change: Callable[[Json, Json], Json]) -> list[Json]:
@@ -38,10 +41,13 @@ def _mapped(steps: list[Json], change: Callable[[Json, Json], Json]) -> list[Jso
 
 
 class Editor:
-    """Makes copies of a plan's entries, which `plan` then puts over one list of kernels."""
+    """Makes copies of a plan's entries, which `plan` then puts over one list of kernels.
 
-    def __init__(self, plan: Json, contents: Contents) -> None:
-        self._plan, self._contents = plan, contents
+    In a trial, the inputs with the numbers in `stand_ins` take the place of weights.
+    """
+
+    def __init__(self, plan: Json, contents: Contents, stand_ins: Collection[int] = ()) -> None:
+        self._plan, self._contents, self._stand_ins = plan, contents, stand_ins
         self._edits: dict[_Edit | int, int] = {}
         # A user's early kernel counts on what its neighbours do in eager, and need not wait for the one before at all.
         self._may_edit = not any(kernel.get("pdl") for kernel in plan["kernels"])
@@ -53,8 +59,13 @@ class Editor:
             for index, argument in enumerate(alternative["args"])
             if argument and "operand" in argument
         }
-        weights = self._contents.weights
-        return tuple(i for i, b in buffers.items() if b["kind"] == "weight" and not weights[b["index"]].state)
+
+        def is_steady(buffer: Json) -> bool:
+            if buffer["kind"] == "weight":
+                return not self._contents.weights[buffer["index"]].state
+            return buffer["kind"] == "input" and buffer["index"] in self._stand_ins
+
+        return tuple(index for index, buffer in buffers.items() if is_steady(buffer))
 
     def _variant(self, variant: Json, releases: Releases | None) -> Json:
         def change(step: Json, alternative: Json) -> Json:

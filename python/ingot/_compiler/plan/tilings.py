@@ -18,12 +18,16 @@ _BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 16384)
 # Up to here requests tend to differ in size, and a graph that holds a library call serves only one.
 FEW_ROWS = 256
 _UNKNOWN_SIZE = 256
+_LONGEST_LINE = 8192
 _LARGEST_TILE, _MOST_EXAMPLES = 128, 8
 
 
 @dataclasses.dataclass(frozen=True, order=True)
 class Tiling:
-    """`shares` splits the depth among warps. `tma` loads through descriptors, and `programs` makes it persistent."""
+    """`shares` splits the depth among warps. `tma` loads through descriptors, and `programs` makes it persistent.
+
+    One of under 16 rows uses no tensor cores.
+    """
 
     m: int
     n: int
@@ -57,6 +61,12 @@ Tuner = Callable[[Any, dict[sympy.Symbol, int], Shape], Choice | None]
 
 def fit(size: int, largest: int) -> int:
     return max(16, min(largest, 1 << max(size - 1, 0).bit_length()))
+
+
+def of_lines(shape: Shape, elements: int, warps: int) -> Tiling:
+    """For one row. A tile is about so many elements of the right operand, in whole lines if they are that short."""
+    depth = fit(shape.k, _LONGEST_LINE)
+    return Tiling(1, min(max(elements // depth, 1), fit(shape.n, 256)), depth, warps, 1)
 
 
 def default_tiling(shape: Shape, dtype: torch.dtype, target: Target) -> Tiling:

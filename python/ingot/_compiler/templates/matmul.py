@@ -27,6 +27,16 @@ def _corner(tile: Int, m: Int, n: Int, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 
 
 @triton.jit
+def _sum_of_shares(x: Tile) -> Tile:
+    """Along the last axis. This brings an element's shares into one thread at once, where `tl.sum` takes many steps."""
+    for _ in tl.static_range(3):
+        if x.shape[2] > 1:
+            even, odd = x.reshape(x.shape[0], x.shape[1], x.shape[2] // 2, 2).split()
+            x = even + odd
+    return tl.sum(x, 2)
+
+
+@triton.jit
 def _by_loaders(
     LEFT: tl.constexpr, RIGHT: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, column: Tile,
     m: Int, n: Int, k: Int, taps: Int, SUM: tl.constexpr, PRECISION: tl.constexpr, TAPPED: tl.constexpr,
@@ -49,10 +59,28 @@ def _by_loaders(
             in_left, in_right = tl.full(across.shape, True, tl.int1), tl.full(down.shape, True, tl.int1)
         else:
             in_left, in_right = start + across < k, start + down < k
-        a = LEFT(matrix, tap, row, start + across, row < m, in_left, parameters)
+        # The weight is first, since it may load while the kernel before this one still runs.
         b = RIGHT(matrix, tap, start + down, column, in_right, column < n, parameters)
+        a = LEFT(matrix, tap, row, start + across, row < m, in_left, parameters)
         total = tl.dot(a, b, total, input_precision=PRECISION, out_dtype=SUM)
-    return total if SHARES == 1 else tl.sum(total, 0)
+    return total if SHARES == 1 else _sum_of_shares(total.permute(1, 2, 0))
+
+
+@triton.jit
+def _by_lines(
+    LEFT: tl.constexpr, RIGHT: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, column: Tile,
+    m: Int, n: Int, k: Int, SUM: tl.constexpr, WHOLE_DEPTH: tl.constexpr, DEPTH: tl.constexpr,
+) -> Tile:  # fmt: skip
+    """Without tensor cores, for fewer rows than they take. A tile can then be a few long lines of the right operand."""
+    row, column = row[:, :, None], column[:, :, None]
+    total = tl.zeros((row.shape[0], column.shape[1]), SUM)
+    for start in range(0, k, DEPTH):
+        depth = start + tl.arange(0, DEPTH)[None, None, :].to(matrix.dtype)
+        inside = tl.full(depth.shape, True, tl.int1) if WHOLE_DEPTH else depth < k
+        b = RIGHT(matrix, 0, depth, column, inside, column < n, parameters)
+        a = LEFT(matrix, 0, row, depth, row < m, inside, parameters)
+        total += tl.sum(a.to(SUM) * b.to(SUM), 2)
+    return total
 
 
 @triton.jit
@@ -67,7 +95,9 @@ def _tile(
     row, column = top + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
     if ROWS * COLUMNS <= _SMALL_TILE:
         loaded = PRELOAD(matrix, row, column, row < m, column < n, parameters)
-    if a is None:
+    if ROWS < 16:
+        total = _by_lines(LEFT, RIGHT, parameters, matrix, row, column, m, n, k, SUM, WHOLE_DEPTH, DEPTH)
+    elif a is None:
         total = _by_loaders(
             LEFT, RIGHT, parameters, matrix, row, column, m, n, k, taps,
             SUM, PRECISION, TAPPED, WHOLE_DEPTH, DEPTH, SHARES,

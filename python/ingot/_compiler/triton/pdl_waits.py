@@ -1,4 +1,7 @@
-"""Adds the instructions of programmatic dependent launch to a kernel's PTX, and changes nothing else in it."""
+"""Adds the instructions of programmatic dependent launch to a kernel's PTX, with its first loads of weights ahead.
+
+Triton's pipeliner starts each operand's loads in turn, so a wait in the source would come before nearly all of them.
+"""
 
 from __future__ import annotations
 
@@ -8,18 +11,23 @@ import itertools
 import re
 from collections.abc import Collection
 
-# Where a kernel lets the next one start: by ending, as soon as it has waited, or after its last loop.
-RELEASES = ("", "start", "tail")
+# Where a kernel lets the next one start: by ending, once it has waited, after its last loop, or before it waits.
+RELEASES = ("", "start", "tail", "first")
 _WAIT, _RELEASE = "\tgriddepcontrol.wait;", "\tgriddepcontrol.launch_dependents;"
 # Each descriptor's first use would otherwise wait for it to be fetched, and an output's comes at the very end.
 _PREFETCH = "\t{{ .reg .b64 map; mov.b64 map, {}; cvta.param.u64 map, map; prefetch.tensormap [map]; }}"
 _NO_INSTRUCTION = re.compile(r"|\.(loc|reg|local|pragma)\s[^;]*;?|\$\w+:")
-_INSTRUCTION = re.compile(r"(?:@!?%\w+\s+)?([\w.:]+)\s*([^;]*);")
+_INSTRUCTION = re.compile(r"(@!?%\w+\s+|)([\w.:]+)\s*(\{[^}]*\}|[^,\[;]*)([^;]*);")
 _BRANCH = re.compile(r"(?:@!?%\w+\s+)?bra(?:\.uni)?\s+(\$\w+);")
+# These touch only the registers that they name. One with `.cc` also sets a carry.
+_ARITHMETIC = re.compile(
+    r"(mov|add|sub|mul|mad|fma|div|rem|neg|abs|min|max|and|or|xor|not|shl|shr|shf|bfe|prmt|setp|selp|cvt|cvta"
+    r"|createpolicy|ld\.param)(\.(?!cc\b)[\w:]+)*"
+)
+_COMMIT, _BARRIER = "cp.async.commit_group", re.compile(r"bar\.sync\s+0;")
 # These touch no memory beyond the block's own. Whatever is not listed comes after the wait.
 _PRIVATE = re.compile(
-    r"(mov|add|sub|mul|mad|fma|div|rem|neg|abs|min|max|and|or|xor|not|shl|shr|shf|bfe|prmt|setp|selp|cvt|cvta"
-    r"|shfl|redux|elect|createpolicy|bar\.sync|bar\.warp|ld\.param|(ld|st)\.shared(::cta)?"
+    rf"{_ARITHMETIC.pattern}|(shfl|redux|elect|bar\.sync|bar\.warp|(ld|st)\.shared(::cta)?|{_COMMIT}"
     r"|mbarrier\.(init|arrive\.expect_tx)\.shared(::cta)?)(\.[\w.:]+)?"
 )
 _LOAD = re.compile(r"(ld\.global|cp\.async\.c[ag]\.shared\.global|cp\.async\.bulk\.tensor\.\dd\.shared::\w+\.global).*")
@@ -32,6 +40,7 @@ class _Instruction:
     op: str
     results: list[str]
     sources: list[str]
+    predicate: list[str]
 
 
 class _Kernel:
@@ -56,15 +65,13 @@ class _Kernel:
             if _NO_INSTRUCTION.fullmatch(self.code[index]) or _BRANCH.fullmatch(self.code[index]):
                 continue
             parts = _INSTRUCTION.fullmatch(self.code[index])
-            if not parts or not (_PRIVATE.fullmatch(parts[1]) or _LOAD.fullmatch(parts[1])):
+            if not parts or not (_PRIVATE.fullmatch(parts[2]) or _LOAD.fullmatch(parts[2])):
                 return found, index
-            first, rest = re.fullmatch(r"(\{[^}]*\}|[^,\[]*)(.*)", parts[2]).groups()  # type: ignore[union-attr]
-            found.append(_Instruction(index, parts[1], _NAME.findall(first), _NAME.findall(rest)))
+            found.append(_Instruction(index, parts[2], *map(_NAME.findall, parts.group(3, 4, 1))))
         return found, self.begin
 
-    def first_need(self, pointers: Collection[int], steady: Collection[int]) -> int:
-        """The first position at which the kernel may touch what another is still writing or reading."""
-        opening, end = self.opening()
+    def needs(self, opening: list[_Instruction], pointers: Collection[int], steady: Collection[int]) -> list[int]:
+        """The lines of the loads that may read what another kernel is still writing."""
         origins: dict[str, set[int]] = collections.defaultdict(set, {self.parameters[i]: {i} for i in pointers})
 
         def origins_of(instruction: _Instruction) -> set[int]:
@@ -82,7 +89,29 @@ class _Kernel:
             for name, found in late:
                 origins[name] |= found
         loads = (i for i in opening if _LOAD.fullmatch(i.op))
-        return next((i.line for i in loads if not set() < origins_of(i) <= set(steady)), end)
+        return [i.line for i in loads if not set() < origins_of(i) <= set(steady)]
+
+    def put_off(self, opening: list[_Instruction], needs: list[int], end: int) -> tuple[list[int], int]:
+        """The lines, from the first of `needs` on, that can move down past the others, and the position to move to.
+
+        An asynchronous copy that starts later is only a slower one. A weight's joins an earlier group, and ends sooner.
+        """
+        end = min([end, *(place for jump in self.jumps for place in jump if place > needs[0])])
+        loaded = {name for i in opening if _LOAD.fullmatch(i.op) for name in i.results}
+        moved: list[int] = []
+        written: set[str] = set()
+        read: set[str] = set()
+        for i in (i for i in opening if needs[0] <= i.line < end):
+            used, is_load = {*i.sources, *i.predicate}, _LOAD.fullmatch(i.op)
+            # What uses a weight would hold up the other loads until that has come.
+            tied = used & (written | loaded) or set(i.results) & (written | read)
+            if i.line in needs or i.op == _COMMIT or (tied and (is_load or _ARITHMETIC.fullmatch(i.op))):
+                moved.append(i.line)
+                written.update(i.results)
+                read.update(used)
+            elif tied or (i.op.startswith("bar.") and not _BARRIER.fullmatch(self.code[i.line])):
+                return moved, i.line
+        return moved, end
 
     def on_every_path(self, position: int) -> int:
         """The nearest position, at or before this one, that no branch crosses. Every thread passes it once."""
@@ -104,9 +133,20 @@ def rewritten(ptx: str, params: list[str], steady: Collection[int], release: str
     pointers = [index for index, kind in enumerate(params) if kind in ("ptr", "tensormap")]
     maps = [name for name, kind in zip(kernel.parameters, params, strict=True) if kind == "tensormap"]
     added: dict[int, list[str]] = collections.defaultdict(list)
-    added[kernel.on_every_path(kernel.next_instruction(kernel.begin))] += map(_PREFETCH.format, maps)
-    wait = kernel.on_every_path(kernel.first_need(pointers, steady))
-    added[wait].append(_WAIT)
+    top = kernel.on_every_path(kernel.next_instruction(kernel.begin))
+    added[top] += map(_PREFETCH.format, maps)
+    opening, end = kernel.opening()
+    needs = kernel.needs(opening, pointers, steady)
+    moved, wait = list[int](), kernel.on_every_path(needs[0] if needs else end)
+    if wait in needs:
+        moved, wait = kernel.put_off(opening, needs, end)
+    added[wait] += [_WAIT, *(kernel.lines[line] for line in moved)]
+    # A barrier may have kept another thread's store from a load that has now passed it.
+    passed = [line for line in kernel.code[min(moved, default=wait) : wait] if _BARRIER.fullmatch(line)]
+    added[wait] += passed[:1] if any("ld.global" in kernel.code[line] for line in moved) else []
+    places = {"start": wait, "tail": max(wait, kernel.after_loops()), "first": top}
     if release:
-        added[max(wait, kernel.after_loops()) if release == "tail" else wait].append(_RELEASE)
-    return "\n".join(line for index, own in enumerate(kernel.lines) for line in (*added[index], own))
+        added[places[release]].append(_RELEASE)
+    gone = set(moved)
+    kept = ([] if index in gone else [line] for index, line in enumerate(kernel.lines))
+    return "\n".join(line for index, own in enumerate(kept) for line in (*added[index], *own))

@@ -24,13 +24,20 @@ from ingot._compiler.tune.records import Records
 from ingot._compiler.tune.templates import BEYOND_CACHE, TemplateTrial, weight_of
 
 _FEW_ROWS_TILINGS = (Tiling(16, 32, 128, 4, 5), Tiling(32, 16, 128), Tiling(32, 32, 128))
-_SHARED_TILINGS = (Tiling(16, 16, 256, shares=4), Tiling(16, 16, 256, 4, 6, shares=4))
+_SHARED_TILINGS = (
+    Tiling(16, 16, 256, 4, 6, shares=4),
+    Tiling(16, 16, 1024, 8, 2, shares=8),
+    Tiling(32, 32, 256, 4, 5, shares=4),
+)
+# The elements of a tile, and its warps.
+_OF_LINES = ((4096, 8), (16384, 8))
 _PLAIN_TILINGS = (
     Tiling(16, 16, 256),
     Tiling(64, 16, 256),
     Tiling(64, 32, 128, 4, 5),
     Tiling(64, 64, 128),
     Tiling(64, 64, 64),
+    Tiling(64, 64, 64, 4, 7),
     Tiling(64, 128, 64),
     Tiling(128, 64, 64),
     Tiling(128, 128, 64, 8, 3),
@@ -43,6 +50,7 @@ _TMA_TILINGS = (
     Tiling(64, 32, 128, tma=True),
     Tiling(64, 64, 128, tma=True),
     Tiling(64, 64, 64, tma=True),
+    Tiling(64, 64, 64, 4, 7, tma=True),
     Tiling(64, 128, 64, tma=True),
     Tiling(128, 128, 64, 4, 3, tma=True),
 )
@@ -71,7 +79,8 @@ def _candidates(step: Matmul, shape: Shape, target: Target) -> list[Tiling]:
     def fitted(t: Tiling) -> Tiling:
         depth = tilings.fit(shape.k, max(t.k * 2 // max(step.dtype.itemsize, 2), 16))
         m, n = t.m if t.tma else tilings.fit(shape.m, t.m), tilings.fit(shape.n, t.n)
-        warps, shares = min(t.warps, 8 if m * n > 8192 else 4), t.shares if depth == t.k else 1
+        shares = t.shares if depth == t.k else 1
+        warps = min(t.warps, 8 if m * n > 8192 or shares > 4 else 4)
         found = Tiling(m, n, depth, warps, min(t.stages, 1 + -(-shape.k // depth)), shares, t.tma, t.programs)
         return step.fitted(found)
 
@@ -80,6 +89,8 @@ def _candidates(step: Matmul, shape: Shape, target: Target) -> list[Tiling]:
         return math.inf if 2 * tiles < t.programs else abs(math.log(tiles / target.sm_count))
 
     nearest = sorted(dict.fromkeys(map(fitted, _tilings(step, target))), key=misfit)[:_CANDIDATES]
+    if step.suits_lines(shape, target):
+        nearest[_CANDIDATES // 2 :] = dict.fromkeys(tilings.of_lines(shape, *each) for each in _OF_LINES)
     default = step.default_tiling(shape, target)
     return [*(tiling for tiling in nearest if tiling != default), default]
 

@@ -14,6 +14,7 @@ from ingot._compiler.triton import fake_device
 from ingot._compiler.tune import matmuls, whole
 from ingot._compiler.tune.launches import LaunchTuner
 from ingot._compiler.tune.records import Records
+from ingot._compiler.validation.examples import Examples
 
 
 def tuned_plan(
@@ -22,12 +23,13 @@ def tuned_plan(
     contents: Contents,
     settings: write.Settings,
     progress: Callable[[str], None],
+    examples: Examples,
     *,
     full: bool,
-    runnable: bool,
 ) -> dict[str, Any]:
-    """`full` tunes other launches beside the matmuls. Unless the model is `runnable`, its examples are not run."""
+    """`full` tunes other launches beside the matmuls. If one of the `examples` has failed in eager, none is run."""
     target, entries = records.target, [entry for entry, _ in programs]
+    runnable = examples.failure is None
     every = [program for _, found in programs for program in found]
     cold = any(map(matmuls.outgrows_cache, every))
     libraries = settings.libraries if target.is_nvidia else frozenset()
@@ -48,4 +50,5 @@ def tuned_plan(
             if launches and runnable:
                 launches.measure(planned)
     plan = planned(launches, contents)
-    return whole.tuned(plan, records, contents, entries, full=full) if settings.optimize and runnable else plan
+    cases = examples.cases(entries)
+    return whole.tuned(plan, records, contents, cases, full=full) if settings.optimize and runnable else plan

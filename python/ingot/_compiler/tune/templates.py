@@ -38,12 +38,13 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
+def _weights(step: Step) -> list[int]:
+    return [i for i, operand in enumerate(step.operands) if operand.buffer.kind == "weight" and operand.access == "r"]
+
+
 def weight_of(step: Step) -> int | None:
     """The index of the largest operand that is a weight."""
-    weights = [
-        i for i, operand in enumerate(step.operands) if operand.buffer.kind == "weight" and operand.access == "r"
-    ]
-    return max(weights, key=lambda index: step.operands[index].buffer.bytes, default=None)
+    return max(_weights(step), key=lambda index: step.operands[index].buffer.bytes, default=None)
 
 
 @dataclasses.dataclass
@@ -130,7 +131,7 @@ class TemplateTrial:
         long = value_at(math.prod(step.code.extents), self.point) * step.siblings >= LONG_WORK
         repeats = LONG_REPEATS if long else max(REPEATS, max(self._copies) // step.siblings)
         inputs, dtypes = self._made_up(device), step.code.dtypes
-        functions = timing.load_steps(self.chains(repeats), inputs, self.target, self.env, self.point)
+        functions = timing.load_steps(self.chains(repeats), inputs, self.target, self.env, self.point, _weights(step))
         written = [
             i for i, operand in enumerate(step.operands) if "w" in operand.access and dtypes[i].is_floating_point
         ]

@@ -8,13 +8,14 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import sympy
 import torch
 
 from ingot._compiler.pipeline import write
+from ingot._compiler.plan import pdl
 from ingot._compiler.plan.emit import Contents, PlanWriter, StepWriter
 from ingot._compiler.plan.steps import Step, dtype_name
 from ingot._compiler.sizes.env import SizeEnv
@@ -25,7 +26,7 @@ from ingot._torch.tensors import gpu_sleep
 from ingot.errors import ExportError
 from ingot.model import load
 
-_TIMED_RUNS, _ROUNDS = 5, 24
+_TIMED_RUNS, _ROUNDS, _WAITING_SECONDS = 5, 24, 0.5
 _BUSY_CYCLES = 400_000
 
 
@@ -46,8 +47,12 @@ def load_steps(
     target: Target,
     env: SizeEnv | None = None,
     point: dict[sympy.Symbol, Any] | None = None,
+    weights: Collection[int] | None = None,
 ) -> list[Callable[[], Any] | None]:
-    """For each list of steps, a function that runs it on the flat `inputs`; None where it does not compile."""
+    """For each list of steps, a function that runs it on the flat `inputs`; None where it does not compile.
+
+    With `weights`, the numbers of the inputs that stand for such, the steps get programmatic dependent launch.
+    """
     contents = Contents()
     entries: list[dict[str, Any]] = []
     names = [f"x{number}" for number in range(len(inputs))]
@@ -65,11 +70,15 @@ def load_steps(
             entries.append(
                 {"name": f"e{index}", "inputs": names, "signature": {"parameters": parameters}, "variants": [variant]}
             )
+        written = {"target": target.name, "kernels": plan.kernels, "entries": entries, "prepare": None}
+        if weights is not None and target.arch >= pdl.FIRST_ARCH:
+            editor = pdl.Editor(written, contents, weights)
+            written = editor.plan(editor.entries(dict.fromkeys(pdl.kinds(written), "tail")), pool)
     found: list[Callable[[], Any] | None] = [None] * len(chains)
     if entries:
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "candidates.ingot")
-            write.package(path, [{"target": target.name, "kernels": plan.kernels, "entries": entries}], contents, [])
+            write.package(path, [written], contents, [])
             model = load(path, str(inputs[0].device))
         for entry in entries:
             found[int(entry["name"][1:])] = functools.partial(model.entry(entry["name"]), *inputs)
@@ -94,15 +103,25 @@ def time_calls(function: Callable[[], Any], device: str) -> float:
     return 1000 * min(float(start.elapsed_time(end)) for start, end in itertools.pairwise(events))
 
 
-def time_waits(functions: list[Callable[[], Any]], device: str) -> list[float]:
-    """For each, the lower quartile of the microseconds from a call to its result, which a busy host leaves alone."""
+def time_waits(
+    functions: list[Callable[[], Any]], device: str, before: Callable[[], Any] = lambda: None
+) -> list[float]:
+    """For each, the lower quartile of the microseconds from a call to its result, which a busy host leaves alone.
+
+    `before` runs, untimed, ahead of each call.
+    """
     found: list[list[float]] = [[] for _ in functions]
-    for _, (function, times) in itertools.product(range(_ROUNDS), zip(functions, found)):
-        for _ in range(_TIMED_RUNS):
+    end = time.perf_counter() + _WAITING_SECONDS
+    for _ in range(_ROUNDS):
+        for (function, times), _ in itertools.product(zip(functions, found), range(_TIMED_RUNS)):
+            before()
+            torch.cuda.synchronize(device)
             began = time.perf_counter()
             function()
             torch.cuda.synchronize(device)
             times.append(1e6 * (time.perf_counter() - began))
+        if time.perf_counter() > end and len(found[0]) > _TIMED_RUNS:
+            break
     return [statistics.quantiles(times)[0] for times in found]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import math
@@ -16,53 +15,49 @@ import torch
 
 from ingot._compiler.eager.reference import copy_of
 from ingot._compiler.pipeline import write
-from ingot._compiler.pipeline.entries import Entry
 from ingot._compiler.plan import pdl
-from ingot._compiler.plan.emit import Contents
+from ingot._compiler.plan.emit import Contents, every_step
 from ingot._compiler.plan.pdl import Releases
 from ingot._compiler.triton import pdl_waits
 from ingot._compiler.triton.targets import Target
 from ingot._compiler.tune import timing
 from ingot._compiler.tune.records import Records
-from ingot._runtime.host import EVERY_OP
+from ingot._compiler.validation.judge import Case
 from ingot.model import Model, load
 
-# The trial assembles every kernel again and writes the weights again, which only a long chain can repay.
-_FEWEST_STEPS = 24
-_MOST_BYTES = 2 << 30
+# The trial assembles every kernel again, which only a chain can repay.
+_FEWEST_STEPS = 8
+# It also writes the weights to a file, and loads them beside the model's own.
+_MOST_BYTES = 8 << 30
 _MARGIN = 1.01
 _NOISE_MICROSECONDS = 0.5
 _MOST_KINDS = 32
 # Lanes cost a few microseconds to launch, which only a short call feels.
-_LANES, _SHORT_MICROSECONDS = (None, 4, 2), 600
+_LANES, _SHORT_MICROSECONDS = (None, 4, 2, 1), 600
 _Timer = Callable[[list[Callable[[], Any]], str], list[float]]
 
 
-def _writes_what_lasts(variant: dict[str, Any]) -> bool:
+def _variants(plan: dict[str, Any]) -> list[dict[str, Any]]:
+    return [variant for entry in plan["entries"] for variant in entry["variants"]]
+
+
+def _writes_an_input(variant: dict[str, Any]) -> bool:
     written = (o["buffer"] for step in variant["steps"] for o in step["operands"] if "w" in o["access"])
-    nested = any(step["op"] in ("branch", "loop") for step in variant["steps"])
-    return nested or any(variant["buffers"][index]["kind"] in ("input", "weight") for index in written)
+    return any(variant["buffers"][index]["kind"] == "input" for index in written)
 
 
-def worth_trying(plan: dict[str, Any], target: Target, contents: Contents) -> bool:
-    variants = [variant for entry in plan["entries"] for variant in entry["variants"]]
-    steps = [step["op"] for variant in variants for step in variant["steps"]]
-    long = any(len(variant["steps"]) >= _FEWEST_STEPS for variant in variants)
-    light = sum(weight.tensor.nbytes for weight in contents.weights) <= _MOST_BYTES
-    # Calling a model that writes its inputs or its state over and over could take it where no real call would.
-    repeatable = "host" not in steps and "world" not in plan and not any(map(_writes_what_lasts, variants))
-    repeatable &= not any(s["source"]["kind"] == "phase" for variant in variants for s in variant["symbols"])
-    return target.arch >= pdl.FIRST_ARCH and long and light and repeatable
+def worth_trying(plan: dict[str, Any], target: Target) -> bool:
+    blocks = [[step["op"] for step in every_step(variant["steps"])] for variant in _variants(plan)]
+    alone = "world" not in plan and not any("host" in block for block in blocks)
+    return target.arch >= pdl.FIRST_ARCH and alone and max(map(len, blocks)) >= _FEWEST_STEPS
 
 
-def facts(plan: dict[str, Any], entries: list[Entry]) -> Any:
+def facts(plan: dict[str, Any], cases: list[Case]) -> Any:
     """What the verdict depends on. The kernels' code is left out, since it holds the paths of their sources."""
-    leaves = [leaf for entry in entries for example in entry.arguments.examples for leaf in example.leaves]
-    variants = [variant for entry in plan["entries"] for variant in entry["variants"]]
     return (
-        [tuple(leaf.shape) for leaf in leaves if isinstance(leaf, torch.Tensor)],
+        [tuple(leaf.shape) for case in cases for leaf in case.example.leaves if isinstance(leaf, torch.Tensor)],
         [(kernel["name"], kernel["config"]) for kernel in plan["kernels"]],
-        [(variant["exprs"], [step["name"] for step in variant["steps"]]) for variant in variants],
+        [(variant["exprs"], [step["name"] for step in variant["steps"]]) for variant in _variants(plan)],
     )
 
 
@@ -89,7 +84,7 @@ class _Bench:
 
     plan: dict[str, Any]
     contents: Contents
-    entries: list[Entry]
+    cases: list[Case]
     device: str
     folder: str
     quickest: float = math.inf
@@ -100,18 +95,27 @@ class _Bench:
         with write.compile_pool() as pool:
             plan = editor.plan(copies, pool)
         write.package(path := os.path.join(self.folder, "trial.ingot"), [plan], self.contents, [])
-        return load(path, self.device, host_ops=EVERY_OP)
+        return load(path, self.device)
+
+    def _calls(self, model: Model, case: Case, count: int) -> list[Callable[[], Any]]:
+        args, kwargs = case.example.arrange([copy_of(leaf, torch.device(self.device)) for leaf in case.example.leaves])
+        return [functools.partial(model.entry(f"{case.entry.name}_{n}"), *args, **kwargs) for n in range(count)]
+
+    def _times_of(self, model: Model, case: Case, count: int, timer: _Timer) -> list[float]:
+        calls = self._calls(model, case, count)
+        phased = any(s["source"]["kind"] == "phase" for variant in _variants(self.plan) for s in variant["symbols"])
+        if not (phased or any(weight.state for weight in self.contents.weights)):
+            return timer(calls, self.device)
+        # Calls that only followed one another could take the state where no real call would.
+        earlier = [call for each in case.earlier for call in self._calls(model, each, 1)]
+        return timing.time_waits(calls, self.device, lambda: [call() for call in (model.reset_state, *earlier)])
 
     def times(self, ways: list[Way], timer: _Timer, *, every_example: bool = False) -> list[float]:
         """For each way, the geometric mean over the examples, so that a long one does not drown a short one."""
         model = self._load(ways)
         model.manual_seed(0)
-        found = []
-        for entry in self.entries:
-            for example in entry.arguments.examples[: None if every_example else 1]:
-                args, kwargs = example.arrange([copy_of(leaf, torch.device(self.device)) for leaf in example.leaves])
-                names = (f"{entry.name}_{number}" for number in range(len(ways)))
-                found.append(timer([functools.partial(model.entry(n), *args, **kwargs) for n in names], self.device))
+        cases = [case for case in self.cases if every_example or case.example is case.entry.arguments.examples[0]]
+        found = [self._times_of(model, case, len(ways), timer) for case in cases]
         self.quickest = min(self.quickest, *found[0])
         return list(map(statistics.geometric_mean, zip(*found)))
 
@@ -123,8 +127,8 @@ def _on_device(calls: list[Callable[[], Any]], device: str) -> list[float]:
 
 
 def _best(ways: list[Way], times: list[float]) -> Way:
-    """The first, unless another is clearly faster."""
-    return ways[times.index(min(times))] if min(times) * _MARGIN < times[0] else ways[0]
+    """The first that no other clearly beats."""
+    return next(way for way, time in zip(ways, times) if time <= min(times) * _MARGIN)
 
 
 def _refined(bench: _Bench, start: Releases, kinds: list[str]) -> Releases:
@@ -135,32 +139,35 @@ def _refined(bench: _Bench, start: Releases, kinds: list[str]) -> Releases:
     return start | dict(change for _, change in reversed(gains))
 
 
-def search(plan: dict[str, Any], contents: Contents, entries: list[Entry], device: str, full: bool) -> Way:
-    variants = [variant for entry in plan["entries"] for variant in entry["variants"]]
-    steps = [step for variant in variants for step in pdl.launches(variant["steps"])]
-    kinds = collections.Counter(map(pdl.kind_of, steps))
+def search(plan: dict[str, Any], contents: Contents, cases: list[Case], device: str, full: bool) -> Way:
+    room = min(_MOST_BYTES, torch.cuda.mem_get_info(device)[0] // 2)
+    if sum(weight.tensor.nbytes for weight in contents.weights) > room or any(map(_writes_an_input, _variants(plan))):
+        # No block then starts before the last kernel's have ended, so none can crowd onto the wrong SM.
+        return Way({})
+    kinds = pdl.kinds(plan)
     releases = [dict.fromkeys(kinds, release) for release in pdl_waits.RELEASES]
     with tempfile.TemporaryDirectory() as folder, torch.cuda.device(device):
-        bench = _Bench(plan, contents, entries, device, folder)
+        bench = _Bench(plan, contents, cases, device, folder)
         if full:
             times = bench.times(list(map(Way, releases)), _on_device)
             common = [kind for kind, _ in kinds.most_common(_MOST_KINDS)]
             releases.append(_refined(bench, releases[times.index(min(times))], common))
-        ways = [Way(), *map(Way, releases)]
+        # A kernel at which lanes join cannot start early, so one lane may be best.
+        ways = [Way(), *(Way(release, lanes) for lanes in (None, 1) for release in releases)]
         way = _best(ways, bench.times(ways, _on_device, every_example=True))
         if bench.quickest > _SHORT_MICROSECONDS:
             return way
-        ways = [Way(way.releases, lanes) for lanes in _LANES]
+        ways = [Way(way.releases, lanes) for lanes in dict.fromkeys((way.lanes, *_LANES))]
         return _best(ways, bench.times(ways, timing.time_waits))
 
 
 def tuned(
-    plan: dict[str, Any], records: Records, contents: Contents, entries: list[Entry], *, full: bool
+    plan: dict[str, Any], records: Records, contents: Contents, cases: list[Case], *, full: bool
 ) -> dict[str, Any]:
     """`full` lets each kind of step have a release of its own."""
-    if not worth_trying(plan, records.target, contents):
+    if not worth_trying(plan, records.target):
         return plan
-    key = facts(plan, entries), full
+    key = facts(plan, cases), full
     if (found := records.get(key)) is None and records.device is not None:
-        found = records.put(key, dataclasses.asdict(search(plan, contents, entries, records.device, full)))
+        found = records.put(key, dataclasses.asdict(search(plan, contents, cases, records.device, full)))
     return plan if found is None else Way(**found).applied(plan, contents)

@@ -29,9 +29,15 @@ class Examples:
     expected: dict[Case, Outcome] = dataclasses.field(default_factory=dict)
     failure: ExportError | None = None
 
+    def cases(self, entries: list[Entry]) -> list[Case]:
+        """One for each example, in their order. After `run`, each has the calls that must come before it."""
+        known = {(id(case.entry), case.title): case for case in self.expected}
+        found = (Case(e, x, f"example {i}") for e in entries for i, x in enumerate(e.arguments.examples))
+        return [known.get((id(case.entry), case.title), case) for case in found]
+
     def run(self, entries: list[Entry], progress: Callable[[str], None]) -> None:
         """An entry that fails as the first call, such as decoding with no prompt, is tried after the others."""
-        waiting = [Case(e, x, f"example {i}") for e in entries for i, x in enumerate(e.arguments.examples)]
+        waiting = self.cases(entries)
         errors: dict[Case, Exception] = {}
         preludes: list[list[Case]] = [[]]
         for prelude in preludes:

@@ -1,6 +1,7 @@
 """Programmatic dependent launch: where a kernel waits, and that no kernel then runs ahead of what it needs."""
 
 import contextlib
+import copy
 import re
 import subprocess
 
@@ -9,12 +10,13 @@ import safetensors
 import torch
 import triton
 import triton.language as tl
-from exporting import compiled, dim, kernels, launch_early, plan_of
+from exporting import agree, compiled, dim, kernels, launch_early, plan_of
 from triton.language.extra.cuda import gdc_wait
 
 import ingot
+from ingot._compiler.plan.emit import Contents
 from ingot._compiler.triton import pdl_waits
-from ingot._compiler.tune import whole
+from ingot._compiler.tune import launches, matmuls, timing, whole
 
 PTX = """.visible .entry k_param_9(
 .param .u64 k_param_0,
@@ -34,7 +36,6 @@ VIA = "ld.global.b32 %r3, [%a];"
 # Each `WAIT` is the last place at which every thread passes once, before any access but a load from the weight.
 BODIES = {
     "a weight first": [WEIGHT, "WAIT", X],
-    "a weight second": ["WAIT", X, WEIGHT],
     "a store": [WEIGHT, "WAIT", "st.global.b32 [ %weight ], %r1;"],
     "an atomic": ["WAIT", "atom.global.add.u32 %r1, [ %weight ], 1;"],
     "no access": ["add.s32 %r1, %n, 1;", "WAIT"],
@@ -68,6 +69,41 @@ def test_the_wait_is_on_every_path_and_ahead_of_all_but_weights(name):
     assert pdl_waits.rewritten(plain, ["ptr", "ptr", "i32"], [0], "") == expected
 
 
+COPY_X, COPY_WEIGHT = (f"cp.async.cg.shared.global [ %s ], [ {name} ], 16;" for name in ("%x", "%weight"))
+COMMIT, BARRIER = "cp.async.commit_group;", "bar.sync 0;"
+USE, SHARE, BUMP = "add.s32 %r4, %r2, 1;", "st.shared.b32 [%s], %r2;", "add.s64 %x, %x, 4;"
+# Each body, and what it becomes.
+MOVES = {
+    "a weight second": ([X, WEIGHT], [WEIGHT, "WAIT", X]),
+    "a use of the input": ([X, USE, WEIGHT], [WEIGHT, "WAIT", X, USE]),
+    "a use of the weight": ([X, WEIGHT, "neg.s32 %r4, %r1;"], [WEIGHT, "WAIT", X, "neg.s32 %r4, %r1;"]),
+    "an address that then changes": ([X, BUMP, WEIGHT], [WEIGHT, "WAIT", X, BUMP]),
+    "a weight that the input picks": (
+        picked := [X, "mad.wide.s32 %a, %r2, 4, %weight;", VIA], ["WAIT", *picked]
+    ),
+    "a weight that the input masks": (
+        masked := [X, "setp.ne.s32 %p1, %r2, 0;", f"@%p1 {WEIGHT}"], ["WAIT", *masked]
+    ),
+    "an input that is shared": ([X, SHARE, WEIGHT], ["WAIT", X, SHARE, WEIGHT]),
+    "a carry": (carried := [X, "add.cc.u32 %r4, %r2, 1;", WEIGHT], ["WAIT", *carried]),
+    "a label": ([X, "$L1:", WEIGHT, "@%p1 bra $L1;"], ["WAIT", X, "$L1:", WEIGHT, "@%p1 bra $L1;"]),
+    "a barrier": ([X, BARRIER, WEIGHT], [BARRIER, WEIGHT, "WAIT", X, BARRIER]),
+    "a barrier of some threads": (some := [X, "bar.sync 1, 64;", WEIGHT], ["WAIT", *some]),
+    "a pipeline": (
+        [COPY_X, COMMIT, COPY_WEIGHT, COMMIT, BARRIER, COPY_X, COMMIT, COPY_WEIGHT, COMMIT, "cp.async.wait_group 2;"],
+        [COPY_WEIGHT, BARRIER, COPY_WEIGHT, "WAIT", *[COPY_X, COMMIT, COMMIT] * 2, "cp.async.wait_group 2;"],
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_other_loads_move_behind_those_of_weights(name):
+    before, after = (PTX.replace("BODY", "\n".join(lines)) for lines in MOVES[name])
+    assert pdl_waits.rewritten(before, ["ptr", "ptr", "i32"], [0], "") == after.replace(
+        "WAIT", "\tgriddepcontrol.wait;"
+    )
+
+
 @triton.jit
 def scaled_kernel(factor, x, out, FORGED: tl.constexpr):
     i = tl.arange(0, 128)
@@ -98,9 +134,9 @@ class Scaled(torch.nn.Module):
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
-        ("weight", "LDG ACQBULK PREEXIT LDG STG"),
-        ("state", "ACQBULK PREEXIT LDG LDG STG"),
-        ("forged", "ACQBULK PREEXIT LDG LDG STG"),
+        ("weight", "LDG ACQBULK LDG STG"),
+        ("state", "ACQBULK LDG LDG STG"),
+        ("forged", "ACQBULK LDG LDG STG"),
     ],
 )
 def test_the_machine_code_reads_only_an_unwritten_weight_before_it_waits(tmp_path, monkeypatch, kind, expected):
@@ -110,8 +146,8 @@ def test_the_machine_code_reads_only_an_unwritten_weight_before_it_waits(tmp_pat
     with safetensors.safe_open(path, "np") as package:
         (cubin := tmp_path / "k.cubin").write_bytes(package.get_tensor(f"__ingot__/kernel/{kernel['binary']}"))
     listing = subprocess.run([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], capture_output=True, check=True).stdout
-    assert kernel["pdl"] and kernel["pdl_added"]
-    assert " ".join(re.findall(r"\b(?:LDG|STG|ACQBULK|PREEXIT)\b", listing.decode())) == expected
+    assert kernel["pdl"] and kernel["pdl_added"] and listing.index(b"ACQBULK") < listing.index(b"PREEXIT")
+    assert " ".join(re.findall(r"\b(?:LDG|STG|ACQBULK)\b", listing.decode())) == expected
 
 
 @triton.jit
@@ -139,7 +175,7 @@ class Chain(torch.nn.Module):
 
 
 @pytest.mark.parametrize("graphs", [True, False])
-@pytest.mark.parametrize("release", ["", "start", "tail"])
+@pytest.mark.parametrize("release", pdl_waits.RELEASES)
 def test_a_quick_kernel_waits_for_a_slow_one(tmp_path, gpu, monkeypatch, release, graphs):
     if torch.cuda.get_device_capability() < (9, 0):
         pytest.skip("programmatic dependent launch needs sm_90")
@@ -166,14 +202,63 @@ def test_a_quick_kernel_waits_for_a_slow_one(tmp_path, gpu, monkeypatch, release
 )
 def test_the_search_keeps_only_clear_gains(monkeypatch, full, scale, microseconds, expected):
     """The times are made up."""
-    gains = {"a at m.py:1": {"": 1, "start": 6, "tail": 3}, "b at m.py:1": {"": 1, "start": -9, "tail": 4}}
+    gains = {"a at m.py:1": {"start": 6, "tail": 3}, "b at m.py:1": {"start": -9, "tail": 4}}
 
     def times(bench, ways, timer, **_):
         bench.quickest = microseconds
-        gained = [sum(gains[kind][release] for kind, release in (way.releases or {}).items()) for way in ways]
-        return [microseconds - scale * (gain + {None: 0, 4: 3, 2: 2}[way.lanes]) for way, gain in zip(ways, gained)]
+        gained = [sum(gains[kind].get(release, 1) for kind, release in (way.releases or {}).items()) for way in ways]
+        return [
+            microseconds - scale * (gain + {None: 0, 4: 3, 2: 2, 1: -1}[way.lanes]) for way, gain in zip(ways, gained)
+        ]
 
     monkeypatch.setattr(whole._Bench, "times", times)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    steps = [{"op": "launch", "name": name, "source": "m.py:1"} for name in "aba"]
-    assert whole.search({"entries": [{"variants": [{"steps": steps}]}]}, None, [], "cuda", full) == expected
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1 << 30, 1 << 30))
+    steps = [{"op": "launch", "name": name, "source": "m.py:1", "operands": []} for name in "aba"]
+    assert whole.search({"entries": [{"variants": [{"steps": steps}]}]}, Contents(), [], "cuda", full) == expected
+
+
+class Filling(torch.nn.Module):
+    """Its cache has room for three calls, and `step` needs `begin` before it."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(32, 32) for _ in range(8))
+        self.cache, self.place = torch.nn.Buffer(torch.zeros(3, 32)), torch.nn.Buffer(torch.tensor([99]))
+
+    def begin(self, x):
+        self.place.zero_()
+        return x + 1
+
+    def step(self, x):
+        self.cache.index_copy_(0, self.place, x)
+        self.place += 1
+        for layer in self.layers:
+            x = layer(x).tanh() + self.cache.sum(0)
+        return x
+
+
+def test_a_model_with_state_is_timed_only_on_calls_that_eager_could_make(tmp_path, device, monkeypatch):
+    """A failed check is an error on the CPU device, and would cost a GPU's context."""
+    model, x, searched = Filling().to(device).requires_grad_(False), torch.randn(1, 32, device=device), []
+    eager, search = copy.deepcopy(model), whole.search
+    monkeypatch.setattr(whole, "search", lambda *args: searched.append(search(*args)) or searched[0])
+    monkeypatch.setattr(whole, "facts", lambda *args: tmp_path)
+    monkeypatch.setattr(matmuls, "_CANDIDATES", 0)
+    if device == "cpu":
+        monkeypatch.setattr(whole, "worth_trying", lambda *args: True)
+        monkeypatch.setattr(whole, "_refined", lambda bench, start, kinds: start)
+        monkeypatch.setattr(launches.LaunchTuner, "measure", lambda *args: None)
+        monkeypatch.setattr(timing, "_ROUNDS", 1)
+        stand_ins = {"device": contextlib.nullcontext, "mem_get_info": lambda _: (1 << 30,), "synchronize": id}
+        for name, stand_in in stand_ins.items():
+            monkeypatch.setattr(torch.cuda, name, stand_in)
+    elif torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("programmatic dependent launch needs sm_90")
+    examples = {"begin": (x,), "step": (x,)}
+    package = compiled(
+        {"begin": model.begin, "step": model.step}, examples, tmp_path, device, tune=device == "cuda" or "full"
+    )
+    assert len(searched) == 1
+    for name in ("begin", "step", "step", "step"):
+        agree(package.entry(name)(x), getattr(eager, name)(x), 1e-2)
