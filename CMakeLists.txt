@@ -80,6 +80,9 @@ if(NOT INGOT_UNITY)
   # Reading a plan is allocation and lookup, which -O3 makes no faster, only larger.
   file(GLOB reader_sources CONFIGURE_DEPENDS src/base/*.cpp src/plan/*.cpp src/package/*.cpp)
   set_property(SOURCE ${reader_sources} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
+  # The generation loop only queues work.
+  file(GLOB lm_sources CONFIGURE_DEPENDS src/lm/*.cpp src/api/lm.cpp)
+  set_property(SOURCE ${lm_sources} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-Os>)
 endif()
 
 add_library(ingot_runtime STATIC $<TARGET_OBJECTS:ingot_objects>)

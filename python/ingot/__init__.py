@@ -41,7 +41,7 @@ _LAZY = {
     "on_cpu": "ingot._compiler.triton.eager",
     "op": "ingot._custom.op",
 }
-_SUBPACKAGES = ("dist", "joint", "nn", "ops")
+_SUBPACKAGES = ("dist", "joint", "lm", "nn", "ops")
 
 entry_points.offer_backend()
 

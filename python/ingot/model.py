@@ -95,6 +95,10 @@ class Model(_Entry):
         """Restarts the model's random numbers, for all its states. From now on PyTorch's generator plays no part."""
         self._runtime.seed(operator.index(seed) % 2**64)
 
+    def data(self, name: str) -> bytes:
+        """The file that export's `data` gave the package under that name; empty if there is none."""
+        return _core.data_of(self._runtime, name)
+
     def stats(self) -> dict[str, int]:
         """Counts of calls, graph replays, patches and builds, and the bytes held, over all the model's states."""
         return self._runtime.stats()

@@ -18,6 +18,10 @@ constexpr auto kCommands = std::to_array<Command>({
     {"inspect", "Show a package's inputs, steps, kernels and weights", " target entry sizes json ", inspect},
     {"run", "Call the model once, on safetensors or .npy files",
      " inputs outputs device entry weights libtorch host-ops extension no-graphs seed ", run},
+    {"generate", "Generate token ids from a language model",
+     " prompt decoder-prompt inputs device weights no-graphs seed max-new-tokens temperature top-k top-p "
+     "repetition-penalty stop ",
+     generate},
     {"bench", "Measure the latency of a call",
      " inputs device entry weights libtorch host-ops extension no-graphs seed warmup iterations json ", bench},
     {"profile", "Time each step of a call",

@@ -22,6 +22,21 @@ std::uint64_t parse_count(std::string_view option, std::string_view text, std::u
   return value;
 }
 
+/// Above 0, or with `zero`, also that.
+double parse_real(std::string_view option, std::string_view text, bool zero = false) {
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
+  if (error != std::errc() || end != text.data() + text.size() || value < 0 || (value == 0 && !zero)) {
+    fail(Fault::argument, option, ": expected ", zero ? "0 or " : "", "a positive number, got '", text, "'");
+  }
+  return value;
+}
+
+void parse_top_k(Options& options, const char* text) {
+  const auto count = static_cast<std::int64_t>(parse_count("--top-k", text, 0, INT64_MAX));
+  options.top_k = count == 0 ? -1 : count;
+}
+
 void parse_sizes(Options& options, const char* text) {
   std::istringstream list(text);
   for (std::string item; std::getline(list, item, ',');) {
@@ -53,6 +68,21 @@ struct Flag {
 };
 
 constexpr auto kFlags = std::to_array<Flag>({
+    {"prompt", "IDS", "token ids, such as 1,2,3; may be repeated",
+     [](Options& options, const char* text) { options.prompts.emplace_back(text); }},
+    {"decoder-prompt", "IDS", "how an encoder-decoder's output starts", set_text<&Options::decoder_prompt>},
+    {"max-new-tokens", "N", "for each prompt (default: 64; 0 for all that fit)",
+     [](Options& options, const char* text) {
+       options.max_new_tokens = parse_count("--max-new-tokens", text, 0, UINT32_MAX);
+     }},
+    {"temperature", "X", "of sampling (default: 0, the likeliest token)",
+     [](Options& options, const char* text) { options.temperature = parse_real("--temperature", text, true); }},
+    {"top-k", "N", "sample from the N likeliest; 0 for all (default: the checkpoint's)", parse_top_k},
+    {"top-p", "X", "sample from the likeliest that hold this share (default: the checkpoint's)",
+     [](Options& options, const char* text) { options.top_p = parse_real("--top-p", text); }},
+    {"repetition-penalty", "X", "1 for none (default: the checkpoint's)",
+     [](Options& options, const char* text) { options.repetition_penalty = parse_real("--repetition-penalty", text); }},
+    {"stop", "IDS", "the stop tokens, or 'none' (default: the checkpoint's)", set_text<&Options::stop>},
     {"inputs", "FILE", "safetensors file of inputs by name, or [NAME=]FILE.npy; may be repeated",
      [](Options& options, const char* text) { options.inputs.emplace_back(text); }},
     {"outputs", "FILE", "safetensors file to write output0, output1, ... to", set_text<&Options::outputs>},
@@ -134,7 +164,7 @@ std::string help_text(const Command& command) {
        << command.summary << ".\n\n";
   for (const Flag& flag : kFlags) {
     if (takes(command, flag)) {
-      text << "  " << std::left << std::setw(21) << concat("--", flag.name, ' ', flag.value) << flag.help << '\n';
+      text << "  " << std::left << std::setw(24) << concat("--", flag.name, ' ', flag.value) << flag.help << '\n';
     }
   }
   return text.str();

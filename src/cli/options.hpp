@@ -27,6 +27,14 @@ struct Options {
   std::optional<std::uint64_t> iterations;
   std::optional<std::uint64_t> variant;
   std::uint64_t warmup = 10;
+  std::vector<std::string> prompts;
+  std::string decoder_prompt;
+  std::string stop;
+  std::uint64_t max_new_tokens = 64; ///< this and the next four: as in ingot_generate_options
+  double temperature = 0;
+  std::int64_t top_k = 0;
+  double top_p = 0;
+  double repetition_penalty = 0;
   bool no_graphs = false;
   bool json = false;
   bool help = false;
@@ -48,6 +56,7 @@ std::string help_text(const Command& command);
 // The commands. Each prints to standard output, or throws.
 void inspect(const Options& options);
 void run(const Options& options);
+void generate(const Options& options);
 void bench(const Options& options);
 void profile(const Options& options);
 void graph(const Options& options);

@@ -12,6 +12,7 @@ void bind_plain_array(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);
 void bind_entry(nanobind::module_& module);
 void bind_dist(nanobind::module_& module);
+void bind_lm(nanobind::module_& module);
 void bind_write(nanobind::module_& module);
 void bind_exprs(nanobind::module_& module);
 void bind_edges(nanobind::module_& module);

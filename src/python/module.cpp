@@ -65,6 +65,7 @@ NB_MODULE(_core, module) {
   bind_runtime(module);
   bind_entry(module);
   bind_dist(module);
+  bind_lm(module);
   bind_write(module);
   bind_exprs(module);
   bind_edges(module);

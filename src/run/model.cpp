@@ -31,6 +31,12 @@ Model::Model(const std::string& path, const Options& options)
   });
   weights_.emplace(environment_, manifest(), plan(), *loaded_.package, loaded_.ahead);
   kernels.get();
+  const std::string folder = concat(kReservedPrefix, "data/");
+  for (const FileTensor& tensor : loaded_.package->file().tensors()) {
+    if (tensor.name.starts_with(folder)) {
+      data_[tensor.name.substr(folder.size())] = tensor.read();
+    }
+  }
   loaded_.package.reset();
   const device::Stream stream = environment_.device.background().stream;
   derive(weights_->table(), stream);
@@ -44,6 +50,11 @@ void Model::destroy(Model* model) noexcept {
   // A route's release is the caller's code, which expects to run now.
   model->communicators_.disconnect();
   model->pool_.graphs().after_last([model] { delete model; });
+}
+
+const std::vector<std::byte>* Model::data(std::string_view name) const {
+  const auto found = data_.find(name);
+  return found != data_.end() ? &found->second : nullptr;
 }
 
 void Model::seed(std::uint64_t seed) {
@@ -296,6 +307,7 @@ void Model::update(device::Stream stream, State& state, const std::function<Weig
   if (has_phase) {
     turn.set_phase(first_phase_ = phase);
   }
+  ++updates_;
   weights_->commit(staged, stream);
   for (const std::size_t index : given) {
     state.reset(index, weights_->table(), stream);

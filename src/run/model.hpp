@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -35,6 +36,10 @@ public:
   [[nodiscard]] const Plan& plan() const { return loaded_.plan; }
   [[nodiscard]] const Environment& environment() const { return environment_; }
   [[nodiscard]] const HostFunctions& host_functions() const { return host_functions_; }
+  /// A file that the package carries, or null.
+  [[nodiscard]] const std::vector<std::byte>* data(std::string_view name) const;
+  /// How often its weights have been replaced.
+  [[nodiscard]] std::uint64_t updates() const { return updates_; }
   /// See ForkGuard. The model and its states must then not be destroyed.
   [[nodiscard]] bool lost_to_fork() { return fork_guard_.lost(); }
 
@@ -81,6 +86,7 @@ private:
   [[nodiscard]] std::uint32_t phase_in(const WeightTable& table, device::Stream stream) const;
 
   Loaded loaded_;
+  std::map<std::string, std::vector<std::byte>, std::less<>> data_;
   Environment environment_;
   ForkGuard fork_guard_{environment_.device.is_host() && loaded_.plan.world.communicators.empty()};
   Functions functions_;
@@ -93,6 +99,7 @@ private:
   std::uint32_t first_phase_ = 0; ///< under weights_mutex_
   std::unique_ptr<State> state_;
   std::atomic<std::uint64_t> next_seed_;
+  std::atomic<std::uint64_t> updates_ = 0;
   ContextPool pool_; ///< last, so that its work is waited for before anything is freed
 };
 

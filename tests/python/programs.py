@@ -1,5 +1,6 @@
-"""Finds the C++ examples that the build made."""
+"""Finds the C++ examples that the build made, and runs programs."""
 
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,3 +11,9 @@ def example_program(name):
     if not path.exists():
         pytest.fail(f"{path} is missing: build it with `make install`, or `make dev TARGETS={name}`")
     return path
+
+
+def output_of(*words, **options):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, timeout=120, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

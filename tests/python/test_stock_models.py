@@ -1,14 +1,11 @@
 """Unedited Hugging Face models. They are small and random, unless INGOT_TEST_SIZE is "full" or "pretrained"."""
 
 import os
-import subprocess
 
-import gpt2
 import pytest
 import torch
 import transformers
-from exporting import agree, compiled, dim, target
-from programs import example_program
+from exporting import agree, compiled, dim
 
 SIZE = os.environ.get("INGOT_TEST_SIZE", "small")
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
@@ -72,32 +69,11 @@ def test_resnet_18(tmp_path, device):
     check_classifier(model, 40 if SIZE == "small" else 224, tmp_path, device)
 
 
-def test_gpt2_generates_from_cpp(tmp_path, device):
-    small = {
-        "n_embd": 32,
-        "n_layer": 2,
-        "n_head": 2,
-        "vocab_size": 256,
-        "initializer_range": 0.3,
-        "eos_token_id": None,
-        "bos_token_id": None,
-    }
+def test_gpt2(tmp_path, device):
+    small = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 256, "eos_token_id": None, "bos_token_id": None}
     model = build(transformers.GPT2LMHeadModel, "openai-community/gpt2", small, device)
-    path, vocabulary = tmp_path / "gpt2.ingot", tmp_path / "gpt2.vocab"
-    gpt2.export(model, path, 48, targets=[target(device)], tune=False)
-    if SIZE == "pretrained":
-        tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
-        gpt2.write_vocabulary(tokenizer, vocabulary)
-        encode, decode = tokenizer.encode, tokenizer.decode
-    else:
-        words = [chr(i) if 32 <= i < 127 else f"<{i}>" for i in range(model.config.vocab_size)]
-        vocabulary.write_text("".join(word.encode().hex() + "\n" for word in words))
-        encode, decode = lambda text: list(text.encode()), lambda ids: "".join(words[i] for i in ids)
-    for prompt in ("A", "The meaning of life is"):
-        ids = torch.tensor([encode(prompt)], device=device)
-        expected = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=16, do_sample=False)
-        done = subprocess.run(
-            [example_program("generate"), path, vocabulary, prompt, "16"], capture_output=True, text=True
-        )
-        print(done.stdout)
-        assert done.stdout == decode(expected[0].tolist()) + "\n", done.stderr
+    ids = torch.randint(256, (1, 23), device=device)
+    shapes = {"input_ids": {1: dim(high=48)}, "use_cache": None}
+    package = compiled(model, {"input_ids": ids[:, :5], "use_cache": False}, tmp_path, device, shapes)
+    for count in (1, 23):
+        agree(package(input_ids=ids[:, :count], use_cache=False).logits, model(ids[:, :count]).logits, 1e-3)

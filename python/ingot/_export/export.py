@@ -8,7 +8,7 @@ import os
 import pathlib
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import rich.console
@@ -123,6 +123,8 @@ def export(
     validate: bool = True,
     optimize: bool = True,
     tuning_file: str | os.PathLike[str] | None = None,
+    data: Mapping[str, bytes] | None = None,
+    _approve: Callable[[publish.Draft, dict[Target, dict[str, Any]]], None] | None = None,
 ) -> Report:
     """Compiles `model`, its Triton kernels included, into the package at `path`.
 
@@ -141,6 +143,7 @@ def export(
         validate: Compare the package with the model: on the examples, and on other values and sizes.
         optimize: Apply Ingot's own passes.
         tuning_file: Where full tuning finds and keeps its results, so that a machine with no GPU can use them.
+        data: Files for the package to carry, by name, such as a tokenizer's.
     """
     versions.require("ingot.export")
     began = time.perf_counter()
@@ -148,6 +151,8 @@ def export(
     full = tune == "full" or tuning_file is not None
     if (isinstance(tune, str) and tune != "full") or (full and not tune):
         raise ExportError(f"tune is {tune!r}: expected True, 'full', or, with no tuning_file, False")
+    if not all(isinstance(name, str) and isinstance(content, bytes) for name, content in (data or {}).items()):
+        raise ExportError("data: expected a mapping from names to bytes")
     settings = settings_for(libraries, optimize, full_tuning=full)
     files = publish.Files(destination, pathlib.Path(weights) if weights else None, tuning_file)
     tuning = TuningFile(tuning_file)
@@ -159,6 +164,7 @@ def export(
         found = entries.collect(model, examples, dynamic_shapes, host_ops, tune=bool(tune), defer=full)
         stack.enter_context(autocast.moved_into(found))
         job = _Export(found, settings, full, progress)
+        job.contents.data = dict(data or {})
         here = job.entries[0].subject.launcher.target
         if (validate and any(map(known_targets.device_for, wanted))) or (tune and here in wanted):
             with job.timed("running the examples, to autotune and validate"):
@@ -175,6 +181,8 @@ def export(
         every = job.entries[0].subject.weights
         progress("writing")
         with files.drafted(list(job.plans.values()), job.contents, list(every)) as draft, job.timed("validating"):
+            if _approve:
+                _approve(draft, job.plans)
             given = job.programs, job.plans, job.examples, settings, progress
             named = targets is not None
             findings = stage.validate(draft.package, draft.weights, *given, named=named) if validate else {}

@@ -3,6 +3,8 @@
 The grid follows from shapes alone, and the kernels share out the work from the page table. So one launch, or one CUDA
 graph, serves any table. There are `batch + spare` places. A sequence owns one of them, and a share of the spare ones
 that is in proportion to its pages; its first place is `sequence + pages before it * spare // all pages`.
+
+With no table, each sequence is one page, the one of its own number, and owns `1 + spare // batch` places.
 """
 
 import math
@@ -62,6 +64,14 @@ def _layout(
 
 
 @triton.jit
+def _layout_of_page(last: Ptr, sequence: Int, batch: Int, spare: Int, window: Int) -> tuple[Int, Int, Int, Int]:
+    """As `_layout`, with no table."""
+    end, share = tl.load(last + sequence).to(tl.int32), (1 + spare // batch).to(tl.int32)
+    begin = tl.where(window < 0, 0, tl.maximum(end - 1 - window, 0)).to(tl.int32)
+    return sequence * share, tl.maximum(tl.minimum(share, tl.cdiv(end - begin, _LEAST_KEYS)), 1), begin, end
+
+
+@triton.jit
 def _is_sound(indptr: Ptr, last: Ptr, sequence: Int, entries: Int, PAGE: tl.constexpr) -> Int:
     start, stop, filled = tl.load(indptr + sequence), tl.load(indptr + sequence + 1), tl.load(last + sequence)
     return (start >= 0) & (start <= stop) & (stop <= entries) & (filled >= 0) & (filled <= PAGE)
@@ -92,6 +102,7 @@ def _capped(score: Tile, cap: Float) -> Tile:
 @triton.jit(do_not_specialize=["batch", "spare", "window", "entries", "pages"])
 def _decode_pages(
     q: Ptr, k: Ptr, v: Ptr, indptr: Ptr, indices: Ptr, last: Ptr, out: Ptr, lse: Ptr, part_out: Ptr, part_lse: Ptr,
+    bias: Ptr, bias0: Int, bias1: Int, bias2: Int,
     q0: Int, q1: Int, q2: Int, k0: Int, k1: Int, k2: Int, k3: Int, v0: Int, v1: Int, v2: Int, v3: Int,
     batch: Int, spare: Int, window: Int, entries: Int, pages: Int, scale: Float, cap: Float, v_scale: Float,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE: tl.constexpr, D: tl.constexpr,
@@ -102,13 +113,19 @@ def _decode_pages(
     TILES: tl.constexpr = (GROUP + BLOCK_G - 1) // BLOCK_G
     tile, kv_head = tl.program_id(0) % TILES, (tl.program_id(0) // TILES % KV_HEADS).to(tl.int64)
     place = tl.program_id(0) // (TILES * KV_HEADS)
-    sequence = _owner(indptr, place, batch, spare)
-    first_place, parts, begin, length = _layout(indptr, last, sequence, batch, spare, window, PAGE)
-    # In a table that does not rise, a sequence may own no place. So each is also checked by the place of its number.
-    sound = _is_sound(indptr, last, sequence, entries, PAGE) & (place >= first_place)
-    sound &= _is_sound(indptr, last, tl.minimum(place, batch - 1), entries, PAGE)
-    ensure(sound, "paged decode: indptr or last_page_len is out of range")
-    if ~sound | (place - first_place >= parts):
+    if indptr is None:
+        sequence = place // (1 + spare // batch).to(tl.int32)
+        first_place, parts, begin, length = _layout_of_page(last, sequence, batch, spare, window)
+    else:
+        sequence = _owner(indptr, place, batch, spare)
+        first_place, parts, begin, length = _layout(indptr, last, sequence, batch, spare, window, PAGE)
+        # In a table that does not rise, a sequence may own no place. So each is also checked by that of its number.
+        sound = _is_sound(indptr, last, sequence, entries, PAGE) & (place >= first_place)
+        sound &= _is_sound(indptr, last, tl.minimum(place, batch - 1), entries, PAGE)
+        ensure(sound, "paged decode: indptr or last_page_len is out of range")
+        if ~sound:
+            return
+    if place - first_place >= parts:
         return
     share = tl.cdiv(tl.cdiv(length - begin, parts), BLOCK_N) * BLOCK_N
     begin += (place - first_place) * share
@@ -118,22 +135,29 @@ def _decode_pages(
     head, wide = kv_head * GROUP + member, d.to(tl.int64)[None, :]
     kept = (member < GROUP)[:, None] & (d < D)[None, :]
     query = tl.load(q + sequence.to(tl.int64) * q0 + head[:, None] * q1 + wide * q2, kept, 0.0)
-    indices += tl.load(indptr + sequence)
-    end = tl.where(_check_pages(indices, begin // PAGE, tl.cdiv(end, PAGE), pages), end, begin)
+    if indptr is not None:
+        indices += tl.load(indptr + sequence)
+        end = tl.where(_check_pages(indices, begin // PAGE, tl.cdiv(end, PAGE), pages), end, begin)
 
     acc = tl.zeros([BLOCK_G, BLOCK_D], tl.float32)
     top = tl.full([BLOCK_G], float("-inf"), tl.float32)
     total = tl.zeros([BLOCK_G], tl.float32)
     for block in range(begin, end, BLOCK_N):
         key = block + tl.arange(0, BLOCK_N)
-        at = key.to(tl.uint32)
-        page = tl.load(indices + (at // PAGE).to(tl.int32), key < end, 0).to(tl.int64)[:, None]
-        slot = (at % PAGE).to(tl.int64)[:, None]
+        if indptr is None:
+            page, slot = sequence.to(tl.int64), key.to(tl.int64)[:, None]
+        else:
+            at = key.to(tl.uint32)
+            page = tl.load(indices + (at // PAGE).to(tl.int32), key < end, 0).to(tl.int64)[:, None]
+            slot = (at % PAGE).to(tl.int64)[:, None]
         inside = (key < end)[:, None] & (d < D)[None, :]
         keys = tl.load(k + kv_head * k2 + page * k0 + slot * k1 + wide * k3, inside, 0.0)
         values = tl.load(v + kv_head * v2 + page * v0 + slot * v1 + wide * v3, inside, 0.0)
         score = tl.dot(query, tl.trans(keys.to(query.dtype)), input_precision="ieee")
         score = score * (scale * _LOG2_E) if cap is None else _capped(score * scale, cap) * _LOG2_E
+        if bias is not None:
+            added = bias + sequence.to(tl.int64) * bias0 + head[:, None] * bias1 + key[None, :] * bias2
+            score += tl.load(added, (member < GROUP)[:, None] & (key < end)[None, :], 0.0).to(tl.float32) * _LOG2_E
         score = tl.where((key < end)[None, :], score, float("-inf"))
         new_top = tl.maximum(top, tl.max(score, 1))
         weight, fade = tl.exp2(score - new_top[:, None]), tl.exp2(top - new_top)
@@ -159,7 +183,10 @@ def _join_parts(
     HEADS: tl.constexpr, PAGE: tl.constexpr, D: tl.constexpr, BLOCK_P: tl.constexpr, BLOCK_D: tl.constexpr,
 ) -> None:  # fmt: skip
     sequence, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
-    first_place, parts, _, _ = _layout(indptr, last, sequence, batch, spare, window, PAGE)
+    if indptr is None:
+        first_place, parts, _, _ = _layout_of_page(last, sequence, batch, spare, window)
+    else:
+        first_place, parts, _, _ = _layout(indptr, last, sequence, batch, spare, window, PAGE)
     # A table that failed its check may give places that do not exist.
     if (parts == 1) | (first_place < 0) | (parts > batch + spare - first_place):
         return
@@ -187,10 +214,14 @@ def spare_places(kv_heads: Size, keys: Size) -> Size:
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, tables: tuple[Tensor, Tensor, Tensor], out: Tensor, lse: Tensor,
-    *, spare: Size, window: Size, scale: Any, cap: Any, v_scale: Any,
+    q: Tensor, k: Tensor, v: Tensor, tables: tuple[Tensor | None, Tensor | None, Tensor], out: Tensor, lse: Tensor,
+    *, spare: Size, window: Size, scale: Any, cap: Any, v_scale: Any, bias: Tensor | None = None,
 ) -> None:  # fmt: skip
-    """Fills the dense `out` and `lse`. `k` and `v` are [page, slot, head, channel]. With no `spare`, nothing splits."""
+    """Fills the dense `out` and `lse`. `k` and `v` are [page, slot, head, channel]. With no `spare`, nothing splits.
+
+    Where `tables` has only the lengths, nothing checks them, and `spare` is a multiple of the batch. `bias` is added
+    to the scores, and is [sequence, head, key].
+    """
     indptr, indices, last = tables
     batch, heads, width = q.shape[0], fixed(q.shape[1]), fixed(q.shape[2])
     page_size, kv_heads = fixed(k.shape[1]), fixed(k.shape[2])
@@ -204,11 +235,13 @@ def attend(
     part_lse = q.new_empty((places if split else 1, heads), dtype=torch.float32)
     launch(
         _decode_pages, (torch.sym_min(batch, 1) * places * kv_heads * cdiv(group, block_g),),
-        q, k, v, indptr, indices, last, out, lse, part_out, part_lse, *q.stride(), *k.stride(), *v.stride(),
-        batch, spare, window, indices.shape[0], k.shape[0], scale, cap, v_scale,
+        q, k, v, indptr, indices, last, out, lse, part_out, part_lse,
+        bias, *((0, 0, 0) if bias is None else bias.stride()), *q.stride(), *k.stride(), *v.stride(),
+        batch, spare, window, 0 if indices is None else indices.shape[0], k.shape[0], scale, cap, v_scale,
         KV_HEADS=kv_heads, GROUP=group, PAGE=page_size, D=width, BLOCK_G=block_g, BLOCK_N=block_n, BLOCK_D=block_d,
         # The page numbers take two of the stages, and the keys and values the other two.
-        num_stages=5 if block_n * block_d * q.element_size() <= _BLOCK_BYTES else 1, **ASSERTING,
+        num_stages=(3 if indices is None else 5) if block_n * block_d * q.element_size() <= _BLOCK_BYTES else 1,
+        **({} if indices is None else ASSERTING),
     )  # fmt: skip
     if split:
         launch(

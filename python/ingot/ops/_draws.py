@@ -34,28 +34,18 @@ def _key(value: Ptr, step: Int, sample: Int) -> Int:
     return of_row(value, sample * step).to(tl.int64)
 
 
-@triton.jit(do_not_specialize=["top_k", "top_p", "min_p", "seed", "offset", "seed_step", "offset_step", "rows"])
-def draw_tokens(
-    x: Ptr, indices: Ptr, out: Ptr, valid: Ptr, top_k: Ptr, top_p: Ptr, min_p: Ptr, seed: Ptr, offset: Ptr,
-    seed_step: Int, offset_step: Int, rows: Int, stride: Int, width: Int,
-    LOGITS: tl.constexpr, JOINT: tl.constexpr, RETURN_VALID: tl.constexpr, BLOCK: tl.constexpr, KEPT: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """A draw picks a lane by the lanes' sums, and then one of that lane's DEPTH values.
+@triton.jit
+def draw(
+    x: Ptr, width: Int, top_k: Ptr, top_p: Ptr, min_p: Ptr, key: Int, counter: Int, sample: Int,
+    LOGITS: tl.constexpr, JOINT: tl.constexpr, BLOCK: tl.constexpr, KEPT: tl.constexpr, DEPTH: tl.constexpr,
+) -> tuple[Int, Int]:  # fmt: skip
+    """A token from the row at `x`, and whether that row had a finite, positive mass.
+
+    A draw picks a lane by the lanes' sums, and then one of that lane's DEPTH values.
 
     Top-p needs no cutoff. A candidate is in the set if the larger values hold less than p of the mass. If they hold
     more, then the whole set is among them, and the pass that found that out has the sums for the next draw.
     """
-    sample = tl.program_id(0).to(tl.int64)
-    row = sample
-    if indices is not None:
-        row = tl.load(indices + sample).to(tl.int64)
-        exists = (row >= 0) & (row < rows)
-        ensure(exists, "sampling: an index is not that of a row")
-        if not exists:
-            tl.store(out + sample, 0)
-            return
-    x += row * stride
     lane = tl.arange(0, BLOCK)
 
     floor, top = tl.full([], LOWEST, tl.float32), tl.full([], -LOWEST, tl.float32)
@@ -84,7 +74,6 @@ def draw_tokens(
         share = of_row(top_p, sample).to(tl.float32)
         goal = share * (tl.sum(whole, 0) if JOINT else total)
 
-    key, counter = _key(seed, seed_step, sample), _key(offset, offset_step, sample)
     token, attempt, searching = 0, tl.zeros([], tl.uint32), sound
     beaten = tl.full([], LOWEST, tl.float32)
     while searching:
@@ -106,6 +95,29 @@ def draw_tokens(
                 ahead = tl.sum(sums, 0)
                 searching = (ahead > 0) & (ahead >= goal)
         attempt += 1
+    return token, sound
+
+
+@triton.jit(do_not_specialize=["top_k", "top_p", "min_p", "seed", "offset", "seed_step", "offset_step", "rows"])
+def draw_tokens(
+    x: Ptr, indices: Ptr, out: Ptr, valid: Ptr, top_k: Ptr, top_p: Ptr, min_p: Ptr, seed: Ptr, offset: Ptr,
+    seed_step: Int, offset_step: Int, rows: Int, stride: Int, width: Int,
+    LOGITS: tl.constexpr, JOINT: tl.constexpr, RETURN_VALID: tl.constexpr, BLOCK: tl.constexpr, KEPT: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    sample = tl.program_id(0).to(tl.int64)
+    row = sample
+    if indices is not None:
+        row = tl.load(indices + sample).to(tl.int64)
+        exists = (row >= 0) & (row < rows)
+        ensure(exists, "sampling: an index is not that of a row")
+        if not exists:
+            tl.store(out + sample, 0)
+            return
+    key, counter = _key(seed, seed_step, sample), _key(offset, offset_step, sample)
+    token, sound = draw(
+        x + row * stride, width, top_k, top_p, min_p, key, counter, sample, LOGITS, JOINT, BLOCK, KEPT, DEPTH
+    )
     tl.store(out + sample, token)
     tl.store(valid + sample, sound)
     if not RETURN_VALID:

@@ -179,5 +179,6 @@ def package(
         f"__ingot__/{name}": json.dumps(value, separators=(",", ":")).encode() for name, value in documents.items()
     }
     blobs |= {f"__ingot__/kernel/{name}": code for name, code in contents.code.items() if name in used}
+    blobs |= {f"__ingot__/data/{name}": content for name, content in contents.data.items()}
     inside = {w.name: w.tensor for w in weights if not (w.derived or w.name in outside)}
     _core.write_package(path, inside, blobs, flush)

@@ -40,11 +40,12 @@ def every_step(block: list[Json]) -> Iterator[Json]:
 
 @dataclasses.dataclass
 class Contents:
-    """What the plans of a package share: its weights, in the manifest's order, and its kernels' code by id."""
+    """What the plans of a package share: its weights, in the manifest's order, its kernels by id, and files."""
 
     weights: list[Weight] = dataclasses.field(default_factory=list)
     code: dict[str, bytes] = dataclasses.field(default_factory=dict)
     assemblies: dict[str, Assembly] = dataclasses.field(default_factory=dict)
+    data: dict[str, bytes] = dataclasses.field(default_factory=dict)
 
     def weight(self, weight: Weight) -> int:
         if weight not in self.weights:

@@ -1,0 +1,69 @@
+"""`python -m ingot chat`: each line of the input is a message, and each reply goes to the output as it comes."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ingot.errors import InputError
+from ingot.lm._model import LanguageModel
+
+_RESET = "/reset"
+
+
+def _lines(prompt: str) -> Iterator[str]:
+    while True:
+        try:
+            # Some editors start a file with a byte order mark.
+            line = input(prompt).removeprefix("\ufeff").strip()
+        except (EOFError, KeyboardInterrupt):
+            return
+        if line:
+            yield line
+
+
+def _printed(pieces: Iterator[str]) -> str:
+    """Ctrl-C ends the reply, and the conversation keeps what has come."""
+    text = ""
+    with contextlib.suppress(KeyboardInterrupt):
+        for piece in pieces:
+            text += piece
+            print(piece, end="", flush=True)
+    print(flush=True)
+    return text
+
+
+def _continuation(lm: LanguageModel, text: str, **options: Any) -> Iterator[str]:
+    tokens = lm.stream([lm.tokenizer.encode(text)], **{"max_new_tokens": None, "temperature": None, **options})
+    return lm.tokenizer.decode_stream(token.id for token in tokens if token.finish != "stop")
+
+
+def converse(lm: LanguageModel, system: str | None = None, **options: Any) -> None:
+    """A model with no chat template continues each line by itself."""
+    chats, interactive = lm.tokenizer.has_chat_template, sys.stdin.isatty()
+    if system is not None and not chats:
+        raise InputError("--system: the model has no chat template")
+    lm.generate([], **options)
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401
+        doing = f"{_RESET} starts again" if chats else "The model has no chat template, so it continues each line"
+        print(f"{doing}. Ctrl-C ends a reply, and Ctrl-D the chat.", file=sys.stderr)
+    first = [] if system is None else [{"role": "system", "content": system}]
+    messages, refused = first, 0
+    for line in _lines("> " if interactive else ""):
+        if line == _RESET:
+            messages = first
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        try:
+            pieces = lm.chat(asked, **options) if chats else _continuation(lm, line, **options)
+        except InputError as error:
+            advice = f"; the conversation is as it was, and {_RESET} starts again" if messages != first else ""
+            print(f"ingot: {error}{advice}", file=sys.stderr)
+            refused += 1
+            continue
+        reply = _printed(pieces)
+        messages = [*asked, {"role": "assistant", "content": reply}] if chats else first
+    if refused and not interactive:
+        raise InputError(f"{refused} of the lines got no reply")
