@@ -1,4 +1,8 @@
-"""What a default export for the CPU device costs, in seconds of CPU time. Run it twice: the first fills the caches."""
+"""What an untuned export costs, in seconds of CPU time. It needs no GPU. Run it twice: the first fills the caches.
+
+python benchmarks/export_time.py mlp qwen3 distilbert
+python benchmarks/export_time.py --target sm_90 --no-validate decoder encoder 30 100 300
+"""
 
 from __future__ import annotations
 
@@ -8,6 +12,7 @@ import tempfile
 from typing import Any
 
 import torch
+import workloads
 from torch import nn
 from torch.export import Dim
 
@@ -39,22 +44,38 @@ def _distilbert() -> tuple[nn.Module, Any, Any]:
 MODELS = {"mlp": _mlp, "qwen3": _qwen3, "distilbert": _distilbert}
 
 
+def _build(name: str) -> tuple[nn.Module, Any, Any]:
+    if name in MODELS:
+        return MODELS[name]()
+    narrow = {"layers": int(name), "width": 64, "heads": 1, "hidden": 176} if name.isdigit() else {}
+    workload = workloads.WORKLOADS["decoder" if narrow else name]("cpu", **narrow)
+    return workload.build(), workload.requests("small")[0], workload.dynamic_shapes
+
+
 def _cpu_seconds() -> float:
     return sum(os.times()[:4])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="+", choices=MODELS, help="exported in this order, in one process")
+    names = ", ".join((*MODELS, *workloads.WORKLOADS))
+    parser.add_argument("models", nargs="+", help=f"of {names}, or a narrow decoder's number of layers; in one process")
+    parser.add_argument("--target", default="cpu")
     parser.add_argument("--validate", action=argparse.BooleanOptionalAction, default=True)
     options = parser.parse_args()
     for name in options.models:
         torch.manual_seed(0)
-        model, example, shapes = MODELS[name]()
+        model, example, shapes = _build(name)
         with tempfile.TemporaryDirectory() as folder:
             began = _cpu_seconds()
             report = ingot.export(
-                model.eval(), example, f"{folder}/model.ingot", shapes, ["cpu"], validate=options.validate
+                model.eval(),
+                example,
+                f"{folder}/model.ingot",
+                shapes,
+                [options.target],
+                tune=False,
+                validate=options.validate,
             )
             print(f"{name}: {_cpu_seconds() - began:.2f} s of CPU time\n{report}")
 

@@ -52,18 +52,15 @@ def check(function, *args, tolerance=None, **kwargs):
 
 def check_lowered(function, *args, tolerance=None, **kwargs):
     """The same for ops that have a rule, through the IR's interpreter."""
-    layouts, expected = [], tree_leaves(function(*args, **kwargs))
 
     def model(*tensors):
         given = iter(tensors)
-        results = tree_leaves(function(*tree_map_only(torch.Tensor, lambda _: next(given), args), **kwargs))
-        layouts[:] = map(layout, results)
-        return results
+        return tree_leaves(function(*tree_map_only(torch.Tensor, lambda _: next(given), args), **kwargs))
 
     tensors = tuple(x for x in tree_leaves(args) if isinstance(x, torch.Tensor))
-    got = interpreted(model, tensors)(*tensors)
-    torch.testing.assert_close(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
-    assert layouts == list(map(layout, expected))
+    run, expected = interpreted(model, tensors), model(*tensors)
+    torch.testing.assert_close(run(*tensors), expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    assert list(map(layout, run.variant(*tensors).trace.results)) == list(map(layout, expected))
 
 
 def exported(function, example, dynamic_shapes, device, folder):

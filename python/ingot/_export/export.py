@@ -103,10 +103,10 @@ def _records(target: Target, tuning: TuningFile, *, cpu: bool) -> Records | None
 def settings_for(libraries: Sequence[str] | None, optimize: bool, *, full_tuning: bool) -> write.Settings:
     if unknown := sorted(set(libraries or ()) - set(_LIBRARIES)):
         raise ExportError(f"unknown library {unknown[0]!r}: expected some of {', '.join(_LIBRARIES)}")
-    named = frozenset(libraries or ())
+    named = frozenset(_LIBRARIES[:1] if libraries is None else libraries)
     if "cudnn" in named and not full_tuning:
         raise ExportError("cuDNN is kept only where it measures faster, so it needs tune='full' or a tuning_file")
-    return write.Settings(library=libraries is None or "cublaslt" in named, optimize=optimize, libraries=named)
+    return write.Settings(optimize=optimize, libraries=named)
 
 
 def export(

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ingot._compiler.kernels.registry import decomposes
 from ingot._compiler.kernels.sizes import Size, cdiv, known, require
+from ingot._compiler.sizes.exprs import expr_of
 
 aten = torch.ops.aten
 MAX_HEAD = 256
@@ -73,8 +74,9 @@ def _attention(
     require(q.shape[-1] == k.shape[-1], "attention: expected queries and keys of the same width")
     require(k.shape[-2] == v.shape[-2], "attention: expected as many values as keys")
     own = 3 if grouped else 2
-    lead = torch.broadcast_shapes(*(x.shape[:-own] for x in (q, k, v)))
-    q, k, v = (x.expand(*lead, *x.shape[-own:]) for x in (q, k, v))
+    if len({tuple(map(expr_of, x.shape[:-own])) for x in (q, k, v)}) > 1:
+        lead = torch.broadcast_shapes(*(x.shape[:-own] for x in (q, k, v)))
+        q, k, v = (x.expand(*lead, *x.shape[-own:]) for x in (q, k, v))
     if grouped:
         for x in (k, v):
             require(

@@ -35,11 +35,9 @@ LaunchTuner = Callable[[steps.Launch, SizeEnv, bool], list[steps.Step]]
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    library: bool = True
     optimize: bool = True
     tuner: tilings.Tuner | None = None
     launch_tuner: LaunchTuner | None = None
-    # Those that may serve launches other than matmuls.
     libraries: frozenset[str] = frozenset()
 
 
@@ -72,8 +70,7 @@ def _chosen(block: list[steps.Step], env: SizeEnv, target: Target, settings: Set
     found: list[steps.Step] = []
     for step in merge.count_siblings(block) if settings.optimize else block:
         if isinstance(step, steps.Template):
-            allowed = settings.libraries - {"cublaslt"} | ({"cublaslt"} if settings.library else set())
-            found += step.launches(env, target, allowed if target.is_nvidia else (), settings.tuner)
+            found += step.launches(env, target, settings.libraries if target.is_nvidia else (), settings.tuner)
             continue
         nested: dict[str, Any] = {
             name: _finished(_chosen(body, env, target, settings), env, target, settings, nested=True)
@@ -92,7 +89,7 @@ def _versions(program: Program, target: Target, settings: Settings) -> list[tupl
     if isinstance(small, bool) or not symbols_of(small) <= env.point.keys():
         return [(True, general)]
     merged = _finished(without, env, target, settings)
-    return [(small, merged), (True, general)] if len(merged) < len(general) else [(True, general)]
+    return [(small, merged), (True, merge.beyond(small, general))] if len(merged) < len(general) else [(True, general)]
 
 
 def ask_tuner(programs: list[Program], target: Target, settings: Settings) -> None:
@@ -122,7 +119,7 @@ def plan(
             (entry, [VariantWriter(writer, entry.arguments.names, *v) for v in found]) for entry, found in versions
         ]
         folded = {tuple(p.folded.results): p.folded.steps for _, found in programs for p in found if p.folded}
-        untuned = dataclasses.replace(settings, tuner=None, library=False)
+        untuned = dataclasses.replace(settings, tuner=None, libraries=frozenset())
         ahead = _chosen([step for found in folded.values() for step in found], SizeEnv(), target, untuned)
         prepare = StepWriter(writer, SizeEnv(), ahead, Table())
         futures = writer.binaries.futures()

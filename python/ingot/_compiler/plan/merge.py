@@ -172,3 +172,23 @@ def before_library(block: list[Step]) -> tuple[Expr, list[Step]]:
         elif not (isinstance(step, Launch) and step.follows_library):
             found.append(step)
     return expr_of(sympy.And(*conditions)), found
+
+
+def _implies(condition: Expr, other: Expr) -> bool:
+    """As far as upper bounds on one expression show it."""
+
+    def within(a: Any, b: Any) -> bool:
+        bounds = isinstance(a, sympy.Le) and isinstance(b, sympy.Le) and a.lhs == b.lhs
+        return bool(a == b or (bounds and (b.rhs - a.rhs).is_nonnegative))
+
+    return all(any(within(a, b) for a in sympy.And.make_args(condition)) for b in sympy.And.make_args(other))
+
+
+def beyond(served: Expr, block: list[Step]) -> list[Step]:
+    """The steps without the paths for sizes that an earlier variant serves, whose kernels need not be compiled."""
+    return [
+        dataclasses.replace(step, paths=[path for path in step.paths if not _implies(path[0], served)])
+        if isinstance(step, Launch)
+        else step
+        for step in block
+    ]
