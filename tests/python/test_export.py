@@ -55,11 +55,11 @@ def test_builds_for_absent_gpus(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("libraries", [[], None])
-def test_products(tmp_path, device, dtype, libraries):
+def test_matmuls(tmp_path, device, dtype, libraries):
     if device == "cpu" and libraries is None:
         pytest.skip("the CPU device has no libraries")
 
-    def products(a, b, c, batched):
+    def matmuls(a, b, c, batched):
         return (
             a @ b,
             torch.addmm(c, a, b).relu(),
@@ -74,12 +74,12 @@ def test_products(tmp_path, device, dtype, libraries):
         return tuple(torch.randn(shape, device=device).to(dtype) / 8 for shape in shapes)
 
     rows = {0: dim()}
-    package = compiled(products, inputs(5), tmp_path, device, (rows, None, None, rows), libraries=libraries)
+    package = compiled(matmuls, inputs(5), tmp_path, device, (rows, None, None, rows), libraries=libraries)
     uses_library = "cublaslt" in str(plan_of(tmp_path / "model.ingot", target(device)))
     assert uses_library == (libraries is None)
     for count in (1, 33, 70 if device == "cpu" else 2500):
         given = inputs(count)
-        for got, expected in zip(package(*given), products(*(x.double() for x in given)), strict=True):
+        for got, expected in zip(package(*given), matmuls(*(x.double() for x in given)), strict=True):
             agree(got.double(), expected, 1e-4 if dtype == torch.float32 else 2e-2)
 
 
@@ -214,7 +214,7 @@ def test_foreach_ops(tmp_path, device):
 
 
 @pytest.mark.parametrize("optimize", [True, False])
-def test_activations_and_residuals_after_products(tmp_path, device, optimize):
+def test_activations_and_residuals_after_matmuls(tmp_path, device, optimize):
     first, second, third = (nn.Linear(520, 520).to(device).requires_grad_(False) for _ in range(3))
 
     def model(x):

@@ -92,7 +92,8 @@ def test_an_edit_to_whatever_the_step_ran_or_read_is_refused(tmp_path, monkeypat
     type(trained).forward.__globals__["MASK"].mul_(3)
     with ingot.on_cpu():
         expected = outcome(eager := copy.deepcopy(trained), x)
-    torch.testing.assert_close(outcome(loaded, x), expected)
+    # The loss magnifies the last bit of a result of some hundreds.
+    torch.testing.assert_close(outcome(loaded, x), expected, rtol=1e-3, atol=1e-5)
     torch.testing.assert_close((trained.calls, trained.last), (31, eager.last))
     for name, value in (("GAIN", tl.constexpr(2.0)), ("imported", 2.0)):
         with monkeypatch.context() as patch, pytest.raises(ingot.InputError, match=name):

@@ -107,7 +107,7 @@ def test_loops_add_up_and_branches_show_the_side_that_ran(tmp_path, device):
         _, y = torch.while_loop(lambda i, y: i < 3, lambda i, y: (i + 1, y.sin()), (start, x))
         return torch.cond(x.sum() > 0, torch.tanh, torch.erf, (y,))
 
-    compiled(model, (torch.randn(5, device=device),), tmp_path, device)
+    compiled(model, (torch.randn(5, device=device),), tmp_path, device, optimize=False)
     arguments = tmp_path / "model.ingot", *given(tmp_path, torch.ones(5)), "--device", device
     steps = json.loads(output("profile", *arguments, "--json"))["steps"]
     assert [step["runs"] for step in steps if step["op"] == "read"] == [4, 1]

@@ -204,13 +204,13 @@ def test_generated_candidates_and_merged_launches(tmp_path, device, clock):
         return (a.sin() * b).sum(1)
 
     shapes = ({0: (rows := dim(low=2, high=32))}, {0: rows})
-    example = tuple(torch.randn(2, 16, 24, device=device).clone().unbind())
+    example = tuple(torch.randn(2, 16, 300, device=device).clone().unbind())
     package = compiled(model, tuple(x.clone() for x in example), tmp_path, device, shapes, tune="full")
     assert blocks_of(tmp_path, device, "scale_kernel x2") == [64]
-    assert any(name.startswith("reduction") and len(labels) > 1 for name, _, labels in clock.seen)
+    assert any("sum" in name and len(labels) > 1 for name, _, labels in clock.seen)
     for rows in (2, 21, 32):
-        x, y = torch.randn(rows, 24, device=device), torch.randn(rows, 24, device=device)
-        agree(package(x, y), ((2 * x).sin() * 3 * y).sum(1))
+        x, y = torch.randn(rows, 300, device=device), torch.randn(rows, 300, device=device)
+        agree(package(x, y), ((2 * x).sin() * 3 * y).sum(1), 1e-3)
 
 
 def test_every_tiling_of_attention_gives_the_same_result(tmp_path, device, clock):

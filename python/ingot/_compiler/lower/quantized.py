@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -63,9 +62,8 @@ def unpack_rows(call: Call, packed: Tensor) -> Tensor:
     """Each row ends with its scale and its offset, as the bytes of two floats."""
 
     def number(start: int) -> Tensor:
-        places = (call.shape[-1] + start + k for k in range(4))
-        parts = (packed.view([*call.shape[:-1], 1], lambda *point, at=at: [*point[:-1], at]) for at in places)
-        shifted = (part.to(torch.int32) << 8 * k for k, part in enumerate(parts))
-        return functools.reduce(Tensor.__or__, shifted).bitcast(torch.float32)
+        parts = packed.view([*call.shape[:-1], 4], lambda *point: [*point[:-1], call.shape[-1] + start + point[-1]])
+        shifts = call.graph.index([4], lambda k: 8 * k).to(torch.int32)
+        return (parts.to(torch.int32) << shifts).reduce("add", [packed.ndim - 1], keep=True).bitcast(torch.float32)
 
     return apply("fma", packed.view(call.shape, lambda *point: point).to(torch.float32), number(0), number(4))
