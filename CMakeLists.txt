@@ -58,7 +58,7 @@ target_link_libraries(ingot_settings INTERFACE nlohmann_json::nlohmann_json Thre
 
 # The runtime is compiled once. libingot exports its C API; the command, the module and the tests link the archive.
 file(GLOB_RECURSE runtime_sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER runtime_sources EXCLUDE REGEX "/src/((bridge|cli|python)/[^/]+|compiler/[a-z]+/[^/]+)$")
+list(FILTER runtime_sources EXCLUDE REGEX "/src/((bridge|cli|python|serve|triton_backend)/[^/]+|compiler/[a-z]+/[^/]+)$")
 add_library(ingot_objects OBJECT ${runtime_sources})
 target_link_libraries(ingot_objects PUBLIC ingot_settings)
 target_compile_definitions(ingot_objects PRIVATE INGOT_VERSION="${PROJECT_VERSION}")
@@ -109,6 +109,8 @@ add_executable(ingot_command ${command_sources} $<TARGET_OBJECTS:bridge_objects>
 target_link_libraries(ingot_command PRIVATE ingot_runtime)
 target_compile_options(ingot_command PRIVATE $<$<CONFIG:Release>:-Os>)
 set_target_properties(ingot_command PROPERTIES OUTPUT_NAME ingot)
+
+include(cmake/serve.cmake)
 
 # The compiler is no part of the runtime. Only export loads it.
 if(INGOT_PYTHON)

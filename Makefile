@@ -38,7 +38,7 @@ test: lint test-cpp test-python
 test-cpp: install-for-tests
 	.venv/bin/ctest --test-dir build -j $(JOBS) --output-on-failure --no-tests=error --progress
 
-test-python: install-for-tests
+test-python: install-for-tests .venv/triton-server
 	$(IN_VENV) python -m pytest -n 2
 
 test-install: install-for-tests
@@ -85,13 +85,18 @@ format: .venv/ready
 .venv/tools: requirements-dev.txt
 	@test -n "$(PYTHON)" || { echo "Python 3.11 or 3.12 is needed; name it with PYTHON=..." >&2; exit 1; }
 	test -x .venv/bin/pip || $(PYTHON) -m venv .venv
-	$(PIP) install -c requirements-dev.txt cmake ninja nanobind nlohmann-json nvidia-nvtx clang-format clang-tidy triton
+	$(PIP) install -c requirements-dev.txt cmake ninja libboost-headers nanobind nlohmann-json nvidia-nvtx \
+	  clang-format clang-tidy triton
 	$(CXX) -E -x c++ -include gtest/gtest.h /dev/null >/dev/null 2>&1 || $(PIP) install --no-deps ros-gtest-vendor==1.15.1
 	touch $@
 
 .venv/ready: .venv/tools
 	$(PIP) install -r requirements-dev.txt
 	touch $@
+
+# NVIDIA's wheel has a whole Triton Inference Server. Where it can't be had, the back end's tests are skipped.
+.venv/triton-server: | .venv/tools
+	-$(PIP) install --no-deps --no-compile --target $@ nvidia-pytriton==0.7.0
 
 # The wheel, the examples and the tests share one build directory, so nothing is compiled twice.
 define install_package

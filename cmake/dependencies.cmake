@@ -2,10 +2,11 @@
 
 find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.11 QUIET)
+find_package(Boost 1.88 CONFIG QUIET)
 
 if(INGOT_PYTHON)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-elseif(NOT nlohmann_json_FOUND)
+elseif(NOT nlohmann_json_FOUND OR NOT Boost_FOUND)
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 else()
   find_package(Python 3.11 QUIET COMPONENTS Interpreter)
@@ -25,6 +26,13 @@ if(NOT nlohmann_json_FOUND)
   find_python_package(nlohmann_json json_root)
   add_library(nlohmann_json::nlohmann_json INTERFACE IMPORTED)
   target_include_directories(nlohmann_json::nlohmann_json INTERFACE ${json_root}/include)
+endif()
+
+# For Beast, the server's HTTP library, which is only headers.
+if(NOT Boost_FOUND)
+  find_python_package(libboost_headers boost_root)
+  add_library(Boost::headers INTERFACE IMPORTED)
+  target_include_directories(Boost::headers INTERFACE ${boost_root}/include)
 endif()
 
 # NVIDIA's wheels share one namespace package. The result is not cached, since pip deletes its build environment.

@@ -13,6 +13,7 @@ function(install_runtime component bin lib include)
   install(TARGETS ingot_command DESTINATION ${bin} ${part})
   install(TARGETS libingot ingot_torch EXPORT ${component} LIBRARY DESTINATION ${lib} ${part}
           INCLUDES DESTINATION ${include})
+  install(TARGETS triton_ingot LIBRARY DESTINATION ${lib} ${part})
   install(DIRECTORY include/ DESTINATION ${include} ${part})
 
   install(EXPORT ${component} FILE ingot-config.cmake NAMESPACE ingot:: DESTINATION ${lib}/cmake/ingot ${part})

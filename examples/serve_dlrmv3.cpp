@@ -1,9 +1,8 @@
 // Serves synthetic requests to the package that `python -m dlrmv3` exports. It needs no Python and no CUDA headers.
 //
-// Requests arrive at random and wait in one queue. Each worker owns a stream: it takes a batch, gathers its inputs
-// in pinned memory, queues their copy, the call and the copy of the scores, and waits once. So one worker copies while
-// another's batch computes.
-#include <ingot/ingot.hpp>
+// Requests arrive at random, and each has a thread while it lasts. That thread looks up its rows, if the tables are on
+// the host, and hands the request to Ingot's batcher, which copies one batch while another computes.
+#include <ingot/ingot_batch.hpp>
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -11,10 +10,8 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <chrono>
-#include <condition_variable>
-#include <cstring>
-#include <deque>
 #include <filesystem>
 #include <fstream>
 #include <future>
@@ -35,25 +32,28 @@ constexpr const char* kUsage = R"(usage: serve_dlrmv3 dlrmv3.ingot [--option val
   --tables FOLDER  look rows up on the host, in FOLDER/users.f16 and FOLDER/items.f16
   --requests N     how many to serve (2000)
   --rate N         arrivals a second (200)
-  --bound MS       the latency to stay within (80)
+  --bound MS       count the requests that take longer (80)
   --batch N        the most requests in a batch (4)
-  --streams N      workers, each with a stream (3)
+  --streams N      batches in flight (3)
+  --clients N      threads, and so the most requests under way (32)
   --history N      the most events of a user; the least is 9/10 of it (7000)
   --candidates N   candidates in a request (2048)
-  --log FILE       write each batch's requests and scores as a line of JSON
+  --log FILE       write each request and its scores as a line of JSON
 )";
 
 struct Options {
   std::string package, device, tables, log;
-  std::int64_t requests = 2000, rate = 200, bound = 80, batch = 4, streams = 3, history = 7000, candidates = 2048;
+  std::int64_t requests = 2000, rate = 200, bound = 80, batch = 4, streams = 3, clients = 32, history = 7000,
+               candidates = 2048;
 };
 
 Options parse(std::span<char*> words) {
   Options o;
   const std::map<std::string, std::string*> texts{{"--device", &o.device}, {"--tables", &o.tables}, {"--log", &o.log}};
-  const std::map<std::string, std::int64_t*> numbers{
-      {"--requests", &o.requests}, {"--rate", &o.rate},       {"--bound", &o.bound},          {"--batch", &o.batch},
-      {"--streams", &o.streams},   {"--history", &o.history}, {"--candidates", &o.candidates}};
+  const std::map<std::string, std::int64_t*> numbers{{"--requests", &o.requests}, {"--rate", &o.rate},
+                                                     {"--bound", &o.bound},       {"--batch", &o.batch},
+                                                     {"--streams", &o.streams},   {"--clients", &o.clients},
+                                                     {"--history", &o.history},   {"--candidates", &o.candidates}};
   if (words.size() % 2 == 0) {
     throw std::invalid_argument("expected a package, and a value for each option");
   }
@@ -72,17 +72,10 @@ Options parse(std::span<char*> words) {
   return o;
 }
 
-// The model's inputs, in order. A batch is its requests' features end to end.
+// The model's inputs, in order.
 enum Feature { kUser, kEvents, kItems, kCategories, kTimes, kActions, kOffers, kNewItems, kNewCategories, kNewTimes };
 constexpr std::size_t kFeatures = kNewTimes + 1;
 using Features = std::array<std::vector<std::int64_t>, kFeatures>;
-
-struct Request {
-  const Features* features;
-  Clock::time_point arrival;
-  std::vector<float> scores; // [tasks, candidates]
-  [[nodiscard]] double rows() const { return 1.0 + (*features)[kEvents][0] + (*features)[kOffers][0]; }
-};
 
 // An embedding table of fp16 rows in a mapped file, which may be larger than any GPU's memory.
 class Table {
@@ -114,11 +107,11 @@ private:
   void* data_;
 };
 
-// What the workers share.
+// What the clients share.
 struct Service {
   explicit Service(const Options& options)
       : model(options.package, loading(options)), width(shape("categories.weight")[1]),
-        entry(model.find_entry(options.tables.empty() ? "forward" : "from_rows")) {
+        batcher(model, model.find_entry(options.tables.empty() ? "forward" : "from_rows"), batching(options)) {
     if (!options.tables.empty()) {
       users.emplace(options.tables + "/users.f16", width);
       items.emplace(options.tables + "/items.f16", width);
@@ -129,6 +122,14 @@ struct Service {
     ingot_load_options loading{};
     loading.device = options.device.empty() ? nullptr : options.device.c_str();
     return loading;
+  }
+  static ingot_batcher_options batching(const Options& options) {
+    ingot_batcher_options batching{};
+    batching.max_batch = options.batch;
+    batching.max_tokens = UINT64_MAX;
+    batching.streams = options.streams;
+    batching.sole_thread = 1; // No thread here waits for the whole GPU.
+    return batching;
   }
   [[nodiscard]] const std::int64_t* shape(const std::string& name) const {
     for (std::size_t index = 0; index < model.info().weight_count; ++index) {
@@ -148,148 +149,42 @@ struct Service {
 
   ingot::Model model;
   std::int64_t width;
-  std::size_t entry;
+  ingot::Batcher batcher;
   std::optional<Table> users, items;
 };
 
-class Worker {
+// Makes one request at a time, and keeps its memory for the next.
+class Client {
 public:
-  explicit Worker(const Service& service)
-      : service_(&service), device_(service.model.device()), stream_(device_), inputs_(device_, 256),
-        staged_(device_, 256), scores_(device_, 256) {}
+  explicit Client(const Service& service) : service_(&service) {}
 
-  void score(std::span<Request> batch) {
-    std::array<std::size_t, kFeatures> starts{};
+  // [tasks, candidates]
+  std::span<const float> score(const Features& features) {
     std::array<std::array<std::int64_t, 2>, kFeatures> shapes{};
-    used_ = 0;
-    for (std::size_t f = 0; f < kFeatures; ++f) {
-      // The model would have to copy an input that is not at a multiple of 16 bytes.
-      starts[f] = used_ = (used_ + 15) / 16 * 16;
-      shapes[f] = {gather(batch, f), service_->width};
-    }
-    if (inputs_.size() < staged_.size()) {
-      inputs_ = ingot::Memory(device_, staged_.size());
-    }
-    ingot::check(ingot_memory_copy_async(device_, inputs_.data(), staged_.data(), used_, stream_.get()));
-
     std::array<ingot_value, kFeatures> values{};
     for (std::size_t f = 0; f < kFeatures; ++f) {
-      const bool rows = service_->table(f) != nullptr;
-      values[f] = ingot::tensor_value(static_cast<std::byte*>(inputs_.data()) + starts[f], device_,
-                                      rows ? ingot::float16 : ingot::int64, std::span(shapes[f]).first(rows ? 2 : 1));
-    }
-    ingot_call_options options{};
-    options.stream = stream_.get();
-    options.sole_thread = 1; // The workers wait for their own streams, never for the whole GPU.
-    service_->model.call(service_->entry, values, results_, options);
-
-    const std::size_t bytes = ingot::byte_size(results_.tensor(0));
-    if (scores_.size() < bytes) {
-      scores_ = ingot::PinnedMemory(device_, 2 * bytes);
-    }
-    ingot::check(ingot_memory_copy(device_, scores_.data(), results_.tensor(0).data, bytes, stream_.get()));
-    const std::span scores(static_cast<const float*>(scores_.data()), bytes / sizeof(float));
-    for (auto next = scores.begin(); next != scores.end();) {
-      for (Request& request : batch) {
-        const std::int64_t count = (*request.features)[kOffers][0];
-        request.scores.insert(request.scores.end(), next, next + count);
-        next += count;
+      const Table* table = service_->table(f);
+      const auto append = [&](std::span<const std::byte> more) {
+        bytes_[f].insert(bytes_[f].end(), more.begin(), more.end());
+      };
+      bytes_[f].clear();
+      if (table != nullptr) {
+        std::ranges::for_each(features[f], [&](std::int64_t id) { append(table->row(id)); });
+      } else {
+        append(std::as_bytes(std::span(features[f])));
       }
+      shapes[f] = {std::ssize(features[f]), service_->width};
+      values[f] = ingot::tensor_value(bytes_[f].data(), ingot::host, table != nullptr ? ingot::float16 : ingot::int64,
+                                      std::span(shapes[f]).first(table != nullptr ? 2 : 1));
     }
+    service_->batcher.call(values, reply_);
+    return reply_.elements<float>(0);
   }
 
 private:
-  void append(std::span<const std::byte> bytes) {
-    if (staged_.size() < used_ + bytes.size()) {
-      ingot::PinnedMemory larger(device_, (used_ + bytes.size() + 15) / 16 * 32);
-      std::memcpy(larger.data(), staged_.data(), used_);
-      staged_ = std::move(larger);
-    }
-    std::ranges::copy(bytes, static_cast<std::byte*>(staged_.data()) + used_);
-    used_ += bytes.size();
-  }
-
-  // Appends one feature of the batch, or the rows that it names, and returns its length.
-  std::int64_t gather(std::span<const Request> batch, std::size_t feature) {
-    std::int64_t length = 0;
-    for (const Request& request : batch) {
-      const std::span values((*request.features)[feature]);
-      length += std::ssize(values);
-      if (const Table* table = service_->table(feature)) {
-        std::ranges::for_each(values, [&](std::int64_t id) { append(table->row(id)); });
-      } else {
-        append(std::as_bytes(values));
-      }
-    }
-    return length;
-  }
-
   const Service* service_;
-  ingot_device device_;
-  ingot::Stream stream_;
-  ingot::Memory inputs_;
-  ingot::Results results_;
-  ingot::PinnedMemory staged_, scores_;
-  std::size_t used_ = 0; // of `staged_`
-};
-
-// Forms batches as large as the oldest request's deadline allows, going by how long recent batches took.
-class Batcher {
-public:
-  explicit Batcher(const Options& options) : bound_(options.bound), most_(options.batch) {}
-
-  void add(Request request) {
-    const std::lock_guard lock(mutex_);
-    waiting_.push_back(std::move(request));
-    changed_.notify_all();
-  }
-  void close() {
-    const std::lock_guard lock(mutex_);
-    closed_ = true;
-    changed_.notify_all();
-  }
-
-  // Empty once the queue is closed and drained.
-  std::vector<Request> take() {
-    std::unique_lock lock(mutex_);
-    // Waiting for company may cost a request a fortieth of its time.
-    while (!closed_ && waiting_.size() < most_ && (waiting_.empty() || age() < bound_ / 40)) {
-      if (waiting_.empty()) {
-        changed_.wait(lock);
-      } else {
-        changed_.wait_for(lock, bound_ / 40 - age());
-      }
-    }
-    std::vector<Request> batch;
-    Milliseconds left = waiting_.empty() ? bound_ : bound_ - age();
-    // When the oldest will be late in any case, full batches clear the backlog soonest.
-    const bool late = !waiting_.empty() && per_row_ * waiting_.front().rows() > left;
-    while (!waiting_.empty() && batch.size() < most_ && (late || per_row_ * waiting_.front().rows() <= left)) {
-      left -= per_row_ * waiting_.front().rows();
-      batch.push_back(std::move(waiting_.front()));
-      waiting_.pop_front();
-    }
-    return batch;
-  }
-
-  void took(std::span<const Request> batch, Milliseconds time) {
-    double rows = 0;
-    for (const Request& request : batch) {
-      rows += request.rows();
-    }
-    const std::lock_guard lock(mutex_);
-    per_row_ += (time / rows - per_row_) / 8;
-  }
-
-private:
-  [[nodiscard]] Milliseconds age() const { return Clock::now() - waiting_.front().arrival; }
-
-  Milliseconds bound_, per_row_{};
-  std::size_t most_;
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<Request> waiting_;
-  bool closed_ = false;
+  std::array<std::vector<std::byte>, kFeatures> bytes_;
+  ingot::Reply reply_;
 };
 
 // Stands in for the replies: it keeps each request's latency, and logs the scores if asked.
@@ -302,31 +197,28 @@ public:
     }
   }
 
-  void send(std::span<const Request> batch) {
+  void send(const Features& features, std::span<const float> scores, Clock::time_point arrival) {
     const std::lock_guard lock(mutex_);
-    ++batches_;
-    for (const Request& request : batch) {
-      latencies_.push_back(Milliseconds(Clock::now() - request.arrival).count());
-      if (log_.is_open()) {
-        log_ << (&request == batch.data() ? "[[" : ",[");
-        for (const auto& feature : *request.features) {
-          write(feature, ",");
-        }
-        write(request.scores, &request == &batch.back() ? "]]\n" : "]");
+    latencies_.push_back(Milliseconds(Clock::now() - arrival).count());
+    if (log_.is_open()) {
+      log_ << '[';
+      for (const auto& feature : features) {
+        write(std::span(feature), ",");
       }
+      write(scores, "]\n");
     }
   }
 
-  void report(Milliseconds elapsed, double bound) {
+  void report(Milliseconds elapsed, double bound, std::uint64_t batches) {
     std::ranges::sort(latencies_);
     const std::size_t count = latencies_.size();
-    std::cout << count << " requests in " << batches_ << " batches, " << 1000 * count / elapsed.count()
+    std::cout << count << " requests in " << batches << " batches, " << 1000 * count / elapsed.count()
               << " a second\nlatency: p50 " << latencies_[count / 2] << " ms, p99 " << latencies_[count * 99 / 100]
               << " ms, " << latencies_.end() - std::ranges::upper_bound(latencies_, bound) << " over the bound\n";
   }
 
 private:
-  template <class Number> void write(const std::vector<Number>& numbers, const char* after) {
+  template <class Number> void write(std::span<const Number> numbers, const char* after) {
     log_ << '[';
     for (std::size_t i = 0; i < numbers.size(); ++i) {
       log_ << (i == 0 ? "" : ",") << numbers[i];
@@ -337,7 +229,6 @@ private:
   std::mutex mutex_;
   std::ofstream log_;
   std::vector<double> latencies_;
-  std::size_t batches_ = 0;
 };
 
 std::vector<Features> synthetic(const Service& service, const Options& options) {
@@ -367,51 +258,47 @@ std::vector<Features> synthetic(const Service& service, const Options& options) 
   return pool;
 }
 
-void serve(const Options& options) {
-  const Service service(options);
-  const std::vector<Features> pool = synthetic(service, options);
-  Batcher batcher(options);
-  Replies replies(options.log);
-
-  // A full batch grows each stream's memory before the clock starts, and shows that the package accepts one.
-  std::vector<Worker> workers;
-  for (std::int64_t i = 0; i < options.streams; ++i) {
-    std::vector batch(options.batch,
-                      Request{&*std::ranges::max_element(pool, {}, [](auto& f) { return f[kEvents]; }), {}, {}});
-    workers.emplace_back(service).score(batch);
-  }
-  const auto work = [&](Worker& worker) {
-    for (std::vector<Request> batch; !(batch = batcher.take()).empty();) {
-      const auto began = Clock::now();
-      worker.score(batch);
-      batcher.took(batch, Clock::now() - began);
-      replies.send(batch);
+// Makes a request at each of the times, from as many threads as there are clients.
+void play(std::span<Client> clients, std::span<const Features> pool, std::span<const Clock::time_point> arrivals,
+          Replies& replies) {
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&](Client& client) {
+    for (std::size_t i = 0; (i = next++) < arrivals.size();) {
+      std::this_thread::sleep_until(arrivals[i]);
+      replies.send(pool[i % pool.size()], client.score(pool[i % pool.size()]), arrivals[i]);
     }
   };
   std::vector<std::future<void>> running;
-  running.reserve(workers.size());
+  for (Client& client : clients) {
+    running.push_back(std::async(std::launch::async, work, std::ref(client)));
+  }
+  for (std::future<void>& thread : running) {
+    thread.get();
+  }
+}
+
+void serve(const Options& options) {
+  const Service service(options);
+  const std::vector<Features> pool = synthetic(service, options);
+  std::vector<Client> clients;
+  std::generate_n(std::back_inserter(clients), options.clients, [&] { return Client(service); });
+
+  // A burst grows each stream's memory before the clock starts.
+  Replies unheard("");
+  play(clients, pool, std::vector(std::min(options.requests, 2 * options.batch * options.streams), Clock::now()),
+       unheard);
+  const std::uint64_t earlier = service.batcher.stats().calls;
+
+  Replies replies(options.log);
+  std::mt19937_64 random(1);
+  std::exponential_distribution<double> gap(options.rate / 1000.0);
   const auto began = Clock::now();
-  try {
-    for (Worker& worker : workers) {
-      running.push_back(std::async(std::launch::async, work, std::ref(worker)));
-    }
-    std::mt19937_64 random(1);
-    std::exponential_distribution<double> gap(options.rate / 1000.0);
-    auto arrival = began;
-    for (std::int64_t i = 0; i < options.requests; ++i) {
-      arrival += std::chrono::duration_cast<Clock::duration>(Milliseconds(gap(random)));
-      std::this_thread::sleep_until(arrival);
-      batcher.add({&pool[i % pool.size()], arrival, {}});
-    }
-  } catch (...) {
-    batcher.close();
-    throw;
-  }
-  batcher.close();
-  for (std::future<void>& worker : running) {
-    worker.get();
-  }
-  replies.report(Clock::now() - began, options.bound);
+  std::vector<Clock::time_point> arrivals(options.requests);
+  std::ranges::generate(arrivals, [&, arrival = began]() mutable {
+    return arrival += std::chrono::duration_cast<Clock::duration>(Milliseconds(gap(random)));
+  });
+  play(clients, pool, arrivals, replies);
+  replies.report(Clock::now() - began, options.bound, service.batcher.stats().calls - earlier);
 }
 
 } // namespace

@@ -8,9 +8,9 @@ cd "$(dirname "$0")/.."
 length=${1:?give quick or a number of seconds}
 shift
 
-declare -A quick_runs=([container]=1500 [plan]=600 [tile]=1500 [npy]=10000 [code_object]=3000)
+declare -A quick_runs=([container]=1500 [plan]=600 [tile]=1500 [npy]=10000 [code_object]=3000 [http]=5000 [inference]=3000)
 mkdir -p build-asan/findings
-for target in ${FUZZERS:-container plan tile npy code_object}; do
+for target in ${FUZZERS:-container plan tile npy code_object http inference}; do
   export INGOT_FUZZ_TARGET=$target
   corpus=build-asan/corpus/$target
   options=(-max_total_time="$length")
@@ -23,7 +23,7 @@ for target in ${FUZZERS:-container plan tile npy code_object}; do
   find tests/packages tests/arrays "$@" -type f \( -name '*.ingot' -o -name '*.npy' \) -size -200k |
     INGOT_FUZZ_SEEDS=$corpus build-asan/fuzzer 2>"$corpus.skipped"
   if ! build-asan/fuzzer "$corpus" "${options[@]}" -max_len=32768 -len_control=0 -timeout=120 -rss_limit_mb=4096 \
-    -print_funcs=0 -artifact_prefix="build-asan/findings/$target-" 2>"$corpus.log"; then
+    -close_fd_mask=3 -print_funcs=0 -artifact_prefix="build-asan/findings/$target-" 2>"$corpus.log"; then
     tail -n 100 "$corpus.log"
     exit 1
   fi

@@ -10,6 +10,9 @@ import ingot
 from dlrmv3.model import DLRMv3
 from dlrmv3.requests import Lengths, dynamic_shapes, request, row_shapes
 
+# Each request's users, events and candidates follow those of the one before.
+BATCHING = ingot.Batching("users", lengths={"history_lengths": "events", "candidate_lengths": "candidates"})
+
 
 def export(model: DLRMv3, path: Path, examples: Sequence[Lengths], least: int = 0, **options: Any) -> ingot.Report:
     """The entry `forward` takes ids, and `from_rows` takes the users' and items' rows."""
@@ -20,7 +23,7 @@ def export(model: DLRMv3, path: Path, examples: Sequence[Lengths], least: int = 
         {"forward": requests, "from_rows": [model.with_rows(*inputs) for inputs in requests]},
         path,
         {"forward": dynamic_shapes(config, least), "from_rows": row_shapes(config, least)},
-        **options,
+        **({"batching": BATCHING} | options),
     )
 
 

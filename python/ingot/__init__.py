@@ -7,17 +7,20 @@ from ingot._base import collector
 from ingot._base.switches import use_torch_custom_ops_enabled
 from ingot._torch import entry_points, versions
 from ingot.errors import DeviceError, Error, ExportError, InputError, PackageError
-from ingot.model import Model, load
+from ingot.model import Batcher, Model, load
 
 if TYPE_CHECKING:
     from ingot._compiler.triton.eager import on_cpu
     from ingot._cuda.kernel import cuda_kernel
     from ingot._custom.op import op
+    from ingot._export.batching import Batching
     from ingot._export.export import export
     from ingot._export.report import Report
 
 __version__ = "0.1.0"
 __all__ = [
+    "Batcher",
+    "Batching",
     "DeviceError",
     "Error",
     "ExportError",
@@ -35,6 +38,7 @@ __all__ = [
 
 # These need PyTorch and Triton, which loading and running a package do not.
 _LAZY = {
+    "Batching": "ingot._export.batching",
     "Report": "ingot._export.report",
     "cuda_kernel": "ingot._cuda.kernel",
     "export": "ingot._export.export",

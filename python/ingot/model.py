@@ -104,6 +104,41 @@ class Model(_Entry):
         return self._runtime.stats()
 
 
+class Batcher(_core.Batcher):
+    """Combines the requests that threads make to one entry at the same time.
+
+    Call it like the entry, with arrays in host memory. It returns when that request is answered, with arrays in host
+    memory. Requests share a call if the export declared `batching`, and otherwise run at the same time but apart.
+
+    Args:
+        max_batch: rows of a batch; by default as many as the entry was exported for.
+        max_tokens: elements along a batch's padded and jagged axes, padding included; 65,536 by default.
+        max_delay: the seconds that a batch may wait for company while another runs. Nothing waits while none runs.
+        streams: calls in flight; 2 by default, or 4 for requests that run apart.
+        sole_thread: as for `load`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        entry: str | None = None,
+        *,
+        max_batch: int | None = None,
+        max_tokens: int | None = None,
+        max_delay: float = 250e-6,
+        streams: int | None = None,
+        sole_thread: bool = False,
+    ) -> None:
+        if not 0 <= max_delay <= 3600:
+            raise InputError(f"max_delay: expected seconds from 0 to 3600, got {max_delay!r}")
+        names = list(model._entries)
+        chosen = entry or ("forward" if "forward" in names else names[0])
+        model.entry(chosen)
+        limits = _bound("max_batch", max_batch), _bound("max_tokens", max_tokens), max(round(max_delay * 1e6), 1)
+        super().__init__(model._runtime, names.index(chosen), *limits, _bound("streams", streams), bool(sole_thread))
+        self._model = model
+
+
 def _paths(given: Any, expected: str) -> list[Path]:
     paths = list(given) if isinstance(given, list | tuple) else [given]
     if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):

@@ -6,9 +6,9 @@
 #include <cstring>
 #include <iostream>
 
-#include "base/json.hpp"
 #include "base/text.hpp"
 #include "package/package.hpp"
+#include "run/defaults.hpp"
 
 namespace ingot::cli {
 namespace {
@@ -35,50 +35,6 @@ ingot_value to_scalar(const StoredTensor& tensor) {
     fail(Fault::input, "input '", tensor.name, "': expected a scalar as bool, int32, int64, float32 or float64, got ",
          tensor.dtype);
   }
-}
-
-ingot_value to_scalar(const Json& json) {
-  if (json.is_null()) {
-    return none_value();
-  }
-  if (json.is_bool()) {
-    return bool_value(json.boolean());
-  }
-  return json.is_integer() ? int_value(json.integer()) : float_value(json.real());
-}
-
-void list_leaves(const Json& tree, std::size_t count, std::vector<std::size_t>& leaves) {
-  if (tree.is_integer()) {
-    leaves.push_back(static_cast<std::size_t>(tree.integer(0, static_cast<std::int64_t>(count) - 1)));
-    return;
-  }
-  for (const std::string_view key : {"tuple", "list", "dict", "object"}) {
-    if (const auto children = tree.find(key)) {
-      for (const Json& child : children->items()) {
-        list_leaves(key == "tuple" || key == "list" ? child : child.items(2, 2)[1], count, leaves);
-      }
-    }
-  }
-}
-
-/// What each input is when the file lacks it.
-std::vector<ingot_value> default_inputs(const Entry& entry) {
-  std::vector<ingot_value> inputs(entry.inputs.size(), none_value());
-  const JsonDocument signature(entry.signature, "the signature of " + entry.name);
-  if (signature.root().is_null()) {
-    return inputs;
-  }
-  for (const Json& parameter : signature.root().at("parameters").items()) {
-    if (const auto defaults = parameter.find("default"); defaults && !parameter.flag("required")) {
-      std::vector<std::size_t> leaves;
-      list_leaves(parameter.at("tree"), inputs.size(), leaves);
-      const std::vector<Json> values = defaults->items(leaves.size(), leaves.size());
-      for (std::size_t i = 0; i < leaves.size(); ++i) {
-        inputs[leaves[i]] = to_scalar(values[i]);
-      }
-    }
-  }
-  return inputs;
 }
 
 template <class Test> bool any_variant(const Entry& entry, std::size_t input, Test test) {
@@ -121,7 +77,8 @@ void serve_host_ops(const Model& model, const Options& options) {
 Model load_model(const Options& options) {
   Model model(options.package, {.device = options.device.empty() ? nullptr : options.device.c_str(),
                                 .weights = options.weights.empty() ? nullptr : options.weights.c_str(),
-                                .no_graphs = options.no_graphs ? 1U : 0U});
+                                .no_graphs = options.no_graphs ? 1U : 0U,
+                                .max_memory = options.max_memory});
   if (options.seed) {
     model.seed(*options.seed);
   }
@@ -141,7 +98,7 @@ Call::Call(const Model& model, const Options& options) : model_(model), device_(
 }
 
 void Call::read_inputs(const Entry& entry, std::span<const std::string> sources) {
-  inputs_ = default_inputs(entry);
+  inputs_ = ingot::run::default_inputs(entry);
   std::vector<std::string> required;
   for (std::size_t i = 0; i < inputs_.size(); ++i) {
     if (inputs_[i].kind == INGOT_NONE &&

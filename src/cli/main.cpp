@@ -28,6 +28,10 @@ constexpr auto kCommands = std::to_array<Command>({
      " inputs device entry weights libtorch host-ops extension no-graphs seed warmup iterations trace json ", profile},
     {"graph", "Draw the steps and their critical path, as Graphviz text",
      " target entry variant inputs device weights libtorch host-ops extension seed warmup iterations ", graph},
+    {"serve", "Answer requests over HTTP, by the Open Inference Protocol",
+     " host port device weights libtorch host-ops extension no-graphs max-memory max-batch max-tokens max-delay streams"
+     " max-queue max-connections max-body max-buffered max-sequences timeout idle-timeout sequence-timeout ",
+     serve, true, true},
     {"verify", "Check every checksum and every plan", " weights ", verify},
     {"doctor", "Show the drivers, libraries and devices that are found", " json ", doctor, false},
 });

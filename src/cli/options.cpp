@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cmath>
 #include <iomanip>
 #include <vector>
 
@@ -35,6 +36,34 @@ double parse_real(std::string_view option, std::string_view text, bool zero = fa
 void parse_top_k(Options& options, const char* text) {
   const auto count = static_cast<std::int64_t>(parse_count("--top-k", text, 0, INT64_MAX));
   options.top_k = count == 0 ? -1 : count;
+}
+
+/// A number with one of the suffixes, each of which stands for a factor.
+std::uint64_t parse_scaled(std::string_view option, std::string_view text, std::string_view example, std::uint64_t min,
+                           std::initializer_list<std::pair<std::string_view, double>> units) {
+  double number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number, std::chars_format::fixed);
+  const auto* unit = std::ranges::find(units, std::string_view(end), [](const auto& it) { return it.first; });
+  number *= unit != units.end() ? unit->second : 1;
+  if (error != std::errc() || (unit == units.end() && text != "0") ||
+      !(number >= static_cast<double>(min) && number < 1e15)) {
+    fail(Fault::argument, option, ": expected a value such as ", example, ", got '", text, "'");
+  }
+  return static_cast<std::uint64_t>(std::llround(number));
+}
+
+std::uint64_t parse_bytes(std::string_view option, std::string_view text) {
+  return parse_scaled(option, text, "65536, 512K, 64M or 2G", 1,
+                      {{"", 1}, {"K", 1 << 10}, {"M", 1 << 20}, {"G", 1 << 30}});
+}
+
+std::chrono::microseconds parse_time(std::string_view option, std::string_view text, std::uint64_t min) {
+  return std::chrono::microseconds(
+      parse_scaled(option, text, "250us, 5ms or 30s", min, {{"us", 1}, {"ms", 1e3}, {"s", 1e6}}));
+}
+
+std::chrono::milliseconds parse_timeout(std::string_view option, std::string_view text) {
+  return std::chrono::ceil<std::chrono::milliseconds>(parse_time(option, text, 1));
 }
 
 void parse_sizes(Options& options, const char* text) {
@@ -105,6 +134,45 @@ constexpr auto kFlags = std::to_array<Flag>({
      [](Options& options, const char* text) { options.iterations = parse_count("--iterations", text, 1, kMaxCalls); }},
     {"sizes", "NAME=N,...", "show what runs at these values of the symbols", parse_sizes},
     {"trace", "FILE", "write a trace that Perfetto opens", set_text<&Options::trace>},
+    {"host", "ADDRESS", "where to listen (default: 127.0.0.1, which no other machine reaches)",
+     [](Options& options, const char* text) { options.server.host = text; }},
+    {"port", "N", "0 for any that is free (default: 8000)",
+     [](Options& options, const char* text) { options.server.port = parse_count("--port", text, 0, UINT16_MAX); }},
+    {"max-memory", "BYTES", "for each package's temporaries and graphs (default: no bound)",
+     [](Options& options, const char* text) { options.max_memory = parse_bytes("--max-memory", text); }},
+    {"max-batch", "N", "rows of a batch (default: as many as the package takes)",
+     [](Options& options, const char* text) {
+       options.policy.max_batch = parse_count("--max-batch", text, 1, INT64_MAX);
+     }},
+    {"max-tokens", "N", "tokens of a batch, padding included (default: 65536)",
+     [](Options& options,
+        const char* text) { options.policy.max_tokens = parse_count("--max-tokens", text, 1, INT64_MAX); }},
+    {"max-delay", "TIME", "that a batch waits for company while another runs (default: 250us)",
+     [](Options& options, const char* text) { options.policy.max_delay = parse_time("--max-delay", text, 0); }},
+    {"streams", "N", "calls in flight for each model (default: 2, or 4 without batching)",
+     [](Options& options, const char* text) { options.policy.streams = parse_count("--streams", text, 1, 16); }},
+    {"max-queue", "N", "requests that wait for each model (default: 256)",
+     [](Options& options,
+        const char* text) { options.policy.max_queue = parse_count("--max-queue", text, 1, 1 << 20); }},
+    {"max-connections", "N", "that are open at once (default: 512)",
+     [](Options& options,
+        const char* text) { options.server.max_connections = parse_count("--max-connections", text, 1, 1 << 15); }},
+    {"max-body", "BYTES", "of one request (default: 64M)",
+     [](Options& options, const char* text) { options.server.max_body = parse_bytes("--max-body", text); }},
+    {"max-buffered", "BYTES", "of all requests and responses in flight (default: 1G)",
+     [](Options& options, const char* text) { options.server.max_buffered = parse_bytes("--max-buffered", text); }},
+    {"max-sequences", "N", "clients that hold a state (default: none, so a package with state is refused)",
+     [](Options& options, const char* text) {
+       options.server.max_sequences = parse_count("--max-sequences", text, 0, 1 << 20);
+     }},
+    {"timeout", "TIME", "to read a request, and to write a response (default: 30s)",
+     [](Options& options, const char* text) { options.server.timeout = parse_timeout("--timeout", text); }},
+    {"idle-timeout", "TIME", "between a connection's requests (default: 60s)",
+     [](Options& options, const char* text) { options.server.idle_timeout = parse_timeout("--idle-timeout", text); }},
+    {"sequence-timeout", "TIME", "between a sequence's requests (default: 300s)",
+     [](Options& options, const char* text) {
+       options.server.sequence_timeout = parse_timeout("--sequence-timeout", text);
+     }},
     {"json", "", "print JSON", set_flag<&Options::json>},
     {"help", "", "print this help", set_flag<&Options::help>},
 });
@@ -149,7 +217,8 @@ Options parse_options(const Command& command, std::span<char*> arguments) {
     fail(Fault::argument, command.name, " takes only options, got '", arguments.back(), "'");
   }
   if (command.takes_package && !options.help) {
-    if (count - optind != 1) {
+    options.packages.assign(arguments.begin() + optind, arguments.end());
+    if (count == optind || (count - optind > 1 && !command.takes_several)) {
       fail(Fault::argument, command.name, " takes one package, got ", count - optind,
            count - optind > 1 && !options.inputs.empty() ? "; each file of inputs needs its own --inputs" : "");
     }
@@ -160,11 +229,12 @@ Options parse_options(const Command& command, std::span<char*> arguments) {
 
 std::string help_text(const Command& command) {
   std::ostringstream text;
-  text << "Usage: ingot " << command.name << (command.takes_package ? " PACKAGE" : "") << " [OPTION]...\n"
+  text << "Usage: ingot " << command.name << (command.takes_package ? " PACKAGE" : "")
+       << (command.takes_several ? "..." : "") << " [OPTION]...\n"
        << command.summary << ".\n\n";
   for (const Flag& flag : kFlags) {
     if (takes(command, flag)) {
-      text << "  " << std::left << std::setw(24) << concat("--", flag.name, ' ', flag.value) << flag.help << '\n';
+      text << "  " << std::left << std::setw(25) << concat("--", flag.name, ' ', flag.value) << flag.help << '\n';
     }
   }
   return text.str();

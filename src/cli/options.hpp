@@ -8,10 +8,14 @@
 #include <string_view>
 #include <vector>
 
+#include "batch/policy.hpp"
+#include "serve/settings.hpp"
+
 namespace ingot::cli {
 
 struct Options {
   std::string package;
+  std::vector<std::string> packages; ///< for a command that takes several
   std::vector<std::string> inputs;
   std::string outputs;
   std::string device;
@@ -35,6 +39,9 @@ struct Options {
   std::int64_t top_k = 0;
   double top_p = 0;
   double repetition_penalty = 0;
+  std::uint64_t max_memory = 0;
+  serve::Settings server;
+  batch::Policy policy{.max_queue = 256};
   bool no_graphs = false;
   bool json = false;
   bool help = false;
@@ -46,6 +53,7 @@ struct Command {
   std::string_view options; ///< the long options that it takes, with a space around each
   void (*run)(const Options&);
   bool takes_package = true;
+  bool takes_several = false;
 };
 
 /// `arguments` start with the command's name. Throws Fault::argument for a wrong command line.
@@ -60,6 +68,7 @@ void generate(const Options& options);
 void bench(const Options& options);
 void profile(const Options& options);
 void graph(const Options& options);
+void serve(const Options& options);
 void verify(const Options& options);
 void doctor(const Options& options);
 

@@ -11,6 +11,7 @@ namespace ingot::python {
 void bind_plain_array(nanobind::module_& module);
 void bind_runtime(nanobind::module_& module);
 void bind_entry(nanobind::module_& module);
+void bind_batcher(nanobind::module_& module);
 void bind_dist(nanobind::module_& module);
 void bind_lm(nanobind::module_& module);
 void bind_write(nanobind::module_& module);

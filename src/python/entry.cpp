@@ -1,7 +1,6 @@
 // The path of a call from Python. A warm one runs no Python code when its arrays are PyTorch's.
 
 #include <memory>
-#include <optional>
 
 #include "api/boundary.hpp"
 #include "base/error.hpp"
@@ -9,6 +8,7 @@
 #include "python/destinations.hpp"
 #include "python/plain_array.hpp"
 #include "python/runtime.hpp"
+#include "python/scalars.hpp"
 #include "python/signals.hpp"
 #include "python/tree.hpp"
 
@@ -41,21 +41,6 @@ struct Arrays {
     foreign_on_gpu |= on_device && !of->is_torch() && device.type != INGOT_DEVICE_CPU;
   }
 };
-
-std::optional<ingot_value> to_scalar(nb::handle value, const char* name) {
-  if (PyBool_Check(value.ptr())) {
-    return bool_value(value.is(Py_True));
-  }
-  if (PyLong_Check(value.ptr())) {
-    int overflow = 0;
-    const std::int64_t integer = PyLong_AsLongLongAndOverflow(value.ptr(), &overflow);
-    if (overflow != 0) {
-      fail(Fault::input, "input '", name, "': expected an integer of at most 64 bits, got a larger one");
-    }
-    return int_value(integer);
-  }
-  return PyFloat_Check(value.ptr()) ? std::optional(float_value(PyFloat_AS_DOUBLE(value.ptr()))) : std::nullopt;
-}
 
 void* allocate_output(void* user, std::size_t index, const ingot_tensor* like) {
   const nb::gil_scoped_acquire locked;
@@ -174,19 +159,10 @@ private:
   ingot_value to_value(std::size_t index, Frame& frame, Arrays& arrays) const {
     const nb::handle leaf = frame.leaves[index];
     const char* name = info_.input_names[index];
-    if (!leaf.is_valid() || leaf.is_none()) {
-      return none_value();
-    }
-    if (PyLong_Check(leaf.ptr()) || PyFloat_CheckExact(leaf.ptr())) {
-      return *to_scalar(leaf, name);
-    }
-    const Library* library = runtime_->libraries().find(leaf);
+    const bool plain = !leaf.is_valid() || leaf.is_none() || PyLong_Check(leaf.ptr()) || PyFloat_CheckExact(leaf.ptr());
+    const Library* library = plain ? nullptr : runtime_->libraries().find(leaf);
     if (library == nullptr) {
-      const nb::object plain = nb::module_::import_("ingot._runtime.arrays").attr("plain_scalar")(leaf);
-      if (const auto scalar = to_scalar(plain.is_none() ? leaf : plain, name)) {
-        return *scalar;
-      }
-      fail(Fault::input, "input '", name, "': expected a plain array, a number or None, got ", name_of_type(leaf));
+      return scalar_value(leaf, name);
     }
     const View view = library->view(leaf, name, frame.keep);
     if (info_.input_written[index] != 0) {
@@ -238,12 +214,8 @@ private:
     const std::span<const ingot_value> values = frame.results.values();
     for (std::size_t i = 0; i < values.size(); ++i) {
       nb::object& output = frame.outputs[i];
-      if (values[i].kind == INGOT_INT) {
-        output = nb::int_(values[i].as.integer);
-      } else if (values[i].kind == INGOT_FLOAT) {
-        output = nb::float_(values[i].as.real);
-      } else if (values[i].kind == INGOT_BOOL) {
-        output = nb::bool_(values[i].as.integer != 0);
+      if (values[i].kind != INGOT_TENSOR) {
+        output = scalar_object(values[i]);
       } else if (!output.is_valid()) {
         fail(Fault::internal, "output ", i, " of '", info_.name, "' was never allocated");
       } else if (!library.can_allocate() && !frame.destinations.has(i)) {

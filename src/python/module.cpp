@@ -64,6 +64,7 @@ NB_MODULE(_core, module) {
   bind_plain_array(module);
   bind_runtime(module);
   bind_entry(module);
+  bind_batcher(module);
   bind_dist(module);
   bind_lm(module);
   bind_write(module);

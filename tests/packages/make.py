@@ -135,8 +135,35 @@ def tiles(path, record):
     record.call(plain, *arguments())
 
 
+def batching(path, record):
+    table = torch.randn(8, 2)
+
+    def forward(ids, mask):
+        states = nn.functional.embedding(ids, table) * mask[..., None]
+        return {"states": states, "pooled": states.sum(1)}
+
+    def bags(items, offsets, scale=1.0):
+        return (nn.functional.embedding_bag(items, table, offsets, mode="sum", include_last_offset=True) * scale,)
+
+    rows, tokens, items = Dim("rows", min=1, max=8), Dim("tokens", min=1, max=8), Dim("items", min=1, max=32)
+    jagged = torch.tensor([1, 7, 2]).int(), torch.tensor([0, 1, 3]).int(), 2.0
+    ingot.export(
+        {"forward": forward, "bags": bags},
+        {"forward": (torch.randint(8, (2, 3)), torch.ones(2, 3).long()), "bags": jagged},
+        path,
+        {"forward": ((rows, tokens), (rows, tokens)), "bags": ((items,), (rows + 1,), None)},
+        ["cpu"],
+        tune=False,
+        batching={
+            "forward": ingot.Batching(rows, pad={tokens: 0}),
+            "bags": ingot.Batching(rows, offsets={"offsets": items}),
+        },
+    )
+    record.call(bags, *jagged, entry="bags")
+
+
 def main():
-    for make in scalars, targets, entries, steps, tiles:
+    for make in scalars, targets, entries, steps, tiles, batching:
         path = FOLDER / f"version-1-{make.__name__}.ingot"
         if not path.exists():
             torch.manual_seed(0)

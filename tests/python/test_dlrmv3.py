@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import subprocess
 
 import dlrmv3
@@ -93,17 +94,16 @@ def serve(folder, *options):
 @pytest.mark.parametrize("host_tables", [False, True])
 def test_the_server_gives_each_request_its_scores(exported, tmp_path, host_tables):
     device, folder, model, _ = exported
-    # All arrive at once, and with so long a bound every batch fills but the last.
-    options = ["--requests", 14, "--rate", 10**6, "--bound", 10**7, "--batch", 4, "--history", 70, "--candidates", 5]
+    # All arrive at once, so they wait for the one stream and then share it.
+    options = ["--requests", 14, "--rate", 10**6, "--streams", 1, "--batch", 4, "--history", 70, "--candidates", 5]
     options += ["--device", device, "--log", tmp_path / "log", *(["--tables", folder] if host_tables else [])]
     done = serve(folder, *options)
-    assert done.stdout.startswith("14 requests in 4 batches"), done.stderr
-    batches = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
-    assert len({str(request) for batch in batches for request in batch}) == 14
-    for batch in batches:
-        *features, scores = ([torch.tensor(part, device=device) for part in parts] for parts in zip(*batch))
-        expected = dlrmv3.reference(model)(*map(torch.cat, features))
-        agree(torch.cat([part.view(2, 5) for part in scores], dim=1), expected, TOLERANCE[device])
+    assert 4 <= int(re.match(r"14 requests in (\d+) batches", done.stdout)[1]) <= 14, done.stderr
+    requests = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    assert len(set(map(str, requests))) == 14
+    for request in requests:
+        *features, scores = (torch.tensor(part, device=device) for part in request)
+        agree(scores.view(2, 5), dlrmv3.reference(model)(*features), TOLERANCE[device])
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_the_server_gives_each_request_its_scores(exported, tmp_path, host_table
     [
         (["--rate", "0"], 2, "--rate expects a positive integer, but got 0"),
         (["--speed", "1"], 2, "unknown option --speed"),
-        (["--batch", CONFIG.max_batch + 1, "--history", 5, "--candidates", 2], 1, "users"),
+        (["--history", 300_000, "--candidates", 2, "--requests", 1], 1, "events"),
     ],
 )
 def test_the_server_explains_what_it_refuses(exported, options, status, message):

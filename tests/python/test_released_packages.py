@@ -17,7 +17,8 @@ from safetensors.torch import load_file
 import ingot
 
 FOLDER = Path(__file__).parents[1] / "packages"
-RECORDED = [FOLDER / f"version-1-{name}.ingot" for name in ("entries", "scalars", "steps", "targets", "tiles")]
+NAMES = ("batching", "entries", "scalars", "steps", "targets", "tiles")
+RECORDED = [FOLDER / f"version-1-{name}.ingot" for name in NAMES]
 
 
 def test_the_kept_packages_have_every_kind_of_step():

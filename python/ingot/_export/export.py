@@ -26,7 +26,8 @@ from ingot._compiler.tune.plan import tuned_plan
 from ingot._compiler.tune.records import Records, TuningFile
 from ingot._compiler.validation import stage
 from ingot._compiler.validation.examples import Examples
-from ingot._export import publish, summary
+from ingot._export import isolation, publish, summary
+from ingot._export.batching import Batching, declarations
 from ingot._export.report import Report
 from ingot._runtime import connect
 from ingot._torch import fingerprint, versions
@@ -123,6 +124,7 @@ def export(
     validate: bool = True,
     optimize: bool = True,
     tuning_file: str | os.PathLike[str] | None = None,
+    batching: Batching | Mapping[str, Batching] | None = None,
     data: Mapping[str, bytes] | None = None,
     _approve: Callable[[publish.Draft, dict[Target, dict[str, Any]]], None] | None = None,
 ) -> Report:
@@ -143,6 +145,7 @@ def export(
         validate: Compare the package with the model: on the examples, and on other values and sizes.
         optimize: Apply Ingot's own passes.
         tuning_file: Where full tuning finds and keeps its results, so that a machine with no GPU can use them.
+        batching: How a server's requests combine into one call. With entry points, a dict by entry.
         data: Files for the package to carry, by name, such as a tokenizer's.
     """
     versions.require("ingot.export")
@@ -163,6 +166,7 @@ def export(
         stack.enter_context(connect.locally(loopback.perform))
         found = entries.collect(model, examples, dynamic_shapes, host_ops, tune=bool(tune), defer=full)
         stack.enter_context(autocast.moved_into(found))
+        declared = declarations(batching, found, wanted)
         job = _Export(found, settings, full, progress)
         job.contents.data = dict(data or {})
         here = job.entries[0].subject.launcher.target
@@ -178,6 +182,8 @@ def export(
                     raise
                 job.notes.append(f"the cpu target was dropped: {error}")
         tuning.save()
+        for declaration in declared:
+            declaration.write(job.programs, job.plans, job.contents)
         every = job.entries[0].subject.weights
         progress("writing")
         with files.drafted(list(job.plans.values()), job.contents, list(every)) as draft, job.timed("validating"):
@@ -186,5 +192,6 @@ def export(
             given = job.programs, job.plans, job.examples, settings, progress
             named = targets is not None
             findings = stage.validate(draft.package, draft.weights, *given, named=named) if validate else {}
+            job.notes += isolation.validate(draft.package, draft.weights, declared, job.programs, progress)
     seconds = time.perf_counter() - began
     return summary.report(destination, job.plans, job.programs, findings, job.notes, seconds, job.stages)

@@ -198,6 +198,9 @@ std::vector<std::string> seeds(std::string_view target, const std::string& path)
   if (path.ends_with(".npy") != (target == "npy")) {
     return {};
   }
+  if (target == "http" || target == "inference") {
+    return path.ends_with("version-1-batching.ingot") ? request_seeds(target) : std::vector<std::string>();
+  }
   if (target == "container" || target == "npy") {
     return {std::string(text_in(InputFile(path).read_first()))};
   }

@@ -23,16 +23,26 @@ bool tile(Bytes input);
 bool npy(Bytes input);
 /// A kernel's name, a zero byte and an AMD code object.
 bool code_object(Bytes input);
+/// What a client sends on one connection to a server of a kept package. Accepted if the last answer is 200.
+bool http(Bytes input);
+/// The JSON of an inference request for that server, a newline, and its binary tensors.
+bool inference(Bytes input);
 
 struct Target {
   std::string_view name;
   bool (*run)(Bytes);
 };
 
-inline constexpr std::array<Target, 5> kTargets{
-    {{"container", container}, {"plan", plan}, {"tile", tile}, {"npy", npy}, {"code_object", code_object}}};
+inline constexpr auto kTargets = std::to_array<Target>({{"container", container},
+                                                        {"plan", plan},
+                                                        {"tile", tile},
+                                                        {"npy", npy},
+                                                        {"code_object", code_object},
+                                                        {"http", http},
+                                                        {"inference", inference}});
 
 /// The inputs for a target that a package, or a .npy file, holds.
 std::vector<std::string> seeds(std::string_view target, const std::string& path);
+std::vector<std::string> request_seeds(std::string_view target);
 
 } // namespace ingot::fuzz

@@ -119,14 +119,14 @@ extern "C" std::size_t LLVMFuzzerCustomMutator(std::uint8_t* data, std::size_t s
     byte = static_cast<std::uint8_t>(random() % 2 == 0 ? random() % 12 : byte + (random() % 5) - 2);
     return size;
   }
-  if (!by_token || chosen->name == "npy" || chosen->name == "code_object") {
+  if (!by_token || chosen->name == "npy" || chosen->name == "code_object" || chosen->name == "http") {
     return LLVMFuzzerMutate(data, size, max_size);
   }
   const std::string_view text(reinterpret_cast<const char*>(data), size);
   std::string changed;
   std::uint64_t header = 0;
   std::memcpy(&header, data, std::min(size, sizeof(header)));
-  if (chosen->name == "plan") {
+  if (chosen->name == "plan" || chosen->name == "inference") {
     changed = change_token(text, random);
   } else if (size > sizeof(header) && header > 0 && header <= size - sizeof(header) && random() % 2 == 0) {
     const std::string json = change_token(text.substr(sizeof(header), header), random);
