@@ -7,17 +7,18 @@ It needs `pip install mlcommons-loadgen`.
 from __future__ import annotations
 
 import argparse
+import concurrent.futures
 import contextlib
+import functools
 import gc
 import json
 import os
-import queue
 import random
 import sys
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -36,83 +37,60 @@ Function = Callable[..., torch.Tensor]
 
 BOUND_MS = 80
 SAMPLES = 64
-CANDIDATES = 2048
+EAGER = "dlrmv3::eager"
 # While one stream computes, the other copies.
 STREAMS = 2
 # Against fp32 eager. bf16 rounding gives about 0.01.
 TOLERANCE = 0.05
 
 
-def joined(requests: list[Request]) -> Request:
-    """One batch on the GPU, copied there in the order of the current stream."""
-    features = list(zip(*requests))
-    sizes = [sum(len(part) for part in feature) for feature in features]
-    # One copy for all, with each feature at a multiple of 16 bytes.
-    rooms = [size + size % 2 for size in sizes]
-    staged = torch.empty(sum(rooms), dtype=torch.int64, pin_memory=True)
-    for feature, room, size in zip(features, staged.split(rooms), sizes):
-        torch.cat(feature, out=room[:size])
-    return tuple(room[:size] for room, size in zip(staged.to("cuda", non_blocking=True).split(rooms), sizes))
+def joined(requests: list[Request], device: str) -> Request:
+    return tuple(torch.cat(feature).to(device) for feature in zip(*requests))
+
+
+def through_host_op(model: torch.nn.Module) -> Function:
+    """The eager model as the one step of a package, so that it gets the same batcher and the same copies."""
+    # Triton's autotuner serves one thread at a time.
+    calling = threading.Lock()
+
+    @torch.library.custom_op(EAGER, mutates_args=())
+    def score(features: list[torch.Tensor]) -> torch.Tensor:
+        with calling, contextlib.nullcontext() if features[0].is_cuda else ingot.on_cpu():
+            return model(*features).contiguous()
+
+    tasks = model.config.binary_tasks + model.config.regression_tasks
+    score.register_fake(lambda features: features[0].new_empty(tasks, features[-1].shape[0], dtype=torch.float32))
+    return functools.wraps(model.forward)(lambda *features: score(list(features)))
 
 
 class System:
-    """Serves LoadGen's queries from host memory to host memory. A free stream takes all that waits, up to a batch."""
+    """Serves LoadGen's queries from host memory to host memory. Each has a thread while it is in Ingot's batcher."""
 
-    def __init__(self, function: Function, samples: list[Request], batch: int) -> None:
-        self.function, self.samples, self.batch = function, samples, batch
-        self.streams = [torch.cuda.Stream() for _ in range(STREAMS)]
-        self.waiting: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        # Triton's autotuner serves one thread at a time.
-        self.calling = threading.Lock()
+    def __init__(self, package: ingot.Model, samples: list[Request], batch: int) -> None:
+        self.samples, self.batch = samples, batch
+        self.batcher = ingot.Batcher(package, max_batch=batch, max_tokens=sys.maxsize, streams=STREAMS)
+        # Enough for a whole batch to wait behind those that run.
+        self.threads = concurrent.futures.ThreadPoolExecutor((STREAMS + 1) * batch)
 
-    def score(self, requests: list[Request]) -> torch.Tensor:
-        inputs = joined(requests)
-        with self.calling:
-            scores = self.function(*inputs)
-        return scores.cpu()
+    def score(self, requests: list[Request]) -> list[torch.Tensor]:
+        return list(self.threads.map(lambda request: self.batcher(*request), requests))
 
     def warm_up(self) -> None:
-        for stream in self.streams:
-            with torch.cuda.stream(stream):
-                for size in range(self.batch, 0, -1):
-                    self.score(self.samples[:size])
+        for size in range(3 * self.batch, 0, -1):
+            self.score(self.samples[:size])
 
     def issue(self, queries: list[Any]) -> None:
         for query in queries:
-            self.waiting.put((query.id, query.index))
+            self.threads.submit(self._answer, query.id, query.index)
 
-    def _take(self) -> list[Any]:
-        taken = [self.waiting.get()]
-        with contextlib.suppress(queue.Empty):
-            while len(taken) < self.batch and taken[-1] is not None:
-                taken.append(self.waiting.get_nowait())
-        return taken
-
-    def _work(self, stream: torch.cuda.Stream) -> None:
+    def _answer(self, query: int, index: int) -> None:
         try:
-            with torch.cuda.stream(stream):
-                while (taken := self._take())[-1] is not None:
-                    scores = self.score([self.samples[index] for _, index in taken]).view(len(taken), -1)
-                    loadgen.QuerySamplesComplete(
-                        [loadgen.QuerySampleResponse(q, s.data_ptr(), s.nbytes) for (q, _), s in zip(taken, scores)]
-                    )
+            scores = self.batcher(*self.samples[index])
+            loadgen.QuerySamplesComplete([loadgen.QuerySampleResponse(query, scores.data_ptr(), scores.nbytes)])
         except Exception:
             # LoadGen can't be cancelled, and would wait for the answers for ever.
             traceback.print_exc()
             os._exit(1)
-
-    @contextlib.contextmanager
-    def serving(self) -> Iterator[None]:
-        workers = [threading.Thread(target=self._work, args=(stream,)) for stream in self.streams]
-        for worker in workers:
-            worker.start()
-        try:
-            yield
-        finally:
-            for _ in workers:
-                self.waiting.put(None)
-            for worker in workers:
-                worker.join()
 
 
 def run(system: System, scenario: Any, rate: float, seconds: float) -> dict[str, Any]:
@@ -124,7 +102,7 @@ def run(system: System, scenario: Any, rate: float, seconds: float) -> dict[str,
     settings.server_target_latency_ns, settings.server_target_latency_percentile = BOUND_MS * 10**6, 0.99
     # With fewer, LoadGen can't be confident of a 99th percentile.
     settings.min_query_count = 500
-    with tempfile.TemporaryDirectory() as folder, system.serving(), contextlib.ExitStack() as stack:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         log = loadgen.LogSettings()
         log.enable_trace, log.log_output.outdir = False, folder
         under_test = loadgen.ConstructSUT(system.issue, lambda: None)
@@ -160,10 +138,10 @@ def measure(system: System, seconds: float, searches: int) -> dict[str, float]:
     return found
 
 
-def check(system: System, reference: torch.nn.Module) -> None:
-    requests = system.samples[:2]
-    expected = reference(*joined(requests)).cpu()
-    error = float((system.score(requests) - expected).norm() / expected.norm())
+def check(system: System, reference: torch.nn.Module, device: str) -> None:
+    requests = system.samples[:3]
+    expected = reference(*joined(requests, device)).cpu()
+    error = float((torch.cat(system.score(requests), 1) - expected).norm() / expected.norm())
     if not error <= TOLERANCE:
         raise ValueError(f"wrong results: relative error {error}")
     print(f"  relative error {error:.4f}")
@@ -176,33 +154,43 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=4, help="the most requests in a batch")
     parser.add_argument("--items", type=int, default=dlrmv3.Config.items, help="rows of the item table")
     parser.add_argument("--no-tune", action="store_true", help="export sooner, with default configs")
+    parser.add_argument("--rehearse", action="store_true", help="a tiny model on the CPU device")
     parser.add_argument("--json", type=Path, help="write the figures here too")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
+    if not (options.rehearse or torch.cuda.is_available()):
         parser.error("this benchmark needs a CUDA GPU")
     if not 2 <= options.batch <= SAMPLES:
         parser.error(f"--batch must be from 2 to {SAMPLES}")
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    config = dlrmv3.Config(items=options.items, max_batch=options.batch)
-    with torch.device("cuda"):
+    config, device, (events, candidates) = (
+        dlrmv3.Config(items=options.items, max_batch=options.batch),
+        "cuda",
+        (7000, 2048),
+    )
+    if options.rehearse:
+        config = dlrmv3.Config(items=300, users=20, width=32, hidden=16, heads=2, layers=1, max_batch=options.batch)
+        device, events, candidates = "cpu", 20, 4
+    with torch.device(device):
         model = dlrmv3.DLRMv3(config).eval().requires_grad_(False)
     model.dense.bfloat16()
     sizes = random.Random(0)
-    samples = [dlrmv3.request(config, [(sizes.randint(6400, 7000), CANDIDATES)]) for _ in range(SAMPLES)]
-    with tempfile.TemporaryDirectory() as folder:
-        path, target = Path(folder, "dlrmv3.ingot"), "sm_{}{}".format(*torch.cuda.get_device_capability())
-        shapes = dlrmv3.dynamic_shapes(config, least=2)
-        print(ingot.export(model, joined(samples[:2]), path, shapes, [target], tune=not options.no_tune))
-        package = ingot.load(path, "cuda")
+    samples = [dlrmv3.request(config, [(sizes.randint(events * 32 // 35, events), candidates)]) for _ in range(SAMPLES)]
+    target = "cpu" if options.rehearse else "sm_{}{}".format(*torch.cuda.get_device_capability())
+    given, shapes = joined(samples[:2], device), dlrmv3.dynamic_shapes(config, least=2)
 
     results = {}
-    for name, function in (("Ingot", package), ("eager", model)):
+    for name, function in (("Ingot", model), ("eager", through_host_op(model))):
         print(name, flush=True)
-        system = System(function, samples, options.batch)
-        check(system, dlrmv3.reference(model))
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "dlrmv3.ingot")
+            settings = {"tune": not options.no_tune, "host_ops": [EAGER], "batching": dlrmv3.BATCHING}
+            print(ingot.export(function, given, path, shapes, [target], **settings))
+            system = System(ingot.load(path, device, host_ops=[EAGER]), samples, options.batch)
+        check(system, dlrmv3.reference(model), device)
         results[name] = measure(system, options.seconds, options.searches)
-    versions = {"card": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__}
+    card = "the CPU device" if options.rehearse else torch.cuda.get_device_name()
+    versions = {"card": card, "torch": torch.__version__, "triton": triton.__version__}
     print(", ".join(f"{key} {value}" for key, value in versions.items()))
     print(f"| Requests a second | Offline | Server, p99 within {BOUND_MS} ms | Its p99, ms |\n|---|--:|--:|--:|")
     for name, found in results.items():

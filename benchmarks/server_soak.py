@@ -1,0 +1,142 @@
+"""Sends `ingot serve` a million requests, with reloads, dropped connections and bad inputs among them.
+
+The model adds small integers, so each answer must equal eager's in every bit, for one of the two sets of weights. It
+fails on any other answer, and if memory grows once the server is warm.
+"""
+
+from __future__ import annotations
+
+import argparse
+import collections
+import os
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from server_clients import Case, Client, encode, load, running
+from torch.export import Dim
+
+import ingot
+
+WORDS, WIDTH, LONGEST = 1000, 8, 48
+ROUNDS = 10
+MOST_GROWTH = 8 << 20
+
+
+class Model(torch.nn.Module):
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        draws = torch.Generator().manual_seed(seed)
+        self.register_buffer("table", torch.randint(1, 16, (WORDS, WIDTH), generator=draws).float())
+        self.register_buffer("mix", torch.randint(1, 4, (WIDTH, WIDTH), generator=draws).float())
+
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        sums = (torch.nn.functional.embedding(ids, self.table) * mask[..., None]).sum(1)
+        return (sums @ self.mix).flip(1).cumsum(1)
+
+
+def cases(models: list[Model]) -> list[Case]:
+    found, sizes = [], random.Random(0)
+    for index in range(4000):
+        ids = torch.randint(WORDS, (sizes.randint(1, 3), sizes.randint(1, LONGEST)))
+        arrays = {"ids": ids.numpy(), "mask": (mask := torch.randint(2, ids.shape)).numpy()}
+        request = encode("model", arrays)
+        if index % 100 == 0:
+            arrays["ids"][-1, -1] = WORDS + index
+            found.append(Case("a bad id", encode("model", arrays), 400, (f'got {WORDS + index}"}}'.encode(),)))
+        elif index % 200 == 1:
+            found.append(Case("bad JSON", request.replace(b'"shape":', b'"shape";'), 400))
+        elif index % 200 == 2:
+            found.append(
+                Case("dropped", request, dropped_at=sizes.choice([len(request), sizes.randrange(len(request))]))
+            )
+        else:
+            found.append(Case("good", request, 200, tuple(model(ids, mask).numpy().tobytes() for model in models)))
+    return found
+
+
+def metrics(port: int) -> dict[str, float]:
+    with (client := Client(port)).socket:
+        lines = client.ask(b"GET /metrics HTTP/1.1\r\n\r\n")[1].decode().splitlines()
+    return {line.rpartition(" ")[0]: float(line.rpartition(" ")[2]) for line in lines if line[0] != "#"}
+
+
+def keep_reloading(pid: int, models: list[Model], weights: Path, stop: threading.Event, period: float) -> None:
+    """Every fifth file is cut short."""
+    turn = 0
+    while not stop.wait(period):
+        turn += 1
+        save_file(models[turn % 2].state_dict(), draft := weights.with_suffix(".new"))
+        os.truncate(draft, draft.stat().st_size - 100 * (turn % 5 == 0))
+        draft.replace(weights)
+        os.kill(pid, signal.SIGHUP)
+
+
+def gpu_bytes(device: str) -> int:
+    free, total = (0, 0) if device == "cpu" else torch.cuda.mem_get_info()
+    return total - free
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--requests", type=int, default=1_000_000)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--processes", type=int, default=max(len(os.sched_getaffinity(0)) // 4, 1), help="of clients")
+    parser.add_argument("--reload-period", type=float, default=0.25, help="in seconds")
+    parser.add_argument("--command", default="ingot", help="the path of the command")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    models, device = [Model(0), Model(1)], options.device
+    every, kinds, wrong, held = cases(models), collections.Counter(), [], []
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
+        path, weights = Path(folder, "model.ingot"), Path(folder, "live.safetensors")
+        rows, tokens = Dim("rows", min=1, max=64), Dim("tokens", min=1, max=LONGEST)
+        target = "cpu" if device == "cpu" else "sm_{}{}".format(*torch.cuda.get_device_capability())
+        example = torch.randint(WORDS, (4, 9), device=device), torch.randint(2, (4, 9), device=device)
+        batching = ingot.Batching(rows, pad={tokens: 0})
+        ingot.export(Model(0).to(device), example, path, [(rows, tokens)] * 2, [target], tune=False, batching=batching)
+        save_file(models[0].state_dict(), weights)
+        command = [options.command, "serve", path, "--port", 0, "--device", device, "--weights", weights]
+        with running(command, stderr=log) as (server, port):
+            began = time.perf_counter()
+            for number in range(ROUNDS):
+                stop = threading.Event()
+                reloader = threading.Thread(
+                    target=keep_reloading, args=(server.pid, models, weights, stop, options.reload_period)
+                )
+                reloader.start()
+                try:
+                    found = load(
+                        port, every, options.clients, options.requests // ROUNDS, options.processes, seed=number
+                    )
+                finally:
+                    stop.set()
+                    reloader.join()
+                kinds, wrong = kinds + found.kinds, wrong + found.wrong
+                # For a reload that is under way to end.
+                time.sleep(options.reload_period)
+                last = metrics(port)
+                held.append((last["process_resident_memory_bytes"], gpu_bytes(device)))
+                resident, on_gpu = (size / 2**20 for size in held[-1])
+                print(f"{kinds.total():>9,} requests: resident {resident:.1f} MiB, GPU {on_gpu:.0f} MiB", flush=True)
+            seconds = time.perf_counter() - began
+            server.terminate()
+            status = server.wait()
+    growth = [max(column[ROUNDS // 2 :]) - max(column[: ROUNDS // 2]) for column in zip(*held)]
+    print(f"{dict(kinds)} in {seconds:.0f} s; {len(wrong)} wrong {wrong[:3]}; exit status {status}")
+    print(f"{last['ingot_reloads_total']:.0f} reloads, and {last['ingot_reload_failures_total']:.0f} of damaged files")
+    print(
+        f"growth from the first half to the second: resident {growth[0] / 1024:.0f} KiB, GPU {growth[1] / 1024:.0f} KiB"
+    )
+    sys.exit(bool(wrong or status or max(growth) > MOST_GROWTH or last["ingot_buffered_bytes"] > 4096))
+
+
+if __name__ == "__main__":
+    main()
