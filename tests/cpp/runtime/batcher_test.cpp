@@ -68,8 +68,9 @@ public:
   }
   /// Waits for the last request while the first is still held.
   void await_last() {
-    answers_.back().get();
+    std::future<void> last = std::move(answers_.back());
     answers_.pop_back();
+    last.get();
   }
   /// The sizes of each call after the first.
   std::vector<Sizes> release() {
