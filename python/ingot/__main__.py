@@ -76,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--weights", metavar="FILE", help="write the weights to this safetensors file, not into the package")
     add("--libraries", type=_names, metavar="LIST", help="the vendor libraries that may be used; '' for none")
     add("--host-ops", type=_names, action="extend", metavar="LIST", help="ops that the serving program will run")
+    add("--quantize", choices=("int8", "fp8", "int4"), help="quantise the weights of the linear layers")
     add("--no-tune", dest="tune", action="store_false", help="do not measure kernels' configs")
     add("--full-tune", dest="tune", action="store_const", const="full", help="measure at every power of two")
     add("--tuning-file", metavar="FILE", help="where full tuning finds and keeps its results")

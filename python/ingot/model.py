@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ingot import _core
 from ingot._runtime.host import HostFunctions, HostOps
+from ingot._runtime.updates import PACKED, as_stored
 from ingot.errors import InputError
 
 Path = str | os.PathLike[str]
@@ -84,9 +85,10 @@ class Model(_Entry):
         Each call, on any state, sees only old values or only new ones. A wrong name, shape or dtype changes nothing,
         and neither do two values for one tied weight, or a weight without the tensors that were computed from it.
         A buffer that calls write gets the value in this state, and in any state that is made or reset later.
+        Among arrays, a weight that export quantised is quantised again, and a tensor subclass stands for its parts.
         """
         if isinstance(weights, Mapping):
-            self._runtime.update_weights(dict(weights), self._state)
+            self._runtime.update_weights(as_stored(weights, self.data(PACKED)), self._state)
         else:
             paths = _paths(weights, "update_weights: expected a mapping, a path")
             self._runtime.update_weights_from_files(paths, self._state)

@@ -132,6 +132,12 @@ def test_what_cannot_be_served_is_refused(make, options, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_loop_of_transformers_is_refused(tmp_path):
+    model = build("llama")
+    with pytest.raises(ingot.ExportError, match=r"`generate` loops in Python.*ingot\.lm\.export"):
+        ingot.export(lambda x: model.generate(x, max_new_tokens=3), (torch.tensor([ids(4)]),), tmp_path / "m.ingot")
+
+
 def test_frequencies_that_change_only_past_the_cache(tmp_path):
     model = _dynamic_rope()
     model(torch.zeros(1, 40, dtype=torch.int64))

@@ -74,6 +74,11 @@ def user_line() -> str:
     return _innermost(itertools.takewhile(lambda item: item[0] is not floor, traceback.walk_stack(sys._getframe(1))))
 
 
+def is_inside(module: str) -> bool:
+    """Whether some function of that module is running."""
+    return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(sys._getframe(1)))
+
+
 def failing_line(error: BaseException) -> str:
     """The innermost line of user code that the error passed through."""
     return _innermost(reversed(list(traceback.walk_tb(error.__traceback__))))

@@ -26,7 +26,7 @@ from ingot._compiler.tune.plan import tuned_plan
 from ingot._compiler.tune.records import Records, TuningFile
 from ingot._compiler.validation import stage
 from ingot._compiler.validation.examples import Examples
-from ingot._export import isolation, publish, summary
+from ingot._export import isolation, packed, publish, summary
 from ingot._export.batching import Batching, declarations
 from ingot._export.report import Report
 from ingot._runtime import connect
@@ -125,6 +125,7 @@ def export(
     optimize: bool = True,
     tuning_file: str | os.PathLike[str] | None = None,
     batching: Batching | Mapping[str, Batching] | None = None,
+    quantize: str | None = None,
     data: Mapping[str, bytes] | None = None,
     _approve: Callable[[publish.Draft, dict[Target, dict[str, Any]]], None] | None = None,
 ) -> Report:
@@ -146,6 +147,7 @@ def export(
         optimize: Apply Ingot's own passes.
         tuning_file: Where full tuning finds and keeps its results, so that a machine with no GPU can use them.
         batching: How a server's requests combine into one call. With entry points, a dict by entry.
+        quantize: "int8", "fp8" or "int4", to quantise the weights of the linear layers.
         data: Files for the package to carry, by name, such as a tokenizer's.
     """
     versions.require("ingot.export")
@@ -164,11 +166,12 @@ def export(
         stack.enter_context(collector.young_only())
         stack.enter_context(fingerprint.remembered())
         stack.enter_context(connect.locally(loopback.perform))
-        found = entries.collect(model, examples, dynamic_shapes, host_ops, tune=bool(tune), defer=full)
+        prepared = packed.prepare(model, quantize)
+        found = entries.collect(prepared.model, examples, dynamic_shapes, host_ops, tune=bool(tune), defer=full)
         stack.enter_context(autocast.moved_into(found))
         declared = declarations(batching, found, wanted)
-        job = _Export(found, settings, full, progress)
-        job.contents.data = dict(data or {})
+        job = _Export(found, settings, full, progress, prepared.notes)
+        job.contents.data = {**(data or {}), **prepared.data}
         here = job.entries[0].subject.launcher.target
         if (validate and any(map(known_targets.device_for, wanted))) or (tune and here in wanted):
             with job.timed("running the examples, to autotune and validate"):

@@ -31,6 +31,10 @@ class Difference:
     is_rounding: bool
 
 
+def _finite(logits: Tensor) -> Tensor:
+    return logits.where(logits.isfinite(), torch.nan)
+
+
 def _relative(got: Tensor, expected: Tensor) -> Tensor:
     """For each position. A logit that the model sets to minus infinity must be that."""
     finite = expected.isfinite()
@@ -70,6 +74,11 @@ class Trial:
             given = (None if x is None else x.to(model.device) for x in (tokens[None], source))
             found.append(plain_call(model, *given).logits[0, -self._decoded :].float().cpu())  # type: ignore[arg-type]
         return torch.stack(found, 1)
+
+    def change_from(self, other: Any) -> float:
+        """How far the logits are from another model's, of their spread. A shift of all of them would change nothing."""
+        own, others = (x - x.nanmean(-1, True) for x in map(_finite, (self.expected, self.logits_of(other))))
+        return float(_relative(own.nan_to_num(), others.nan_to_num()).mean())
 
     def _judge(self, got: Tensor) -> Difference:
         """Rounding can send one token to another expert, so one position may be further off than the others."""

@@ -15,6 +15,7 @@ from torch.export import Dim
 
 from ingot._compiler.triton import targets as known_targets
 from ingot._compiler.triton.targets import Target
+from ingot._export import packed
 from ingot._export.export import export as export_entries
 from ingot._export.publish import Draft
 from ingot._export.report import Report
@@ -191,16 +192,21 @@ def export(
     _count("max_source_length", max_source_length, 1)
     model = uncompiled(model) if isinstance(model, torch.nn.Module) else model
     _checkpoint.check_kind(model)
-    options["data"] = {**(options.get("data") or {}), **_settings.tokenizer_files(tokenizer)}
+    files = _settings.tokenizer_files(tokenizer)
     max_length = _checkpoint.length_of("max_length", max_length, model)
     source = _checkpoint.source_of(model, max_source_length, source_shape)
-    notes: list[str] = []
+    heads = [name for name, module in model.named_modules() if module is model.get_output_embeddings()]
+    prepared = packed.prepare(model, quantize, finer=heads)
+    notes, options["data"] = prepared.notes, {**(options.get("data") or {}), **files, **prepared.data}
     with torch.no_grad():
         # Only this attention has all that a model may ask for: `sdpa` drops a cap on the scores.
-        reference = _checkpoint.with_attention(model, "eager")
+        reference = _checkpoint.with_attention(prepared.model, "eager")
         steps, vocabulary = _steps_of(reference, max_length, source)
         description = _description(steps, vocabulary, max_batch, _settings.generation_of(model, generation, vocabulary))
         trial = Trial(reference, steps, vocabulary, max_batch)
+        if quantize:
+            change = trial.change_from(_checkpoint.with_attention(packed.prepare(model, None).model, "eager"))
+            notes.append(f"quantize={quantize!r} changed the logits by {change:.2%}, on random tokens")
         size = _chunk_for(trial, steps, min(chunk, max_length), max_batch)
     job = _Export(steps, trial, description, path, options)
     try:

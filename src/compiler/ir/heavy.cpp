@@ -11,6 +11,9 @@ namespace {
 // Up to here one tile spans an axis, so a prologue computes each element of the other operand once.
 constexpr long double kOneTile = 64;
 constexpr int kLongestPrologue = 24;
+// Up to here, to unpack a weight in each tile should cost less than to write it out and read it back.
+constexpr long double kMostUnpacking = 1024;
+constexpr int kLongestUnpacking = 64;
 constexpr int kLongestEpilogue = 64;
 
 Shape part_of(const Shape& shape, int first, int dropped) { return {shape.begin() + first, shape.end() - dropped}; }
@@ -140,26 +143,34 @@ std::vector<Read> reads_of(const Program& program, const Node& node) {
   return {{node.operands[0], {own[0], own[1], depth}, {}}, {node.operands[1], {own[0], depth, own[2]}, {}}};
 }
 
+bool is_packed(const Node& node) {
+  const bool codes = (size_of(node.dtype) == 1 && node.dtype != DType::boolean) || node.dtype == DType::int32;
+  return node.op == Op::input && !node.text.empty() && codes;
+}
+
 bool is_prologue(const Program& program, const Node& node, std::size_t operand) {
   // Triton fails to compile a float64 matmul of anything that was loaded narrower.
-  if (node.op != Op::matmul || node.dtype == DType::float64 ||
-      node.shape[operand == 0 ? 2 : 1].interval().high > kOneTile) {
+  if (node.op != Op::matmul || node.dtype == DType::float64) {
     return false;
   }
   const Value holder = program.holder(node.operands[operand]);
   std::vector<Value> found{holder};
   double bytes = 0;
+  bool unpacks = false;
   for (std::size_t next = 0; next < found.size(); ++next) {
     const Node& part = program[found[next]];
     const bool cheap = part.op == Op::view || (is_elementwise(part.op) && part.op != Op::call);
-    if ((!cheap && !part.operands.empty()) || next == kLongestPrologue) {
+    if ((!cheap && !part.operands.empty()) || next == kLongestUnpacking) {
       return false;
     }
     bytes += part.op == Op::input ? bytes_of(part) : 0;
+    unpacks |= is_packed(part);
     std::ranges::copy_if(part.operands, std::back_inserter(found),
                          [&](Value value) { return std::ranges::count(found, value) == 0; });
   }
-  return bytes > 0 && bytes < 0.6 * bytes_of(program[holder]);
+  const auto rows = node.shape[operand == 0 ? 2 : 1].interval();
+  const bool pays = unpacks ? rows.low <= kMostUnpacking : rows.high <= kOneTile && found.size() <= kLongestPrologue;
+  return pays && bytes > 0 && bytes < 0.6 * bytes_of(program[holder]);
 }
 
 bool is_epilogue(const Program& program, Value value, Value after) {

@@ -69,6 +69,8 @@ struct Read {
 /// One for each operand, in the template's variables.
 std::vector<Read> reads_of(const Program& program, const Node& node);
 
+/// Whether it is a weight whose elements are codes, which stand for floats that would take more memory.
+bool is_packed(const Node& node);
 /// Whether a template's loader computes this operand, from inputs that are much smaller: a quantised weight.
 bool is_prologue(const Program& program, const Node& node, std::size_t operand);
 /// What must be in memory for the template to run at speed. Its loaders compute the rest of its operands.

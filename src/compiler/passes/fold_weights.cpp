@@ -20,6 +20,7 @@ struct Fixed {
   std::array<std::uint64_t, 2> key{1, 2};
   std::int64_t source_bytes = 0;
   bool computes = false; ///< it takes more than a load and casts
+  bool unpacks = false;  ///< it follows from a packed weight element by element
 };
 
 std::int64_t bytes_of(const Node& node) { return *count_of(node.shape).constant() * size_of(node.dtype); }
@@ -40,7 +41,8 @@ std::optional<Fixed> fixed_of(const Node& node, const std::vector<std::optional<
     return std::nullopt;
   }
   Fixed fixed{.source_bytes = node.op == Op::input ? bytes_of(node) : 0,
-              .computes = !node.operands.empty() && node.op != Op::view && node.op != Op::cast};
+              .computes = !node.operands.empty() && node.op != Op::view && node.op != Op::cast,
+              .unpacks = is_packed(node)};
   std::ostringstream text;
   text << info_of(node.op).name << node.dtype << info_of(node.combine).name << node.bits << node.exact << node.text
        << (node.function != nullptr ? node.function->name : "");
@@ -54,6 +56,8 @@ std::optional<Fixed> fixed_of(const Node& node, const std::vector<std::optional<
     text << ';' << known[operand]->key[0] << ',' << known[operand]->key[1];
     fixed.source_bytes = std::min(fixed.source_bytes + known[operand]->source_bytes, std::int64_t{1} << 50);
     fixed.computes |= known[operand]->computes;
+    fixed.unpacks |= known[operand]->unpacks && node.op != Op::reduce && !is_heavy(node.op) &&
+                     (node.op != Op::gather || operand == node.operands[0]);
   }
   for (const char letter : text.str()) {
     fixed.key = {mix(fixed.key[0], letter), mix(fixed.key[1], fixed.key[0] + letter)};
@@ -77,6 +81,9 @@ std::vector<bool> boundary(const Program& program, const std::vector<std::option
       const bool small = bytes_of(node) <= kSmallBytes && (written || fixed[value]->computes);
       kept[value] = fixed[value]->source_bytes > 0 && bytes_of(node) > 0 &&
                     (small || (written && bytes_of(node) <= kGrowth * fixed[value]->source_bytes));
+      // A packed weight may get another layout, but it must not grow.
+      kept[value] =
+          kept[value] && (!fixed[value]->unpacks || (written && bytes_of(node) <= fixed[value]->source_bytes));
     }
     const bool needs_memory = node.op == Op::step;
     if (is_heavy(node.op) && !kept[value] && !(fixed[value] && uses[value] == unused)) {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, cast
@@ -20,8 +21,9 @@ from ingot._compiler.capture.strided import InputLayouts
 from ingot._compiler.sizes.numbers import as_tensor_data
 from ingot._torch import pytree
 from ingot._torch.decompositions import math_attention
-from ingot._torch.dispatch import OpOverload, OpOverloadPacket, is_functorch_wrapped_tensor
+from ingot._torch.dispatch import HigherOrderOperator, OpOverload, OpOverloadPacket, is_functorch_wrapped_tensor
 from ingot._torch.fake import FakeTensor
+from ingot._torch.subclasses import any_wrapper, own_handler
 from ingot._torch.tensors import tensor_from_symbols
 from ingot.errors import ExportError
 
@@ -33,8 +35,19 @@ _PLACES = (torch.device, str, torch.Tensor)
 _NOTHING_REAL = (FakeTensor, int, float, torch.dtype, *_SYMBOLIC)
 
 
+def _in_dtype(op: Any, dtype: torch.dtype, *args: Any) -> torch.Tensor:
+    """`out_dtype`, with which quantised layers ask for sums that are wider than their operands."""
+    tensors = [arg for arg in args if isinstance(arg, torch.Tensor)]
+    if op is torch.ops.aten.mm.default and dtype == torch.int32 and all(x.dtype == torch.int8 for x in tensors):
+        return torch.ops.aten._int_mm(*args)
+    wide = functools.reduce(torch.promote_types, (x.dtype for x in tensors), dtype)
+    return op(*(arg.to(wide) if isinstance(arg, torch.Tensor) else arg for arg in args)).to(dtype)
+
+
 def custom_body(function: Any, rewriter: Rewriter) -> Any:
     """The Python body to run in place of a call of a custom op, if it has one."""
+    if isinstance(function, HigherOrderOperator) and function.name() == "out_dtype":
+        return _in_dtype
     if isinstance(function, OpOverloadPacket):
         function = getattr(function, "default", None)
     if isinstance(function, OpOverload) and not rewriter.on_host(function):
@@ -92,6 +105,9 @@ class Functions(TorchFunctionMode):
             if not all(isinstance(value, _NOTHING_REAL) for value in (*args, *kwargs.values())):
                 args, kwargs = pytree.tree_map_only(_is_plain_tensor, recorder.fake, (args, kwargs))
             self._layouts.check(function, args, kwargs)
+            if any_wrapper(types) and (handler := own_handler(types)):
+                with self:
+                    return handler(function, types, args, kwargs)
             result = self._call(function, args, kwargs)
             if args and result is args[0] and self._changes_device(function, args, kwargs):
                 result = result.clone()

@@ -89,6 +89,9 @@ def _spelt(key: Any) -> str:
         return f"({', '.join(map(_spelt, key))})"
     if type(key) in PLAIN or isinstance(key, enum.Enum) or not type(key).__weakrefoffset__:
         return repr(key)
+    # PyTorch's weak table would take such a class for a tensor.
+    if isinstance(key, type) and issubclass(key, torch.Tensor):
+        return f"<class {key.__module__}.{key.__qualname__}>"
     return f"<{type(key).__name__} {_SERIALS.get(key) or _SERIALS.setdefault(key, next(_SERIAL))}>"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ingot._base.source import user_line
+from ingot._base.source import is_inside, user_line
 from ingot._compiler.capture.tape import Layout, Op, Read, Step, Storage, Tape, Value, View
 from ingot._compiler.capture.weights import Weight, Weights, memory_of
 from ingot._compiler.sizes.env import SizeEnv
@@ -23,8 +23,10 @@ from ingot._torch.fake import (
     FakeTensor,
     FakeTensorMode,
     UnsupportedOperatorException,
+    is_fake,
     unset_fake_temporarily,
 )
+from ingot._torch.subclasses import any_wrapper, is_transparent, is_wrapper, with_parts
 from ingot.errors import ExportError
 
 aten = torch.ops.aten
@@ -152,6 +154,7 @@ class Recorder(TorchDispatchMode):
         self._rewrite = rewrite
         self._top = self._scope = _Scope(None)
         self._lifted: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._wrappers: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._placed: dict[int, tuple[Any, ...]] = {}
         self._weights: dict[Weight, torch.Tensor] = {}
         # The memory of each NumPy array that the model has wrapped in a tensor, and the storage that has its values.
@@ -201,10 +204,17 @@ class Recorder(TorchDispatchMode):
         """The tensor itself if it is fake; otherwise the stand-in of that weight or constant."""
         if isinstance(tensor, FakeTensor):
             return tensor
+        if is_wrapper(tensor):
+            return self._wrapper(tensor)
         if id(tensor) not in self._lifted:
             with DisableTorchFunction(), disable_current_modes():
-                if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+                if tensor.layout != torch.strided or tensor.is_quantized:
                     raise ExportError(f"only dense, plain tensors can be stored, not this {type(tensor).__name__}")
+                if not is_transparent(type(tensor)):
+                    raise ExportError(
+                        f"{user_line()}: a {type(tensor).__name__} changes what ops do, so to be stored it must name "
+                        "the plain tensors inside it, with __tensor_flatten__ and __tensor_unflatten__"
+                    )
                 if tensor.is_conj() or tensor.is_neg():
                     raise ExportError(
                         f"{user_line()}: a lazily conjugated or negated tensor cannot be stored; "
@@ -225,6 +235,15 @@ class Recorder(TorchDispatchMode):
             with DisableTorchFunction():
                 self._placed[id(tensor)] = _place(fake)
         return self._lifted[id(tensor)][0]
+
+    def _wrapper(self, tensor: torch.Tensor) -> torch.Tensor:
+        """One of its class around the stand-ins of its parts. The class then turns its ops into ops on those."""
+        if is_fake(tensor):
+            return tensor
+        if id(tensor) not in self._wrappers:
+            with self.paused():
+                self._wrappers[id(tensor)] = with_parts(tensor, self.fake), tensor
+        return self._wrappers[id(tensor)][0]
 
     def rebind(self, tensor: torch.Tensor, data: torch.Tensor) -> None:
         """`tensor.data = data`. Views that were taken earlier keep the old memory."""
@@ -277,6 +296,11 @@ class Recorder(TorchDispatchMode):
 
     def read(self, tensor: torch.Tensor) -> list[Any]:
         """The elements as symbolic numbers, in row-major order."""
+        if is_inside("transformers.generation.utils"):
+            raise ExportError(
+                "`generate` loops in Python until a token stops it, so a trace would fit only the example's tokens. "
+                "Export the model with ingot.lm.export, whose package has a loop of its own"
+            )
         flat = tensor.reshape(-1).clone(memory_format=torch.contiguous_format)
         if flat.dtype not in (torch.int32, torch.int64, torch.float32, torch.float64):
             flat = flat.to(torch.float32 if flat.is_floating_point() else torch.int64)
@@ -286,6 +310,8 @@ class Recorder(TorchDispatchMode):
         return [n != 0 for n in numbers] if tensor.dtype == torch.bool else numbers
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if any_wrapper(types):
+            return NotImplemented
         kwargs = dict(kwargs or {})
         if op in _QUERIES:
             return op(*args, **kwargs)

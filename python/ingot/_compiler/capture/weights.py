@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ingot._torch.fake import unset_fake_temporarily
+from ingot._torch.subclasses import plain_parts
 from ingot._torch.tensors import is_dense, storage_id
 from ingot.errors import ExportError
 
@@ -42,6 +43,14 @@ def derived_weight(
     with unset_fake_temporarily():
         layout = torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
     return known.setdefault(key, Weight(f"derived.{key[:16]}", layout, named=False, derived=True))
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return (
+        tensor.detach()
+        if type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        else tensor.as_subclass(torch.Tensor).detach()
+    )
 
 
 def memory_of(tensor: torch.Tensor) -> int:
@@ -88,7 +97,8 @@ class Weights:
             every = dict(module.named_parameters(remove_duplicate=False)) | dict(
                 module.named_buffers(remove_duplicate=False)
             )
-            for name, tensor in every.items():
+            parts = ((whole, *part) for whole, tensor in every.items() for part in plain_parts(whole, tensor))
+            for whole, name, tensor in parts:
                 if torch.nn.parameter.is_lazy(tensor):
                     raise ExportError(f"weight {name!r} has no values yet; call the model once before export")
                 self._names.add(prefix + name)
@@ -97,7 +107,7 @@ class Weights:
                 if identity(tensor) in self._known:
                     self._known[identity(tensor)].aliases.append(prefix + name)
                 else:
-                    self._add(Weight(prefix + name, tensor.detach(), named=name in saved))
+                    self._add(Weight(prefix + name, _plain(tensor), named=whole in saved))
         self.registered = set(self)
 
     def __iter__(self) -> Iterator[Weight]:
@@ -126,7 +136,7 @@ class Weights:
         if not name or name in self._names or not name.isprintable() or name.startswith("__"):
             name = f"constant.{len(self._names)}"
         self._names.add(name)
-        return self._add(Weight(name, tensor.detach(), named=False)), None
+        return self._add(Weight(name, _plain(tensor), named=False)), None
 
     def literal(self, tensor: torch.Tensor) -> torch.Tensor:
         """One tensor for all `torch.tensor(...)` calls with these values, since each trace makes them anew."""

@@ -36,6 +36,7 @@ from ingot._torch.dispatch import (
 )
 from ingot._torch.distributed import plain_results
 from ingot._torch.plain import plain_python
+from ingot._torch.subclasses import any_wrapper, own_handler
 
 Call = tuple[Subject, Example]
 
@@ -123,6 +124,8 @@ class _Undo(TorchDispatchMode):
                 self.saved[memory] = bytes_of(tensor), bytes_of(tensor).clone()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if any_wrapper(types):
+            return NotImplemented
         self.ops += 1
         kwargs = kwargs or {}
         for tensor in written_by(op, args, kwargs):
@@ -172,6 +175,9 @@ class _AsOnGpu(TorchFunctionMode):
         if body := _CONTROL.get(function) or custom_body(function, self._rewriter):
             with self:
                 return body(*args, **kwargs)
+        if any_wrapper(types) and (handler := own_handler(types)):
+            with self:
+                return handler(function, types, args, kwargs)
         if self._on_cpu:
             self.autocast_on_cpu |= torch.is_autocast_enabled("cpu")
             if function in _ANSWERS:

@@ -81,3 +81,9 @@ def scaled_mm(
     require(whole[1] or scale_b.shape[1] == b.shape[1], "_scaled_mm: expected one scale for each column")
     require(bias is None or bias.numel() == b.shape[1], "_scaled_mm: expected one bias for each column")
     return _multiply(a, b, out_dtype or a.dtype, (scale_a, scale_b), bias, use_fast_accum)
+
+
+@decomposes(aten._weight_int8pack_mm.default)
+def weight_int8pack_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    require(weight.dtype == torch.int8, f"_weight_int8pack_mm: expected an int8 weight, got {weight.dtype}")
+    return x @ (weight.float() * scales.float()[:, None]).to(x.dtype).T

@@ -44,7 +44,7 @@ def _owners(function: Callable[..., Any]) -> dict[str, torch.nn.Module]:
     return {name: v for name, v in {**seen.globals, **seen.nonlocals}.items() if isinstance(v, torch.nn.Module)}
 
 
-def _modules(functions: dict[str, Callable[..., Any]]) -> dict[str, torch.nn.Module]:
+def modules_of(functions: dict[str, Callable[..., Any]]) -> dict[str, torch.nn.Module]:
     """One module keeps its own `state_dict` names. Several are told apart by a prefix."""
     found: dict[torch.nn.Module, str] = {}
     for entry, function in functions.items():
@@ -78,7 +78,7 @@ def collect(
         raise ExportError(f"with the entries {list(model)}, examples and dynamic_shapes are dicts with those keys")
     functions = {name: function_of(function) for name, function in model.items()}
     arguments = {name: Arguments(functions[name], examples[name], dynamic_shapes.get(name)) for name in functions}
-    modules = _modules(functions)
+    modules = modules_of(functions)
     warn_of_training(modules)
     reach = Reach(
         [*((prefix.rstrip("."), module) for prefix, module in modules.items()), *(("", f) for f in functions.values())]
