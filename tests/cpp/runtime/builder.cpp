@@ -237,6 +237,9 @@ std::string PackageBuilder::write(const Texts& targets) const {
         true);
     quoted.push_back("'" + target + "'");
   }
+  if (!lm.empty()) {
+    add("data/lm.json", lm, true);
+  }
   add("manifest",
       concat("{", manifest_fields, "'producer': {}, 'targets': ", join(quoted), ", 'weights': ", join(weights_), "}"),
       true);

@@ -113,6 +113,7 @@ public:
   std::string prepare = "null";
   std::string manifest_fields;
   std::string plan_fields;
+  std::string lm;                               ///< if not empty, the file lm.json
   std::string entry_fields;                     ///< of the entries that are added next
   std::string combine_fields = "'threads': 32"; ///< of the plain kernel on a GPU
   std::string combine_code;                     ///< if not empty, in place of that kernel's own
