@@ -24,8 +24,10 @@ class Graph:
         self._graph = torch.cuda.CUDAGraph() if inputs[0].is_cuda else None
         self._output = function(*inputs)
         if self._graph is not None:
-            stream = torch.cuda.Stream()
-            stream.wait_stream(torch.cuda.current_stream())
+            # cuBLAS keeps a workspace for each stream, so graphs that replay at once need different ones.
+            current = torch.cuda.current_stream()
+            stream = torch.cuda.Stream() if current == torch.cuda.default_stream() else current
+            stream.wait_stream(current)
             with torch.cuda.stream(stream):
                 function(*inputs)
             torch.cuda.synchronize()

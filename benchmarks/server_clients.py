@@ -14,6 +14,7 @@ import random
 import re
 import selectors
 import socket
+import struct
 import subprocess
 import sys
 import time
@@ -21,7 +22,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 _LENGTH = re.compile(rb"\ncontent-length: (\d+)", re.IGNORECASE)
-_PATIENCE = 120
+_PATIENCE = 30
 
 
 @dataclasses.dataclass
@@ -61,7 +62,9 @@ def encode(model: str, arrays: Mapping[str, Any]) -> bytes:
 class Client:
     def __init__(self, port: int) -> None:
         self.socket = socket.create_connection(("127.0.0.1", port), _PATIENCE)
+        # Python's own timeout would cost a poll for each read.
         self.socket.settimeout(None)
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _PATIENCE, 0))
         self._received = b""
 
     def receive(self) -> tuple[int, bytes] | None:
@@ -141,16 +144,28 @@ def load(
     )
 
 
+def metrics(port: int) -> dict[str, float]:
+    with (client := Client(port)).socket:
+        lines = client.ask(b"GET /metrics HTTP/1.1\r\n\r\n")[1].decode().splitlines()
+    return {line.rpartition(" ")[0]: float(line.rpartition(" ")[2]) for line in lines if line[0] != "#"}
+
+
 @contextlib.contextmanager
-def running(command: Sequence[Any], **options: Any) -> Iterator[tuple[subprocess.Popen[str], int]]:
-    """A server that prints where it listens as its first line, and its port."""
+def running(command: Sequence[Any], **options: Any) -> Iterator[subprocess.Popen[str]]:
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, **options) as process:
         try:
-            if not (found := re.search(r":(\d+)$", process.stdout.readline())):
-                raise RuntimeError(f"{command} did not start")
-            yield process, int(found[1])
+            yield process
         finally:
             process.terminate()
+
+
+def port_of(server: subprocess.Popen[str]) -> int:
+    """Waits until it says where it listens."""
+    for line in server.stdout:
+        print(line, end="", flush=True)
+        if found := re.search(r"listening on .*:(\d+)$", line):
+            return int(found[1])
+    raise RuntimeError(f"{server.args} did not start")
 
 
 if __name__ == "__main__":

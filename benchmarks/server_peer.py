@@ -1,5 +1,8 @@
-"""The Python server that server_race.py compares with: aiohttp, Ingot's rules for batching, and Inductor in CUDA graphs
-of a few padded sizes. It serves the model as "streams1" and "streams2", with that many batches in flight."""
+"""The Python server that server_race.py compares with: aiohttp, on uvloop if that is installed, Ingot's rules for
+batching, and Inductor in CUDA graphs of a few padded sizes.
+
+It serves the model as "streams1" and "streams2", with that many batches in flight.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +11,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import gc
+import importlib.util
 import itertools
 import json
 import math
@@ -19,12 +23,20 @@ import numpy as np
 import server_model
 import torch
 from aiohttp import web
-from graphs import Function, Padded, Padding
+from graphs import Function, Padded, Padding, Request
 
-ROWS = (1, 2, 4, 8, 16, 24, 32, 48, server_model.MOST_ROWS)
+# A size of 1 would need a compilation of its own.
+ROWS = (2, 4, 8, 16, 24, 32, 48, server_model.MOST_ROWS)
 TOKENS = (32, 64, 128, server_model.LONGEST)
 DELAY = 250e-6
 HEADER = "Inference-Header-Content-Length"
+
+
+def prepared(function: Function, inputs: Request) -> Function:
+    """For all sizes to share one compilation."""
+    for tensor in inputs:
+        torch._dynamo.maybe_mark_dynamic(tensor, [0, 1])
+    return function
 
 
 class Lane:
@@ -38,9 +50,13 @@ class Lane:
             unpad=lambda output, size: output[: size[0]],
             cleared=(1,),
         )
-        self._device, self._padded = device, Padded(padding, lambda *_: function)
-        self._stream = None if device == "cpu" else torch.cuda.Stream()
+        self._device, self._stream = device, None if device == "cpu" else torch.cuda.Stream()
+        with self._on_stream():
+            self._padded = Padded(padding, lambda _, inputs: prepared(function, inputs))
         self._staged = torch.zeros(2 * ROWS[-1] * TOKENS[-1], dtype=torch.int64, pin_memory=device != "cpu")
+
+    def _on_stream(self) -> contextlib.AbstractContextManager[Any]:
+        return torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext()
 
     def run(self, requests: list[list[np.ndarray]]) -> np.ndarray:
         rows, tokens = sum(len(ids) for ids, _ in requests), max(ids.shape[1] for ids, _ in requests)
@@ -50,7 +66,7 @@ class Lane:
         for ids, mask in requests:
             gathered[:, row : row + len(ids), : ids.shape[1]] = ids, mask
             row += len(ids)
-        with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
+        with self._on_stream():
             return self._padded(*staged.to(self._device, non_blocking=True)).cpu().numpy()
 
 
@@ -106,13 +122,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--tiny", action="store_true")
-    parser.add_argument("--compile", choices=["dynamic", "static", "none"], default="dynamic")
+    parser.add_argument("--no-compile", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
     function = server_model.served(options.device, tiny=options.tiny)
-    if options.compile != "none":
-        torch._dynamo.config.recompile_limit = len(ROWS) * len(TOKENS)
-        function = torch.compile(function, dynamic=options.compile == "dynamic", fullgraph=True)
+    if not options.no_compile:
+        # Inductor fits its kernels to the first sizes that it sees.
+        function, typical = torch.compile(function, fullgraph=True), server_model.request(24, 128, options.device)
+        prepared(function, typical)(*typical)
+    if options.device != "cpu":
+        torch.cuda.synchronize()
     lanes = [Lane(function, options.device) for _ in range(2)]
     batchers = {"streams1": Batcher(lanes[:1]), "streams2": Batcher(lanes)}
 
@@ -124,9 +143,12 @@ def main() -> None:
     # A full collection of all that PyTorch has imported would be the p99.
     gc.collect()
     gc.freeze()
+    if options.device != "cpu":
+        torch.cuda.synchronize()
+    loop = importlib.import_module("uvloop" if importlib.util.find_spec("uvloop") else "asyncio").new_event_loop()
     listener = socket.create_server(("127.0.0.1", 0))
-    print(f"listening on http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
-    web.run_app(application, sock=listener, print=None, access_log=None)
+    print(f"{type(loop).__module__} is listening on http://127.0.0.1:{listener.getsockname()[1]}", flush=True)
+    web.run_app(application, sock=listener, print=None, access_log=None, loop=loop)
 
 
 if __name__ == "__main__":

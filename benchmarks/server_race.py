@@ -1,12 +1,13 @@
 """Compares `ingot serve` with a Python server that batches in the same way over Inductor's padded CUDA graphs.
 
 Each client sends one sentence of 8 to 256 tokens, and its next when that is answered. It also measures what a lone
-client pays above the call itself. To rehearse without a GPU: --device cpu --tiny --requests 2000 --peer-compile none
+client pays above the call itself. To rehearse without a GPU: --device cpu --tiny --requests 2000 --eager-peer
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 import random
@@ -22,7 +23,7 @@ import numpy as np
 import server_model
 import torch
 from safetensors.torch import save_file
-from server_clients import Case, Client, encode, load, running
+from server_clients import Case, Client, encode, load, metrics, port_of, running
 from torch.export import Dim
 
 import ingot
@@ -79,12 +80,14 @@ def measure(
     if found.wrong:
         raise ValueError(f"{name} failed {len(found.wrong)} requests, such as {found.wrong[0]}")
     times = found.latencies
-    return {
+    figures = {
         "per_second": len(times) / found.seconds,
         "p50_ms": 1e3 * times[len(times) // 2],
         "p99_ms": 1e3 * times[len(times) * 99 // 100],
-        "lone_us": lone(port, encoded(name, server_model.request(1, LONE_TOKENS)), min(options.requests, 2000)),
+        "lone_us": lone(port, encoded(name, server_model.request(1, LONE_TOKENS)), min(options.requests, 1000)),
     }
+    print(name, figures, flush=True)
+    return figures
 
 
 def bare_call(options: argparse.Namespace, path: Path, folder: str) -> dict[str, Any]:
@@ -101,52 +104,52 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--tiny", action="store_true", help="one narrow layer")
     parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--requests", type=int, default=100_000, help="timed, for each server")
+    parser.add_argument("--requests", type=int, default=40_000, help="timed, for each server")
     parser.add_argument("--processes", type=int, default=max(len(os.sched_getaffinity(0)) // 4, 1), help="of clients")
     parser.add_argument("--package", type=Path, help="is exported only if it does not exist")
     parser.add_argument("--no-tune", action="store_true", help="export sooner, with default configs")
-    parser.add_argument(
-        "--peer-compile",
-        choices=["dynamic", "static", "none"],
-        default="dynamic",
-        help="one compilation for all padded sizes, one for each, or eager in the graphs",
-    )
+    parser.add_argument("--eager-peer", action="store_true", help="eager in the peer's graphs, in place of Inductor")
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--command", default="ingot", help="the path of the command")
-    parser.add_argument("--serve-options", default="", help="such as '--streams 3'")
+    parser.add_argument("--serve-options", action="append", default=[], help="one more row, such as '--streams 3'")
     parser.add_argument("--json", type=Path, help="write the figures here too")
     options = parser.parse_args()
+    torch.set_num_threads(1)
     reference, sizes = server_model.Encoder(tiny=options.tiny), random.Random(0)
     requests = [server_model.request(1, round(2 ** sizes.uniform(3, 8))) for _ in range(512)]
     expected = [reference(*request)[0].numpy() for request in requests[:32]]
 
-    results = {}
-    with tempfile.TemporaryDirectory() as folder:
+    ours, peers = {}, {}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        # The peer compiles during the export. Nothing is timed until both are ready.
+        command = [sys.executable, Path(__file__).with_name("server_peer.py"), "--device", options.device]
+        command += ["--no-compile"] * options.eager_peer + ["--tiny"] * options.tiny
+        peer = None if options.no_peer else stack.enter_context(running(command))
         if not (path := options.package or Path(folder, "encoder.ingot")).exists():
             export(options, path)
+        peer_port = peer and port_of(peer)
         call = bare_call(options, path, folder)
-        command = [options.command, "serve", path, "--port", 0, "--device", options.device]
-        with running([*command, *options.serve_options.split()]) as (_, port):
-            results["ingot serve"] = measure(options, port, path.stem, requests, expected)
-    print(results, flush=True)
-    if not options.no_peer:
-        command = [sys.executable, Path(__file__).with_name("server_peer.py"), "--device", options.device]
-        with running([*command, "--compile", options.peer_compile, *["--tiny"] * options.tiny]) as (_, port):
-            for streams in (1, 2):
-                results[f"Python, {streams} in flight"] = measure(
-                    options, port, f"streams{streams}", requests, expected
-                )
+        print(call, flush=True)
+        for given in ["", *options.serve_options]:
+            command = [options.command, "serve", path, "--port", 0, "--device", options.device, *given.split()]
+            with running(command) as server:
+                found = measure(options, port := port_of(server), path.stem, requests, expected)
+                print({name: value for name, value in metrics(port).items() if "_batch" in name}, flush=True)
+            ours[f"ingot serve {given}".strip()] = found
+        for streams in (1, 2) if peer_port else ():
+            found = measure(options, peer_port, f"streams{streams}", requests, expected)
+            peers[f"Python, {streams} in flight"] = found
 
+    results, default = ours | peers, ours["ingot serve"]
     print(f"{call['product']}, PyTorch {torch.__version__}, {options.clients} clients\n")
     print("| Server | Requests a second | p50, ms | p99, ms | A lone client, µs |\n|---|--:|--:|--:|--:|")
     for name, found in results.items():
         print("| {} | {per_second:,.0f} | {p50_ms:.2f} | {p99_ms:.2f} | {lone_us:,.0f} |".format(name, **found))
-    ours, *peers = results.values()
-    overhead = ours["lone_us"] - call["median_us"]
+    overhead = default["lone_us"] - call["median_us"]
     print(f"\nThe call takes {call['median_us']:,.0f} µs, and a lone client pays {overhead:,.0f} more.")
     if peers:
-        best = max(peers, key=lambda found: found["per_second"])
-        rate, p99 = (ours[key] / best[key] for key in ("per_second", "p99_ms"))
+        best = max(peers.values(), key=lambda found: found["per_second"])
+        rate, p99 = (default[key] / best[key] for key in ("per_second", "p99_ms"))
         print(f"Against the faster peer: {rate:.2f} times the requests, at {p99:.2f} times the p99.")
     if options.json:
         options.json.write_text(json.dumps({"call_us": call["median_us"], "card": call["product"]} | results, indent=1))

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from server_clients import Case, Client, encode, load, running
+from server_clients import Case, encode, load, metrics, port_of, running
 from torch.export import Dim
 
 import ingot
@@ -61,12 +61,6 @@ def cases(models: list[Model]) -> list[Case]:
     return found
 
 
-def metrics(port: int) -> dict[str, float]:
-    with (client := Client(port)).socket:
-        lines = client.ask(b"GET /metrics HTTP/1.1\r\n\r\n")[1].decode().splitlines()
-    return {line.rpartition(" ")[0]: float(line.rpartition(" ")[2]) for line in lines if line[0] != "#"}
-
-
 def keep_reloading(pid: int, models: list[Model], weights: Path, stop: threading.Event, period: float) -> None:
     """Every fifth file is cut short."""
     turn = 0
@@ -93,6 +87,7 @@ def main() -> None:
     parser.add_argument("--command", default="ingot", help="the path of the command")
     options = parser.parse_args()
     torch.manual_seed(0)
+    torch.set_num_threads(1)
     models, device = [Model(0), Model(1)], options.device
     every, kinds, wrong, held = cases(models), collections.Counter(), [], []
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
@@ -104,8 +99,8 @@ def main() -> None:
         ingot.export(Model(0).to(device), example, path, [(rows, tokens)] * 2, [target], tune=False, batching=batching)
         save_file(models[0].state_dict(), weights)
         command = [options.command, "serve", path, "--port", 0, "--device", device, "--weights", weights]
-        with running(command, stderr=log) as (server, port):
-            began = time.perf_counter()
+        with running(command, stderr=log) as server:
+            port, began = port_of(server), time.perf_counter()
             for number in range(ROUNDS):
                 stop = threading.Event()
                 reloader = threading.Thread(
@@ -125,7 +120,8 @@ def main() -> None:
                 last = metrics(port)
                 held.append((last["process_resident_memory_bytes"], gpu_bytes(device)))
                 resident, on_gpu = (size / 2**20 for size in held[-1])
-                print(f"{kinds.total():>9,} requests: resident {resident:.1f} MiB, GPU {on_gpu:.0f} MiB", flush=True)
+                memory = f"resident {resident:.1f} MiB, GPU {on_gpu:.0f} MiB"
+                print(f"{kinds.total():>9,} requests, {len(wrong)} wrong {found.wrong[:1]}: {memory}", flush=True)
             seconds = time.perf_counter() - began
             server.terminate()
             status = server.wait()

@@ -40,7 +40,10 @@ Lane::Lane(run::Model& model, std::size_t entry, Counters& counters, bool sole_t
     : model_(model), index_(entry), entry_(model.plan().entries.at(entry)), device_(model.environment().device),
       counters_(counters), sole_thread_(sole_thread), stream_(new_stream(device_)) {}
 
-Lane::~Lane() { device_.destroy_stream(stream_); }
+Lane::~Lane() {
+  const device::Scope scope(device_);
+  device_.destroy_stream(stream_);
+}
 
 void Lane::run(const Group& group) noexcept {
   try {
