@@ -67,6 +67,14 @@ void Steps::abandon() noexcept {
   }
 }
 
+void Steps::upload(std::byte* to, std::span<const std::byte> bytes) {
+  device_.copy({to, bytes.data(), std::ssize(bytes)}, stream_.get());
+  // Most cards have set pageable memory aside by now. One that shares the host's page tables has not.
+  if (device_.reads_late(bytes.data())) {
+    device_.synchronize(stream_.get());
+  }
+}
+
 device::Memory Steps::zeros(std::int64_t bytes) {
   device::Memory memory(device_, bytes);
   fill(device_, {memory.data(), bytes}, 0, stream_.get());
@@ -85,19 +93,21 @@ void Steps::begin(const Request& request, std::span<const Row> rows, std::span<c
   const Sampling& sampling = request.sampling;
   batch_ = std::ssize(rows);
   sole_thread_ = request.sole_thread;
-  upload(rows_.data(), rows);
-  upload<float>(reals_.data(), std::array{static_cast<float>(sampling.temperature), static_cast<float>(sampling.top_p),
-                                          static_cast<float>(sampling.repetition_penalty)});
-  upload<std::int64_t>(integers_.data(), std::array{sampling.top_k, static_cast<std::int64_t>(request.seed)});
+  upload(rows_.data(), std::as_bytes(rows));
+  const std::array reals{static_cast<float>(sampling.temperature), static_cast<float>(sampling.top_p),
+                         static_cast<float>(sampling.repetition_penalty)};
+  upload(reals_.data(), std::as_bytes(std::span(reals)));
+  const std::array integers{sampling.top_k, static_cast<std::int64_t>(request.seed)};
+  upload(integers_.data(), std::as_bytes(std::span(integers)));
   std::vector<std::uint8_t> flags(static_cast<std::size_t>(description_.vocabulary));
   mark(flags, sampling.stop_tokens, kStops);
   mark(flags, description_.suppressed, kSuppressed);
   mark(flags, description_.suppressed_first, kSuppressedFirst);
-  upload<std::uint8_t>(flags_.data(), flags);
+  upload(flags_.data(), std::as_bytes(std::span(flags)));
   for (std::size_t row = 0; row < rows.size() && sampling.repetition_penalty != 1; ++row) {
     std::ranges::fill(flags, 0);
     mark(flags, prompts[row].tokens, 1);
-    upload<std::uint8_t>(seen_.data() + row * flags.size(), flags);
+    upload(seen_.data() + row * flags.size(), std::as_bytes(std::span(flags)));
   }
 }
 
@@ -138,7 +148,7 @@ void Steps::encode(std::size_t row, std::span<const std::byte> source) {
 }
 
 void Steps::prefill(std::size_t row, std::span<const std::int32_t> tokens, std::size_t start) {
-  upload(tokens_.data(), tokens);
+  upload(tokens_.data(), std::as_bytes(tokens));
   const std::array<std::int64_t, 2> count{1, std::ssize(tokens)};
   const std::array<std::int64_t, 2> fields{1, kRowFields};
   inputs_.clear();

@@ -63,9 +63,8 @@ private:
     void operator()(std::byte* pinned) const { device->release_pinned(pinned); }
   };
 
-  template <class Item> void upload(std::byte* to, std::span<const Item> items) {
-    device_.copy({to, std::as_bytes(items).data(), std::ssize(std::as_bytes(items))}, stream_.get());
-  }
+  /// The host may reuse `bytes` at once.
+  void upload(std::byte* to, std::span<const std::byte> bytes);
   device::Memory zeros(std::int64_t bytes);
   /// `sizes` must last until the call.
   void add_input(std::byte* data, DType dtype, std::span<const std::int64_t> sizes);
