@@ -71,10 +71,10 @@ def test_an_encoder_decoder(name, tmp_path, device):
 def test_a_long_cache_in_bfloat16(tmp_path, device):
     """Attention splits the keys of such a cache, and the vocabulary has several parts."""
     config = CONFIGS["gemma3"]()
-    config.update({"vocab_size": 5000, "sliding_window": 300})
+    config.update({"vocab_size": 5000, "sliding_window": 1030})
     model = t.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval().to(device)
-    lm = exported(model, tmp_path, device, max_length=1000, max_batch=2, chunk=256)
-    prompts = [ids(900), ids(270, 1)]
+    lm = exported(model, tmp_path, device, max_length=1200, max_batch=2, chunk=256)
+    prompts = [ids(1150), ids(270, 1)]
     logits = torch.from_numpy(lm.logits(prompts))
     model.float()
     for got, prompt in zip(logits, prompts, strict=True):
@@ -82,7 +82,9 @@ def test_a_long_cache_in_bfloat16(tmp_path, device):
         assert (got - expected).norm() < 0.04 * expected.norm()
     assert lm.generate(prompts, 1) == logits.argmax(1, keepdim=True).tolist()
     decode = plan_of(tmp_path / "m.ingot", target(device))["entries"][1]
-    assert all(step["op"] == "launch" for variant in decode["variants"] for step in variant["steps"])
+    steps = [step for variant in decode["variants"] for step in variant["steps"]]
+    assert all(step["op"] == "launch" for step in steps)
+    assert sum(step["name"] == "_join_parts" for step in steps) == 2 * len(decode["variants"])
 
 
 class _Branching(t.LlamaForCausalLM):

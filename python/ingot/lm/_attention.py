@@ -27,6 +27,8 @@ NAME = "ingot"
 _WIDEST_TEMPLATE = 256
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 _SAMPLED_QUERIES = 64
+# To join the parts of a row takes a launch in every step, which should cost about what reading so many keys does.
+_UNSPLIT_KEYS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,7 +101,8 @@ def _one_query(
     """Each row's cache is one page. The grid is fixed, and the kernel reads the lengths on the device."""
     rows, heads, _, width = q.shape
     out, lse = q.new_empty(rows, heads, width), q.new_empty(rows, heads, dtype=torch.float32)
-    most = fixed(paged.spare_places(k.shape[1], min(window or fixed(k.shape[2]), fixed(k.shape[2]))))
+    keys = min(window or fixed(k.shape[2]), fixed(k.shape[2]))
+    most = fixed(paged.spare_places(k.shape[1], keys)) if keys > _UNSPLIT_KEYS else 1
     paged.attend(
         q[:, :, 0], k.transpose(1, 2), v.transpose(1, 2), (None, None, lengths), out, lse,
         spare=rows * (most - 1) if most > 1 else 0, window=window - 1 if window else -1, scale=scale, cap=cap,
