@@ -109,6 +109,7 @@ def main() -> None:
     parser.add_argument("--package", type=Path, help="is exported only if it does not exist")
     parser.add_argument("--no-tune", action="store_true", help="export sooner, with default configs")
     parser.add_argument("--eager-peer", action="store_true", help="eager in the peer's graphs, in place of Inductor")
+    parser.add_argument("--wait-for", type=Path, help="prepare both servers, but time nothing until this file exists")
     parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--command", default="ingot", help="the path of the command")
     parser.add_argument("--serve-options", action="append", default=[], help="one more row, such as '--streams 3'")
@@ -128,6 +129,8 @@ def main() -> None:
         if not (path := options.package or Path(folder, "encoder.ingot")).exists():
             export(options, path)
         peer_port = peer and port_of(peer)
+        while options.wait_for and not options.wait_for.exists():
+            time.sleep(0.1)
         call = bare_call(options, path, folder)
         print(call, flush=True)
         for given in ["", *options.serve_options]:

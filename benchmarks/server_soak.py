@@ -1,19 +1,22 @@
 """Sends `ingot serve` a million requests, with reloads, dropped connections and bad inputs among them.
 
 The model adds small integers, so each answer must equal eager's in every bit, for one of the two sets of weights. It
-fails on any other answer, and if memory grows once the server is warm.
+fails on any other answer, and if memory grows once the server is warm. A round's memory is the median of samples taken
+under load.
 """
 
 from __future__ import annotations
 
 import argparse
 import collections
+import concurrent.futures
+import itertools
 import os
 import random
 import signal
+import statistics
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -61,20 +64,18 @@ def cases(models: list[Model]) -> list[Case]:
     return found
 
 
-def keep_reloading(pid: int, models: list[Model], weights: Path, stop: threading.Event, period: float) -> None:
+def reload(pid: int, models: list[Model], weights: Path, turn: int) -> None:
     """Every fifth file is cut short."""
-    turn = 0
-    while not stop.wait(period):
-        turn += 1
-        save_file(models[turn % 2].state_dict(), draft := weights.with_suffix(".new"))
-        os.truncate(draft, draft.stat().st_size - 100 * (turn % 5 == 0))
-        draft.replace(weights)
-        os.kill(pid, signal.SIGHUP)
+    save_file(models[turn % 2].state_dict(), draft := weights.with_suffix(".new"))
+    os.truncate(draft, draft.stat().st_size - 100 * (turn % 5 == 0))
+    draft.replace(weights)
+    os.kill(pid, signal.SIGHUP)
 
 
-def gpu_bytes(device: str) -> int:
+def memory(port: int, device: str) -> tuple[float, int]:
+    """The server's resident set, and what all processes hold of the GPU."""
     free, total = (0, 0) if device == "cpu" else torch.cuda.mem_get_info()
-    return total - free
+    return metrics(port)["process_resident_memory_bytes"], total - free
 
 
 def main() -> None:
@@ -99,30 +100,21 @@ def main() -> None:
         ingot.export(Model(0).to(device), example, path, [(rows, tokens)] * 2, [target], tune=False, batching=batching)
         save_file(models[0].state_dict(), weights)
         command = [options.command, "serve", path, "--port", 0, "--device", device, "--weights", weights]
-        with running(command, stderr=log) as server:
-            port, began = port_of(server), time.perf_counter()
+        with running(command, stderr=log) as server, concurrent.futures.ThreadPoolExecutor(1) as thread:
+            port, began, turns = port_of(server), time.perf_counter(), itertools.count(1)
             for number in range(ROUNDS):
-                stop = threading.Event()
-                reloader = threading.Thread(
-                    target=keep_reloading, args=(server.pid, models, weights, stop, options.reload_period)
-                )
-                reloader.start()
-                try:
-                    found = load(
-                        port, every, options.clients, options.requests // ROUNDS, options.processes, seed=number
-                    )
-                finally:
-                    stop.set()
-                    reloader.join()
+                share, samples = options.requests // ROUNDS, []
+                loading = thread.submit(load, port, every, options.clients, share, options.processes, seed=number)
+                while not (samples and loading.done()):
+                    concurrent.futures.wait([loading], options.reload_period)
+                    samples.append(memory(port, device))
+                    reload(server.pid, models, weights, next(turns))
+                found = loading.result()
                 kinds, wrong = kinds + found.kinds, wrong + found.wrong
-                # For a reload that is under way to end.
-                time.sleep(options.reload_period)
-                last = metrics(port)
-                held.append((last["process_resident_memory_bytes"], gpu_bytes(device)))
-                resident, on_gpu = (size / 2**20 for size in held[-1])
-                memory = f"resident {resident:.1f} MiB, GPU {on_gpu:.0f} MiB"
-                print(f"{kinds.total():>9,} requests, {len(wrong)} wrong {found.wrong[:1]}: {memory}", flush=True)
-            seconds = time.perf_counter() - began
+                held.append([statistics.median(column) for column in zip(*samples)])
+                usage = "resident {:.1f} MiB, GPU {:.0f} MiB".format(*(size / 2**20 for size in held[-1]))
+                print(f"{kinds.total():>9,} requests, {len(wrong)} wrong {found.wrong[:1]}: {usage}", flush=True)
+            seconds, last = time.perf_counter() - began, metrics(port)
             server.terminate()
             status = server.wait()
     growth = [max(column[ROUNDS // 2 :]) - max(column[: ROUNDS // 2]) for column in zip(*held)]
