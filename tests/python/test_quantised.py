@@ -206,9 +206,9 @@ def unpacked(stored, name):
     codes, scale = stored[f"{name}_packed"], stored[f"{name}_scale"].float()
     if codes.dtype != torch.uint8:
         return codes.float() * scale
-    groups = codes.view(*scale.shape, -1)
-    codes = torch.cat([groups % 16, groups // 16], 2)
-    return (codes * scale[..., None] + stored[f"{name}_offset"].float()[..., None]).flatten(1)
+    codes = torch.cat([codes % 16, codes // 16], 1)
+    group = torch.arange(codes.shape[1]) % scale.shape[1]
+    return codes * scale[:, group] + stored[f"{name}_offset"].float()[:, group]
 
 
 @pytest.mark.parametrize(

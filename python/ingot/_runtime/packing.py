@@ -46,6 +46,10 @@ def _fitted(groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]
 class Form:
     """Eight bits have a scale for each output. Four have a scale and an offset for each `group` of inputs.
 
+    A byte has an element of each half of its row, and the groups are interleaved. So neighbouring elements have
+    neighbouring bytes, scales and offsets, which a kernel loads as vectors. Triton would load a scale that neighbours
+    share once for each of them.
+
     `turned` says that the model keeps the matrix as [inputs, outputs], which `sizes` then is too.
     """
 
@@ -60,10 +64,9 @@ class Form:
         dtype = getattr(torch, self.dtype)
         matrix = (weight.detach().T if self.turned else weight.detach()).float().contiguous()
         if self.kind == "int4":
-            codes, scale, offset = _fitted(matrix.unflatten(1, (-1, self.group)), dtype)
-            # A byte has an element of each half of its group, so that neighbouring elements are in neighbouring bytes.
-            low, high = codes.chunk(2, -1)
-            return {"_packed": (low | high << 4).flatten(1), "_scale": scale[..., 0], "_offset": offset[..., 0]}
+            codes, scale, offset = _fitted(matrix.unflatten(1, (self.group, -1)).mT.contiguous(), dtype)
+            low, high = codes.mT.flatten(1).chunk(2, 1)
+            return {"_packed": low | high << 4, "_scale": scale[..., 0], "_offset": offset[..., 0]}
         narrow, most = (torch.int8, 127) if self.kind == "int8" else (torch.float8_e4m3fn, 448)
         # A float16 could not hold the scale of small weights.
         scale = matrix.abs().amax(1, keepdim=True) / most
@@ -74,9 +77,9 @@ class Form:
         """Only elementwise work and views, which the compiler puts into the loader of a matmul."""
         packed, scale = module.weight_packed, module.weight_scale
         if self.kind == "int4":
-            shifts = torch.arange(0, 8, 4, dtype=torch.uint8, device=packed.device)[:, None]
-            codes = as_float((packed.unflatten(1, (-1, 1, self.group // 2)) >> shifts) & 15)
-            matrix = (codes * scale[..., None, None].float() + module.weight_offset[..., None, None].float()).flatten(1)
+            shifts = torch.arange(0, 8, 4, dtype=torch.int32, device=packed.device)[:, None]
+            codes = as_float((packed[:, None].int() >> shifts) & 15).flatten(1).unflatten(1, (self.group, -1))
+            matrix = (codes * scale[:, None].float() + module.weight_offset[:, None].float()).flatten(1)
         else:
             matrix = as_float(packed) * scale
         matrix = matrix.to(getattr(torch, self.dtype))
