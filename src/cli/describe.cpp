@@ -245,8 +245,10 @@ Description describe_plan(const Package& package, const Plan& plan, const Option
       const auto variant = [&](const Variant& item) {
         return VariantDescriber(plan, item, options).describe_all(entry.inputs);
       };
-      entries.push_back(
-          {{"name", entry.name}, {"inputs", entry.inputs}, {"variants", describe_each(entry.variants, variant)}});
+      entries.push_back({{"name", entry.name},
+                         {"inputs", entry.inputs},
+                         {"batching", entry.batching.has_value()},
+                         {"variants", describe_each(entry.variants, variant)}});
     }
   }
   const auto kernel = [&](const Kernel& item) {

@@ -124,7 +124,8 @@ void print_plan(const Description& plan) {
     }
   }
   for (const Description& entry : plan["entries"]) {
-    line(1, "entry ", field(entry, "name"), '(', joined(entry["inputs"]), ')');
+    line(1, "entry ", field(entry, "name"), '(', joined(entry["inputs"]), ')',
+         entry["batching"] == true ? ", whose requests combine" : "");
     std::size_t index = 0;
     for (const Description& variant : entry["variants"]) {
       const Description phase = variant.value("phase", Description::object());

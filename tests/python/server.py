@@ -55,7 +55,8 @@ def answer_on(connection):
 
 
 class Server(contextlib.AbstractContextManager):
-    def __init__(self, *arguments, prefix=(), stderr=None):
+    def __init__(self, *arguments, prefix=(), stderr=None, status=0):
+        self._status = status
         self._log = tempfile.NamedTemporaryFile("r")  # noqa: SIM115
         command = [*prefix, COMMAND, "serve", "--port", "0", *map(str, arguments)]
         with open(self._log.name, "a") as log:
@@ -68,7 +69,7 @@ class Server(contextlib.AbstractContextManager):
     def __exit__(self, *failure):
         self.process.terminate()
         try:
-            assert self.process.wait(60) == 0, self.log()
+            assert self.process.wait(60) == self._status, self.log()
         finally:
             self.process.kill()
             self._log.close()

@@ -4,6 +4,7 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import packages
 import pytest
 import torch
 import torch.nn.functional as F
@@ -84,6 +85,11 @@ def test_a_batcher_explains_what_it_refuses():
         ingot.Batcher(ingot.load(total_package()))
     with pytest.raises(ingot.InputError, match="1 <= tokens <= 64, got tokens = 65"):
         ingot.Batcher(ingot.load(encoder_package()))(**sentences(1, 65))
+
+
+def test_inspect_says_which_entries_combine():
+    lines = packages.command("inspect", encoder_package()).stdout.splitlines()
+    assert [line.endswith("requests combine") for line in lines if line.startswith("  entry")] == [True, True, False]
 
 
 ROWS = ingot.Batching(BATCH)

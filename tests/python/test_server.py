@@ -255,6 +255,37 @@ def test_a_reload_fails_no_request_and_keeps_the_old_version_of_a_damaged_file(t
             client.result()
 
 
+LOSE_THE_CONTEXT = """
+#include <dlfcn.h>
+#include <unistd.h>
+#include "fake_cuda/control.hpp"
+const bool armed = [] {
+  auto* fake = ((ingot::fake::Control* (*)())dlsym(dlopen("libcuda.so.1", RTLD_NOW), "ingot_fake_control"))();
+  fake->before = [fake](const std::string& function) {
+    if (access(TRIGGER, F_OK) == 0 && function == "cuStreamSynchronize") fake->fail(function, 700);
+  };
+  return true;
+}();
+"""
+
+
+def test_a_server_whose_gpu_is_lost_fails_its_health_check_and_exits(tmp_path, monkeypatch):
+    driver, trigger = packages.ROOT / "build/fake_cuda", tmp_path / "lost"
+    if not (driver / "libcuda.so.1").exists():
+        pytest.skip("the fake driver is built with the C++ tests")
+    options = ["-shared", "-fPIC", f"-I{packages.ROOT}/tests/cpp", f'-DTRIGGER="{trigger}"']
+    hook = packages.build(LOSE_THE_CONTEXT, "c++", tmp_path / "hook.so", *options)
+    monkeypatch.setattr(packages._core, "devices", lambda: [{"target": "sm_90"}])
+    prefix = ["env", f"LD_LIBRARY_PATH={driver}", f"LD_PRELOAD={hook}"]
+    with Server(packages.identity(tmp_path / "m.ingot"), "--device", "cuda", prefix=prefix, status=5) as server:
+        assert tensors_in(server.infer("m", one())[1])["output0"].tolist() == [1, 2]
+        trigger.touch()
+        status, answer = server.infer("m", one())
+        assert (status, "context is lost" in answer["error"]) == (503, True)
+        assert [server.fetch(f"/v2/health/{kind}")[0] for kind in ("live", "ready")] == [503, 503]
+        server.process.wait(60)
+
+
 def test_a_stop_answers_what_has_begun():
     request = sentences(1, 5)
     body = body_of(request)

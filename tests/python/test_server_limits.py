@@ -105,18 +105,18 @@ def test_a_full_queue_gives_429_and_every_request_gets_an_answer():
 
 
 def test_a_flood_under_a_cap_on_memory():
-    """Held at once, these bodies would be twice the cap."""
-    cap, request = ["prlimit", f"--data={160 * MIB}"], head_of("encoder", 8 * MIB) + b" " * (8 * MIB - 1)
+    """Held at once, these bodies would be twice the cap. Each thread's stack of 2 MiB counts against it too."""
+    cap, request = ["prlimit", f"--data={192 * MIB}"], head_of("encoder", 16 * MIB) + b" " * (16 * MIB - 1)
 
     def flood(connection):
         with contextlib.suppress(ConnectionError):
             connection.sendall(request)
 
     with Server(encoder_package(), "--max-buffered", "32M", "--device", "cpu", prefix=cap) as server:
-        connections = [server.connect() for _ in range(40)]
+        connections = [server.connect() for _ in range(24)]
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(flood, connections))
-        found = eventually(lambda: (m := server.metrics()).get('ingot_http_responses_total{code="503"}', 0) >= 36 and m)
+        found = eventually(lambda: (m := server.metrics()).get('ingot_http_responses_total{code="503"}', 0) >= 22 and m)
         assert found["ingot_buffered_bytes"] <= 32 * MIB
         assert found["process_resident_memory_bytes"] < 100 * MIB
         assert "--max-buffered" in server.log()

@@ -35,6 +35,20 @@ REFUSED = {
     "stateful": ("", "serves no entry with state"),
 }
 
+# Between the steps of an ensemble, a tensor stays wherever the first step put it: on the GPU, if there is one.
+CHAIN = """
+platform: "ensemble"
+input [{ name: "x" data_type: TYPE_FP32 dims: [-1] }]
+output [{ name: "kept" data_type: TYPE_FP32 dims: [-1] }, { name: "count" data_type: TYPE_INT64 dims: [1] }]
+ensemble_scheduling { step [
+  { model_name: "positives" model_version: -1
+    input_map { key: "x" value: "x" } output_map { key: "output0" value: "between" } },
+  { model_name: "positives" model_version: -1
+    input_map { key: "x" value: "between" }
+    output_map [{ key: "output0" value: "kept" }, { key: "output1" value: "count" }] }
+] }
+"""
+
 
 class Triton:
     def __init__(self, port):
@@ -75,6 +89,8 @@ def server(request, tmp_path_factory):
         shutil.copy(total_package() if name == "stateful" else encoder_package(device), version / "model.ingot")
         own = "instance_group [{ kind: KIND_CPU }]" if name == "stateful" else instances
         (version.parent / "config.pbtxt").write_text(f'backend: "ingot"\n{own}\n{config}')
+    (folder / "models/chain/1").mkdir(parents=True)
+    (folder / "models/chain/config.pbtxt").write_text(CHAIN)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         found = Triton(probe.getsockname()[1])
     options = {
@@ -144,3 +160,9 @@ def test_sizes_from_values_a_number_and_a_body_in_many_pieces(server):
     for request, got in zip(requests, server.infer_all("positives", requests)):
         kept, count = MODEL.positives(**request)
         assert (got["output0"].tolist(), got["output1"].tolist()) == (kept.tolist(), [count])
+
+
+def test_an_ensemble_passes_a_tensor_from_one_step_to_the_next(server):
+    x = torch.randn(1000)
+    (got,) = server.infer_all("chain", [{"x": x}])
+    assert (got["kept"].tolist(), got["count"].tolist()) == (x[x > 0].tolist(), [int((x > 0).sum())])
