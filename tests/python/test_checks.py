@@ -84,9 +84,9 @@ def going_on(monkeypatch):
     monkeypatch.setattr(prelude, "reported", _always)
     for module in (embedding_bag, segments, _attention, _draws):
         monkeypatch.setattr(module, "ensure", _always)
-    calls._defined.cache_clear()
+    calls.defined.cache_clear()
     yield
-    calls._defined.cache_clear()
+    calls.defined.cache_clear()
 
 
 def test_generated_kernels_stay_inside_their_tensors_after_a_failure(tmp_path, going_on):

@@ -251,5 +251,5 @@ def test_libingot_is_small_and_exports_exactly_the_c_api(tmp_path):
     tool("strip", "-o", tmp_path / "stripped.so", packages.LIBRARY)
     assert (tmp_path / "stripped.so").stat().st_size <= 3_000_000
     exported = {line.split()[-1] for line in tool("nm", "--dynamic", "--defined-only", packages.LIBRARY).splitlines()}
-    header = "".join((packages.ROOT / "include/ingot" / name).read_text() for name in ("ingot.h", "ingot_dist.h"))
+    header = "".join(path.read_text() for path in packages.ROOT.glob("include/ingot/*.h") if "torch" not in path.name)
     assert exported == set(re.findall(r"^INGOT_API[^(]*\b(ingot_\w+)\(", header, re.MULTILINE))

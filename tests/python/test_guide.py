@@ -50,17 +50,11 @@ def numbers(text):
     return [float(number) for number in re.findall(NUMBER, text)]
 
 
-def test_every_block_runs_and_prints_what_the_guide_shows(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    if not PRETRAINED:
-        save_stand_in()
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(NAME).eval()
-    ids = [IDS[word] for word in ("[CLS]", "a", "fine", "film", ".", "[SEP]")]
-    logits = pytest.approx(model(torch.tensor([ids])).logits[0].tolist(), abs=1e-4)
-
-    blocks = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/guide.md").read_text(), re.MULTILINE | re.DOTALL)
+def follow(page, capsys, session):
+    """Runs the blocks after the installation. Yields what each printed, and what the page shows for it."""
+    blocks = re.findall(r"^```(\w+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
     assert blocks.pop(0)[1].startswith("pip install")
-    session, printed, routes = {}, "", 0
+    printed = ""
     for language, text in blocks:
         if language == "python":
             capsys.readouterr()
@@ -71,9 +65,22 @@ def test_every_block_runs_and_prints_what_the_guide_shows(tmp_path, monkeypatch,
         elif language == "cpp":
             Path("classify.cpp").write_text(text)
         else:
-            assert wording(printed) == wording(text), printed
-            if re.match(r"\[\[-|negative", text):
-                assert numbers(printed) == logits
-                assert not PRETRAINED or numbers(text) == logits
-                routes += 1
+            yield printed, text
+
+
+def test_every_block_runs_and_prints_what_the_guide_shows(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    if not PRETRAINED:
+        save_stand_in()
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(NAME).eval()
+    ids = [IDS[word] for word in ("[CLS]", "a", "fine", "film", ".", "[SEP]")]
+    logits = pytest.approx(model(torch.tensor([ids])).logits[0].tolist(), abs=1e-4)
+
+    routes = 0
+    for printed, text in follow((ROOT / "docs/guide.md").read_text(), capsys, {}):
+        assert wording(printed) == wording(text), printed
+        if re.match(r"\[\[-|negative", text):
+            assert numbers(printed) == logits
+            assert not PRETRAINED or numbers(text) == logits
+            routes += 1
     assert routes == 4, "PyTorch, Python, the command and C++"

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 import signal
 import socket
@@ -13,7 +12,7 @@ import torch
 import transformers
 from packages import ROOT
 from server import eventually
-from test_guide import PRETRAINED, numbers, shell, wording
+from test_guide import PRETRAINED, follow, numbers, wording
 
 NAME = "sentence-transformers/all-MiniLM-L6-v2"
 IDS = {"[PAD]": 0, "[UNK]": 100, "[CLS]": 101, "a": 1037, "cat": 4937, "sleeps": 25126, ".": 1012, "[SEP]": 102}
@@ -42,19 +41,9 @@ def test_every_block_runs_and_prints_what_the_guide_shows(folder, capsys):
         save_stand_in()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         page = (ROOT / "docs/server-guide.md").read_text().replace("8000", str(probe.getsockname()[1]))
-    blocks = re.findall(r"^```(\w+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL)
-    assert blocks.pop(0)[1].startswith("pip install")
-    session, printed, shown = {}, "", []
-    for language, text in blocks:
-        if language == "python":
-            capsys.readouterr()
-            exec(text, session)
-            printed = capsys.readouterr().out
-        elif language == "sh":
-            printed = shell(text)
-        else:
-            assert "".join(wording(printed)) == "".join(wording(text)), printed
-            shown.append((printed, text))
+    shown = list(follow(page, capsys, session := {}))
+    for printed, text in shown:
+        assert "".join(wording(printed)) == "".join(wording(text)), printed
     eventually(lambda: "stopping" in Path("server.log").read_text())
 
     with torch.no_grad():

@@ -165,8 +165,8 @@ class _Trials:
 
         try:
             batched = self._batcher._together(requests)
-        except Error as error:
-            refuse(f"{len(requests)} requests that run alone fail together: {error}")
+        except Error as failure:
+            refuse(f"{len(requests)} requests that run alone fail together: {failure}")
         tested = False
         for wildness, parity in ((wildness, parity) for wildness in range(3) for parity in range(2)):
             others = [r if i % 2 == parity else self._changed(example, r, wildness) for i, r in enumerate(requests)]
