@@ -158,6 +158,7 @@ def test_threads_with_one_cache_and_with_their_own(model, lm):
         ([[1]], {"max_new_tokens": 0}, "max_new_tokens: expected a whole number of 1 or more"),
         ([[1]], {"temperature": -1}, "temperature: expected 0, or"),
         ([[1]], {"temperature": math.nan}, "temperature: expected 0, or"),
+        ([[1]], {"temperature": 10**400}, "temperature: expected 0, or"),
         ([[1]], {"top_k": -2}, "top_k: expected"),
         ([[1]], {"top_p": 0}, "top_p: expected"),
         ([[1]], {"top_p": 1.5}, "top_p: expected"),

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import tokenizers
+import torch
 import transformers as t
 from language_models import SMALL, greedy
 from programs import output_of
@@ -73,13 +74,13 @@ def test_chat_needs_no_pytorch(checkpoint):
     assert got.splitlines() == expected.splitlines()
 
 
-def test_a_line_that_is_too_long_leaves_the_conversation(checkpoint, monkeypatch, capsys):
+def test_a_line_that_is_refused_leaves_the_conversation(checkpoint, monkeypatch, capsys):
     model, tokenizer, path = checkpoint
-    monkeypatch.setattr(sys, "stdin", io.StringIO(f"Hi\n{'x' * 90}\nAnd?\n"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"Hi\n" + b"x" * 90 + b"\ncaf\xe9\nAnd?\n"), "utf-8"))
     assert main(["chat", str(path), "--max-new-tokens", "8"]) == 1
     out, err = capsys.readouterr()
     assert out == replies_of(model, tokenizer, ["Hi", "And?"])
-    assert "is too long" in err and "1 of the lines got no reply" in err
+    assert "is too long" in err and "not valid Unicode" in err and "2 of the lines got no reply" in err
     assert main(["chat", str(path), "--top-p", "2"]) == 1
     assert "top_p: expected" in capsys.readouterr().err
 
@@ -99,6 +100,12 @@ def test_text_is_as_in_transformers(checkpoint):
     for bad, message in [([{"role": "tool"}], "refuses these messages: no tools here"), ("Hi", "expected a list")]:
         with pytest.raises(ingot.InputError, match=message):
             lm.chat(bad)
+    with pytest.raises(ingot.InputError, match="expected a list"):
+        lm.chat([])
+    assert lm.tokenizer.decode(torch.tensor(tokenizer.encode(text))) == text
+    for bad in ([-1], [[1, 2]], [2**40]):
+        with pytest.raises(ingot.InputError, match="ids: expected a whole number from 0"):
+            lm.tokenizer.decode(bad)
 
 
 class _Files(dict):

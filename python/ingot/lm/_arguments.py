@@ -1,5 +1,7 @@
 """Python's prompts and options in the forms that the loop takes. The loop checks their ranges."""
 
+import contextlib
+import math
 import numbers
 import operator
 from collections.abc import Sequence
@@ -54,16 +56,22 @@ def prompts_of(prompts: Any, decoder_prompts: Any, source: dict[str, Any] | None
     return [(ids_of(f"decoder prompt {i}", start), read) for i, (start, read) in enumerate(zip(starts, sources))]
 
 
-def whole(name: str, given: Any, least: int) -> int:
-    if isinstance(given, bool) or not isinstance(given, numbers.Integral) or operator.index(given) < least:
-        raise InputError(f"{name}: expected a whole number of {least} or more, got {given!r}")
-    return operator.index(given)
+def whole(name: str, given: Any, least: int, most: float = math.inf) -> int:
+    """An element of an array or of a tensor will do."""
+    with contextlib.suppress(TypeError):
+        if not isinstance(given, bool) and least <= operator.index(given) <= most:
+            return operator.index(given)
+    bounds = f"of {least} or more" if most == math.inf else f"from {least} to {most}"
+    raise InputError(f"{name}: expected a whole number {bounds}, got {given!r}")
 
 
 def _real(name: str, given: Any, *, zero: bool = False) -> float:
     if isinstance(given, bool) or not isinstance(given, numbers.Real) or (given == 0 and not zero):
         raise InputError(f"{name}: expected {'a' if zero else 'a positive'} number, got {given!r}")
-    return float(given)
+    try:
+        return float(given)
+    except OverflowError:
+        return math.inf
 
 
 def options_of(

@@ -1,6 +1,7 @@
 """`python -m ingot chat`: each line of the input is a message, and each reply goes to the output as it comes."""
 
 import contextlib
+import io
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +13,9 @@ _RESET = "/reset"
 
 
 def _lines(prompt: str) -> Iterator[str]:
+    # A line in another encoding is then refused by itself, and does not end the chat.
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")
     while True:
         try:
             # Some editors start a file with a byte order mark.

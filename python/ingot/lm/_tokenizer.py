@@ -8,7 +8,10 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 from ingot.errors import InputError, PackageError
+from ingot.lm._arguments import whole
 from ingot.model import Model
+
+_LAST_ID = 2**31 - 1
 
 
 def _library(name: str) -> Any:
@@ -82,18 +85,19 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise InputError(f"the text is not valid Unicode at character {error.start}") from None
+            raise InputError(f"the text is not valid Unicode: it has {text[error.start]!a}") from None
         return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool = True) -> str:
-        return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+        """An id that the tokenizer lacks, as in the padding of a model's vocabulary, has no text."""
+        return self._backend.decode([whole("ids", each, 0, _LAST_ID) for each in ids], skip_special_tokens)
 
     def decode_stream(self, ids: Iterable[int]) -> Generator[str, None, None]:
         """The text of `decode` in pieces, as the ids come. A character that spans several tokens waits for its last."""
         stream, seen, given = _library("tokenizers.decoders").DecodeStream(skip_special_tokens=True), [], 0
         for each in ids:
-            seen.append(each)
-            if piece := stream.step(self._backend, each):
+            seen.append(whole("ids", each, 0, _LAST_ID))
+            if piece := stream.step(self._backend, seen[-1]):
                 given += len(piece)
                 yield piece
         if rest := self.decode(seen)[given:]:
@@ -110,7 +114,8 @@ class Tokenizer:
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
         """The prompt for the reply to the messages. `variables`, such as `tools`, go to the template."""
-        if not isinstance(messages, Sequence) or not all(isinstance(m, Mapping) and "role" in m for m in messages):
+        listed = isinstance(messages, Sequence) and len(messages) > 0
+        if not listed or not all(isinstance(message, Mapping) and "role" in message for message in messages):
             raise InputError("messages: expected a list such as [{'role': 'user', 'content': 'Hello'}]")
         template, jinja = self._compiled, _library("jinja2")
         given = {"tools": None, "documents": None, "add_generation_prompt": True, **self._special, **variables}
