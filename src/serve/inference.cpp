@@ -14,9 +14,9 @@ std::size_t json_length(const HttpRequest& http) {
     return http.body.size();
   }
   std::size_t length = 0;
-  const char* const end = http.json_length->data() + http.json_length->size();
-  const auto read = std::from_chars(http.json_length->data(), end, length);
-  if (read.ec != std::errc() || read.ptr != end || length == 0 || length > http.body.size()) {
+  const std::string_view text = *http.json_length;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), length);
+  if (error != std::errc() || end != text.data() + text.size() || length == 0 || length > http.body.size()) {
     refuse(400, "Inference-Header-Content-Length: expected the length of the JSON, from 1 to the body's ",
            http.body.size());
   }
