@@ -167,7 +167,7 @@ def _dlrmv3(device: str, **sizes: int) -> Workload:
         request=lambda lengths: dlrmv3.request(config, lengths, device),
         rows={"small": dlrmv3.SMALL, "mixed": dlrmv3.mixed, "large": dlrmv3.LARGE},
         dynamic_shapes=dlrmv3.dynamic_shapes(config),
-        # Spare users are empty and spare rows are nobody's: a user who owned them would change the attention's scale.
+        # Spare users are empty and spare rows are nobody's: a user who owned them would change that user's scores.
         padding=Padding(
             sizes=[(users, n, min(n // 4 + 64, 512)) for n in (128, 256, 384, 512, 640, 768, 1024, 1280, 1536, 2048)],
             size_of=lambda inputs: (inputs[0].shape[0], inputs[2].shape[0], inputs[7].shape[0]),

@@ -97,18 +97,31 @@ class _Bench:
         write.package(path := os.path.join(self.folder, "trial.ingot"), [plan], self.contents, [])
         return load(path, self.device)
 
-    def _calls(self, model: Model, case: Case, count: int) -> list[Callable[[], Any]]:
-        args, kwargs = case.example.arrange([copy_of(leaf, torch.device(self.device)) for leaf in case.example.leaves])
-        return [functools.partial(model.entry(f"{case.entry.name}_{n}"), *args, **kwargs) for n in range(count)]
+    def _leaves(self, case: Case) -> list[Any]:
+        return [copy_of(leaf, torch.device(self.device)) for leaf in case.example.leaves]
 
     def _times_of(self, model: Model, case: Case, count: int, timer: _Timer) -> list[float]:
-        calls = self._calls(model, case, count)
-        phased = any(s["source"]["kind"] == "phase" for variant in _variants(self.plan) for s in variant["symbols"])
-        if not (phased or any(weight.state for weight in self.contents.weights)):
+        def call(of: Case, leaves: list[Any], number: int = 0) -> Callable[[], Any]:
+            args, kwargs = of.example.arrange(leaves)
+            return functools.partial(model.entry(f"{of.entry.name}_{number}"), *args, **kwargs)
+
+        leaves, variants = self._leaves(case), _variants(self.plan)
+        calls = [call(case, leaves, number) for number in range(count)]
+        phased = any(symbol["source"]["kind"] == "phase" for variant in variants for symbol in variant["symbols"])
+        written = any(map(_writes_an_input, variants))
+        if not (phased or written or any(weight.state for weight in self.contents.weights)):
             return timer(calls, self.device)
-        # Calls that only followed one another could take the state where no real call would.
-        earlier = [call for each in case.earlier for call in self._calls(model, each, 1)]
-        return timing.time_waits(calls, self.device, lambda: [call() for call in (model.reset_state, *earlier)])
+
+        # Calls that only followed one another could take the state or an input where no real call would.
+        def restore() -> None:
+            model.reset_state()
+            for each in case.earlier:
+                call(each, self._leaves(each))()
+            for leaf, given in zip(leaves, case.example.leaves, strict=True):
+                if written and isinstance(leaf, torch.Tensor) and 0 not in leaf.stride():
+                    leaf.copy_(given)
+
+        return timing.time_waits(calls, self.device, restore)
 
     def times(self, ways: list[Way], timer: _Timer, *, every_example: bool = False) -> list[float]:
         """For each way, the geometric mean over the examples, so that a long one does not drown a short one."""
@@ -141,7 +154,7 @@ def _refined(bench: _Bench, start: Releases, kinds: list[str]) -> Releases:
 
 def search(plan: dict[str, Any], contents: Contents, cases: list[Case], device: str, full: bool) -> Way:
     room = min(_MOST_BYTES, torch.cuda.mem_get_info(device)[0] // 2)
-    if sum(weight.tensor.nbytes for weight in contents.weights) > room or any(map(_writes_an_input, _variants(plan))):
+    if sum(weight.tensor.nbytes for weight in contents.weights) > room:
         # No block then starts before the last kernel's have ended, so none can crowd onto the wrong SM.
         return Way({})
     kinds = pdl.kinds(plan)
