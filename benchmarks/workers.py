@@ -15,14 +15,8 @@ from typing import Any
 # Workers are forked from a server that has done the slow imports, and that must not have opened the GPU.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        "torch._inductor.compile_fx",
-        "torchvision",
-        "transformers.models.bert.modeling_bert",
-        "transformers.models.llama.modeling_llama",
-    ]
-)
+# `transformers` is not among them: it imports torchao where that is installed, which does open the GPU.
+CONTEXT.set_forkserver_preload(["torch._inductor.compile_fx", "torchvision"])
 
 
 class WorkerError(Exception):

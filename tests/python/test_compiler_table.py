@@ -27,6 +27,19 @@ def test_resizing_finds_the_pixels_that_eager_does(tmp_path, device):
     check_package(model, images((10, 15), (4, 10), (4, 4), (4, 150)), tmp_path, device, SIDES, 1e-4)
 
 
+@pytest.mark.parametrize("sides", [(14,), (14, 13), (14, 30), (12, 13, 14), (12, 13, 30)])
+@pytest.mark.parametrize("factor", [1.05, 2.05])
+def test_resizing_by_a_factor_that_the_sizes_do_not_show(tmp_path, device, sides, factor):
+    linear = ("linear", "bilinear", "trilinear")[len(sides) - 1]
+
+    def resized(x):
+        return torch.cat([F.interpolate(x, scale_factor=factor, mode=m) for m in ("nearest", "nearest-exact", linear)])
+
+    x = torch.randn(1, 2, *sides, device=device)
+    check_package(resized, [(x,)], tmp_path, device, None, 1e-4)
+    check_package(*gradient_of(resized, x), tmp_path, device, None, 1e-4)
+
+
 def test_pooling_at_any_size(tmp_path, device):
     def model(x):
         averages = F.avg_pool2d(x, 3, 2, 1, count_include_pad=False), F.adaptive_avg_pool2d(x, (3, 7))

@@ -67,6 +67,7 @@ def test_matmuls(tmp_path, device, dtype, libraries):
             a.T @ a,
             torch.baddbmm(c[:7], batched, batched.transpose(1, 2)),
             b.T @ b[:, 3:8] + 1,
+            a @ b[:, 8:],
         )
 
     def inputs(rows):

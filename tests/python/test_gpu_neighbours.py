@@ -81,10 +81,15 @@ def test_a_capture_of_random_numbers_is_refused(gpu, tmp_path):
             model(x)
 
 
+def products(x, w):
+    """Enough steps for a graph. The last is cuBLASLt's."""
+    return ((x @ w).sign() @ w).sign() @ w
+
+
 def test_a_thread_may_synchronise_while_library_calls_are_served(gpu, tmp_path):
     xs, w = [whole_numbers(2048, 1024) for _ in range(3)], whole_numbers(1024, 1024)
-    ingot.export(lambda x, w: (x @ w).sign() @ w, (xs[0], w), tmp_path / "model.ingot", tune=False, validate=False)
-    expected = [(x @ w).sign() @ w for x in xs]
+    ingot.export(products, (xs[0], w), tmp_path / "model.ingot", tune=False, validate=False)
+    expected = [products(x, w) for x in xs]
     stop, errors = threading.Event(), []
 
     def synchronise():
@@ -106,7 +111,7 @@ def test_a_thread_may_synchronise_while_library_calls_are_served(gpu, tmp_path):
 
 def test_graphs_hold_library_calls_only_while_no_other_thread_could_synchronise(gpu, tmp_path):
     x, w = whole_numbers(2048, 1024), whole_numbers(1024, 1024)
-    ingot.export(lambda x, w: (x @ w).sign() @ w, (x, w), tmp_path / "model.ingot", tune=False, validate=False)
+    ingot.export(products, (x, w), tmp_path / "model.ingot", tune=False, validate=False)
     script = """
         import sys, threading, torch, tqdm, ingot
         x, w = (torch.ones(rows, 1024, device="cuda", dtype=torch.bfloat16) for rows in (2048, 1024))

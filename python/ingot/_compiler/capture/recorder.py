@@ -94,8 +94,10 @@ class _Scope:
         value = Value(Layout.of(tensor))
         self.values[id(tensor)] = value, tensor
         if memory_of(tensor) not in self.storages:
-            elements = tensor.untyped_storage().nbytes() // tensor.element_size()
-            self._own(memory_of(tensor), Storage(value, dense_order(value.layout), elements, origin))
+            order, elements = dense_order(value.layout), tensor.untyped_storage().nbytes() // tensor.element_size()
+            # PyTorch's formula for a tensor with gaps is negative at sizes where that is empty.
+            elements = torch.sym_max(elements, 0) if order is None else elements
+            self._own(memory_of(tensor), Storage(value, order, elements, origin))
         self.tape.storages[value] = self.storages[memory_of(tensor)]
         return value
 

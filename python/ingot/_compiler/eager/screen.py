@@ -102,6 +102,23 @@ def _ranges(name: str, args: tuple[Any, ...]) -> list[tuple[torch.Tensor, int, i
     return None
 
 
+def _check_indices(name: str, args: tuple[Any, ...]) -> bool:
+    """Gives False for an op whose bounds are not known here."""
+    ranges = _ranges(name, args)
+    if any(((index < low) | (index >= end)).any() for index, low, end in ranges or ()):
+        raise Stopped(f"an index of {name} is out of range")
+    return ranges is not None
+
+
+class Bounded(Executor):
+    """For a call that is taken to be valid. A wrong index is an error on the CPU, but would end a GPU's context."""
+
+    def apply(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not all(tensor.is_cpu for tensor in tensors_in(args[:1])):
+            _check_indices(name_of(op), args)
+        return super().apply(op, args, kwargs)
+
+
 def _is_unspecified(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether PyTorch leaves the result open for these values."""
     if name in ("scatter", "index_copy") and isinstance(args[3], torch.Tensor) and args[2].ndim:
@@ -197,10 +214,8 @@ class Screen(Executor):
         return 1 if tensor.dtype == torch.bool else 0x3F
 
     def _check(self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if (ranges := _ranges(name, args)) is not None:
-            if any(((index < low) | (index >= end)).any() for index, low, end in ranges):
-                raise Stopped(f"an index of {name} is out of range")
-        elif not all(t.is_cpu for t in tensors_in(args)) and torch.Tag.pointwise not in op.tags:
+        on_gpu = not all(t.is_cpu for t in tensors_in(args))
+        if not _check_indices(name, args) and on_gpu and torch.Tag.pointwise not in op.tags:
             tensors = tensors_in([args, list(kwargs.values())])
             if name in _ASSERTING or any(t.dtype in _INDEX_TYPES for t in tensors):
                 if op.namespace != "aten" or sum(t.nbytes for t in tensors) > _STEP_BYTES:

@@ -77,8 +77,8 @@ def _with_shortcuts(axis: _Axis, *, exact: bool) -> Tensor:
 
 def _nearest_source(call: Call, axis: _Axis, axes: list[_Axis], *, exact: bool) -> Tensor:
     if not call.graph.like_cpu:
-        kept = axis.grows(1) if len(axes) == 2 else _unchanged(axes)
-        return where(kept, axis.places(), _scaled(axis, torch.float32, exact=exact))
+        # A GPU ignores the factor where the size stays, but only in an image.
+        return where(axis.grows(1) & (len(axes) == 2), axis.places(), _scaled(axis, torch.float32, exact=exact))
     is_small = call.graph.full((), sum(each.count for each in axes), torch.int64) <= _SMALL_IMAGE
     channels_last = len(axes) > 1 and call.strides[1] == 1
     special = (is_small & (len(axes) == 2)) | ((call.graph.full((), call.shape[1], torch.int64) > 3) & channels_last)
@@ -101,7 +101,7 @@ def _sum_of_run(gradient: Tensor, axis: _Axis, axes: list[_Axis], *, exact: bool
     """A GPU adds up a run of neighbours for each source, whose ends it finds with the inverse factor."""
     graph, a, taps = axis.graph, axis.number, axis.count // _ir.maximum(axis.size, 1) + 2
     step = graph.full((), axis.factor or graph.full((), axis.count, torch.float32) / axis.size, torch.float32)
-    step = where(_unchanged(axes), 1, step)
+    step = where(_unchanged(axes) & (len(axes) == 2), 1, step)
 
     def bound(offset: int) -> Tensor:
         place = graph.index([axis.size, 1], lambda i, _: i + offset).to(torch.float32) * step

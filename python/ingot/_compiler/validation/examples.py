@@ -8,6 +8,7 @@ from collections.abc import Callable
 from ingot._base.source import failing_line, outside_model
 from ingot._compiler.eager import reference
 from ingot._compiler.eager.reference import Outcome
+from ingot._compiler.eager.screen import Bounded
 from ingot._compiler.pipeline.entries import Entry
 from ingot._compiler.validation.judge import Case
 from ingot.errors import ExportError
@@ -16,7 +17,7 @@ from ingot.errors import ExportError
 def expected_of(case: Case) -> Outcome:
     with outside_model(), reference.session(case.entry.subject) as eager:
         for each in (*case.earlier, case):
-            eager.advance(each.entry.subject, each.example)
+            eager.advance(each.entry.subject, each.example, Bounded())
         outcome = eager.outcome()
     case.ops = outcome.ops
     return outcome
