@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
-import linecache
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,11 +14,11 @@ import triton.language as tl
 from ingot._compiler import _ir
 from ingot._compiler.lower.sizes import Sizes
 from ingot._compiler.sizes.exprs import Expr, expr_of
-from ingot._compiler.templates import attention, matmul, prelude
+from ingot._compiler.templates import prelude
 from ingot._compiler.triton.call import Constant, KernelCall, Leaf, Pointer, Scalar
+from ingot._compiler.triton.written import kernel_from
 from ingot._torch.triton import canonicalize_dtype
 
-_TEMPLATES = {"matmul": matmul.matmul, "after_library": matmul.after_library, "attention": attention.attention}
 _ENTRY = """
 
 @triton.jit
@@ -29,14 +27,8 @@ def {name}({parameters}, {annotated}):
 """
 
 
-@functools.lru_cache(maxsize=4096)
 def defined(source: str, name: str) -> Any:
-    # Triton reads a kernel's source back through `inspect`.
-    filename = f"<{name} {hashlib.sha256(source.encode()).hexdigest()[:12]}>"
-    linecache.cache[filename] = (0, None, source.splitlines(keepends=True), filename)
-    scope = vars(prelude) | {f"{key}_template": template for key, template in _TEMPLATES.items()}
-    exec(compile(source, filename, "exec"), scope)
-    return scope[name]
+    return kernel_from(source, name, prelude.__name__)
 
 
 def index_type(bits: int) -> Constant:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import dataclasses
 import json
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -24,10 +23,9 @@ from ingot._compiler.plan.program import Program
 from ingot._compiler.plan.variant import VariantWriter
 from ingot._compiler.sizes.env import SizeEnv
 from ingot._compiler.sizes.exprs import Expr, Table, symbols_of
-from ingot._compiler.triton import fake_device
+from ingot._compiler.triton import fake_device, helpers
 from ingot._compiler.triton.binaries import Binaries
 from ingot._compiler.triton.targets import Target
-from ingot._torch import patches
 
 # Gives the steps that stand for a launch with candidates. The flag says that it is inside a branch or a loop.
 LaunchTuner = Callable[[steps.Launch, SizeEnv, bool], list[steps.Step]]
@@ -48,10 +46,6 @@ class Separate:
     path: str
     name: str | None
     metadata: dict[str, str]
-
-
-def compile_pool() -> concurrent.futures.ThreadPoolExecutor:
-    return concurrent.futures.ThreadPoolExecutor(len(os.sched_getaffinity(0)), initializer=patches.for_workers())
 
 
 def _finished(
@@ -109,7 +103,7 @@ def plan(
     settings: Settings,
     progress: Callable[[str], None],
 ) -> dict[str, Any]:
-    with fake_device.triton_driver(fake_device.Questions(target)), compile_pool() as pool:
+    with fake_device.triton_driver(fake_device.Questions(target)), helpers.Pool() as pool:
         # Tuning comes first, so that compiling does not disturb its timing.
         versions = [
             (entry, [(p.trace, *v) for p in found for v in _versions(p, target, settings)]) for entry, found in programs

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import hashlib
-import linecache
 from typing import Any
 
-import triton
-import triton.language as tl
-
+from ingot._compiler.triton import written
 from ingot._compiler.triton.call import KernelCall
 
 _PLAIN_OPTIONS = {"num_warps", "num_stages", "debug", "sanitize_overflow", "enable_fp_fusion", "enable_reflect_ftz"}
@@ -29,15 +24,9 @@ def parameter(kernel: Any, index: int, *, constant: bool) -> str:
     return name if constant and name not in ("kernel", "tl", "member") and not name.startswith("_") else f"_{index}"
 
 
-@functools.cache
 def wrapper(
     kernel: Any, name: str, parameters: tuple[str, ...], first: tuple[str, ...], arguments: tuple[str, ...]
 ) -> Any:
     body = (*first, f"kernel({', '.join(arguments)})")
     lines = [f"def {name}({', '.join(parameters)}):\n", *(f"    {line}\n" for line in body)]
-    # Triton reads a kernel's source back through `inspect`.
-    filename = f"<{name} {hashlib.sha256(''.join(lines).encode()).hexdigest()[:12]}>"
-    linecache.cache[filename] = (0, None, lines, filename)
-    scope = {"tl": tl, "kernel": kernel, "__name__": __name__}
-    exec(compile("".join(lines), filename, "exec"), scope)
-    return triton.jit(scope[name])
+    return written.kernel_from("".join(lines), name, written.__name__, kernel)

@@ -5,7 +5,10 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ingot._compiler.kernels.signature import Int, Tile
+from ingot._compiler.templates import attention, matmul
 from ingot._compiler.triton.checks import reported as reported
+
+matmul_template, after_library_template, attention_template = matmul.matmul, matmul.after_library, attention.attention
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from ingot._compiler.sizes.env import SizeEnv
 from ingot._compiler.sizes.exprs import Expr, symbols_of, value_at
 from ingot._compiler.triton.call import KernelCall, Pointer, Request, Scalar, specialize
 from ingot._compiler.triton.compiler import Binary, compile_kernel
+from ingot._compiler.triton.helpers import Pool
 from ingot._compiler.triton.targets import Target
 
 _INT32 = 2**31
@@ -84,7 +85,7 @@ def specializations(call: KernelCall, env: SizeEnv, *, marks: bool, generated: b
 
 
 class Binaries:
-    def __init__(self, target: Target, pool: concurrent.futures.Executor) -> None:
+    def __init__(self, target: Target, pool: Pool) -> None:
         self.target = target
         self._pool = pool
         self._started: dict[str, concurrent.futures.Future[Binary]] = {}
@@ -92,7 +93,7 @@ class Binaries:
     def start(self, request: Request) -> concurrent.futures.Future[Binary]:
         key = request.key
         if key not in self._started:
-            self._started[key] = self._pool.submit(compile_kernel, request, self.target)
+            self._started[key] = self._pool.submit(compile_kernel, request, self.target, self._pool)
         return self._started[key]
 
     def futures(self) -> list[Any]:

@@ -27,6 +27,7 @@ from ingot._compiler.tile.access import pointer_access
 from ingot._compiler.triton import abi, amd, checks, fake_device, resources, targets
 from ingot._compiler.triton.assembly import Assembly
 from ingot._compiler.triton.call import Descriptor, Pointer, Request, Scalar
+from ingot._compiler.triton.helpers import Pool
 from ingot._compiler.triton.targets import Target
 from ingot._torch import toolchain
 from ingot._torch.triton import GluonASTSource, ir
@@ -193,7 +194,25 @@ def _param(argument: Argument) -> str:
     return "tensormap" if isinstance(argument, TensorMap) else "ptr"
 
 
-def by_triton(request: Request, target: Target) -> Any:
+class _Handed(Exception):
+    """Ends a compilation that a helper has done."""
+
+
+def _offer(source: Any, pool: Pool, *settings: Any) -> None:
+    """Triton asks for the IR only of a kernel that its cache lacks. The first time, a helper may compile it instead."""
+    plain = source.make_ir
+
+    def make_ir(*args: Any) -> Any:
+        source.make_ir = plain
+        if job := pool.job_of((source.fn, source.signature, source.constants, source.attrs), source.hash(), *settings):
+            pool.run(job)
+            raise _Handed
+        return plain(*args)
+
+    source.make_ir = make_ir
+
+
+def by_triton(request: Request, target: Target, pool: Pool | None = None) -> Any:
     """Triton's compiled kernel, not yet loaded. The CPU device gets that of the GPU which it passes for."""
     if target.is_amd:
         with _compiling_for(target):
@@ -206,14 +225,18 @@ def by_triton(request: Request, target: Target) -> Any:
         {} for leaf in request.arguments if isinstance(leaf, Descriptor) and target.arch >= _HOPPER
     )
     # Triton adds two parameters, of which the second is for a profiler.
-    source = checks.report_through(_source(request, target), len(_expand(request, maps)) + 1)
+    source = checks.report_through(_source(request, target), report := len(_expand(request, maps)) + 1)
+    if pool and not request.code.asks_for_target:
+        _offer(source, pool, report, gpu, request.options, toolchain.assembler(target.arch).version)
     with _compiling_for(target):
+        with contextlib.suppress(_Handed):
+            return triton.compile(source, target=gpu, options=dict(request.options))
         return triton.compile(source, target=gpu, options=dict(request.options))
 
 
-def _for_gpu(request: Request, target: Target) -> Binary:
+def _for_gpu(request: Request, target: Target, pool: Pool | None) -> Binary:
     resources.check_options(request.options, target)
-    compiled = by_triton(request, target)
+    compiled = by_triton(request, target, pool)
     resources.check(compiled, target)
     meta = compiled.metadata
     tensor_maps = tuple(
@@ -267,12 +290,12 @@ def _for_amd(request: Request, target: Target) -> Binary:
     return Binary(fields, compiled.asm["hsaco"], trailing=trailing)
 
 
-def compile_kernel(request: Request, target: Target) -> Binary:
+def compile_kernel(request: Request, target: Target, pool: Pool | None = None) -> Binary:
     if isinstance(request.kernel, Foreign):
         return request.kernel.compile(request, target)
     if target.is_amd:
         return _for_amd(request, target)
-    return _for_cpu(request, target) if target.is_cpu else _for_gpu(request, target)
+    return _for_cpu(request, target) if target.is_cpu else _for_gpu(request, target, pool)
 
 
 def accesses(request: Request, target: Target) -> list[str]:

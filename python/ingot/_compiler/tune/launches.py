@@ -24,6 +24,7 @@ from ingot._compiler.plan.emit import Contents, PlanWriter, StepWriter
 from ingot._compiler.plan.steps import SEED, Host, Launch, Library, Operand, Sized, Step
 from ingot._compiler.sizes.env import SizeEnv
 from ingot._compiler.sizes.exprs import Table, symbols_of, value_at
+from ingot._compiler.triton import helpers
 from ingot._compiler.triton.binaries import Binaries
 from ingot._compiler.triton.call import KernelCall, Request, specialize
 from ingot._compiler.triton.compiler import is_steered
@@ -150,7 +151,7 @@ class LaunchTuner:
     def _compile(self, subjects: list[_Subject]) -> None:
         """All candidates compile side by side, and before any is timed."""
         self.progress("compiling candidates")
-        with write.compile_pool() as pool:
+        with helpers.Pool() as pool:
             plan = PlanWriter(Binaries(self.records.target, pool), Contents())
             for subject in subjects:
                 calls = {(t.index, name): t.launch(c) for t in subject.trials for name, (_, c) in t.candidates.items()}

@@ -11,13 +11,13 @@ from typing import Any
 import sympy
 
 from ingot._compiler.generate.matmul import Matmul
-from ingot._compiler.pipeline import write
 from ingot._compiler.plan import tilings
 from ingot._compiler.plan.emit import Contents, PlanWriter, StepWriter
 from ingot._compiler.plan.program import Program
 from ingot._compiler.plan.steps import Template, blocks
 from ingot._compiler.plan.tilings import Choice, Shape, Tiling
 from ingot._compiler.sizes.exprs import Table
+from ingot._compiler.triton import helpers
 from ingot._compiler.triton.binaries import Binaries
 from ingot._compiler.triton.targets import Target
 from ingot._compiler.tune.records import Records
@@ -121,7 +121,7 @@ class MatmulTuner:
     def compiling_ahead(self) -> Iterator[tilings.Tuner]:
         """Gives a stand-in that only starts compiling each candidate, so that all of them compile side by side."""
         seen: set[Any] = set()
-        with write.compile_pool() as pool:
+        with helpers.Pool() as pool:
             plan = PlanWriter(Binaries(self.target, pool), Contents())
 
             def start(step: Matmul, point: dict[sympy.Symbol, int], shape: Shape) -> Choice:

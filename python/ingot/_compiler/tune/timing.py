@@ -20,6 +20,7 @@ from ingot._compiler.plan.emit import Contents, PlanWriter, StepWriter
 from ingot._compiler.plan.steps import Step, dtype_name
 from ingot._compiler.sizes.env import SizeEnv
 from ingot._compiler.sizes.exprs import Expr, Table, value_at
+from ingot._compiler.triton import helpers
 from ingot._compiler.triton.binaries import Binaries
 from ingot._compiler.triton.targets import Target
 from ingot._torch.tensors import gpu_sleep
@@ -57,7 +58,7 @@ def load_steps(
     entries: list[dict[str, Any]] = []
     names = [f"x{number}" for number in range(len(inputs))]
     parameters = [{"name": name, "kind": "positional", "tree": i, "required": True} for i, name in enumerate(names)]
-    with write.compile_pool() as pool:
+    with helpers.Pool() as pool:
         plan = PlanWriter(Binaries(target, pool), contents)
         env = env or SizeEnv()
         for index, writer in enumerate([StepWriter(plan, env, chain, _AtPoint(point or {})) for chain in chains]):

@@ -18,7 +18,7 @@ from ingot._compiler.pipeline import write
 from ingot._compiler.plan import pdl
 from ingot._compiler.plan.emit import Contents, every_step
 from ingot._compiler.plan.pdl import Releases
-from ingot._compiler.triton import pdl_waits
+from ingot._compiler.triton import helpers, pdl_waits
 from ingot._compiler.triton.targets import Target
 from ingot._compiler.tune import timing
 from ingot._compiler.tune.records import Records
@@ -74,7 +74,7 @@ class Way:
 
     def applied(self, plan: dict[str, Any], contents: Contents) -> dict[str, Any]:
         editor = pdl.Editor(plan, contents)
-        with write.compile_pool() as pool:
+        with helpers.Pool() as pool:
             return editor.plan(self.entries(editor), pool)
 
 
@@ -92,7 +92,7 @@ class _Bench:
     def _load(self, ways: list[Way]) -> Model:
         editor = pdl.Editor(self.plan, self.contents)
         copies = [e | {"name": f"{e['name']}_{n}"} for n, way in enumerate(ways) for e in way.entries(editor)]
-        with write.compile_pool() as pool:
+        with helpers.Pool() as pool:
             plan = editor.plan(copies, pool)
         write.package(path := os.path.join(self.folder, "trial.ingot"), [plan], self.contents, [])
         return load(path, self.device)

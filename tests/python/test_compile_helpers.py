@@ -1,0 +1,51 @@
+"""Generated kernels that are compiled in other processes."""
+
+import os
+import pathlib
+import sys
+
+import pytest
+import safetensors
+import torch
+from triton.compiler.compiler import ASTSource
+from user_kernels import scale
+
+import ingot
+from ingot._compiler.triton import helpers
+
+
+def model(x, a, b, ids):
+    return x @ a, x @ b, scale(x, 3.0)[ids].softmax(-1)
+
+
+def kernels_of(folder, monkeypatch):
+    """Each kernel's code from an empty cache, and the names of those that this process compiled."""
+    here, make_ir = set(), ASTSource.make_ir
+
+    def counted(source, target, options, functions, *others):
+        here.update([source.name] * ("ingot_report" in functions))
+        return make_ir(source, target, options, functions, *others)
+
+    folder.mkdir()
+    with monkeypatch.context() as patch:
+        patch.setenv("TRITON_CACHE_DIR", str(folder))
+        patch.setattr(ASTSource, "make_ir", counted)
+        example = torch.ones(9, 32), torch.ones(32, 16), torch.ones(32, 16), torch.tensor([1, 2])
+        ingot.export(model, example, folder / "m.ingot", targets=["sm_90"], tune=False, validate=False)
+    with safetensors.safe_open(folder / "m.ingot", "np") as package:
+        return {name: package.get_tensor(name).tobytes() for name in package.offset_keys() if "/kernel/" in name}, here
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_helpers_give_the_same_code_and_end_with_the_export(tmp_path, monkeypatch, broken):
+    expected, every = kernels_of(tmp_path / "alone", monkeypatch)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
+    monkeypatch.setattr(helpers, "_WITHOUT_HELP", 0)
+    monkeypatch.setattr(sys, "executable", "/bin/false" if broken else sys.executable)
+    found, here = kernels_of(tmp_path / "helped", monkeypatch)
+    assert found == expected and len(every) == 3
+    assert here == (every if broken else {"scale_kernel"})
+    children = (path.read_text().split() for path in pathlib.Path("/proc/self/task").glob("*/children"))
+    assert not any(
+        b"helper.py" in pathlib.Path(f"/proc/{pid}/cmdline").read_bytes() for some in children for pid in some
+    )
