@@ -1,9 +1,17 @@
+import re
+import subprocess
+
 import pytest
+import safetensors
 import torch
 import torch.nn.functional as F
+import triton
 from decomposing import check, check_exported, check_lowered, decomposed, exported
+from exporting import plan_of
 from torch import special
 from torch.export import Dim
+
+import ingot
 
 
 def test_int_mm():
@@ -42,6 +50,23 @@ def test_exported_scaled_and_grouped_matmuls(device, tmp_path):
     scaled, grouped = exported(multiply, inputs, None, device, tmp_path)(*inputs)
     torch.testing.assert_close(scaled, (a.float() @ w[0].float().T * inputs[2]).bfloat16())
     torch.testing.assert_close(grouped, torch.cat([a[:70] @ w[0].T, a[70:] @ w[2].T]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_both_halves_of_a_pair_of_eight_bit_floats_are_their_own(device, tmp_path, dtype):
+    """At this size a thread converts two elements."""
+
+    def model(x):
+        return x.to(dtype).view(torch.uint8) | 3
+
+    x = torch.randn(32_000).bfloat16() * 50
+    assert torch.equal(exported(model, (x,), None, device, tmp_path)(x), model(x))
+    ingot.export(model, (x,), path := tmp_path / "gpu.ingot", targets=["sm_90"], tune=False, validate=False)
+    (kernel,) = plan_of(path, "sm_90")["kernels"]
+    with safetensors.safe_open(path, "np") as package:
+        (cubin := tmp_path / "k.cubin").write_bytes(package.get_tensor(f"__ingot__/kernel/{kernel['binary']}"))
+    listing = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
+    assert re.findall(r"E\dM\d\S+MERGE_C .*, (\w+) ;", listing) == ["RZ"]
 
 
 def test_recurrent_cells():

@@ -34,8 +34,7 @@ def multiply_bytes(
         term = (start + tl.arange(0, BLOCK_K)).to(tl.int64)
         left = tl.load(a + row[:, None] * am + term[None, :] * ak, (row < m)[:, None] & (term < k)[None, :], 0.0)
         right = tl.load(b + term[:, None] * bk + column[None, :] * bn, (term < k)[:, None] & (column < n)[None, :], 0.0)
-        # With `max_num_imprecise_acc`, Triton 3.6 reads a partial sum on sm_90 before the tensor cores have made it.
-        acc = tl.dot(left, right, acc, out_dtype=acc.dtype) if FAST_SUM else acc + tl.dot(left, right)
+        acc = tl.dot(left, right, acc, max_num_imprecise_acc=None if FAST_SUM else BLOCK_K, out_dtype=acc.dtype)
     if row_scales is not None:
         acc *= tl.load(row_scales + row * row_step, row < m, 0.0)[:, None]
         acc *= tl.load(column_scales + column * column_step, column < n, 0.0)[None, :]

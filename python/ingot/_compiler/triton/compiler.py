@@ -25,7 +25,7 @@ from ingot._compiler import tile
 from ingot._compiler.tile import steering
 from ingot._compiler.tile.access import pointer_access
 from ingot._compiler.triton import abi, amd, checks, fake_device, resources, targets
-from ingot._compiler.triton.assembly import Assembly
+from ingot._compiler.triton.assembly import Assembly, mended
 from ingot._compiler.triton.call import Descriptor, Pointer, Request, Scalar
 from ingot._compiler.triton.helpers import Pool
 from ingot._compiler.triton.targets import Target
@@ -238,7 +238,9 @@ def _for_gpu(request: Request, target: Target, pool: Pool | None) -> Binary:
     resources.check_options(request.options, target)
     compiled = by_triton(request, target, pool)
     resources.check(compiled, target)
-    meta = compiled.metadata
+    assembly, meta = Assembly(compiled, request.options), compiled.metadata
+    if (text := mended(assembly.ptx)) != assembly.ptx:
+        compiled.asm.update(ptx=text, cubin=assembly.assemble(text))
     tensor_maps = tuple(
         {
             "box": list(m["block_size"]),
@@ -266,8 +268,8 @@ def _for_gpu(request: Request, target: Target, pool: Pool | None) -> Binary:
     # From sm_90 on, Triton's PTX names one exact architecture, and would be of no use on a later card.
     ptx = compiled.asm["ptx"] if target.arch < _HOPPER else None
     fields |= toolchain.driver_needs(int(toolchain.assembler(target.arch).version.split(".")[0]), target.arch, ptx)
-    assembly = Assembly(compiled, request.options) if target.arch >= _HOPPER else None
-    return Binary(fields, compiled.asm["cubin"], ptx and ptx.encode(), tensor_maps, trailing, assembly)
+    editable = assembly if target.arch >= _HOPPER else None
+    return Binary(fields, compiled.asm["cubin"], ptx and ptx.encode(), tensor_maps, trailing, editable)
 
 
 def _for_amd(request: Request, target: Target) -> Binary:
