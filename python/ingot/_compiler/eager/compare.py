@@ -13,6 +13,8 @@ _FLOORS = {torch.float64: 1e-6, torch.float32: 1e-4}
 _ROW, _ELEMENT = 3, 8
 _LOOSE = 0.1
 _CHUNK = 1 << 23
+# PyTorch gives fewer elements than this to one thread. On a busy machine, an op on all threads waits milliseconds.
+_HOST_CHUNK = (1 << 15) - 1
 
 
 def _tensor(value: Any) -> torch.Tensor:
@@ -72,21 +74,26 @@ class Comparison:
 
     def _compare(self, got: torch.Tensor, expected: torch.Tensor) -> None:
         errors = sizes = 0.0
-        failing, step = [], max(_CHUNK // got.shape[1], 1)
+        failing, counted = [], 0
+        step = got.is_cpu * _HOST_CHUNK // got.shape[1] or max(_CHUNK // got.shape[1], 1)
         for start in range(0, len(got), step):
             a, b = (x[start : start + step] for x in (got, expected))
+            a, b = self._working(a), self._working(b)
             if torch.equal(a, b):
                 continue
-            a, b = self._working(a), self._working(b)
+            if a.is_floating_point():
+                sizes, counted = sizes + float(_norm(b.nan_to_num(0, 0, 0)).square().sum()), counted + len(b)
+            # A call writes few rows of a cache.
+            unequal = (a != b).any(1).nonzero()[:, 0]
+            a, b = (a, b) if len(unequal) == len(a) else (a.index_select(0, unequal), b.index_select(0, unequal))
             error = _distance(a, b)
             if a.is_floating_point():
                 finite = error.nan_to_num(0, 0)
                 self.largest = max(self.largest, float(finite.max()))
                 errors += float(_norm(finite).square().sum())
-                sizes += float(_norm(b.nan_to_num(0, 0, 0)).square().sum())
-            failing.append(start + (self._excess(error, b) > 1).nonzero()[:, 0])
+            failing.append(start + unequal[self._excess(error, b)[:, 0] > 1])
         self.relative = math.sqrt(errors / sizes) if sizes else 0.0
-        self._row_size = math.sqrt(sizes / len(got))
+        self._row_size = math.sqrt(sizes / max(counted, 1))
         if failing and len(rows := torch.cat(failing)):
             self._open, self._got, self._expected = rows, got[rows], expected[rows]
             self._own: tuple[torch.Tensor, torch.Tensor] | None = None
