@@ -29,7 +29,8 @@ def _packed(name: str, value: Any, fields: dict[str, Any]) -> dict[str, Any]:
 
 def as_stored(weights: Mapping[str, Any], record: bytes) -> dict[str, Any]:
     """A tensor subclass gives the tensors inside it, and a weight that export quantised is quantised again."""
-    forms, found = json.loads(record or "{}"), {}
+    forms = json.loads(record or "{}")
+    found: dict[str, Any] = {}
     for name, value in weights.items():
         if "torch" in sys.modules and hasattr(value, "__tensor_flatten__"):
             from ingot._torch.subclasses import plain_parts

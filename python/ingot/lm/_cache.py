@@ -92,7 +92,7 @@ class _Keys(cache_utils.DynamicLayer):
         return self.place.start.max() if self.place.on_device else self.place.start
 
 
-class _Hybrid(_Keys, cache_utils.LinearAttentionAndFullAttentionLayer):  # type: ignore[misc]
+class _Hybrid(_Keys, cache_utils.LinearAttentionAndFullAttentionLayer):  # type: ignore[misc, override]
     pass
 
 

@@ -64,7 +64,7 @@ def _configs(model: Any) -> list[Any]:
     return [config for config in held if isinstance(config, transformers.PreTrainedConfig)]
 
 
-def _rotary_limits(model: Any) -> list[tuple[torch.nn.Module, str | None, int]]:
+def _rotary_limits(model: Any) -> list[tuple[Any, str | None, int]]:
     """Each rotary table whose frequencies change past some length, with its kind of layer and that length."""
     found = []
     for module in model.modules():
@@ -129,8 +129,7 @@ def make_static(model: Any) -> None:
     for config in _configs(model):
         config._experts_implementation = "grouped_mm"
     for module, layers, _ in _rotary_limits(model):
-        kinds: Any = module.rope_type
-        module.rope_type = kinds | {layers: "default"} if layers else "default"
+        module.rope_type = module.rope_type | {layers: "default"} if layers else "default"
         # A long call before export may have left other frequencies.
         prefix = f"{layers}_" if layers else ""
         setattr(module, f"{prefix}inv_freq", getattr(module, f"{prefix}original_inv_freq"))

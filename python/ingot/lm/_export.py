@@ -83,7 +83,8 @@ def _examples(steps: Steps, vocabulary: int, max_batch: int, chunk: int) -> tupl
     def up_to(name: str, axis: int, most: int) -> dict[int, Any] | None:
         return {axis: Dim(name, min=1, max=most)} if most > 1 else None
 
-    one, fixed = steps.empty_cache(1, length, source and source.max_length), [None] * len(steps.layout.slots)
+    one = steps.empty_cache(1, length, source.max_length if source else None)
+    fixed = [None] * len(one)
     rows = zeros(1, _choose.FIELDS)
     rows[:, [_choose.END, _choose.SOURCE_LENGTH]] = 1
     settings = torch.tensor([0.0, 1.0, 1.0], dtype=torch.float32, device=device), zeros(2)
@@ -137,12 +138,13 @@ class _Export:
         examples, shapes = _examples(self.steps, description["vocabulary"], description["max_batch"], chunk)
         data = {**(self.options.get("data") or {}), "lm.json": json.dumps(description).encode()}
         # Made-up rows and caches would mean nothing, so the trial takes the place of export's own validation.
-        options = self.options | {"validate": False, "data": data, "_approve": self._approve}
+        options: dict[str, Any] = self.options | {"validate": False, "data": data, "_approve": self._approve}
         report = export_entries(self.steps.entries(), examples, self.path, shapes, **options)
         calls = ("prompts in chunks", "decode steps")
         for name, found in self.differences.items():
-            errors = {"max_error": found.largest, "relative_error": found.relative}
-            report.targets[name] = dataclasses.replace(report.targets[name], executed=True, calls=calls, **errors)
+            report.targets[name] = dataclasses.replace(
+                report.targets[name], executed=True, calls=calls, max_error=found.largest, relative_error=found.relative
+            )
         return report
 
 

@@ -13,7 +13,7 @@ import transformers
 from ingot.errors import ExportError
 
 # Settings that would give other tokens, and that the loop lacks, each with the value that does nothing.
-_ABSENT = {
+_ABSENT: dict[str, object] = {
     "num_beams": 1, "penalty_alpha": 0, "dola_layers": None, "guidance_scale": 1, "min_length": 0, "min_new_tokens": 0,
     "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "encoder_repetition_penalty": 1, "bad_words_ids": [],
     "sequence_bias": [], "forced_bos_token_id": None, "forced_eos_token_id": None, "stop_strings": [],
@@ -42,7 +42,7 @@ def _number(settings: dict[str, Any], name: str, default: float, holds: Any) -> 
 
 
 def generation_of(model: Any, changes: Mapping[str, Any] | None, vocabulary: int) -> dict[str, Any]:
-    settings = {name: getattr(model.generation_config, name, None) for name in (*_ABSENT, *_SERVED)}
+    settings: dict[str, Any] = {name: getattr(model.generation_config, name, None) for name in (*_ABSENT, *_SERVED)}
     if unknown := [name for name in changes or {} if name not in settings]:
         raise ExportError(f"generation: expected some of {', '.join(_SERVED)}, got {unknown[0]!r}")
     settings |= changes or {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -44,7 +44,7 @@ class Steps:
         if self.source:
             source_length = self._length(cache, cross=True)
             sizes = tokens.shape[0], source_length, self.source_width
-            blank = torch.zeros((), dtype=self.model.dtype, device=device).expand(sizes)
+            blank = cast(torch.FloatTensor, torch.zeros((), dtype=self.model.dtype, device=device).expand(sizes))
             given |= {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(last_hidden_state=blank)}
             if self.source.max_length:
                 lengths = rows[:, _choose.SOURCE_LENGTH]
@@ -108,7 +108,10 @@ class Steps:
         def encode(source: Tensor, cache: list[Tensor]) -> None:
             dataclasses.replace(self, model=model).encode(source, cache)
 
-        return {"prefill": prefill, "decode": decode} | ({"encode": encode} if self.source else {})
+        entries: dict[str, Callable[..., Any]] = {"prefill": prefill, "decode": decode}
+        if self.source:
+            entries["encode"] = encode
+        return entries
 
     def empty_cache(self, rows: int, length: int, source_length: int | None) -> list[Tensor]:
         sizes = self.layout.sizes(length, source_length)

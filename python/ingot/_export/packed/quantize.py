@@ -49,7 +49,8 @@ def linear_layers(
         for name, module in root.named_modules(prefix=prefix.rstrip("."), remove_duplicate=False):
             if (weight := tensor_tables(module)[0].get("weight")) is not None:
                 holders[weight][name] = module
-    forms, count, error, size = {}, 0, 0.0, 0.0
+    forms: dict[str, Form] = {}
+    count, error, size = 0, 0.0, 0.0
     for weight, named in holders.items():
         if (form := _form_of(kind, weight, named, finer)) is None:
             continue

@@ -16,7 +16,8 @@ def _unpacking(kind: type) -> type:
 
 def unpack_on_reading(module: Any, unpack: Callable[[Any], torch.Tensor]) -> None:
     module.unpack_weight = unpack
-    module.__class__ = _unpacking(type(module))
+    kind: type = type(module)
+    module.__class__ = _unpacking(kind)
 
 
 def is_unpacking(module: Any) -> bool:
