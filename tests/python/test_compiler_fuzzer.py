@@ -37,7 +37,8 @@ FOUND = {
         ["v0 = x0[:, 1::3].repeat_interleave(2, 1)"], ["v0"], Source("x0", torch.int8, (1, "n")), (1, 99), [8, 1, 2],
     ),
     "a copy of at most one element keeps its stride, and may be empty": dynamic(
-        ["v0 = x0[1::2, 1].double()", "v1 = v0 * 2"], ["v0", "v1"], Source("x0", torch.int8, ("n", 3)), (1, 3), [2, 1, 3],
+        ["v0 = x0[1::2, 1].double()", "v1 = v0 * 2"], ["v0", "v1"], Source("x0", torch.int8, ("n", 3)),
+        (1, 3), [2, 1, 3],
     ),
     "a short matmul starts its sum from what is added to it": static(
         ["v0 = x0.mT @ x0 + x1"],
