@@ -72,7 +72,9 @@ def of_lines(shape: Shape, elements: int, warps: int) -> Tiling:
 def default_tiling(shape: Shape, dtype: torch.dtype, target: Target) -> Tiling:
     """The largest tile that still gives most SMs a program."""
     if target.is_cpu:
-        return Tiling(fit(shape.m, 64) if shape.m <= 16 else 64, 64, 64)
+        # The CPU device reads float32 operands in place, and spends nothing on what is masked.
+        deep = dtype == torch.float32
+        return Tiling(fit(shape.m, 128 if deep else 64), 64, fit(shape.k, 1024) if deep else 64)
     wide = dtype.itemsize > 2
     for m, n in ((64, 64), (32, 32), (16, 16)) if wide else ((128, 128), (64, 128), (64, 64), (32, 32), (32, 16)):
         m, n = fit(shape.m, m), fit(shape.n, n)

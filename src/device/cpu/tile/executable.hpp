@@ -20,7 +20,7 @@ namespace ingot::tile {
 constexpr int lane_bits = 4;
 constexpr uint32_t lanes = 1U << lane_bits;
 constexpr size_t register_alignment = 64;
-constexpr size_t max_inputs = 7;
+constexpr size_t max_inputs = 8;
 
 struct Step;
 

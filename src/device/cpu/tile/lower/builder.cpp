@@ -53,6 +53,7 @@ void Builder::append(Node node, size_t level) {
   if (++nodes_ > max_nodes) {
     fail(Fault::package, "loading a tile program: it takes more than ", max_nodes, " steps");
   }
+  epoch_ += node.kind == Node::Kind::pure || node.kind == Node::Kind::read ? 0 : 1;
   node.cost += 10 + node.step.count / 8;
   levels_[level].push_back(std::move(node));
 }

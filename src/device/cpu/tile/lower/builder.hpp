@@ -65,6 +65,9 @@ public:
   void place(uint32_t label);
   void jump(Flow flow, uint32_t label, std::span<const Value> condition = {});
 
+  /// Changes with each effect, label and jump. While it stays, a load may be put off.
+  [[nodiscard]] size_t epoch() const { return epoch_; }
+
   void enter_loop() { levels_.emplace_back(); }
   void leave_loop();
 
@@ -87,6 +90,7 @@ private:
   std::vector<std::vector<Node>> levels_;
   std::vector<size_t> level_of_;
   size_t nodes_ = 0;
+  size_t epoch_ = 0;
   std::map<std::pair<uint64_t, bool>, Value> constants_;
   std::map<Key, uint32_t> shuffles_;
   std::vector<Key> remembered_;

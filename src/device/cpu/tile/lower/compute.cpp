@@ -3,6 +3,7 @@
 #include "device/cpu/tile/lower/lowering.hpp"
 #include "device/cpu/tile/lower/numbers.hpp"
 #include "device/cpu/tile/lower/rearrange.hpp"
+#include "device/cpu/tile/routines/lines.hpp"
 
 namespace ingot::tile {
 
@@ -59,9 +60,9 @@ Tile Lowering::result(const Instruction& at) {
   case Opcode::split:
     return view(builder_, operand(at, 0), slice_view(shape(at, 0), out.shape.rank, static_cast<uint32_t>(first)));
   case Opcode::offset:
-    return add_offset(builder_, operand(at, 0), {operand(at, 1).value, first});
+    return add_offset(builder_, operand(at, 0), {operand(at, 1).value, first, operand(at, 1).addends});
   case Opcode::load:
-    return {load(builder_, access(at), out.shape, operands(at), first != 0)};
+    return load(builder_, access(at), out.shape, operands(at), first != 0);
   case Opcode::atomic:
     return {atomic(builder_, access(at), out.shape, operands(at))};
   case Opcode::dot:
@@ -82,6 +83,9 @@ Tile Lowering::map(const Instruction& at) {
   const Element element = type(at.operands.back()).element;
   if (function == "and" && element == Element::i1) {
     return conjoin(builder_, operand(at, 0), operand(at, 1));
+  }
+  if ((function == "add" || function == "sub") && (element == Element::i32 || element == Element::i64)) {
+    return add(builder_, function, element, operand(at, 0), operand(at, 1));
   }
   if (function != "select") {
     std::vector<Value> values;
@@ -123,8 +127,15 @@ Value Lowering::dot(const Instruction& at) {
   Node node = Builder::node(Node::Kind::pure, dot_routine(out.element), sizes);
   node.overwritable = 1U << 2;
   node.cost = (uint64_t{out.shape.mask()} + 1) * sizes.depth / 16;
-  const std::array inputs{dense(at, 0), dense(at, 1), dense(at, 2)};
-  return builder_.emit(node, inputs[2], inputs);
+  const Value sums = dense(at, 2);
+  if (out.element != Element::f32 || sizes.batch != 1 || sizes.columns < panel_columns) {
+    return builder_.emit(node, sums, std::array{dense(at, 0), dense(at, 1), sums});
+  }
+  const Factor a = factor(builder_, operand(at, 0), shape(at, 0), false);
+  const Factor b = factor(builder_, operand(at, 1), shape(at, 1), true);
+  node.kind = Node::Kind::read;
+  node.step.routine = panels_routine();
+  return builder_.emit(node, sums, std::array{a.numbers, b.numbers, sums, a.lines, b.lines});
 }
 
 void Lowering::combine(const Instruction& at) {

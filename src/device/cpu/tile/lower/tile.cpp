@@ -1,11 +1,15 @@
 #include "device/cpu/tile/lower/tile.hpp"
 
+#include <algorithm>
+
 #include "device/cpu/tile/lower/numbers.hpp"
+#include "device/cpu/tile/routines/lines.hpp"
 
 namespace ingot::tile {
 namespace {
 
 constexpr size_t max_parts = 6;
+constexpr int max_line_bits = max_index_bits - 1;
 
 Value add_term(Builder& builder, const Value& base, const Term& term) {
   return builder.lanewise(offset_routine(term.index.wide), true,
@@ -23,6 +27,38 @@ std::vector<Value> factors_of(const Tile& mask) {
   return mask.factors.empty() ? std::vector{mask.value} : mask.factors;
 }
 
+/// Takes each of `more` into a part that it does not enlarge, or that does not enlarge it. Gives none if one is left.
+std::vector<Value> merged(Builder& builder, std::string_view function, Element element, std::vector<Value> parts,
+                          std::span<const Value> more) {
+  for (const Value& value : more) {
+    auto host = std::ranges::find_if(parts, [&](const Value& part) { return (value.varying & ~part.varying) == 0; });
+    if (host == parts.end()) {
+      host = std::ranges::find_if(parts, [&](const Value& part) { return (part.varying & ~value.varying) == 0; });
+    }
+    if (host != parts.end()) {
+      *host = apply(builder, function, element, {*host, value});
+    } else {
+      parts.push_back(function == "sub" ? apply(builder, function, element, {builder.constant(0, value.wide), value})
+                                        : value);
+    }
+  }
+  return parts.size() > 1 && parts.size() <= max_parts ? parts : std::vector<Value>();
+}
+
+/// A term's index as the sum of one for the columns and one for the rows, or else of itself and 0.
+std::array<Value, 2> separated(Builder& builder, const Term& term, uint32_t rows, uint32_t columns) {
+  const Value zero = builder.constant(0, term.index.wide);
+  std::array sums{zero, zero};
+  for (const Value& addend : term.addends) {
+    if ((addend.varying & rows) != 0 && (addend.varying & columns) != 0) {
+      return {term.index, zero};
+    }
+    Value& sum = sums[(addend.varying & columns) != 0 ? 0 : 1];
+    sum = sum.reg == zero.reg ? addend : apply(builder, "add", zero.wide ? Element::i64 : Element::i32, {sum, addend});
+  }
+  return term.addends.empty() ? std::array{term.index, zero} : sums;
+}
+
 /// The bits along which pointers or their mask vary.
 uint32_t reach(std::span<const Tile> operands) {
   uint32_t varying = operands[1].value.varying;
@@ -35,7 +71,7 @@ uint32_t reach(std::span<const Tile> operands) {
 /// Splits an access into rows along the last axis that varies. Fills in `access`, and returns the inputs before
 /// `value`.
 std::vector<Value> address_inputs(Builder& builder, Access& access, const Shape& shape, uint32_t varying,
-                                  std::span<const Tile> operands) {
+                                  std::span<const Tile> operands, bool may_shift = true) {
   uint32_t columns = 0;
   for (int axis = shape.rank - 1; axis >= 0 && columns == 0; --axis) {
     columns = varying & shape.mask(axis);
@@ -53,7 +89,10 @@ std::vector<Value> address_inputs(Builder& builder, Access& access, const Shape&
   const bool direct = column_terms.size() == 1 && column_terms[0].scale == access.item;
   // The offsets of the rows seldom depend on the loop or the program, so they are summed apart from the base.
   const Value zero = builder.constant(0, true);
-  const Value index = direct ? column_terms[0].index : sum(builder, zero, column_terms);
+  Term across = direct ? column_terms[0] : Term{sum(builder, zero, column_terms)};
+  across.addends.resize(may_shift ? across.addends.size() : 0);
+  const auto [index, shift] = separated(builder, across, rows, columns);
+  access.shifts = index.reg != across.index.reg;
   const Value& base = operands[0].value;
   const Value row =
       row_terms.empty() ? base : apply(builder, "add", Element::i64, {base, sum(builder, zero, row_terms)});
@@ -71,30 +110,37 @@ std::vector<Value> address_inputs(Builder& builder, Access& access, const Shape&
     return builder.expand(value, stride != 0 ? varying : columns);
   };
   return {operands[0].origin, builder.expand(row, rows), by_column(index, access.index_stride),
-          builder.expand(masks[0], rows), by_column(masks[1], access.mask_stride)};
+          builder.expand(masks[0], rows), by_column(masks[1], access.mask_stride), builder.expand(shift, rows)};
 }
 
 } // namespace
 
 Tile view(Builder& builder, Tile tile, const View& view) {
+  const auto each = [&](std::vector<Value>& values) {
+    for (Value& value : values) {
+      value = builder.view(value, view);
+    }
+  };
   tile.value = builder.view(tile.value, view);
   for (Term& term : tile.terms) {
     term.index = builder.view(term.index, view);
+    each(term.addends);
   }
-  for (Value& factor : tile.factors) {
-    factor = builder.view(factor, view);
-  }
+  each(tile.factors);
+  each(tile.addends);
+  tile.source = nullptr;
   return tile;
 }
 
 Tile conjoin(Builder& builder, const Tile& a, const Tile& b) {
-  Tile result{apply(builder, "and", Element::i1, {a.value, b.value})};
-  std::vector<Value> factors = factors_of(a);
-  std::ranges::copy(factors_of(b), std::back_inserter(factors));
-  if (a.value.varying != b.value.varying || factors.size() > 2) {
-    result.factors = factors.size() <= max_parts ? factors : std::vector<Value>();
-  }
-  return result;
+  return {.value = apply(builder, "and", Element::i1, {a.value, b.value}),
+          .factors = merged(builder, "and", Element::i1, factors_of(a), factors_of(b))};
+}
+
+Tile add(Builder& builder, std::string_view function, Element element, const Tile& a, const Tile& b) {
+  const auto parts = [](const Tile& tile) { return tile.addends.empty() ? std::vector{tile.value} : tile.addends; };
+  return {.value = apply(builder, function, element, {a.value, b.value}),
+          .addends = merged(builder, function, element, parts(a), parts(b))};
 }
 
 Tile add_offset(Builder& builder, Tile pointers, const Term& term) {
@@ -117,7 +163,7 @@ Tile pointers_at(Builder& builder, const Value& addresses, const Value& origin) 
 
 Value any_origin(Builder& builder) { return builder.constant(static_cast<uint32_t>(Access::any_origin), false); }
 
-Value load(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands, bool is_volatile) {
+Tile load(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands, bool is_volatile) {
   const Value& other = operands[2].value;
   const uint32_t varying = reach(operands);
   std::vector<Value> inputs = address_inputs(builder, access, shape, varying, operands);
@@ -126,7 +172,28 @@ Value load(Builder& builder, Access access, const Shape& shape, std::span<const 
   const Node node = Builder::node(is_volatile ? Node::Kind::observe : Node::Kind::read, routine, access);
   const Value loaded =
       from_bits(builder, builder.emit(node, {.varying = varying, .wide = other.wide}, inputs), access.element);
-  return other.varying == 0 ? loaded : select(builder, operands[1].value, loaded, other);
+  if (other.varying != 0) {
+    return {select(builder, operands[1].value, loaded, other)};
+  }
+  const bool lined = access.element == Element::f32 && access.index_stride == 0 && access.mask_stride == 0;
+  return {.value = loaded,
+          .source = lined && !is_volatile ? std::make_shared<Source>(Source{access, inputs, builder.epoch()}) : nullptr};
+}
+
+Factor factor(Builder& builder, const Tile& tile, const Shape& shape, bool may_be_columns) {
+  const Source* source = tile.source.get();
+  if (source == nullptr || source->epoch != builder.epoch() || source->access.rows != shape.size(1) ||
+      source->access.columns != shape.size(2) || std::max(shape.size(1), shape.size(2)) >> max_line_bits != 0) {
+    return {builder.expand(tile.value, shape.mask()), builder.constant(0, true)};
+  }
+  Access access = source->access;
+  std::vector<Value> inputs = source->inputs;
+  const Node finder = Builder::node(Node::Kind::read, lines_routine(access.wide_index, may_be_columns), access);
+  const uint32_t words = 2 * std::max({access.rows, access.columns, lanes});
+  inputs.push_back(builder.emit(finder, {.varying = words - 1, .wide = true}, inputs));
+  access.has_lines = true;
+  const Routine routine = load_routine(access);
+  return {builder.emit(Builder::node(Node::Kind::read, routine, access), tile.value, inputs), inputs.back()};
 }
 
 void store(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands) {
@@ -140,7 +207,7 @@ void store(Builder& builder, Access access, const Shape& shape, std::span<const 
 Value atomic(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands) {
   // Every element takes effect, even where a broadcast made them all the same.
   const uint32_t varying = shape.mask();
-  std::vector<Value> inputs = address_inputs(builder, access, shape, varying, operands);
+  std::vector<Value> inputs = address_inputs(builder, access, shape, varying, operands, false);
   for (const Tile* value : {&operands[2], &operands.back()}) {
     inputs.push_back(builder.expand(to_bits(builder, value->value, access.element), varying));
   }

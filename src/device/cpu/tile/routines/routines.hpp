@@ -104,10 +104,11 @@ Routine dot_routine(Element element);
 struct Segment;
 struct Transfer;
 
-/// A load, a store or an atomic, on a tile seen as rows. Element (r, c) is at `row[r] + index[r][c] * scale`, and is
-/// touched when both its masks hold. Values travel as their bits, zero-extended.
+/// A load, a store or an atomic, on a tile seen as rows. Element (r, c) is at
+/// `row[r] + (index[r][c] + shift[r]) * scale`, and is touched when both its masks hold. Values travel as their bits,
+/// zero-extended.
 struct Access {
-  enum Input : uint8_t { origin, row, index, row_mask, mask, value, expected };
+  enum Input : uint8_t { origin, row, index, row_mask, mask, shift, value, expected, lines = expected };
   static constexpr int32_t any_origin = -1;
 
   uint32_t rows = 1, columns = 1;
@@ -115,7 +116,9 @@ struct Access {
   uint32_t item = 1;                          ///< an element's bytes in memory
   uint32_t scale = 1;                         ///< `item` or 1
   bool wide_index = false;
+  bool shifts = false; ///< otherwise, as for any atomic, `shift` is 0
   bool stores = false;
+  bool has_lines = false; ///< a load that is left out when its input `lines` has found them
   Element element = Element::i32;
   Atomic operation = Atomic::exchange;
   std::string_view source;

@@ -1,6 +1,7 @@
-#include <limits>
 #include <type_traits>
 
+#include "device/cpu/tile/routines/addresses.hpp"
+#include "device/cpu/tile/routines/lines.hpp"
 #include "device/cpu/tile/routines/transfer.hpp"
 #include "device/cpu/tile/routines/vector.hpp"
 
@@ -8,16 +9,6 @@ namespace ingot::tile {
 namespace {
 
 using Kind = Segment::Kind;
-
-/// ORs `bits(i)` over `count` elements, which is a multiple of the lanes.
-template <class T, class Bits> T any_bits(size_t count, const Bits& bits) {
-  T all = 0;
-#pragma omp simd reduction(| : all)
-  for (size_t at = 0; at < count / lanes * lanes; ++at) {
-    all |= bits(at);
-  }
-  return all;
-}
 
 bool all_active(const uint32_t* mask, size_t count) {
   return any_bits<uint32_t>(count, [=](size_t at) { return ~mask[at]; }) == 0;
@@ -27,6 +18,9 @@ template <class Index> class Segmenter {
 public:
   template <int> static void run(const Step& step, Frame& frame) {
     const auto& access = step.get<Access>();
+    if (access.has_lines && step.input<Lines>(frame, Access::lines)->along != Lines::Along::nothing) {
+      return;
+    }
     Transfer transfer{step, frame, access, {step, frame, access.stores ? "store" : "load"}};
     Batch batch;
     Segmenter(transfer, batch).all();
@@ -40,13 +34,12 @@ private:
       : transfer_(transfer), batch_(batch), rows_(transfer.access.rows), columns_(transfer.access.columns),
         index_stride_(transfer.access.index_stride), mask_stride_(transfer.access.mask_stride),
         item_(transfer.access.item), scale_(transfer.access.scale), unit_(scale_ == 1 ? item_ : 1),
-        row_(transfer.step.input<uint64_t>(transfer.frame, Access::row)),
-        index_(transfer.step.input<Index>(transfer.frame, Access::index)),
+        address_(transfer.step, transfer.frame), row_(address_.row), index_(address_.index),
         row_mask_(transfer.step.input<uint32_t>(transfer.frame, Access::row_mask)),
         mask_(transfer.step.input<uint32_t>(transfer.frame, Access::mask)) {}
 
   void all() {
-    if (columns_ < lanes) {
+    if (columns_ < lanes || address_.may_wrap()) {
       for (size_t row = 0; row < rows_; ++row) {
         add(row_mask_[row] != 0 ? Kind::scattered : Kind::masked, row_[row], row * columns_, columns_);
       }
@@ -63,7 +56,7 @@ private:
       if (row == 0 || index_stride_ != 0) {
         whole = advances(index_ + row * index_stride_, columns_, unit_);
       }
-      const uint64_t start = address(row, 0);
+      const uint64_t start = address_(row, 0);
       if (row_mask_[row] == 0) {
         add(Kind::masked, 0, row * columns_, columns_);
       } else if (whole && (unmasked || all_active(mask_ + row * mask_stride_, columns_)) &&
@@ -81,7 +74,7 @@ private:
     for (size_t column = 0; column < columns_; column += lanes) {
       const uint32_t* mask = mask_ + row * mask_stride_ + column;
       const Index* index = index_ + row * index_stride_ + column;
-      const uint64_t start = address(row, column);
+      const uint64_t start = address_(row, column);
       const size_t at = row * columns_ + column;
       const bool active = unmasked || ((mask[0] & mask[lanes - 1]) != 0 && all_active(mask, lanes));
       if (active && (whole || advances(index, lanes, unit_)) && transfer_.bounds.holds(start, lanes * item_)) {
@@ -101,18 +94,18 @@ private:
   bool by_columns(bool unmasked) {
     // A load may have whole columns masked. Those read another column, and are then overwritten.
     if (rows_ < lanes || (!unmasked && (mask_stride_ != 0 || transfer_.access.stores)) ||
-        address(1, 0) - address(0, 0) != item_ || !all_active(row_mask_, rows_)) {
+        address_(1, 0) - address_(0, 0) != item_ || !all_active(row_mask_, rows_)) {
       return false;
     }
     for (size_t row = 0; row < rows_; ++row) {
-      if (address(row, 0) != address(0, 0) + row * item_ || (index_stride_ != 0 && !is_first_row_shifted(row))) {
+      if (address_(row, 0) != address_(0, 0) + row * item_ || (index_stride_ != 0 && !is_first_row_shifted(row))) {
         return false;
       }
     }
     size_t stand_in = columns_;
     for (size_t column = 0; column < columns_; ++column) {
       if (mask_[column] != 0) {
-        if (!transfer_.bounds.holds(address(0, column), rows_ * item_)) {
+        if (!transfer_.bounds.holds(address_(0, column), rows_ * item_)) {
           return false;
         }
         stand_in = column;
@@ -122,7 +115,7 @@ private:
       return false;
     }
     for (size_t column = 0; column < columns_; ++column) {
-      const uint64_t start = address(0, mask_[column] != 0 ? column : stand_in);
+      const uint64_t start = address_(0, mask_[column] != 0 ? column : stand_in);
       prefetch(start, rows_ * item_);
       add(Kind::column, start, column, rows_);
     }
@@ -161,10 +154,6 @@ private:
     return differs == 0;
   }
 
-  [[nodiscard]] uint64_t address(size_t row, size_t column) const {
-    return row_[row] + static_cast<uint64_t>(index_[row * index_stride_ + column]) * scale_;
-  }
-
   /// Rows are too short and too far apart for the processor to see them coming.
   static void prefetch(uint64_t start, size_t bytes) {
     constexpr size_t line = 64;
@@ -192,6 +181,7 @@ private:
   size_t rows_, columns_, index_stride_, mask_stride_;
   uint64_t item_, scale_;
   Unsigned unit_; ///< what an index gains from one element of a run to the next
+  Addresses<Index> address_;
   const uint64_t* row_;
   const Index* index_;
   const uint32_t *row_mask_, *mask_;

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "device/cpu/tile/routines/addresses.hpp"
 #include "device/cpu/tile/routines/vector.hpp"
 
 namespace ingot::tile {
@@ -93,13 +94,15 @@ private:
     const auto in_row = [&](uint32_t stride) { return stride != 0 ? segment.at : segment.at & (access.columns - 1); };
     const auto* mask = transfer.step.input<uint32_t>(transfer.frame, Access::mask) + in_row(access.mask_stride);
     const auto* index = transfer.step.input<Index>(transfer.frame, Access::index) + in_row(access.index_stride);
+    const Index shift =
+        transfer.step.input<Index>(transfer.frame, Access::shift)[segment.at >> std::countr_zero(access.columns)];
     Data* const tile = data(transfer) + segment.at;
     const uint64_t scale = access.scale;
     const Lane otherwise = other(transfer);
     Bounds bounds = transfer.bounds;
     for (size_t at = 0; at < segment.count; ++at) {
       if (mask[at] != 0) {
-        const uint64_t address = segment.address + static_cast<uint64_t>(index[at]) * scale;
+        const uint64_t address = segment.address + shifted(index[at], shift) * scale;
         bounds.check(address, sizeof(Item));
         move(tile[at], Bounds::pointer<std::byte>(address));
       } else {

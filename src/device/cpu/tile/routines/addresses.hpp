@@ -1,0 +1,67 @@
+// The addresses of a load or a store, and whether they form runs.
+#pragma once
+
+#include <algorithm>
+#include <limits>
+#include <type_traits>
+
+#include "device/cpu/tile/routines/routines.hpp"
+
+namespace ingot::tile {
+
+/// ORs `bits(i)` over `count` elements, which is a multiple of the lanes.
+template <class T, class Bits> T any_bits(size_t count, const Bits& bits) {
+  T all = 0;
+#pragma omp simd reduction(| : all)
+  for (size_t at = 0; at < count / lanes * lanes; ++at) {
+    all |= bits(at);
+  }
+  return all;
+}
+
+/// A sum that wraps, as the kernel's own would.
+template <class Index> uint64_t shifted(Index index, Index shift) {
+  using Unsigned = std::make_unsigned_t<Index>;
+  return static_cast<uint64_t>(static_cast<Index>(static_cast<Unsigned>(index) + static_cast<Unsigned>(shift)));
+}
+
+template <class Index> struct Addresses {
+  Addresses(const Step& step, const Frame& frame)
+      : access(step.get<Access>()), index_stride(access.index_stride), scale(access.scale),
+        row(step.input<uint64_t>(frame, Access::row)), index(step.input<Index>(frame, Access::index)),
+        shift(step.input<Index>(frame, Access::shift)) {}
+
+  [[nodiscard]] uint64_t operator()(size_t r, size_t c) const {
+    return row[r] + shifted(index[r * index_stride + c], shift[r]) * scale;
+  }
+
+  /// Whether a shift may take an index past the end of its type, which would break a run. 64 bits wrap with addresses.
+  [[nodiscard]] bool may_wrap() const {
+    if (sizeof(Index) == sizeof(uint64_t) || !access.shifts) {
+      return false;
+    }
+    const auto [least, most] = range(index, access.columns);
+    const auto [lowest, highest] = range(shift, access.rows);
+    return least + lowest < std::numeric_limits<Index>::min() || most + highest > std::numeric_limits<Index>::max();
+  }
+
+  const Access& access;
+  size_t index_stride;
+  uint64_t scale;
+  const uint64_t* row;
+  const Index *index, *shift;
+
+private:
+  static std::pair<int64_t, int64_t> range(const Index* values, size_t count) {
+    Index least = values[0];
+    Index most = least;
+#pragma omp simd reduction(min : least) reduction(max : most)
+    for (size_t at = 0; at < count; ++at) {
+      least = values[at] < least ? values[at] : least;
+      most = values[at] > most ? values[at] : most;
+    }
+    return {least, most};
+  }
+};
+
+} // namespace ingot::tile

@@ -1,0 +1,31 @@
+// A float32 tile that a product reads where it lies in memory, so that no load has to copy it.
+#pragma once
+
+#include "device/cpu/tile/routines/routines.hpp"
+
+namespace ingot::tile {
+
+/// The start of a register. From `lanes` words on, it has the checked address of each line, or 0 for a masked one.
+struct Lines {
+  enum class Along : uint64_t {
+    nothing, ///< the tile has no such form, and is loaded
+    rows,
+    columns,
+  };
+
+  Along along;
+  uint64_t length; ///< the elements of a line after these are masked
+
+  [[nodiscard]] const float* at(size_t line) const {
+    return reinterpret_cast<const float*>(reinterpret_cast<const uint64_t*>(this)[lanes + line]);
+  }
+};
+
+/// Takes the inputs and the settings of a load whose rows share their indices and masks.
+Routine lines_routine(bool wide_index, bool may_be_columns);
+
+/// Like `dot_routine` for one f32 matrix of at least `panel_columns` columns, with the `Lines` of a and b as inputs too.
+Routine panels_routine();
+constexpr uint32_t panel_columns = 64;
+
+} // namespace ingot::tile
