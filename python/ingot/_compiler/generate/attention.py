@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import sympy
@@ -14,11 +16,19 @@ from ingot._compiler.plan.tilings import fit
 from ingot._compiler.sizes.exprs import Expr, blocks_of, expr_of, largest, quotient
 from ingot._compiler.triton.call import Constant, KernelCall, Leaf
 
-# Queries and keys in a block, warps and stages. Those that outgrow the shared memory drop out when they compile.
+# Queries and keys in a block, warps and stages.
+_Tiling = tuple[int, int, int, int]
+# Those that outgrow the shared memory drop out when they compile.
 _TILINGS = ((16, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 3), (64, 128, 4, 3), (128, 64, 4, 3), (128, 64, 8, 3))
 
 
-def _default_tiling(source: Source) -> tuple[int, int, int, int]:
+def _cpu_tiling(source: Source) -> _Tiling:
+    """The scores of a block fill the first cache."""
+    queries, keys = (source.sizes.env.bounds(source.extents[index])[1] or 128 for index in (1, 4))
+    return fit(queries, 64), fit(keys, 128), 4, 1
+
+
+def _default_tiling(source: Source) -> _Tiling:
     """It keeps the kernel within 100 KB of shared memory."""
     _, queries, dv, d, _ = source.extents
     width, operands = max(d, dv), source.heavy.operands
@@ -85,5 +95,8 @@ def step_of(source: Source, operands: list[steps.Operand]) -> steps.Launch:
         tilings: list[steps.Path] = [(True, _call(source, source.widths[index][1], *tiling)) for tiling in _TILINGS]
         return [*tilings, *libraries.attention(source, point)]
 
-    paths: list[steps.Path] = [(when, _call(source, bits, *_default_tiling(source))) for when, bits in source.widths]
-    return steps.Launch("attention", source.kernel.line, operands, paths, flops=_flops(source), candidates=candidates)
+    def paths(tiling: Callable[[Source], _Tiling]) -> list[steps.Path]:
+        return [(when, _call(source, bits, *tiling(source))) for when, bits in source.widths]
+
+    launch = steps.Launch("attention", source.kernel.line, operands, paths(_default_tiling), flops=_flops(source))
+    return dataclasses.replace(launch, candidates=candidates, on_cpu=lambda: paths(_cpu_tiling))

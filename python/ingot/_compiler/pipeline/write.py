@@ -66,6 +66,8 @@ def _chosen(block: list[steps.Step], env: SizeEnv, target: Target, settings: Set
         if isinstance(step, steps.Template):
             found += step.launches(env, target, settings.libraries if target.is_nvidia else (), settings.tuner)
             continue
+        if isinstance(step, steps.Launch) and step.on_cpu and target.is_cpu:
+            step = dataclasses.replace(step, paths=step.on_cpu())
         nested: dict[str, Any] = {
             name: _finished(_chosen(body, env, target, settings), env, target, settings, nested=True)
             for name, body in steps.bodies(step).items()

@@ -72,8 +72,8 @@ def of_lines(shape: Shape, elements: int, warps: int) -> Tiling:
 def default_tiling(shape: Shape, dtype: torch.dtype, target: Target) -> Tiling:
     """The largest tile that still gives most SMs a program."""
     if target.is_cpu:
-        # The CPU device reads float32 operands in place, and spends nothing on what is masked.
-        deep = dtype == torch.float32
+        # The CPU device reads such operands in place, and spends nothing on what is masked.
+        deep = dtype in (torch.float32, torch.bfloat16)
         return Tiling(fit(shape.m, 128 if deep else 64), 64, fit(shape.k, 1024) if deep else 64)
     wide = dtype.itemsize > 2
     for m, n in ((64, 64), (32, 32), (16, 16)) if wide else ((128, 128), (64, 128), (64, 64), (32, 32), (32, 16)):

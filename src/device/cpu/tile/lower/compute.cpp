@@ -118,6 +118,9 @@ Tile Lowering::convert(const Instruction& at) {
   if (from == Element::ptr) {
     return {addresses(builder_, operand(at, 0))};
   }
+  if (from == Element::bf16 && to == Element::f32) {
+    return operand(at, 0);
+  }
   return {tile::convert(builder_, operand(at, 0).value, from, to, static_cast<Conversion>(at.immediates[0]))};
 }
 
@@ -133,9 +136,10 @@ Value Lowering::dot(const Instruction& at) {
   }
   const Factor a = factor(builder_, operand(at, 0), shape(at, 0), false);
   const Factor b = factor(builder_, operand(at, 1), shape(at, 1), true);
-  node.kind = Node::Kind::read;
-  node.step.routine = panels_routine();
-  return builder_.emit(node, sums, std::array{a.numbers, b.numbers, sums, a.lines, b.lines});
+  Node panels = Builder::node(Node::Kind::read, panels_routine(), Panels{sizes, a.narrow, b.narrow});
+  panels.overwritable = node.overwritable;
+  panels.cost = node.cost;
+  return builder_.emit(panels, sums, std::array{a.numbers, b.numbers, sums, a.lines, b.lines});
 }
 
 void Lowering::combine(const Instruction& at) {

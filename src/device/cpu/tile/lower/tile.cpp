@@ -175,12 +175,12 @@ Tile load(Builder& builder, Access access, const Shape& shape, std::span<const T
   if (other.varying != 0) {
     return {select(builder, operands[1].value, loaded, other)};
   }
-  const bool lined = access.element == Element::f32 && access.index_stride == 0 && access.mask_stride == 0;
+  const bool lined = (access.element == Element::f32 || access.element == Element::bf16) && access.index_stride == 0 && access.mask_stride == 0;
   return {.value = loaded,
           .source = lined && !is_volatile ? std::make_shared<Source>(Source{access, inputs, builder.epoch()}) : nullptr};
 }
 
-Factor factor(Builder& builder, const Tile& tile, const Shape& shape, bool may_be_columns) {
+Factor factor(Builder& builder, const Tile& tile, const Shape& shape, bool is_right) {
   const Source* source = tile.source.get();
   if (source == nullptr || source->epoch != builder.epoch() || source->access.rows != shape.size(1) ||
       source->access.columns != shape.size(2) || std::max(shape.size(1), shape.size(2)) >> max_line_bits != 0) {
@@ -188,12 +188,16 @@ Factor factor(Builder& builder, const Tile& tile, const Shape& shape, bool may_b
   }
   Access access = source->access;
   std::vector<Value> inputs = source->inputs;
-  const Node finder = Builder::node(Node::Kind::read, lines_routine(access.wide_index, may_be_columns), access);
+  const Node finder = Builder::node(Node::Kind::read, lines_routine(access.wide_index, is_right), access);
   const uint32_t words = 2 * std::max({access.rows, access.columns, lanes});
   inputs.push_back(builder.emit(finder, {.varying = words - 1, .wide = true}, inputs));
+  const bool narrow = access.element != Element::f32;
+  if (narrow && !is_right) {
+    return {tile.value, inputs.back(), narrow};
+  }
   access.has_lines = true;
   const Routine routine = load_routine(access);
-  return {builder.emit(Builder::node(Node::Kind::read, routine, access), tile.value, inputs), inputs.back()};
+  return {builder.emit(Builder::node(Node::Kind::read, routine, access), tile.value, inputs), inputs.back(), narrow};
 }
 
 void store(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands) {

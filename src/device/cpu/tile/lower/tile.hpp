@@ -48,7 +48,8 @@ Value atomic(Builder& builder, Access access, const Shape& shape, std::span<cons
 /// An operand of a product: its `Lines`, and its numbers, which are loaded only if it has none.
 struct Factor {
   Value numbers, lines;
+  bool narrow = false;
 };
-Factor factor(Builder& builder, const Tile& tile, const Shape& shape, bool may_be_columns);
+Factor factor(Builder& builder, const Tile& tile, const Shape& shape, bool is_right);
 
 } // namespace ingot::tile

@@ -19,6 +19,18 @@ template <class T, class Bits> T any_bits(size_t count, const Bits& bits) {
   return all;
 }
 
+/// How many elements are active, if those come first; otherwise 0.
+inline size_t active_prefix(const uint32_t* mask, size_t count) {
+  uint32_t active = 0;
+  uint32_t end = 0;
+#pragma omp simd reduction(+ : active) reduction(max : end)
+  for (uint32_t at = 0; at < count; ++at) {
+    active += mask[at] & 1;
+    end = std::max(end, (at + 1) & mask[at]);
+  }
+  return active == end ? active : 0;
+}
+
 /// A sum that wraps, as the kernel's own would.
 template <class Index> uint64_t shifted(Index index, Index shift) {
   using Unsigned = std::make_unsigned_t<Index>;
@@ -40,10 +52,13 @@ template <class Index> struct Addresses {
     if (sizeof(Index) == sizeof(uint64_t) || !access.shifts) {
       return false;
     }
-    const auto [least, most] = range(index, access.columns);
+    const auto [least, most] = reach();
     const auto [lowest, highest] = range(shift, access.rows);
     return least + lowest < std::numeric_limits<Index>::min() || most + highest > std::numeric_limits<Index>::max();
   }
+
+  /// The least and the greatest index of a row.
+  [[nodiscard]] std::pair<int64_t, int64_t> reach() const { return range(index, access.columns); }
 
   const Access& access;
   size_t index_stride;

@@ -7,24 +7,13 @@
 namespace ingot::tile {
 namespace {
 
-/// How many elements are active, if those come first; otherwise 0.
-size_t active_prefix(const uint32_t* mask, size_t count) {
-  uint32_t active = 0;
-  uint32_t end = 0;
-#pragma omp simd reduction(+ : active) reduction(max : end)
-  for (uint32_t at = 0; at < count; ++at) {
-    active += mask[at] & 1;
-    end = std::max(end, (at + 1) & mask[at]);
-  }
-  return active == end ? active : 0;
-}
-
 template <class Index, bool may_be_columns> struct LineFinder {
   template <int> static void run(const Step& step, Frame& frame) {
     const Addresses<Index> address(step, frame);
     const Bounds bounds(step, frame, "load");
     const size_t rows = address.access.rows;
     const size_t columns = address.access.columns;
+    const size_t item = address.access.item;
     const auto* row_mask = step.input<uint32_t>(frame, Access::row_mask);
     const auto* mask = step.input<uint32_t>(frame, Access::mask);
     auto* out = step.output<uint64_t>(frame);
@@ -33,7 +22,7 @@ template <class Index, bool may_be_columns> struct LineFinder {
       bool inside = true;
       for (size_t line = 0; line < count; ++line) {
         out[lanes + line] = active[line] != 0 ? start(line) : 0;
-        inside &= active[line] == 0 || bounds.holds(out[lanes + line], length * sizeof(float));
+        inside &= active[line] == 0 || bounds.holds(out[lanes + line], length * item);
       }
       *step.output<Lines>(frame) = {inside ? along : Lines::Along::nothing, length};
     };
@@ -41,24 +30,24 @@ template <class Index, bool may_be_columns> struct LineFinder {
     if (*step.input<uint32_t>(frame, Access::value) != 0 || address.may_wrap()) {
       return;
     }
-    if (const size_t width = active_prefix(mask, columns); is_run(width, [&](size_t at) { return address(0, at); })) {
+    if (const size_t width = active_prefix(mask, columns); is_run(width, item, [&](size_t at) { return address(0, at); })) {
       found(Lines::Along::rows, width, row_mask, rows, [&](size_t row) { return address(row, 0); });
     } else if (const size_t height = may_be_columns ? active_prefix(row_mask, rows) : 0;
-               is_run(height, [&](size_t at) { return address(at, 0); })) {
+               is_run(height, item, [&](size_t at) { return address(at, 0); })) {
       found(Lines::Along::columns, height, mask, columns, [&](size_t column) { return address(0, column); });
     }
   }
 
 private:
-  static bool is_run(size_t count, const auto& address) {
+  static bool is_run(size_t count, size_t item, const auto& address) {
     const uint64_t first = address(0);
-    if (count == 0 || address(count - 1) - first != (count - 1) * sizeof(float)) {
+    if (count == 0 || address(count - 1) - first != (count - 1) * item) {
       return false;
     }
     uint64_t differs = 0;
 #pragma omp simd reduction(| : differs)
     for (size_t at = 0; at < count; ++at) {
-      differs |= address(at) ^ (first + at * sizeof(float));
+      differs |= address(at) ^ (first + at * item);
     }
     return differs == 0;
   }

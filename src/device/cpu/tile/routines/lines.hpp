@@ -1,4 +1,4 @@
-// A float32 tile that a product reads where it lies in memory, so that no load has to copy it.
+// A tile of f32 or bf16 that a product reads where it lies in memory, so that no load has to copy it.
 #pragma once
 
 #include "device/cpu/tile/routines/routines.hpp"
@@ -16,15 +16,20 @@ struct Lines {
   Along along;
   uint64_t length; ///< the elements of a line after these are masked
 
-  [[nodiscard]] const float* at(size_t line) const {
-    return reinterpret_cast<const float*>(reinterpret_cast<const uint64_t*>(this)[lanes + line]);
+  template <class Item> [[nodiscard]] const Item* at(size_t line) const {
+    return reinterpret_cast<const Item*>(reinterpret_cast<const uint64_t*>(this)[lanes + line]);
   }
 };
 
 /// Takes the inputs and the settings of a load whose rows share their indices and masks.
 Routine lines_routine(bool wide_index, bool may_be_columns);
 
-/// Like `dot_routine` for one f32 matrix of at least `panel_columns` columns, with the `Lines` of a and b as inputs too.
+/// Inputs are a, b, c, and the `Lines` of a and b. Those of a narrow a only show what is masked, and it is loaded.
+/// A narrow b that has none is loaded as its bits.
+struct Panels : Dot {
+  bool narrow_a, narrow_b; ///< its memory holds bf16
+};
+/// For one f32 matrix of at least `panel_columns` columns.
 Routine panels_routine();
 constexpr uint32_t panel_columns = 64;
 

@@ -4,6 +4,7 @@
 // is multiplied. The left operand is read in place. Nothing is spent on what the loads have masked.
 #include <bit>
 #include <cstring>
+#include <type_traits>
 
 #include "device/cpu/tile/routines/lines.hpp"
 #include "device/cpu/tile/routines/vector.hpp"
@@ -15,13 +16,13 @@ namespace {
 template <int bytes, class Float = float> class PanelProduct {
 public:
   PanelProduct(const Step& step, const Frame& frame)
-      : dot_(step.get<Dot>()), a_(step.input<float>(frame, 0)), b_(step.input<float>(frame, 1)),
+      : dot_(step.get<Panels>()), a_(step.input<float>(frame, 0)), b_(step.input<float>(frame, 1)),
         left_(*step.input<Lines>(frame, 3)), right_(*step.input<Lines>(frame, 4)), out_(step.output<float>(frame)),
         depth_(left_.along == Along::rows ? left_.length : dot_.depth),
         columns_(right_.along == Along::rows ? right_.length : dot_.columns) {
     if (right_.along == Along::columns) {
       depth_ = std::min<size_t>(depth_, right_.length);
-      for (; columns_ > 0 && right_.at(columns_ - 1) == nullptr; --columns_) {
+      for (; columns_ > 0 && right_.at<void>(columns_ - 1) == nullptr; --columns_) {
       }
     }
   }
@@ -29,11 +30,13 @@ public:
   void run() {
     for (size_t row = 0; row < dot_.rows;) {
       for (count_ = 0; row < dot_.rows && count_ < rows_.size(); ++row) {
-        rows_[count_] = {left_.along == Along::rows ? left_.at(row) : a_ + row * dot_.depth, out_ + row * dot_.columns};
-        count_ += rows_[count_].a != nullptr ? 1 : 0;
+        const float* loaded = a_ + row * dot_.depth;
+        if (const float* a = left_.along == Along::rows ? left_.at<float>(row) : loaded; a != nullptr) {
+          rows_[count_++] = {dot_.narrow_a ? loaded : a, out_ + row * dot_.columns};
+        }
       }
       if (right_.along == Along::columns && count_ <= few_rows) {
-        by_columns();
+        dot_.narrow_b ? by_columns<uint16_t>() : by_columns<float>();
       } else if (count_ > 0) {
         by_panels();
       }
@@ -49,29 +52,54 @@ private:
   static constexpr size_t tallest = 6;
   static constexpr size_t width = vectors * length;
   static constexpr size_t panel_depth = 128;
-  static constexpr size_t cache_line = 64 / sizeof(float);
+  static constexpr size_t cache_line = 64;
   // To pack a panel costs about as much as to multiply so many rows without it.
   static constexpr size_t few_rows = 3;
   static constexpr size_t lookahead = 1024;
-  static constexpr std::array<float, panel_depth> zeros{};
+  template <class Item> static constexpr std::array<Item, panel_depth> zeros{};
 
   struct Row {
     const float* a;
     float* c;
   };
 
+  /// An integer holds the bits of a bf16.
+  static float widened(float x) { return x; }
+  static float widened(uint32_t bits) { return std::bit_cast<float>(bits << 16U); }
+  static float widened(uint16_t bits) { return widened(uint32_t{bits}); }
+
+  template <class Item> static void read(Vector& to, const Item* from) {
+    if constexpr (std::is_same_v<Item, float>) {
+      std::memcpy(&to, from, bytes);
+    } else {
+      using Items [[gnu::vector_size(length * sizeof(Item))]] = Item;
+      using Words [[gnu::vector_size(bytes)]] = std::common_type_t<Item, uint32_t>;
+      Items items;
+      std::memcpy(&items, from, sizeof(Items));
+      const Words words = __builtin_convertvector(items, Words) << 16U;
+      std::memcpy(&to, &words, bytes);
+    }
+  }
+
+  /// Memory need not be aligned.
+  template <class Item> static float element(const Item* from) {
+    Item item;
+    std::memcpy(&item, from, sizeof(Item));
+    return widened(item);
+  }
+
   /// One sum at a time, which reads a matrix of weights from its start to its end.
-  void by_columns() {
+  template <class Item> void by_columns() {
     for (size_t column = 0; column < columns_; ++column) {
-      const float* b = right_.at(column);
+      const Item* b = right_.at<Item>(column);
       for (const Row& row : std::span(rows_).first(b == nullptr ? 0 : count_)) {
         Vector sums{};
         size_t k = 0;
         for (; k + length <= depth_; k += length) {
           Vector x;
           Vector y;
-          std::memcpy(&x, row.a + k, bytes);
-          std::memcpy(&y, b + k, bytes);
+          read(x, row.a + k);
+          read(y, b + k);
           fetch(past(b, k + lookahead));
           sums += x * y;
         }
@@ -81,7 +109,7 @@ private:
           sum += sums[lane];
         }
         for (; k < depth_; ++k) {
-          sum += row.a[k] * b[k];
+          sum += element(row.a + k) * element(b + k);
         }
         row.c[column] += sum;
       }
@@ -93,8 +121,8 @@ private:
     for (size_t column = 0; column < columns_; column += width) {
       for (size_t start = 0; start < depth_; start += panel_depth) {
         const size_t depth = std::min(panel_depth, depth_ - start);
-        right_.along == Along::columns ? pack_columns(column, start, depth) : pack_rows(column, start, depth);
-        std::span<const uint64_t> ahead = next_panel(column, start + depth);
+        std::span<const uint64_t> ahead =
+            dot_.narrow_b ? pack<uint16_t, uint32_t>(column, start, depth) : pack<float, float>(column, start, depth);
         for (size_t index = 0, row = 0; index < blocks; ++index) {
           const size_t height = (count_ - row) / (blocks - index);
           const size_t share = std::min(ahead.size() / (blocks - index), depth);
@@ -106,29 +134,41 @@ private:
     }
   }
 
-  [[nodiscard]] const float* right_row(size_t k) const {
-    return right_.along == Along::rows ? right_.at(k) : b_ + k * dot_.columns;
+  /// The right operand has `Item`s in memory, and `Lane`s in a register. Gives what to fetch meanwhile.
+  template <class Item, class Lane> std::span<const uint64_t> pack(size_t column, size_t start, size_t depth) {
+    if (right_.along == Along::columns) {
+      pack_columns<Item>(column, start, depth);
+    }
+    for (size_t k = 0; k < depth && right_.along != Along::columns; ++k) {
+      if (right_.along == Along::nothing) {
+        pack_row(reinterpret_cast<const Lane*>(b_) + (start + k) * dot_.columns + column, width, k);
+      } else {
+        const Item* row = right_.at<Item>(start + k);
+        pack_row(row == nullptr ? zeros<Item>.data() : row + column, std::min(width, columns_ - column), k);
+      }
+    }
+    return next_panel<Item>(column, start + depth);
   }
 
-  void pack_rows(size_t column, size_t start, size_t depth) {
-    const size_t count = std::min(width, columns_ - column);
-    for (size_t k = 0; k < depth; ++k) {
-      const float* row = right_row(start + k);
-      if (row != nullptr && count == width) {
-        std::memcpy(&panel_[k * width], row + column, width * sizeof(float));
-      } else {
-        std::memset(&panel_[k * width], 0, width * sizeof(float));
-        std::memcpy(&panel_[k * width], row == nullptr ? zeros.data() : row + column, count * sizeof(float));
+  template <class Item> void pack_row(const Item* from, size_t count, size_t k) {
+    for (size_t at = 0; at < width; at += length) {
+      Vector part{};
+      if (at + length <= count) {
+        read(part, from + at);
       }
+      std::memcpy(&panel_[k * width + at], &part, bytes);
+    }
+    for (size_t at = count / length * length; at < count; ++at) {
+      panel_[k * width + at] = element(from + at);
     }
   }
 
-  void pack_columns(size_t column, size_t start, size_t depth) {
+  template <class Item> void pack_columns(size_t column, size_t start, size_t depth) {
     for (size_t group = 0; group < width; group += length) {
-      std::array<const float*, length> from{};
+      std::array<const Item*, length> from{};
       for (size_t line = 0; line < length; ++line) {
-        const float* found = right_.at(column + group + line);
-        from[line] = found == nullptr ? zeros.data() : found + start;
+        const Item* found = right_.at<Item>(column + group + line);
+        from[line] = found == nullptr ? zeros<Item>.data() : found + start;
       }
       size_t k = 0;
       for (; k + length <= depth; k += length) {
@@ -136,15 +176,15 @@ private:
       }
       for (; k < depth; ++k) {
         for (size_t line = 0; line < length; ++line) {
-          panel_[k * width + group + line] = from[line][k];
+          panel_[k * width + group + line] = element(from[line] + k);
         }
       }
     }
   }
 
   /// Interleaving the first half of the lines with the second, once for each bit of their count, transposes them.
-  template <size_t... lane>
-  static void transpose(const std::array<const float*, length>& from, size_t k, float* to,
+  template <class Item, size_t... lane>
+  static void transpose(const std::array<const Item*, length>& from, size_t k, float* to,
                         std::index_sequence<lane...> /*unused*/) {
     constexpr size_t passes = std::countr_zero(length);
     constexpr size_t half = length / 2;
@@ -153,7 +193,7 @@ private:
 #pragma GCC unroll 16
     for (size_t line = 0; line < length; ++line) {
       Vector loaded;
-      std::memcpy(&loaded, from[line] + k, bytes);
+      read(loaded, from[line] + k);
       lines[0][line] = loaded;
     }
 #pragma GCC unroll 32
@@ -171,34 +211,34 @@ private:
   }
 
   /// The cache lines of the panel that follows. After the last, that is a guess at the next product's first.
-  std::span<const uint64_t> next_panel(size_t column, size_t end) {
+  template <class Item> std::span<const uint64_t> next_panel(size_t column, size_t end) {
     const bool deeper = end < depth_;
     const bool last = !deeper && column + width >= columns_;
     column = deeper ? column : last ? 0 : column + width;
     const size_t start = deeper ? end : 0;
     size_t count = 0;
-    const auto add = [&](const float* line, size_t from, size_t elements) {
-      for (size_t at = 0; line != nullptr && at < elements; at += cache_line) {
+    const auto add = [&](const Item* line, size_t from, size_t elements) {
+      for (size_t at = 0; line != nullptr && at < elements; at += cache_line / sizeof(Item)) {
         ahead_[count++] = past(line, from + at);
       }
     };
     if (right_.along == Along::columns) {
       // Whole columns of a matrix are followed by its other columns, and parts of them by their rest.
-      const bool whole = past(right_.at(0), depth_) == past(right_.at(1), 0);
+      const bool whole = past(right_.at<Item>(0), depth_) == past(right_.at<Item>(1), 0);
       for (size_t line = column; line < column + width; ++line) {
-        add(right_.at(line), last ? depth_ * (whole ? columns_ : 1) : start, std::min(panel_depth, depth_ - start));
+        add(right_.at<Item>(line), last ? depth_ * (whole ? columns_ : 1) : start, std::min(panel_depth, depth_ - start));
       }
     } else if (right_.along == Along::rows && !last) {
       for (size_t k = start; k < std::min(start + panel_depth, depth_); ++k) {
-        add(right_.at(k), column, width);
+        add(right_.at<Item>(k), column, width);
       }
     }
     return std::span(ahead_).first(count);
   }
 
   /// It may be outside any buffer, so it is only a number.
-  static uint64_t past(const float* line, size_t elements) {
-    return reinterpret_cast<uint64_t>(line) + elements * sizeof(float);
+  template <class Item> static uint64_t past(const Item* line, size_t elements) {
+    return reinterpret_cast<uint64_t>(line) + elements * sizeof(Item);
   }
   static void fetch(uint64_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
 
@@ -227,7 +267,7 @@ private:
       for (size_t i = 0; i < height * vectors; ++i) {
         Vector b;
         std::memcpy(&b, &panel_[k * width + i % vectors * length], bytes);
-        sums[i] += a[i / vectors][k] * b;
+        sums[i] += element(a[i / vectors] + k) * b;
       }
     }
 #pragma GCC unroll 24
@@ -237,18 +277,18 @@ private:
     }
   }
 
-  Dot dot_;
+  Panels dot_;
   const float *a_, *b_;
   const Lines &left_, &right_;
   float* out_;
   size_t depth_, columns_;
   size_t count_ = 0;
   std::array<Row, 256> rows_; ///< those that are not masked
-  std::array<uint64_t, panel_depth * panel_columns / cache_line> ahead_;
+  std::array<uint64_t, panel_depth * panel_columns * sizeof(float) / cache_line> ahead_;
   alignas(register_alignment) std::array<float, panel_depth * width> panel_;
 };
 
-struct Panels {
+struct ByPanels {
   template <int bytes> static void run(const Step& step, Frame& frame) {
     if (step.in[2].at != step.out) {
       std::memcpy(step.output<float>(frame), step.input<float>(frame, 2), step.count * sizeof(float));
@@ -259,6 +299,6 @@ struct Panels {
 
 } // namespace
 
-Routine panels_routine() { return vectorised<Panels>(); }
+Routine panels_routine() { return vectorised<ByPanels>(); }
 
 } // namespace ingot::tile

@@ -52,24 +52,44 @@ private:
 
   void by_rows(bool unmasked) {
     bool whole = false;
+    size_t active = columns_;
+    const bool gathers = sizeof(Index) == 4 && index_stride_ == 0 && rows_ >= lanes && !transfer_.access.stores;
+    const auto [least, most] = gathers ? address_.reach() : std::pair<int64_t, int64_t>();
     for (size_t row = 0; row < rows_; ++row) {
       if (row == 0 || index_stride_ != 0) {
         whole = advances(index_ + row * index_stride_, columns_, unit_);
       }
+      if (!unmasked && (mask_stride_ != 0 ? whole : row == 0)) {
+        active = active_prefix(mask_ + row * mask_stride_, columns_);
+      }
       const uint64_t start = address_(row, 0);
       if (row_mask_[row] == 0) {
         add(Kind::masked, 0, row * columns_, columns_);
-      } else if (whole && (unmasked || all_active(mask_ + row * mask_stride_, columns_)) &&
-                 transfer_.bounds.holds(start, columns_ * item_)) {
-        prefetch(start, columns_ * item_);
-        add(Kind::run, start, row * columns_, columns_);
+      } else if (whole && active > 0 && transfer_.bounds.holds(start, active * item_)) {
+        ragged_run(row, start, active);
+      } else if (const uint64_t origin = start - static_cast<uint64_t>(index_[0]) * item_;
+                 gathers && !whole && transfer_.bounds.holds(origin + least * item_, (most - least + 1) * item_)) {
+        add(Kind::gathered, origin, row * columns_, columns_);
       } else {
         by_groups(row, unmasked, whole);
       }
     }
   }
 
-  /// Finds what a ragged edge, a remainder or a quotient of the index leaves of the runs.
+  void ragged_run(size_t row, uint64_t start, size_t active) {
+    size_t done = active / lanes * lanes;
+    prefetch(start, active * item_);
+    add(Kind::run, start, row * columns_, done);
+    if (done < active) {
+      add(Kind::scattered, row_[row], row * columns_ + done, lanes);
+      done += lanes;
+    }
+    if (done < columns_) {
+      add(Kind::masked, 0, row * columns_ + done, columns_ - done);
+    }
+  }
+
+  /// Finds what a mask, a remainder or a quotient of the index leaves of the runs.
   void by_groups(size_t row, bool unmasked, bool whole) {
     for (size_t column = 0; column < columns_; column += lanes) {
       const uint32_t* mask = mask_ + row * mask_stride_ + column;

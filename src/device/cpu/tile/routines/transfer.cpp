@@ -31,6 +31,8 @@ public:
         consecutive(tile + segment.at, Bounds::pointer<std::byte>(segment.address), segment.count);
       } else if (segment.kind == Kind::scattered) {
         (transfer.access.wide_index ? scattered<int64_t> : scattered<int32_t>)(transfer, segment);
+      } else if (segment.kind == Kind::gathered) {
+        gathered(transfer, segment);
       } else if (segment.kind == Kind::repeated) {
         Data& last = tile[segment.at + segment.count - 1];
         move(last, Bounds::pointer<std::byte>(segment.address));
@@ -85,6 +87,25 @@ private:
 #pragma omp simd
       for (size_t lane = 0; lane < lanes; ++lane) {
         move(tile[at + lane], memory + (at + lane) * sizeof(Item));
+      }
+    }
+  }
+
+  static void gathered([[maybe_unused]] const Transfer& transfer, [[maybe_unused]] const Segment& segment) {
+    if constexpr (!stores) {
+      const auto* mask = transfer.step.input<int32_t>(transfer.frame, Access::mask) +
+                         (transfer.access.mask_stride != 0 ? segment.at : 0);
+      const auto* index = transfer.step.input<int32_t>(transfer.frame, Access::index);
+      Data* const tile = data(transfer) + segment.at;
+      const uint64_t start = segment.address;
+      const size_t count = segment.count;
+      const Lane otherwise = other(transfer);
+      for (size_t at = 0; at < count; ++at) {
+        move(tile[at], Bounds::pointer<std::byte>(start + static_cast<uint64_t>(index[at]) * sizeof(Item)));
+      }
+#pragma omp simd
+      for (size_t at = 0; at < count; ++at) {
+        tile[at] = mask[at] != 0 ? tile[at] : otherwise;
       }
     }
   }

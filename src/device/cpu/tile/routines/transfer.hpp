@@ -12,6 +12,7 @@ struct Segment {
     run,       ///< neighbours in memory
     repeated,  ///< all at one address
     masked,    ///< not touched
+    gathered,  ///< a row of a load, all of whose addresses may be read; `address` is that of index 0
     scattered, ///< anything else; `address` is the row's
     column,    ///< a whole column that is a run; these come in groups of `column_group` neighbours
     masked_column,
