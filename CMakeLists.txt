@@ -77,8 +77,9 @@ if(NOT INGOT_UNITY)
                -fno-math-errno -fno-trapping-math -ffp-contract=fast -fopenmp-simd)
   set_property(SOURCE ${tile_routines} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
 
-  # Reading a plan is allocation and lookup, which -O3 makes no faster, only larger.
-  file(GLOB reader_sources CONFIGURE_DEPENDS src/base/*.cpp src/plan/*.cpp src/package/*.cpp)
+  # Reading a plan or a kernel is allocation and lookup, which -O3 makes no faster, only larger.
+  file(GLOB reader_sources CONFIGURE_DEPENDS src/base/*.cpp src/plan/*.cpp src/package/*.cpp
+       src/device/cpu/tile/lower/*.cpp)
   set_property(SOURCE ${reader_sources} PROPERTY COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)
   # The generation loop only queues work.
   file(GLOB lm_sources CONFIGURE_DEPENDS src/lm/*.cpp src/api/lm.cpp)

@@ -186,4 +186,6 @@ class Referee(TorchDispatchMode):
             _check_division(name, *args[:2])
         elif name in _APPROXIMATE:
             _require(args[0].dtype == torch.float32 and (_finite(args[0]) < 64).all(), "its error has no tight bound")
-            _require("softmax" not in name or math.prod(args[0].shape[args[1] :][:1]) <= 4096, "eager's long sum drifts")
+            _require(
+                "softmax" not in name or math.prod(args[0].shape[args[1] :][:1]) <= 4096, "eager's long sum drifts"
+            )

@@ -19,6 +19,7 @@ _BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 16384)
 FEW_ROWS = 256
 _UNKNOWN_SIZE = 256
 _LONGEST_LINE = 8192
+_CPU_PROGRAMS = 8
 _LARGEST_TILE, _MOST_EXAMPLES = 128, 8
 
 
@@ -69,12 +70,17 @@ def of_lines(shape: Shape, elements: int, warps: int) -> Tiling:
     return Tiling(1, min(max(elements // depth, 1), fit(shape.n, 256)), depth, warps, 1)
 
 
+def _cpu_tiling(shape: Shape) -> Tiling:
+    """The CPU device reads the operands in place, skips what is masked, and packs the right one for each tile."""
+    across = shape.batch * -(-shape.n // 64)
+    rows = next((m for m in (256, 128) if across * -(-shape.m // m) >= _CPU_PROGRAMS), 64)
+    return Tiling(fit(shape.m, rows), 64, fit(shape.k, 1024))
+
+
 def default_tiling(shape: Shape, dtype: torch.dtype, target: Target) -> Tiling:
     """The largest tile that still gives most SMs a program."""
     if target.is_cpu:
-        # The CPU device reads such operands in place, and spends nothing on what is masked.
-        deep = dtype in (torch.float32, torch.bfloat16)
-        return Tiling(fit(shape.m, 128 if deep else 64), 64, fit(shape.k, 1024) if deep else 64)
+        return _cpu_tiling(shape) if dtype in (torch.float32, torch.bfloat16) else Tiling(fit(shape.m, 64), 64, 64)
     wide = dtype.itemsize > 2
     for m, n in ((64, 64), (32, 32), (16, 16)) if wide else ((128, 128), (64, 128), (64, 64), (32, 32), (32, 16)):
         m, n = fit(shape.m, m), fit(shape.n, n)

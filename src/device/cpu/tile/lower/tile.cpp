@@ -109,8 +109,12 @@ std::vector<Value> address_inputs(Builder& builder, Access& access, const Shape&
     stride = (value.varying & rows) != 0 ? access.columns : 0;
     return builder.expand(value, stride != 0 ? varying : columns);
   };
-  return {operands[0].origin, builder.expand(row, rows), by_column(index, access.index_stride),
-          builder.expand(masks[0], rows), by_column(masks[1], access.mask_stride), builder.expand(shift, rows)};
+  return {operands[0].origin,
+          builder.expand(row, rows),
+          by_column(index, access.index_stride),
+          builder.expand(masks[0], rows),
+          by_column(masks[1], access.mask_stride),
+          builder.expand(shift, rows)};
 }
 
 } // namespace
@@ -175,9 +179,11 @@ Tile load(Builder& builder, Access access, const Shape& shape, std::span<const T
   if (other.varying != 0) {
     return {select(builder, operands[1].value, loaded, other)};
   }
-  const bool lined = (access.element == Element::f32 || access.element == Element::bf16) && access.index_stride == 0 && access.mask_stride == 0;
+  const bool lined = (access.element == Element::f32 || access.element == Element::bf16) && access.index_stride == 0 &&
+                     access.mask_stride == 0;
   return {.value = loaded,
-          .source = lined && !is_volatile ? std::make_shared<Source>(Source{access, inputs, builder.epoch()}) : nullptr};
+          .source =
+              lined && !is_volatile ? std::make_shared<Source>(Source{access, inputs, builder.epoch()}) : nullptr};
 }
 
 Factor factor(Builder& builder, const Tile& tile, const Shape& shape, bool is_right) {

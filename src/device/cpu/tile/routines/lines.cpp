@@ -30,7 +30,8 @@ template <class Index, bool may_be_columns> struct LineFinder {
     if (*step.input<uint32_t>(frame, Access::value) != 0 || address.may_wrap()) {
       return;
     }
-    if (const size_t width = active_prefix(mask, columns); is_run(width, item, [&](size_t at) { return address(0, at); })) {
+    if (const size_t width = active_prefix(mask, columns);
+        is_run(width, item, [&](size_t at) { return address(0, at); })) {
       found(Lines::Along::rows, width, row_mask, rows, [&](size_t row) { return address(row, 0); });
     } else if (const size_t height = may_be_columns ? active_prefix(row_mask, rows) : 0;
                is_run(height, item, [&](size_t at) { return address(at, 0); })) {

@@ -53,6 +53,7 @@ private:
   static constexpr size_t width = vectors * length;
   static constexpr size_t panel_depth = 128;
   static constexpr size_t cache_line = 64;
+  static constexpr size_t most_lines = panel_depth * sizeof(float) / cache_line;
   // To pack a panel costs about as much as to multiply so many rows without it.
   static constexpr size_t few_rows = 3;
   static constexpr size_t lookahead = 1024;
@@ -217,16 +218,21 @@ private:
     column = deeper ? column : last ? 0 : column + width;
     const size_t start = deeper ? end : 0;
     size_t count = 0;
+    uint64_t* const to = ahead_.data();
     const auto add = [&](const Item* line, size_t from, size_t elements) {
-      for (size_t at = 0; line != nullptr && at < elements; at += cache_line / sizeof(Item)) {
-        ahead_[count++] = past(line, from + at);
+    // Always the most that a line can take, which is one vector's work.
+#pragma omp simd
+      for (size_t at = 0; at < most_lines; ++at) {
+        to[count + at] = past(line, from) + at * cache_line;
       }
+      count += line == nullptr ? 0 : (elements * sizeof(Item) + cache_line - 1) / cache_line;
     };
     if (right_.along == Along::columns) {
       // Whole columns of a matrix are followed by its other columns, and parts of them by their rest.
       const bool whole = past(right_.at<Item>(0), depth_) == past(right_.at<Item>(1), 0);
       for (size_t line = column; line < column + width; ++line) {
-        add(right_.at<Item>(line), last ? depth_ * (whole ? columns_ : 1) : start, std::min(panel_depth, depth_ - start));
+        add(right_.at<Item>(line), last ? depth_ * (whole ? columns_ : 1) : start,
+            std::min(panel_depth, depth_ - start));
       }
     } else if (right_.along == Along::rows && !last) {
       for (size_t k = start; k < std::min(start + panel_depth, depth_); ++k) {
@@ -284,7 +290,7 @@ private:
   size_t depth_, columns_;
   size_t count_ = 0;
   std::array<Row, 256> rows_; ///< those that are not masked
-  std::array<uint64_t, panel_depth * panel_columns * sizeof(float) / cache_line> ahead_;
+  std::array<uint64_t, (panel_columns + 1) * most_lines> ahead_;
   alignas(register_alignment) std::array<float, panel_depth * width> panel_;
 };
 

@@ -1,0 +1,101 @@
+"""Products on the CPU device whose operands it reads in place, and the indices that it keeps as sums."""
+
+import itertools
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import ingot
+
+
+@pytest.fixture(autouse=True)
+def _on_cpu():
+    with ingot.on_cpu():
+        yield
+
+
+@triton.jit(do_not_specialize=range(6, 11))
+def product_kernel(
+    out, a, b, rows, terms, columns, a_row, a_term, b_term, b_column, other,
+    M: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
+):  # fmt: skip
+    m, k, n = tl.arange(0, M), tl.arange(0, K), tl.arange(0, N)
+    row, term, column = tl.load(rows + m), tl.load(terms + k), tl.load(columns + n)
+    x = tl.load(a + (m[:, None] * a_row + k[None, :] * a_term), row[:, None] & term[None, :], other)
+    y = tl.load(b + (k[:, None] * b_term + n[None, :] * b_column), term[:, None] & column[None, :], other)
+    place = out + (m[:, None] * N + n[None, :])
+    tl.store(place, tl.dot(x, y, tl.broadcast_to(n[None, :].to(tl.float32), M, N)))
+
+
+def layouts(rows, columns, dtype):
+    def values(*shape):
+        return torch.randint(-3, 4, shape).to(dtype)
+
+    return values(rows, columns), values(columns, rows + 3)[:, 1:-2].T, values(rows, 2 * columns)[:, ::2]
+
+
+def masks(size):
+    at = torch.arange(size)
+    return [at < count for count in (size, 1, 3, size - 5, size // 2 + 1, 0)] + [at % 3 != 1, at > 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("sizes", [(16, 16, 64), (512, 256, 128)], ids=str)
+def test_dot_of_every_layout_and_mask(dtype, sizes):
+    """Small whole numbers make every sum exact."""
+    m, k, n = sizes
+    choices = list(itertools.product(masks(m), masks(k), masks(n), (0, 0, 0, 2)))
+    for a, b in itertools.product(layouts(m, k, dtype), layouts(k, n, dtype)):
+        for rows, terms, columns, other in (choices[i] for i in (0, *torch.randperm(len(choices))[:24])):
+            product_kernel[(1,)](
+                out := torch.empty(m, n), a, b, rows, terms, columns, *a.stride(), *b.stride(), other, *sizes
+            )
+            x, y = a.where(rows[:, None] & terms, other), b.where(terms[:, None] & columns, other)
+            assert torch.equal(out, x.float() @ y.float() + torch.arange(n))
+
+
+@pytest.mark.parametrize("short", ["a", "b"])
+@pytest.mark.parametrize("turned", [False, True])
+def test_dot_checks_the_last_element_of_each_operand(short, turned):
+    a, b = (torch.ones(64 * 64 - (short == name)) for name in "ab")
+    every, strides = torch.ones(64, dtype=torch.bool), (1, 64) if turned else (64, 1)
+    with pytest.raises(ingot.DeviceError, match="load"):
+        product_kernel[(1,)](torch.empty(64, 64), a, b, every, every, every, *strides, *strides, 0, 64, 64, 64)
+
+
+@triton.jit
+def overwriting_kernel(out, x, turns):
+    at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+    first, total = tl.load(x + at), tl.zeros((64, 64), tl.float32)
+    for _ in range(turns):
+        latest = tl.load(x + at)
+        tl.store(x + at, latest + 1)
+        total = tl.dot(first, latest, total)
+    tl.store(out + at, total)
+
+
+def test_dot_takes_what_memory_held_at_the_load():
+    x = torch.randint(-3, 4, (64, 64)).float()
+    overwriting_kernel[(1,)](out := torch.empty(64, 64), x.clone(), 3)
+    assert torch.equal(out, x @ (3 * x + 3))
+
+
+@triton.jit(do_not_specialize=["start", "back"])
+def wrapping_kernel(out, x, start, back, far, PRODUCT: tl.constexpr):
+    rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    index = (rows * 64 + start) + (columns - back)
+    tile = tl.load(x + far + index, index < 0 if not PRODUCT else rows >= 0, 0.0)
+    tl.store(out + (rows * 64 + columns), tl.dot(tile, tile) if PRODUCT else tile)
+
+
+def test_an_index_wraps_as_the_sum_of_its_parts_does():
+    x, out = torch.randint(-3, 4, (64, 64)).float(), torch.empty(64, 64)
+    # Each part fits in 32 bits, and their sum is 2^31 or more, which wraps to the start of x.
+    for product in (False, True):
+        wrapping_kernel[(1,)](out, x, 2**30, -(2**30), 2**31, product)
+        assert torch.equal(out, x @ x if product else x)
+    # A run that crosses the end of the type breaks there.
+    with pytest.raises(ingot.DeviceError, match="load"):
+        wrapping_kernel[(1,)](out, x, 2**30, 7 - 2**30, 7 - 2**31, True)
