@@ -40,6 +40,13 @@ FOUND = {
         ["v0 = x0[1::2, 1].double()", "v1 = v0 * 2"], ["v0", "v1"], Source("x0", torch.int8, ("n", 3)),
         (1, 3), [2, 1, 3],
     ),
+    "a size of 1 or 2 is not always 2": dynamic(
+        ["v0 = x0.reshape(x0.shape[1], 2)"], ["v0"], Source("x0", torch.int8, (2, "n")), (1, 2), [2, 1],
+    ),
+    "nor is the smaller of a size and 2": dynamic(
+        ["v0 = x0[:2].reshape(2, -1)", "v1 = x0[:2] + x0[:1].expand(2, 4)"],
+        ["v0", "v1"], Source("x0", torch.int8, ("n", 4)), (1, 9), [5, 1, 2],
+    ),
     "a short matmul starts its sum from what is added to it": static(
         ["v0 = x0.mT @ x0 + x1"],
         ["v0"], Source("x0", torch.float32, (3, 20)), Source("x1", torch.float32, (20,), "wild"),

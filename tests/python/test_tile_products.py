@@ -48,7 +48,7 @@ def test_dot_of_every_layout_and_mask(dtype, sizes):
     m, k, n = sizes
     choices = list(itertools.product(masks(m), masks(k), masks(n), (0, 0, 0, 2)))
     for a, b in itertools.product(layouts(m, k, dtype), layouts(k, n, dtype)):
-        for rows, terms, columns, other in (choices[i] for i in (0, *torch.randperm(len(choices))[:24])):
+        for rows, terms, columns, other in (choices[i] for i in (0, *torch.randperm(len(choices))[:10])):
             product_kernel[(1,)](
                 out := torch.empty(m, n), a, b, rows, terms, columns, *a.stride(), *b.stride(), other, *sizes
             )

@@ -66,8 +66,8 @@ def _asked_by_layout_code() -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _from_two(known: ValueRanges[Any]) -> ValueRanges[Any]:
-    return known & ValueRanges(2, int_oo)
+def _from(least: int, known: ValueRanges[Any]) -> ValueRanges[Any]:
+    return known & ValueRanges(least, int_oo)
 
 
 def _holding(expr: Expr, value: Any) -> Expr:
@@ -224,5 +224,14 @@ class SizeEnv(ShapeEnv):
             return None
         if value_at(expr, self.point) != general and not _asked_by_layout_code():
             return None
-        ranges = tuple((s, _from_two(self.var_to_range[s])) for s in expr.free_symbols)
+        # Code that is told of two equal sizes uses one for the other, so they must be equal at 1 too.
+        pairs = (sympy.Eq(*part.args, evaluate=False) for part in expr.atoms(sympy.Eq, sympy.Ne))
+        if any(
+            value_at(pair, self.point) and self._from_size(2, pair) and not self._from_size(1, pair) for pair in pairs
+        ):
+            return None
+        return self._from_size(2, expr)
+
+    def _from_size(self, least: int, expr: sympy.Basic) -> sympy.Basic | None:
+        ranges = tuple((s, _from(least, self.var_to_range[s])) for s in expr.free_symbols)
         return self._maybe_evaluate_static(expr, var_to_range=ranges)

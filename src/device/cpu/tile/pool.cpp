@@ -26,12 +26,13 @@ namespace {
 
 constexpr int max_threads = 1024;
 
-/// Waking a sleeping thread takes about as long as this, and a model's next launch usually comes sooner.
-constexpr std::chrono::microseconds patience{50};
+/// About a matmul's longest program, after which the next launch comes. To wake a thread would take a fifth of it.
+constexpr std::chrono::microseconds patience{500};
 
 template <class Condition> void spin_until(const Condition& holds) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
   while (!holds() && std::chrono::steady_clock::now() < deadline) {
+    std::this_thread::yield();
   }
 }
 
