@@ -33,13 +33,14 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=128, help="the tokens in each")
     parser.add_argument("--quantize", nargs="+", choices=_KINDS, default=_KINDS)
     options = parser.parse_args()
-    tokens = transformers.AutoTokenizer.from_pretrained(options.model).encode(options.text.read_text("utf-8"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+    tokens = tokenizer.encode(options.text.read_text("utf-8"), verbose=False)
     if len(tokens) < (count := options.windows * options.length):
         parser.error(f"expected a text of {count} tokens or more, got one of {len(tokens)}")
     windows = torch.tensor(tokens[:count]).view(options.windows, options.length)
     model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     expected = model(windows[:, :-1]).logits
-    print("| Weights | MB | Perplexity | Same likeliest token |\n|---|--:|--:|--:|")
+    print("| Weights | MB | Perplexity | Same likeliest token as `transformers` |\n|---|--:|--:|--:|")
     print(f"| float32, in `transformers` | | {perplexity(windows, expected):.2f} | |", flush=True)
     for kind in options.quantize:
         with tempfile.TemporaryDirectory() as folder:
