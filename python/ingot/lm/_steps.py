@@ -40,20 +40,20 @@ class Steps:
         device, lengths = tokens.device, None
         positions = place.positions(tokens.shape[1], device)
         given: dict[str, Any] = {"use_cache": True, cache_name(self.model): self.layout.cache(cache, place)}
-        optional = {"decoder_position_ids" if self.source else "position_ids": positions, "logits_to_keep": 1}
+        prefix = "decoder_" if self.source else ""
+        given[f"{prefix}input_ids"] = tokens
+        optional = {f"{prefix}position_ids": positions, "logits_to_keep": 1}
+        if not self.layout.recurrent:
+            # Some models count their positions in this. Others would make one, of a size that is on the device.
+            optional[f"{prefix}attention_mask"] = torch.arange(place.visible, device=device) <= positions[:, -1:]
         if self.source:
             source_length = self._length(cache, cross=True)
             sizes = tokens.shape[0], source_length, self.source_width
             blank = cast(torch.FloatTensor, torch.zeros((), dtype=self.model.dtype, device=device).expand(sizes))
-            given |= {"decoder_input_ids": tokens, "encoder_outputs": BaseModelOutput(last_hidden_state=blank)}
+            given["encoder_outputs"] = BaseModelOutput(last_hidden_state=blank)
             if self.source.max_length:
                 lengths = rows[:, _choose.SOURCE_LENGTH]
                 given["attention_mask"] = torch.arange(source_length, device=device) < lengths[:, None]
-        else:
-            given["input_ids"] = tokens
-            if not self.layout.recurrent:
-                # Some models count their positions in this.
-                optional["attention_mask"] = torch.arange(place.visible, device=device) <= positions[:, -1:]
         given |= {name: value for name, value in optional.items() if name in self._takes}
         with attending(place, self.max_length, lengths):
             return self.model(**given, return_dict=True).logits[:, -1], given[cache_name(self.model)]
