@@ -168,10 +168,13 @@ def test_real_weights(name, tmp_path, device):
         prompt = tokenizer.convert_tokens_to_ids(["<|startoftranscript|>", "<|en|>", "<|transcribe|>"])
     elif "t5" in name:
         source, prompt = lm.tokenizer.encode(texts[0]), [0]
-    for text in texts:
+    # A model may end its second turn at once, so that one stops only at a token that it never gives.
+    for text, stops in zip(texts, [lm.settings["stop_tokens"], [lm.vocabulary - 2]]):
         assert lm.tokenizer.encode(text) == tokenizer.encode(text)
         prompt = prompt if source is not None and text == texts[0] else prompt + tokenizer.encode(text)
-        (reply,) = lm.generate([prompt], 24) if source is None else lm.generate([source], 24, decoder_prompts=[prompt])
-        assert reply == greedy(model, prompt, 24, source)
+        given = {"prompts": [prompt]} if source is None else {"prompts": [source], "decoder_prompts": [prompt]}
+        (reply,) = lm.generate(**given, max_new_tokens=24, stop_tokens=stops)
+        assert reply == greedy(model, prompt, 24, source, eos_token_id=stops)
         print(name, repr(lm.tokenizer.decode(reply)))
         prompt = prompt + reply
+    assert len(reply) == 24
