@@ -167,6 +167,8 @@ def _export(name: str, **options: Any) -> None:
 def _chat(package: str, device: str | None = None, weights: str | None = None, **options: Any) -> None:
     from ingot.lm import _terminal
 
+    if Path(package).is_dir() or not (Path(package).exists() or package.endswith(".ingot")):
+        raise _UsageError(f"expected a package, got {package!r}; make one with: python -m ingot export MODEL -o FILE")
     try:
         _terminal.converse(ingot.lm.load(package, device, weights=weights), **options)
     except ModuleNotFoundError as error:

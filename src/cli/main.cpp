@@ -57,7 +57,7 @@ ExitCode dispatch(std::span<char*> arguments) {
     std::cout << "ingot " << ingot_version() << '\n';
   } else if (command == kCommands.end()) {
     fail(Fault::argument, "there is no command '", name, "'",
-         name == "export" ? ": exporting needs Python, so use 'python -m ingot export'" : "");
+         name == "export" || name == "chat" ? concat(": it needs Python, so use 'python -m ingot ", name, "'") : "");
   } else if (const Options options = parse_options(*command, arguments); options.help) {
     std::cout << help_text(*command);
   } else {

@@ -125,6 +125,7 @@ def _dynamic_rope():
         (lambda: build("llama"), {"max_source_length": 5}, "whose encoder reads token ids"),
         (lambda: build("llama"), {"tokenizer": object()}, "one that the `tokenizers` library runs"),
         (lambda: build("llama"), {"generation": {"top_q": 1}}, "got 'top_q'"),
+        (lambda: build("llama"), {"generation": {"temperature": 0.7}}, "does nothing while do_sample is off"),
         pytest.param(lambda: _Branching(CONFIGS["llama"]()), {}, "value of a tensor, at test_lm_models.py", marks=slow),
     ],
 )

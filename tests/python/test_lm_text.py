@@ -85,6 +85,22 @@ def test_a_line_that_is_refused_leaves_the_conversation(checkpoint, monkeypatch,
     assert "top_p: expected" in capsys.readouterr().err
 
 
+def test_chat_says_what_it_could_not_do(checkpoint, monkeypatch, capsys):
+    def notes(line, *options):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(line))
+        assert main(["chat", str(checkpoint[2]), *options]) == 0
+        return capsys.readouterr().err
+
+    assert notes("Hi\nAnd?", "--max-new-tokens", "8", "--seed", "1") == ""
+    assert "the reply ends at the package's max_length of 96" in notes("x" * 86)
+    monkeypatch.setattr(ingot.lm.LanguageModel, "settings", {"temperature": 0})
+    assert "give --temperature with --top-p" in notes("", "--top-p", "0.5")
+    assert notes("", "--top-p", "0.5", "--temperature", "1") == ""
+    for checkpoint_name in (str(checkpoint[2].parent), "someone/a-model"):
+        assert main(["chat", checkpoint_name]) == 2
+        assert "make one with: python -m ingot export" in capsys.readouterr().err
+
+
 def test_text_is_as_in_transformers(checkpoint):
     _, tokenizer, path = checkpoint
     lm = ingot.lm.load(path)
@@ -134,5 +150,12 @@ def test_a_folder_that_is_no_checkpoint(tmp_path, capsys):
     t.LlamaModel(t.LlamaConfig(**SMALL)).save_pretrained(tmp_path)
     assert main(["export", str(tmp_path), "-o", str(tmp_path / "m.ingot")]) == 1
     assert "no weights for lm_head.weight" in capsys.readouterr().err
+    for arguments, message in [
+        ([tmp_path / "absent"], "there is no folder"),
+        ([tmp_path, "--tokenizer", "./absent"], "there is no folder './absent'"),
+        ([tmp_path / "config.json"], "config.json is a file"),
+    ]:
+        assert main(["export", *map(str, arguments), "-o", str(tmp_path / "m.ingot")]) == 1
+        assert message in capsys.readouterr().err
     assert main(["export", "recipes:make", "--max-batch", "2"]) == 2
     assert "--max-batch is for a language model" in capsys.readouterr().err

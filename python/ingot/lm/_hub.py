@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,6 +28,15 @@ def _first_line(error: Exception) -> str:
     return next(iter(str(error).splitlines()), type(error).__name__)
 
 
+def _check_folder(name: str) -> None:
+    """`transformers` would take a mistyped path for a name on the Hub, and object to its spelling."""
+    path = Path(name)
+    if path.is_file():
+        raise ExportError(f"{name} is a file; expected a checkpoint's folder, or its name on the Hugging Face Hub")
+    if not name or (not path.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1)):
+        raise ExportError(f"there is no folder {name!r}")
+
+
 def _tokenizer(name: str, *, required: bool) -> Any:
     try:
         found = transformers.AutoTokenizer.from_pretrained(name, **_SAFE)
@@ -43,6 +53,8 @@ def _tokenizer(name: str, *, required: bool) -> Any:
 
 
 def arguments_for(name: str, dtype: str | None, tokenizer: str | None, targets: Sequence[str] | None) -> dict[str, Any]:
+    for given in (name, tokenizer or name):
+        _check_folder(given)
     attached = known_targets.attached()
     here = [device for device, target in attached.items() if targets is None or target.name in targets]
     # The CPU device has no arithmetic in 16 bits, so they would only cost it conversions.
@@ -55,7 +67,7 @@ def arguments_for(name: str, dtype: str | None, tokenizer: str | None, targets: 
     except (OSError, ValueError, ImportError) as error:
         raise ExportError(
             f"cannot load {name} as a language model: {_first_line(error)}\n"
-            "For a model of your own, give MODULE:FACTORY"
+            "Check the name or the folder. For a model of your own, give MODULE:FACTORY"
         ) from error
     if missing := sorted(loading["missing_keys"]):
         raise ExportError(f"{name} has no weights for {', '.join(missing[:3])}, so they would be random")

@@ -46,6 +46,11 @@ def generation_of(model: Any, changes: Mapping[str, Any] | None, vocabulary: int
     if unknown := [name for name in changes or {} if name not in settings]:
         raise ExportError(f"generation: expected some of {', '.join(_SERVED)}, got {unknown[0]!r}")
     settings |= changes or {}
+    if (changes or {}).get("temperature") and not settings["do_sample"]:
+        raise ExportError(
+            "generation: a temperature does nothing while do_sample is off. Turn that on too, with "
+            "generation={'do_sample': True, ...}, or on the command line --generation do_sample=true"
+        )
     if absent := [name for name, idle in _ABSENT.items() if settings[name] not in (None, idle)]:
         raise ExportError(
             f"the checkpoint generates with {', '.join(f'{name}={settings[name]!r}' for name in absent)}, which the "

@@ -42,12 +42,25 @@ def _continuation(lm: LanguageModel, text: str, **options: Any) -> Iterator[str]
     return lm.tokenizer.decode_stream(token.id for token in tokens if token.finish != "stop")
 
 
+def _note_idle_options(lm: LanguageModel, options: dict[str, Any]) -> None:
+    idle = [f"--{name.replace('_', '-')}" for name in ("top_k", "top_p", "seed") if name in options]
+    if idle and "temperature" not in options and lm.settings["temperature"] == 0:
+        print(f"ingot: this checkpoint does not sample, so give --temperature with {idle[0]}", file=sys.stderr)
+
+
+def _tokens_so_far(lm: LanguageModel) -> int:
+    """In all the prompts and replies."""
+    counts = lm.stats()
+    return sum(counts[f"{kind}_tokens"] for kind in ("reused", "prefilled", "generated"))
+
+
 def converse(lm: LanguageModel, system: str | None = None, **options: Any) -> None:
     """A model with no chat template continues each line by itself."""
     chats, interactive = lm.tokenizer.has_chat_template, sys.stdin.isatty()
     if system is not None and not chats:
         raise InputError("--system: the model has no chat template")
     lm.generate([], **options)
+    _note_idle_options(lm, options)
     if interactive:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401
@@ -59,7 +72,7 @@ def converse(lm: LanguageModel, system: str | None = None, **options: Any) -> No
         if line == _RESET:
             messages = first
             continue
-        asked = [*messages, {"role": "user", "content": line}]
+        asked, before = [*messages, {"role": "user", "content": line}], _tokens_so_far(lm)
         try:
             pieces = lm.chat(asked, **options) if chats else _continuation(lm, line, **options)
         except InputError as error:
@@ -68,6 +81,9 @@ def converse(lm: LanguageModel, system: str | None = None, **options: Any) -> No
             refused += 1
             continue
         reply = _printed(pieces)
+        if _tokens_so_far(lm) - before == lm.max_length:
+            advice = f"; {_RESET} starts again" if chats else ""
+            print(f"ingot: the reply ends at the package's max_length of {lm.max_length}{advice}", file=sys.stderr)
         messages = [*asked, {"role": "assistant", "content": reply}] if chats else first
     if refused and not interactive:
         raise InputError(f"{refused} of the lines got no reply")
