@@ -305,11 +305,11 @@ def test_unsupported_ops_are_all_listed_and_the_old_file_stays(tmp_path):
 
 def test_every_kind_of_unsupported_op_is_listed_together(tmp_path):
     def model(x):
-        return torch.linalg.eigvalsh(torch.fft.irfft(torch.fft.rfft(torch.linalg.svdvals(x)) * 2, 3).expand(3, 3))
+        return torch.linalg.eigvalsh(torch.special.airy_ai(torch.linalg.svdvals(x)).expand(3, 3))
 
     with pytest.raises(ingot.ExportError) as refusal:
         ingot.export(model, (torch.randn(3, 3),), tmp_path / "m.ingot", targets=["cpu"])
-    assert all(name in str(refusal.value) for name in ("svd", "fft_r2c", "fft_c2r", "eigh"))
+    assert all(name in str(refusal.value) for name in ("svd", "airy_ai", "eigh"))
 
 
 def test_host_ops_are_served_from_torch(tmp_path, device):

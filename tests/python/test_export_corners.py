@@ -98,7 +98,7 @@ def test_as_strided_may_follow_an_inputs_own_layout(tmp_path, device):
 @pytest.mark.parametrize(
     ("model", "named"),
     [
-        (lambda x: torch.fft.fft(x, dim=0), r"aten._fft_r2c.default \(on torch.complex64\)"),
+        (lambda x: torch.complex(x, x).sqrt(), r"aten.sqrt.default \(on torch.complex64\)"),
         (lambda x: torch.geqrf(x), "aten.geqrf.default cannot be packaged"),
         (lambda x: jiterator._create_jit_fn("template <typename T> T same(T x) { return x; }")(x), "a jiterator"),
     ],

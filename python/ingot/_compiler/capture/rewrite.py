@@ -13,7 +13,9 @@ from ingot._compiler.capture import collectives, positions
 from ingot._compiler.capture.bodies import python_body
 from ingot._compiler.capture.recorder import Recorder, shares_memory, written_arguments
 from ingot._compiler.capture.tape import HostCall, Layout, TensorArgument
-from ingot._compiler.kernels.registry import DECOMPOSITIONS
+from ingot._compiler.kernels.registry import BY_NAME, DECOMPOSITIONS
+from ingot._compiler.kernels.sizes import known
+from ingot._compiler.sizes.exprs import expr_of
 from ingot._torch import pytree
 from ingot._torch.collective_ops import is_collective
 from ingot._torch.dispatch import is_composite, schema_of
@@ -40,11 +42,14 @@ def _slice(
         return NotImplemented
 
     def clamp(index: Any) -> Any:
+        if index >= 0 and recorder.env.in_every_turn(expr_of(index <= size)):
+            return index
         return torch.sym_max(index + size, 0) if index < 0 else torch.sym_min(index, size)
 
     first = 0 if start is None else clamp(start)
     last = size if end is None or (isinstance(end, int) and end >= 2**62) else clamp(end)
-    last = torch.sym_max(last, first)
+    if not (known(last >= first) or recorder.env.in_every_turn(expr_of(last >= first))):
+        last = torch.sym_max(last, first)
     for fact in (first >= 0, first <= size, last >= 0, last >= first, last <= size):
         torch._check(fact)
     with recorder.paused():
@@ -126,7 +131,7 @@ class Rewriter:
         positions.check(recorder, op, args)
         if op in _SPECIAL or is_composite(op):
             return expand_composite(recorder, op, args, kwargs)
-        if function := DECOMPOSITIONS.get(op) or python_body(op):
+        if function := DECOMPOSITIONS.get(op) or BY_NAME.get(op.name()) or python_body(op):
             return function(*args, **kwargs)
         return NotImplemented
 

@@ -83,12 +83,14 @@ def _indexed_axes(x: torch.Tensor, indices: list[Any]) -> Iterator[tuple[torch.T
 
 
 def _ranges(name: str, args: tuple[Any, ...]) -> list[tuple[torch.Tensor, int, int]] | None:
-    """Each index with its bounds, for the ops whose tables are too large to copy."""
+    """Each index with its bounds, for the ops whose tables are too large to copy, or that the CPU does not check."""
     if name in _ALONG_AN_AXIS:
         size = args[0].shape[args[1]] if args[0].ndim else 1
         return [(args[2], -size if name == "index_fill" else 0, size)]
     if name in _INDEXING:
         return [(index, -size, size) for index, size in _indexed_axes(args[0], args[1])]
+    if name == "torchvision::roi_align":
+        return [(args[1][:, 0], 0, len(args[0]))]
     if name == "embedding":
         return [(args[1], 0, len(args[0]))]
     if name in ("_embedding_bag", "_embedding_bag_forward_only"):

@@ -16,6 +16,8 @@ from ingot._torch.dispatch import OpOverload
 Function = Callable[..., Any]
 _F = TypeVar("_F", bound=Function)
 DECOMPOSITIONS: dict[OpOverload, Function] = {}
+# For the ops of libraries that may not be loaded, by their qualified names.
+BY_NAME: dict[str, Function] = {}
 
 
 def _into(names: Sequence[str], function: Function) -> Function:
@@ -47,6 +49,14 @@ def decomposes(*ops: OpOverload, in_place: OpOverload | None = None) -> Callable
                     DECOMPOSITIONS.setdefault(other, _into(written(other), function))
         if in_place is not None:
             DECOMPOSITIONS[in_place] = overwrite
+        return function
+
+    return register
+
+
+def decomposes_by_name(name: str) -> Callable[[_F], _F]:
+    def register(function: _F) -> _F:
+        BY_NAME[name] = function
         return function
 
     return register

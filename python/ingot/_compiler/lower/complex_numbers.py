@@ -98,7 +98,7 @@ def _by_parts(values: Sequence[int], op: Any, call: Call, *args: Any, **kwargs: 
     return NotImplemented if (real := run("real")) is NotImplemented else Complex(real, run("imag"))
 
 
-_RULES: dict[Any, Rule] = {
+RULES: dict[Any, Rule] = {
     aten.complex: lambda call, real, imag: Complex(*operands(call, (real, imag), call.dtype)),
     aten.polar: lambda call, size, angle: _polar(*operands(call, (size, angle), call.dtype)),
     aten.clone: _cast,
@@ -134,6 +134,6 @@ _LINEAR: dict[Any, Sequence[int]] = {
 def rule_of(op: Any) -> Callable[..., Any] | None:
     """Its `Call` has the dtype and the shape of one part."""
     for key in keys_of(op):
-        if key in _RULES or key in _LINEAR:
-            return _RULES.get(key) or functools.partial(_by_parts, _LINEAR[key], op)
+        if key in RULES or key in _LINEAR:
+            return RULES.get(key) or functools.partial(_by_parts, _LINEAR[key], op)
     return None

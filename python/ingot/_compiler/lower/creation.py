@@ -51,7 +51,7 @@ def resize(call: Call, x: Tensor, sizes: Any, *, memory_format: torch.memory_for
     return x.reshape([count_of(x.shape)]).padded(call.shape, lambda *point: [flatten(point, call.shape)], 0)
 
 
-@rule(aten.linspace)
+@rule(aten.linspace, "ingot::linspace")
 def linspace(call: Call, start: Any, end: Any, steps: Any, **options: Any) -> Tensor:
     """Each half is counted from its own end, so both ends are exact."""
     inexact = torch.float64 if call.graph.like_cpu else torch.float32

@@ -8,7 +8,7 @@ import torch
 
 from ingot._compiler._ir import Index
 from ingot._compiler.lower.table import Call, rule
-from ingot._compiler.lower.tensor import Tensor, working
+from ingot._compiler.lower.tensor import Shape, Tensor, working
 
 aten = torch.ops.aten
 
@@ -17,18 +17,20 @@ def takes_tf32() -> bool:
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
-@rule(aten.mm, aten.bmm)
-def matmul(call: Call, a: Tensor, b: Tensor, *dtype: Any) -> Tensor:
-    batch, m, n = (Index(1), *call.shape)[-3:]
+def multiplied(a: Tensor, b: Tensor, shape: Shape, *, exact: bool) -> Tensor:
+    batch, m, n = (Index(1), *shape)[-3:]
     k = a.shape[-1]
     a, b = a.expand([batch, m, k]), b.expand([batch, k, n])
     if a.dtype.is_floating_point and a.dtype.itemsize > 1 and k != 1:
-        return call.graph.add("matmul", working(a.dtype), [batch, m, n], a, b, exact=not takes_tf32()).reshape(
-            call.shape
-        )
+        return a.graph.add("matmul", working(a.dtype), [batch, m, n], a, b, exact=exact).reshape(shape)
     wide = working(a.dtype) if a.is_float else torch.int64
     terms = a.to(wide).reshape([batch, m, k, 1]) * b.to(wide).reshape([batch, 1, k, n])
-    return terms.reduce("add", [2]).reshape(call.shape)
+    return terms.reduce("add", [2]).reshape(shape)
+
+
+@rule(aten.mm, aten.bmm)
+def matmul(call: Call, a: Tensor, b: Tensor, *dtype: Any) -> Tensor:
+    return multiplied(a, b, call.shape, exact=not takes_tf32())
 
 
 @rule(aten.addmm, aten.baddbmm)

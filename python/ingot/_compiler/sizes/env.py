@@ -9,7 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import sympy
 import torch
@@ -37,6 +37,15 @@ class Fork:
 
     point: Callable[[sympy.Symbol], Any]
     taken: list[Expr] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True)
+class Turns:
+    """The numbers of a loop's turns that one symbol stands for. `differ` is told why they cannot be traced as one."""
+
+    first: Expr
+    last: Expr
+    differ: Callable[[str], NoReturn]
 
 
 # Functions of PyTorch's that only work out strides or broadcasts, by module.
@@ -87,6 +96,11 @@ class SizeEnv(ShapeEnv):
         self.conditions: list[Condition] = []
         # Gives the example's value of a symbol that is read at run time.
         self.oracle: Callable[[sympy.Symbol], Any] | None = None
+        # The symbols that count the turns of loops.
+        self.counters: set[sympy.Symbol] = set()
+        # Each number that code needed as a plain one, with its line, and how many conditions came before.
+        self.fixed: list[tuple[Expr, str, int]] = []
+        self._turns: dict[sympy.Symbol, Turns] = {}
         self._fork: Fork | None = None
         self._bounds: dict[tuple[Any, ...], ValueRanges[Any]] = {}
 
@@ -134,6 +148,8 @@ class SizeEnv(ShapeEnv):
     def example_value(self, symbol: sympy.Symbol) -> Any:
         if symbol in self.point:
             return self.point[symbol]
+        if self._turns:
+            [*self._turns.values()][-1].differ(f"{user_line()} needs the turn's number, or a value that is read")
         assert self.oracle is not None
         return self.oracle(symbol)
 
@@ -150,6 +166,40 @@ class SizeEnv(ShapeEnv):
             yield
         finally:
             self._fork = outer
+
+    @property
+    def is_forked(self) -> bool:
+        return self._fork is not None
+
+    @contextlib.contextmanager
+    def turning(self, turn: sympy.Symbol, first: int, last: Expr, differ: Callable[[str], NoReturn]) -> Iterator[None]:
+        """Inside, a question about `turn` is answered only if every turn would get that answer."""
+        high = self.bounds(last)[1]
+        self.var_to_range[turn] = ValueRanges(first, int_oo if high is None else high)
+        self._turns[turn] = Turns(first, last, differ)
+        try:
+            yield
+        finally:
+            del self._turns[turn]
+
+    def in_every_turn(self, condition: Expr) -> bool | None:
+        """What a comparison that is linear in a turn's number gives, if the first and the last turn show that."""
+        symbols = symbols_of(condition)
+        turn = next((symbol for symbol in reversed(self._turns) if symbol in symbols), None)
+        if turn is not None and isinstance(condition, sympy.And):
+            parts = [self.in_every_turn(p) if self.decided(p) is None else self.decided(p) for p in condition.args]
+            return False if False in parts else None if None in parts else True
+        if turn is None or not condition.is_Relational or not symbols <= {*self.point, *self._turns}:
+            return None
+        gap = sympy.expand(condition.lhs - condition.rhs)
+        if any(term.as_independent(turn, as_Add=False)[1] not in (1, turn) for term in sympy.Add.make_args(gap)):
+            return None
+        ends = [gap.xreplace({turn: sympy.sympify(end)}) for end in (self._turns[turn].first, self._turns[turn].last)]
+        if isinstance(condition, sympy.Eq | sympy.Ne):
+            apart = any(all(self.evaluate_expr(side(end, 0)) for end in ends) for side in (sympy.Gt, sympy.Lt))
+            return isinstance(condition, sympy.Ne) if apart else None
+        first, last = (bool(self.evaluate_expr(type(condition)(end, 0))) for end in ends)
+        return first if first == last else None
 
     def assume(self, condition: Expr) -> None:
         if symbols_of(condition) <= self.point.keys():
@@ -173,6 +223,10 @@ class SizeEnv(ShapeEnv):
     ) -> sympy.Basic:
         symbols = symbols_of(orig_expr)
         backed = symbols <= self.point.keys()
+        if (always := self.in_every_turn(orig_expr)) is not None:
+            return sympy.sympify(always)
+        if symbols and backed and self._fork is None and orig_expr.is_integer:
+            self.fixed.append((orig_expr, user_line(), len(self.conditions)))
         if symbols and backed and (answer := self._as_if_larger(orig_expr, fallback_value)) is not None:
             return answer
         ours = symbols and (self._fork is not None if backed else fallback_value is None and self.oracle is not None)
@@ -187,6 +241,8 @@ class SizeEnv(ShapeEnv):
             return super().evaluate_expr(orig_expr, hint, fx_node, False, fallback_value, **kwargs)
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:  # type: ignore[override]
+        if self._turns.keys() & symbols_of(orig_expr):
+            return bool(self.evaluate_expr(orig_expr))
         before = self.num_deferred_runtime_asserts
         with self._noting():
             result: bool = super().guard_or_defer_runtime_assert(orig_expr, msg, fx_node)
