@@ -11,7 +11,7 @@ import torch
 import torch._dynamo.eval_frame
 import torch.nn.attention.flex_attention
 
-from ingot._torch import disabled_autocast
+from ingot._torch import disabled_autocast, layers
 from ingot._torch.patching import in_this_thread
 
 _MAKE, _ENTER, _EXIT = torch.autocast.__init__, torch.autocast.__enter__, torch.autocast.__exit__
@@ -43,6 +43,7 @@ def plain_python(device_type: str, home: str) -> Iterator[None]:
     """
     with (
         torch.no_grad(),
+        layers.as_in_eager(home),
         in_this_thread(torch._dynamo.eval_frame._stance, stance="force_eager"),
         in_this_thread(torch.autocast, **_autocast_methods(device_type, home)),
         in_this_thread(torch.nn.attention.flex_attention, _FLEX_ATTENTION_DISABLE_COMPILE_DEBUG=True),

@@ -67,6 +67,7 @@ _NAMES: dict[str, Any] = {
     "max": _extreme(max),
     "sum": _sum,
     "type": _type,
+    "range": range,
 }
 
 
@@ -107,8 +108,8 @@ class _Key(str):
 
 
 class _Lender:
-    def __init__(self, entered: Callable[[types.FrameType], None] | None) -> None:
-        self._entered = entered
+    def __init__(self, entered: Callable[[types.FrameType], None] | None, names: dict[str, Any]) -> None:
+        self._entered, self._names = entered, names
         self._lent: dict[tuple[int, str], tuple[dict[str, Any], _Key]] = {}
 
     def __call__(self, frame: types.FrameType, event: str, arg: Any) -> None:
@@ -126,7 +127,7 @@ class _Lender:
         for name in _calls(code).values():
             if (id(scope), name) not in self._lent and name not in scope:
                 (key := _Key(name)).thread = threading.get_ident()
-                scope[key], self._lent[id(scope), name] = _NAMES[name], (scope, key)
+                scope[key], self._lent[id(scope), name] = self._names[name], (scope, key)
         if usage.has_identity_test(code):
             variables = frame.f_locals
             variables.update({name: bool(v) for name, v in variables.items() if type(v) is torch.SymBool})
@@ -154,9 +155,9 @@ def suspended() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def symbolic(entered: Callable[[types.FrameType], None] | None = None) -> Iterator[None]:
+def symbolic(entered: Callable[[types.FrameType], None] | None = None, range: Any = range) -> Iterator[None]:
     """Inside, this thread's Python on sizes is exact. `entered` sees the frame of each call of the model's own code."""
-    lender = _Lender(entered)
+    lender = _Lender(entered, _NAMES | {"range": range})
     try:
         with methods.exact(), exported.checking_inputs(), _profiler(lender):
             yield

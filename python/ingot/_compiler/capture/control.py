@@ -1,8 +1,9 @@
-"""`torch.cond` and `torch.while_loop`: each body gets a tape of its own, and leaves its results in outer tensors."""
+"""Branches, loops and scans: each body gets a tape of its own, and leaves its results in outer tensors."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,10 @@ import torch
 from ingot._base.source import user_line
 from ingot._compiler.capture.recorder import DEVICE, Recorder
 from ingot._compiler.capture.tape import Branch, Layout, Loop, Step, Tape
+from ingot._compiler.kernels.sizes import along, require
+from ingot._compiler.sizes.arithmetic import bit_length
 from ingot._compiler.sizes.exprs import expr_of, symbols_of
+from ingot._compiler.sizes.numbers import apply
 from ingot._torch import pytree
 from ingot.errors import ExportError
 
@@ -35,7 +39,7 @@ def _truth(value: Any) -> Any:
     return value.reshape(()).bool().item() if isinstance(value, torch.Tensor) else value
 
 
-def _store(what: str, targets: Sequence[torch.Tensor], results: Sequence[Any]) -> None:
+def store(what: str, targets: Sequence[torch.Tensor], results: Sequence[Any]) -> None:
     """Copies through temporaries, since a result may be another of the targets."""
     tensors = [_as_tensor(result).clone() for result in results]
     if len(tensors) != len(targets):
@@ -61,9 +65,9 @@ def cond(recorder: Recorder, predicate: Any, true_body: Body, false_body: Body, 
             raise ExportError(f"{user_line()}: a branch of torch.cond gives a result whose size depends on its data")
         with recorder.enclosing():
             targets = [torch.empty(layout.sizes, dtype=layout.dtype, device=DEVICE) for layout in layouts]
-        _store("the branches of torch.cond", targets, results)
+        store("the branches of torch.cond", targets, results)
     with recorder.nested() as otherwise:
-        _store("the branches of torch.cond", targets, pytree.tree_leaves(false_body(*operands)))
+        store("the branches of torch.cond", targets, pytree.tree_leaves(false_body(*operands)))
     _close(recorder, Branch(user_line(), [], [], condition, then, otherwise), then, otherwise)
     return pytree.tree_unflatten(list(map(_like, targets, results)), structure)
 
@@ -74,6 +78,78 @@ def while_loop(recorder: Recorder, test: Body, body: Body, carried: Sequence[Any
         condition = expr_of(_truth(test(*map(_like, kept, carried), *extra)))
     with recorder.nested() as working:
         results = pytree.tree_leaves(body(*map(_like, kept, carried), *extra))
-        _store("the start and the body of torch.while_loop", kept, results)
+        store("the start and the body of torch.while_loop", kept, results)
     _close(recorder, Loop(user_line(), [], [], testing, condition, working), testing, working)
     return tuple(map(_like, kept, carried))
+
+
+def read_counter(recorder: Recorder, counter: torch.Tensor) -> Any:
+    (number,) = recorder.read(counter)
+    recorder.env.counters.add(expr_of(number))
+    return number
+
+
+@contextlib.contextmanager
+def counted(recorder: Recorder, first: int, stop: Any) -> Iterator[torch.Tensor]:
+    """What is recorded inside runs for each number from `first` up to `stop`, which the tensor holds."""
+    line, counter = user_line(), torch.full((1,), first, dtype=torch.int64, device=DEVICE)
+    with recorder.nested() as testing:
+        condition = expr_of(read_counter(recorder, counter) < stop)
+    with recorder.nested() as working:
+        yield counter
+        counter.add_(1)
+    _close(recorder, Loop(line, [], [], testing, condition, working), testing, working)
+
+
+def scan(
+    recorder: Recorder, body: Body, start: Sequence[Any], inputs: Sequence[Any], extra: Sequence[Any] = ()
+) -> tuple[Any, ...]:
+    """The last carried values, and then each of the body's other results, stacked."""
+    kept, length = [value.clone(memory_format=torch.contiguous_format) for value in start], inputs[0].shape[0]
+    for other in inputs[1:]:
+        require(other.shape[0] >= length, "scan: expected inputs of one length")
+    before = set(recorder.env.var_to_range)
+    with counted(recorder, 0, length) as turn:
+        results = pytree.tree_leaves(body(*kept, *(x.index_select(0, turn)[0] for x in inputs), *extra))
+        outputs = [result for result in results[len(kept) :] if result is not None]
+        if symbols_of(*(expr_of(size) for output in outputs for size in output.shape)) - before:
+            raise ExportError(f"{user_line()}: the body of scan gives a result whose size depends on its data")
+        with recorder.enclosing():
+            stacks = [torch.empty(length, *x.shape, dtype=x.dtype, device=DEVICE) for x in outputs]
+        for stack, output in zip(stacks, outputs, strict=True):
+            stack.index_copy_(0, turn, output[None])
+        store("the start and the body of scan", kept, results[: len(kept)])
+    return *kept, *(None if result is None else stacks.pop(0) for result in results[len(kept) :])
+
+
+def _nested_scan(recorder: Recorder, body: Body, start: Sequence[Any], *inputs: Any) -> Any:
+    """While PyTorch's `scan` is not compiled, it expects the results in the structure that the body gave."""
+    structures = []
+
+    def flat(*args: Any) -> Any:
+        leaves, structure = pytree.tree_flatten(body(*args))
+        structures.append(structure)
+        return leaves
+
+    results = scan(recorder, flat, start, *inputs)
+    return pytree.tree_unflatten(results, structures[0])
+
+
+def associative_scan(recorder: Recorder, combine: Body, inputs: Sequence[Any], extra: Sequence[Any]) -> list[Any]:
+    """Each turn combines every element with the one some way back, and doubles that distance."""
+    kept, length = [x.clone(memory_format=torch.contiguous_format) for x in inputs], inputs[0].shape[0]
+    with counted(recorder, 0, apply(bit_length, length - 1)) as turn:
+        back = torch.arange(length, device=DEVICE) - (torch.ones_like(turn) << turn)
+        results = pytree.tree_leaves(combine(*(x.index_select(0, back.clamp(min=0)) for x in kept), *kept, *extra))
+        results = [torch.where(along(back >= 0, 0, x.ndim), new, x) for new, x in zip(results, kept, strict=True)]
+        store("the inputs and the results of associative_scan", kept, results)
+    return kept
+
+
+# By the name of PyTorch's higher-order op.
+OPERATORS: dict[str, Body] = {
+    "cond": cond,
+    "while_loop": while_loop,
+    "scan": _nested_scan,
+    "associative_scan": associative_scan,
+}

@@ -8,21 +8,24 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import torch
+from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 
 from ingot._base.source import user_line
-from ingot._compiler.capture import builtins, control
+from ingot._compiler.capture import builtins, control, recurrent
 from ingot._compiler.capture.address import Address
 from ingot._compiler.capture.bodies import python_body
 from ingot._compiler.capture.recorder import Recorder
 from ingot._compiler.capture.rewrite import Rewriter
 from ingot._compiler.capture.state import State
 from ingot._compiler.capture.strided import InputLayouts
+from ingot._compiler.kernels.ramps import linspace
 from ingot._compiler.sizes.numbers import as_tensor_data
 from ingot._torch import pytree
 from ingot._torch.decompositions import math_attention
 from ingot._torch.dispatch import HigherOrderOperator, OpOverload, OpOverloadPacket, is_functorch_wrapped_tensor
 from ingot._torch.fake import FakeTensor
+from ingot._torch.layers import without_causal_bias
 from ingot._torch.subclasses import any_wrapper, own_handler
 from ingot._torch.tensors import tensor_from_symbols
 from ingot.errors import ExportError
@@ -92,15 +95,18 @@ class Functions(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         recorder, kwargs = self._recorder, kwargs or {}
-        if function is higher_order.cond or function is higher_order.while_loop:
+        if isinstance(function, HigherOrderOperator) and function.name() in control.OPERATORS:
             with self, self._state.unchanged(f"{user_line()}: a body of torch.{function.name()}"):
-                return (control.cond if function is higher_order.cond else control.while_loop)(recorder, *args)
+                return control.OPERATORS[function.name()](recorder, *args)
         if function is higher_order.flex_attention:
             with self:
                 return math_attention(*args, **kwargs)
         if body := custom_body(function, self._rewriter):
             with self:
                 return body(*args, **kwargs)
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            args, kwargs = without_causal_bias(*args, **kwargs)
+            types = tuple(kind for kind in types if kind is not CausalBias)
         with builtins.suspended():
             if not all(isinstance(value, _NOTHING_REAL) for value in (*args, *kwargs.values())):
                 args, kwargs = pytree.tree_map_only(_is_plain_tensor, recorder.fake, (args, kwargs))
@@ -137,6 +143,10 @@ class Functions(TorchFunctionMode):
             raise ExportError(f"{user_line()}: the model hands a tensor to NumPy, which a package cannot do")
         if function in (torch.tensor, torch.as_tensor) and args and _holds_symbols(args[0]):
             return tensor_from_symbols(pytree.tree_map(as_tensor_data, args[0]), *args[1:], **kwargs)
+        if function is torch.linspace:
+            return linspace(*args, **kwargs)
+        if function in recurrent.CELLS and recurrent.needs_loop(args):
+            return recurrent.run(self._recorder, recurrent.CELLS[function], *args)
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
             args = (*_selected(args[0], _read_bounds(args[1])), *args[2:])
         return function(*args, **kwargs)

@@ -84,6 +84,9 @@ def _hash(frame: FrameType, value: Any) -> int:
     # It computes without its cache when a size cannot be hashed, and the size then stays symbolic.
     if frame.f_globals.get("__name__", "").startswith("einops."):
         raise TypeError("unhashable type: SymInt")
+    # A cache that misses only calls its function. The key is this trace's alone.
+    if usage.calls_cache(frame):
+        return hash((id(value.node.shape_env), value.node.expr))
     return hash(fixed(value))
 
 

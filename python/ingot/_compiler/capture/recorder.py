@@ -153,6 +153,8 @@ class Recorder(TorchDispatchMode):
         self.unsupported: list[tuple[str, str]] = []
         self.asked_rank = self.asked_world_size = False
         self.last_writes: dict[Storage, int] = {}
+        # The storages that may not be written, each with what to do if it is.
+        self.frozen: dict[Storage, Callable[[], None]] = {}
         self._rewrite = rewrite
         self._top = self._scope = _Scope(None)
         self._lifted: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -271,6 +273,8 @@ class Recorder(TorchDispatchMode):
             storage = self._scope.storage(memory_of(self.fake(tensor)))
         outer: Any = storage
         while write and isinstance(outer, Storage):
+            if outer in self.frozen:
+                self.frozen[outer]()
             outer.written, self.last_writes[outer] = True, self.position
             outer = outer.origin
         return storage

@@ -115,16 +115,16 @@ class State:
         self._kept: set[str] = set()
         self._wires: dict[str, Tripwire] = {}
         self.looked_at: set[str] = set()
-        self._revised = False
+        self.must_revise = False
 
     def restart(self) -> None:
         del self.phases[1:]
         self._wires.clear()
-        self._revised = False
+        self.must_revise = False
 
     def revise(self) -> NoReturn:
         # The model may catch it, as with a bare `except`.
-        self._revised = True
+        self.must_revise = True
         raise Revised
 
     def keep(self, paths: set[str]) -> bool:
@@ -161,7 +161,7 @@ class State:
 
     def after_call(self, recorder: Recorder, phase: int, origin: Callable[[], Any]) -> tuple[int, list[Store]]:
         """The phase that a traced call leads to, and the copies with which it must end."""
-        if self._revised:
+        if self.must_revise:
             raise Revised
         self.stores.note(recorder)
         view = self.reach.start | self.phases[phase].contents

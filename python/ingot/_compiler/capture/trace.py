@@ -19,11 +19,12 @@ from ingot._compiler.capture.execute import Execution
 from ingot._compiler.capture.functions import Functions
 from ingot._compiler.capture.given import Given
 from ingot._compiler.capture.launches import Launches
+from ingot._compiler.capture.loops import Loops, Unrolled
 from ingot._compiler.capture.reach import Reach, unrecorded
 from ingot._compiler.capture.recorder import Recorder
 from ingot._compiler.capture.rewrite import Rewriter
 from ingot._compiler.capture.shapes import Dimension, Input, Size
-from ingot._compiler.capture.state import State
+from ingot._compiler.capture.state import Revised, State
 from ingot._compiler.capture.strided import InputLayouts
 from ingot._compiler.capture.tape import Layout, Op, Read
 from ingot._compiler.capture.trees import flatten_result
@@ -62,6 +63,8 @@ class Subject:
     phase: int = 0
     # The values read while tracing each example, in order, to steer traces at sizes that have no data.
     readings: dict[int, dict[int, Any]] = dataclasses.field(default_factory=dict)
+    # None where tracing cannot start again, so that every Python loop is unrolled.
+    unrolled: Unrolled | None = None
 
     @property
     def reach(self) -> Reach:
@@ -164,8 +167,7 @@ class Trace:
                 recorder,
                 Functions(recorder, subject.rewriter, subject.state, layouts, on_host),
             ):
-                with builtins.symbolic(subject.reach.entered):
-                    result = subject.function(*args, **kwargs)
+                result = self._call(args, kwargs)
                 self.result_tree = flatten_result(result, self.results)
                 # A weight that is returned untouched is read too.
                 self.results[:] = [recorder.fake(x) if isinstance(x, torch.Tensor) else x for x in self.results]
@@ -182,6 +184,17 @@ class Trace:
         recorder.asked_rank |= reads_stored_rank(subject.reach.names(), subject.reach.values())
         self.env.oracle = None
         self.portable = not questions.asked
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        subject = self.subject
+        counting = range if subject.unrolled is None else Loops(self.recorder, subject.state, subject.unrolled).range
+        try:
+            with builtins.symbolic(subject.reach.entered, counting):
+                return subject.function(*args, **kwargs)
+        except Exception:
+            if subject.state.must_revise:
+                raise Revised from None
+            raise
 
     def _is_on_host(self, tensor: torch.Tensor) -> bool:
         origin = self.recorder.outermost(tensor).origin
@@ -230,17 +243,14 @@ class Trace:
     def _example_value(self, symbol: sympy.Symbol) -> Any:
         if symbol in self._values:
             return self._values[symbol]
-        unknown = sorted((s for s in self.env.var_to_range if s not in self.env.point), key=self._age)
+        unknown = [s for s in self.env.var_to_range if s not in self.env.point and s not in self.env.counters]
         known = self.subject.readings.setdefault(id(self.example), {})
         if unknown.index(symbol) not in known:
             values = self._execute().numbers
             known.update({i: values[s] for i, s in enumerate(unknown) if s in values})
         if unknown.index(symbol) not in known:
-            raise ExportError("a body of torch.cond or torch.while_loop branches on a value that it reads")
+            raise ExportError("a body of torch.cond, torch.while_loop or scan branches on a value that it reads")
         return known[unknown.index(symbol)]
-
-    def _age(self, symbol: sympy.Symbol) -> int:
-        return list(self.env.var_to_range).index(symbol)
 
     def real_inputs(self) -> list[torch.Tensor]:
         """The example's tensor for each input of the tape, copied where the tape writes it."""

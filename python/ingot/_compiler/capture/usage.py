@@ -29,6 +29,7 @@ _SHOW = (
     *(getattr(torch, name) for name in ("_check", "_check_value", "_check_index", "_check_type")),
 )
 _PARTS = (ast.JoinedStr, ast.FormattedValue, ast.keyword, ast.Starred, ast.Tuple, ast.List)
+_CACHE = type(functools.cache(print))
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -110,8 +111,8 @@ def _variable_only_shown(
     return all(_only_shown(use, parents, frame, seen | {target.id}) for use in uses)
 
 
-def makes_message(frame: FrameType) -> bool:
-    """Whether the text that the frame is making is only printed, logged or raised. Without its source, no."""
+def _running(frame: FrameType) -> tuple[ast.AST | None, dict[ast.AST, ast.AST]]:
+    """The call, operator or text that the frame is at, if its source is known, and the parents of all nodes."""
     code = frame.f_code
     line, last, column, end = next(itertools.islice(code.co_positions(), frame.f_lasti // 2, None))
     parents = _parents("".join(linecache.getlines(code.co_filename, frame.f_globals)))
@@ -123,7 +124,19 @@ def makes_message(frame: FrameType) -> bool:
         and (node.lineno, node.col_offset) <= (line or 0, column or 0)
     ]
     # The instruction of a method call may start after its node does.
-    node = max(spanning, key=lambda node: (node.lineno, node.col_offset), default=None)
+    return max(spanning, key=lambda node: (node.lineno, node.col_offset), default=None), parents
+
+
+def calls_cache(frame: FrameType) -> bool:
+    """Whether the frame is calling a function through `functools.lru_cache`."""
+    node, _ = _running(frame)
+    function = _resolve(node.func, frame) if isinstance(node, ast.Call) else None
+    return isinstance(function.__func__ if isinstance(function, staticmethod | classmethod) else function, _CACHE)
+
+
+def makes_message(frame: FrameType) -> bool:
+    """Whether the text that the frame is making is only printed, logged or raised. Without its source, no."""
+    node, parents = _running(frame)
     if isinstance(node, ast.Call):
         function = _resolve(node.func, frame)
         formats = isinstance(node.func, ast.Attribute) and node.func.attr == "format"

@@ -35,6 +35,7 @@ from ingot._torch.dispatch import (
     schema_of,
 )
 from ingot._torch.distributed import plain_results
+from ingot._torch.layers import scan_by_halves
 from ingot._torch.plain import plain_python
 from ingot._torch.subclasses import any_wrapper, own_handler
 
@@ -194,9 +195,21 @@ def _while_loop(test: Any, body: Any, carried: Any, extra: Any) -> Any:
     return tuple(carried)
 
 
+def _scan(body: Any, carried: Any, inputs: Any, extra: Any) -> Any:
+    turns = []
+    for turn in range(len(inputs[0])):
+        leaves, structure = pytree.tree_flatten(body(*carried, *(x[turn] for x in inputs), *extra))
+        carried, outputs = leaves[: len(carried)], leaves[len(carried) :]
+        turns.append(outputs)
+    stacks = (None if items[0] is None else torch.stack(items) for items in zip(*turns))
+    return pytree.tree_unflatten([*carried, *stacks], structure)
+
+
 _CONTROL: dict[Any, Callable[..., Any]] = {
     higher_order.cond: lambda predicate, then, otherwise, operands: (then if predicate else otherwise)(*operands),
     higher_order.while_loop: _while_loop,
+    higher_order.scan: _scan,
+    higher_order.associative_scan: lambda combine, inputs, extra: scan_by_halves(combine, inputs, 0, extra),
     higher_order.flex_attention: math_attention,
 }
 _ANSWERS: dict[Any, Callable[[torch.Tensor], Any]] = {

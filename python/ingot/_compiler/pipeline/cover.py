@@ -72,6 +72,7 @@ class Cover:
         with outside_model():
             self.progress(f"tracing {sizes}")
             trace.run(self.target, self.winners)
+            _refuse_if_fixed(trace)
             self.progress(f"lowering {sizes}")
             self.programs.append(compile_trace(trace, self.target, optimize=self.optimize))
 
@@ -93,7 +94,7 @@ class Cover:
             try:
                 self._build(trace)
             except Exception as error:
-                if index == len(attempts) - 1 or isinstance(error, Unsupported | Uncovered):
+                if index == len(attempts) - 1 or isinstance(error, Unsupported | Uncovered | _Fixed):
                     raise _explained(error, trace, "") from error
                 continue
             if version is fixed and fixed.inputs != example.inputs:
@@ -131,11 +132,41 @@ class Cover:
         lines = ", ".join(dict.fromkeys(c.source for c in known if not value_at(c.expr, numbers))) or "the model"
         reason = f"the code at {lines} takes another course for too many sizes, such as {_show(point)}"
         if promised:
-            raise ExportError(
-                f"the declared range cannot be covered: {reason}. Narrow the range, or keep the size symbolic there: "
-                "a loop over it, its text, its hash and a NumPy array of it each need a plain number."
-            )
+            raise _uncovered(last, reason)
         self.notes.append(f"some sizes are refused at run time: {reason}")
+
+
+class _Fixed(ExportError):
+    """No other trace can do better."""
+
+
+def _uncovered(trace: Trace, reason: str) -> _Fixed:
+    loops = dict.fromkeys((trace.subject.unrolled or {}).values())
+    return _Fixed(
+        f"the declared range cannot be covered: {reason}. Narrow the range in dynamic_shapes, or keep the size "
+        "symbolic there: its text, its hash, a NumPy array of it and most uses of its `range` need a plain number."
+        + "".join(f" The loop at {line} is unrolled, since {why}." for line, why in loops)
+    )
+
+
+def _refuse_if_fixed(trace: Trace) -> None:
+    """Where code took a size as a plain number, it does so at every size that gets there, and each needs a variant."""
+    promised = {symbol: d for d, symbol in trace.symbols.items() if d.promised and d.is_size}
+    for expr, line, position in trace.env.fixed if len(promised) == sum(d.is_size for d in trace.symbols) else ():
+        for symbol in symbols_of(expr) & promised.keys():
+            dimension, (low, high) = promised[symbol], trace.ranges[promised[symbol]]
+            assert low is not None and high is not None
+            sizes = np.arange(max(low, 2), min(high, low + OPEN_LIMIT) + 1)
+            numbers = {s: np.full_like(sizes, value) for s, value in trace.env.point.items()} | {symbol: sizes}
+            arrives = np.ones(len(sizes), dtype=bool)
+            for condition in trace.env.conditions[:position]:
+                if symbols_of(condition.expr) <= numbers.keys():
+                    arrives &= evaluate(condition.expr, numbers) != 0
+            values = len(np.unique(np.broadcast_to(evaluate(expr, numbers), sizes.shape)[arrives]))
+            if values > (_FIXED_TRACES + 1 if values == arrives.sum() else _VARIANT_LIMIT):
+                reason = f"the code at {line or 'the model'} takes another course for too many sizes"
+                at = _show({dimension: int(sizes[arrives][-1])})
+                raise _uncovered(trace, f"{reason}, such as {at}, since it needs {dimension.name} as a plain number")
 
 
 def _fixes_a_size(trace: Trace) -> bool:

@@ -87,4 +87,4 @@ def collect(
     leaves = [leaf for found in arguments.values() for example in found.examples for leaf in example.leaves]
     launcher = launcher_for([*(weight.tensor for weight in weights), *leaves], tune=tune, defer=defer)
     shared = weights, Rewriter(host_ops, expansions.for_capture()), launcher, State(reach, weights)
-    return [Entry(name, arguments[name], Subject(functions[name], *shared)) for name in functions]
+    return [Entry(name, arguments[name], Subject(functions[name], *shared, unrolled={})) for name in functions]
