@@ -2,12 +2,15 @@
 
 import functools
 import gc
+import re
+import time
 
 import pytest
 import torch
 import triton
 
 import ingot
+from ingot._export import progress
 from ingot._torch import fingerprint
 
 
@@ -34,3 +37,15 @@ def test_export_leaves_the_garbage_collector_as_it_was(tmp_path):
     with pytest.raises(ingot.ExportError, match="NumPy"):
         ingot.export(lambda x: x.numpy(), (torch.ones(2),), tmp_path / "model.ingot", targets=["cpu"])
     assert gc.get_threshold() == before
+
+
+def test_a_slow_export_writes_its_stage_to_a_log(tmp_path, monkeypatch, capsys):
+    def model(x):
+        time.sleep(0.2)
+        return x + 1
+
+    ingot.export(model, (torch.ones(2),), tmp_path / "quick", targets=["cpu"], validate=False, tune=False)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(progress, "PERIOD", 0.05)
+    ingot.export(model, (torch.ones(2),), tmp_path / "slow", targets=["cpu"], validate=False, tune=False)
+    assert re.search(r"^ingot: \d+ s: cpu: tracing", capsys.readouterr().err, re.MULTILINE)

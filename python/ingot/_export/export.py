@@ -11,8 +11,6 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
-import rich.console
-
 from ingot._base import collector
 from ingot._compiler.capture import loopback
 from ingot._compiler.pipeline import autocast, entries, limits, write
@@ -28,6 +26,7 @@ from ingot._compiler.validation import stage
 from ingot._compiler.validation.examples import Examples
 from ingot._export import isolation, packed, publish, summary
 from ingot._export.batching import Batching, declarations
+from ingot._export.progress import shown
 from ingot._export.report import Report
 from ingot._runtime import connect
 from ingot._torch import fingerprint, versions
@@ -36,16 +35,6 @@ from ingot.errors import ExportError
 _LIBRARIES = ("cublaslt", "cudnn")
 # PyTorch's tables of ops, and its symbolic numbers, are changed for the whole process.
 ONE_AT_A_TIME = threading.RLock()
-
-
-@contextlib.contextmanager
-def _status() -> Iterator[Callable[[str], None]]:
-    console = rich.console.Console(stderr=True)
-    if not console.is_terminal:
-        yield lambda text: None
-        return
-    with console.status("ingot") as status:
-        yield lambda text: status.update(rich.markup.escape(f"ingot: {text}"))
 
 
 @dataclasses.dataclass
@@ -162,7 +151,7 @@ def export(
     files = publish.Files(destination, pathlib.Path(weights) if weights else None, tuning_file)
     tuning = TuningFile(tuning_file)
     wanted = [target if known_targets.device_for(target) else tuning.card(target) for target in _targets(targets)]
-    with ONE_AT_A_TIME, _status() as progress, contextlib.ExitStack() as stack:
+    with ONE_AT_A_TIME, shown() as progress, contextlib.ExitStack() as stack:
         stack.enter_context(collector.young_only())
         stack.enter_context(fingerprint.remembered())
         stack.enter_context(connect.locally(loopback.perform))
