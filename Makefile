@@ -6,11 +6,12 @@
 # make sanitize      the C++ tests under ASan, UBSan and TSan, and a short run of the fuzzers; needs Clang
 # make fuzz          run each fuzzer for FUZZ_SECONDS, starting from the packages that the tests make; needs Clang
 # make sweep         compare each of PyTorch's OpInfo entries with eager; SWEEP takes options, such as --device cuda
+# make zoo           export public models and compare them with eager; ZOO takes options, such as 'causal/*' --resume
 # make format        rewrite the sources in the project's style
 # make install       build a wheel in build/wheel, and install it into .venv; demo and test start with this
 # make dev           rebuild in place, for use with PYTHONPATH=python; TARGETS names CMake targets
 
-.PHONY: demo test test-cpp test-python test-torch test-install sanitize fuzz sweep lint lint-python lint-cpp format
+.PHONY: demo test test-cpp test-python test-torch test-install sanitize fuzz sweep zoo lint lint-python lint-cpp format
 .PHONY: install install-for-tests dev
 .NOTPARALLEL:
 
@@ -58,6 +59,9 @@ test-torch: install-for-tests
 
 sweep: install
 	.venv/bin/python tests/opinfo/sweep.py --jobs $(JOBS) $(SWEEP)
+
+zoo: install
+	.venv/bin/python tests/zoo/run.py --jobs $(JOBS) $(ZOO)
 
 lint: lint-python lint-cpp
 

@@ -1,0 +1,1 @@
+"""Exports public models unedited, and compares each with eager at other sizes."""
