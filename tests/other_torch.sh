@@ -11,7 +11,8 @@ shift
 venv=$PWD/.venv-torch-$version
 tests=tests/python
 
-wanted=("torch==$version")
+# transformers imports torchvision, which is built for one release of PyTorch.
+wanted=("torch==$version" torchvision)
 # Earlier releases pin their own Triton.
 [[ $version != 2.14.1 ]] || wanted+=(triton==3.8.0)
 
@@ -26,7 +27,7 @@ esac
 
 if [[ ! -e $venv/ready ]]; then
   .venv/bin/python -m venv --clear --without-pip "$venv"
-  printf '%s\n' filelock fsspec jinja2 networkx setuptools sympy typing-extensions >"$venv/shared.txt"
+  printf '%s\n' filelock fsspec jinja2 networkx numpy pillow setuptools sympy typing-extensions >"$venv/shared.txt"
   # uv unpacks these 3 GB several times faster than pip.
   .venv/bin/uv pip install --python "$venv/bin/python" --no-cache --no-progress --system-certs \
     ${PIP_INDEX_URL:+--default-index "$PIP_INDEX_URL"} --excludes "$venv/shared.txt" "${wanted[@]}"

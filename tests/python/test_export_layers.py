@@ -9,6 +9,8 @@ from torch import nn
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention
 
+import ingot
+
 
 @pytest.mark.parametrize("mask_check", [True, False])
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -68,3 +70,16 @@ def test_a_cached_function_leaves_its_sizes_symbolic(tmp_path, device):
     assert len(variants(tmp_path, device)) == 1
     for n in (3, 5, 100):
         agree(package(x := torch.randn(n, 2, device=device)), model(x))
+
+
+def test_a_branch_on_the_greatest_position_covers_the_range(tmp_path, device):
+    def model(x):
+        positions = torch.arange(x.shape[0], device=x.device)[None] + 2
+        changed = positions.clone().sub_(x.long())
+        return x * (3 if torch.max(positions) + 1 > 16 else 5) + (1 if changed.max() > 1 else 0)
+
+    package = compiled(model, (torch.zeros(5, device=device),), tmp_path, device, ({0: dim(low=2, high=64)},))
+    for n in (14, 15, 2, 64):
+        agree(package(x := torch.rand(n, device=device)), model(x))
+    with pytest.raises(ingot.InputError, match="as at export"):
+        package(torch.full((5,), 9.0, device=device))

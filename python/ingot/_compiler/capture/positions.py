@@ -1,10 +1,12 @@
-"""Checks positions against their table while tracing, where they follow from a size alone.
+"""Knows the greatest position while tracing, where positions follow from a size alone.
 
-A learned position embedding limits the length. Left to the kernel's own check, that limit would show only in a call.
+A learned position embedding limits the length, and some rotary ones change beyond a length. Left to a check of the
+tensor's values, either would show only in a call.
 """
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -26,10 +28,11 @@ _KEEPING = (
     aten._to_copy,
 )
 _INTEGERS = (int, torch.SymInt)
+_COMPARISONS = {getattr(aten, name).Scalar: getattr(operator, name) for name in ("lt", "le", "gt", "ge")}
 
 
 def _last(recorder: Recorder, value: Value) -> Any:
-    """The greatest element of an `arange` that has only been reshaped and shifted, or None."""
+    """The greatest element of an `arange` that has only been reshaped, shifted and reduced to that, or None."""
     shift: Any = 0
     for record in (r for r in reversed(recorder.tape.records) if isinstance(r, Op)):
         if value not in record.results:
@@ -42,10 +45,25 @@ def _last(recorder: Recorder, value: Value) -> Any:
             return args[:2][-1] - 1 + shift if in_ones else None
         if kind is aten.add and isinstance(args[1], _INTEGERS) and not record.kwargs and len(args) == 2:
             shift += args[1]
-        elif kind not in _KEEPING:
+        elif kind not in _KEEPING and record.op is not aten.max.default:
             return None
         value = args[0]
     return None
+
+
+def compared(recorder: Recorder, scalar: torch.Tensor) -> Any:
+    """The scalar as a condition on sizes, if it compares the greatest position with a number. Otherwise None."""
+    value = recorder.value(scalar)
+    record = next((r for r in reversed(recorder.tape.records) if isinstance(r, Op) and value in r.results), None)
+    if record is None or record.op not in _COMPARISONS or recorder.tape.storages[value].written:
+        return None
+    greatest, bound = record.args
+    if greatest.layout.sizes or type(bound) is not int or abs(bound) >= 2**31:
+        return None
+    last = _last(recorder, greatest)
+    if last is None or not symbols_of(expr_of(last)) <= recorder.env.point.keys():
+        return None
+    return _COMPARISONS[record.op](last, bound)
 
 
 def check(recorder: Recorder, op: Any, args: tuple[Any, ...]) -> None:

@@ -64,6 +64,10 @@ def _select(recorder: Recorder, op: Any, x: torch.Tensor, dim: int, index: Any) 
     return NotImplemented
 
 
+def _item(recorder: Recorder, op: Any, x: torch.Tensor) -> Any:
+    return recorder.read(x)[0] if (condition := positions.compared(recorder, x)) is None else condition
+
+
 def _check(recorder: Recorder, op: Any, condition: Any, message: str = "") -> None:
     torch._check(condition, lambda: message)
 
@@ -85,7 +89,7 @@ def _set(recorder: Recorder, op: Any, tensor: torch.Tensor, source: Any = None, 
 
 
 _SPECIAL: dict[Any, Callable[..., Any]] = {
-    aten._local_scalar_dense.default: lambda recorder, op, x: recorder.read(x)[0],
+    aten._local_scalar_dense.default: _item,
     aten.equal.default: lambda recorder, op, a, b: bool(a.shape == b.shape and (a == b).all().item()),
     aten.allclose.default: lambda recorder, op, *args, **kwargs: bool(torch.isclose(*args, **kwargs).all().item()),
     aten._assert_tensor_metadata.default: lambda *args, **kwargs: None,
