@@ -32,6 +32,7 @@ _LIMITS = {
 # Some configs leave these out, though their models cannot run so.
 _NEEDED = (
     "num_key_value_heads",
+    "head_dim",
     "num_experts_per_tok",
     "n_routed_experts",
     "n_shared_experts",
