@@ -9,6 +9,7 @@ from exporting import agree, plan_of, target
 from language_models import CONFIGS, SMALL, build, exported, greedy, ids, slow
 
 import ingot
+from ingot.__main__ import main
 
 QUICK = ["qwen3", "gemma3", "mistral", "qwen3_moe", "lfm2", "mamba", "t5", "whisper"]
 ENCODERS = ["t5", "whisper", "bart"]
@@ -44,7 +45,7 @@ def test_a_batch_over_several_turns(name, tmp_path, device):
 
 
 @pytest.mark.parametrize("name", cases(ENCODERS))
-def test_an_encoder_decoder(name, tmp_path, device):
+def test_an_encoder_decoder(name, tmp_path, device, capsys):
     model = build(name, device)
     model.generation_config.update(suppress_tokens=[11, 39], begin_suppress_tokens=[195])
     options = {} if name == "whisper" else {"max_source_length": 40}
@@ -66,6 +67,8 @@ def test_an_encoder_decoder(name, tmp_path, device):
         lm.generate(sources[:2], 3, decoder_prompts=[[1], [1, 2]])
     with pytest.raises(ingot.InputError, match=r"shape \[8, 20\], got \[20, 8\]|1 to 40 tokens for the encoder"):
         lm.generate([sources[0].T if name == "whisper" else ids(41)], 3)
+    assert main(["chat", str(tmp_path / "m.ingot")]) == 1
+    assert ("reads features" if name == "whisper" else "carries no tokenizer") in capsys.readouterr().err
 
 
 def test_a_long_cache_in_bfloat16(tmp_path, device):

@@ -56,6 +56,8 @@ def _tokens_so_far(lm: LanguageModel) -> int:
 
 def converse(lm: LanguageModel, system: str | None = None, **options: Any) -> None:
     """A model with no chat template continues each line by itself."""
+    if "sizes" in (lm._description["source"] or {}):
+        raise InputError("the model reads features, such as a sound's, and not text; give them to generate() in Python")
     chats, interactive = lm.tokenizer.has_chat_template, sys.stdin.isatty()
     if system is not None and not chats:
         raise InputError("--system: the model has no chat template")
