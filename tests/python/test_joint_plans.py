@@ -93,7 +93,7 @@ def test_a_step_trains_like_eager_and_the_same_from_a_file(device, tmp_path, mon
 
 
 class Language(nn.Module):
-    """Its logits are most of what it saves."""
+    """Its logits are most of what it saves. As is usual, the loss widens them."""
 
     def __init__(self):
         super().__init__()
@@ -102,7 +102,7 @@ class Language(nn.Module):
 
     def forward(self, tokens):
         x = self.embed(tokens)
-        return F.cross_entropy(self.head(x + self.mix(self.norm(x))), tokens.roll(1))
+        return F.cross_entropy(self.head(x + self.mix(self.norm(x))).double(), tokens.roll(1))
 
 
 def test_a_large_backward_frees_and_reuses_what_was_saved(device, tmp_path, monkeypatch):

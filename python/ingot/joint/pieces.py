@@ -23,7 +23,7 @@ def _is_light(node: fx.Node) -> bool:
 
 
 def _is_elementwise(node: fx.Node) -> bool:
-    converts = node.target is torch.ops.prims.convert_element_type.default
+    converts = node.target is aten._to_copy.default
     return converts or node.target in _RESHAPES or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
