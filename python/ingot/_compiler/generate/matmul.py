@@ -126,6 +126,11 @@ class Matmul(steps.Template):
         batch, m = self.code.extents[:2]
         return self.name == "matmul" and batch == 1 and self.code.sizes.env.bounds(m)[1] in range(_ONE_ROW_OF + 1)
 
+    @property
+    def _is_read_in_place(self) -> bool:
+        """Whether the CPU device's product takes the right operand straight from memory."""
+        return self.dtype in (torch.float32, torch.bfloat16) and self.code.heavy.operands[1][2] is not None
+
     def suits_lines(self, shape: Shape, target: Target) -> bool:
         """Whether it has one row, and each line of the right operand is together in memory, as in a linear layer."""
         right = self.code.placed(self.code.heavy.operands[1][2])
@@ -135,6 +140,8 @@ class Matmul(steps.Template):
     def default_tiling(self, shape: Shape, target: Target) -> Tiling:
         if self.suits_lines(shape, target):
             return tilings.of_lines(shape, 8192, 4)
+        if target.is_cpu and self._is_read_in_place:
+            return self.fitted(tilings.in_place(shape))
         tiling = self.fitted(tilings.default_tiling(shape, self.dtype, target))
         if tiling.m == tiling.n == 128 and shape.k <= _SHALLOW:
             tiling = dataclasses.replace(tiling, n=64)

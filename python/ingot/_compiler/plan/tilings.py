@@ -70,7 +70,7 @@ def of_lines(shape: Shape, elements: int, warps: int) -> Tiling:
     return Tiling(1, min(max(elements // depth, 1), fit(shape.n, 256)), depth, warps, 1)
 
 
-def _cpu_tiling(shape: Shape) -> Tiling:
+def in_place(shape: Shape) -> Tiling:
     """The CPU device reads the operands in place, skips what is masked, and packs the right one for each tile."""
     across = shape.batch * -(-shape.n // 64)
     rows = next((m for m in (256, 128) if across * -(-shape.m // m) >= _CPU_PROGRAMS), 64)
@@ -80,7 +80,7 @@ def _cpu_tiling(shape: Shape) -> Tiling:
 def default_tiling(shape: Shape, dtype: torch.dtype, target: Target) -> Tiling:
     """The largest tile that still gives most SMs a program."""
     if target.is_cpu:
-        return _cpu_tiling(shape) if dtype in (torch.float32, torch.bfloat16) else Tiling(fit(shape.m, 64), 64, 64)
+        return Tiling(fit(shape.m, 128), 64, 64)
     wide = dtype.itemsize > 2
     for m, n in ((64, 64), (32, 32), (16, 16)) if wide else ((128, 128), (64, 128), (64, 64), (32, 32), (32, 16)):
         m, n = fit(shape.m, m), fit(shape.n, n)
