@@ -1,6 +1,8 @@
 """Products on the CPU device whose operands it reads in place, and the indices that it keeps as sums."""
 
 import itertools
+import math
+import random
 
 import pytest
 import torch
@@ -16,15 +18,17 @@ def _on_cpu():
         yield
 
 
-@triton.jit(do_not_specialize=range(6, 11))
+@triton.jit(do_not_specialize=range(7, 12))
 def product_kernel(
-    out, a, b, rows, terms, columns, a_row, a_term, b_term, b_column, other,
+    out, a, b, rows, terms, others, columns, a_row, a_term, b_term, b_column, other,
     M: tl.constexpr, K: tl.constexpr, N: tl.constexpr,
 ):  # fmt: skip
     m, k, n = tl.arange(0, M), tl.arange(0, K), tl.arange(0, N)
     row, term, column = tl.load(rows + m), tl.load(terms + k), tl.load(columns + n)
     x = tl.load(a + (m[:, None] * a_row + k[None, :] * a_term), row[:, None] & term[None, :], other)
-    y = tl.load(b + (k[:, None] * b_term + n[None, :] * b_column), term[:, None] & column[None, :], other)
+    y = tl.load(
+        b + (k[:, None] * b_term + n[None, :] * b_column), tl.load(others + k)[:, None] & column[None, :], other
+    )
     place = out + (m[:, None] * N + n[None, :])
     tl.store(place, tl.dot(x, y, tl.broadcast_to(n[None, :].to(tl.float32), M, N)))
 
@@ -42,18 +46,22 @@ def masks(size):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("sizes", [(16, 16, 64), (512, 256, 128)], ids=str)
+@pytest.mark.parametrize("sizes", [(16, 16, 64), (32, 256, 128), (512, 32, 64)], ids=str)
 def test_dot_of_every_layout_and_mask(dtype, sizes):
     """Small whole numbers make every sum exact."""
     m, k, n = sizes
-    choices = list(itertools.product(masks(m), masks(k), masks(n), (0, 0, 0, 2)))
-    for a, b in itertools.product(layouts(m, k, dtype), layouts(k, n, dtype)):
-        for rows, terms, columns, other in (choices[i] for i in (0, *torch.randperm(len(choices))[:10])):
-            product_kernel[(1,)](
-                out := torch.empty(m, n), a, b, rows, terms, columns, *a.stride(), *b.stride(), other, *sizes
-            )
-            x, y = a.where(rows[:, None] & terms, other), b.where(terms[:, None] & columns, other)
-            assert torch.equal(out, x.float() @ y.float() + torch.arange(n))
+    draw = random.Random(0)
+    for a, b, turn in itertools.product(layouts(m, k, dtype), layouts(k, n, dtype), range(24 if m * k < 10**4 else 6)):
+        rows, terms, others, columns = (draw.choice(masks(size)[: 1 + 2 * turn]) for size in (m, k, k, n))
+        others, other, spoilt = draw.choice([terms, others]), draw.choice([0, 0, 0, 2]), draw.choice([a, b])
+        place = tuple(map(draw.randrange, spoilt.shape))
+        # A masked 0 times an infinity is NaN too.
+        spoilt[place] = draw.choice([1, math.inf])
+        given = a, b, rows, terms, others, columns, *a.stride(), *b.stride(), other
+        product_kernel[(1,)](out := torch.empty(m, n), *given, *sizes)
+        x, y = a.where(rows[:, None] & terms, other), b.where(others[:, None] & columns, other)
+        torch.testing.assert_close(out, x.float() @ y.float() + torch.arange(n), rtol=0, atol=0, equal_nan=True)
+        spoilt[place] = 1
 
 
 @pytest.mark.parametrize("short", ["a", "b"])
@@ -62,7 +70,7 @@ def test_dot_checks_the_last_element_of_each_operand(short, turned):
     a, b = (torch.ones(64 * 64 - (short == name)) for name in "ab")
     every, strides = torch.ones(64, dtype=torch.bool), (1, 64) if turned else (64, 1)
     with pytest.raises(ingot.DeviceError, match="load"):
-        product_kernel[(1,)](torch.empty(64, 64), a, b, every, every, every, *strides, *strides, 0, 64, 64, 64)
+        product_kernel[(1,)](torch.empty(64, 64), a, b, every, every, every, every, *strides, *strides, 0, 64, 64, 64)
 
 
 @triton.jit

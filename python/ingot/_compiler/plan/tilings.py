@@ -71,7 +71,7 @@ def of_lines(shape: Shape, elements: int, warps: int) -> Tiling:
 
 
 def in_place(shape: Shape) -> Tiling:
-    """The CPU device reads the operands in place, skips what is masked, and packs the right one for each tile."""
+    """The CPU device reads the operands in place, skips masked rows, and packs the right one for each tile."""
     across = shape.batch * -(-shape.n // 64)
     rows = next((m for m in (256, 128) if across * -(-shape.m // m) >= _CPU_PROGRAMS), 64)
     return Tiling(fit(shape.m, rows), 64, fit(shape.k, 1024))

@@ -1,8 +1,9 @@
 // The product of large float32 tiles, whose operands may still be in memory.
 //
 // The right operand is packed into panels that fit the first cache, and each panel is fetched while the one before it
-// is multiplied. The left operand is read in place. Nothing is spent on what the loads have masked.
+// is multiplied. The left operand is read in place. Little is spent on what the loads have masked.
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <type_traits>
 
@@ -18,27 +19,20 @@ public:
   PanelProduct(const Step& step, const Frame& frame)
       : dot_(step.get<Panels>()), a_(step.input<float>(frame, 0)), b_(step.input<float>(frame, 1)),
         left_(*step.input<Lines>(frame, 3)), right_(*step.input<Lines>(frame, 4)), out_(step.output<float>(frame)),
-        depth_(left_.along == Along::rows ? left_.length : dot_.depth),
-        columns_(right_.along == Along::rows ? right_.length : dot_.columns) {
-    if (right_.along == Along::columns) {
-      depth_ = std::min<size_t>(depth_, right_.length);
-      for (; columns_ > 0 && right_.at<void>(columns_ - 1) == nullptr; --columns_) {
-      }
+        left_depth_(left_.along == Along::rows ? left_.length : dot_.depth),
+        right_depth_(right_.along == Along::columns ? right_.length : dot_.depth) {
+    for (; right_.along == Along::rows && right_depth_ > 0 && right_.at<void>(right_depth_ - 1) == nullptr;) {
+      --right_depth_;
     }
+    depth_ = std::max(left_depth_, right_depth_);
   }
 
+  /// A masked row gains nothing, unless the right operand has an infinity or a NaN. Any other row then shows that.
   void run() {
-    for (size_t row = 0; row < dot_.rows;) {
-      for (count_ = 0; row < dot_.rows && count_ < rows_.size(); ++row) {
-        const float* loaded = a_ + row * dot_.depth;
-        if (const float* a = left_.along == Along::rows ? left_.at<float>(row) : loaded; a != nullptr) {
-          rows_[count_++] = {dot_.narrow_a ? loaded : a, out_ + row * dot_.columns};
-        }
-      }
-      if (right_.along == Along::columns && count_ <= few_rows) {
-        dot_.narrow_b ? by_columns<uint16_t>() : by_columns<float>();
-      } else if (count_ > 0) {
-        by_panels();
+    for (const bool masked : {false, true}) {
+      const float* const sample = multiply(masked);
+      if (sample != nullptr && std::all_of(sample, sample + dot_.columns, [](float x) { return std::isfinite(x); })) {
+        return;
       }
     }
   }
@@ -89,11 +83,39 @@ private:
     return widened(item);
   }
 
+  /// Takes the rows that are masked, or those that are not. Gives the result of one of them.
+  const float* multiply(bool masked) {
+    const float* sample = nullptr;
+    for (size_t row = 0; row < dot_.rows;) {
+      for (count_ = 0; row < dot_.rows && count_ < rows_.size(); ++row) {
+        const float* loaded = a_ + row * dot_.depth;
+        if (const float* a = left_.along == Along::rows ? left_.at<float>(row) : loaded; (a == nullptr) == masked) {
+          rows_[count_++] = {dot_.narrow_a && !masked ? loaded : a, out_ + row * dot_.columns};
+          sample = out_ + row * dot_.columns;
+        }
+      }
+      if (!masked && count_ <= few_rows && has_whole_columns()) {
+        dot_.narrow_b ? by_columns<uint16_t>() : by_columns<float>();
+      } else if (count_ > 0) {
+        by_panels();
+      }
+    }
+    return sample;
+  }
+
+  [[nodiscard]] bool has_whole_columns() const {
+    bool whole = right_.along == Along::columns && left_depth_ == right_depth_;
+    for (size_t column = 0; whole && column < dot_.columns; ++column) {
+      whole = right_.at<void>(column) != nullptr;
+    }
+    return whole;
+  }
+
   /// One sum at a time, which reads a matrix of weights from its start to its end.
   template <class Item> void by_columns() {
-    for (size_t column = 0; column < columns_; ++column) {
+    for (size_t column = 0; column < dot_.columns; ++column) {
       const Item* b = right_.at<Item>(column);
-      for (const Row& row : std::span(rows_).first(b == nullptr ? 0 : count_)) {
+      for (const Row& row : std::span(rows_).first(count_)) {
         Vector sums{};
         size_t k = 0;
         for (; k + length <= depth_; k += length) {
@@ -119,9 +141,11 @@ private:
 
   void by_panels() {
     const size_t blocks = (count_ + tallest - 1) / tallest;
-    for (size_t column = 0; column < columns_; column += width) {
-      for (size_t start = 0; start < depth_; start += panel_depth) {
-        const size_t depth = std::min(panel_depth, depth_ - start);
+    for (size_t column = 0; column < dot_.columns; column += width) {
+      for (size_t start = 0, depth = 0; start < depth_; start += depth) {
+        // No panel crosses the place where one operand ends before the other.
+        const size_t shorter = std::min(left_depth_, right_depth_);
+        depth = std::min(panel_depth, (start < shorter ? shorter : depth_) - start);
         std::span<const uint64_t> ahead =
             dot_.narrow_b ? pack<uint16_t, uint32_t>(column, start, depth) : pack<float, float>(column, start, depth);
         for (size_t index = 0, row = 0; index < blocks; ++index) {
@@ -145,7 +169,8 @@ private:
         pack_row(reinterpret_cast<const Lane*>(b_) + (start + k) * dot_.columns + column, width, k);
       } else {
         const Item* row = right_.at<Item>(start + k);
-        pack_row(row == nullptr ? zeros<Item>.data() : row + column, std::min(width, columns_ - column), k);
+        pack_row(row == nullptr || column >= right_.length ? zeros<Item>.data() : row + column,
+                 std::min(width, right_.length - std::min(right_.length, column)), k);
       }
     }
     return next_panel<Item>(column, start + depth);
@@ -169,7 +194,7 @@ private:
       std::array<const Item*, length> from{};
       for (size_t line = 0; line < length; ++line) {
         const Item* found = right_.at<Item>(column + group + line);
-        from[line] = found == nullptr ? zeros<Item>.data() : found + start;
+        from[line] = found == nullptr || start >= right_depth_ ? zeros<Item>.data() : found + start;
       }
       size_t k = 0;
       for (; k + length <= depth; k += length) {
@@ -214,7 +239,7 @@ private:
   /// The cache lines of the panel that follows. After the last, that is a guess at the next product's first.
   template <class Item> std::span<const uint64_t> next_panel(size_t column, size_t end) {
     const bool deeper = end < depth_;
-    const bool last = !deeper && column + width >= columns_;
+    const bool last = !deeper && column + width >= dot_.columns;
     column = deeper ? column : last ? 0 : column + width;
     const size_t start = deeper ? end : 0;
     size_t count = 0;
@@ -231,7 +256,7 @@ private:
       // Whole columns of a matrix are followed by its other columns, and parts of them by their rest.
       const bool whole = past(right_.at<Item>(0), depth_) == past(right_.at<Item>(1), 0);
       for (size_t line = column; line < column + width; ++line) {
-        add(right_.at<Item>(line), last ? depth_ * (whole ? columns_ : 1) : start,
+        add(right_.at<Item>(line), last ? depth_ * (whole ? dot_.columns : 1) : start,
             std::min(panel_depth, depth_ - start));
       }
     } else if (right_.along == Along::rows && !last) {
@@ -263,7 +288,8 @@ private:
       Vector c;
       std::memcpy(&c, rows[i / vectors].c + column + i % vectors * length, bytes);
       sums[i] = c;
-      a[i / vectors] = rows[i / vectors].a + start;
+      const float* row = rows[i / vectors].a;
+      a[i / vectors] = row == nullptr || start >= left_depth_ ? zeros<float>.data() : row + start;
     }
     for (size_t k = 0; k < depth; ++k) {
       if (k < ahead.size()) {
@@ -287,9 +313,9 @@ private:
   const float *a_, *b_;
   const Lines &left_, &right_;
   float* out_;
-  size_t depth_, columns_;
+  size_t left_depth_, right_depth_, depth_ = 0;
   size_t count_ = 0;
-  std::array<Row, 256> rows_; ///< those that are not masked
+  std::array<Row, 256> rows_;
   std::array<uint64_t, (panel_columns + 1) * most_lines> ahead_;
   alignas(register_alignment) std::array<float, panel_depth * width> panel_;
 };
