@@ -200,6 +200,30 @@ def test_a_loop_whose_turns_differ_is_unrolled(model, tmp_path):
     agree(package(x := torch.randn(12, 4)), model(x))
 
 
+TICKS = [0]
+
+
+def tick():
+    TICKS[0] += 1
+    return TICKS[0]
+
+
+def rewind():
+    TICKS[0] = 0
+
+
+def test_a_change_by_code_that_only_later_turns_run_is_seen(tmp_path):
+    def model(x):
+        total = x[0] * 0
+        for t in range(len(x)):
+            total = total + (x[t] * tick() if t > 0 else x[t])
+        rewind()
+        return total
+
+    package = compiled(model, (torch.randn(11, 4),), tmp_path, "cpu", ({0: dim(low=11, high=12)},), validate=False)
+    agree(package(x := torch.randn(12, 4)), model(x))
+
+
 def test_a_loop_that_cannot_be_covered_is_refused_at_once_with_the_reason(tmp_path, monkeypatch):
     traces, run = [], Trace.run
     monkeypatch.setattr(Trace, "run", lambda trace, *args: (traces.append(trace), run(trace, *args)))
@@ -261,4 +285,4 @@ def test_loops_compile_for_a_gpu(tmp_path):
         return stacked(x), scans_by_halves(x[0])
 
     report = ingot.export(model, (torch.randn(2, 7, 4),), tmp_path / "m", ({1: dim(low=2)},), ["sm_90"], tune=False)
-    assert report.sizes["n"] == (2, 4096)
+    assert report.sizes["n"] == (2, 4096) and not report.checks

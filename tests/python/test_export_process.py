@@ -2,7 +2,9 @@
 
 import functools
 import gc
+import importlib
 import re
+import sys
 import time
 
 import pytest
@@ -49,3 +51,20 @@ def test_a_slow_export_writes_its_stage_to_a_log(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(progress, "PERIOD", 0.05)
     ingot.export(model, (torch.ones(2),), tmp_path / "slow", targets=["cpu"], validate=False, tune=False)
     assert re.search(r"^ingot: \d+ s: cpu: tracing", capsys.readouterr().err, re.MULTILINE)
+
+
+def test_what_a_librarys_late_import_runs_is_not_the_model(tmp_path, monkeypatch):
+    """PyTorch imports some of its modules while it traces, and they call other packages."""
+    (tmp_path / "tickets.py").write_text("import itertools\nCOUNT = itertools.count()\ndef take(): next(COUNT)\n")
+    (tmp_path / "late.py").write_text("import tickets\ntickets.take()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch, "__path__", [*torch.__path__, str(tmp_path)])
+    importlib.import_module("tickets")
+
+    def model(x):
+        importlib.import_module("torch.late")
+        return x + 1
+
+    ingot.export(model, (torch.ones(2),), tmp_path / "m", targets=["cpu"], validate=False, tune=False)
+    assert sys.modules.pop("torch.late") and next(sys.modules.pop("tickets").COUNT) == 1
+    del torch.late

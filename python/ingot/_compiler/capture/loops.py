@@ -170,7 +170,7 @@ class _Loop:
                         self._freeze(name, tensor)
             self._assign(kept)
             variables = self._variables()
-            before, roots = self._snapshot(variables), len(reach.roots)
+            before, reached = self._snapshot(variables), set(reach.start)
             targets = [(name, tensor) for name, value in kept.items() for tensor in self._tensors(name, value, value)]
         with control.counted(recorder, 1, count) as counter, self._numbered(counter, count) as turn:
             yield start + step * turn
@@ -178,9 +178,13 @@ class _Loop:
                 now = self._variables()
                 if changed := [name for name in now if name not in kept and not same(now[name], variables[name])]:
                     self._unroll(f"{changed[0]!r} outlives a turn, and changes in more than the values of tensors")
-                if len(reach.roots) > roots or self._reshapes_outer():
-                    self._unroll("a later turn runs other code than the first, or reshapes a tensor in place")
-                self._collect(before, variables, turn, count)
+                if self._reshapes_outer():
+                    self._unroll("a turn reshapes a tensor in place")
+                # Code that the first turn did not run has brought its globals into reach.
+                late = reach.snapshot(reach.start) if len(reach.start) > len(reached) else {}
+                self._collect(
+                    {h: found for h, found in late.items() if h not in reached} | before, variables, turn, count
+                )
                 results = [(name, tensor) for name in kept for tensor in self._carry(name, now[name], kept[name])]
                 ours = {recorder.outermost(target) for _, target in targets}
                 for name, tensor in (*targets, *results):

@@ -240,6 +240,7 @@ class Reach:
         self._variables: set[int] = set()
         self._modules: dict[str, types.ModuleType] = {}
         self._importing = False
+        self._library_imports = 0
         self._add(self.roots)
 
     def snapshot(self, view: dict[Holder, Contents] | None = None) -> Snapshot:
@@ -268,7 +269,7 @@ class Reach:
         """Is told of each call of the model's own code, before that runs."""
         code = frame.f_code
         unseen_closure = code.co_freevars and code not in self._closed
-        if self._importing or (code in self._entered and not unseen_closure):
+        if self._importing or self._library_imports or (code in self._entered and not unseen_closure):
             return
         roots = self._captured(frame) if unseen_closure else []
         if code not in self._entered:
@@ -327,7 +328,12 @@ class Reach:
 
         def run(spec: Any) -> Any:
             if self._importing or is_library(spec.name):
-                return load(spec)
+                # What a library's import runs, in any package, is not the model's code.
+                self._library_imports += 1
+                try:
+                    return load(spec)
+                finally:
+                    self._library_imports -= 1
             # To read a holder may run code that passes for the model's, such as a named tuple's constructor.
             self._importing = True
             with unrecorded():

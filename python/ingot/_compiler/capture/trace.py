@@ -211,7 +211,7 @@ class Trace:
         noted = {condition.expr for condition in found}
         found += [Condition(guard.expr, "") for guard in self.env.guards if guard.expr not in noted]
         # PyTorch can narrow the range of a value that is read without recording a check.
-        for symbol in (s for s in self.env.var_to_range if s.is_integer and s not in self.env.point):
+        for symbol in (s for s in self._read() if s.is_integer):
             low, high = self.env.bounds(symbol)
             ends = ((low, sympy.Ge), (high, sympy.Le))
             found += [Condition(c, "") for end, rel in ends if end is not None and (c := rel(symbol, end)) not in noted]
@@ -240,10 +240,14 @@ class Trace:
                 inside &= evaluate(check, numbers) != 0
         return inside
 
+    def _read(self) -> list[sympy.Symbol]:
+        """The values that the model reads, in order."""
+        return [s for s in self.env.var_to_range if s not in self.env.point and s not in self.env.counters]
+
     def _example_value(self, symbol: sympy.Symbol) -> Any:
         if symbol in self._values:
             return self._values[symbol]
-        unknown = [s for s in self.env.var_to_range if s not in self.env.point and s not in self.env.counters]
+        unknown = self._read()
         known = self.subject.readings.setdefault(id(self.example), {})
         if unknown.index(symbol) not in known:
             values = self._execute().numbers
