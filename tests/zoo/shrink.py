@@ -11,7 +11,7 @@ _LIMITS = {
     name: limit
     for limit, names in {
         1: "n_group topk_group first_k_dense_replace n_shared_experts n_groups mamba_n_groups num_dense_layers",
-        2: f"{_LAYERS} num_experts_per_tok moe_topk moe_k top_k_experts linear_num_key_heads",
+        2: f"{_LAYERS} num_experts_per_tok num_experts_per_token moe_topk moe_k top_k_experts linear_num_key_heads",
         4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads "
         "num_key_value_heads num_kv_heads attention_heads num_experts num_local_experts n_routed_experts "
         "moe_num_experts linear_num_value_heads index_n_heads zero_expert_num",
@@ -40,7 +40,7 @@ _NEEDED = (
     "topk_group",
 )
 # A config works these out from the others.
-_DERIVED = ("qk_head_dim", "model_type", "transformers_version")
+_DERIVED = ("qk_head_dim", "model_type", "transformers_version", "ignore_keys_at_rope_validation")
 
 
 def _fields(config: Any, dropped: tuple[str, ...], shallow: bool) -> dict[str, Any]:
@@ -64,4 +64,6 @@ def _fields(config: Any, dropped: tuple[str, ...], shallow: bool) -> dict[str, A
 def attempts(kind: Any) -> list[Any]:
     """Functions that each make a small config. Fields depend on each other in many ways, so not all will serve."""
     ways = [((), True), (("head_dim", "layer_types"), True), ((), False)]
-    return [lambda way=way: kind(**_fields(kind(), *way)) for way in ways]
+    plain = [lambda way=way: kind(**_fields(kind(), *way)) for way in ways]
+    heads = [lambda width=width: kind(**_fields(kind(), (), True) | {"head_dim": width}) for width in (8, 32)]
+    return plain + heads
