@@ -83,3 +83,14 @@ def test_a_branch_on_the_greatest_position_covers_the_range(tmp_path, device):
         agree(package(x := torch.rand(n, device=device)), model(x))
     with pytest.raises(ingot.InputError, match="as at export"):
         package(torch.full((5,), 9.0, device=device))
+
+
+def test_the_grid_sample_that_a_gpu_gives_to_cudnn(tmp_path, device):
+    def model(x, grid):
+        return nn.functional.grid_sample(x, grid, align_corners=True)
+
+    def inputs(batch):
+        return torch.randn(batch, 3, 5, 6, device=device), torch.randn(batch, 4, 7, 2, device=device)
+
+    package = compiled(model, inputs(2), tmp_path, device, ({0: dim(high=8)},) * 2)
+    agree(package(*(given := inputs(3))), model(*given))

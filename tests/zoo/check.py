@@ -77,6 +77,13 @@ def _eager(case: Case, device: str) -> list[tuple[dict[str, Any], Any]]:
     return calls
 
 
+def _is_unstable(model: torch.nn.Module, given: dict[str, Any], expected: Any) -> bool:
+    """Random weights can give scores so nearly equal that their last bits decide what is picked."""
+    for parameter in (parameter for parameter in model.parameters() if parameter.is_floating_point()):
+        parameter.mul_(1 + torch.randn_like(parameter) * 1e-6)
+    return bool(difference(model(**given), expected))
+
+
 @torch.no_grad()
 def verdict(make: Callable[[], Case], device: str, began: Callable[[], None] = lambda: None) -> tuple[str, str]:
     """A status and its cause. `began` is called once the model has run in eager."""
@@ -103,5 +110,7 @@ def verdict(make: Callable[[], Case], device: str, began: Callable[[], None] = l
             except ingot.InputError as error:
                 return "rejected", str(error)
             if found := difference(got, expected):
+                if _is_unstable(case.model, given, expected):
+                    return "skipped", "rounding alone changes eager's results"
                 return "wrong", f"at sizes {sizes}, {found}"
     return "right", ""

@@ -29,8 +29,10 @@ def _from_torchvision(name: str) -> Case:
 
     builder = models.get_model_builder(name)
     family = builder.__module__.split(".")[2]
-    options = {"weights_backbone": None} if family in ("detection", "segmentation") else {}
+    options: dict[str, object] = {"weights_backbone": None} if family in ("detection", "segmentation") else {}
     if family == "detection":
+        # With many classes, random weights give no score above the threshold.
+        options |= {"num_classes": 3}
         options |= {} if name.startswith("ssd") else {"min_size": 128, "max_size": 128}
         return _images(built(lambda: builder(**options)), (3, 128, 128), list)
     model = built(lambda: builder(**options))

@@ -34,3 +34,9 @@ def hann_window(length: int, periodic: bool = True, **options: Any) -> Tensor:
 @decomposes(aten.hamming_window.default, aten.hamming_window.periodic)
 def hamming_window(length: int, periodic: bool = True, **options: Any) -> Tensor:
     return _window(length, periodic, 0.54, 0.46, options)
+
+
+@decomposes(aten.cudnn_grid_sampler.default)
+def cudnn_grid_sampler(x: Tensor, grid: Tensor) -> Tensor:
+    """What `grid_sample` calls on a GPU when it is bilinear, pads with zeros and aligns the corners."""
+    return aten.grid_sampler_2d(x, grid, 0, 0, True)
