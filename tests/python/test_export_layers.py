@@ -94,3 +94,11 @@ def test_the_grid_sample_that_a_gpu_gives_to_cudnn(tmp_path, device):
 
     package = compiled(model, inputs(2), tmp_path, device, ({0: dim(high=8)},) * 2)
     agree(package(*(given := inputs(3))), model(*given))
+
+
+def test_the_rows_of_a_tensor_whose_size_is_read(tmp_path, device):
+    def model(x):
+        return torch.stack([row * row.ndim for row in x[x[:, 0] > 0][:2]])
+
+    package = compiled(model, (torch.rand(4, 3, device=device),), tmp_path, device)
+    agree(package(x := torch.rand(4, 3, device=device)), model(x))

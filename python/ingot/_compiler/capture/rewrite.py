@@ -64,6 +64,13 @@ def _select(recorder: Recorder, op: Any, x: torch.Tensor, dim: int, index: Any) 
     return NotImplemented
 
 
+def _unbind(recorder: Recorder, op: Any, x: torch.Tensor, dim: int = 0) -> Any:
+    """Where the size is read at run time, PyTorch's parts would keep the axis."""
+    if not x.ndim or not free_unbacked_symbols(x.shape[dim]):
+        return NotImplemented
+    return [x.select(dim, index) for index in range(x.shape[dim])]
+
+
 def _item(recorder: Recorder, op: Any, x: torch.Tensor) -> Any:
     return recorder.read(x)[0] if (condition := positions.compared(recorder, x)) is None else condition
 
@@ -102,6 +109,7 @@ _SPECIAL: dict[Any, Callable[..., Any]] = {
     aten.sym_constrain_range_for_size.default: _constrain,
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
+    aten.unbind.int: _unbind,
     **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _squeeze),
     **dict.fromkeys((aten.squeeze_.default, aten.squeeze_.dim, aten.squeeze_.dims), _squeeze),
 }
