@@ -29,7 +29,7 @@ from ingot._export.batching import Batching, declarations
 from ingot._export.progress import shown
 from ingot._export.report import Report
 from ingot._runtime import connect
-from ingot._torch import fingerprint, versions
+from ingot._torch import fingerprint, toolchain, versions
 from ingot.errors import ExportError
 
 _LIBRARIES = ("cublaslt", "cudnn")
@@ -151,6 +151,8 @@ def export(
     files = publish.Files(destination, pathlib.Path(weights) if weights else None, tuning_file)
     tuning = TuningFile(tuning_file)
     wanted = [target if known_targets.device_for(target) else tuning.card(target) for target in _targets(targets)]
+    if not all(target.is_cpu for target in wanted):
+        toolchain.hashing_triton()
     with ONE_AT_A_TIME, shown() as progress, contextlib.ExitStack() as stack:
         stack.enter_context(collector.young_only())
         stack.enter_context(fingerprint.remembered())

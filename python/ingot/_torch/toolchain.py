@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import pathlib
 import re
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from triton import knobs
 from triton.backends.nvidia import compiler
+from triton.runtime.cache import triton_key
 
 from ingot._torch.patching import in_this_thread
 
@@ -31,6 +34,13 @@ def selected() -> Iterator[None]:
     """Inside, Triton runs `assembler`. Its version is in Triton's cache key, for which Triton would ask only once."""
     with in_this_thread(compiler, get_ptxas=assembler, get_ptxas_version=lambda arch=80: assembler(arch).version):
         yield
+
+
+@functools.cache
+def hashing_triton() -> threading.Thread:
+    """Triton's first compilation hashes all of its own files, and each thread that came meanwhile would do so too."""
+    (thread := threading.Thread(target=triton_key, name="ingot-triton-key")).start()
+    return thread
 
 
 def _release_of(ptx: str) -> int:

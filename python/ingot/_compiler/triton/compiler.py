@@ -214,6 +214,7 @@ def _offer(source: Any, pool: Pool, *settings: Any) -> None:
 
 def by_triton(request: Request, target: Target, pool: Pool | None = None) -> Any:
     """Triton's compiled kernel, not yet loaded. The CPU device gets that of the GPU which it passes for."""
+    toolchain.hashing_triton().join()
     if target.is_amd:
         with _compiling_for(target):
             return amd.compile_fitting(_source(request, target), request, target)[0]
