@@ -11,9 +11,9 @@ from paging import Table
 
 import ingot
 from ingot import ops
-from ingot._compiler.generate import calls
 from ingot._compiler.kernels import embedding_bag, segments
 from ingot._compiler.templates import prelude
+from ingot._compiler.triton import written
 from ingot.ops import _attention, _draws
 
 TABLE = torch.arange(40.0).view(10, 4)
@@ -84,9 +84,9 @@ def going_on(monkeypatch):
     monkeypatch.setattr(prelude, "reported", _always)
     for module in (embedding_bag, segments, _attention, _draws):
         monkeypatch.setattr(module, "ensure", _always)
-    calls.defined.cache_clear()
+    written.kernel_from.cache_clear()
     yield
-    calls.defined.cache_clear()
+    written.kernel_from.cache_clear()
 
 
 def test_generated_kernels_stay_inside_their_tensors_after_a_failure(tmp_path, going_on):
