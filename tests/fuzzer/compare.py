@@ -66,13 +66,13 @@ def eager_calls(case):
     return calls + refused[:1]
 
 
-def _require_eager(case, sizes):
-    """A range may be refused for a size at which eager fails too."""
+def _require_eager(case, sizes, refusal):
+    """A range may be refused for a size at which eager fails too, unless that is only for a tensor's values."""
     if max(sizes.values()) < _MOST_INTERPRETED:
         try:
             case.model(eager=True)(*case.arguments(sizes))
         except Exception as error:
-            if not _REFUSALS.search(str(error)):
+            if not _REFUSALS.search(str(error)) or f"{type(error).__name__}: {error}" in str(refusal):
                 raise Undefined(f"eager fails at {sizes}") from error
 
 
@@ -160,7 +160,7 @@ def check(case, device="cpu", target=None):
             ingot.export(*given, tune=False, validate=False)
         except Exception as error:
             if sizes := {name: int(size) for name, size in re.findall(r"\b([nm]) = (\d+)", str(error))}:
-                _require_eager(case, case.calls[0] | sizes)
+                _require_eager(case, case.calls[0] | sizes, error)
             raise Failure("export", f"{type(error).__name__}: {error}") from error
         _interpret(case, calls, compilations)
         for each in devices:
