@@ -1,7 +1,5 @@
 #include "run/weight_copy.hpp"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
 
@@ -12,22 +10,10 @@ namespace {
 
 constexpr std::int64_t kUploadBytes = std::int64_t{16} << 20;
 
-/// For memory that is filled at once, where most of the time would go to faults on small pages.
-device::Memory host_memory(std::int64_t bytes) {
-  device::Memory memory(device::cpu_device(), bytes);
-  constexpr std::uint64_t kHugePage = std::uint64_t{2} << 20U;
-  const std::uint64_t begin = (device::to_word(memory.data()) + kHugePage - 1) / kHugePage * kHugePage;
-  const std::uint64_t end = device::to_word(memory.data() + bytes) / kHugePage * kHugePage;
-  if (begin < end) {
-    ::madvise(device::to_address(begin), end - begin, MADV_HUGEPAGE);
-  }
-  return memory;
-}
-
 } // namespace
 
 device::Memory read_to_host(const FileTensor& tensor) {
-  device::Memory memory = host_memory(static_cast<std::int64_t>(tensor.bytes));
+  device::Memory memory(device::cpu_device(), static_cast<std::int64_t>(tensor.bytes));
   TensorReader(tensor).read({memory.data(), tensor.bytes});
   return memory;
 }
@@ -58,7 +44,7 @@ void Uploader::copy(const FileTensor& tensor, const device::View& to) {
   TensorReader reader(tensor);
   if (const std::int64_t bytes = std::min(kUploadBytes, to.elements() * to.item); piece_.bytes() < bytes) {
     piece_ = {};
-    piece_ = host_memory(bytes);
+    piece_ = device::Memory(device::cpu_device(), bytes);
   }
   copy_rows(reader, to);
 }

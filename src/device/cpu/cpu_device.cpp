@@ -1,5 +1,6 @@
 #include "device/cpu/cpu_device.hpp"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -15,6 +16,16 @@ namespace ingot::device {
 namespace {
 
 constexpr std::align_val_t kAlignment{256};
+
+/// Small pages would cost a fault each when they are filled, and then misses in the TLB in every call.
+void prefer_huge_pages(std::byte* data, std::int64_t bytes) {
+  constexpr std::uint64_t kHugePage = std::uint64_t{2} << 20U;
+  const std::uint64_t begin = (to_word(data) + kHugePage - 1) / kHugePage * kHugePage;
+  const std::uint64_t end = to_word(data + bytes) / kHugePage * kHugePage;
+  if (begin < end) {
+    ::madvise(to_address(begin), end - begin, MADV_HUGEPAGE);
+  }
+}
 
 class TileFunction final : public Function {
 public:
@@ -55,6 +66,7 @@ public:
     if (data == nullptr) {
       fail(Fault::device, "out of memory: cannot allocate ", bytes, " bytes on the CPU");
     }
+    prefer_huge_pages(static_cast<std::byte*>(data), bytes);
     return static_cast<std::byte*>(data);
   }
 
