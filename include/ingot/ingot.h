@@ -166,9 +166,12 @@ typedef struct ingot_load_options {
   uint64_t no_reuse; /* nonzero: temporaries never share memory, which helps to find a kernel's stray access */
   const char* const* weight_shards; /* more files that hold the weights, with `weights` or in place of it */
   size_t weight_shard_count;
+  /* Nonzero: the CPU device reads large weights in the system's cache of their file, and makes no copy. That file must
+   * then be neither written nor truncated while the model lives; it may be renamed, renamed over or deleted. */
+  uint64_t map_weights;
 } ingot_load_options;
 
-/* Copies all that it needs, so the files may change or go once it has returned. */
+/* Without `map_weights` it copies all that it needs, so the files may change or go once it has returned. */
 INGOT_API ingot_status ingot_model_load(const char* path, const ingot_load_options* options, ingot_model** model);
 /* Waits for the model's queued work. No call may be in progress. While a graph that you captured holds one of its
  * calls, the model stays on the device until that graph is gone; so does a state. */

@@ -28,6 +28,7 @@ run::Options options_of(const ingot_load_options& given) {
   }
   options.graphs = given.no_graphs == 0;
   options.reuse = given.no_reuse == 0;
+  options.map_weights = given.map_weights != 0;
   const auto bound = [](std::uint64_t value, auto& option) {
     if (value != 0) {
       option = static_cast<std::remove_reference_t<decltype(option)>>(std::min<std::uint64_t>(value, INT64_MAX));

@@ -30,12 +30,21 @@ void InputFile::read(std::uint64_t offset, std::span<std::byte> into) const {
       fail_file("read", path_);
     }
   }
+  check_unchanged(!into.empty());
+}
+
+Mapping InputFile::map(std::uint64_t offset, std::uint64_t bytes) const {
+  check_unchanged(false);
+  return {file_.get(), offset, bytes};
+}
+
+void InputFile::check_unchanged(bool ended_early) const {
   // A write sets the time before it changes any byte.
   struct stat now = {};
   if (::fstat(file_.get(), &now) != 0) {
     fail_file("read", path_);
   }
-  if (!into.empty() || now.st_size != opened_.st_size || now.st_mtim.tv_sec != opened_.st_mtim.tv_sec ||
+  if (ended_early || now.st_size != opened_.st_size || now.st_mtim.tv_sec != opened_.st_mtim.tv_sec ||
       now.st_mtim.tv_nsec != opened_.st_mtim.tv_nsec) {
     fail(Fault::package, path_, ": the file changed while it was being read; try again when its writer has finished");
   }

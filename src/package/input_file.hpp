@@ -10,11 +10,11 @@
 #include <vector>
 
 #include "package/descriptor.hpp"
+#include "package/mapping.hpp"
 
 namespace ingot {
 
-/// A regular file, read by copying. A mapping would follow later writes to the file, and raise SIGBUS once it was
-/// truncated. Thread-safe. Every failure is Fault::package and names the file.
+/// A regular file. Thread-safe. Every failure is Fault::package and names the file.
 class InputFile {
 public:
   explicit InputFile(const std::string& path);
@@ -27,8 +27,12 @@ public:
   void read(std::uint64_t offset, std::span<std::byte> into) const;
   /// The first `limit` bytes, or all of a shorter file.
   [[nodiscard]] std::vector<std::byte> read_first(std::uint64_t limit = UINT64_MAX) const;
+  /// As read(), for a caller who knows that the file will stay as it is.
+  [[nodiscard]] Mapping map(std::uint64_t offset, std::uint64_t bytes) const;
 
 private:
+  void check_unchanged(bool ended_early) const;
+
   std::string path_;
   Descriptor file_;
   struct stat opened_ = {};

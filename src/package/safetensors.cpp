@@ -71,6 +71,13 @@ void check_tiling(const std::vector<FileTensor>& tensors, std::uint64_t data, st
   }
 }
 
+void check_checksum(const FileTensor& tensor, std::uint32_t found) {
+  if (tensor.checksum.value_or(found) != found) {
+    fail(Fault::package, tensor.file->path(), ": the file is damaged: the checksum of '", tensor.name,
+         "' does not match the one that export wrote");
+  }
+}
+
 } // namespace
 
 std::string mark_of(std::uint32_t checksum) { return concat(std::hex, std::setfill('0'), std::setw(8), checksum); }
@@ -79,6 +86,19 @@ std::vector<std::byte> FileTensor::read() const {
   std::vector<std::byte> all(bytes);
   TensorReader(*this).read(all);
   return all;
+}
+
+Mapping FileTensor::map() const {
+  Mapping mapping = file->map(offset, bytes);
+  if (checksum && !mapping.bytes().empty()) {
+    std::uint32_t found = 0;
+    for (std::uint64_t done = 0; done < bytes; done += TensorReader::kPieceBytes) {
+      check_interrupt();
+      found = crc32c(mapping.bytes().subspan(done, std::min(TensorReader::kPieceBytes, bytes - done)), found);
+    }
+    check_checksum(*this, found);
+  }
+  return mapping;
 }
 
 std::uint32_t FileTensor::check() const {
@@ -97,9 +117,8 @@ void TensorReader::read(std::span<std::byte> into) {
     done_ += piece.size();
     into = into.subspan(piece.size());
   }
-  if (done_ == tensor_.bytes && tensor_.checksum.value_or(checksum_) != checksum_) {
-    fail(Fault::package, tensor_.file->path(), ": the file is damaged: the checksum of '", tensor_.name,
-         "' does not match the one that export wrote");
+  if (done_ == tensor_.bytes) {
+    check_checksum(tensor_, checksum_);
   }
 }
 

@@ -41,6 +41,8 @@ struct FileTensor {
 
   /// All of it, checked.
   [[nodiscard]] std::vector<std::byte> read() const;
+  /// Likewise, in place. See Mapping, which may be empty.
+  [[nodiscard]] Mapping map() const;
   /// Reads it through without keeping it, and gives the CRC-32C of its bytes.
   std::uint32_t check() const; // NOLINT(*-nodiscard)
 };

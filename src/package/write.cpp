@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <filesystem>
 #include <random>
@@ -116,7 +117,8 @@ std::uint32_t write_checked(Replacement& file, const StoredTensor& tensor, const
   return checksum;
 }
 
-/// The format allows no padding, so the widest elements go first. Empty tensors go before all, in the reader's order.
+/// The format allows no padding, so tensors of whole cache lines go first, and the others by the alignment that they
+/// leave, which is at least their elements'. Empty tensors go before all, in the reader's order.
 void arrange(std::vector<StoredTensor>& tensors, const Pieces& pieces) {
   std::unordered_set<std::string_view> names{"__metadata__"};
   for (const StoredTensor& tensor : tensors) {
@@ -131,7 +133,8 @@ void arrange(std::vector<StoredTensor>& tensors, const Pieces& pieces) {
     }
   }
   std::ranges::sort(tensors, {}, [](const StoredTensor& tensor) {
-    return std::tuple(bytes_of(tensor) == 0 ? -16 : -size_of(tensor.dtype), std::string_view(tensor.name));
+    const std::size_t bytes = bytes_of(tensor);
+    return std::tuple(bytes != 0, -std::countr_zero(bytes | 64U), std::string_view(tensor.name));
   });
 }
 

@@ -163,7 +163,7 @@ void bind_runtime(nb::module_& module) {
           "__init__",
           [](Runtime* self, const Path& path, const std::optional<std::string>& device,
              const std::optional<std::vector<Path>>& weights, bool graphs, nb::object host, std::uint64_t max_memory,
-             std::uint64_t max_contexts, std::uint64_t max_graphs) {
+             std::uint64_t max_contexts, std::uint64_t max_graphs, bool map_weights) {
             const std::vector<const char*> shards = weights ? texts_of(*weights) : std::vector<const char*>();
             const ingot_load_options options{.device = device ? device->c_str() : nullptr,
                                              .no_graphs = graphs ? 0U : 1U,
@@ -171,11 +171,12 @@ void bind_runtime(nb::module_& module) {
                                              .max_contexts = max_contexts,
                                              .max_memory = max_memory,
                                              .weight_shards = shards.data(),
-                                             .weight_shard_count = shards.size()};
+                                             .weight_shard_count = shards.size(),
+                                             .map_weights = map_weights ? 1U : 0U};
             new (self) Runtime(path, options, std::move(host));
           },
           "path"_a, "device"_a.none(), "weights"_a.none(), "graphs"_a, "host"_a, "max_memory"_a = 0,
-          "max_contexts"_a = 0, "max_graphs"_a = 0)
+          "max_contexts"_a = 0, "max_graphs"_a = 0, "map_weights"_a = false)
       .def("device", [](const Runtime& self) { return self.model().info().device_name; })
       .def("target", [](const Runtime& self) { return self.model().info().target; })
       .def("entries",

@@ -9,6 +9,8 @@
 namespace ingot::run {
 namespace {
 
+constexpr std::uint64_t kLeastMapped = std::uint64_t{256} << 10U;
+
 std::int64_t aligned(std::int64_t bytes) { return (bytes + 255) / 256 * 256; }
 
 } // namespace
@@ -58,7 +60,9 @@ Weights::Weights(Environment& environment, const Manifest& manifest, const Plan&
 
 void Weights::load(std::size_t index, const FileTensor& stored, device::Memory read, Uploader& uploader) {
   std::byte*& data = table_.extents[index].data;
-  if (data == nullptr) {
+  if (std::byte* mapped = map(index, stored)) {
+    data = mapped;
+  } else if (data == nullptr) {
     const bool ready = read.is_on(environment_.device) && manifest_.weights[index].row_major;
     owned_[index] = ready ? std::move(read) : fetch(index, stored, uploader);
     data = owned_[index].data();
@@ -67,6 +71,13 @@ void Weights::load(std::size_t index, const FileTensor& stored, device::Memory r
   } else {
     uploader.copy(stored, view(index, data));
   }
+}
+
+std::byte* Weights::map(std::size_t index, const FileTensor& stored) {
+  // A process may have only so many mappings, and kernels are compiled for aligned weights.
+  const bool maps = environment_.options.map_weights && environment_.device.is_host() &&
+                    manifest_.weights[index].row_major && stored.bytes >= kLeastMapped && stored.offset % 16 == 0;
+  return maps ? mapped_.emplace_back(stored.map()).bytes().data() : nullptr;
 }
 
 device::Memory Weights::fetch(std::size_t index, const FileTensor& stored, Uploader& uploader) const {

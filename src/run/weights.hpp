@@ -45,6 +45,8 @@ public:
 
 private:
   void load(std::size_t index, const FileTensor& stored, device::Memory read, Uploader& uploader);
+  /// Null for a weight that must be copied, or had better be.
+  [[nodiscard]] std::byte* map(std::size_t index, const FileTensor& stored);
   [[nodiscard]] device::Memory fetch(std::size_t index, const FileTensor& stored, Uploader& uploader) const;
   /// The index of a weight that an update may name; nothing for one that no plan reads. Throws Fault::input.
   [[nodiscard]] std::optional<std::size_t> updatable(std::string_view name) const;
@@ -54,7 +56,8 @@ private:
   std::unordered_map<std::string_view, std::size_t> by_name_;
   WeightTable table_;
   device::Memory block_;              ///< a GPU's weights in one allocation, but for first values of state
-  std::vector<device::Memory> owned_; ///< the others
+  std::vector<device::Memory> owned_; ///< the others, unless they are mapped
+  std::vector<Mapping> mapped_;
 };
 
 } // namespace ingot::run
