@@ -16,6 +16,12 @@ def gpu():
     return "cuda"
 
 
+@pytest.fixture
+def opaque_kernels(monkeypatch):
+    """For a test of how users' kernels are launched, which a lifted one is not."""
+    monkeypatch.setenv("INGOT_LIFT", "0")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

@@ -102,6 +102,7 @@ def test_inputs_are_written_and_results_alias_as_in_eager_mode(device, seen):
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.usefixtures("opaque_kernels")
 def test_a_bare_kernel_sees_the_strides_that_it_saw_in_eager_mode(device, seen, dynamic):
     def step(x, whole):
         out = whole[:, 1 : 1 + x.shape[1]]

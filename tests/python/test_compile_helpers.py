@@ -13,6 +13,8 @@ from user_kernels import scale
 import ingot
 from ingot._compiler.triton import helpers
 
+pytestmark = pytest.mark.usefixtures("opaque_kernels")
+
 
 def model(x, a, b, ids):
     return x @ a, x @ b, scale(x, 3.0)[ids].softmax(-1)

@@ -66,6 +66,7 @@ def add_reversed(source, target, n, BLOCK: tl.constexpr):
     tl.store(target + at, tl.load(target + at, at < n) + tl.load(source + n - 1 - at, at < n), at < n)
 
 
+@pytest.mark.usefixtures("opaque_kernels")
 def test_a_kernel_keeps_the_copy_that_it_was_given(tmp_path, device):
     def model(x):
         add_reversed[(triton.cdiv(x.numel(), 64),)](x.clone(), x, x.numel(), BLOCK=64)

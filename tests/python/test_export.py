@@ -27,6 +27,7 @@ class Small(nn.Module):
         return self.second(self.first(x).relu() * 3).tanh()
 
 
+@pytest.mark.usefixtures("opaque_kernels")
 def test_kernels_and_aten_ops_run_at_every_size(tmp_path, device):
     model = Small().to(device)
     shapes = ({0: dim("batch", 0, 300)},)
@@ -44,6 +45,7 @@ def test_kernels_and_aten_ops_run_at_every_size(tmp_path, device):
         package(torch.randn(301, 12, device=device))
 
 
+@pytest.mark.usefixtures("opaque_kernels")
 def test_builds_for_absent_gpus(tmp_path):
     report = ingot.export(Small(), (torch.randn(4, 12),), tmp_path / "m.ingot", targets=["sm_80", "sm_100"], tune=False)
     assert list(report.targets) == ["sm_80", "sm_100"]
@@ -186,6 +188,7 @@ def test_entries_share_tied_weights_and_state(tmp_path, device):
     agree(fresh.guess(), first_guess)
 
 
+@pytest.mark.usefixtures("opaque_kernels")
 def test_written_inputs_and_aliased_outputs(tmp_path, device):
     def model(x, y):
         x[1:].mul_(2)

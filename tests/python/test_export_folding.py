@@ -20,6 +20,7 @@ class Derived(nn.Module):
 
 
 @pytest.mark.parametrize("separate", [False, True])
+@pytest.mark.usefixtures("opaque_kernels")
 def test_folded_weights_follow_updates(tmp_path, device, separate):
     model, x = Derived().to(device).requires_grad_(False), torch.randn(3, 6, device=device)
 

@@ -16,6 +16,8 @@ from user_kernels import add_one_2d, row_sum_kernel, scale, scale_kernel, softma
 
 import ingot
 
+pytestmark = pytest.mark.usefixtures("opaque_kernels")
+
 
 def contiguous_on_device(function):
     @functools.wraps(function)

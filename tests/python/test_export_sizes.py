@@ -13,6 +13,7 @@ import ingot
 
 
 @pytest.mark.parametrize("example", [1, 16])
+@pytest.mark.usefixtures("opaque_kernels")
 def test_neither_one_nor_sixteen_leaks(tmp_path, device, example):
     package = compiled(
         lambda x: scale(x.cos()).sum(1), (torch.randn(example, 3, device=device),), tmp_path, device, ({0: dim()},)
@@ -163,6 +164,7 @@ def test_a_branch_on_a_value_is_checked_at_run_time(tmp_path, device):
         compiled(model, [(x,), (-x,)], tmp_path, device)
 
 
+@pytest.mark.usefixtures("opaque_kernels")
 def test_cond_and_while_loop(tmp_path, device):
     weight = torch.randn(3, 3, device=device)
 

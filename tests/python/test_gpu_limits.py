@@ -20,6 +20,8 @@ from ingot._compiler.triton.call import specialize
 from ingot._compiler.triton.compiler import compile_kernel
 from ingot._torch import toolchain
 
+pytestmark = pytest.mark.usefixtures("opaque_kernels")
+
 
 def packaged(model, examples, folder, name, shapes=None):
     """The report, and the plan's kernels by name."""

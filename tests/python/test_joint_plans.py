@@ -178,6 +178,7 @@ def test_few_lookups_in_a_large_table_sum_their_gradients_in_float32(device):
     torch.testing.assert_close(model.weight.grad, expected.bfloat16())
 
 
+@pytest.mark.usefixtures("opaque_kernels")
 def test_bare_kernels_and_ops_are_part_of_the_plans(device):
     model, x = With(with_kernels).to(device), torch.randn(4, 8, device=device)
     reference = copy.deepcopy(model)

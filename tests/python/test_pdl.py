@@ -18,6 +18,8 @@ from ingot._compiler.plan.emit import Contents
 from ingot._compiler.triton import pdl_waits
 from ingot._compiler.tune import launches, matmuls, timing, whole
 
+pytestmark = pytest.mark.usefixtures("opaque_kernels")
+
 PTX = """.visible .entry k_param_9(
 .param .u64 k_param_0,
 .param .u64 k_param_1,

@@ -31,6 +31,7 @@ def number_in_memory_order(x):
     return out
 
 
+@pytest.mark.usefixtures("opaque_kernels")
 def test_kernels_see_the_strides_of_eager(tmp_path, device):
     def model(x, w):
         turned = x.T.tanh()

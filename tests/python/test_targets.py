@@ -77,7 +77,9 @@ def two_kernels(x):
 def fat(tmp_path_factory):
     path = tmp_path_factory.mktemp("fat") / "model.ingot"
     names = ["gfx942", "sm_80", "sm_90", "sm_100", "cpu"]
-    report = ingot.export(two_kernels, (torch.randn(100),), path, ({0: dim()},), names, tune=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("INGOT_LIFT", "0")
+        report = ingot.export(two_kernels, (torch.randn(100),), path, ({0: dim()},), names, tune=False)
     assert list(report.targets) == names
     assert not report.targets["gfx942"].executed
     return path

@@ -19,6 +19,8 @@ from ingot._compiler.triton.targets import CPU
 from ingot._compiler.tune import buckets, launches, matmuls, records, templates, timing, trial, whole
 from ingot._compiler.tune.records import TuningFile
 
+pytestmark = pytest.mark.usefixtures("opaque_kernels")
+
 
 def autotuned(kernel, *blocks, key="n"):
     return triton.autotune([triton.Config({"BLOCK": block}) for block in blocks], [key])(kernel)

@@ -9,6 +9,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 import ingot
 
+pytestmark = pytest.mark.usefixtures("opaque_kernels")
+
 
 @triton.jit
 def slow(x, out, rounds):

@@ -1,9 +1,10 @@
-"""What the environment switches on and off. It is read once, when `ingot` is imported."""
+"""What the environment switches on and off."""
 
 import os
 import warnings
 
 CUSTOM_OPS = "INGOT_USE_TORCH_CUSTOM_OPS"
+LIFT = "INGOT_LIFT"
 
 
 def _is_on(name: str) -> bool:
@@ -15,9 +16,15 @@ def _is_on(name: str) -> bool:
     return text not in ("0", "false", "no", "off")
 
 
+# Read once, when `ingot` is imported.
 _custom_ops = _is_on(CUSTOM_OPS)
 
 
 def use_torch_custom_ops_enabled() -> bool:
     """Whether `ingot.op` registers functions with PyTorch. `INGOT_USE_TORCH_CUSTOM_OPS=0` turns that off."""
     return _custom_ops
+
+
+def lifts() -> bool:
+    """Whether simple Triton kernels may become IR. With `INGOT_LIFT=0`, each is launched as it was written."""
+    return _is_on(LIFT)

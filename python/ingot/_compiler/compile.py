@@ -16,13 +16,14 @@ from ingot._compiler.capture.trace import Trace
 from ingot._compiler.capture.weights import Weight, derived_weight
 from ingot._compiler.generate import Generated
 from ingot._compiler.kernels import cpu_order
+from ingot._compiler.lift import Lifter
 from ingot._compiler.lower.blame import blamed_by_bisection, blamed_on
 from ingot._compiler.lower.decompose import Decomposer
 from ingot._compiler.lower.sizes import Sizes
 from ingot._compiler.lower.tensor import Graph
 from ingot._compiler.lower.translate import Seed, Translation, Translator
 from ingot._compiler.plan import collectives, opaque, steps
-from ingot._compiler.plan.program import Prepare, Program, Unsupported
+from ingot._compiler.plan.program import Lifting, Prepare, Program, Unsupported
 from ingot._compiler.plan.steps import Buffer, Operand
 from ingot._compiler.triton import fake_device
 from ingot._compiler.triton.targets import Target
@@ -50,8 +51,9 @@ def _weight(weight: Weight) -> Buffer:
 
 
 class Compilation:
-    def __init__(self, trace: Trace, *, optimize: bool) -> None:
-        self.trace, self.optimize = trace, optimize
+    def __init__(self, trace: Trace, target: Target, *, optimize: bool) -> None:
+        self.trace, self.target, self.optimize = trace, target, optimize
+        self.liftings: list[Lifting] = []
         self.sizes = Sizes(trace.env)
         self.counter = Buffer("temp", 8)
         self.folded: Prepare | None = None
@@ -64,7 +66,8 @@ class Compilation:
 
     def translation(self, recorded: tape.Tape) -> Translation:
         graph = Graph(self.sizes, like_cpu=self.trace.subject.launcher.target.is_cpu)
-        return Translator(graph, self._decompose, self._unsupported).run(recorded)
+        lifter = Lifter(recorded, self.target, self.liftings, optimize=self.optimize)
+        return Translator(graph, self._decompose, self._unsupported, lifter).run(recorded)
 
     def _translate(self, recorded: tape.Tape) -> None:
         self.translations[recorded] = self.translation(recorded)
@@ -162,9 +165,9 @@ def compile_trace(trace: Trace, target: Target, *, optimize: bool = True) -> Pro
         fake_device.answers(target) as questions,
         cpu_order.as_on_cpu_if(lambda: trace.subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()),
     ):
-        compilation = Compilation(trace, optimize=optimize)
+        compilation = Compilation(trace, target, optimize=optimize)
         found, counter = compilation.steps_of(trace.tape, {}), compilation.counter
     trace.portable &= not questions.asked
     if random := any(o.buffer is counter for block in steps.blocks(found) for step in block for o in step.operands):
         found.insert(0, steps.Fill("zero", "", [Operand(counter, access="w")], counter.bytes))
-    return Program(trace, found, random, compilation.folded)
+    return Program(trace, found, random, compilation.folded, compilation.liftings)

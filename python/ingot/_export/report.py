@@ -39,6 +39,8 @@ class Report:
     """`sizes` gives the least and greatest value that runs, by name; None is no bound.
 
     `checks` has each condition on values that can refuse a later call. `stages` has the seconds that each took.
+    `lifted` names the model's own kernels that were compiled with the ops around them, and `not_lifted` says of each
+    other why it was not. A kernel with several launches may be in both.
     """
 
     path: str
@@ -49,6 +51,8 @@ class Report:
     seconds: float
     checks: tuple[str, ...]
     stages: dict[str, float]
+    lifted: tuple[str, ...]
+    not_lifted: dict[str, str]
 
     @property
     def kernels(self) -> tuple[str, ...]:
@@ -71,5 +75,7 @@ class Report:
         for name, (low, high) in self.sizes.items():
             span = f"{'any' if low is None else low} to {'any' if high is None else high}"
             lines.append(f"  {name}: {'any' if low is None and high is None else span}")
+        lines += [f"  lifted: {', '.join(self.lifted)}"] if self.lifted else []
+        lines += [f"  not lifted: {name}, since {reason}" for name, reason in self.not_lifted.items()]
         lines += [f"  each call checks: {check}" for check in self.checks]
         return "\n".join([*lines, *(f"  note: {note}" for note in self.notes)])

@@ -101,4 +101,8 @@ def report(
             for source, text in _checks(entry, own, written["variants"]):
                 checks.append(": ".join(filter(None, (entry.name, source, text))))
     sizes = _sizes([program for _, own in next(iter(programs.values())) for program in own])
-    return Report(str(path), path.stat().st_size, targets, sizes, _once(notes), seconds, _once(checks), stages)
+    liftings = [each for plan in plans.values() for each in plan.get("liftings", ())]
+    lifted = _once([each["kernel"] for each in liftings if not each["reason"]])
+    reasons = {each["kernel"]: each["reason"] for each in liftings if each["reason"]}
+    details = _once(notes), seconds, _once(checks), stages, lifted, reasons
+    return Report(str(path), path.stat().st_size, targets, sizes, *details)

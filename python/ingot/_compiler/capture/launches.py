@@ -177,7 +177,7 @@ class Launches(Launcher):
             # among others: the model as a whole assumes it.
             self._assume(first)
             for call in first.calls:
-                self._record([_Path(True, [call])], True)
+                self._record([_Path(True, [call], configs=first.configs)], True)
             return
         paths, complete = self._explore(run, first)
         if len(records) > before:
@@ -263,6 +263,7 @@ class Launches(Launcher):
     @builtins.suspended()
     def _record(self, paths: list[_Path], covered: Expr) -> Launch:
         step, follows = Launch(user_line(), [], [], [], covered), self._last_in_stream()
+        step.autotuned = any(path.configs for path in paths)
         self._recorded[step] = (number := len(self._recorded)), self._questions.barriers
 
         def traced(call: KernelCall) -> KernelCall:

@@ -112,6 +112,7 @@ class Launch(Step):
     paths: list[tuple[Expr, KernelCall | None]]
     covered: Expr = True
     candidates: dict[int, list[tuple[Expr, KernelCall]]] = dataclasses.field(default_factory=dict)
+    autotuned: bool = False
 
 
 @dataclasses.dataclass(eq=False)

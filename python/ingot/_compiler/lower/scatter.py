@@ -21,7 +21,7 @@ def gather(source: Tensor, shape: Sequence[Number], indices: Indices, at: Map) -
     return source.graph.add("gather", source.dtype, shape, source, *operands, at=point, limits=extents)
 
 
-def _flipped(bits: Tensor) -> Tensor:
+def ordered_bits(bits: Tensor) -> Tensor:
     """From a float's bits to an integer that orders as the float does, and back."""
     return where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
 
@@ -57,7 +57,9 @@ class Scatter:
             signed = SIGNED[base.dtype.itemsize]
             # Both ends of the integers stand for a NaN, which must win.
             end = getattr(torch.iinfo(signed), self.combine)
-            return _flipped(self._as(lambda x: where(x.ne(x), end, _flipped(x.bitcast(signed))))).bitcast(base.dtype)
+            return ordered_bits(self._as(lambda x: where(x.ne(x), end, ordered_bits(x.bitcast(signed))))).bitcast(
+                base.dtype
+            )
         extents = [extent for _, extent in self.indices]
         operands = [base, update, *(index.expand(update.shape) for index, _ in self.indices)]
         point = self.at(*_ir.variables([*update.shape, *extents]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 import torch
 
@@ -45,10 +46,16 @@ def _effect(step: tape.Step) -> int:
 
 
 class Translator:
-    """Adds each op that has no rule, with its line, to `unsupported`, and goes on to find the others."""
+    """Adds each op that has no rule, with its line, to `unsupported`, and goes on to find the others.
 
-    def __init__(self, graph: Graph, decompose: Decomposer, unsupported: list[tuple[str, str]]) -> None:
-        self._graph, self._unsupported = graph, unsupported
+    `lift` may do a launch's work in the IR, and says whether it has.
+    """
+
+    def __init__(
+        self, graph: Graph, decompose: Decomposer, unsupported: list[tuple[str, str]],
+        lift: Callable[[Graph, Memory, tape.Launch], bool],
+    ) -> None:  # fmt: skip
+        self._graph, self._unsupported, self._lift = graph, unsupported, lift
         self._dispatch = Dispatcher(graph, decompose, self._input, self._seed)
         self._inputs: list[Storage] = []
         self._steps: list[tape.Step | Seed] = []
@@ -66,9 +73,10 @@ class Translator:
                     missing = self._dispatch(memory, record)
                 self._unsupported += [(missing, line)] if missing else []
             elif isinstance(record, tape.Step):
-                self._graph.locate("", line)
                 with blamed_on(line, "this step"):
-                    self._step(memory, record)
+                    if not (isinstance(record, tape.Launch) and self._lift(self._graph, memory, record)):
+                        self._graph.locate("", line)
+                        self._step(memory, record)
         with blamed_on(line, "the results"):
             outputs = [memory.read(self._held("a result", value)).id for value in recorded.outputs]
             writes = [(i, memory.whole(storage).id) for i, storage in enumerate(recorded.inputs) if storage.written]

@@ -132,6 +132,8 @@ def plan(
         ]
         prepared = prepare.write_alone([]) if ahead else None
     parts = {"target": target.name, "kernels": writer.kernels, "entries": entries, "prepare": prepared}
+    liftings = dict.fromkeys(each for _, found in programs for program in found for each in program.liftings)
+    parts |= {"liftings": list(map(dataclasses.asdict, liftings))} if liftings else {}
     sized = any(program.trace.recorder.asked_world_size for _, found in programs for program in found)
     return parts | writer.world.fields(for_this_rank=asks_for_rank(programs), for_this_size=sized)
 

@@ -19,12 +19,22 @@ class Prepare:
     steps: list[steps.Step]
 
 
+@dataclasses.dataclass(frozen=True)
+class Lifting:
+    """What became of a launch of the user's. It was lifted into the IR unless there is a `reason`."""
+
+    kernel: str
+    source: str
+    reason: str
+
+
 @dataclasses.dataclass
 class Program:
     trace: Trace
     steps: list[steps.Step]
     random: bool = False
     folded: Prepare | None = None
+    liftings: list[Lifting] = dataclasses.field(default_factory=list)
 
 
 class Unsupported(ExportError):

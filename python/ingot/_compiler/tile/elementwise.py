@@ -33,7 +33,7 @@ _CONVERSIONS = {
     **dict.fromkeys(("arith.bitcast", "tt.bitcast", "tt.int_to_ptr", "tt.ptr_to_int"), Conversion.BITS),
 }
 # MLIR's predicates, in the order of their numbers.
-_INTEGER_PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "ult", "ule", "ugt", "uge")
+INTEGER_PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "ult", "ule", "ugt", "uge")
 _FLOAT_PREDICATES = ("false", "eq", "gt", "ge", "lt", "le", "differ", "ordered")
 
 
@@ -53,7 +53,7 @@ def translate(b: Builder, op: ir.Op, operands: list[Value]) -> Value | None:
             zero = b.bits(0, type_of(op.results[0])._replace(element="i64" if element == "ptr" else element))
             return b.broadcast(b.bitcast(zero, element), shape)
         case "arith.cmpi":
-            return _compare(b, _INTEGER_PREDICATES[op.integer("predicate")], *operands)
+            return _compare(b, INTEGER_PREDICATES[op.integer("predicate")], *operands)
         case "arith.cmpf":
             return _compare_floats(b, op.integer("predicate"), *operands)
         case "tt.clampf":

@@ -118,6 +118,8 @@ def generic_text(module: Any) -> str:
     """The module in MLIR's generic form. The module itself is left as it was."""
     from ingot._torch.triton import libtriton
 
+    if isinstance(module, str) and '"builtin.module"' in module:
+        return module
     context = libtriton.ir.context()
     for part in ("ir", "nvidia", "amd"):
         if hasattr(libtriton, part):
