@@ -238,6 +238,20 @@ Description describe_world(const World& world) {
           {"communicators", describe_each(world.communicators, communicator)}};
 }
 
+/// The runtime has no use for these, so a Plan does not hold them, and nothing has checked them.
+Description describe_liftings(const Package& package, const Plan& plan) {
+  const std::vector<std::byte> text = package.file().find(concat(kReservedPrefix, "plan/", plan.target))->read();
+  const Description written = Description::parse(as_text(text));
+  Description found = Description::array();
+  for (const Description& item : written.value("liftings", Description::array())) {
+    const auto string = [&](const char* key) {
+      return item.contains(key) && item[key].is_string() ? item[key] : Description("");
+    };
+    found.push_back({{"kernel", string("kernel")}, {"source", string("source")}, {"reason", string("reason")}});
+  }
+  return found;
+}
+
 Description describe_plan(const Package& package, const Plan& plan, const Options& options) {
   Description entries = Description::array();
   for (const Entry& entry : plan.entries) {
@@ -272,7 +286,8 @@ Description describe_plan(const Package& package, const Plan& plan, const Option
           {"world", plan.world.communicators.empty() ? Description() : describe_world(plan.world)},
           {"entries", std::move(entries)},
           {"prepare", plan.prepare ? VariantDescriber(plan, *plan.prepare, {}).describe_all({}) : Description()},
-          {"kernels", describe_each(plan.kernels, kernel)}};
+          {"kernels", describe_each(plan.kernels, kernel)},
+          {"liftings", describe_liftings(package, plan)}};
 }
 
 void expect_among(const std::string& name, const std::set<std::string>& names, const char* what) {

@@ -137,6 +137,10 @@ void print_plan(const Description& plan) {
     line(1, "prepare");
     print_variant(plan["prepare"], 2);
   }
+  for (const Description& item : plan["liftings"]) {
+    line(1, item["reason"].get_ref<const std::string&>().empty() ? "lifted: " : "not lifted: ", field(item, "kernel"),
+         field(item, "source", " (", ")"), field(item, "reason", ", since "));
+  }
   line(1, "kernels: ", plan["kernels"].size());
   for (const Description& kernel : plan["kernels"]) {
     const std::string resources =
