@@ -10,6 +10,8 @@ import zlib
 import torch
 import user_kernels
 
+from fuzzer import launches
+
 _SPECIAL = (math.nan, math.inf, -math.inf, -0.0)
 _WILD_FLOATS = (*_SPECIAL, 0.1, 0.3, 41.0, -41.0, 2.5, 65504.0, 2.0**24, 2.0**31, 1e30, 1e-40, 1 + 2.0**-8)
 _WILD_INTEGERS = (2**31 - 1, 2**31, -(2**31), 2**32 + 5, 2**53 + 1, 2**63 - 1, -(2**63), 255, -128, 41 * 41)
@@ -65,7 +67,8 @@ def _branch(condition, then, otherwise, operands):
 def scope(*, eager):
     """The names that a line may use. Eager does in PyTorch what the exported model launches a kernel for."""
     launch, cond = (_add_one, _branch) if eager else (user_kernels.add_one_2d, torch.cond)
-    return {"torch": torch, "F": torch.nn.functional, "inf": math.inf, "launch": launch, "cond": cond}
+    kernel = launches.in_pytorch if eager else launches.in_triton
+    return {"torch": torch, "F": torch.nn.functional, "inf": math.inf, "launch": launch, "cond": cond, "kernel": kernel}
 
 
 def names_in(text):

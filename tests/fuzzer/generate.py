@@ -4,7 +4,7 @@ import random
 
 import torch
 
-from fuzzer import heavy, statements  # noqa: F401
+from fuzzer import heavy, kernels, statements  # noqa: F401
 from fuzzer.case import Case, Source, names_in, scope
 from fuzzer.operands import KINDS
 from fuzzer.referee import MOST_ELEMENTS, WIDER, Referee, Undefined
