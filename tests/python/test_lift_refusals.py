@@ -56,6 +56,10 @@ def flawed_kernel(x, index, out, n, FLAW: tl.constexpr):
         tl.store(out + at, value - tl.sum(tl.where(inside, value, 0.0)), inside)
     elif FLAW == "a sum is narrow":
         tl.store(out + tl.program_id(0), tl.sum(tl.where(inside, value, 0.0).to(tl.float16)))
+    elif FLAW == "a quotient becomes an integer":
+        tl.store(out + at, (value / 0.3).to(tl.int32), inside)
+    elif FLAW == "what may be one fma is compared":
+        tl.store(out + at, value * value - 0.1 > 0, inside)
     elif FLAW == "an atomic":
         tl.atomic_add(out + at, value, inside)
     elif FLAW == "a volatile load":
@@ -93,6 +97,8 @@ REASONS = {
     "masked lanes are used": "no `other`",
     "blocks are reduced": "not rows",
     "a sum is narrow": "fewer than 32 bits",
+    "a quotient becomes an integer": "how a GPU rounds",
+    "what may be one fma is compared": "how a GPU rounds",
     "an atomic": "an atomic",
     "a volatile load": "volatile",
     "other widths": "another width",

@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 import transformers
-from exporting import agree, compiled, dim, kernels
+from exporting import agree, compiled, dim, kernels, plan_of, target
+from lifting import check, with_edges
 from torch.nn import functional
 
 import ingot
@@ -47,6 +48,19 @@ def test_gated_activations(tmp_path, device):
         agree(package(x, y), (functional.silu(x) * y, functional.gelu(x, approximate="tanh") * y))
 
 
+def test_lifted_kernels_round_as_the_launched_ones_do(tmp_path, device):
+    def model(x, weight):
+        norms = ops.liger_rms_norm(-x, weight, 1e-6), ops.liger_layer_norm(-x, weight, weight, 1e-5)
+        return *norms, ops.liger_swiglu(-x, x), ops.liger_geglu(-x, x)
+
+    calls = [(torch.randn(rows, 24, device=device), torch.randn(24, device=device)) for rows in (4, 9)]
+    calls.append((with_edges(torch.randn(9, 24, device=device)), calls[0][1]))
+    calls = [(x.bfloat16(), weight.bfloat16()) for x, weight in calls]
+    report = check(model, calls, tmp_path, device, ({0: dim()}, None), tolerance=0 if device == "cpu" else 1e-2)
+    assert (len(report.lifted), report.not_lifted) == (4, {})
+
+
+@pytest.mark.usefixtures("opaque_kernels")
 def test_rope(tmp_path, device):
     def inputs(batch, length):
         angles = torch.randn(1, length, 8, device=device).repeat(1, 1, 2)
@@ -92,5 +106,7 @@ def test_a_patched_llama(tmp_path, device, monkeypatch):
     package = compiled(patched, (requests[1],), tmp_path, device, ({0: dim("batch", 1, 8), 1: dim("length", 1, 256)},))
     names = " ".join(kernel["name"] for kernel in kernels(tmp_path, device))
     assert all(part in names for part in ("rms_norm_forward", "rope", "swiglu"))
+    liftings = plan_of(tmp_path / "model.ingot", target(device))["liftings"]
+    assert {not each["reason"] for each in liftings} == {True}
     for tokens, logits in zip(requests, expected, strict=True):
         agree(package(tokens).logits, logits)

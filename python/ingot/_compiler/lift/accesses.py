@@ -10,7 +10,7 @@ from ingot._compiler import _ir
 from ingot._compiler._ir import Index
 from ingot._compiler.lift.evaluate import Evaluator
 from ingot._compiler.lift.kernel import Bound
-from ingot._compiler.lift.terms import ALWAYS, Address, Holds, Space, Term, Unliftable, axes_in
+from ingot._compiler.lift.terms import ALWAYS, Address, Holds, Space, Term, Unliftable, axes_in, clamped, within
 from ingot._compiler.lower.tensor import Number, Shape, count_of, flatten, shape_of
 from ingot._compiler.tile import ir
 
@@ -45,7 +45,7 @@ def _linear(index: Index, shape: Shape) -> tuple[Index, dict[int, Index]] | None
     return (start, steps) if index == sum((step * variables[axis] for axis, step in steps.items()), start) else None
 
 
-def _cut(box: Box, margin: Index, space: Space) -> Box | None:
+def _cut(box: Box, margin: Index) -> Box | None:
     """The part where the margin is not negative, if that is a box once its axes are one, as for `pid * B + i < n`."""
     if not (found := _linear(margin, box.shape)) or not found[1]:
         return None
@@ -58,9 +58,9 @@ def _cut(box: Box, margin: Index, space: Space) -> Box | None:
         return None
     first, end = Index(0), count_of(sizes)
     if unit < 0:
-        end = space.clamped(start // -unit + 1, end)
+        end = clamped(start // -unit + 1, end)
     else:
-        first = space.clamped(-(start // unit), end)
+        first = clamped(-(start // unit), end)
     shape = [end - first if a == axes[0] else Index(1) if a in axes else size for a, size in enumerate(box.shape)]
     point = _ir.variables(shape)
     parts = dict(zip(axes, _ir.unflatten(first + point[axes[0]], sizes), strict=True))
@@ -76,7 +76,7 @@ class Access:
         variables = tuple(_ir.variables(shape))
         self._place(Box(shape, variables[:3], variables[3:]))
         for _ in self.margins:
-            cuts = (_cut(self.box, margin, self.space) for margin in self.margins)
+            cuts = (_cut(self.box, margin) for margin in self.margins)
             if box := next(filter(None, cuts), None):
                 self._place(box)
         steps = (_linear(self.address.index, self.box.shape) or (0, {}))[1]
@@ -84,8 +84,8 @@ class Access:
         self._place(self.box.permuted(sorted(axes, key=lambda a: -steps[a].hint if a in steps else -(2**63))))
 
     def _place(self, box: Box) -> None:
-        self.box, self.space = box, Space(box.shape, self._bound.facts)
-        self._evaluator = Evaluator(self._bound, self.space, box.programs)
+        self.box = box
+        self._evaluator = Evaluator(self._bound, Space(box.shape), box.programs)
         masks = self.op.operands[1 + self.stores :]
         self.mask: Term = self._evaluator.at(masks[0], box.lanes) if masks else ALWAYS
         self.margins = self.mask.margins if isinstance(self.mask, Holds) else ()
@@ -111,7 +111,7 @@ def _is_injective(store: Access) -> bool:
     shape = store.box.shape
     sizes, span = [size for size, variable in zip(shape, _ir.variables(shape)) if variable != 0], Index(0)
     for size, stride in zip(reversed(sizes), reversed(strides), strict=True):
-        if not store.space.holds(stride - span - 1):
+        if not _ir.is_non_negative(stride - span - 1):
             return False
         span += stride * (size - 1)
     return True
@@ -124,7 +124,7 @@ def _are_apart(store: Access, other: Access) -> bool:
     start = a.substitute([0] * len(both))
     periods = [stride for stride in store.strides or () if _ir.is_non_negative(stride - 2)]
     pairs = [(a, b), *(((a - start) % period, (b - start) % period) for period in periods)]
-    return any(store.space.holds(x - y - 1) or store.space.holds(y - x - 1) for x, y in pairs)
+    return any(_ir.is_non_negative(x - y - 1) or _ir.is_non_negative(y - x - 1) for x, y in pairs)
 
 
 def _is_own(load: Access, store: Access) -> bool:
@@ -140,7 +140,7 @@ def stores_of(bound: Bound) -> list[Access]:
     for each in accesses:
         if each.stores and each.mask is not ALWAYS:
             raise each.refuse("a store's mask is not a box of coordinates")
-        if not each.space.within(each.address.index, bound.count(each.address.storage), each.margins):
+        if not within(each.address.index, bound.count(each.address.storage), each.margins):
             raise each.refuse(f"a {'store' if each.stores else 'load'} may be out of bounds")
         if each.stores and not _is_injective(each):
             raise each.refuse("a store may write an element twice")

@@ -24,6 +24,7 @@ from ingot._compiler.lift.terms import (
     Term,
     Undefined,
     Unliftable,
+    within,
 )
 from ingot._compiler.lower.scatter import Scatter
 from ingot._compiler.lower.tensor import Graph, Number, Shape, Tensor, count_of, flatten, where
@@ -79,7 +80,7 @@ class _Emitter:
     def _loaded(self, term: Loaded, axes: list[int]) -> Tensor:
         index, held = term.address.index, self._bound.held[term.address.storage]
         shape, count = self._shape(axes), count_of(held.shape)
-        if self._space.within(index, count):
+        if within(index, count):
             found = held.view(shape, lambda *point: _ir.unflatten(self._at(index, axes, point), held.shape))
         else:
             found = held.reshape([count]).padded(shape, lambda *point: [self._at(index, axes, point)], 0)
@@ -98,7 +99,7 @@ class _Emitter:
 
 
 def _stored(graph: Graph, bound: Bound, store: Access, box: Box) -> Tensor:
-    space = Space(box.shape, bound.facts)
+    space = Space(box.shape)
     term = Evaluator(bound, space, box.programs).at(store.op.operands[1], box.lanes)
     return _Emitter(graph, bound, space).over(term, range(len(box.shape)))
 

@@ -11,7 +11,7 @@ import torch
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
 from ingot._compiler.lift import arithmetic, integers
-from ingot._compiler.lift.kernel import Bound, refuse_other_width
+from ingot._compiler.lift.kernel import Bound, plain_combiner, refuse_other_width
 from ingot._compiler.lift.terms import (
     ALWAYS,
     NEVER,
@@ -27,6 +27,7 @@ from ingot._compiler.lift.terms import (
     Undefined,
     Unliftable,
     axes_in,
+    clamped,
 )
 from ingot._compiler.lower.tensor import SIGNED, Shape, count_of, flatten, where
 from ingot._compiler.tile import ir
@@ -73,17 +74,6 @@ def _chosen(condition: Term, then: Callable[[], Term], otherwise: Callable[[], T
     return Computed(where, [condition, then(), otherwise()])
 
 
-def _combiner(op: ir.Op) -> str:
-    (block,) = op.regions[0]
-    first, last = block.ops[0], block.ops[-1]
-    plain = len(block.ops) == 2 and set(first.operands) == set(block.arguments) and last.operands == first.results
-    if len(op.operands) != 1 or not plain or first.name not in arithmetic.COMBINERS:
-        raise Unliftable("it has a reduction other than a sum, product, minimum or maximum", op.location)
-    if arithmetic.dtype_of(op.results[0], op.location).itemsize < 4:
-        raise Unliftable("it has a reduction in fewer than 32 bits", op.location)
-    return arithmetic.COMBINERS[first.name]
-
-
 class Evaluator:
     def __init__(self, bound: Bound, space: Space, programs: Shape) -> None:
         self._bound, self._space, self._programs = bound, space, programs
@@ -102,7 +92,7 @@ class Evaluator:
     def _define(self, value: ir.Value, point: Shape) -> Term:
         if (op := self._bound.kernel.makers.get(value)) is None:
             given = self._bound.arguments[value]
-            return integers.decided(self._space, given.margins) if isinstance(given, Holds) else given
+            return integers.decided(given.margins) if isinstance(given, Holds) else given
         if (source := _moved(op, value, point)) is not None:
             return self.at(op.operands[0], source)
 
@@ -118,7 +108,7 @@ class Evaluator:
             case "tt.make_range":
                 return Integer(point[0] + op.integer("start"), torch.int32)
             case "tt.join":
-                first = integers.decided(self._space, [-point[-1]])
+                first = integers.decided([-point[-1]])
                 return _chosen(first, operand(0, point[:-1]), operand(1, point[:-1]))
             case "arith.select":
                 condition = operand(0, point if op.operands[0].shape else ())()
@@ -137,7 +127,7 @@ class Evaluator:
             case "tt.reduce":
                 return self._reduced(op, point)
         operands = [self.at(each, point) for each in op.operands]
-        return integers.simplified(self._space, op, operands) or Computed(arithmetic.function_of(op), operands)
+        return integers.simplified(op, operands) or Computed(arithmetic.function_of(op), operands)
 
     def _advanced(self, op: ir.Op, point: Shape) -> Address:
         base, offset = self.address(op.operands[0], point, op.location), self.at(op.operands[1], point)
@@ -148,7 +138,9 @@ class Evaluator:
         raise Unliftable("an address is not affine, or may overflow its type", op.location)
 
     def _reduced(self, op: ir.Op, point: Shape) -> Reduced:
-        combiner, space, axis = _combiner(op), self._space, op.integer("axis")
+        if (combiner := plain_combiner(op)) is None:
+            raise Unliftable("it has a reduction with its own combiner, or in fewer than 32 bits", op.location)
+        space, axis = self._space, op.integer("axis")
         block = Index(op.operands[0].shape[axis])
 
         def along(start: Index, extent: Index) -> tuple[int, Index, Term]:
@@ -160,7 +152,7 @@ class Evaluator:
         # A mask on this lane alone may mark the end of the row, beyond which every lane holds the same.
         masks = (margin for term in body.walk(set()) if isinstance(term, Holds) for margin in term.margins)
         if ends := [margin + lane + 1 for margin in masks if lane != 0 and not axes_in(margin + lane)]:
-            width = space.clamped(max(ends, key=lambda end: end.hint), block)
+            width = clamped(max(ends, key=lambda end: end.hint), block)
             beyond, _, padding = along(width, block - width)
             if beyond not in padding.axes and combiner != "mul":
                 number, _, body = along(Index(0), width)

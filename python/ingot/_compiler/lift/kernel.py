@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 from collections.abc import Sequence
 
 import torch
 
 from ingot._compiler._ir import Index
 from ingot._compiler.lift import arithmetic
-from ingot._compiler.lift.terms import Address, Float, Holds, Integer, Space, Term, Unliftable
+from ingot._compiler.lift.terms import Address, Float, Holds, Integer, Term, Unliftable, fits, within
 from ingot._compiler.lower.sizes import Sizes
 from ingot._compiler.lower.tensor import Shape, Tensor, count_of
 from ingot._compiler.tile import ir
@@ -24,6 +25,8 @@ _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _MOVES = ("splat", "broadcast", "expand_dims", "reshape", "trans", "split", "join")
 _OTHERS = ("get_program_id", "get_num_programs", "make_range", "addptr", "load", "store", "reduce", "return")
 _OPS = arithmetic.OPS | {"arith.constant", *(f"tt.{name}" for name in (*_MOVES, *_OTHERS))}
+_JUMPS = re.compile(r"cmpf|fptosi|bitcast|floor|ceil|rint|(_nv|ocml)_trunc|math\.trunc")
+_APPROXIMATE = re.compile(r"arith\.divf|math\.(?!abs|fma|floor|ceil|trunc)")
 # By how an op's name starts.
 _DESCRIPTIONS = {
     ("scf.for", "scf.while"): "a loop",
@@ -44,23 +47,49 @@ def _refuse_unless_plain(op: ir.Op) -> None:
         raise Unliftable("it has a volatile load, or a call with effects", op.location)
 
 
+def _refuse_loose_decisions(ops: Sequence[ir.Op]) -> None:
+    """Triton leaves some floats' last bits to its compiler, and a comparison or an integer would magnify those."""
+    loose: set[ir.Value] = set()
+    products: set[ir.Value] = set()
+    for op in ops:
+        inherits, fuses = (not group.isdisjoint(op.operands) for group in (loose, products))
+        name = op.string("symbol") if "symbol" in op.attributes else op.name
+        if inherits and _JUMPS.search(name):
+            raise Unliftable("a comparison or an integer depends on how a GPU rounds", op.location)
+        sums = op.name == "tt.reduce" and any(inner.name in ("arith.addf", "arith.mulf") for inner in op.walk())
+        if inherits or sums or _APPROXIMATE.match(name) or (fuses and name in ("arith.addf", "arith.subf")):
+            loose.update(op.results)
+        if name == "arith.mulf" or (fuses and name.removeprefix("tt.") in (*_MOVES, "arith.negf", "arith.extf")):
+            products.update(op.results)
+
+
 class Kernel:
     def __init__(self, module: ir.Module) -> None:
         self.parameters, self.ops = module.parameters, module.entry.regions[0][0].ops
         for op in self.ops:
             _refuse_unless_plain(op)
+        _refuse_loose_decisions(self.ops)
         if len(self.ops) > _MOST_OPS:
             raise Unliftable(f"it has more than {_MOST_OPS} operations")
         self.makers = {value: op for op in self.ops for value in op.results}
         self.reduces = any(op.name == "tt.reduce" for op in self.ops)
 
 
-@functools.lru_cache(maxsize=256)
-def _parsed(text: str) -> Kernel | str:
-    try:
-        return Kernel(ir.parse(text))
-    except Unliftable as reason:
-        return str(reason)
+_parsed = functools.lru_cache(maxsize=256)(ir.parse)
+_straight = functools.lru_cache(maxsize=256)(Kernel)
+
+
+def module_of(call: KernelCall, target: Target) -> ir.Module:
+    return _parsed(ir_fact("text", specialize(call), target, ir.generic_text))
+
+
+def plain_combiner(op: ir.Op) -> str | None:
+    """For a `tt.reduce` by one of the usual ops, in 32 bits or more."""
+    block, *others = op.regions[0]
+    first, last = block.ops[0], block.ops[-1]
+    plain = len(block.ops) == 2 and set(first.operands) == set(block.arguments) and last.operands == first.results
+    wide = [value.element[1:] in ("32", "64") for value in op.results] == [True]
+    return arithmetic.COMBINERS.get(first.name) if plain and wide and not others else None
 
 
 def kernel_of(call: KernelCall, target: Target) -> Kernel:
@@ -70,26 +99,23 @@ def kernel_of(call: KernelCall, target: Target) -> Kernel:
         raise Unliftable("it takes a tensor descriptor")
     if asked := [name for name in ("launch_pdl", "launch_cooperative_grid") if call.options.get(name)]:
         raise Unliftable(f"it is launched with {asked[0]}")
-    if isinstance(kernel := _parsed(ir_fact("text", specialize(call), target, ir.generic_text)), str):
-        raise Unliftable(kernel)
-    return kernel
+    return _straight(module_of(call, target))
 
 
 @dataclasses.dataclass
 class Bound:
-    """A kernel with its arguments. `held` has each storage's value before the launch, and `facts` are a `Space`'s."""
+    """A kernel with its arguments. `held` has each storage's value before the launch."""
 
     kernel: Kernel
     grid: Shape
     arguments: dict[ir.Value, Term]
     held: Sequence[Tensor]
-    facts: Sequence[Index]
 
     def count(self, storage: int) -> Index:
         return count_of(self.held[storage].shape)
 
 
-def _scalar(leaf: Scalar, dtype: torch.dtype, sizes: Sizes, space: Space) -> Term:
+def _scalar(leaf: Scalar, dtype: torch.dtype, sizes: Sizes) -> Term:
     if dtype.is_floating_point:
         if dtype.itemsize < 4:
             raise Unliftable("it takes a float of 16 bits")
@@ -97,7 +123,7 @@ def _scalar(leaf: Scalar, dtype: torch.dtype, sizes: Sizes, space: Space) -> Ter
     if isinstance(leaf.value, float):
         raise Unliftable("it is given a float for an integer")
     index = sizes.index(leaf.value)
-    if not (space.within(index, Index(2)) if dtype == torch.bool else space.fits(index, dtype)):
+    if not (within(index, Index(2)) if dtype == torch.bool else fits(index, dtype)):
         raise Unliftable("an integer argument may not fit its type; give each size a maximum")
     return Holds((index - 1,)) if dtype == torch.bool else Integer(index, dtype)
 
@@ -109,9 +135,9 @@ def _address(leaf: Pointer, held: Tensor, sizes: Sizes) -> Address:
     return Address(leaf.base, offset // size)
 
 
-def bind(kernel: Kernel, call: KernelCall, held: Sequence[Tensor], facts: Sequence[Index], sizes: Sizes) -> Bound:
-    space, grid = Space((), facts), tuple(map(sizes.index, call.grid))
-    if not all(space.within(extent, Index(limit + 1)) for extent, limit in zip(grid, _GRID_LIMITS, strict=True)):
+def bind(kernel: Kernel, call: KernelCall, held: Sequence[Tensor], sizes: Sizes) -> Bound:
+    grid = tuple(map(sizes.index, call.grid))
+    if not all(within(extent, Index(limit + 1)) for extent, limit in zip(grid, _GRID_LIMITS, strict=True)):
         raise Unliftable("its grid may be beyond a GPU's limits; give each size a maximum")
     arguments: dict[ir.Value, Term] = {}
     for parameter, leaf in zip(kernel.parameters, specialize(call).arguments, strict=True):
@@ -119,8 +145,8 @@ def bind(kernel: Kernel, call: KernelCall, held: Sequence[Tensor], facts: Sequen
             refuse_other_width(parameter, held[leaf.base])
             arguments[parameter] = _address(leaf, held[leaf.base], sizes)
         elif isinstance(leaf, Scalar):
-            arguments[parameter] = _scalar(leaf, arithmetic.dtype_of(parameter, ""), sizes, space)
-    return Bound(kernel, grid, arguments, held, facts)
+            arguments[parameter] = _scalar(leaf, arithmetic.dtype_of(parameter, ""), sizes)
+    return Bound(kernel, grid, arguments, held)
 
 
 def refuse_other_width(pointer: ir.Value, held: Tensor, line: str = "") -> None:

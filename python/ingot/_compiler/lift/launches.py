@@ -7,36 +7,20 @@ import contextlib
 from collections.abc import Iterable
 from typing import Any
 
-import sympy
-
 from ingot._base import switches
-from ingot._compiler._ir import Index
 from ingot._compiler.capture.tape import Launch, Op, Storage, Tape, Value
 from ingot._compiler.lift import emit
 from ingot._compiler.lift.accesses import Access, stores_of
 from ingot._compiler.lift.kernel import bind, kernel_of
 from ingot._compiler.lift.terms import Unliftable
 from ingot._compiler.lower.memory import Memory
-from ingot._compiler.lower.sizes import Sizes
 from ingot._compiler.lower.tensor import Graph, Tensor
 from ingot._compiler.overloads import written
 from ingot._compiler.plan.program import Lifting
-from ingot._compiler.sizes.exprs import Expr, expr_of
+from ingot._compiler.sizes.exprs import expr_of
 from ingot._compiler.triton.call import KernelCall
 from ingot._compiler.triton.targets import Target
 from ingot._torch import pytree
-
-
-def _facts(condition: Expr, sizes: Sizes) -> list[Index]:
-    """Margins that are not negative where a path is taken."""
-    found = []
-    for part in sympy.And.make_args(sympy.sympify(condition)):
-        if part.is_Relational and all(getattr(side, "is_integer", False) for side in part.args):
-            gap = sizes.index(part.lhs) - sizes.index(part.rhs)
-            found += {">=": [gap], ">": [gap - 1], "<=": [-gap], "<": [-gap - 1], "==": [gap, -gap]}.get(
-                part.rel_op, []
-            )
-    return found
 
 
 def _used(step: Launch, access: str) -> list[Storage]:
@@ -70,26 +54,24 @@ class Lifter:
     def _lifted(self, graph: Graph, memory: Memory, step: Launch) -> dict[Storage, Tensor]:
         if self._off:
             raise Unliftable(self._off)
-        calls = [(condition, call) for condition, call in step.paths if call]
-        if kernel_of(calls[0][1], self._target).reduces and step.autotuned:
+        calls = [call for _, call in step.paths if call]
+        if kernel_of(calls[0], self._target).reduces and step.autotuned:
             raise Unliftable("it is an autotuned reduction")
         if step not in self._with_neighbours():
             raise Unliftable("it has nothing to fuse with")
         if len(calls) < len(step.paths) or expr_of(step.covered) is not True:
             raise Unliftable("it does not run at every size")
         held, results = list(map(memory.whole, step.storages)), None
-        for condition, call in calls:
-            found = self._path(graph, step, call, held, _facts(condition, graph.sizes))
+        for call in calls:
+            found = self._path(graph, step, call, held)
             if results is not None and {s: x.id for s, x in results.items()} != {s: x.id for s, x in found.items()}:
                 raise Unliftable("what it computes differs between sizes")
             results = found
         assert results is not None
         return results
 
-    def _path(
-        self, graph: Graph, step: Launch, call: KernelCall, held: list[Tensor], facts: list[Index]
-    ) -> dict[Storage, Tensor]:
-        bound = bind(kernel_of(call, self._target), call, held, facts, graph.sizes)
+    def _path(self, graph: Graph, step: Launch, call: KernelCall, held: list[Tensor]) -> dict[Storage, Tensor]:
+        bound = bind(kernel_of(call, self._target), call, held, graph.sizes)
         if 0 in bound.grid:
             return {}
         stores: dict[Storage, list[Access]] = collections.defaultdict(list)

@@ -31,32 +31,32 @@ def axes_in(index: Index) -> frozenset[int]:
 
 
 class Space:
-    """Variable k runs over `extents[k]`. None of the `facts`, which are of sizes alone, is negative."""
+    """Variable k runs over `extents[k]`."""
 
-    def __init__(self, extents: Sequence[Index], facts: Sequence[Index]) -> None:
-        self.extents, self.facts = list(extents), facts
+    def __init__(self, extents: Sequence[Index]) -> None:
+        self.extents = list(extents)
 
     def extend(self, extent: Index) -> tuple[int, Index]:
         """The number of one more axis, and its variable."""
         self.extents.append(extent)
         return len(self.extents) - 1, _ir.variables(self.extents)[-1]
 
-    def holds(self, margin: Index, given: Sequence[Index] = ()) -> bool:
-        """Whether it is proved that the margin is not negative wherever none of `given` is."""
-        return _ir.is_non_negative(margin) or any(_ir.is_non_negative(margin - x) for x in (*given, *self.facts))
 
-    def within(self, index: Index, count: Index, given: Sequence[Index] = ()) -> bool:
-        return self.holds(index, given) and self.holds(count - 1 - index, given)
+def within(index: Index, count: Index, given: Sequence[Index] = ()) -> bool:
+    """Whether the index is proved to be in [0, count) wherever none of `given` is negative."""
+    return all(
+        any(_ir.is_non_negative(margin - x) for x in (Index(0), *given)) for margin in (index, count - 1 - index)
+    )
 
-    def fits(self, index: Index, dtype: torch.dtype) -> bool:
-        limit = 2 ** min(8 * dtype.itemsize - 1, 62)
-        return self.holds(index + limit) and self.holds(limit - 1 - index)
 
-    def clamped(self, index: Index, most: Index) -> Index:
-        """The nearest number in [0, most]."""
-        if not self.holds(most - index):
-            index = most if self.holds(index - most) else _ir.minimum(index, most)
-        return index if self.holds(index) else _ir.maximum(index, 0)
+def fits(index: Index, dtype: torch.dtype) -> bool:
+    limit = 2 ** min(8 * dtype.itemsize - 1, 62)
+    return _ir.is_non_negative(index + limit) and _ir.is_non_negative(limit - 1 - index)
+
+
+def clamped(index: Index, most: Index) -> Index:
+    """The nearest number in [0, most]."""
+    return _ir.maximum(_ir.minimum(index, most), 0)
 
 
 @dataclasses.dataclass(eq=False)

@@ -86,7 +86,7 @@ class Op:
                     yield from op.walk()
 
 
-@dataclass
+@dataclass(eq=False)
 class Module:
     """The `tt.func` ops by name. `entry` is the kernel, and the others are what it calls."""
 
@@ -131,7 +131,8 @@ def generic_text(module: Any) -> str:
     # MLIR prints a module that fails verification in the generic form, and an attribute of no dialect makes it fail.
     # It can't be removed again, hence the copy.
     copy.set_attr("generic", libtriton.ir.builder(context).get_unit_attr())
-    text: str = copy.str()
+    # Some locations name the file that was read, and equal modules should give equal texts.
+    text: str = copy.str().replace(str(path), path.name)
     if '"builtin.module"' not in text:
         raise ExportError("reading Triton IR: this version of Triton does not print MLIR's generic form")
     return text
