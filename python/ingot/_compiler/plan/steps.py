@@ -90,6 +90,8 @@ class Launch(Step):
     follows_library: bool = False
     flops: Expr | None = None
     candidates: Candidates | None = None
+    # It is a user's, and its candidates differ only in their warps.
+    free_warps: bool = False
     # Gives the paths for the CPU device, where those differ.
     on_cpu: Callable[[], list[Path]] | None = None
 

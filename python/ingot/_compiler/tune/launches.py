@@ -28,7 +28,7 @@ from ingot._compiler.triton import helpers
 from ingot._compiler.triton.binaries import Binaries
 from ingot._compiler.triton.call import KernelCall, Request, specialize
 from ingot._compiler.triton.compiler import is_steered
-from ingot._compiler.tune import buckets
+from ingot._compiler.tune import buckets, warps
 from ingot._compiler.tune.records import Records
 from ingot._compiler.tune.trial import Point, Trial, buffers_of
 from ingot._compiler.validation import package
@@ -85,17 +85,21 @@ class _Subject:
         trials = [(sorted(trial.point.items(), key=str), list(trial.candidates)) for trial in self.trials]
         return repr((calls, sizes, trials, self.needs_real_values and self.example_sizes))
 
-    def measure(self, trial: Trial, values: list[torch.Tensor]) -> dict[str, Any]:
+    def measure(self, trial: Trial, values: list[torch.Tensor], point: Point) -> dict[str, Any]:
+        """The times count for the sizes of `point`."""
         times = trial.measure(values, steered=self.needs_real_values)
-        return {"sizes": {str(s): value for s, value in trial.point.items()}, "path": trial.index, "times": times}
+        return {"sizes": {str(s): value for s, value in point.items()}, "path": trial.index, "times": times}
 
 
 @dataclasses.dataclass
 class LaunchTuner:
+    """Without `full`, it tunes only the warps of users' launches."""
+
     records: Records
     entries: list[Entry]
     libraries: frozenset[str]
     progress: Callable[[str], None]
+    full: bool = True
 
     @functools.cached_property
     def _example_sizes(self) -> Any:
@@ -116,6 +120,8 @@ class LaunchTuner:
 
     def __call__(self, step: Launch, env: SizeEnv, nested: bool) -> list[Step]:
         """The step with what has been measured applied."""
+        if not (self.full or step.free_warps):
+            return [step]
         subject = self._subject(step, env, nested)
         by_name = {str(symbol): symbol for symbol in subject.symbols}
         measured = [
@@ -133,7 +139,7 @@ class LaunchTuner:
 
         def probed(step: Launch, env: SizeEnv, nested: bool) -> list[Step]:
             subject = self._subject(step, env, nested)
-            if self.records.get(subject.facts) is not None:
+            if not (self.full or step.free_warps) or self.records.get(subject.facts) is not None:
                 return self(step, env, nested)
             first = wanted.setdefault(subject.facts, subject)
             return [_probe(list(wanted).index(subject.facts), subject), step] if first.needs_real_values else [step]
@@ -146,7 +152,7 @@ class LaunchTuner:
         for subject in (subject for subject in wanted.values() if not subject.needs_real_values):
             self.progress(f"tuning {subject.step.name}")
             trials = [trial for trial in subject.trials if len(trial.candidates) > 1]
-            self.records.put(subject.facts, [subject.measure(trial, trial.made_up(device)) for trial in trials])
+            self.records.put(subject.facts, [subject.measure(t, t.made_up(device), t.point) for t in trials])
 
     def _compile(self, subjects: list[_Subject]) -> None:
         """All candidates compile side by side, and before any is timed."""
@@ -165,10 +171,11 @@ class LaunchTuner:
             trial = subject.trial(dict(zip(subject.symbols, sizes, strict=True)))
             if trial is None or len(trial.candidates) == 1:
                 return
-            bucket = int(value_at(buckets.size_of(subject.step, subject.env), trial.point)).bit_length()
-            if bucket not in found[number]:
-                self.progress(f"tuning {subject.step.name}")
-                found[number][bucket] = subject.measure(trial, values)
+            for point, each in filter(None, [(trial.point, trial), warps.under_load(trial)]):
+                bucket = int(value_at(buckets.size_of(subject.step, subject.env), point)).bit_length()
+                if bucket not in found[number]:
+                    self.progress(f"tuning {subject.step.name}")
+                    found[number][bucket] = subject.measure(each, values, point)
 
         with tempfile.TemporaryDirectory() as folder:
             write.package(path := os.path.join(folder, "probed.ingot"), [plan], contents, [])

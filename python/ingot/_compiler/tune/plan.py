@@ -10,8 +10,9 @@ from ingot._compiler.pipeline import write
 from ingot._compiler.pipeline.entries import Entry
 from ingot._compiler.plan.emit import Contents
 from ingot._compiler.plan.program import Program
+from ingot._compiler.plan.steps import Launch
 from ingot._compiler.triton import fake_device
-from ingot._compiler.tune import matmuls, whole
+from ingot._compiler.tune import matmuls, warps, whole
 from ingot._compiler.tune.launches import LaunchTuner
 from ingot._compiler.tune.records import Records
 from ingot._compiler.validation.examples import Examples
@@ -27,13 +28,16 @@ def tuned_plan(
     *,
     full: bool,
 ) -> dict[str, Any]:
-    """`full` tunes other launches beside the matmuls. If one of the `examples` has failed in eager, none is run."""
+    """Without `full`, only matmuls and warps are tuned. If one of the `examples` has failed in eager, none is run."""
     target, entries = records.target, [entry for entry, _ in programs]
     runnable = examples.failure is None
+    cases = examples.cases(entries)
+    programs = warps.offered(programs, target) if settings.optimize and (cases or full) else programs
     every = [program for _, found in programs for program in found]
     cold = any(map(matmuls.outgrows_cache, every))
     libraries = settings.libraries if target.is_nvidia else frozenset()
-    launches = LaunchTuner(records, entries, libraries, progress) if full else None
+    free = any(isinstance(step, Launch) and step.free_warps for program in every for step in program.steps)
+    launches = LaunchTuner(records, entries, libraries, progress, full) if full or free else None
 
     def matmul_tuner() -> matmuls.MatmulTuner:
         return matmuls.MatmulTuner(records, progress, cold)
@@ -50,5 +54,4 @@ def tuned_plan(
             if launches and runnable:
                 launches.measure(planned)
     plan = planned(launches, contents)
-    cases = examples.cases(entries)
     return whole.tuned(plan, records, contents, cases, full=full) if settings.optimize and runnable else plan
