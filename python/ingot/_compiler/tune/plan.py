@@ -31,8 +31,7 @@ def tuned_plan(
     """Without `full`, only matmuls and warps are tuned. If one of the `examples` has failed in eager, none is run."""
     target, entries = records.target, [entry for entry, _ in programs]
     runnable = examples.failure is None
-    cases = examples.cases(entries)
-    programs = warps.offered(programs, target) if settings.optimize and (cases or full) else programs
+    programs = warps.offered(programs, target) if settings.optimize else programs
     every = [program for _, found in programs for program in found]
     cold = any(map(matmuls.outgrows_cache, every))
     libraries = settings.libraries if target.is_nvidia else frozenset()
@@ -54,4 +53,5 @@ def tuned_plan(
             if launches and runnable:
                 launches.measure(planned)
     plan = planned(launches, contents)
+    cases = examples.cases(entries)
     return whole.tuned(plan, records, contents, cases, full=full) if settings.optimize and runnable else plan
