@@ -1,4 +1,5 @@
-// Runs the programs of a grid. They start in order, so one that waits for an earlier one always makes progress.
+// Runs the programs of a grid. Each thread starts on its own stretch of them, since neighbours share operands, and then
+// helps with the others'. The first thread takes the stretches in order, so to wait for an earlier program is safe.
 #include <algorithm>
 #include <atomic>
 #include <exception>
@@ -22,6 +23,7 @@ constexpr uint32_t jumps_before_check = 32;
 constexpr uint32_t polls_before_yield = 16;
 constexpr uint32_t polls_before_help = 4096;
 constexpr size_t max_extra_threads = 1024;
+constexpr size_t max_stretches = 16;
 
 /// This thread's registers. They only grow, so a warm launch allocates nothing.
 std::byte* registers(size_t bytes) {
@@ -45,6 +47,7 @@ public:
     const uint64_t cost = std::max<uint64_t>(executable_.cost, 1);
     const uint64_t threads = std::clamp<uint64_t>(programs_ / (thread_cost / cost + 1), 1, thread_count());
     claim_ = executable_.polls ? 1 : std::clamp<uint64_t>(programs_ / (4 * threads), 1, claim_cost / cost + 1);
+    stretches_ = executable_.polls ? 1 : std::min<uint64_t>(threads, max_stretches);
     share(static_cast<int>(threads) - 1, [this] { work(); }, [this] { notice_interrupt(); });
     for (; extra_running_ != 0; notice_interrupt()) {
       std::this_thread::sleep_for(std::chrono::microseconds(100));
@@ -68,13 +71,19 @@ private:
   void work() noexcept {
     Frame frame{nullptr, arguments_, {}, grid_};
     try {
-      for (uint64_t first = next_.fetch_add(claim_); first < programs_ && !failed_; first = next_.fetch_add(claim_)) {
+      const uint64_t own = stretches_ == 1 ? 0 : arrived_++;
+      for (uint64_t turn = own; turn < own + stretches_ && !failed_;) {
+        const auto [first, end] = claim(turn % stretches_);
+        if (first >= end) {
+          ++turn;
+          continue;
+        }
         notice_interrupt();
         if (frame.registers == nullptr) {
           frame.registers = registers(executable_.register_bytes);
           execute(0, executable_.program_start, frame);
         }
-        for (uint64_t program = first; program < std::min(first + claim_, programs_) && !failed_; ++program) {
+        for (uint64_t program = first; program < end && !failed_; ++program) {
           const uint64_t row = program / grid_[0];
           frame.id = {static_cast<int32_t>(program % grid_[0]), static_cast<int32_t>(row % grid_[1]),
                       static_cast<int32_t>(row / grid_[1])};
@@ -87,6 +96,12 @@ private:
     } catch (const std::exception& error) {
       record(frame, error);
     }
+  }
+
+  std::pair<uint64_t, uint64_t> claim(uint64_t stretch) {
+    const auto start = [&](uint64_t k) { return programs_ / stretches_ * k + std::min(k, programs_ % stretches_); };
+    const uint64_t first = start(stretch) + claimed_[stretch].count.fetch_add(claim_);
+    return {first, std::min(first + claim_, start(stretch + 1))};
   }
 
   void execute(size_t from, size_t to, Frame& frame) {
@@ -121,7 +136,7 @@ private:
       return;
     }
     const std::scoped_lock lock(mutex_);
-    if (next_ < programs_ && extra_.size() < std::min<uint64_t>(programs_, max_extra_threads)) {
+    if (claimed_[0].count < programs_ && extra_.size() < std::min<uint64_t>(programs_, max_extra_threads)) {
       extra_.emplace_back([this] {
         work();
         --extra_running_;
@@ -159,12 +174,17 @@ private:
   std::span<const Argument> arguments_;
   uint64_t programs_;
   uint64_t claim_ = 1;
+  uint64_t stretches_ = 1;
   std::atomic<bool> failed_ = false;
   std::mutex mutex_;
   std::exception_ptr error_;
   std::vector<std::thread> extra_;
   std::atomic<int> extra_running_ = 0;
-  alignas(register_alignment) std::atomic<uint64_t> next_ = 0;
+  std::atomic<uint64_t> arrived_ = 0;
+  struct alignas(register_alignment) Claimed {
+    std::atomic<uint64_t> count = 0;
+  };
+  std::array<Claimed, max_stretches> claimed_;
   std::atomic<uint64_t> finished_ = 0; ///< counted only for kernels that poll
 };
 
