@@ -60,6 +60,31 @@ def pick_kernel(out, x, indices, keep):
     tl.store(out + at, tl.load(x + tl.load(indices + at), tl.load(keep + at), at * 2))
 
 
+@triton.jit
+def patches_kernel(out, x, starts, offsets, keep):
+    rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 32)[None, :]
+    at = rows * 32 + columns
+    tl.store(out + at, tl.load(x + (tl.load(starts + rows) + tl.load(offsets + columns)), tl.load(keep + at), 7))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int16, torch.float64])
+def test_every_layout_of_columns_that_rows_share(dtype):
+    at = torch.arange(32)
+    patterns = at // 21 * 90 + at % 21, at % 3 * 200 + at // 3, 2 * at - 40, -at, at % 5, at % 17, at * at
+    for offsets in (*patterns, *(torch.randint(most, (32,)) for most in (16, 18, 60, 130))):
+        x, keep = torch.randperm(1000).to(dtype), torch.rand(64, 32) < 0.8
+        first, last = -int(offsets.min()), 999 - int(offsets.max())
+        starts = torch.randint(first, last + 1, (64,))
+        # Two rows touch the ends, and two pass them where they are masked.
+        starts[:4] = torch.tensor([first, last, first - 1, last + 1])
+        index = starts[:, None] + offsets
+        keep &= (index >= 0) & (index < 1000)
+        patches_kernel[(1,)](out := torch.empty(64, 32, dtype=dtype), x, starts.int(), offsets.int(), keep)
+        assert torch.equal(out, x[index % 1000].where(keep, 7))
+        with pytest.raises(ingot.DeviceError, match="load"):
+            patches_kernel[(1,)](out, x, starts.int(), offsets.int(), keep | True)
+
+
 def test_indexed_loads_skip_what_is_masked():
     x, out, indices, keep = torch.randn(100), torch.empty(64), torch.randint(100, (64,)), torch.rand(64) < 0.5
     pick_kernel[(1,)](out, x, indices.where(keep, 2**60), keep)

@@ -64,6 +64,38 @@ def test_dot_of_every_layout_and_mask(dtype, sizes):
         spoilt[place] = 1
 
 
+def sparse_product(a, b, length):
+    (m, k), n = a.shape, b.shape[1]
+    rows, terms, columns = torch.arange(m) < m - 3, torch.arange(k) < length, torch.ones(n, dtype=torch.bool)
+    given = a, b, rows, terms, terms, columns, *a.stride(), *b.stride(), 0
+    product_kernel[(1,)](out := torch.empty(m, n), *given, m, k, n)
+    return out
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("length", [256, 200, 70])
+def test_dot_skips_only_zeros_that_add_nothing(dtype, length):
+    draw = random.Random(0)
+    for a, b, odd in itertools.product(layouts(32, 256, dtype), layouts(256, 128, dtype), (1, math.inf, math.nan)):
+        a *= (torch.rand(a.shape) < 0.4) & (torch.rand(256) < 0.7)
+        a.add_(0)[5] = 0
+        a[:, (unused := draw.randrange(length))] = 0
+        places = (a, (draw.randrange(29), draw.randrange(unused + 1) - 1)), (b, (unused, draw.randrange(128)))
+        for spoilt, place in places:
+            spoilt[place] = odd
+            x = a.float().where(torch.arange(32)[:, None] < 29, 0)
+            expected = (x[:, :length, None] * b[:length]).sum(1) + torch.arange(128)
+            torch.testing.assert_close(sparse_product(a, b, length), expected, rtol=0, atol=0, equal_nan=True)
+            spoilt[place] = 0
+
+
+def test_dot_gives_a_row_the_same_bits_beside_sparse_rows_as_beside_dense_ones():
+    dense, b = torch.randn(32, 256), torch.randn(256, 128)
+    sparse = dense.where(torch.rand(256) < 0.5, 0)
+    dense[7] = sparse[7]
+    assert torch.equal(sparse_product(sparse, b, 256)[7], sparse_product(dense, b, 256)[7])
+
+
 @pytest.mark.parametrize("short", ["a", "b"])
 @pytest.mark.parametrize("turned", [False, True])
 def test_dot_checks_the_last_element_of_each_operand(short, turned):

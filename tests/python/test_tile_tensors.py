@@ -178,3 +178,26 @@ def map_kernel(outs, x):
 def test_branches_of_an_elementwise_map():
     x = torch.randn(2, 4, 8) * 2
     check(map_kernel, (x,), [torch.where(x < -1, -x, torch.where(x > 1, x * x, x + 3))])
+
+
+@triton.jit
+def choosing_kernel(out, x, y, by_row):
+    rows, columns = tl.arange(0, 16)[:, None], tl.arange(0, 64)[None, :]
+    at = rows * 64 + columns
+    a, b, line, condition = tl.load(x + at), tl.load(y + at), tl.load(y + columns), tl.load(by_row + rows)
+    choices = (
+        tl.where(a < b, a, b), tl.where(a < b, b, a), tl.where(a > 0, a, 0.0), tl.where(a < b, line, a),
+        tl.where(condition, line, a), tl.where(condition, -a, 3.0), tl.where(condition, a, -b),
+    )  # fmt: skip
+    for k in tl.static_range(7):
+        tl.store(out + k * 1024 + at, choices[k])
+
+
+def test_a_choice_by_a_comparison_or_by_rows_keeps_every_bit():
+    values, condition = torch.tensor([0.0, -0.0, 1, -2, torch.nan, -torch.inf]), torch.rand(16, 1) < 0.5
+    a, b = values[torch.randint(6, (2, 16, 64))]
+    choosing_kernel[(1,)](out := torch.empty(7, 16, 64), a, b, condition)
+    choices = [(a < b, a, b), (a < b, b, a), (a > 0, a, 0.0), (a < b, b[0], a)]
+    choices += [(condition, b[0], a), (condition, 0 - a, 3.0), (condition, a, 0 - b)]
+    expected = torch.stack([torch.where(*choice) for choice in choices])
+    assert torch.equal(out.view(torch.int32), expected.view(torch.int32))

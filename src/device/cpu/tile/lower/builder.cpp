@@ -136,11 +136,28 @@ Value Builder::lanewise(Routine routine, bool wide, std::span<const Value> opera
   }
   Node made{Node::Kind::pure, {routine}};
   for (const Value& operand : operands) {
-    if (operand.varying == result.varying && operand.wide == wide) {
-      made.overwritable |= 1U << made.in.size();
-    }
-    made.in.push_back(lane_use(operand, result.varying));
+    add_operand(made, operand, result);
   }
+  return emit(std::move(made), result, {});
+}
+
+void Builder::add_operand(Node& node, const Value& operand, const Value& result) {
+  if (operand.varying == result.varying && operand.wide == result.wide) {
+    node.overwritable |= 1U << node.in.size();
+  }
+  node.in.push_back(lane_use(operand, result.varying));
+}
+
+Value Builder::select(const Value& condition, const Value& then, const Value& otherwise) {
+  const Value result{.varying = condition.varying | then.varying | otherwise.varying};
+  const int run_bits = std::popcount(result.varying & ~condition.varying);
+  if (then.wide || run_bits <= lane_bits || (lowest_bits(result.varying, run_bits) & condition.varying) != 0) {
+    return lanewise(select_routine(then.wide), then.wide, {condition, then, otherwise});
+  }
+  Node made = node(Node::Kind::pure, select_runs_routine(), uint64_t{1} << run_bits);
+  made.in.push_back({condition.reg, {condition.offset}});
+  add_operand(made, then, result);
+  add_operand(made, otherwise, result);
   return emit(std::move(made), result, {});
 }
 

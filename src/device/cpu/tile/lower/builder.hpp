@@ -20,6 +20,7 @@ struct Value {
   bool wide = false;
 
   [[nodiscard]] uint32_t count() const { return 1U << std::popcount(varying); }
+  bool operator==(const Value&) const = default;
 };
 
 /// A rearrangement: bit `k` of the result's index is bit `source[k]` of the operand's, or has no effect when that is
@@ -43,6 +44,7 @@ public:
   Value lanewise(Routine routine, bool wide, std::initializer_list<Value> operands) {
     return lanewise(routine, wide, std::span(operands.begin(), operands.size()));
   }
+  Value select(const Value& condition, const Value& then, const Value& otherwise);
   /// `dense` names bits along which the result is to be stored even where it does not vary.
   Value view(const Value& value, const View& view, uint32_t dense = 0);
   Value expand(const Value& value, uint32_t varying) { return view(value, View::pin(0, 0), varying); }
@@ -82,6 +84,7 @@ private:
 
   Value fresh(Value shape, size_t level);
   void append(Node node, size_t level);
+  void add_operand(Node& node, const Value& operand, const Value& result);
   Use lane_use(const Value& operand, uint32_t varying);
   void copy(const Value& to, const Value& from);
 

@@ -98,15 +98,25 @@ Tile Lowering::map(const Instruction& at) {
   const Value& condition = operand(at, 0).value;
   const Tile& a = operand(at, 1);
   const Tile& b = operand(at, 2);
+  // A ReLU or a clamp then takes one pass.
+  if (const Instruction* test = makers_[at.operands[0]];
+      element == Element::f32 && test != nullptr && test->opcode == Opcode::map &&
+      kernel_.strings[test->immediates[0]] == "lt" && type(test->operands[0]).element == element) {
+    const Value& less = operand(*test, 0).value;
+    const Value& more = operand(*test, 1).value;
+    if ((a.value == less && b.value == more) || (a.value == more && b.value == less)) {
+      return {builder_.lanewise(pick_routine(a.value == less), false, {a.value, b.value})};
+    }
+  }
   if (element != Element::ptr) {
-    return {select(builder_, condition, a.value, b.value)};
+    return {builder_.select(condition, a.value, b.value)};
   }
   // A tile has one origin, so one that mixes two arguments may touch any.
   const Value origin =
       condition.varying == 0
-          ? select(builder_, condition, a.origin, b.origin)
-          : select(builder_, apply(builder_, "eq", Element::i32, {a.origin, b.origin}), a.origin, any_origin(builder_));
-  return pointers_at(builder_, select(builder_, condition, addresses(builder_, a), addresses(builder_, b)), origin);
+          ? builder_.select(condition, a.origin, b.origin)
+          : builder_.select(apply(builder_, "eq", Element::i32, {a.origin, b.origin}), a.origin, any_origin(builder_));
+  return pointers_at(builder_, builder_.select(condition, addresses(builder_, a), addresses(builder_, b)), origin);
 }
 
 Tile Lowering::convert(const Instruction& at) {
@@ -130,16 +140,18 @@ Value Lowering::dot(const Instruction& at) {
   Node node = Builder::node(Node::Kind::pure, dot_routine(out.element), sizes);
   node.overwritable = 1U << 2;
   node.cost = (uint64_t{out.shape.mask()} + 1) * sizes.depth / 16;
-  const Value sums = dense(at, 2);
   if (out.element != Element::f32 || sizes.batch != 1 || sizes.columns < panel_columns) {
-    return builder_.emit(node, sums, std::array{dense(at, 0), dense(at, 1), sums});
+    const Value c = dense(at, 2);
+    return builder_.emit(node, c, std::array{dense(at, 0), dense(at, 1), c});
   }
   const Factor a = factor(builder_, operand(at, 0), shape(at, 0), false);
   const Factor b = factor(builder_, operand(at, 1), shape(at, 1), true);
-  Node panels = Builder::node(Node::Kind::read, panels_routine(), Panels{sizes, a.narrow, b.narrow});
-  panels.overwritable = node.overwritable;
+  const bool repeats = (operand(at, 2).value.varying & out.shape.mask(1)) == 0;
+  const Value c = builder_.expand(operand(at, 2).value, repeats ? out.shape.mask(2) : out.shape.mask());
+  Node panels = Builder::node(Node::Kind::read, panels_routine(), Panels{sizes, a.narrow, b.narrow, repeats});
+  panels.overwritable = repeats ? 0 : node.overwritable;
   panels.cost = node.cost;
-  return builder_.emit(panels, sums, std::array{a.numbers, b.numbers, sums, a.lines, b.lines});
+  return builder_.emit(panels, {.varying = out.shape.mask()}, std::array{a.numbers, b.numbers, c, a.lines, b.lines});
 }
 
 void Lowering::combine(const Instruction& at) {

@@ -91,10 +91,6 @@ Value apply(Builder& builder, std::string_view function, Element element, std::v
   return compares || found.has(Function::exact) ? result : fit(builder, result, element);
 }
 
-Value select(Builder& builder, const Value& condition, const Value& then, const Value& otherwise) {
-  return builder.lanewise(select_routine(then.wide), then.wide, {condition, then, otherwise});
-}
-
 Value convert(Builder& builder, const Value& value, Element from, Element to, Conversion conversion) {
   if (conversion == Conversion::bits) {
     return from_bits(builder, to_bits(builder, value, from), to);

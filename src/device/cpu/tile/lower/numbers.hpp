@@ -9,7 +9,6 @@ namespace ingot::tile {
 
 /// Applies a function of the format to operands of type `element`.
 Value apply(Builder& builder, std::string_view function, Element element, std::vector<Value> operands);
-Value select(Builder& builder, const Value& condition, const Value& then, const Value& otherwise);
 Value convert(Builder& builder, const Value& value, Element from, Element to, Conversion conversion);
 
 /// Between a value and its bits. The bits above the element's width mean nothing.

@@ -55,7 +55,7 @@ View slice_view(const Shape& from, int axis, uint32_t index) {
 Value join(Builder& builder, const Value& first, const Value& second) {
   View raised = nothing();
   connect(raised, 1, 0, max_index_bits - 1);
-  return select(builder, bit_is_set(builder, 0), builder.view(second, raised), builder.view(first, raised));
+  return builder.select(bit_is_set(builder, 0), builder.view(second, raised), builder.view(first, raised));
 }
 
 Value gather(Builder& builder, const Value& source, const Shape& from, const Value& indices, const Shape& to,
@@ -92,8 +92,8 @@ std::vector<Value> scan(Builder& builder, std::vector<Value> values, const Shape
     const std::vector<Value> combined = combine(view_all(builder, values, total), values);
     const Value upper = bit_is_set(builder, bit);
     for (size_t index = 0; index < values.size(); ++index) {
-      values[index] = reverse ? select(builder, upper, values[index], combined[index])
-                              : select(builder, upper, combined[index], values[index]);
+      values[index] = reverse ? builder.select(upper, values[index], combined[index])
+                              : builder.select(upper, combined[index], values[index]);
     }
   }
   return values;

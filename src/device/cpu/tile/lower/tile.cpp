@@ -177,7 +177,7 @@ Tile load(Builder& builder, Access access, const Shape& shape, std::span<const T
   const Value loaded =
       from_bits(builder, builder.emit(node, {.varying = varying, .wide = other.wide}, inputs), access.element);
   if (other.varying != 0) {
-    return {select(builder, operands[1].value, loaded, other)};
+    return {builder.select(operands[1].value, loaded, other)};
   }
   const bool lined = (access.element == Element::f32 || access.element == Element::bf16) && access.index_stride == 0 &&
                      access.mask_stride == 0;

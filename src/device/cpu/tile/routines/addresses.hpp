@@ -5,7 +5,7 @@
 #include <limits>
 #include <type_traits>
 
-#include "device/cpu/tile/routines/routines.hpp"
+#include "device/cpu/tile/routines/bounds.hpp"
 
 namespace ingot::tile {
 
@@ -31,6 +31,20 @@ inline size_t active_prefix(const uint32_t* mask, size_t count) {
   return active == end ? active : 0;
 }
 
+/// Sets each line's address, or 0 for one that is not `active`. False if one of `size` bytes is out of bounds.
+inline bool find_lines(uint64_t* lines, const uint32_t* active, size_t count, const Bounds& bounds, uint64_t size,
+                       const auto& address) {
+  uint64_t outside = 0;
+#pragma omp simd reduction(| : outside)
+  for (size_t line = 0; line < count; ++line) {
+    const uint64_t on = active[line] != 0 ? ~uint64_t{0} : 0;
+    const uint64_t start = address(line);
+    lines[line] = start & on;
+    outside |= bounds.holds(start, size) ? 0 : on;
+  }
+  return outside == 0;
+}
+
 /// A sum that wraps, as the kernel's own would.
 template <class Index> uint64_t shifted(Index index, Index shift) {
   using Unsigned = std::make_unsigned_t<Index>;
@@ -41,11 +55,14 @@ template <class Index> struct Addresses {
   Addresses(const Step& step, const Frame& frame)
       : access(step.get<Access>()), index_stride(access.index_stride), scale(access.scale),
         row(step.input<uint64_t>(frame, Access::row)), index(step.input<Index>(frame, Access::index)),
-        shift(step.input<Index>(frame, Access::shift)) {}
+        shift(step.input<Index>(frame, Access::shift)), first_index_(index[0]) {}
 
   [[nodiscard]] uint64_t operator()(size_t r, size_t c) const {
     return row[r] + shifted(index[r * index_stride + c], shift[r]) * scale;
   }
+
+  /// Of its first element, where all rows share their indices. A loop over these vectorises.
+  [[nodiscard]] uint64_t of_row(size_t r) const { return row[r] + shifted(first_index_, shift[r]) * scale; }
 
   /// Whether a shift may take an index past the end of its type, which would break a run. 64 bits wrap with addresses.
   [[nodiscard]] bool may_wrap() const {
@@ -77,6 +94,8 @@ private:
     }
     return {least, most};
   }
+
+  Index first_index_;
 };
 
 } // namespace ingot::tile

@@ -123,6 +123,8 @@ std::vector<Function> arithmetic_functions() {
 
 Routine select_routine(bool wide) { return wide ? lanewise<choose<u64>>() : lanewise<choose<u32>>(); }
 
+Routine pick_routine(bool lesser) { return lesser ? lanewise<least<float>>() : lanewise<greatest<float>>(); }
+
 Routine offset_routine(bool wide_index) { return wide_index ? lanewise<offset<i64>>() : lanewise<offset<i32>>(); }
 
 } // namespace ingot::tile

@@ -18,7 +18,9 @@ public:
   }
 
   [[nodiscard]] bool holds(uint64_t address, uint64_t bytes) const {
-    return address - begin_ < size_ && bytes <= size_ - (address - begin_);
+    // With `&&`, no loop over this would vectorise.
+    return static_cast<bool>(static_cast<int>(address - begin_ < size_) &
+                             static_cast<int>(bytes <= size_ - (address - begin_)));
   }
 
   /// Throws Fault::device unless the element at `address` may be touched.

@@ -19,11 +19,7 @@ template <class Index, bool may_be_columns> struct LineFinder {
     auto* out = step.output<uint64_t>(frame);
     // Whatever is out of bounds is left to the load, which reports it.
     const auto found = [&](Lines::Along along, size_t length, const uint32_t* active, size_t count, const auto& start) {
-      bool inside = true;
-      for (size_t line = 0; line < count; ++line) {
-        out[lanes + line] = active[line] != 0 ? start(line) : 0;
-        inside &= active[line] == 0 || bounds.holds(out[lanes + line], length * item);
-      }
+      const bool inside = find_lines(out + lanes, active, count, bounds, length * item, start);
       *step.output<Lines>(frame) = {inside ? along : Lines::Along::nothing, length};
     };
     *step.output<Lines>(frame) = {};
@@ -32,7 +28,7 @@ template <class Index, bool may_be_columns> struct LineFinder {
     }
     if (const size_t width = active_prefix(mask, columns);
         is_run(width, item, [&](size_t at) { return address(0, at); })) {
-      found(Lines::Along::rows, width, row_mask, rows, [&](size_t row) { return address(row, 0); });
+      found(Lines::Along::rows, width, row_mask, rows, [&](size_t row) { return address.of_row(row); });
     } else if (const size_t height = may_be_columns ? active_prefix(row_mask, rows) : 0;
                is_run(height, item, [&](size_t at) { return address(at, 0); })) {
       found(Lines::Along::columns, height, mask, columns, [&](size_t column) { return address(0, column); });

@@ -28,6 +28,7 @@ Routine lines_routine(bool wide_index, bool may_be_columns);
 /// A narrow b that has none is loaded as its bits.
 struct Panels : Dot {
   bool narrow_a, narrow_b; ///< its memory holds bf16
+  bool repeats_c;          ///< c is one row, which stands for all
 };
 /// For one f32 matrix of at least `panel_columns` columns.
 Routine panels_routine();

@@ -48,6 +48,23 @@ template <class T> struct Copy {
   }
 };
 
+/// Costs nothing for a run that is in its place already, as most are under a mask of rows.
+struct SelectRuns {
+  template <int> static void run(const Step& step, Frame& frame) {
+    const auto* condition = step.input<uint32_t>(frame, 0);
+    const size_t length = step.get<uint64_t>();
+    auto* out = step.output<uint32_t>(frame);
+    for (size_t start = 0, count = step.count; start < count; start += length) {
+      const size_t side = *condition++ != 0 ? 1 : 2;
+      const auto* in = step.input<uint32_t>(frame, side);
+      const Input use = step.in[side];
+      for (size_t at = start; at < start + length && in != out; at += lanes) {
+        std::memcpy(out + at, in + ((at >> use.shift) & use.keep), lanes * sizeof(uint32_t));
+      }
+    }
+  }
+};
+
 enum class Lanes : uint8_t { consecutive, equal, scattered };
 
 template <class T, Lanes kind> struct Shuffled {
@@ -131,6 +148,7 @@ Routine program_count_routine() {
 }
 Routine iota_routine() { return vectorised<Iota>(); }
 Routine copy_routine(bool wide) { return wide ? vectorised<Copy<uint64_t>>() : vectorised<Copy<uint32_t>>(); }
+Routine select_runs_routine() { return vectorised<SelectRuns>(); }
 Routine gather_routine(bool wide) { return wide ? gather<uint64_t> : gather<uint32_t>; }
 Routine histogram_routine() { return histogram; }
 

@@ -1,30 +1,22 @@
 // The product of large float32 tiles, whose operands may still be in memory.
 //
-// The right operand is packed into panels that fit the first cache, and each panel is fetched while the one before it
-// is multiplied. The left operand is read in place. Little is spent on what the loads have masked.
-#include <bit>
+// The right operand is packed into panels, and each is fetched while the one before it is multiplied. The left operand
+// is read in place. Little is spent on what the loads have masked, or on zeros such as a ReLU leaves.
 #include <cmath>
-#include <cstring>
-#include <type_traits>
 
-#include "device/cpu/tile/routines/lines.hpp"
-#include "device/cpu/tile/routines/vector.hpp"
+#include "device/cpu/tile/routines/panel.hpp"
 
 namespace ingot::tile {
 namespace {
 
-// GCC keeps a vector's size only on a type that is a parameter.
-template <int bytes, class Float = float> class PanelProduct {
+template <int bytes> class PanelProduct : Floats<bytes> {
 public:
-  PanelProduct(const Step& step, const Frame& frame)
-      : dot_(step.get<Panels>()), a_(step.input<float>(frame, 0)), b_(step.input<float>(frame, 1)),
+  PanelProduct(const Step& step, Frame& frame)
+      : dot_(step.get<Panels>()), a_(step.input<float>(frame, 0)), c_(step.input<float>(frame, 2)),
         left_(*step.input<Lines>(frame, 3)), right_(*step.input<Lines>(frame, 4)), out_(step.output<float>(frame)),
         left_depth_(left_.along == Along::rows ? left_.length : dot_.depth),
-        right_depth_(right_.along == Along::columns ? right_.length : dot_.depth) {
-    for (; right_.along == Along::rows && right_depth_ > 0 && right_.at<void>(right_depth_ - 1) == nullptr;) {
-      --right_depth_;
-    }
-    depth_ = std::max(left_depth_, right_depth_);
+        panel_(dot_, right_, step.input<float>(frame, 1)) {
+    depth_ = std::max(left_depth_, panel_.operand_depth());
   }
 
   /// A masked row gains nothing, unless the right operand has an infinity or a NaN. Any other row then shows that.
@@ -39,49 +31,24 @@ public:
 
 private:
   using Along = Lines::Along;
-  using Vector [[gnu::vector_size(bytes)]] = Float;
-  static constexpr size_t length = bytes / sizeof(float);
-  // A block's sums take three quarters of the registers.
-  static constexpr size_t vectors = bytes == 64 ? 4 : 2;
+  using Floats<bytes>::element, Floats<bytes>::length, Floats<bytes>::past, Floats<bytes>::read;
+  using Vector = typename Floats<bytes>::Vector;
+  static constexpr size_t vectors = Panel<bytes>::vectors;
+  static constexpr size_t deepest = Panel<bytes>::deepest;
+  // A block's sums take three quarters of the registers. Fewer rows have more zeros in common.
   static constexpr size_t tallest = 6;
-  static constexpr size_t width = vectors * length;
-  static constexpr size_t panel_depth = 128;
-  static constexpr size_t cache_line = 64;
-  static constexpr size_t most_lines = panel_depth * sizeof(float) / cache_line;
+  static constexpr size_t tallest_sparse = bytes == 64 ? 4 : tallest;
   // To pack a panel costs about as much as to multiply so many rows without it.
   static constexpr size_t few_rows = 3;
   static constexpr size_t lookahead = 1024;
-  template <class Item> static constexpr std::array<Item, panel_depth> zeros{};
 
   struct Row {
-    const float* a;
-    float* c;
+    const float *a, *c;
+    float* out;
   };
 
-  /// An integer holds the bits of a bf16.
-  static float widened(float x) { return x; }
-  static float widened(uint32_t bits) { return std::bit_cast<float>(bits << 16U); }
-  static float widened(uint16_t bits) { return widened(uint32_t{bits}); }
-
-  template <class Item> static void read(Vector& to, const Item* from) {
-    if constexpr (std::is_same_v<Item, float>) {
-      std::memcpy(&to, from, bytes);
-    } else {
-      using Items [[gnu::vector_size(length * sizeof(Item))]] = Item;
-      using Words [[gnu::vector_size(bytes)]] = std::common_type_t<Item, uint32_t>;
-      Items items;
-      std::memcpy(&items, from, sizeof(Items));
-      const Words words = __builtin_convertvector(items, Words) << 16U;
-      std::memcpy(&to, &words, bytes);
-    }
-  }
-
-  /// Memory need not be aligned.
-  template <class Item> static float element(const Item* from) {
-    Item item;
-    std::memcpy(&item, from, sizeof(Item));
-    return widened(item);
-  }
+  /// A bit for each row of the panel that is to be multiplied.
+  using Terms = std::array<uint64_t, deepest / 64>;
 
   /// Takes the rows that are masked, or those that are not. Gives the result of one of them.
   const float* multiply(bool masked) {
@@ -89,9 +56,14 @@ private:
     for (size_t row = 0; row < dot_.rows;) {
       for (count_ = 0; row < dot_.rows && count_ < rows_.size(); ++row) {
         const float* loaded = a_ + row * dot_.depth;
-        if (const float* a = left_.along == Along::rows ? left_.at<float>(row) : loaded; (a == nullptr) == masked) {
-          rows_[count_++] = {dot_.narrow_a && !masked ? loaded : a, out_ + row * dot_.columns};
-          sample = out_ + row * dot_.columns;
+        const float* a = left_.along == Along::rows ? left_.at<float>(row) : loaded;
+        const float* c = c_ + (dot_.repeats_c ? 0 : row * dot_.columns);
+        float* out = out_ + row * dot_.columns;
+        if ((a == nullptr) == masked) {
+          rows_[count_++] = {dot_.narrow_a && !masked ? loaded : a, c, out};
+          sample = out;
+        } else if (!masked && c != out) {
+          std::memcpy(out, c, dot_.columns * sizeof(float));
         }
       }
       if (!masked && count_ <= few_rows && has_whole_columns()) {
@@ -104,7 +76,7 @@ private:
   }
 
   [[nodiscard]] bool has_whole_columns() const {
-    bool whole = right_.along == Along::columns && left_depth_ == right_depth_;
+    bool whole = right_.along == Along::columns && left_depth_ == panel_.operand_depth();
     for (size_t column = 0; whole && column < dot_.columns; ++column) {
       whole = right_.at<void>(column) != nullptr;
     }
@@ -134,150 +106,103 @@ private:
         for (; k < depth_; ++k) {
           sum += element(row.a + k) * element(b + k);
         }
-        row.c[column] += sum;
+        row.out[column] = row.c[column] + sum;
       }
     }
   }
 
   void by_panels() {
-    const size_t blocks = (count_ + tallest - 1) / tallest;
-    for (size_t column = 0; column < dot_.columns; column += width) {
-      for (size_t start = 0, depth = 0; start < depth_; start += depth) {
+    const size_t shorter = std::min(left_depth_, panel_.operand_depth());
+    for (column_ = 0; column_ < dot_.columns; column_ += Panel<bytes>::width) {
+      for (start_ = 0; start_ < depth_; start_ = end_) {
         // No panel crosses the place where one operand ends before the other.
-        const size_t shorter = std::min(left_depth_, right_depth_);
-        depth = std::min(panel_depth, (start < shorter ? shorter : depth_) - start);
-        std::span<const uint64_t> ahead =
-            dot_.narrow_b ? pack<uint16_t, uint32_t>(column, start, depth) : pack<float, float>(column, start, depth);
-        for (size_t index = 0, row = 0; index < blocks; ++index) {
-          const size_t height = (count_ - row) / (blocks - index);
-          const size_t share = std::min(ahead.size() / (blocks - index), depth);
-          block<tallest>(std::span(rows_).subspan(row, height), column, start, depth, ahead.first(share));
-          row += height;
-          ahead = ahead.subspan(share);
-        }
+        end_ = std::min(start_ + deepest, start_ < shorter ? shorter : depth_);
+        by_blocks(panel_.pack(column_, start_, end_ - start_));
       }
     }
   }
 
-  /// The right operand has `Item`s in memory, and `Lane`s in a register. Gives what to fetch meanwhile.
-  template <class Item, class Lane> std::span<const uint64_t> pack(size_t column, size_t start, size_t depth) {
-    if (right_.along == Along::columns) {
-      pack_columns<Item>(column, start, depth);
-    }
-    for (size_t k = 0; k < depth && right_.along != Along::columns; ++k) {
-      if (right_.along == Along::nothing) {
-        pack_row(reinterpret_cast<const Lane*>(b_) + (start + k) * dot_.columns + column, width, k);
-      } else {
-        const Item* row = right_.at<Item>(start + k);
-        pack_row(row == nullptr || column >= right_.length ? zeros<Item>.data() : row + column,
-                 std::min(width, right_.length - std::min(right_.length, column)), k);
+  /// The rows of the block after the next are fetched, and the next one's terms found, before a block is multiplied.
+  void by_blocks(std::span<const uint64_t> ahead) {
+    const size_t depth = end_ - start_;
+    const std::span<const Row> rows(rows_.data(), count_);
+    // A zero adds nothing, unless it meets an infinity or a NaN.
+    const bool sparse =
+        count_ >= 2 * tallest && is_sparse(rows.subspan(count_ / 2, tallest_sparse)) && panel_.is_finite(depth);
+    const size_t blocks = (count_ - 1) / (sparse ? tallest_sparse : tallest) + 1;
+    const size_t height = count_ / blocks;
+    const size_t taller = count_ % blocks;
+    const size_t share = std::min(ahead.size() / blocks + 1, depth);
+    Terms next = sparse ? terms_of(rows.first(height + (taller > 0 ? 1 : 0))) : terms_of({});
+    for (size_t index = 0, row = 0; index < blocks; ++index) {
+      const Terms terms = next;
+      const std::span own = rows.subspan(row, height + (index < taller ? 1 : 0));
+      row += own.size();
+      for (size_t later = row + height; later < std::min(count_, row + 2 * height + 1); ++later) {
+        fetch_left(rows[later]);
       }
-    }
-    return next_panel<Item>(column, start + depth);
-  }
-
-  template <class Item> void pack_row(const Item* from, size_t count, size_t k) {
-    for (size_t at = 0; at < width; at += length) {
-      Vector part{};
-      if (at + length <= count) {
-        read(part, from + at);
+      if (sparse && row < count_) {
+        next = terms_of(rows.subspan(row, height + (index + 1 < taller ? 1 : 0)));
       }
-      std::memcpy(&panel_[k * width + at], &part, bytes);
-    }
-    for (size_t at = count / length * length; at < count; ++at) {
-      panel_[k * width + at] = element(from + at);
+      const std::span lines = ahead.first(std::min(share, ahead.size()));
+      ahead = ahead.subspan(lines.size());
+      block<tallest>(own, terms, lines);
     }
   }
 
-  template <class Item> void pack_columns(size_t column, size_t start, size_t depth) {
-    for (size_t group = 0; group < width; group += length) {
-      std::array<const Item*, length> from{};
-      for (size_t line = 0; line < length; ++line) {
-        const Item* found = right_.at<Item>(column + group + line);
-        from[line] = found == nullptr || start >= right_depth_ ? zeros<Item>.data() : found + start;
-      }
-      size_t k = 0;
-      for (; k + length <= depth; k += length) {
-        transpose(from, k, &panel_[k * width + group], std::make_index_sequence<length>());
-      }
-      for (; k < depth; ++k) {
-        for (size_t line = 0; line < length; ++line) {
-          panel_[k * width + group + line] = element(from[line] + k);
-        }
+  [[nodiscard]] const float* left_of(const Row& row) const {
+    return row.a == nullptr || start_ >= left_depth_ ? Panel<bytes>::template zeros<float>.data() : row.a + start_;
+  }
+
+  void fetch_left(const Row& row) const {
+    const float* const a = left_of(row);
+#pragma GCC unroll 8
+    for (size_t k = 0; k < deepest; k += cache_line / sizeof(float)) {
+      if (k < end_ - start_) {
+        __builtin_prefetch(a + k);
       }
     }
   }
 
-  /// Interleaving the first half of the lines with the second, once for each bit of their count, transposes them.
-  template <class Item, size_t... lane>
-  static void transpose(const std::array<const Item*, length>& from, size_t k, float* to,
-                        std::index_sequence<lane...> /*unused*/) {
-    constexpr size_t passes = std::countr_zero(length);
-    constexpr size_t half = length / 2;
-    // A template argument would lose the vector attribute, hence the plain array.
-    Vector lines[passes + 1][length];
-#pragma GCC unroll 16
-    for (size_t line = 0; line < length; ++line) {
-      Vector loaded;
-      read(loaded, from[line] + k);
-      lines[0][line] = loaded;
-    }
-#pragma GCC unroll 32
-    for (size_t i = 0; i < passes * half; ++i) {
-      const Vector x = lines[i / half][i % half];
-      const Vector y = lines[i / half][i % half + half];
-      lines[i / half + 1][i % half * 2] = __builtin_shufflevector(x, y, (lane / 2 + lane % 2 * length)...);
-      lines[i / half + 1][i % half * 2 + 1] = __builtin_shufflevector(x, y, (half + lane / 2 + lane % 2 * length)...);
-    }
-#pragma GCC unroll 16
-    for (size_t line = 0; line < length; ++line) {
-      const Vector turned = lines[passes][line];
-      std::memcpy(to + line * width, &turned, bytes);
-    }
-  }
-
-  /// The cache lines of the panel that follows. After the last, that is a guess at the next product's first.
-  template <class Item> std::span<const uint64_t> next_panel(size_t column, size_t end) {
-    const bool deeper = end < depth_;
-    const bool last = !deeper && column + width >= dot_.columns;
-    column = deeper ? column : last ? 0 : column + width;
-    const size_t start = deeper ? end : 0;
+  [[nodiscard]] bool is_sparse(std::span<const Row> rows) const {
     size_t count = 0;
-    uint64_t* const to = ahead_.data();
-    const auto add = [&](const Item* line, size_t from, size_t elements) {
-    // Always the most that a line can take, which is one vector's work.
-#pragma omp simd
-      for (size_t at = 0; at < most_lines; ++at) {
-        to[count + at] = past(line, from) + at * cache_line;
+    for (const uint64_t word : terms_of(rows)) {
+      count += std::popcount(word);
+    }
+    return 8 * count <= 7 * (end_ - start_);
+  }
+
+  /// Leaves out those at which each of the rows has +0, but none after the last whole 64, and none for no rows.
+  [[nodiscard]] Terms terms_of(std::span<const Row> rows) const {
+    Terms terms{};
+    for (size_t word = 0; 64 * word < end_ - start_; ++word) {
+      const size_t count = end_ - start_ - 64 * word;
+      if (count < 64 || rows.empty()) {
+        terms[word] = ~uint64_t{0} >> (64 - std::min<size_t>(count, 64));
+        continue;
       }
-      count += line == nullptr ? 0 : (elements * sizeof(Item) + cache_line - 1) / cache_line;
-    };
-    if (right_.along == Along::columns) {
-      // Whole columns of a matrix are followed by its other columns, and parts of them by their rest.
-      const bool whole = past(right_.at<Item>(0), depth_) == past(right_.at<Item>(1), 0);
-      for (size_t line = column; line < column + width; ++line) {
-        add(right_.at<Item>(line), last ? depth_ * (whole ? dot_.columns : 1) : start,
-            std::min(panel_depth, depth_ - start));
+      VectorOf<uint32_t, bytes> any[64 / length] = {};
+      for (const Row& row : rows) {
+        const float* a = left_of(row) + 64 * word;
+#pragma GCC unroll 16
+        for (size_t part = 0; part < 64 / length; ++part) {
+          VectorOf<uint32_t, bytes> bits;
+          std::memcpy(&bits, a + part * length, bytes);
+          any[part] |= bits;
+        }
       }
-    } else if (right_.along == Along::rows && !last) {
-      for (size_t k = start; k < std::min(start + panel_depth, depth_); ++k) {
-        add(right_.at<Item>(k), column, width);
+#pragma GCC unroll 16
+      for (size_t part = 0; part < 64 / length; ++part) {
+        terms[word] |= uint64_t{nonzero_lanes(any[part])} << (part * length);
       }
     }
-    return std::span(ahead_).first(count);
+    return terms;
   }
 
-  /// It may be outside any buffer, so it is only a number.
-  template <class Item> static uint64_t past(const Item* line, size_t elements) {
-    return reinterpret_cast<uint64_t>(line) + elements * sizeof(Item);
-  }
-  static void fetch(uint64_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
-
-  template <size_t height>
-  void block(std::span<const Row> rows, size_t column, size_t start, size_t depth, std::span<const uint64_t> ahead) {
+  template <size_t height> void block(std::span<const Row> rows, const Terms& terms, std::span<const uint64_t> ahead) {
     if constexpr (height > 1) {
       if (rows.size() < height) {
-        block<height - 1>(rows, column, start, depth, ahead);
+        block<height - 1>(rows, terms, ahead);
         return;
       }
     }
@@ -285,48 +210,48 @@ private:
     const float* a[height];
 #pragma GCC unroll 24
     for (size_t i = 0; i < height * vectors; ++i) {
+      const Row& row = rows[i / vectors];
       Vector c;
-      std::memcpy(&c, rows[i / vectors].c + column + i % vectors * length, bytes);
+      std::memcpy(&c, (start_ == 0 ? row.c : row.out) + column_ + i % vectors * length, bytes);
       sums[i] = c;
-      const float* row = rows[i / vectors].a;
-      a[i / vectors] = row == nullptr || start >= left_depth_ ? zeros<float>.data() : row + start;
+      a[i / vectors] = left_of(row);
     }
-    for (size_t k = 0; k < depth; ++k) {
-      if (k < ahead.size()) {
-        fetch(ahead[k]);
-      }
+    auto line = ahead.begin();
+    for (size_t word = 0; word < terms.size(); ++word) {
+      for (uint64_t left = terms[word]; left != 0; left &= left - 1) {
+        const size_t k = 64 * word + std::countr_zero(left);
+        if (line != ahead.end()) {
+          fetch(*line++);
+        }
 #pragma GCC unroll 24
-      for (size_t i = 0; i < height * vectors; ++i) {
-        Vector b;
-        std::memcpy(&b, &panel_[k * width + i % vectors * length], bytes);
-        sums[i] += element(a[i / vectors] + k) * b;
+        for (size_t i = 0; i < height * vectors; ++i) {
+          Vector b;
+          std::memcpy(&b, panel_.row(k) + i % vectors * length, bytes);
+          sums[i] += element(a[i / vectors] + k) * b;
+        }
       }
     }
+    std::for_each(line, ahead.end(), fetch);
 #pragma GCC unroll 24
     for (size_t i = 0; i < height * vectors; ++i) {
       const Vector sum = sums[i];
-      std::memcpy(rows[i / vectors].c + column + i % vectors * length, &sum, bytes);
+      std::memcpy(rows[i / vectors].out + column_ + i % vectors * length, &sum, bytes);
     }
   }
 
   Panels dot_;
-  const float *a_, *b_;
+  const float *a_, *c_;
   const Lines &left_, &right_;
   float* out_;
-  size_t left_depth_, right_depth_, depth_ = 0;
+  size_t left_depth_, depth_ = 0;
+  size_t column_ = 0, start_ = 0, end_ = 0; ///< of the panel
   size_t count_ = 0;
   std::array<Row, 256> rows_;
-  std::array<uint64_t, (panel_columns + 1) * most_lines> ahead_;
-  alignas(register_alignment) std::array<float, panel_depth * width> panel_;
+  Panel<bytes> panel_;
 };
 
 struct ByPanels {
-  template <int bytes> static void run(const Step& step, Frame& frame) {
-    if (step.in[2].at != step.out) {
-      std::memcpy(step.output<float>(frame), step.input<float>(frame, 2), step.count * sizeof(float));
-    }
-    PanelProduct<bytes>(step, frame).run();
-  }
+  template <int bytes> static void run(const Step& step, Frame& frame) { PanelProduct<bytes>(step, frame).run(); }
 };
 
 } // namespace

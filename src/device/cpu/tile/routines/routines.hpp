@@ -40,6 +40,11 @@ std::vector<Function> math_functions();
 
 /// Element-wise: condition, then, else.
 Routine select_routine(bool wide);
+/// The same for narrow elements, where the condition has one for each run of the result's. The settings are a
+/// uint64_t: a run's length, in whole lanes.
+Routine select_runs_routine();
+/// Element-wise on f32: `a < b ? a : b`, or else `a > b ? a : b`.
+Routine pick_routine(bool lesser);
 /// Element-wise: the i64 `base + index * scale`, from those three, where only the index may be narrow.
 Routine offset_routine(bool wide_index);
 

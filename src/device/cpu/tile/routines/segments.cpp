@@ -1,3 +1,4 @@
+#include <cstring>
 #include <type_traits>
 
 #include "device/cpu/tile/routines/addresses.hpp"
@@ -14,9 +15,9 @@ bool all_active(const uint32_t* mask, size_t count) {
   return any_bits<uint32_t>(count, [=](size_t at) { return ~mask[at]; }) == 0;
 }
 
-template <class Index> class Segmenter {
+template <class Index, int bytes> class Segmenter {
 public:
-  template <int> static void run(const Step& step, Frame& frame) {
+  static void run(const Step& step, Frame& frame) {
     const auto& access = step.get<Access>();
     if (access.has_lines && step.input<Lines>(frame, Access::lines)->along != Lines::Along::nothing) {
       return;
@@ -45,21 +46,45 @@ private:
       }
     } else if (const bool unmasked = all_active(mask_, mask_stride_ == 0 ? columns_ : rows_ * columns_);
                !by_columns(unmasked)) {
-      by_rows(unmasked);
+      by_rows(unmasked, unmasked && index_stride_ == 0 && advances(index_, columns_, unit_) ? whole_rows() : 0);
     }
     flush();
   }
 
-  void by_rows(bool unmasked) {
+  /// The commonest tile, each of whose rows is one run, or is masked. Stops before a row that is out of bounds, and
+  /// gives the first that is left.
+  size_t whole_rows() {
+    const Addresses<Index> address = address_;
+    const Bounds bounds = transfer_.bounds;
+    const uint32_t* const row_mask = row_mask_;
+    const size_t size = columns_ * item_;
+    std::array<uint64_t, 256> starts;
+    const size_t count = std::min(rows_, starts.size());
+    for (size_t first = 0; first < rows_; first += count) {
+      if (!find_lines(starts.data(), row_mask + first, count, bounds, size,
+                      [&](size_t row) { return address.of_row(first + row); })) {
+        return first;
+      }
+      transfer_.starts = std::span(starts).first(count);
+      add(Kind::rows, 0, first * columns_, columns_);
+      flush();
+    }
+    return rows_;
+  }
+
+  void by_rows(bool unmasked, size_t first) {
+    if (first == rows_) {
+      return;
+    }
     bool whole = false;
     size_t active = columns_;
     const bool gathers = sizeof(Index) == 4 && index_stride_ == 0 && rows_ >= lanes && !transfer_.access.stores;
     const auto [least, most] = gathers ? address_.reach() : std::pair<int64_t, int64_t>();
-    for (size_t row = 0; row < rows_; ++row) {
-      if (row == 0 || index_stride_ != 0) {
+    for (size_t row = first; row < rows_; ++row) {
+      if (row == first || index_stride_ != 0) {
         whole = advances(index_ + row * index_stride_, columns_, unit_);
       }
-      if (!unmasked && (mask_stride_ != 0 ? whole : row == 0)) {
+      if (!unmasked && (mask_stride_ != 0 ? whole : row == first)) {
         active = active_prefix(mask_ + row * mask_stride_, columns_);
       }
       const uint64_t start = address_(row, 0);
@@ -71,14 +96,14 @@ private:
                  gathers && !whole && transfer_.bounds.holds(origin + least * item_, (most - least + 1) * item_)) {
         add(Kind::gathered, origin, row * columns_, columns_);
       } else {
-        by_groups(row, unmasked, whole);
+        by_groups(row);
       }
     }
   }
 
   void ragged_run(size_t row, uint64_t start, size_t active) {
     size_t done = active / lanes * lanes;
-    prefetch(start, active * item_);
+    fetch_start(start, active * item_);
     add(Kind::run, start, row * columns_, done);
     if (done < active) {
       add(Kind::scattered, row_[row], row * columns_ + done, lanes);
@@ -90,23 +115,49 @@ private:
   }
 
   /// Finds what a mask, a remainder or a quotient of the index leaves of the runs.
-  void by_groups(size_t row, bool unmasked, bool whole) {
-    for (size_t column = 0; column < columns_; column += lanes) {
-      const uint32_t* mask = mask_ + row * mask_stride_ + column;
-      const Index* index = index_ + row * index_stride_ + column;
-      const uint64_t start = address_(row, column);
-      const size_t at = row * columns_ + column;
-      const bool active = unmasked || ((mask[0] & mask[lanes - 1]) != 0 && all_active(mask, lanes));
-      if (active && (whole || advances(index, lanes, unit_)) && transfer_.bounds.holds(start, lanes * item_)) {
+  void by_groups(size_t row) {
+    const Bounds bounds = transfer_.bounds;
+    const uint32_t* mask = mask_ + row * mask_stride_;
+    const Index* index = index_ + row * index_stride_;
+    const uint64_t base = row_[row];
+    const Index shift = address_.shift[row];
+    const uint64_t scale = scale_;
+    const uint64_t item = item_;
+    const Unsigned unit = unit_;
+    const auto moves_by = [&](Unsigned step) {
+      const auto first = static_cast<Unsigned>(index[0]);
+      return index[lanes - 1] >= index[0] &&
+             no_lane<Unsigned>([&](uint32_t lane) { return static_cast<Unsigned>(index[lane]) - lane * step - first; });
+    };
+    for (size_t at = row * columns_, end = at + columns_; at < end; at += lanes, mask += lanes, index += lanes) {
+      const uint64_t start = base + shifted(index[0], shift) * scale;
+      const bool active = no_lane<uint32_t>([&](uint32_t lane) { return ~mask[lane]; });
+      if (active && moves_by(unit) && bounds.holds(start, lanes * item)) {
         add(Kind::run, start, at, lanes);
-      } else if (active && advances(index, lanes, 0) && transfer_.bounds.holds(start, item_)) {
+      } else if (active && moves_by(0) && bounds.holds(start, item)) {
         add(Kind::repeated, start, at, lanes);
-      } else if (mask[0] == 0 && any_bits<uint32_t>(lanes, [=](size_t lane) { return mask[lane]; }) == 0) {
+      } else if (no_lane<uint32_t>([&](uint32_t lane) { return mask[lane]; })) {
         add(Kind::masked, 0, at, lanes);
       } else {
-        add(Kind::scattered, row_[row], at, lanes);
+        add(Kind::scattered, base, at, lanes);
       }
     }
+  }
+
+  /// Whether `bits(lane)` is 0 for all of a group.
+  template <class T> static bool no_lane(const auto& bits) {
+    std::array<T, lanes> all;
+#pragma omp simd
+    for (uint32_t lane = 0; lane < lanes; ++lane) {
+      all[lane] = bits(lane);
+    }
+    VectorOf<uint32_t, bytes> any{};
+    for (size_t at = 0; at < lanes; at += bytes / sizeof(T)) {
+      VectorOf<uint32_t, bytes> part;
+      std::memcpy(&part, &all[at], bytes);
+      any |= part;
+    }
+    return nonzero_lanes(any) == 0;
   }
 
   /// Takes a tile whose columns are the runs, as a transposed matrix's are, if it is one. Row by row, each element
@@ -136,7 +187,7 @@ private:
     }
     for (size_t column = 0; column < columns_; ++column) {
       const uint64_t start = address_(0, mask_[column] != 0 ? column : stand_in);
-      prefetch(start, rows_ * item_);
+      fetch_start(start, rows_ * item_);
       add(Kind::column, start, column, rows_);
     }
     flush();
@@ -174,14 +225,6 @@ private:
     return differs == 0;
   }
 
-  /// Rows are too short and too far apart for the processor to see them coming.
-  static void prefetch(uint64_t start, size_t bytes) {
-    constexpr size_t line = 64;
-    for (size_t offset = 0; offset < std::min(bytes, 8 * line); offset += line) {
-      __builtin_prefetch(Bounds::pointer<std::byte>(start + offset), 0, 2);
-    }
-  }
-
   void add(Kind kind, uint64_t start, size_t at, size_t count) {
     if (size_ == batch_.size()) {
       flush();
@@ -207,10 +250,14 @@ private:
   const uint32_t *row_mask_, *mask_;
 };
 
+template <class Index> struct Segmenting {
+  template <int bytes> static void run(const Step& step, Frame& frame) { Segmenter<Index, bytes>::run(step, frame); }
+};
+
 } // namespace
 
 Routine segmenting_routine(bool wide_index) {
-  return wide_index ? vectorised<Segmenter<int64_t>>() : vectorised<Segmenter<int32_t>>();
+  return wide_index ? vectorised<Segmenting<int64_t>>() : vectorised<Segmenting<int32_t>>();
 }
 
 } // namespace ingot::tile

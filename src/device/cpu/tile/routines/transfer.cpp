@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "device/cpu/tile/routines/addresses.hpp"
-#include "device/cpu/tile/routines/vector.hpp"
+#include "device/cpu/tile/routines/windows.hpp"
 
 namespace ingot::tile {
 namespace {
@@ -15,7 +15,7 @@ using Kind = Segment::Kind;
 /// Moves `Item`s between memory and a register, in the direction that `stores` says.
 template <class Item, bool stores> class Mover {
 public:
-  template <int> static void run(Transfer& transfer, std::span<const Segment> segments) {
+  template <int bytes> static void run(Transfer& transfer, std::span<const Segment> segments) {
     Data* const tile = data(transfer);
     if (segments.front().kind == Kind::column) {
       for (size_t first = 0; first < segments.size(); first += side) {
@@ -26,13 +26,18 @@ public:
       }
       return;
     }
+    if (segments.front().kind == Kind::rows) {
+      whole_rows(transfer, tile + segments.front().at);
+      return;
+    }
+    bool gathers = false;
     for (const Segment& segment : segments) {
       if (segment.kind == Kind::run) {
         consecutive(tile + segment.at, Bounds::pointer<std::byte>(segment.address), segment.count);
       } else if (segment.kind == Kind::scattered) {
         (transfer.access.wide_index ? scattered<int64_t> : scattered<int32_t>)(transfer, segment);
       } else if (segment.kind == Kind::gathered) {
-        gathered(transfer, segment);
+        gathers = true;
       } else if (segment.kind == Kind::repeated) {
         Data& last = tile[segment.at + segment.count - 1];
         move(last, Bounds::pointer<std::byte>(segment.address));
@@ -44,6 +49,9 @@ public:
       } else {
         fill(tile + segment.at, segment.count, other(transfer));
       }
+    }
+    if constexpr (!stores) {
+      gathers ? gathered<bytes>(transfer, segments) : void();
     }
     if (transfer.step.count == 1) {
       fill(tile, lanes, tile[0]);
@@ -91,22 +99,60 @@ private:
     }
   }
 
-  static void gathered([[maybe_unused]] const Transfer& transfer, [[maybe_unused]] const Segment& segment) {
-    if constexpr (!stores) {
-      const auto* mask = transfer.step.input<int32_t>(transfer.frame, Access::mask) +
-                         (transfer.access.mask_stride != 0 ? segment.at : 0);
-      const auto* index = transfer.step.input<int32_t>(transfer.frame, Access::index);
-      Data* const tile = data(transfer) + segment.at;
-      const uint64_t start = segment.address;
-      const size_t count = segment.count;
-      const Lane otherwise = other(transfer);
-      for (size_t at = 0; at < count; ++at) {
-        move(tile[at], Bounds::pointer<std::byte>(start + static_cast<uint64_t>(index[at]) * sizeof(Item)));
+  static void whole_rows(const Transfer& transfer, Data* tile) {
+    constexpr size_t lookahead = 24;
+    const std::span starts = transfer.starts;
+    const size_t columns = transfer.access.columns;
+    for (size_t row = 0; row < starts.size() + lookahead; ++row) {
+      if (row < starts.size() && starts[row] != 0) {
+        fetch_start(starts[row], columns * sizeof(Item));
       }
+      if (row >= lookahead) {
+        const uint64_t start = starts[row - lookahead];
+        start != 0 ? consecutive(tile, Bounds::pointer<std::byte>(start), columns)
+                   : fill(tile, columns, other(transfer));
+        tile += columns;
+      }
+    }
+  }
+
+  /// Takes those of the segments that are `gathered`, a vector of columns at a time.
+  template <int bytes> static void gathered(const Transfer& transfer, std::span<const Segment> segments) {
+    constexpr size_t length = Windows<bytes>::length;
+    const Addresses<int32_t> address(transfer.step, transfer.frame);
+    const auto [least, most] = address.reach();
+    const auto* const masks = transfer.step.input<int32_t>(transfer.frame, Access::mask);
+    const uint32_t row_bits = transfer.access.mask_stride != 0 ? ~0U : 0;
+    Data* const tile = data(transfer);
+    const Lane otherwise = other(transfer);
+    for (size_t column = 0; column < transfer.access.columns; column += length) {
+      const int32_t* const index = address.index + column;
+      const auto each_row = [&](const auto& gather) {
+        for (const Segment segment : segments) {
+          if (segment.kind == Kind::gathered) {
+            std::array<Lane, length> found;
+            gather(found, segment.address);
+            const int32_t* const mask = masks + (segment.at & row_bits) + column;
+            Lane* const to = tile + segment.at + column;
 #pragma omp simd
-      for (size_t at = 0; at < count; ++at) {
-        tile[at] = mask[at] != 0 ? tile[at] : otherwise;
+            for (size_t lane = 0; lane < length; ++lane) {
+              const Lane value = found[lane];
+              to[lane] = mask[lane] != 0 ? value : otherwise;
+            }
+          }
+        }
+      };
+      if constexpr (sizeof(Item) == sizeof(uint32_t) && bytes > 16) {
+        if (const Windows<bytes> windows(index, least, most); windows.found()) {
+          each_row([&](auto& found, uint64_t origin) { windows.gather(found, origin); });
+          continue;
+        }
       }
+      each_row([&](auto& found, uint64_t origin) {
+        for (size_t lane = 0; lane < length; ++lane) {
+          move(found[lane], Bounds::pointer<std::byte>(origin + static_cast<uint64_t>(index[lane]) * sizeof(Item)));
+        }
+      });
     }
   }
 

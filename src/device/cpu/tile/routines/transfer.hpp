@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/cpu/tile/routines/bounds.hpp"
+#include "device/cpu/tile/routines/vector.hpp"
 
 namespace ingot::tile {
 
@@ -10,6 +11,7 @@ namespace ingot::tile {
 struct Segment {
   enum class Kind : uint8_t {
     run,       ///< neighbours in memory
+    rows,      ///< as many whole rows as the transfer has `starts`, each a run
     repeated,  ///< all at one address
     masked,    ///< not touched
     gathered,  ///< a row of a load, all of whose addresses may be read; `address` is that of index 0
@@ -31,7 +33,15 @@ struct Transfer {
   const Frame& frame;
   const Access& access;
   Bounds bounds;
+  std::span<const uint64_t> starts; ///< 0 for a masked row
 };
+
+/// Rows are too short and too far apart for the processor to see them coming.
+inline void fetch_start(uint64_t start, size_t size) {
+  for (size_t offset = 0; offset < std::min(size, 8 * cache_line); offset += cache_line) {
+    fetch(start + offset);
+  }
+}
 
 /// The routine that cuts an access into segments, and hands them to `Access::move`.
 Routine segmenting_routine(bool wide_index);
