@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -25,7 +26,11 @@ struct Weight {
   std::string mark;   ///< what its export wrote beside an external weight, or empty
 };
 
-/// The state weight, one int64, by which a state's phase is read and set. No step refers to it; see StatePhase.
+inline constexpr std::size_t kMaxCounts = 31;
+/// What a state keeps on the host: its phase, and then its counts. See StatePhase.
+using PhaseValues = std::array<std::int64_t, 1 + kMaxCounts>;
+
+/// The state weight by which the start of a state's PhaseValues is read and set. No step refers to it.
 inline constexpr std::string_view kPhaseName = "ingot.phase";
 
 /// A weight that was computed from another before export.

@@ -54,7 +54,7 @@ struct Kernel {
 };
 
 struct Symbol {
-  enum class Source : std::uint8_t { size, scalar, seed, read, phase };
+  enum class Source : std::uint8_t { size, scalar, seed, read, phase, count };
   std::string name;
   bool is_float = false;
   std::optional<std::int64_t> min; ///< the bounds of an integer symbol
@@ -63,8 +63,8 @@ struct Symbol {
   std::optional<double> float_max;
   Source source = Source::size;
   std::uint32_t input = 0; ///< for `size`, a tensor; for `scalar`, a float exactly when the symbol is one
-  std::uint32_t axis = 0;
-  std::int64_t scale = 1; ///< positive
+  std::uint32_t axis = 0;  ///< for `count`, its index among the state's counts
+  std::int64_t scale = 1;  ///< positive
   std::int64_t offset = 0;
 };
 
@@ -116,6 +116,7 @@ inline constexpr std::uint32_t kMaxLanes = 8;
 struct StatePhase {
   std::uint32_t value = 0;
   std::uint32_t next = 0;
+  std::vector<ExprId> counts; ///< what it leaves in the state's counts; at most kMaxCounts
 };
 
 struct Variant {

@@ -88,8 +88,9 @@ Manifest read_manifest(std::string_view json) {
     // Packages that do not say cannot tell a buffer of the state_dict from any other, but parameters are plain.
     const std::string_view last = std::string_view(weight.name).substr(weight.name.rfind('.') + 1);
     weight.named = item.find("named") ? item.flag("named") : last == "weight" || last == "bias";
-    if (weight.name == kPhaseName && (weight.dtype != DType::int64 || !weight.sizes.empty() || !weight.state)) {
-      item.reject("expected '", kPhaseName, "' to be state, and an int64 with no axes");
+    if (weight.name == kPhaseName && (weight.dtype != DType::int64 || weight.sizes.size() > 1 || !weight.state ||
+                                      weight.bytes == 0 || weight.bytes > std::int64_t{sizeof(PhaseValues)})) {
+      item.reject("expected '", kPhaseName, "' to be state, and an int64 or a vector of up to ", 1 + kMaxCounts);
     }
     if (const auto mark = item.find("mark")) {
       weight.mark = mark->string();

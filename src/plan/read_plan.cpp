@@ -11,7 +11,7 @@ namespace {
 constexpr auto kParamNames = std::to_array<std::string_view>(
     {"ptr", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "f16", "bf16", "f32", "f64", "tensormap"});
 constexpr auto kKindNames = std::to_array<std::string_view>({"none", "tensor", "int", "float", "bool"});
-constexpr auto kSourceNames = std::to_array<std::string_view>({"size", "scalar", "seed", "read", "phase"});
+constexpr auto kSourceNames = std::to_array<std::string_view>({"size", "scalar", "seed", "read", "phase", "count"});
 
 /// A list that may be left out when it is empty.
 std::vector<Json> items_of(const Json& json, const char* key, std::size_t max = SIZE_MAX) {
@@ -78,6 +78,9 @@ Symbol read_symbol(const Json& json) {
   }
   if (symbol.source == Symbol::Source::size || symbol.source == Symbol::Source::scalar) {
     symbol.input = source.at("input").index();
+  }
+  if (symbol.source == Symbol::Source::count) {
+    symbol.axis = static_cast<std::uint32_t>(source.at("index").integer(0, kMaxCounts - 1));
   }
   if (symbol.source == Symbol::Source::size) {
     symbol.axis = source.at("axis").index();
@@ -168,16 +171,26 @@ Buffer read_buffer(const Json& json, const Exprs& exprs) {
 
 Variant read_variant(const Json& json, const Plan& plan, const Manifest& manifest, Role role) {
   Variant variant;
+  std::vector<Json> counts;
   for (const Json& item : items_of(json, "symbols")) {
     if (variant.symbols.emplace_back(read_symbol(item)).source == Symbol::Source::phase) {
       if (variant.phase || role == Role::prepare) {
         item.reject(variant.phase ? "a variant has at most one phase" : "'prepare' can have no phase");
       }
-      variant.phase = {item.at("source").at("value").index(), item.at("source").at("next").index()};
+      const Json source = item.at("source");
+      variant.phase = {source.at("value").index(), source.at("next").index(), {}};
+      counts = items_of(source, "counts", kMaxCounts);
     }
   }
   for (const Json& item : items_of(json, "exprs", kMaxExprs)) {
     read_expr(item, variant);
+  }
+  if (variant.phase) {
+    for (const Json& item : counts) {
+      variant.phase->counts.push_back(read_integer_expr(item, variant.exprs));
+    }
+  } else if (std::ranges::count(variant.symbols, Symbol::Source::count, &Symbol::source) != 0) {
+    json.reject("a variant with a count needs a phase");
   }
   for (const Json& item : items_of(json, "guards")) {
     variant.guards.push_back(

@@ -36,10 +36,10 @@ public:
   }
 
   nb::object call(const nb::args& args, const nb::kwargs& kwargs) {
-    std::vector<nb::object> leaves(info_.input_count);
+    std::vector<nb::object> leaves(signature_.size());
     signature_.bind(args, kwargs, leaves);
     Pending pending;
-    read(leaves, pending);
+    read(std::span(leaves).first(info_.input_count), pending);
     run(*pending.library, [&] { handle_->batcher.call(pending.request); });
     const std::vector<nb::object> outputs = collect(pending);
     if (!trees_[pending.request.variant]) {
@@ -51,7 +51,7 @@ public:
         tree = std::move(parsed);
       }
     }
-    return trees_[pending.request.variant]->build(outputs);
+    return trees_[pending.request.variant]->build(outputs, signature_.objects(leaves));
   }
 
   /// For validation: exactly one call, of these requests in this order. Each is a list of leaves, as its result is.

@@ -121,7 +121,7 @@ private:
       if (entry.idle_.empty()) {
         const ingot_entry_info& info = entry.info_;
         frame_ = std::make_unique<Frame>();
-        frame_->leaves.resize(info.input_count);
+        frame_->leaves.resize(entry.signature_.size());
         frame_->inputs.resize(info.input_count);
         frame_->outputs.resize(info.output_count);
         entry.idle_.reserve(++entry.frame_count_);
@@ -231,7 +231,7 @@ private:
         tree = std::move(parsed);
       }
     }
-    return tree->build(frame.outputs);
+    return tree->build(frame.outputs, signature_.objects(frame.leaves));
   }
 
   nb::object runtime_object_;

@@ -9,6 +9,8 @@ namespace {
 
 nb::object results_module() { return nb::module_::import_("ingot._runtime.results"); }
 
+constexpr std::int64_t kMaxObjects = 1 << 16;
+
 nb::object to_python(const Json& json) { return nb::module_::import_("json").attr("loads")(json.dump().c_str()); }
 
 nb::object to_key(const Json& json) {
@@ -40,6 +42,9 @@ Tree::Tree(const Json& json, std::size_t leaf_count, std::string path) : path_(s
   } else if (json.has("const")) {
     kind_ = Kind::constant;
     value_ = to_python(json.at("const"));
+  } else if (json.has("argument")) {
+    kind_ = Kind::argument;
+    leaf_ = static_cast<std::size_t>(json.at("argument").integer(0, kMaxObjects));
   } else if (json.has("tuple") || json.has("list")) {
     kind_ = json.has("tuple") ? Kind::tuple : Kind::list;
     for (const Json& item : json.at(kind_ == Kind::tuple ? "tuple" : "list").items()) {
@@ -57,7 +62,12 @@ Tree::Tree(const Json& json, std::size_t leaf_count, std::string path) : path_(s
       fields.append(keys_.emplace_back(to_key(pair[0])));
       children_.emplace_back(pair[1], leaf_count, concat(path_, '.', text_of(keys_.back())));
     }
-    if (kind_ == Kind::object) {
+    if (kind_ == Kind::object && json.text("form") == "instance") {
+      kind_ = Kind::instance;
+      leaf_ = leaf_count + static_cast<std::size_t>(json.at("number").integer(0, kMaxObjects));
+      value_ = nb::module_::import_("ingot._runtime.objects")
+                   .attr("Expected")(path_.c_str(), json.text("class").c_str(), fields, to_python(json.at("fixed")));
+    } else if (kind_ == Kind::object) {
       value_ = results_module().attr("Maker")(json.text("class").c_str(), json.text("form").c_str(), fields);
     }
   }
@@ -81,6 +91,8 @@ void Tree::flatten_node(nb::handle value, std::span<nb::object> leaves) const {
     }
   } else if (value.is_none()) {
     return;
+  } else if (kind_ == Kind::instance) {
+    flatten_instance(value, leaves);
   } else if (kind_ == Kind::tuple || kind_ == Kind::list) {
     flatten_sequence(value, leaves);
   } else if (kind_ == Kind::dict || (!PyTuple_Check(value.ptr()) && is_mapping(value))) {
@@ -147,7 +159,25 @@ void Tree::flatten_fields(nb::handle value, std::span<nb::object> leaves) const 
   }
 }
 
-nb::object Tree::build(std::span<const nb::object> leaves) const {
+void Tree::flatten_instance(nb::handle value, std::span<nb::object> leaves) const {
+  if (leaf_ >= leaves.size()) {
+    fail(Fault::package, "'", path_, "': the signature counts fewer objects than it has");
+  }
+  if (std::ranges::any_of(leaves, [&](const nb::object& other) { return other.is(value); })) {
+    fail(Fault::input, "'", path_, "': expected an object of its own, got one that is also another argument");
+  }
+  value_.attr("check")(value);
+  leaves[leaf_] = nb::borrow(value);
+  flatten_fields(value, leaves);
+}
+
+nb::object Tree::build(std::span<const nb::object> leaves, std::span<const nb::object> bound) const {
+  if (kind_ == Kind::argument || kind_ == Kind::instance) {
+    if (kind_ == Kind::instance || leaf_ >= bound.size() || !bound[leaf_].is_valid()) {
+      fail(Fault::package, "'", path_, "' is an object that the call was not given");
+    }
+    return bound[leaf_];
+  }
   if (kind_ == Kind::leaf) {
     return leaves[leaf_];
   }
@@ -157,7 +187,7 @@ nb::object Tree::build(std::span<const nb::object> leaves) const {
   if (kind_ == Kind::dict) {
     nb::dict dict;
     for (std::size_t i = 0; i < keys_.size(); ++i) {
-      dict[keys_[i]] = children_[i].build(leaves);
+      dict[keys_[i]] = children_[i].build(leaves, bound);
     }
     return dict;
   }
@@ -166,13 +196,13 @@ nb::object Tree::build(std::span<const nb::object> leaves) const {
     nb::raise_python_error();
   }
   for (std::size_t i = 0; i < children_.size(); ++i) {
-    PyTuple_SET_ITEM(tuple.ptr(), static_cast<Py_ssize_t>(i), children_[i].build(leaves).release().ptr());
+    PyTuple_SET_ITEM(tuple.ptr(), static_cast<Py_ssize_t>(i), children_[i].build(leaves, bound).release().ptr());
   }
   return kind_ == Kind::tuple ? tuple : kind_ == Kind::list ? nb::list(tuple) : value_(tuple);
 }
 
 Signature::Signature(std::string entry, std::string_view json, std::span<const char* const> inputs)
-    : entry_(std::move(entry)) {
+    : entry_(std::move(entry)), input_count_(inputs.size()) {
   std::string flat;
   if (json == "null") {
     for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -182,6 +212,9 @@ Signature::Signature(std::string entry, std::string_view json, std::span<const c
     flat = R"({"parameters":[)" + flat + "]}";
   }
   const JsonDocument document(flat.empty() ? json : flat, "the signature of " + entry_);
+  if (const auto objects = document.root().find("objects")) {
+    object_count_ = static_cast<std::size_t>(objects->integer(0, kMaxObjects));
+  }
   for (const Json& item : document.root().at("parameters").items()) {
     const std::string& kind = item.at("kind").string();
     Parameter parameter{.name = to_key(item.at("name")),

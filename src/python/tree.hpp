@@ -30,21 +30,23 @@ public:
       flatten_node(value, leaves);
     }
   }
-  [[nodiscard]] nb::object build(std::span<const nb::object> leaves) const;
+  /// `bound` has the call's objects, as Signature::objects gives them.
+  [[nodiscard]] nb::object build(std::span<const nb::object> leaves, std::span<const nb::object> bound) const;
   /// Appends the indices of the leaves, in order.
   void list_leaves(std::vector<std::size_t>& indices) const;
 
 private:
-  enum class Kind : std::uint8_t { leaf, constant, tuple, list, dict, object };
+  enum class Kind : std::uint8_t { leaf, constant, tuple, list, dict, object, instance, argument };
 
   void flatten_node(nb::handle value, std::span<nb::object> leaves) const;
   void flatten_sequence(nb::handle value, std::span<nb::object> leaves) const;
   void flatten_mapping(nb::handle value, std::span<nb::object> leaves) const;
   void flatten_fields(nb::handle value, std::span<nb::object> leaves) const;
+  void flatten_instance(nb::handle value, std::span<nb::object> leaves) const;
 
   Kind kind_ = Kind::leaf;
   bool ordered_ = false; ///< the model iterates over this dict
-  std::size_t leaf_ = 0;
+  std::size_t leaf_ = 0; ///< an instance's place comes after the leaves; an argument's is its number
   std::string path_;
   nb::object value_; ///< a constant, or what makes an object from a tuple of its fields
   std::vector<nb::object> keys_;
@@ -59,6 +61,11 @@ public:
 
   /// Fills `leaves`, which start out invalid and stay so for a None. Throws Fault::input for a call that does not fit.
   void bind(const nb::args& args, const nb::kwargs& kwargs, std::span<nb::object> leaves) const;
+  /// How many places bind() needs: one for each input, and then one for each instance among the arguments.
+  [[nodiscard]] std::size_t size() const { return input_count_ + object_count_; }
+  [[nodiscard]] std::span<const nb::object> objects(std::span<const nb::object> leaves) const {
+    return leaves.subspan(input_count_);
+  }
 
 private:
   struct Parameter {
@@ -76,6 +83,8 @@ private:
   std::string entry_;
   std::vector<Parameter> parameters_;
   std::size_t positional_count_ = 0;
+  std::size_t input_count_;
+  std::size_t object_count_ = 0;
 };
 
 } // namespace ingot::python

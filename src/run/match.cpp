@@ -58,9 +58,9 @@ bool has_strides(const ingot_tensor& tensor, const Input& wanted, const Values& 
 class Matcher {
 public:
   Matcher(const Program& program, device::Id device, std::span<const ingot_value> inputs, Bindings& bindings,
-          Mismatch* mismatch)
+          Mismatch* mismatch, const PhaseValues* phase)
       : program_(program), variant_(program.variant), device_(device), inputs_(inputs), bindings_(bindings),
-        values_(bindings.values()), mismatch_(mismatch) {}
+        values_(bindings.values()), mismatch_(mismatch), phase_(phase) {}
 
   bool run() {
     if (!each(inputs_.size(), &Matcher::check_kind) || !each(variant_.symbols.size(), &Matcher::set_symbol)) {
@@ -160,6 +160,9 @@ private:
       values_.set_symbol(i, symbol.is_float ? std::bit_cast<std::int64_t>(real_of(given)) : integer_of(given));
     } else if (symbol.source == Symbol::Source::phase && variant_.phase) {
       values_.set_symbol(i, variant_.phase->value);
+    } else if (symbol.source == Symbol::Source::count) {
+      values_.set_symbol(i, phase_ != nullptr ? (*phase_)[1 + symbol.axis] : symbol.min.value_or(0));
+      unknown_ |= phase_ != nullptr ? 0 : symbol_bit(i);
     }
     return true;
   }
@@ -170,8 +173,10 @@ private:
       const ingot_tensor& tensor = inputs_[i].as.tensor;
       if (!values_.valid(sizes[axis]) || values_.integer(sizes[axis]) != tensor.shape[axis]) {
         return refuse(i, [&] {
-          return concat("sizes ", print_sizes(variant_, sizes), print_symbols(variant_, values_, sizes[axis]), ", got ",
-                        print_shape(sizes_of(tensor)), ", which differs on axis ", axis);
+          return concat(
+              "sizes ", print_sizes(variant_, sizes), print_symbols(variant_, values_, sizes[axis]), ", got ",
+              print_shape(sizes_of(tensor)), ", which differs on axis ", axis,
+              variant_.exprs.literal(sizes[axis]) ? "; a size is fixed unless export's dynamic_shapes names it" : "");
         });
       }
     }
@@ -181,8 +186,15 @@ private:
   bool check_range(std::size_t i) {
     const Symbol& symbol = variant_.symbols[i];
     const bool is_size = symbol.source == Symbol::Source::size;
-    if ((!is_size && symbol.source != Symbol::Source::scalar) || in_range(symbol, values_.symbol(i))) {
+    const bool is_count = symbol.source == Symbol::Source::count;
+    if ((!is_size && !is_count && symbol.source != Symbol::Source::scalar) || in_range(symbol, values_.symbol(i))) {
       return true;
+    }
+    if (is_count) {
+      if (mismatch_ != nullptr) {
+        mismatch_->reason = concat("expected ", print_range(symbol), ", but the state has ", values_.symbol(i));
+      }
+      return false;
     }
     return refuse(symbol.input, [&] {
       return concat(print_range(symbol), ", got ", symbol.name, " = ", print_symbol(symbol, values_.symbol(i)),
@@ -194,7 +206,8 @@ private:
 
   bool check_guard(std::size_t i) {
     const Guard& guard = variant_.guards[i];
-    if (values_.valid(guard.condition) && values_.holds(guard.condition)) {
+    if ((values_.valid(guard.condition) && values_.holds(guard.condition)) ||
+        (variant_.exprs[guard.condition].symbols & unknown_) != 0) {
       return true;
     }
     if (mismatch_ != nullptr) {
@@ -235,14 +248,27 @@ private:
   Bindings& bindings_;
   Values& values_;
   Mismatch* mismatch_;
+  const PhaseValues* phase_;
+  std::uint64_t unknown_ = 0; ///< the bits of the counts, where there is no state
   std::size_t sections_ = 0;
 };
 
 } // namespace
 
 bool match(const Program& program, device::Id device, std::span<const ingot_value> inputs, Bindings& bindings,
-           Mismatch* mismatch) {
-  return Matcher(program, device, inputs, bindings, mismatch).run();
+           Mismatch* mismatch, const PhaseValues* phase) {
+  return Matcher(program, device, inputs, bindings, mismatch, phase).run();
+}
+
+PhaseValues phase_after(const StatePhase& phase, const Values& values) {
+  PhaseValues next{phase.next};
+  for (std::size_t i = 0; i < phase.counts.size(); ++i) {
+    if (!values.valid(phase.counts[i])) {
+      fail(Fault::input, "a count that the model keeps would not fit 64 bits");
+    }
+    next[1 + i] = values.integer(phase.counts[i]);
+  }
+  return next;
 }
 
 bool needs_copy(const Program& program, std::span<const ingot_value> inputs, const Values& values) {

@@ -16,9 +16,13 @@ struct Mismatch {
 };
 
 /// Checks a call's inputs, one for each of the variant's, and sets the symbols that they give. Allocates nothing,
-/// unless they do not fit and `mismatch` asks why.
+/// unless they do not fit and `mismatch` asks why. Without a state's `phase`, a guard that uses a count is taken to
+/// hold.
 bool match(const Program& program, device::Id device, std::span<const ingot_value> inputs, Bindings& bindings,
-           Mismatch* mismatch);
+           Mismatch* mismatch, const PhaseValues* phase = nullptr);
+
+/// What a call that matches leaves in its state. Throws Fault::input when a count overflows.
+PhaseValues phase_after(const StatePhase& phase, const Values& values);
 
 /// For inputs that match: whether one of them must be copied into the strides that the steps assume.
 bool needs_copy(const Program& program, std::span<const ingot_value> inputs, const Values& values);

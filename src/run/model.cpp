@@ -88,11 +88,13 @@ bool Model::fits(std::size_t entry, std::span<const ingot_value> inputs) const {
          });
 }
 
-std::size_t Model::select(std::size_t entry, std::uint32_t phase, std::span<const ingot_value> inputs,
+std::size_t Model::select(std::size_t entry, const PhaseValues* phase, std::span<const ingot_value> inputs,
                           const ContextPool::Lease& context) {
   const std::vector<Program>& variants = entries_[entry].variants;
   const device::Id id = environment_.device.info().id;
-  const auto in_phase = [&](const Program& it) { return !it.variant.phase || it.variant.phase->value == phase; };
+  const auto in_phase = [&](const Program& it) {
+    return !it.variant.phase || (phase != nullptr && it.variant.phase->value == phase->front());
+  };
   // Of those that fit, one that takes the inputs' strides as they are is better than an earlier one.
   std::optional<std::size_t> first;
   for (std::size_t i = 0; i < variants.size(); ++i) {
@@ -100,7 +102,7 @@ std::size_t Model::select(std::size_t entry, std::uint32_t phase, std::span<cons
       continue;
     }
     if (Bindings& bindings = context->frame(variants[i]).bindings();
-        match(variants[i], id, inputs, bindings, nullptr)) {
+        match(variants[i], id, inputs, bindings, nullptr, phase)) {
       if ((!first && i + 1 == variants.size()) || !needs_copy(variants[i], inputs, bindings.values())) {
         return i;
       }
@@ -113,7 +115,7 @@ std::size_t Model::select(std::size_t entry, std::uint32_t phase, std::span<cons
   std::vector<Mismatch> mismatches;
   for (const Program& variant : variants) {
     if (in_phase(variant)) {
-      match(variant, id, inputs, context->frame(variant).bindings(), &mismatches.emplace_back());
+      match(variant, id, inputs, context->frame(variant).bindings(), &mismatches.emplace_back(), phase);
     }
   }
   if (mismatches.empty()) {
@@ -150,12 +152,17 @@ void Model::call(std::size_t entry, std::span<const ingot_value> inputs, const i
     }
     std::optional<std::uint64_t> seed = options.seed != nullptr ? std::optional(*options.seed) : std::nullopt;
     pool_.run(queue, [&](const ContextPool::Lease& context) {
-      const std::size_t variant = select(entry, turn ? turn->phase() : 0, inputs, context);
+      const std::size_t variant = select(entry, turn ? &turn->phase() : nullptr, inputs, context);
       const Program& program = entries_[entry].variants[variant];
       const std::optional<StatePhase>& phase = program.variant.phase;
-      if (phase && phase->next != phase->value && queue.capture != 0) {
+      PhaseValues next; // NOLINT(cppcoreguidelines-pro-type-member-init): most calls have no phase
+      if (phase) {
+        next = phase_after(*phase, context->frame(program).bindings().values());
+      }
+      // A graph would keep the counts that it was captured with.
+      if (phase && queue.capture != 0 && (phase->next != phase->value || !phase->counts.empty())) {
         fail(Fault::argument, "this call differs from the one after it, as a first call that allocates a cache does, ",
-             "so a graph cannot repeat it; call the model before capturing it");
+             "so a graph cannot repeat it; call the model before capturing it, and keep its counts in tensors");
       }
       if (!seed && !program.seeds.empty()) {
         seed = next_seed_++;
@@ -163,7 +170,7 @@ void Model::call(std::size_t entry, std::span<const ingot_value> inputs, const i
       context->frame(program).run(inputs, {options, queue, weights_->table(), own.table(), host_functions_, variant,
                                            seed.value_or(0), results});
       if (phase) {
-        turn->set_phase(phase->next);
+        turn->phase() = next;
       }
     });
     ++environment_.counters.calls;
@@ -190,20 +197,23 @@ void Model::derive(const WeightTable& table, device::Stream stream) {
   once.device.synchronize(stream);
 }
 
-std::uint32_t Model::phase_in(const WeightTable& table, device::Stream stream) const {
+PhaseValues Model::phase_in(const WeightTable& table, device::Stream stream) const {
   const std::optional<std::size_t> index = weights_->find(kPhaseName);
-  std::int64_t phase = 0;
+  PhaseValues values{};
   if (index && table.extents[*index].data != nullptr) {
-    environment_.device.copy({reinterpret_cast<std::byte*>(&phase), table.extents[*index].data, sizeof(phase)}, stream);
+    environment_.device.copy(
+        {reinterpret_cast<std::byte*>(values.data()), table.extents[*index].data, manifest().weights[*index].bytes},
+        stream);
     environment_.device.synchronize(stream);
   }
+  const std::int64_t phase = values.front();
   const auto leads_there = [&](const Variant& variant) { return variant.phase && variant.phase->next == phase; };
   if (phase != 0 && std::ranges::none_of(plan().entries, [&](const Entry& entry) {
         return std::ranges::any_of(entry.variants, leads_there);
       })) {
     fail(Fault::input, "'", kPhaseName, "': expected a value from a state of this model, got ", phase);
   }
-  return static_cast<std::uint32_t>(phase);
+  return values;
 }
 
 std::unique_ptr<State> Model::new_state() {
@@ -221,7 +231,7 @@ void Model::reset(State* state) {
   const auto lock = lock_interruptibly(weights_mutex_);
   const device::Queue queue = environment_.device.background();
   const State::Turn turn(own, queue);
-  turn.set_phase(first_phase_);
+  turn.phase() = first_phase_;
   for (std::size_t i = 0; i < manifest().weights.size(); ++i) {
     own.reset(i, weights_->table(), queue.stream);
   }
@@ -246,8 +256,9 @@ void Model::read(State* state, std::string_view name, const ingot_tensor& to) {
   }
   const State::Turn turn(own, queue);
   if (name == kPhaseName) {
-    std::int64_t phase = turn.phase();
-    transfer(environment_.device, view, {reinterpret_cast<std::byte*>(&phase), true, sizeof(phase)}, queue.stream);
+    device::View kept = weights_->view(*index, reinterpret_cast<std::byte*>(turn.phase().data()));
+    kept.on_host = true;
+    transfer(environment_.device, view, kept, queue.stream);
     return;
   }
   const WeightTable& table = manifest().weights[*index].state ? own.table() : weights_->table();
@@ -300,12 +311,12 @@ void Model::update(device::Stream stream, State& state, const std::function<Weig
            kPhaseName, "' from the same state in this update");
     }
   }
-  const std::uint32_t phase = phase_in(table, stream);
+  const PhaseValues phase = phase_in(table, stream);
 
   const State::Turn turn(state, queue);
   const ContextPool::Pause pause(pool_);
   if (has_phase) {
-    turn.set_phase(first_phase_ = phase);
+    turn.phase() = first_phase_ = phase;
   }
   ++updates_;
   weights_->commit(staged, stream);

@@ -76,14 +76,14 @@ private:
   };
 
   State& checked(State* state);
-  std::size_t select(std::size_t entry, std::uint32_t phase, std::span<const ingot_value> inputs,
+  std::size_t select(std::size_t entry, const PhaseValues* phase, std::span<const ingot_value> inputs,
                      const ContextPool::Lease& context);
   /// `stage` gives the new values.
   void update(device::Stream stream, State& state, const std::function<Weights::Staged()>& stage);
   /// Computes the derived weights of `table` from its others, and waits for that.
   void derive(const WeightTable& table, device::Stream stream);
-  /// The checked value of the weight kPhaseName, or 0 if there is none.
-  [[nodiscard]] std::uint32_t phase_in(const WeightTable& table, device::Stream stream) const;
+  /// The checked value of the weight kPhaseName, or zeros if there is none.
+  [[nodiscard]] PhaseValues phase_in(const WeightTable& table, device::Stream stream) const;
 
   Loaded loaded_;
   std::map<std::string, std::vector<std::byte>, std::less<>> data_;
@@ -96,7 +96,7 @@ private:
   std::optional<Program> prepare_;
   std::timed_mutex weights_mutex_;
   std::optional<Weights> weights_;
-  std::uint32_t first_phase_ = 0; ///< under weights_mutex_
+  PhaseValues first_phase_{}; ///< under weights_mutex_
   std::unique_ptr<State> state_;
   std::atomic<std::uint64_t> next_seed_;
   std::atomic<std::uint64_t> updates_ = 0;

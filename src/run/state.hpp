@@ -24,8 +24,7 @@ public:
     ~Turn() { state_.fence_->mark(queue_); }
 
     /// Which variants may run next; see StatePhase.
-    [[nodiscard]] std::uint32_t phase() const { return state_.phase_; }
-    void set_phase(std::uint32_t phase) const { state_.phase_ = phase; }
+    [[nodiscard]] PhaseValues& phase() const { return state_.phase_; }
 
   private:
     std::unique_lock<std::timed_mutex> lock_;
@@ -55,7 +54,7 @@ private:
   std::vector<device::Memory> memory_;
   WeightTable table_;
   std::int64_t bytes_ = 0;
-  std::uint32_t phase_ = 0;
+  PhaseValues phase_{};
 };
 
 } // namespace ingot::run

@@ -148,6 +148,24 @@ def test_a_graph_holds_only_calls_that_stay_in_their_phase(tmp_path, gpu):
     agree(total, x * 5)
 
 
+@pytest.mark.parametrize(
+    ("sources", "cause"),
+    [
+        ([{"kind": "count", "index": 0}], "needs a phase"),
+        ([{"kind": "count", "index": 31}, {"kind": "phase", "value": 0, "next": 0}], "index"),
+        ([{"kind": "phase", "value": 0, "next": 0, "counts": [0] * 32}], "counts"),
+        ([{"kind": "phase", "value": 0, "next": 0, "counts": [1000]}], "counts"),
+    ],
+)
+def test_counts_are_verified_at_load(tmp_path, sources, cause):
+    made = Entry("step")
+    made.copy(made.tensor("x", size=1))
+    for source in sources:
+        made.symbol(source["kind"], source)
+    with pytest.raises(ingot.PackageError, match=cause):
+        ingot.load(packages.write(tmp_path / "model.ingot", made), "cpu")
+
+
 def test_an_entry_runs_only_in_its_phase(tmp_path):
     def entry(name, value, following):
         made = Entry(name)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from ingot._runtime.objects import assigned
+
 Values = tuple[Any, ...]
 
 
@@ -32,7 +34,7 @@ class Maker:
         self._module, _, self._qualified_name = class_name.partition(":")
         self._form = form
         self._fields = tuple(fields)
-        self._make: Callable[[Values], Any] | None = None
+        self._make: Callable[[Values], Any] | None = assigned if form == "assigning" else None
         self._stand_in = self._make_stand_in()
 
     def __call__(self, values: Values) -> Any:
