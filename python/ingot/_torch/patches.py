@@ -19,7 +19,7 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.runtime.jit import KernelInterface
 
-from ingot._torch.patching import for_workers, in_this_thread
+from ingot._torch.patching import for_workers, in_this_thread, own_class
 
 Function = Callable[..., Any]
 _ENVIRONMENT = {name: getattr(type(os.environ), name) for name in ("__setitem__", "__delitem__")}
@@ -34,6 +34,11 @@ def launches(kind: type, run: Function) -> Patch[None]:
 def compiled_launches(members: dict[str, Any]) -> Patch[None]:
     """A kernel that was compiled beforehand is launched without `run`."""
     return in_this_thread(CompiledKernel, **members)
+
+
+def truth_of_tiles(truth: Function) -> Patch[None]:
+    """Triton's tensors are always true to plain Python, so code that expects a constexpr would not notice one."""
+    return in_this_thread(triton.language.tensor, __bool__=truth)
 
 
 def set_subscript(function: Function) -> None:

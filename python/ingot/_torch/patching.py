@@ -90,6 +90,12 @@ class _ObjectSwitch(_Switch):
             self.owner.__class__ = kind.__base__
 
 
+def own_class(value: Any) -> Any:
+    """The value's class, as it is while none of its attributes is replaced."""
+    kind = type(value)
+    return kind.__base__ if "_switched" in vars(kind) else kind
+
+
 _switches: dict[tuple[int, str], _Switch] = {}
 
 

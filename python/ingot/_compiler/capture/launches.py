@@ -15,6 +15,7 @@ import torch
 from ingot._base.source import user_line
 from ingot._compiler.capture import builtins
 from ingot._compiler.capture.configs import Watched, leaves_a_trace, nearest
+from ingot._compiler.capture.constexprs import Constexprs
 from ingot._compiler.capture.recorder import Recorder
 from ingot._compiler.capture.tape import Launch, Op, View
 from ingot._compiler.sizes.env import Fork
@@ -76,6 +77,7 @@ class Launches(Launcher):
         self._recorded: dict[Launch, tuple[int, int]] = {}
         self._fitting: dict[str, bool] = {}
         self._over = False
+        self._constexprs = Constexprs(recorder.env, questions.target)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -93,6 +95,9 @@ class Launches(Launcher):
 
     def see_grid(self, grid: Any) -> None:
         self._path.revealed |= leaves_a_trace(grid)
+
+    def at_run_time(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> frozenset[str]:
+        return self._constexprs.at_run_time(kernel, args, kwargs)
 
     def compiles(self, call: KernelCall) -> Callable[[], tuple[Request, Target]]:
         """The specialization that a GPU runs when the sizes are multiples of 16."""

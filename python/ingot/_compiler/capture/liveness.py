@@ -87,6 +87,15 @@ def _end(step: dis.Instruction) -> tuple[int, int]:
 
 
 @functools.lru_cache(maxsize=256)
+def is_iterated(code: CodeType, offset: int) -> bool:
+    """Whether the result of the call at `offset` goes straight to a `for`, of a statement or of a comprehension."""
+    steps = list(dis.get_instructions(code))
+    call = max(number for number, step in enumerate(steps) if step.offset <= offset)
+    callees = (step.argval for step in steps if _start(step) == _start(steps[call]))
+    return steps[call + 1].opname == "GET_ITER" and "range" in callees
+
+
+@functools.lru_cache(maxsize=256)
 def loop_at(code: CodeType, offset: int) -> ForLoop | None:
     """The loop, if the instruction at `offset` is the call in a function's plain `for ... in range(...)`."""
     if not code.co_flags & inspect.CO_OPTIMIZED or code.co_flags & _SUSPENDS or _BY_NAME & set(code.co_names):

@@ -20,7 +20,7 @@ import torch
 from ingot._base.source import user_line
 from ingot._compiler.capture import builtins, control
 from ingot._compiler.capture.holders import same
-from ingot._compiler.capture.liveness import ForLoop, loop_at
+from ingot._compiler.capture.liveness import ForLoop, is_iterated, loop_at
 from ingot._compiler.capture.reach import ABSENT, WHOLE, Snapshot, changes, leaves, unrecorded, unrolled, walk
 from ingot._compiler.capture.recorder import DEVICE, Recorder
 from ingot._compiler.capture.state import State
@@ -216,12 +216,15 @@ class Loops:
         if not 1 <= len(args) <= 3 or not {torch.SymInt} <= set(map(type, args)) <= {int, torch.SymInt}:
             return range(*args)
         start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
-        if type(step) is not int or step == 0 or env.is_forked or (frame.f_code, frame.f_lasti) in self.unrolled:
+        if type(step) is not int or step == 0:
             return range(*args)
         count = ((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step)
         symbols, most = symbols_of(expr_of(count)), env.bounds(expr_of(count))[1]
-        if not symbols or not symbols <= env.point.keys() or (most is not None and most <= _FEW_TURNS):
+        many = symbols and symbols <= env.point.keys() and (most is None or most > _FEW_TURNS)
+        site = frame.f_code, frame.f_lasti
+        if many and not env.is_forked and site not in self.unrolled and (code := loop_at(*site)):
+            return _Loop(self, frame, code).turns(start, step, count) if count > 1 else [start][: 1 if count > 0 else 0]
+        if not is_iterated(*site):
             return range(*args)
-        if not (code := loop_at(frame.f_code, frame.f_lasti)):
-            return range(*args)
-        return _Loop(self, frame, code).turns(start, step, count) if count > 1 else [start][: 1 if count > 0 else 0]
+        # Only the number of turns is fixed, which for long steps is the same at many sizes.
+        return [start + step * turn for turn in range(torch.sym_max(count, 0))] if abs(step) > 1 else range(*args)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -53,7 +54,10 @@ def _leaf(value: Any, param: Any) -> Any:
     )
 
 
-def bind(kernel: JITFunction, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:
+def bind(
+    kernel: JITFunction, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any], passed: Collection[str] = ()
+) -> KernelCall:
+    """`passed` names the integer constexprs that become arguments."""
     options = {name: _fixed(value) for name, value in kwargs.items() if name not in kernel.arg_names}
     if options.get("debug", kernel.debug) or triton.knobs.runtime.debug:
         options["debug"] = True
@@ -61,14 +65,19 @@ def bind(kernel: JITFunction, grid: Any, args: tuple[Any, ...], kwargs: dict[str
         options |= {"debug": True, "sanitize_overflow": False}
     bound = kernel.signature.bind(*args, **{name: kwargs[name] for name in kwargs if name in kernel.arg_names})
     bound.apply_defaults()
-    values = {
-        p.name: _fixed(bound.arguments[p.name]) if p.is_constexpr else bound.arguments[p.name] for p in kernel.params
+    constants = {
+        p.name: _fixed(bound.arguments[p.name]) for p in kernel.params if p.is_constexpr and p.name not in passed
     }
+    values = {p.name: bound.arguments[p.name] for p in kernel.params} | constants
     # A kernel may name an option, such as num_warps, as a parameter too.
     options |= {
         name: values[name] for name in ("num_warps", "num_stages", "num_ctas") if name in values and name in kwargs
     }
-    leaves = tuple(Constant(values[p.name]) if p.is_constexpr else _leaf(values[p.name], p) for p in kernel.params)
+    special = {name: Constant(value) for name, value in constants.items()}
+    leaves = tuple(
+        special.get(p.name) or (Scalar(values[p.name], "i32") if p.name in passed else _leaf(values[p.name], p))
+        for p in kernel.params
+    )
     extents = [
         extent.value if isinstance(extent, tl.constexpr) else extent
         for extent in (grid(values) if callable(grid) else grid)

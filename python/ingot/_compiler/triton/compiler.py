@@ -38,6 +38,8 @@ UNFIT = (OutOfResources, CompileTimeAssertionFailure, PTXASError)
 
 PARAMS = {"u1": "u8", "i1": "i8", "fp16": "f16", "fp32": "f32", "fp64": "f64"}
 _HOPPER = 90
+# Beside `tile`, the modules whose findings in an IR are cached.
+_READERS = ("residency.py", "constexprs.py")
 _facts: dict[tuple[str, str], Any] = {}
 
 
@@ -152,7 +154,7 @@ def _front_end(request: Request, arch: int, target: Target) -> Any:
 @functools.cache
 def _translator_version() -> str:
     here = pathlib.Path(__file__)
-    sources = [*sorted(pathlib.Path(tile.__file__).parent.glob("*.py")), here, here.with_name("residency.py")]
+    sources = [*sorted(pathlib.Path(tile.__file__).parent.glob("*.py")), here, *map(here.with_name, _READERS)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest() + triton.__version__
 
 

@@ -45,6 +45,10 @@ class Launcher(abc.ABC):
     def see_grid(self, grid: Any) -> None:  # noqa: B027
         """Is shown each launch's grid as the user gave it."""
 
+    def at_run_time(self, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> frozenset[str]:
+        """The constexprs of a launch that are to be passed as arguments."""
+        return frozenset()
+
     def compiles(self, call: KernelCall) -> Callable[[], tuple[Request, Target]]:
         """Gives what to compile, and for which target, should the caller look at what its launch returns."""
         return functools.partial(_as_triton_would, call)
@@ -103,7 +107,7 @@ def _run_kernel(launcher: Launcher, kernel: JITFunction, *args: Any, grid: Any, 
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
     launcher.see_grid(grid)
-    call = bind(kernel, grid, args, kwargs)
+    call = bind(kernel, grid, args, kwargs, launcher.at_run_time(kernel, args, kwargs))
     if _route.observer is not None:
         _route.observer(call)
     if _route.collected is None:

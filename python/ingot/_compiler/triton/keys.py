@@ -49,6 +49,8 @@ class Key:
     digest: str
     # The kernel can learn, while it compiles, which GPU it is for.
     asks_for_target: bool
+    # It can tell a constexpr from an argument.
+    asks_for_types: bool = False
 
 
 def _is_library(module: Any) -> bool:
@@ -79,7 +81,7 @@ def _is_added_builtin(value: Any) -> bool:
 class _Walk:
     def __init__(self) -> None:
         self.parts: list[str] = []
-        self.asks_for_target = False
+        self.asks_for_target = self.asks_for_types = False
         self._met: dict[int, tuple[int, Any]] = {}
         self._attributes: set[str] = set()
         self._computes_names = False
@@ -247,6 +249,7 @@ class _Walk:
             self._add(function.__wrapped__)
 
     def _follow(self, function: Any, names: Names) -> None:
+        self.asks_for_types |= not names.globals.isdisjoint(("isinstance", "type", "hasattr", "getattr"))
         self._attributes |= names.attributes
         self._strings |= names.strings
         scope = function.__globals__
@@ -267,7 +270,7 @@ class _Walk:
 
 def examine(value: Any) -> Key:
     (walk := _Walk()).run(value)
-    return Key(hashlib.sha256("\0".join(walk.parts).encode()).hexdigest(), walk.asks_for_target)
+    return Key(hashlib.sha256("\0".join(walk.parts).encode()).hexdigest(), walk.asks_for_target, walk.asks_for_types)
 
 
 def key_of(value: Any) -> str:
