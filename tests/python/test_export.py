@@ -343,12 +343,12 @@ class Remembering(nn.Module):
         return x * self.table * (self.calls if self.matters else 1)
 
 
-def test_state_in_python_is_refused_where_results_depend_on_it(tmp_path, device):
+def test_state_in_python_is_kept_only_where_results_depend_on_it(tmp_path, device):
     x, model = torch.randn(4, device=device), Remembering(matters=False)
     agree(compiled(model, (x,), tmp_path, device)(x), x * torch.arange(4.0, device=device))
     assert (model.calls, model.table) == (0, None)
-    with pytest.raises(ingot.ExportError, match=r"state in Python \('calls'"):
-        compiled(Remembering(matters=True), (x,), tmp_path, device)
+    package, eager = compiled(Remembering(matters=True), (x,), tmp_path, device), Remembering(matters=True)
+    agree([package(x) for _ in range(20)], [eager(x) for _ in range(20)])
 
 
 def inconsistent(x):

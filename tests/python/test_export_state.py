@@ -172,7 +172,7 @@ def test_a_cached_function_keeps_nothing_of_the_trace(tmp_path, device):
 
 
 def late(m, x):
-    m.calls += 1
+    m.calls += 0.5
     return x * (2 if m.calls > 1000 else 1)
 
 
@@ -213,7 +213,7 @@ def stretched_table(m, x):
 
 
 def last_size(m, x):
-    previous, m.calls = m.calls, x.shape[0]
+    previous, m.calls = m.calls, x.shape[0] / 2
     return x + previous
 
 

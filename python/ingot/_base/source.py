@@ -74,6 +74,22 @@ def user_line() -> str:
     return _innermost(itertools.takewhile(lambda item: item[0] is not floor, traceback.walk_stack(sys._getframe(1))))
 
 
+def running_module() -> object:
+    """The innermost `nn.Module` that is being called, or None."""
+    floor = getattr(_state, "floor", None)
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not floor:
+        if frame.f_code.co_name == "_call_impl":
+            return frame.f_locals.get("self")
+        frame = frame.f_back
+    return None
+
+
+def located(line: str, module: str) -> str:
+    """As "model.py:12 in layers.3.mlp". The layers of a model share their lines."""
+    return f"{line} in {module}" if line and module else line
+
+
 def is_inside(module: str) -> bool:
     """Whether some function of that module is running."""
     return any(frame.f_globals.get("__name__") == module for frame, _ in traceback.walk_stack(sys._getframe(1)))

@@ -24,6 +24,15 @@ from ingot._torch.patching import in_this_thread
 from ingot.errors import ExportError
 
 
+class TracingMode(FakeTensorMode):
+    """To rebuild a view with symbolic sizes from PyTorch's cache takes longer than to work it out again."""
+
+    def _cached_dispatch_impl(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if args and getattr(args[0], "_has_symbolic_sizes_strides", False) and getattr(func, "is_view", False):
+            return self._dispatch_impl(func, types, args, kwargs)
+        return super()._cached_dispatch_impl(func, types, args, kwargs)
+
+
 def _refuse_jiterator(*args: Any) -> None:
     raise ExportError(f"{user_line()}: a jiterator kernel cannot be packaged; write it in Triton")
 

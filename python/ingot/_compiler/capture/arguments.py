@@ -11,7 +11,7 @@ import torch
 
 from ingot._compiler.capture import shapes
 from ingot._compiler.capture.shapes import Dimension, Input
-from ingot._compiler.capture.trees import open_node
+from ingot._compiler.capture.trees import ARGUMENTS, open_node
 from ingot._torch.graphs import uncompiled
 from ingot.errors import ExportError
 
@@ -71,6 +71,9 @@ class Arguments:
         self._specs: list[Any] = []
         self._builders: dict[str, Callable[[int, Sequence[Any]], Any]] = {}
         self.parameters: list[dict[str, Any]] = []
+        # The path of each plain object, and by example those that have been met.
+        self.objects: list[str] = []
+        self._met: set[tuple[int, int]] = set()
         specs = self._specs_by_name(function, given, dynamic_shapes)
         for name, (kind, _, default) in {name: p for named in self._named for name, p in named.items()}.items():
             self._add_parameter(name, kind, default, specs.get(name))
@@ -116,18 +119,19 @@ class Arguments:
             return {"const": values[0]}, lambda example, leaves: values[0]
         nodes = [open_node(value) for value in values]
         forms = [
-            (node.kind, node.keys) if node else None
+            (node.kind, node.keys, node.is_instance and node.extra) if node else None
             for node, value in zip(nodes, values, strict=True)
             if value is not None
         ]
         if None in forms and len({type(value) for value in present}) == 1 and not isinstance(present[0], str):
             raise ExportError(
                 f"input {path!r} is a {type(present[0]).__name__}; "
-                "a package takes tensors, numbers, None and containers of them"
+                "a package takes tensors, numbers, None, and containers and plain objects of them"
             )
         if None in forms or any(form != forms[0] for form in forms):
             raise ExportError(f"the examples differ in the structure of {path!r}; export them as separate entries")
         model = next(node for node in nodes if node)
+        number = self._add_object(path, values) if model.is_instance else None
         parts = [
             self._flatten(
                 f"{path}.{key}", [node.children[i] if node else None for node in nodes], shapes.child(spec, key, i)
@@ -136,9 +140,25 @@ class Arguments:
         ]
 
         def build(example: int, leaves: Sequence[Any]) -> Any:
-            return None if values[example] is None else model.rebuild([part(example, leaves) for _, part in parts])
+            if values[example] is None:
+                return None
+            made = model.rebuild([part(example, leaves) for _, part in parts])
+            if number is not None:
+                ARGUMENTS[made] = number
+            return made
 
-        return model.tree([tree for tree, _ in parts]), build
+        return model.tree([tree for tree, _ in parts]) | ({} if number is None else {"number": number}), build
+
+    def _add_object(self, path: str, values: list[Any]) -> int:
+        met = {(example, id(value)) for example, value in enumerate(values) if value is not None}
+        if met & self._met:
+            raise ExportError(f"input {path!r} is an object that the arguments also hold elsewhere; pass it once")
+        self._met |= met
+        self.objects.append(path)
+        return len(self.objects) - 1
+
+    def signature(self) -> dict[str, Any]:
+        return {"parameters": self.parameters} | ({"objects": len(self.objects)} if self.objects else {})
 
     def _example(self, index: int) -> Example:
         leaves = [column[index] for column in self._columns]

@@ -26,6 +26,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ingot._base.source import is_library
 from ingot._compiler.capture.tripwire import Tripwire
+from ingot._torch.patches import own_class
 from ingot._torch.tensors import scripted_attributes, set_scripted_attribute
 
 Contents = dict[Any, Any]
@@ -57,6 +58,16 @@ def same_contents(a: Contents, b: Contents) -> bool:
 
 def joined(path: str, name: Any) -> str:
     return f"{path}.{name}" if path and name != "" else f"{path}{name}"
+
+
+def rebuilt(path: str, value: Any, convert: Callable[[str, Any], Any]) -> Any:
+    """The value, or each item of a tuple, converted."""
+    if not issubclass(type(value), tuple) or type(value) is torch.Size:
+        return convert(path, value)
+    items = [rebuilt(joined(path, index), item, convert) for index, item in enumerate(value)]
+    if all(new is old for new, old in zip(items, value)):
+        return value
+    return value._make(items) if hasattr(value, "_make") else type(value)(items)
 
 
 class Holder(abc.ABC):
@@ -266,7 +277,7 @@ class Class(Unkept):
     complaint = "the model gives an object another class ({}); set a flag instead"
 
     def read(self) -> Contents:
-        return {"__class__": type(self.owner)}
+        return {"__class__": own_class(self.owner)}
 
     def write(self, contents: Contents) -> None:
         object.__setattr__(self.owner, "__class__", contents["__class__"])

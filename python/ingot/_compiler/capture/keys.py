@@ -11,6 +11,7 @@ from ingot._compiler.capture.holders import PLAIN, Holder, holders_of, joined
 from ingot._compiler.capture.reach import Snapshot, leaves
 from ingot._compiler.capture.tripwire import Tripwire
 from ingot._compiler.capture.weights import identity
+from ingot._torch.patches import own_class
 
 Key = dict[str, Any]
 
@@ -20,7 +21,7 @@ def _described(snapshot: Snapshot) -> Key:
     found: Key = {}
     first: dict[int, str] = {}
     for path, value in leaves(snapshot):
-        kind = type(value)
+        kind = own_class(value)
         if kind in PLAIN or kind is torch.Size:
             token: Any = repr(value) if kind is float else value
         elif issubclass(kind, torch.Tensor):
@@ -40,6 +41,10 @@ def _described(snapshot: Snapshot) -> Key:
 
 def _is_ordered(holder: Holder) -> bool:
     return not holder.named and isinstance(holder.owner, dict) and all(type(key) in PLAIN for key in holder.owner)
+
+
+def is_integer(key: Key, path: str) -> bool:
+    return (key.get(path) or (None,))[0] is int
 
 
 def difference(snapshot: Snapshot, base: Snapshot) -> Key:

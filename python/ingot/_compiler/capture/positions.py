@@ -28,12 +28,13 @@ _KEEPING = (
     aten._to_copy,
 )
 _INTEGERS = (int, torch.SymInt)
-_COMPARISONS = {getattr(aten, name).Scalar: getattr(operator, name) for name in ("lt", "le", "gt", "ge")}
+_COMPARISONS = {getattr(aten, name): getattr(operator, name) for name in ("lt", "le", "gt", "ge")}
 
 
 def _last(recorder: Recorder, value: Value) -> Any:
-    """The greatest element of an `arange` that has only been reshaped, shifted and reduced to that, or None."""
+    """The greatest element of an `arange` or a number that has only been reshaped, shifted and reduced, or None."""
     shift: Any = 0
+    wide = True
     for record in (r for r in reversed(recorder.tape.records) if isinstance(r, Op)):
         if value not in record.results:
             continue
@@ -43,6 +44,8 @@ def _last(recorder: Recorder, value: Value) -> Any:
         if kind is aten.arange:
             in_ones = all(isinstance(n, _INTEGERS) for n in args) and args[2:] in ((), (1,))
             return args[:2][-1] - 1 + shift if in_ones else None
+        if (wide := wide and value.layout.dtype == torch.int64) and kind is aten.full:
+            return args[1] + shift if isinstance(args[1], _INTEGERS) and not value.layout.sizes else None
         if kind is aten.add and isinstance(args[1], _INTEGERS) and not record.kwargs and len(args) == 2:
             shift += args[1]
         elif kind not in _KEEPING and record.op is not aten.max.default:
@@ -51,19 +54,25 @@ def _last(recorder: Recorder, value: Value) -> Any:
     return None
 
 
+def number_in(recorder: Recorder, value: Value) -> Any:
+    """The one element of a tensor with no axes, if sizes and counts alone give it. Otherwise None."""
+    last = None if value.layout.sizes else _last(recorder, value)
+    return last if last is not None and symbols_of(expr_of(last)) <= recorder.env.point.keys() else None
+
+
 def compared(recorder: Recorder, scalar: torch.Tensor) -> Any:
-    """The scalar as a condition on sizes, if it compares the greatest position with a number. Otherwise None."""
+    """The scalar as a condition on sizes and counts, if it compares two numbers that they give. Otherwise None."""
     value = recorder.value(scalar)
     record = next((r for r in reversed(recorder.tape.records) if isinstance(r, Op) and value in r.results), None)
-    if record is None or record.op not in _COMPARISONS or recorder.tape.storages[value].written:
+    if record is None or record.op.overloadpacket not in _COMPARISONS or recorder.tape.storages[value].written:
         return None
-    greatest, bound = record.args
-    if greatest.layout.sizes or type(bound) is not int or abs(bound) >= 2**31:
+    left, right = record.args
+    if isinstance(right, Value):
+        right = number_in(recorder, right)
+    elif type(right) is not int or abs(right) >= 2**31:
         return None
-    last = _last(recorder, greatest)
-    if last is None or not symbols_of(expr_of(last)) <= recorder.env.point.keys():
-        return None
-    return _COMPARISONS[record.op](last, bound)
+    left = number_in(recorder, left)
+    return None if left is None or right is None else _COMPARISONS[record.op.overloadpacket](left, right)
 
 
 def check(recorder: Recorder, op: Any, args: tuple[Any, ...]) -> None:

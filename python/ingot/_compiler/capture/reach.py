@@ -41,6 +41,7 @@ from ingot._compiler.capture.holders import (
 )
 from ingot._torch import patches
 from ingot._torch.dispatch import DisableTorchDispatch, DisableTorchFunction
+from ingot._torch.patches import own_class
 from ingot.errors import ExportError
 
 # Each holder with its path and its contents.
@@ -115,7 +116,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     elif issubclass(kind, type):
         yield from ((f"<{base.__name__}>", base) for base in value.__bases__ if is_own(value))
     elif is_own(kind):
-        yield f"<{kind.__name__}>", kind
+        yield f"<{kind.__name__}>", own_class(value)
     elif kind is property:
         yield from (("", value.fget), ("", value.fset))
     elif callable(value) or kind is classmethod:
@@ -235,7 +236,8 @@ class Reach:
         # The first path to each tensor, by its id.
         self.paths: dict[int, str] = {}
         self._saved: dict[Holder, Contents] = {}
-        self._entered: set[types.CodeType] = set()
+        # The model's code that has run, with its globals.
+        self._entered: dict[types.CodeType, dict[str, Any]] = {}
         self._closed: set[types.CodeType] = set()
         self._variables: set[int] = set()
         self._modules: dict[str, types.ModuleType] = {}
@@ -273,7 +275,7 @@ class Reach:
             return
         roots = self._captured(frame) if unseen_closure else []
         if code not in self._entered:
-            self._entered.add(code)
+            self._entered[code] = frame.f_globals
             roots += self._globals(frame.f_globals, _named_by(code))
             roots += [(f"<torch>.{name}", _SETTINGS[name]) for name in code.co_names if name in _SETTINGS]
             self._closed.update(inner for inner in code.co_consts if isinstance(inner, types.CodeType))
@@ -295,6 +297,10 @@ class Reach:
     def names(self) -> set[str]:
         """The attributes and variables that the model's code has named so far."""
         return {name for code in self._entered for name in (*_named_by(code), *code.co_freevars)}
+
+    def scopes_naming(self, name: str) -> list[dict[str, Any]]:
+        """The globals of the model's code that has named it."""
+        return list({id(scope): scope for code, scope in self._entered.items() if name in _named_by(code)}.values())
 
     def values(self) -> Iterator[tuple[str, Any]]:
         """What a call finds, with its path."""

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ingot._base.source import is_inside, user_line
+from ingot._base.source import is_inside, running_module, user_line
+from ingot._compiler.capture import views
 from ingot._compiler.capture.tape import Layout, Op, Read, Step, Storage, Tape, Value, View
 from ingot._compiler.capture.weights import Weight, Weights, memory_of
 from ingot._compiler.sizes.env import SizeEnv
@@ -21,7 +22,7 @@ from ingot._torch.dispatch import DisableTorchFunction, TorchDispatchMode, disab
 from ingot._torch.fake import (
     DynamicOutputShapeException,
     FakeTensor,
-    FakeTensorMode,
+    TracingMode,
     UnsupportedOperatorException,
     is_fake,
     unset_fake_temporarily,
@@ -149,7 +150,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.env = env
         self.weights = weights
-        self.fake_mode = FakeTensorMode(shape_env=env, allow_fallback_kernels=False, allow_non_fake_inputs=True)
+        self.fake_mode = TracingMode(shape_env=env, allow_fallback_kernels=False, allow_non_fake_inputs=True)
         self.unsupported: list[tuple[str, str]] = []
         self.asked_rank = self.asked_world_size = False
         self.last_writes: dict[Storage, int] = {}
@@ -298,7 +299,11 @@ class Recorder(TorchDispatchMode):
         return next(tensor for known, tensor in reversed(self._scope.values.values()) if known is value)
 
     def add(self, step: Step) -> None:
+        step.module = self._module()
         self.tape.records.append(step)
+
+    def _module(self) -> str:
+        return self.weights.module_paths.get(id(running_module()), "")
 
     def read(self, tensor: torch.Tensor) -> list[Any]:
         """The elements as symbolic numbers, in row-major order."""
@@ -339,7 +344,8 @@ class Recorder(TorchDispatchMode):
         for tensor in written_arguments(op, args, kwargs):
             self.storage(tensor, write=True)
         try:
-            result = op(*args, **kwargs)
+            found = views.layout(self.env, *args) if op in _VIEWS else None
+            result = op(*args, **kwargs) if found is None else aten.as_strided.default(args[0], *found)
         except (UnsupportedOperatorException, DynamicOutputShapeException):
             raise ExportError(
                 f"{user_line()}: {op} cannot be packaged. It cannot be a host op either, since "
@@ -351,7 +357,7 @@ class Recorder(TorchDispatchMode):
         leaves = pytree.tree_leaves(result)
         fresh = [isinstance(leaf, torch.Tensor) and not self._scope.knows(leaf) for leaf in leaves]
         results = [self._scope.define(leaf) if new else None for leaf, new in zip(leaves, fresh, strict=True)]
-        self.tape.records.append(record := Op(op, named_args, named_kwargs, results, user_line()))
+        self.tape.records.append(record := Op(op, named_args, named_kwargs, results, user_line(), self._module()))
         if torch.Tag.inplace_view in op.tags:
             self._scope.reshaped.add(named_args[0])
         elif op.is_view:
@@ -377,6 +383,7 @@ def _takes_device(op: Any) -> bool:
     return any(argument.name == "device" and argument.kwarg_only for argument in schema_of(op).arguments)
 
 
+_VIEWS = (aten.view.default, aten._unsafe_view.default)
 _QUERIES = frozenset(
     {
         torch.ops.prim.device.default,

@@ -16,13 +16,14 @@ from ingot.errors import ExportError
 
 @dataclasses.dataclass(frozen=True)
 class Dimension:
-    """A size or an integer input that varies. `promised` says that both bounds were declared."""
+    """A size, an integer input or a count that varies. `promised` says that both bounds were declared."""
 
     name: str
     low: int | None
     high: int | None
     promised: bool = False
     is_size: bool = True
+    is_count: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

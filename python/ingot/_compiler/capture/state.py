@@ -3,6 +3,7 @@
 Each tensor that a call leaves behind becomes a weight that the package writes. All the rest, such as flags and which
 attributes are still None, is a phase: each phase is traced by itself, and a call moves the package on to the next one.
 Two kinds of value are in no phase: those that no later call looks at, and memos, which later calls can do without.
+An integer that takes too many values is in a phase only as a count, whose value the runtime keeps.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from ingot._compiler.capture import keys
+from ingot._compiler.capture import counts, keys
 from ingot._compiler.capture.holders import (
     PLAIN,
     Cache,
@@ -29,6 +30,7 @@ from ingot._compiler.capture.holders import (
     Unkept,
     holders_of,
     joined,
+    rebuilt,
     same_contents,
 )
 from ingot._compiler.capture.reach import (
@@ -68,6 +70,8 @@ class Phase:
     contents: dict[Holder, Contents]
     key: keys.Key
     origin: Callable[[], dict[Weight, torch.Tensor]] = dict
+    # As the first trace that led here left them.
+    counts: list[counts.Left] = dataclasses.field(default_factory=list)
 
     @functools.cached_property
     def values(self) -> dict[Weight, torch.Tensor]:
@@ -96,15 +100,6 @@ def _is_opaque(value: Any) -> bool:
     return not (kind in PLAIN or compared or known or next(holders_of(value), None))
 
 
-def _rebuilt(path: str, value: Any, convert: Callable[[str, Any], Any]) -> Any:
-    if not issubclass(type(value), tuple) or type(value) is torch.Size:
-        return convert(path, value)
-    items = [_rebuilt(joined(path, index), item, convert) for index, item in enumerate(value)]
-    if all(new is old for new, old in zip(items, value)):
-        return value
-    return value._make(items) if hasattr(value, "_make") else type(value)(items)
-
-
 class State:
     def __init__(self, reach: Reach, weights: Weights) -> None:
         self.reach, self._weights = reach, weights
@@ -115,6 +110,9 @@ class State:
         self._kept: set[str] = set()
         self._wires: dict[str, Tripwire] = {}
         self.looked_at: set[str] = set()
+        # The kin of the integers that are counts; and by memo, of those that could be.
+        self._counted: set[str] = set()
+        self._integers: dict[str, set[str]] = {}
         self.must_revise = False
 
     def restart(self) -> None:
@@ -131,6 +129,7 @@ class State:
         """These were taken for memos, and are not. False if none of them can be state."""
         possible = {path for path in paths if self.memos.get(path)}
         self._kept |= possible
+        self._counted.update(*(self._integers.get(path, ()) for path in possible))
         self.memos = {path: flag for path, flag in self.memos.items() if path not in possible}
         return bool(possible)
 
@@ -159,8 +158,10 @@ class State:
         if found:
             raise ExportError(f"{what} changes {listed(found)} in Python; return the new value instead")
 
-    def after_call(self, recorder: Recorder, phase: int, origin: Callable[[], Any]) -> tuple[int, list[Store]]:
-        """The phase that a traced call leads to, and the copies with which it must end."""
+    def after_call(
+        self, recorder: Recorder, phase: int, origin: Callable[[], Any]
+    ) -> tuple[int, list[Store], list[counts.Left]]:
+        """The phase that a traced call leads to, the copies with which it must end, and the counts that it leaves."""
         if self.must_revise:
             raise Revised
         self.stores.note(recorder)
@@ -169,9 +170,11 @@ class State:
         with unrecorded():
             self._check_arrays(recorder)
             if not moved and all(same_contents(contents, holder.read()) for holder, contents in view.items()):
-                return phase, []
+                return phase, [], []
             before = self.reach.snapshot(view)
-            found, old = changes(before), dict(leaves(before))
+            old = dict(leaves(before))
+            left = counts.take_out(recorder, self.reach.snapshot(), old, lambda path: _kin(path) in self._counted)
+            found = changes(before)
             if kinds := [type(change.holder) for change in found if isinstance(change.holder, Unkept)]:
                 paths = {change.path for change in found if type(change.holder) is kinds[0]}
                 raise ExportError(kinds[0].complaint.format(listed(paths)))
@@ -185,8 +188,9 @@ class State:
             placed, stores = self.stores.place(recorder, dict(leaves(after)), old, dict(leaves(first)), data)
             contents = self._settled(after, view, placed, old)
             key = keys.difference(self.reach.snapshot(contents), first)
+            key |= {f"<count {each.count.index}>": (each.count,) for each in left}
         different = {holder: found for holder, found in contents.items() if found is not self.reach.start.get(holder)}
-        return self._number(Phase(different, key, origin)), stores
+        return self._number(Phase(different, key, origin, left)), stores, left
 
     def _number(self, phase: Phase) -> int:
         known = [other.key for other in self.phases]
@@ -194,6 +198,9 @@ class State:
             return known.index(phase.key)
         if len(known) == _PHASE_LIMIT:
             changing = {path for path in phase.key if phase.key[path] != known[-1].get(path)} or phase.key
+            if integers := {_kin(path) for path in changing if keys.is_integer(phase.key, path)} - self._counted:
+                self._counted |= integers
+                self.revise()
             raise ExportError(
                 f"the model keeps state in Python ({listed(changing)}) that it reads, and that takes more than "
                 f"{_PHASE_LIMIT} values from call to call; {REMEDY}"
@@ -221,8 +228,16 @@ class State:
             sizes = [n for group in (*numbers.values(), *(t.shape for t in tensors.values())) for n in group]
             fresh = [tensor for path, tensor in tensors.items() if not fits(old.get(path), tensor)]
             owner = change.path.rpartition(".")[0]
+            if any(type(value) is counts.Count for _, value in inside):
+                stateful.add(owner)
+                if self.keep({change.path}):
+                    self.revise()
             if type(change.holder) is Cache or not is_fixed(*sizes, *keyed_by):
-                memos[change.path] = False
+                integers = {path for path, value in inside if type(value) is torch.SymInt}
+                others = (n for path, group in numbers.items() if path not in integers for n in group)
+                countable = is_fixed(*others, *keyed_by, *(n for t in tensors.values() for n in t.shape))
+                memos[change.path] = countable and type(change.holder) is not Cache and change.path not in self._kept
+                self._integers[change.path] = set(map(_kin, integers))
             elif any(recorder.storage(t) in varying for t in tensors.values()) or change.path in self._kept:
                 stateful |= {owner} if fresh else set()
                 if self.keep({change.path}):
@@ -230,7 +245,7 @@ class State:
                 self._kept.add(change.path)
             elif fresh:
                 memos[change.path] = True
-            elif not tensors:
+            elif not tensors and type(change.new) is not counts.Count:
                 plain[owner].append(change.path)
         owners = {path.rpartition(".")[0] for path in memos} - stateful
         memos |= {path: True for owner in owners for path in plain[owner]}
@@ -289,7 +304,7 @@ class State:
         return {
             holder: view[holder]
             if holder in view and same_contents(view[holder], contents)
-            else {key: _rebuilt(holder.path_of(path, key), value, convert) for key, value in contents.items()}
+            else {key: rebuilt(holder.path_of(path, key), value, convert) for key, value in contents.items()}
             for holder, (path, contents) in after.items()
         }
 

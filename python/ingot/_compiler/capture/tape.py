@@ -72,6 +72,8 @@ class Op:
     kwargs: dict[str, Any]
     results: list[Value | None]
     source: str
+    # The path of the module that made the call, if that is not the model itself.
+    module: str = ""
 
 
 @dataclasses.dataclass(eq=False)
@@ -90,6 +92,7 @@ class Step:
     source: str
     storages: list[Storage]
     access: list[str]
+    module: str = dataclasses.field(default="", kw_only=True)
 
     def use(self, storage: Storage, access: str) -> int:
         """Adds to what the step does with a storage, and gives that storage's index."""

@@ -11,7 +11,7 @@ import numpy as np
 import sympy
 import torch
 
-from ingot._compiler.capture import builtins
+from ingot._compiler.capture import builtins, counts
 from ingot._compiler.capture.arguments import Example
 from ingot._compiler.capture.bodies import traced_through
 from ingot._compiler.capture.collectives import reads_stored_rank, watching_rank
@@ -31,7 +31,7 @@ from ingot._compiler.capture.trees import flatten_result
 from ingot._compiler.capture.weights import Weight, Weights
 from ingot._compiler.kernels import cpu_order
 from ingot._compiler.sizes.env import Condition, SizeEnv
-from ingot._compiler.sizes.exprs import evaluate, expr_of, symbols_of
+from ingot._compiler.sizes.exprs import Expr, evaluate, expr_of, symbols_of
 from ingot._compiler.triton import fake_device
 from ingot._compiler.triton.eager import EagerLauncher, Winners
 from ingot._compiler.triton.targets import Target
@@ -110,9 +110,13 @@ class Trace:
         self.dropped: set[Weight] = set()
         # Where Python's state has phases: the one that this trace is for, and the one that it leaves.
         self.phase: tuple[int, int] | None = None
+        # The symbol of each count that the call finds, and what the call leaves in those of the next phase.
+        self.counts: dict[Dimension, sympy.Symbol] = {}
+        self.next_counts: list[Expr] = []
         self._numbers: dict[Dimension, Any] = {}
         self._values: dict[sympy.Symbol, Any] = {}
-        self._declare(point)
+        self._declare({dimension: value for dimension, value in point.items() if not dimension.is_count})
+        self._declare_counts(point)
 
     def _declare(self, point: dict[Dimension, int]) -> None:
         """Size 0 gets traces of its own: allowing for it would put max(1, n) into every stride of the usual one."""
@@ -127,6 +131,20 @@ class Trace:
             self.symbols[dimension], self.ranges[dimension] = as_written(number), (low, high)
             self._numbers[dimension] = value if low is not None and low == high else number
             self._values[as_written(number)] = self.example.point[dimension]
+
+    def _declare_counts(self, point: dict[Dimension, int]) -> None:
+        """Where `point` has no value for one, it has the value that an earlier trace left."""
+        for left in self.subject.state.phases[self.subject.phase].counts:
+            dimension = Dimension(left.path, left.count.low, None, is_size=False, is_count=True)
+            value = point.get(dimension, left.example)
+            self._numbers[dimension] = self.env.declare(f"c{left.count.index}", value, dimension.low, None)
+            self.counts[dimension] = as_written(self._numbers[dimension])
+            self.ranges[dimension], self._values[self.counts[dimension]] = (dimension.low, None), value
+
+    @property
+    def variables(self) -> dict[Dimension, sympy.Symbol]:
+        """All that selects a variant within a phase: sizes, integer inputs and counts."""
+        return self.symbols | self.counts
 
     def _size(self, size: int | Size) -> Any:
         return size if isinstance(size, int) else size.scale * self._numbers[size.dimension] + size.offset
@@ -146,7 +164,7 @@ class Trace:
         recorder, subject = self.recorder, self.subject
         promised = {symbol for dimension, symbol in self.symbols.items() if dimension.promised}
         self.env.oracle = self._example_value
-        python = subject.reach.installed(subject.state.phases[subject.phase].contents)
+        python = subject.reach.installed(contents := subject.state.phases[subject.phase].contents)
         with without_gpu(), fake_device.answers(target) as questions, python:
             leaves = [self._leaf(i, *pair) for i, pair in enumerate(zip(self.inputs, self.example.leaves, strict=True))]
             self.layouts = [Layout.of(leaf) if isinstance(leaf, torch.Tensor) else None for leaf in leaves]
@@ -167,12 +185,15 @@ class Trace:
                 recorder,
                 Functions(recorder, subject.rewriter, subject.state, layouts, on_host),
             ):
+                if self.counts:
+                    counts.put_in(contents, [self._numbers[dimension] for dimension in self.counts])
                 result = self._call(args, kwargs)
                 self.result_tree = flatten_result(result, self.results)
                 # A weight that is returned untouched is read too.
                 self.results[:] = [recorder.fake(x) if isinstance(x, torch.Tensor) else x for x in self.results]
                 self.exact, self.added_keys = layouts.exact(), given.added_keys(result)
-                self.next_phase, stores = subject.state.after_call(recorder, subject.phase, self._state_after)
+                self.next_phase, stores, left = subject.state.after_call(recorder, subject.phase, self._state_after)
+                self.next_counts = [each.expr for each in left]
                 self.dropped = subject.state.stores.record(recorder, stores, self.results)
                 self.tape.outputs = [recorder.value(leaf) for leaf in self.results if isinstance(leaf, torch.Tensor)]
         ops = (record.op for record in self.tape.all_records() if isinstance(record, Op))
@@ -231,8 +252,8 @@ class Trace:
             s: np.array([point[d] for point in points]) for d, s in self.symbols.items()
         }
         inside = np.ones(len(points), dtype=bool)
-        for dimension, (low, high) in self.ranges.items():
-            sizes = numbers[self.symbols[dimension]]
+        for dimension, symbol in self.symbols.items():
+            sizes, (low, high) = numbers[symbol], self.ranges[dimension]
             inside &= (low is None or sizes >= low) & (high is None or sizes <= high)
         numbers |= {symbol: example.leaves[index] for symbol, index in self.floats.items()}
         for check in dict.fromkeys(condition.expr for condition in self.conditions()):

@@ -109,6 +109,8 @@ class Weights:
                 else:
                     self._add(Weight(prefix + name, _plain(tensor), named=whole in saved))
         self.registered = set(self)
+        found = ((prefix, *named) for prefix, root in modules.items() for named in root.named_modules())
+        self.module_paths = {id(module): prefix + name for prefix, name, module in found if name}
 
     def __iter__(self) -> Iterator[Weight]:
         return iter(self._known.values())

@@ -42,7 +42,7 @@ class Lifter:
             return False
         reason = ""
         try:
-            graph.locate(call.name, step.source)
+            graph.locate(call.name, step.source, step.module)
             memory.contents |= self._lifted(graph, memory, step)
         except Unliftable as error:
             reason = str(error)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ingot._base.source import located
 from ingot._compiler import _ir
 from ingot._compiler._ir import Index
 from ingot._compiler.lower.sizes import Sizes
@@ -53,9 +54,9 @@ class Graph:
         self.builder, self.sizes, self.like_cpu = _ir.Builder(), sizes, like_cpu
         self.op = self.line = ""
 
-    def locate(self, op: str, line: str) -> None:
+    def locate(self, op: str, line: str, module: str = "") -> None:
         self.op, self.line = op, line
-        self.builder.locate(op, line)
+        self.builder.locate(op, located(line, module))
 
     def require(self, margin: Number, failure: str) -> None:
         """A condition on sizes that eager checks, and that tracing may not have: `margin` is not negative."""

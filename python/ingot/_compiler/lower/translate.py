@@ -68,7 +68,7 @@ class Translator:
         for record in recorded.records:
             line = record.source
             if isinstance(record, Op):
-                self._graph.locate(record.op.overloadpacket.__name__, line)
+                self._graph.locate(record.op.overloadpacket.__name__, line, record.module)
                 with blamed_on(line, str(record.op)):
                     missing = self._dispatch(memory, record)
                 self._unsupported += [(missing, line)] if missing else []

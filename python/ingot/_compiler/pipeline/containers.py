@@ -9,7 +9,7 @@ from typing import Any
 
 from ingot._compiler.capture.arguments import Example
 from ingot._compiler.capture.trace import Trace
-from ingot._compiler.capture.trees import open_node
+from ingot._compiler.capture.trees import number_of, open_node
 from ingot._compiler.eager import experiment, reference
 from ingot._compiler.eager.values import Vary, example_at
 from ingot._compiler.pipeline.entries import Entry
@@ -27,7 +27,7 @@ def _dicts(value: Any) -> Iterator[dict[Any, Any]]:
 
 def _by_key(value: Any) -> Any:
     """A result's leaves, in an order that no dict's own order changes."""
-    if (node := open_node(value)) is None:
+    if number_of(value) is not None or (node := open_node(value)) is None:
         return value
     return [_by_key(child) for _, child in sorted(zip(map(repr, node.keys), node.children), key=lambda pair: pair[0])]
 

@@ -13,6 +13,7 @@ from ingot._base.source import failing_line, outside_model
 from ingot._compiler.capture.arguments import Example
 from ingot._compiler.capture.launches import Uncovered
 from ingot._compiler.capture.shapes import Dimension, Input, Size
+from ingot._compiler.capture.state import REMEDY
 from ingot._compiler.capture.trace import Subject, Trace
 from ingot._compiler.compile import compile_trace
 from ingot._compiler.plan.program import Program, Unsupported
@@ -28,6 +29,8 @@ _OPEN_TRACES = 6
 # This many traces in a row that each serve one value of a size show that the code fixes that size.
 _FIXED_TRACES = 8
 _INDEX_LIMIT = 2**31 - 1
+# How far from 0 a count is followed.
+_COUNT_LIMIT = 2**60
 
 Sizes = dict[Dimension, int]
 
@@ -68,7 +71,7 @@ class Cover:
             self._explore([program.trace for program in self.programs if program.trace.inputs == inputs])
 
     def _build(self, trace: Trace) -> None:
-        sizes = _show({dimension: trace.env.point[symbol] for dimension, symbol in trace.symbols.items()})
+        sizes = _show({dimension: trace.env.point[symbol] for dimension, symbol in trace.variables.items()})
         with outside_model():
             self.progress(f"tracing {sizes}")
             trace.run(self.target, self.winners)
@@ -104,12 +107,12 @@ class Cover:
 
     def _explore(self, traces: list[Trace]) -> None:
         first = traces[0]
-        names = {dimension: sympy.Symbol(f"s{i}", integer=True) for i, dimension in enumerate(first.symbols)}
+        names = {dimension: sympy.Symbol(f"s{i}", integer=True) for i, dimension in enumerate(first.variables)}
         regions = [_region(trace, names) for trace in traces]
         extra = fixed = 0
         while (point := _next_point(first, names, regions)) is not None:
             promised = all(dimension.promised or not dimension.is_size for dimension in point)
-            example = min((t.example for t in traces), key=lambda e: sum(abs(e.point[d] - point[d]) for d in point))
+            example = min((t.example for t in traces), key=lambda e: sum(abs(e.point[d] - point[d]) for d in e.point))
             trace = Trace(self.subject, example, first.inputs, point)
             if len(regions) >= _VARIANT_LIMIT or fixed >= _FIXED_TRACES or (extra >= _OPEN_TRACES and not promised):
                 self._give_up(traces[-1], point, promised)
@@ -119,7 +122,9 @@ class Cover:
                 traces.append(trace)
             except Exception as error:
                 empty = any(value == 0 and dimension.is_size for dimension, value in point.items())
-                if promised and not empty:
+                # The model itself may fail at a count that no call reaches, or that it has no room for.
+                beyond = _moves_a_count(point, traces) and not isinstance(error, ExportError)
+                if promised and not empty and not beyond:
                     raise _explained(error, trace, f" at {_show(point)}, inside the declared range") from error
                 self.notes.append(f"refused at run time, since {_explained(error, trace, f' at {_show(point)}')}")
             extra += 1
@@ -127,13 +132,17 @@ class Cover:
             regions.append(_region(trace, names))
 
     def _give_up(self, last: Trace, point: Sizes, promised: bool) -> None:
-        numbers = {symbol: point[dimension] for dimension, symbol in last.symbols.items()}
+        numbers = {symbol: point[dimension] for dimension, symbol in last.variables.items()}
         known = [c for c in last.assumed() if c.source and symbols_of(c.expr) <= numbers.keys()]
         lines = ", ".join(dict.fromkeys(c.source for c in known if not value_at(c.expr, numbers))) or "the model"
         reason = f"the code at {lines} takes another course for too many sizes, such as {_show(point)}"
         if promised:
             raise _uncovered(last, reason)
         self.notes.append(f"some sizes are refused at run time: {reason}")
+
+
+def _moves_a_count(point: Sizes, traces: list[Trace]) -> bool:
+    return any(point[dimension] != traces[0].env.point[symbol] for dimension, symbol in traces[0].counts.items())
 
 
 class _Fixed(ExportError):
@@ -151,6 +160,16 @@ def _uncovered(trace: Trace, reason: str) -> _Fixed:
 
 def _refuse_if_fixed(trace: Trace) -> None:
     """Where code took a size as a plain number, it does so at every size that gets there, and each needs a variant."""
+    for expr, line, _ in trace.env.fixed:
+        for dimension in (d for d, symbol in trace.counts.items() if symbols_of(expr) == {symbol}):
+            if (
+                len(np.unique(evaluate(expr, {trace.counts[dimension]: np.arange(1, OPEN_LIMIT, 997)})))
+                > _VARIANT_LIMIT
+            ):
+                raise _Fixed(
+                    f"the model keeps a count in Python ({dimension.name!r}), and the code at {line or 'the model'} "
+                    f"needs it as a plain number; {REMEDY}"
+                )
     promised = {symbol: d for d, symbol in trace.symbols.items() if d.promised and d.is_size}
     for expr, line, position in trace.env.fixed if len(promised) == sum(d.is_size for d in trace.symbols) else ():
         for symbol in symbols_of(expr) & promised.keys():
@@ -182,7 +201,7 @@ def _fixes_a_size(trace: Trace) -> bool:
 
 def _explained(error: Exception, trace: Trace, where: str) -> ExportError:
     if isinstance(error, Uncovered):
-        point = {dimension: error.point[s] for dimension, s in trace.symbols.items() if s in error.point}
+        point = {dimension: error.point[s] for dimension, s in trace.variables.items() if s in error.point}
         return ExportError(
             f"{error.source}: the launch cannot run at {_show(point)}, inside the declared range: {error}"
         )
@@ -195,7 +214,7 @@ def _explained(error: Exception, trace: Trace, where: str) -> ExportError:
 
 def _region(trace: Trace, names: dict[Dimension, sympy.Symbol]) -> Expr:
     """The sizes that would take this trace's course. Indexing beyond 32 bits is followed only where it is promised."""
-    renamed = {symbol: names[dimension] for dimension, symbol in trace.symbols.items()}
+    renamed = {symbol: names[dimension] for dimension, symbol in trace.variables.items()}
     bounded = {symbol for dimension, symbol in trace.symbols.items() if dimension.promised}
     terms = [
         c.expr
@@ -211,13 +230,14 @@ def _region(trace: Trace, names: dict[Dimension, sympy.Symbol]) -> Expr:
 def _next_point(first: Trace, names: dict[Dimension, sympy.Symbol], regions: list[Expr]) -> Sizes | None:
     if not names:
         return None
-    hint = {names[dimension]: first.env.point[symbol] for dimension, symbol in first.symbols.items()}
+    hint = {names[dimension]: first.env.point[symbol] for dimension, symbol in first.variables.items()}
     ranges = {
         name: Range(d.low or 0, max(OPEN_LIMIT, hint[name]) if d.high is None else d.high)
         if d.is_size
         else Range(hint[name], hint[name])
         for d, name in names.items()
     }
+    ranges |= {names[d]: Range(-_COUNT_LIMIT if d.low is None else d.low, _COUNT_LIMIT) for d in first.counts}
     space = Space(ranges, hint, regions)
     renamed = {symbol: names[dimension] for dimension, symbol in first.symbols.items()}
     for dimension, symbol in first.symbols.items():

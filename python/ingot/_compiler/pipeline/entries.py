@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ingot._compiler.capture import objects
 from ingot._compiler.capture.arguments import Arguments
 from ingot._compiler.capture.reach import Reach
 from ingot._compiler.capture.rewrite import Rewriter
@@ -29,6 +30,8 @@ class Entry:
     name: str
     arguments: Arguments
     subject: Subject
+    # Whether the model is told that its tensors are real. None until that is known.
+    disguised: bool | None = None
 
 
 def _owners(function: Callable[..., Any]) -> dict[str, torch.nn.Module]:
@@ -87,4 +90,5 @@ def collect(
     leaves = [leaf for found in arguments.values() for example in found.examples for leaf in example.leaves]
     launcher = launcher_for([*(weight.tensor for weight in weights), *leaves], tune=tune, defer=defer)
     shared = weights, Rewriter(host_ops, expansions.for_capture()), launcher, State(reach, weights)
+    functions = {name: objects.reporting(f) if arguments[name].objects else f for name, f in functions.items()}
     return [Entry(name, arguments[name], Subject(functions[name], *shared, unrolled={})) for name in functions]

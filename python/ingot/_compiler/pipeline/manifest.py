@@ -11,15 +11,17 @@ import torch
 
 from ingot._compiler.capture.weights import Weight, memory_of
 
-# The runtime reads and sets a state's phase under this name, so that a copy of the state includes it.
+# The runtime reads and sets a state's phase and counts under this name, so that a copy of the state includes them.
 PHASE = "ingot.phase"
 
 
 def phase_weights(plans: list[dict[str, Any]]) -> list[Weight]:
     variants = (variant for plan in plans for entry in plan["entries"] for variant in entry["variants"])
-    if not any(symbol["source"]["kind"] == "phase" for variant in variants for symbol in variant.get("symbols", ())):
+    sources = (symbol["source"] for variant in variants for symbol in variant.get("symbols", ()))
+    if not (counts := [len(source.get("counts", ())) for source in sources if source["kind"] == "phase"]):
         return []
-    return [Weight(PHASE, torch.zeros((), dtype=torch.int64, device="cpu"), named=False, state=True)]
+    sizes = (1 + max(counts),) if any(counts) else ()
+    return [Weight(PHASE, torch.zeros(sizes, dtype=torch.int64, device="cpu"), named=False, state=True)]
 
 
 def record(weight: Weight, *, external: bool) -> dict[str, Any]:

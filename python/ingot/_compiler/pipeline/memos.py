@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import hashlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -62,23 +63,25 @@ def _sequence(traces: Traces, vary: Vary) -> list[tuple[Entry, Example]]:
     return calls + (list(done.values()) if len(done) > 1 else [])
 
 
-def _contents(state: State) -> dict[tuple[str, str], list[Any]]:
-    found: dict[tuple[str, str], list[Any]] = collections.defaultdict(list)
+def _contents(state: State) -> dict[tuple[str, str], set[Any]]:
+    """Sets, since what an `lru_cache` holds comes in the order of its addresses, which also numbers equal paths."""
+    found: dict[tuple[str, str], set[Any]] = collections.defaultdict(set)
     for path, value in leaves(state.reach.snapshot()):
+        place = re.sub(r"#\d+", "", path)
         for memo in (memo for memo in state.memos if f"{path}.".startswith(f"{memo}.".lstrip("."))):
             if isinstance(value, torch.Tensor) and value.layout == torch.strided:
                 data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-                found[memo, "layout"].append(value.shape)
-                found[memo, "values"].append(hashlib.blake2b(data.tobytes()).digest())
+                found[memo, "layout"].add((place, value.shape))
+                found[memo, "values"].add((place, hashlib.blake2b(data.tobytes()).digest()))
             else:
-                found[memo, "layout"].append(type(value))
-                found[memo, "values"].append(repr(value) if type(value) in PLAIN else None)
+                found[memo, "layout"].add((place, type(value)))
+                found[memo, "values"].add((place, repr(value) if type(value) in PLAIN else None))
     return found
 
 
 def _run(state: State, calls: list[tuple[Entry, Example]], *, forgetful: bool) -> list[_Seen]:
     seen: list[_Seen] = []
-    last: dict[tuple[str, str], list[Any]] = {}
+    last: dict[tuple[str, str], set[Any]] = {}
     with reference.session(calls[0][0].subject) as eager:
         for entry, example in calls:
             before = state.reach.snapshot()

@@ -15,7 +15,7 @@ from ingot._compiler.capture.digest import Digest
 from ingot._compiler.capture.state import REMEDY, Revised, listed
 from ingot._compiler.capture.trace import Trace
 from ingot._compiler.capture.weights import Weight
-from ingot._compiler.pipeline import containers, memos
+from ingot._compiler.pipeline import containers, fakeness, memos
 from ingot._compiler.pipeline.cover import Cover
 from ingot._compiler.pipeline.entries import Entry
 from ingot._compiler.plan.program import Program
@@ -36,6 +36,7 @@ def _effect(program: Program) -> bytes:
     trace, digest = program.trace, Digest(weights_by_value=False)
     results = [None if isinstance(leaf, torch.Tensor) else expr_of(leaf) for leaf in trace.results]
     conditions = [condition.expr for condition in trace.conditions()]
+    digest.add([trace.next_counts, list(trace.counts)])
     digest.add([trace.tape, trace.inputs, list(trace.ranges.values()), conditions, results, trace.result_tree])
     return digest.hash.digest()
 
@@ -153,6 +154,7 @@ def build_programs(
         state.restart()
         with contextlib.suppress(Revised):
             (phases := _Phases(entries, target, optimize, progress)).run()
+            fakeness.check(entries)
             memos.check([(entry, p.trace) for entry in entries for p in phases.programs(entry=entry)], progress)
             break
     for entry in entries:

@@ -125,7 +125,7 @@ def plan(
             {
                 "name": entry.name,
                 "inputs": entry.arguments.names,
-                "signature": {"parameters": entry.arguments.parameters},
+                "signature": entry.arguments.signature(),
                 "variants": [variant.write() for variant in found],
             }
             for entry, found in variants

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ingot._base.source import located
 from ingot._compiler.capture import tape
 from ingot._compiler.kernels.seeds import draw_seeds
 from ingot._compiler.plan import collectives, steps
@@ -59,7 +60,8 @@ def steps_of(record: Any, operands: list[Operand]) -> list[steps.Step]:
     if isinstance(record, tape.Launch):
         name = next((call.name for _, call in record.paths if call), "")
         others: Any = (lambda index, point: list(record.candidates.get(index, ()))) if record.candidates else None
-        return [steps.Launch(name, record.source, operands, list(record.paths), candidates=others)]
+        source = located(record.source, record.module)
+        return [steps.Launch(name, source, operands, list(record.paths), candidates=others)]
     if isinstance(record, tape.Read):
         dtypes = [storage.owner.layout.dtype for storage in record.storages]
         return [steps.Read("read", record.source, operands, dtype, record.symbols) for dtype in dtypes]

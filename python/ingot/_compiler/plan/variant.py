@@ -37,12 +37,12 @@ class VariantWriter:
         self._when = [] if when is True else [Condition(when, "")]
         self._trace = trace
         self._names = names
-        self._table = Table([*trace.symbols.values(), *trace.floats])
+        self._table = Table([*trace.variables.values(), *trace.floats])
         self._steps = StepWriter(plan, trace.env, found, self._table)
 
     def write(self) -> dict[str, Any]:
         trace, table = self._trace, self._table
-        names = {symbol: sympy.Symbol(dimension.name) for dimension, symbol in trace.symbols.items()}
+        names = {symbol: sympy.Symbol(dimension.name) for dimension, symbol in trace.variables.items()}
         names |= {symbol: sympy.Symbol(self._names[index]) for symbol, index in trace.floats.items()}
         conditions = trace.conditions() + self._when
         guards = [condition for condition in conditions if symbols_of(condition.expr) <= names.keys()]
@@ -57,10 +57,12 @@ class VariantWriter:
             "steps": written,
             "buffers": self._steps.buffers,
         }
+        counts = list(map(table, trace.next_counts))
         symbols = [self._symbol(symbol) for symbol in table.symbols]
         if trace.phase is not None:
             value, following = trace.phase
-            symbols.append({"name": "phase", "source": {"kind": "phase", "value": value, "next": following}})
+            source = {"kind": "phase", "value": value, "next": following} | ({"counts": counts} if counts else {})
+            symbols.append({"name": "phase", "source": source})
         return record | {"symbols": symbols, "exprs": table.nodes}
 
     def _symbol(self, symbol: sympy.Symbol) -> dict[str, Any]:
@@ -69,6 +71,9 @@ class VariantWriter:
             if own == symbol:
                 low, high = trace.ranges[dimension]
                 return {"name": dimension.name, "min": low, "max": high, "source": _source(dimension, trace.inputs)}
+        for index, (dimension, own) in enumerate(trace.counts.items()):
+            if own == symbol:
+                return {"name": dimension.name, "min": dimension.low, "source": {"kind": "count", "index": index}}
         if symbol in trace.floats:
             index = trace.floats[symbol]
             return {"name": self._names[index], "float": True, "source": {"kind": "scalar", "input": index}}

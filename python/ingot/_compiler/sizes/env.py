@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -63,15 +64,28 @@ _LAYOUT_CODE = {
     "torch._meta_registrations": {"meta_copy_"},
     "torch._decomp.decompositions": {"should_fold"},
 }
+_ELEMENTWISE = {"fast_binary_impl", "compute_elementwise_output_logical_to_physical_perm"}
 _MESSENGERS = ("torch.fx.experimental.", "ingot._compiler.sizes.")
 
 
-def _asked_by_layout_code() -> bool:
+def _askers() -> Iterator[tuple[str, str]]:
+    """The module and name of each function through which a question has come, the innermost first."""
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
         module = frame.f_globals.get("__name__", "")
         if module != "torch" and not module.startswith(_MESSENGERS):
-            return frame.f_code.co_name in _LAYOUT_CODE.get(module, ())
-    return False
+            yield module, frame.f_code.co_name
+
+
+def _asked_by_layout_code() -> bool:
+    module, name = next(_askers(), ("", ""))
+    return name in _LAYOUT_CODE.get(module, ())
+
+
+def _asked_for_a_short_cut() -> bool:
+    """Whether an elementwise op asks if its operand is contiguous. Its longer way gives the same strides if it is."""
+    names = [name for _, name in itertools.takewhile(lambda asker: asker[0].startswith("torch."), _askers())]
+    callers = [name for name in names if "contiguous" not in name and name != "<genexpr>"]
+    return names[:1] == ["check_contiguous_sizes_strides"] and not _ELEMENTWISE.isdisjoint(callers[:1])
 
 
 @functools.lru_cache(maxsize=256)
@@ -286,7 +300,21 @@ class SizeEnv(ShapeEnv):
             value_at(pair, self.point) and self._from_size(2, pair) and not self._from_size(1, pair) for pair in pairs
         ):
             return None
-        return self._from_size(2, expr)
+        if (answer := self._from_size(2, expr)) is None and self._fork is None and expr.is_Relational:
+            return self._without_guard(expr)
+        return answer
+
+    def _without_guard(self, expr: sympy.Basic) -> sympy.Basic | None:
+        """The same for a size that is an expression, such as `n // 4`, and for strides that happen to differ."""
+        answer, (size, bound) = value_at(expr, self.point), expr.args
+        is_equality = isinstance(expr, sympy.Eq | sympy.Ne)
+        if is_equality and answer == isinstance(expr, sympy.Ne) and _asked_for_a_short_cut():
+            return sympy.sympify(answer)
+        about_one = bound == 2 if isinstance(expr, sympy.Ge | sympy.Lt) else bound == 1
+        if not about_one or not size.is_integer or value_at(size, self.point) < 2 or not _asked_by_layout_code():
+            return None
+        self.assume(sympy.Ge(size, 1))
+        return sympy.sympify(answer)
 
     def _from_size(self, least: int, expr: sympy.Basic) -> sympy.Basic | None:
         ranges = tuple((s, _from(least, self.var_to_range[s])) for s in expr.free_symbols)

@@ -157,7 +157,7 @@ def first_difference(
     write.package(path, [write.plan(programs, target, contents, settings, lambda text: None)], contents, [])
     with subject.reach.restored():
         results = package.call(load(path, device, host_ops=EVERY_OP), case.entry, case.example, device).results
-    for (visit, name), got in zip(places, results, strict=True):
+    for (visit, name), got in zip(places, results[: len(places)], strict=True):
         line = visit[0]
         if visits.counts[line] == eager.visits.counts[line] and (problem := _problem(got, eager.made[visit])):
             return f"The first step that differs is {name} at {line}: {problem}."

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ingot._compiler.capture import objects
 from ingot._compiler.capture.arguments import Example
 from ingot._compiler.capture.trees import flatten_result
 from ingot._compiler.eager.compare import Comparison
@@ -43,7 +44,7 @@ def call(model: Any, entry: Entry, example: Example, device: str) -> Outcome:
     inputs = [copy_of(leaf, torch.device(device)) for leaf in example.leaves]
     args, kwargs = example.arrange(inputs)
     results: list[Any] = []
-    flatten_result(model.entry(entry.name)(*args, **kwargs), results)
+    flatten_result(objects.reporting(model.entry(entry.name))(*args, **kwargs), results)
     state = {name: torch.from_dlpack(value) for name, value in model.state_dict().items() if name != PHASE}
     return Outcome(results, inputs, state)
 
