@@ -25,6 +25,7 @@ class Case:
     inputs: Callable[..., dict[str, Any]]
     shapes: dict[str, Any]
     sizes: Sequence[tuple[int, ...]]
+    tolerance: float = TOLERANCE
 
 
 def built(make: Callable[[], torch.nn.Module]) -> torch.nn.Module:
@@ -50,7 +51,7 @@ def _tensors(result: Any) -> list[torch.Tensor]:
     return [result] if isinstance(result, torch.Tensor) else []
 
 
-def difference(got: Any, expected: Any) -> str:
+def difference(got: Any, expected: Any, tolerance: float = TOLERANCE) -> str:
     """How the results differ, or nothing if they agree."""
     ours, theirs = _tensors(got), _tensors(expected)
     if len(ours) != len(theirs):
@@ -58,7 +59,7 @@ def difference(got: Any, expected: Any) -> str:
     for index, (a, b) in enumerate(zip(ours, theirs)):
         largest = float(b.nan_to_num(0, 0, 0).abs().max()) if b.is_floating_point() and b.numel() else 0
         try:
-            torch.testing.assert_close(a.cpu(), b.cpu(), rtol=0, atol=TOLERANCE * largest)
+            torch.testing.assert_close(a.cpu(), b.cpu(), rtol=0, atol=tolerance * largest)
         except AssertionError as error:
             return f"result {index}: {' '.join(str(error).split())}"
     return ""
@@ -72,16 +73,16 @@ def _eager(case: Case, device: str) -> list[tuple[dict[str, Any], Any]]:
     found = _tensors([result for _, result in calls])
     if not any(tensor.count_nonzero() for tensor in found) or any(tensor.isnan().any() for tensor in found):
         raise ValueError("its results are empty, zero or NaN")
-    if difference(case.model(**calls[0][0]), calls[0][1]):
+    if difference(case.model(**calls[0][0]), calls[0][1], case.tolerance):
         raise ValueError("its results differ from call to call")
     return calls
 
 
-def _is_unstable(model: torch.nn.Module, given: dict[str, Any], expected: Any) -> bool:
+def _is_unstable(case: Case, given: dict[str, Any], expected: Any) -> bool:
     """Random weights can give scores so nearly equal that their last bits decide what is picked."""
-    for parameter in (parameter for parameter in model.parameters() if parameter.is_floating_point()):
+    for parameter in (parameter for parameter in case.model.parameters() if parameter.is_floating_point()):
         parameter.mul_(1 + torch.randn_like(parameter) * 1e-6)
-    return bool(difference(model(**given), expected))
+    return bool(difference(case.model(**given), expected, case.tolerance))
 
 
 @torch.no_grad()
@@ -109,8 +110,8 @@ def verdict(make: Callable[[], Case], device: str, began: Callable[[], None] = l
                 got = package(**given)
             except ingot.InputError as error:
                 return "rejected", str(error)
-            if found := difference(got, expected):
-                if _is_unstable(case.model, given, expected):
+            if found := difference(got, expected, case.tolerance):
+                if _is_unstable(case, given, expected):
                     return "skipped", "rounding alone changes eager's results"
                 return "wrong", f"at sizes {sizes}, {found}"
     return "right", ""

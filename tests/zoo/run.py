@@ -33,6 +33,7 @@ GROUPS = {
     "torchvision": ("vision", "of_torchvision"),
     "timm": ("vision", "of_timm"),
     "diffusers": ("diffusion", "models"),
+    "fla": ("linear_attention", "layers"),
 }
 # A process that waits uses no processor time, so it is ended after this many budgets on the clock.
 _PATIENCE = 10

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 VOCABULARY = 256
-_LAYERS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers depth"
+_LAYERS = (
+    "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers num_blocks depth"
+)
 # Each of these fields is lowered to the number.
 _LIMITS = {
     name: limit
