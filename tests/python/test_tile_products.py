@@ -105,6 +105,35 @@ def test_dot_checks_the_last_element_of_each_operand(short, turned):
         product_kernel[(1,)](torch.empty(64, 64), a, b, every, every, every, every, *strides, *strides, 0, 64, 64, 64)
 
 
+@triton.jit(do_not_specialize=["m", "n", "k"])
+def unpacking_kernel(out, x, codes, scales, m, n, k, FORM: tl.constexpr):
+    rows, depth, columns = tl.arange(0, 16)[:, None], tl.arange(0, 32), tl.arange(0, 128)
+    if FORM == "transposed":
+        down, across = depth[None, :], columns[:, None]
+    else:
+        down, across = depth[:, None], columns[None, :]
+    inside = (down < k) & (across < n)
+    place = codes + (down % 16 + across * 16)
+    code = tl.load(place, inside, 0) >> (down // 16 * 4) & 15
+    if FORM == "overwritten":
+        tl.store(place, 0, inside)
+    weight = tl.where(inside, (code - 8).to(tl.float32) * tl.load(scales + (down % 3 + across * 3), inside, 0.0), 1.0)
+    a = tl.load(x + (rows * 32 + depth[None, :]), rows < m, 0.0)
+    tl.store(out + (rows * 128 + columns[None, :]), tl.dot(a, weight.T if FORM == "transposed" else weight))
+
+
+@pytest.mark.parametrize("form", ["plain", "transposed", "overwritten"])
+def test_dot_of_weights_that_it_unpacks(form):
+    for m, n, k in (1, 128, 32), (3, 100, 32), (16, 128, 21), (9, 5, 16):
+        x, scales = torch.randint(-3, 4, (16, 32)).float(), torch.randint(-3, 4, (n, 3)).float()
+        codes, weight = torch.randint(256, (n, 16), dtype=torch.int32), torch.ones(128, 32)
+        weight[:n, :k] = ((torch.cat([codes & 15, codes >> 4], 1) - 8) * scales[:, torch.arange(32) % 3])[:, :k]
+        unpacking_kernel[(1,)](out := torch.empty(16, 128), x, codes, scales, m, n, k, form)
+        assert torch.equal(out, x.where(torch.arange(16)[:, None] < m, 0) @ weight.T)
+        with pytest.raises(ingot.DeviceError, match="load"):
+            unpacking_kernel[(1,)](out, x, codes, scales.flatten()[:-1].clone(), m, n, k, form)
+
+
 @triton.jit
 def overwriting_kernel(out, x, turns):
     at = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]

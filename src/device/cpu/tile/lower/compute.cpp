@@ -1,9 +1,8 @@
-// Lowers the instructions that are not control flow.
+// Lowers the instructions that are neither control flow nor products.
 #include "base/error.hpp"
 #include "device/cpu/tile/lower/lowering.hpp"
 #include "device/cpu/tile/lower/numbers.hpp"
 #include "device/cpu/tile/lower/rearrange.hpp"
-#include "device/cpu/tile/routines/lines.hpp"
 
 namespace ingot::tile {
 
@@ -62,6 +61,7 @@ Tile Lowering::result(const Instruction& at) {
   case Opcode::offset:
     return add_offset(builder_, operand(at, 0), {operand(at, 1).value, first, operand(at, 1).addends});
   case Opcode::load:
+    epochs_[at.results[0]] = builder_.epoch();
     return load(builder_, access(at), out.shape, operands(at), first != 0);
   case Opcode::atomic:
     return {atomic(builder_, access(at), out.shape, operands(at))};
@@ -132,26 +132,6 @@ Tile Lowering::convert(const Instruction& at) {
     return operand(at, 0);
   }
   return {tile::convert(builder_, operand(at, 0).value, from, to, static_cast<Conversion>(at.immediates[0]))};
-}
-
-Value Lowering::dot(const Instruction& at) {
-  const Type& out = type(at.results[0]);
-  const Dot sizes{out.shape.size(0), out.shape.size(1), out.shape.size(2), shape(at, 0).size(2)};
-  Node node = Builder::node(Node::Kind::pure, dot_routine(out.element), sizes);
-  node.overwritable = 1U << 2;
-  node.cost = (uint64_t{out.shape.mask()} + 1) * sizes.depth / 16;
-  if (out.element != Element::f32 || sizes.batch != 1 || sizes.columns < panel_columns) {
-    const Value c = dense(at, 2);
-    return builder_.emit(node, c, std::array{dense(at, 0), dense(at, 1), c});
-  }
-  const Factor a = factor(builder_, operand(at, 0), shape(at, 0), false);
-  const Factor b = factor(builder_, operand(at, 1), shape(at, 1), true);
-  const bool repeats = (operand(at, 2).value.varying & out.shape.mask(1)) == 0;
-  const Value c = builder_.expand(operand(at, 2).value, repeats ? out.shape.mask(2) : out.shape.mask());
-  Node panels = Builder::node(Node::Kind::read, panels_routine(), Panels{sizes, a.narrow, b.narrow, repeats});
-  panels.overwritable = repeats ? 0 : node.overwritable;
-  panels.cost = node.cost;
-  return builder_.emit(panels, {.varying = out.shape.mask()}, std::array{a.numbers, b.numbers, c, a.lines, b.lines});
 }
 
 void Lowering::combine(const Instruction& at) {

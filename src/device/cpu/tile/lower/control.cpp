@@ -5,7 +5,8 @@
 namespace ingot::tile {
 
 Lowering::Lowering(const Kernel& kernel)
-    : kernel_(kernel), tiles_(kernel.values.size()), makers_(kernel.values.size()), rigid_(kernel.values.size()) {}
+    : kernel_(kernel), tiles_(kernel.values.size()), makers_(kernel.values.size()), epochs_(kernel.values.size()),
+      rigid_(kernel.values.size()) {}
 
 Executable Lowering::lower(Kernel kernel) {
   Lowering lowering(kernel);

@@ -35,9 +35,13 @@ private:
   Tile result(const Instruction& at);
   Tile map(const Instruction& at);
   Tile convert(const Instruction& at);
-  Value dot(const Instruction& at);
   void combine(const Instruction& at);
   void message(const Instruction& at);
+
+  // product.cpp
+  class Turn;
+  Value dot(const Instruction& at);
+  Factor right_factor(const Instruction& at);
 
   [[nodiscard]] const Type& type(uint32_t value) const { return kernel_.values[value]; }
   [[nodiscard]] const Tile& operand(const Instruction& at, size_t index) const { return tiles_[at.operands[index]]; }
@@ -53,6 +57,7 @@ private:
   std::vector<Tile> tiles_;
   std::vector<Target> targets_;
   std::vector<const Instruction*> makers_;
+  std::vector<size_t> epochs_; ///< for the result of a load, the builder's before it
   /// The parameters of loops that are pointers, and that every pass moves all by the same distance.
   std::vector<bool> rigid_;
 };

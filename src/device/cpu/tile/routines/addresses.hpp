@@ -77,6 +77,12 @@ template <class Index> struct Addresses {
   /// The least and the greatest index of a row.
   [[nodiscard]] std::pair<int64_t, int64_t> reach() const { return range(index, access.columns); }
 
+  /// What a gather may read of a row: its reach, but at least a vector.
+  [[nodiscard]] std::pair<int64_t, int64_t> window() const {
+    const auto [least, most] = reach();
+    return {least, std::max<int64_t>(most, least + lanes - 1)};
+  }
+
   const Access& access;
   size_t index_stride;
   uint64_t scale;

@@ -50,11 +50,25 @@ private:
   }
 };
 
+struct OwnColumns {
+  template <int> static void run(const Step& step, Frame& frame) {
+    const Dot dot = step.get<Dot>();
+    const auto first = reinterpret_cast<uint64_t>(step.input<float>(frame, 0));
+    auto* out = step.output<uint64_t>(frame);
+    for (size_t column = 0; column < dot.columns; ++column) {
+      out[lanes + column] = first + column * dot.depth * sizeof(float);
+    }
+    *step.output<Lines>(frame) = {Lines::Along::columns, dot.depth};
+  }
+};
+
 template <class Index> Routine finder(bool may_be_columns) {
   return may_be_columns ? vectorised<LineFinder<Index, true>>() : vectorised<LineFinder<Index, false>>();
 }
 
 } // namespace
+
+Routine own_columns_routine() { return vectorised<OwnColumns>(); }
 
 Routine lines_routine(bool wide_index, bool may_be_columns) {
   return wide_index ? finder<int64_t>(may_be_columns) : finder<int32_t>(may_be_columns);

@@ -24,6 +24,9 @@ struct Lines {
 /// Takes the inputs and the settings of a load whose rows share their indices and masks.
 Routine lines_routine(bool wide_index, bool may_be_columns);
 
+/// Gives the `Lines` of a right operand whose transpose is its input. The settings are a `Dot`.
+Routine own_columns_routine();
+
 /// Inputs are a, b, c, and the `Lines` of a and b. Those of a narrow a only show what is masked, and it is loaded.
 /// A narrow b that has none is loaded as its bits.
 struct Panels : Dot {

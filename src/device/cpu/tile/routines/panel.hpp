@@ -5,6 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "device/cpu/tile/routines/instructions.hpp"
 #include "device/cpu/tile/routines/lines.hpp"
 #include "device/cpu/tile/routines/vector.hpp"
 
@@ -19,9 +20,13 @@ template <int bytes> struct Floats {
     if constexpr (std::is_same_v<Item, float>) {
       std::memcpy(&to, from, bytes);
     } else {
-      VectorOf<Item, length * sizeof(Item)> items;
-      std::memcpy(&items, from, sizeof(items));
-      const auto words = __builtin_convertvector(items, VectorOf<uint32_t, bytes>) << 16U;
+      VectorOf<uint32_t, bytes> words;
+      if constexpr (sizeof(Item) == sizeof(float)) {
+        std::memcpy(&words, from, bytes);
+      } else {
+        widen<Item>(words, from);
+      }
+      words <<= 16U;
       std::memcpy(&to, &words, bytes);
     }
   }

@@ -98,11 +98,7 @@ private:
           fetch(past(b, k + lookahead));
           sums += x * y;
         }
-        float sum = 0;
-#pragma omp simd reduction(+ : sum)
-        for (size_t lane = 0; lane < length; ++lane) {
-          sum += sums[lane];
-        }
+        float sum = sum_of_lanes<bytes>(sums);
         for (; k < depth_; ++k) {
           sum += element(row.a + k) * element(b + k);
         }

@@ -79,7 +79,7 @@ private:
     bool whole = false;
     size_t active = columns_;
     const bool gathers = sizeof(Index) == 4 && index_stride_ == 0 && rows_ >= lanes && !transfer_.access.stores;
-    const auto [least, most] = gathers ? address_.reach() : std::pair<int64_t, int64_t>();
+    const auto [least, most] = gathers ? address_.window() : std::pair<int64_t, int64_t>();
     for (size_t row = first; row < rows_; ++row) {
       if (row == first || index_stride_ != 0) {
         whole = advances(index_ + row * index_stride_, columns_, unit_);
@@ -94,6 +94,7 @@ private:
         ragged_run(row, start, active);
       } else if (const uint64_t origin = start - static_cast<uint64_t>(index_[0]) * item_;
                  gathers && !whole && transfer_.bounds.holds(origin + least * item_, (most - least + 1) * item_)) {
+        fetch(start);
         add(Kind::gathered, origin, row * columns_, columns_);
       } else {
         by_groups(row);

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "device/cpu/tile/routines/addresses.hpp"
+#include "device/cpu/tile/routines/vector.hpp"
 #include "device/cpu/tile/routines/windows.hpp"
 
 namespace ingot::tile {
@@ -27,13 +28,13 @@ public:
       return;
     }
     if (segments.front().kind == Kind::rows) {
-      whole_rows(transfer, tile + segments.front().at);
+      whole_rows<bytes>(transfer, tile + segments.front().at);
       return;
     }
     bool gathers = false;
     for (const Segment& segment : segments) {
       if (segment.kind == Kind::run) {
-        consecutive(tile + segment.at, Bounds::pointer<std::byte>(segment.address), segment.count);
+        consecutive<bytes>(tile + segment.at, Bounds::pointer<std::byte>(segment.address), segment.count);
       } else if (segment.kind == Kind::scattered) {
         (transfer.access.wide_index ? scattered<int64_t> : scattered<int32_t>)(transfer, segment);
       } else if (segment.kind == Kind::gathered) {
@@ -90,7 +91,15 @@ private:
     }
   }
 
-  static void consecutive(Data* tile, std::byte* memory, size_t count) {
+  template <int bytes> static void consecutive(Data* tile, std::byte* memory, size_t count) {
+    if constexpr (!stores && sizeof(Item) < sizeof(Lane)) {
+      for (size_t at = 0; at < count; at += bytes / sizeof(Lane)) {
+        VectorOf<uint32_t, bytes> words;
+        widen<Item>(words, memory + at * sizeof(Item));
+        std::memcpy(tile + at, &words, bytes);
+      }
+      return;
+    }
     for (size_t at = 0; at < count; at += lanes) {
 #pragma omp simd
       for (size_t lane = 0; lane < lanes; ++lane) {
@@ -99,17 +108,18 @@ private:
     }
   }
 
-  static void whole_rows(const Transfer& transfer, Data* tile) {
+  template <int bytes> static void whole_rows(const Transfer& transfer, Data* tile) {
     constexpr size_t lookahead = 24;
     const std::span starts = transfer.starts;
     const size_t columns = transfer.access.columns;
     for (size_t row = 0; row < starts.size() + lookahead; ++row) {
       if (row < starts.size() && starts[row] != 0) {
-        fetch_start(starts[row], columns * sizeof(Item));
+        // A loop is likely to go on along a short row.
+        fetch_start(starts[row], std::max(columns * sizeof(Item), stores ? 0 : 3 * cache_line));
       }
       if (row >= lookahead) {
         const uint64_t start = starts[row - lookahead];
-        start != 0 ? consecutive(tile, Bounds::pointer<std::byte>(start), columns)
+        start != 0 ? consecutive<bytes>(tile, Bounds::pointer<std::byte>(start), columns)
                    : fill(tile, columns, other(transfer));
         tile += columns;
       }
@@ -120,7 +130,7 @@ private:
   template <int bytes> static void gathered(const Transfer& transfer, std::span<const Segment> segments) {
     constexpr size_t length = Windows<bytes>::length;
     const Addresses<int32_t> address(transfer.step, transfer.frame);
-    const auto [least, most] = address.reach();
+    const auto [least, most] = address.window();
     const auto* const masks = transfer.step.input<int32_t>(transfer.frame, Access::mask);
     const uint32_t row_bits = transfer.access.mask_stride != 0 ? ~0U : 0;
     Data* const tile = data(transfer);

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "device/cpu/tile/routines/bounds.hpp"
-#include "device/cpu/tile/routines/vector.hpp"
+#include "device/cpu/tile/routines/instructions.hpp"
 
 namespace ingot::tile {
 

@@ -10,10 +10,6 @@
 
 #include "device/cpu/tile/executable.hpp"
 
-#if defined(__x86_64__)
-#include <immintrin.h>
-#endif
-
 namespace ingot::tile {
 
 /// The bytes of the widest vectors in use: 16, 32 (AVX2) or 64 (AVX-512). INGOT_CPU_VECTOR_BITS lowers it.
@@ -46,50 +42,6 @@ template <class Body, class Pointer = Routine> Pointer vectorised() {
 #endif
   return run_baseline<Body>;
 }
-
-constexpr size_t cache_line = 64;
-
-/// The address may be outside any buffer, so it is only a number.
-inline void fetch(uint64_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
-
-// GCC keeps a vector's size only on a type that is a parameter.
-template <class T, int bytes> struct Vectors {
-  using Type [[gnu::vector_size(bytes)]] = T;
-};
-template <class T, int bytes> using VectorOf = typename Vectors<T, bytes>::Type;
-
-/// A bit for each lane that is not 0. No compiler finds these instructions from a plain loop.
-inline uint32_t nonzero_lanes(const VectorOf<uint32_t, 16>& words) {
-#if defined(__x86_64__)
-  return _mm_movemask_ps(reinterpret_cast<__m128>(words == 0)) ^ 0xFU;
-#else
-  const auto bits = (words != 0) & VectorOf<uint32_t, 16>{1, 2, 4, 8};
-  return bits[0] | bits[1] | bits[2] | bits[3];
-#endif
-}
-
-#if defined(__x86_64__)
-[[gnu::target("avx2")]] inline uint32_t nonzero_lanes(const VectorOf<uint32_t, 32>& words) {
-  return _mm256_movemask_ps(reinterpret_cast<__m256>(words == 0)) ^ 0xFFU;
-}
-
-[[gnu::target("avx512f")]] inline uint32_t nonzero_lanes(const VectorOf<uint32_t, 64>& words) {
-  return _mm512_test_epi32_mask(reinterpret_cast<__m512i>(words), reinterpret_cast<__m512i>(words));
-}
-
-/// Each lane takes the one at its place, modulo their number.
-[[gnu::target("avx2")]] inline void permute(VectorOf<uint32_t, 32>& words, const VectorOf<uint32_t, 32>& places) {
-  const __m256i moved =
-      _mm256_permutevar8x32_epi32(reinterpret_cast<__m256i>(words), reinterpret_cast<__m256i>(places));
-  words = reinterpret_cast<VectorOf<uint32_t, 32>>(moved);
-}
-
-[[gnu::target("avx512f")]] inline void permute(VectorOf<uint32_t, 64>& words, const VectorOf<uint32_t, 64>& places) {
-  const __m512i moved =
-      _mm512_maskz_permutexvar_epi32(0xFFFF, reinterpret_cast<__m512i>(places), reinterpret_cast<__m512i>(words));
-  words = reinterpret_cast<VectorOf<uint32_t, 64>>(moved);
-}
-#endif
 
 template <auto function, class = decltype(function)> struct Lanewise;
 

@@ -2,9 +2,10 @@
 // in a few windows of memory, each of which takes one load and one permutation.
 #pragma once
 
-#include <cstring>
+#include <algorithm>
+#include <array>
 
-#include "device/cpu/tile/routines/vector.hpp"
+#include "device/cpu/tile/routines/instructions.hpp"
 
 namespace ingot::tile {
 
@@ -14,11 +15,11 @@ public:
   using Vector = VectorOf<uint32_t, bytes>;
   static constexpr uint32_t length = bytes / sizeof(uint32_t);
 
-  /// No window reaches outside the `least` and the `most` that any index of the row is.
+  /// All indices are from `least` to `most`, which span at least a vector. No window reaches outside those.
   Windows(const int32_t* index, int64_t least, int64_t most) {
     Vector indices;
     std::memcpy(&indices, index, bytes);
-    for (int64_t covered = least; most - least >= length && count_ < most_windows;) {
+    for (int64_t covered = least; count_ < most_windows;) {
       int64_t next = most + 1;
       for (uint32_t lane = 0; lane < length; ++lane) {
         next = std::min<int64_t>(next, index[lane] >= covered ? index[lane] : next);
