@@ -158,7 +158,7 @@ typedef struct ingot_load_options {
       device; /* as for ingot_device_parse; by default the first GPU that the package has a plan for, else "cpu" */
   const char* weights;   /* a file of all the weights, or an index of its shards, in place of the package's own */
   uint64_t no_graphs;    /* nonzero: launch every kernel directly */
-  uint64_t max_graphs;   /* executable graphs that a context keeps for one stretch of steps; 8 by default */
+  uint64_t max_graphs;   /* executable graphs that a context keeps for one stretch of steps; 64 by default */
   uint64_t max_contexts; /* calls that can be in flight on different streams or threads; 16 by default */
   /* Bytes for the temporaries and the graphs of all contexts; no bound by default. Calls that do not fit together take
    * turns, and one that can't fit alone fails. */

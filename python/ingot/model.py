@@ -192,7 +192,7 @@ def load(
             to functions or ops. A package that calls any other is refused.
         max_memory: bytes for the temporaries and graphs of all calls. Calls that do not fit together take turns.
         max_contexts: how many calls may be in flight on different streams or threads; 16 by default.
-        max_graphs: how many graphs a context keeps for one stretch of steps; 8 by default.
+        max_graphs: how many graphs a context keeps for one stretch of steps; 64 by default.
         groups: for a package with collectives, process groups by the name of their communicator. By default each is
             the existing group with the right ranks.
         timeout: the seconds that a collective may wait for other ranks.

@@ -29,7 +29,10 @@ void run(const Options& options) {
     fail(Fault::argument, "run needs --outputs");
   }
   check_destination("--outputs", options.outputs, FileKind::outputs, options);
-  const Model model = load_model(options);
+  // For a single call, no graph repays its building.
+  Options once = options;
+  once.no_graphs = true;
+  const Model model = load_model(once);
   Call call(model, options);
   call.run();
 

@@ -9,7 +9,8 @@ EncodedTensorMap Device::encode(const TensorMapShape& /*shape*/) {
   fail(Fault::package, "device ", info_.name, " has no tensor maps");
 }
 
-std::unique_ptr<Graph> Device::build_graph(std::span<const Launch> /*nodes*/, std::span<const Edge> /*edges*/) {
+std::unique_ptr<Graph> Device::build_graph(std::span<const Launch> /*nodes*/, std::span<const Edge> /*edges*/,
+                                           Patcher /*patcher*/, Stream /*stream*/) {
   fail(Fault::internal, "device ", info_.name, " has no graphs");
 }
 

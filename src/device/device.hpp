@@ -111,11 +111,14 @@ public:
   Graph& operator=(const Graph&) = delete;
   virtual ~Graph() = default;
 
-  /// Whether update() can turn the node into this launch.
-  [[nodiscard]] virtual bool accepts(std::size_t node, const Launch& launch) const = 0;
-  virtual void update(std::size_t node, const Launch& launch) = 0;
+  /// Gives a node other arguments and another grid. The two launches have one kind, and one kernel or routine.
+  virtual void update(std::size_t node, const Launch& before, const Launch& after) = 0;
   virtual void launch(Stream stream) = 0;
 };
+
+/// Who changes a graph's nodes. The host takes 2 µs for each. The device takes 7 µs for all of them together, and such
+/// a graph replays a little more slowly.
+enum class Patcher : std::uint8_t { host, device };
 
 struct CopyRange {
   std::byte* to;
@@ -185,7 +188,10 @@ public:
   virtual EncodedTensorMap encode(const TensorMapShape& shape);
   /// Only for a device that is not the host. Building or patching the node of a library call captures a stream, and
   /// meanwhile any thread that synchronises the device gets an error and ruins the capture.
-  virtual std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> edges);
+  /// No node is Kind::nothing. The device patches no library call, cluster or cooperative launch, and only on `stream`
+  /// or behind it.
+  virtual std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> edges,
+                                             Patcher patcher, Stream stream);
   /// Otherwise its graphs accept no change.
   [[nodiscard]] virtual bool patches_graphs() const { return true; }
 

@@ -18,7 +18,7 @@ struct Options {
   bool graphs = true;
   bool reuse = true;
   bool map_weights = false;
-  std::size_t max_graphs = 8;
+  std::size_t max_graphs = 64;
   std::size_t max_contexts = 16;
   std::int64_t max_memory = std::numeric_limits<std::int64_t>::max();
 };

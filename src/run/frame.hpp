@@ -57,6 +57,7 @@ public:
   /// For inputs that match() has just accepted with this frame's bindings. Whatever can be checked before the first
   /// read, branch or loop is checked before anything is launched.
   void run(std::span<const ingot_value> inputs, const Call& call);
+  [[nodiscard]] GraphCache& graphs(std::size_t segment) { return caches_[segment]; }
   /// Returns whether there were any.
   bool drop_graphs();
 

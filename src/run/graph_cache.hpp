@@ -10,61 +10,48 @@ namespace ingot::run {
 
 /// The graphs of one segment in one context.
 ///
-/// Building a node costs several times as much as patching its grid or kernel, and that several times as much as
-/// patching only its arguments. So sizes that come and go patch a graph that is there, if possible one with their grids
-/// and kernels, and only a size or a set of grids that keeps coming back gets a graph of its own. Keys only steer that
-/// choice: a graph is always compared with the records themselves, so two sizes with one key are merely slower.
+/// A size class is all the sizes at which the segment launches the same kernels. One graph serves a class, and the
+/// device patches it for each call. The first size, and any that comes several times in a row, gets a graph of its own,
+/// which needs no such patch. Keys only steer that choice: a graph is always compared with the records themselves.
 class GraphCache {
 public:
+  struct Request {
+    Environment& environment;
+    const BoundSegment& segment;
+    const std::shared_ptr<const schedule::Dag>& dag;
+    device::Stream stream;
+    bool may_capture = false;
+  };
+
   /// Runs the segment, or returns false, having launched nothing, when direct launches are the cheaper way.
-  bool launch(Environment& environment, const BoundSegment& segment, const std::shared_ptr<const schedule::Dag>& dag,
-              std::uint64_t size_key, device::Stream stream, bool may_capture);
+  bool launch(const Request& request, std::uint64_t size_key);
+  /// Builds the graph of the segment's class, if there is room to spare. Its addresses need not be real.
+  void anticipate(const Request& request);
 
   [[nodiscard]] bool empty() const { return entries_.empty(); }
-  /// Whether some graph last ran with this key.
+  /// Whether this size has a graph of its own.
   [[nodiscard]] bool knows(std::uint64_t size_key) const;
 
 private:
   struct Entry {
     std::unique_ptr<SegmentGraph> graph;
-    std::uint64_t size_key = 0;
-    std::uint64_t grid_key = 0;
+    device::Patcher patcher;
+    std::uint64_t key = 0; ///< of its size if the host patches it, and else of its class
     std::uint64_t used = 0;
-    std::uint64_t hits = 0; ///< since its size last changed
   };
 
-  /// The last few keys that had no graph.
-  class Misses {
-  public:
-    /// Notes one, and says whether it is frequent.
-    bool note(std::uint64_t key);
-
-  private:
-    std::array<std::uint64_t, 16> keys_{};
-    std::size_t count_ = 0;
-  };
-
-  struct Request {
-    Environment& environment;
-    const BoundSegment& segment;
-    const std::shared_ptr<const schedule::Dag>& dag;
-    std::uint64_t size_key;
-    device::Stream stream;
-    bool may_capture;
-  };
-
-  bool launch_new_size(const Request& request);
-  bool launch_unpatched(const Request& request);
-  Entry* choose_to_patch(const Request& request, std::uint64_t grid_key);
-  /// Builds and runs a graph, or returns false when the budget has no room for one.
-  bool build(const Request& request, bool for_one_size);
-  [[nodiscard]] bool has_room(const Request& request) const;
-  void patch(const Request& request, Entry& entry);
-  std::size_t run(const Request& request, Entry& entry);
+  Entry* find(const Request& request, device::Patcher patcher, std::uint64_t key);
+  /// Null when a graph would not pay, or the budget has no room for it.
+  Entry* build(const Request& request, device::Patcher patcher, std::uint64_t key);
+  Entry* choose(const Request& request, std::uint64_t size_key);
+  /// Notes a key that had no graph, and gives how often it has missed lately.
+  std::int64_t note_miss(std::uint64_t key);
 
   std::vector<Entry> entries_;
-  Misses sizes_;
-  Misses grids_;
+  std::array<std::uint64_t, 64> misses_{};
+  std::size_t miss_count_ = 0;
+  std::uint64_t last_size_ = 0;
+  std::uint64_t repeats_ = 0; ///< of `last_size_`, in a row
   std::uint64_t clock_ = 0;
 };
 

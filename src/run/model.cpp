@@ -6,6 +6,7 @@
 
 #include "base/error.hpp"
 #include "device/nvtx.hpp"
+#include "run/anticipate.hpp"
 #include "run/match.hpp"
 #include "run/tensor.hpp"
 
@@ -167,8 +168,14 @@ void Model::call(std::size_t entry, std::span<const ingot_value> inputs, const i
       if (!seed && !program.seeds.empty()) {
         seed = next_seed_++;
       }
-      context->frame(program).run(inputs, {options, queue, weights_->table(), own.table(), host_functions_, variant,
-                                           seed.value_or(0), results});
+      const Call call{options,         queue,   weights_->table(), own.table(),
+                      host_functions_, variant, seed.value_or(0),  results};
+      context->frame(program).run(inputs, call);
+      const device::Device& device = environment_.device;
+      if (environment_.options.graphs && environment_.options.max_graphs > 1 && !device.is_host() &&
+          device.patches_graphs() && queue.capture == 0 && environment_.profiler == nullptr && context->is_new(entry)) {
+        anticipate(environment_, context, entries_[entry].variants, inputs, call);
+      }
       if (phase) {
         turn->phase() = next;
       }

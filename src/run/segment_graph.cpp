@@ -5,58 +5,52 @@
 namespace ingot::run {
 namespace {
 
-constexpr std::uint32_t kFirstPiece = 6;
+using device::Launch;
 
-/// Where a piece that should have `length` nodes ends: at a node that waits for all before it anyway.
-std::uint32_t piece_end(const schedule::Dag& dag, std::uint32_t begin, std::uint32_t length, std::uint32_t limit) {
-  for (std::uint32_t end = begin + length; end + kFirstPiece <= limit; ++end) {
-    if (dag.joins_all(end)) {
-      return end;
-    }
+bool can_be_node(const Launch& launch, SegmentGraph::Form form) {
+  if (form.patcher == device::Patcher::host) {
+    return form.may_capture || launch.kind != Launch::Kind::library;
   }
-  return limit;
+  const Kernel* kernel = launch.kind == Launch::Kind::kernel ? &launch.function->kernel() : nullptr;
+  return kernel != nullptr ? kernel->cluster == 1 && !kernel->cooperative : launch.kind != Launch::Kind::library;
 }
-
-bool is_library(const device::Launch& launch) { return launch.kind == device::Launch::Kind::library; }
 
 } // namespace
 
-bool SegmentGraph::pays(const BoundSegment& segment, bool may_capture) {
+bool SegmentGraph::pays(const BoundSegment& segment, Form form) {
   std::size_t run = 0;
-  return std::ranges::any_of(segment.launches, [&](const device::Launch& launch) {
-    run = is_library(launch) && !may_capture ? 0 : run + 1;
+  return std::ranges::any_of(segment.launches, [&](const Launch& launch) {
+    run = launch.kind == Launch::Kind::nothing ? run : can_be_node(launch, form) ? run + 1 : 0;
     return run > kDirectSteps;
   });
 }
 
 SegmentGraph::SegmentGraph(Environment& environment, const BoundSegment& segment,
-                           const std::shared_ptr<const schedule::Dag>& dag, bool in_pieces, bool may_capture,
+                           const std::shared_ptr<const schedule::Dag>& dag, Form form, device::Stream stream,
                            Charge charge)
-    : environment_(environment), charge_(std::move(charge)), dag_(dag), launches_(segment.launches),
-      clock_(segment.clock) {
-  const schedule::Dag order = bound_lanes(*dag, segment.lanes);
-  std::vector<device::Edge> edges;
-  for (std::uint32_t begin = 0; begin < order.size(); begin = pieces_.back().end) {
-    const auto next =
-        may_capture ? launches_.end() : std::find_if(launches_.begin() + begin, launches_.end(), is_library);
-    const auto library = static_cast<std::uint32_t>(next - launches_.begin());
-    direct_library_ |= next != launches_.end();
-    if (library - begin <= kDirectSteps) {
-      pieces_.push_back({begin, std::min(library + 1, order.size()), nullptr});
-      continue;
+    : environment_(environment), charge_(std::move(charge)), form_(form), dag_(dag) {
+  for (std::uint32_t step = 0; step < segment.launches.size(); ++step) {
+    if (segment.launches[step].kind != Launch::Kind::nothing) {
+      steps_.push_back(step);
+      calls_library_ |= launches_.emplace_back(segment.launches[step]).kind == Launch::Kind::library;
     }
-    const std::uint32_t end = in_pieces ? piece_end(order, begin, begin + kFirstPiece, library) : library;
-    in_pieces_ |= end != library;
+  }
+  order_ = bound_lanes(among(*dag, steps_), segment.lanes);
+  std::vector<device::Edge> edges;
+  for (std::uint32_t begin = 0; begin < order_.size(); begin = pieces_.back().end) {
+    std::uint32_t end = begin;
     edges.clear();
-    for (std::uint32_t node = begin; node < end; ++node) {
-      for (const std::uint32_t parent : order.parents(node)) {
+    for (; end < order_.size() && can_be_node(launches_[end], form); ++end) {
+      for (const std::uint32_t parent : order_.parents(end)) {
         if (parent >= begin) {
-          edges.push_back({parent - begin, node - begin});
+          edges.push_back({parent - begin, end - begin});
         }
       }
     }
-    pieces_.push_back(
-        {begin, end, environment.device.build_graph(std::span(launches_).subspan(begin, end - begin), edges)});
+    const auto nodes = std::span(launches_).subspan(begin, end - begin);
+    pieces_.push_back(nodes.size() <= kDirectSteps
+                          ? Piece{begin, std::min(end + 1, order_.size()), nullptr}
+                          : Piece{begin, end, environment.device.build_graph(nodes, edges, form.patcher, stream)});
   }
   ++environment_.counters.graphs;
   ++environment_.counters.graph_builds;
@@ -64,19 +58,40 @@ SegmentGraph::SegmentGraph(Environment& environment, const BoundSegment& segment
 
 SegmentGraph::~SegmentGraph() { --environment_.counters.graphs; }
 
-bool SegmentGraph::accepts(const BoundSegment& segment, const schedule::Dag& dag, bool may_capture) const {
-  if (&dag != dag_.lock().get() || (may_capture && direct_library_)) {
+bool SegmentGraph::keeps_order(const std::shared_ptr<const schedule::Dag>& dag) {
+  if (dag == dag_.lock()) {
+    return true;
+  }
+  const schedule::Dag wanted = among(*dag, steps_);
+  for (std::uint32_t node = 0; node < wanted.size(); ++node) {
+    if (!std::ranges::all_of(wanted.parents(node), [&](std::uint32_t other) { return order_.reaches(other, node); })) {
+      return false;
+    }
+  }
+  dag_ = dag;
+  return true;
+}
+
+bool SegmentGraph::accepts(const BoundSegment& segment, const std::shared_ptr<const schedule::Dag>& dag,
+                           bool may_capture) {
+  const bool by_host = form_.patcher == device::Patcher::host;
+  const bool captured = by_host && calls_library_ && form_.may_capture;
+  if ((by_host && calls_library_ && may_capture && !captured) || !keeps_order(dag)) {
     return false;
   }
-  for (const auto& [begin, end, graph] : pieces_) {
-    for (std::uint32_t node = begin; node < end && segment.clock != clock_; ++node) {
-      if (segment.made_at[node] <= clock_) {
-        continue;
+  const bool patches = environment_.device.patches_graphs();
+  std::size_t node = 0;
+  for (std::uint32_t step = 0; step < segment.launches.size() && segment.clock != clock_; ++step) {
+    const Launch& launch = segment.launches[step];
+    if (node == steps_.size() || steps_[node] != step) {
+      if (launch.kind != Launch::Kind::nothing) {
+        return false;
       }
-      const device::Launch& launch = segment.launches[node];
-      const bool allowed = may_capture || !is_library(launch);
-      if (graph ? !(allowed && graph->accepts(node - begin, launch)) && launches_[node] != launch
-                : is_library(launch) != is_library(launches_[node])) {
+    } else if (const Launch& held = launches_[node++]; segment.made_at[step] > clock_) {
+      const bool alike = launch.kind == held.kind && launch.function == held.function && launch.overlap == held.overlap;
+      // The driver does not apply all of another routine's launch attributes, such as its cluster size.
+      const bool fixed = !patches || (captured && held.routine && !(may_capture && launch.routine == held.routine));
+      if (fixed ? launch != held : !alike) {
         return false;
       }
     }
@@ -84,34 +99,25 @@ bool SegmentGraph::accepts(const BoundSegment& segment, const schedule::Dag& dag
   return true;
 }
 
-std::size_t SegmentGraph::differences(const BoundSegment& segment) const {
-  std::size_t count = 0;
-  for (std::size_t node = 0; node < launches_.size(); ++node) {
-    count += segment.made_at[node] > clock_ && launches_[node] != segment.launches[node] ? 1 : 0;
-  }
-  return count;
-}
-
 std::size_t SegmentGraph::launch(const BoundSegment& segment, device::Stream stream) {
   std::size_t patched = 0;
   for (const auto& [begin, end, graph] : pieces_) {
-    for (std::uint32_t node = begin; node < end && segment.clock != clock_; ++node) {
-      if (segment.made_at[node] > clock_ && launches_[node] != segment.launches[node]) {
-        launches_[node] = segment.launches[node];
-        if (graph) {
-          graph->update(node - begin, launches_[node]);
-          ++patched;
-        }
+    if (!graph) {
+      for (const std::uint32_t step : std::span(steps_).subspan(begin, end - begin)) {
+        environment_.device.launch(segment.launches[step], stream);
       }
-    }
-    if (graph) {
-      graph->launch(stream);
+      environment_.counters.direct_launches += end - begin;
       continue;
     }
-    for (const device::Launch& launch : std::span(launches_).subspan(begin, end - begin)) {
-      environment_.device.launch(launch, stream);
-      environment_.counters.direct_launches += launch.kind != device::Launch::Kind::nothing ? 1 : 0;
+    for (std::uint32_t node = begin; node < end && segment.clock != clock_; ++node) {
+      if (const Launch& launch = segment.launches[steps_[node]];
+          segment.made_at[steps_[node]] > clock_ && launches_[node] != launch) {
+        graph->update(node - begin, launches_[node], launch);
+        launches_[node] = launch;
+        ++patched;
+      }
     }
+    graph->launch(stream);
   }
   clock_ = segment.clock;
   return patched;

@@ -118,8 +118,9 @@ void Frame::run_segment(std::size_t segment, const Call& call) {
   const std::vector<const Step*>& steps = program_.schedule.segments[segment].steps;
   const device::nvtx::Range range([&] { return concat("segment ", segment); });
   if (graphs_ && call.queue.capture == 0 && environment_.profiler == nullptr &&
-      caches_[segment].launch(environment_, bound, layout_->dags[segment], bindings_.size_key(segment),
-                              call.queue.stream, call.options.sole_thread != 0)) {
+      caches_[segment].launch(
+          {environment_, bound, layout_->dags[segment], call.queue.stream, call.options.sole_thread != 0},
+          bindings_.size_key(segment))) {
     return;
   }
   std::int64_t launched = 0;

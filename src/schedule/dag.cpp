@@ -1,8 +1,8 @@
 #include "schedule/dag.hpp"
 
 #include <algorithm>
-#include <bit>
 #include <functional>
+#include <utility>
 
 namespace ingot::schedule {
 
@@ -24,12 +24,21 @@ void Dag::add_node(std::vector<std::uint32_t> earlier) {
   ancestors_.push_back(std::move(ancestors));
 }
 
-bool Dag::joins_all(std::uint32_t node) const {
-  std::uint32_t count = 0;
-  for (const std::uint64_t word : ancestors_[node]) {
-    count += static_cast<std::uint32_t>(std::popcount(word));
+Dag among(const Dag& dag, std::span<const std::uint32_t> nodes) {
+  Dag result;
+  // For each node: itself if it stays, and otherwise the nearest above it that do.
+  std::vector<std::vector<std::uint32_t>> stand_ins(dag.size());
+  for (std::uint32_t node = 0; result.size() < nodes.size(); ++node) {
+    std::vector<std::uint32_t>& own = stand_ins[node];
+    for (const std::uint32_t parent : dag.parents(node)) {
+      std::ranges::copy_if(stand_ins[parent], std::back_inserter(own),
+                           [&](std::uint32_t other) { return std::ranges::count(own, other) == 0; });
+    }
+    if (node == nodes[result.size()]) {
+      result.add_node(std::exchange(own, {result.size()}));
+    }
   }
-  return count == node;
+  return result;
 }
 
 Dag bound_lanes(const Dag& dag, std::size_t lanes) {

@@ -18,13 +18,14 @@ public:
   [[nodiscard]] bool reaches(std::uint32_t from, std::uint32_t to) const {
     return from < to && ((ancestors_[to][from / 64] >> (from % 64)) & 1U) != 0;
   }
-  /// Whether the node follows all lower ones, so that a barrier before it delays it no further.
-  [[nodiscard]] bool joins_all(std::uint32_t node) const;
 
 private:
   std::vector<std::vector<std::uint32_t>> parents_;
   std::vector<std::vector<std::uint64_t>> ancestors_;
 };
+
+/// The order among these nodes alone, which rise. Each is numbered by its place among them.
+Dag among(const Dag& dag, std::span<const std::uint32_t> nodes);
 
 /// The same order, with edges added where needed so that at most `lanes` nodes can run at once.
 Dag bound_lanes(const Dag& dag, std::size_t lanes);

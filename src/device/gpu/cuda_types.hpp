@@ -35,6 +35,7 @@ inline constexpr int kFunctionNonPortableClusterSizeAllowed = 14;
 inline constexpr int kLaunchCooperative = 2;
 inline constexpr int kLaunchClusterDimension = 4;
 inline constexpr int kLaunchProgrammaticStreamSerialization = 6;
+inline constexpr int kLaunchDeviceUpdatable = 13;
 
 inline constexpr unsigned kPinnedPortable = 1;
 inline constexpr unsigned kStreamNonBlocking = 1;
@@ -60,6 +61,13 @@ struct KernelNodeParams {
 struct LaunchAttribute {
   int id = 0;
   alignas(8) std::array<unsigned, 16> value{};
+};
+
+/// The value of kLaunchDeviceUpdatable. The driver fills in `node`.
+struct DeviceUpdatable {
+  int enabled = 1;
+  Handle node = nullptr;
+  std::array<std::uint8_t, 48> reserved{};
 };
 
 struct LaunchConfig {

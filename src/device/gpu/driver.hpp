@@ -79,7 +79,7 @@ namespace ingot::device {
   X(exec_destroy, cuGraphExecDestroy, (void*))                                                                         \
   X(exec_set_kernel, cuGraphExecKernelNodeSetParams_v2, (void*, void*, const cuda::KernelNodeParams*))                 \
   X(exec_set_child, cuGraphExecChildGraphNodeSetParams, (void*, void*, void*))                                         \
-  X(exec_enable, cuGraphNodeSetEnabled, (void*, void*, unsigned))                                                      \
+  X(exec_upload, cuGraphUpload, (void*, void*))                                                                        \
   X(exec_launch, cuGraphLaunch, (void*, void*))
 // clang-format on
 

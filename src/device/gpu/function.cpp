@@ -63,10 +63,9 @@ GpuFunction::GpuFunction(GpuDevice& device, const Kernel& kernel, std::span<cons
 }
 
 // The driver can't say how many parameters there are, except by failing for one more, which compute-sanitizer reports.
-void GpuFunction::check_parameters(const Driver& driver) const {
+void GpuFunction::check_parameters(const Driver& driver) {
   for (std::size_t i = 0; i < kernel().params.size(); ++i) {
-    std::size_t offset = 0;
-    std::size_t bytes = 0;
+    auto& [offset, bytes] = places_.emplace_back();
     const bool present = driver.function_parameter(handle_, i, &offset, &bytes) == cuda::kSuccess;
     check_parameter(kernel(), i, present ? bytes : 0);
   }
@@ -111,13 +110,6 @@ void GpuFunction::configure(GpuDevice& device) {
                  wanted.name);
     set_resident_blocks(blocks * info.processors);
   }
-}
-
-LaunchTraits traits_of(const Launch& launch) {
-  if (launch.kind != Launch::Kind::kernel) {
-    return {};
-  }
-  return {launch.function->kernel().cluster, launch.function->kernel().cooperative};
 }
 
 KernelCall::KernelCall(GpuDevice& device, const Launch& launch) : device_(device) {

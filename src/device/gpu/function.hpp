@@ -16,26 +16,24 @@ public:
               std::int64_t max_blocks = kMaxBlocks);
 
   [[nodiscard]] cuda::Handle handle() const { return handle_; }
+  /// Where each parameter lies among the bytes of a launch. HIP does not tell.
+  struct Place {
+    std::size_t offset = 0;
+    std::size_t bytes = 0;
+  };
+  [[nodiscard]] std::span<const Place> places() const { return places_; }
 
 private:
   void configure(GpuDevice& device);
-  void check_parameters(const Driver& driver) const;
+  void check_parameters(const Driver& driver);
 
   GpuHandle module_;
   cuda::Handle handle_ = nullptr;
+  std::vector<Place> places_;
 };
 
 /// Throws Fault::package unless parameter `index` is of `bytes` bytes, as the kernel's code has it; 0 for none.
 void check_parameter(const Kernel& kernel, std::size_t index, std::size_t bytes);
-
-/// What a graph's kernel node can't change once the graph is instantiated.
-struct LaunchTraits {
-  std::uint32_t cluster = 1;
-  bool cooperative = false;
-  bool operator==(const LaunchTraits&) const = default;
-};
-
-LaunchTraits traits_of(const Launch& launch);
 
 /// A kernel's launch in the driver's terms, for a stream or a graph alike. It points into its Launch and into storage
 /// of the thread, so use it before making the next one.

@@ -5,6 +5,7 @@
 #include "base/error.hpp"
 #include "device/gpu/builtins.hpp"
 #include "device/gpu/function.hpp"
+#include "device/gpu/patches.hpp"
 
 namespace ingot::device {
 namespace {
@@ -86,6 +87,14 @@ void GpuDevice::leave(std::uint64_t token) noexcept {
     cuda::Handle popped = nullptr;
     driver_.context_pop(&popped);
   }
+}
+
+const PatchKernel& GpuDevice::patch_kernel() {
+  const std::scoped_lock lock(mutex_);
+  if (!patch_kernel_) {
+    patch_kernel_ = std::make_unique<PatchKernel>(*this);
+  }
+  return *patch_kernel_;
 }
 
 const Builtins& GpuDevice::builtins() {

@@ -9,6 +9,7 @@
 namespace ingot::device {
 
 class Builtins;
+class PatchKernel;
 
 std::vector<Info> list_gpus(const Driver& driver);
 
@@ -23,6 +24,7 @@ public:
   [[nodiscard]] const Driver& driver() const { return driver_; }
   /// Loads them on first use.
   const Builtins& builtins();
+  const PatchKernel& patch_kernel();
 
   std::byte* allocate(std::int64_t bytes) override;
   void release(std::byte* data) noexcept override;
@@ -46,7 +48,8 @@ public:
   std::unique_ptr<Timer> make_timer() override;
   void warm_up() override { builtins(); }
   EncodedTensorMap encode(const TensorMapShape& shape) override;
-  std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> edges) override;
+  std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> edges, Patcher patcher,
+                                     Stream stream) override;
 
 private:
   std::uint64_t enter() noexcept override;
@@ -54,8 +57,9 @@ private:
 
   const Driver& driver_;
   cuda::Handle context_ = nullptr;
-  std::mutex mutex_; ///< for the next two, which are made on first use
+  std::mutex mutex_; ///< for the next three, which are made on first use
   std::unique_ptr<Builtins> builtins_;
+  std::unique_ptr<PatchKernel> patch_kernel_;
   Stream background_ = nullptr;
 };
 

@@ -5,15 +5,19 @@
 
 #include "base/error.hpp"
 #include "device/gpu/function.hpp"
+#include "device/gpu/patches.hpp"
 
 namespace ingot::device {
 namespace {
 
 class GpuGraph final : public Graph {
 public:
-  GpuGraph(GpuDevice& device, std::span<const Launch> launches, std::span<const Edge> edges)
-      : device_(device), driver_(device.driver()), capture_stream_(device, driver_.stream_destroy),
-        graph_(device, driver_.graph_destroy), exec_(device, driver_.exec_destroy) {
+  GpuGraph(GpuDevice& device, std::span<const Launch> launches, std::span<const Edge> edges, Patcher patcher,
+           Stream stream)
+      : device_(device), driver_(device.driver()),
+        patch_kernel_(patcher == Patcher::device ? &device.patch_kernel() : nullptr),
+        capture_stream_(device, driver_.stream_destroy), graph_(device, driver_.graph_destroy),
+        exec_(device, driver_.exec_destroy) {
     driver_.check(driver_.graph_create(graph_.out(), 0), "create a graph");
     for (const Launch& launch : launches) {
       add_node(launch);
@@ -21,49 +25,65 @@ public:
     add_edges(launches, edges);
     dump_graph(driver_, graph_.get());
     driver_.check(driver_.instantiate(exec_.out(), graph_.get(), 0), "instantiate a graph");
-    for (std::size_t node = 0; node < launches.size(); ++node) {
-      enable(nodes_[node], launches[node].kind != Launch::Kind::nothing);
+    // The first launch would otherwise upload it, over the device's patches.
+    if (patch_kernel_ != nullptr) {
+      driver_.check(driver_.exec_upload(exec_.get(), stream), "upload a graph");
     }
   }
 
-  [[nodiscard]] bool accepts(std::size_t index, const Launch& launch) const override {
+  void update(std::size_t index, const Launch& before, const Launch& after) override {
     const Node& node = nodes_[index];
-    // The driver does not apply all of another routine's launch attributes, such as its cluster size.
-    if (node.routine || launch.kind == Launch::Kind::library) {
-      return launch.kind == Launch::Kind::library && launch.routine == node.routine;
-    }
-    if (launch.kind == Launch::Kind::nothing) {
-      // A graph with a disabled cooperative node faults the context (seen on driver 580).
-      return node.overlap == Launch::Overlap::none && !node.lets_start_early && node.traits == LaunchTraits{};
-    }
-    return traits_of(launch) == node.traits &&
-           (node.overlap == Launch::Overlap::none || node.overlap == launch.overlap);
-  }
-
-  void update(std::size_t index, const Launch& launch) override {
-    Node& node = nodes_[index];
-    if (launch.kind == Launch::Kind::library) {
+    if (patch_kernel_ != nullptr) {
+      note_changes(node.on_device, before, after);
+    } else if (after.kind == Launch::Kind::library) {
       GpuHandle child(device_, driver_.graph_destroy);
-      capture(launch, child);
+      capture(after, child);
       driver_.check(driver_.exec_set_child(exec_.get(), node.handle, child.get()), "patch a graph's library call");
-    } else if (launch.kind != Launch::Kind::nothing) {
-      driver_.check(driver_.exec_set_kernel(exec_.get(), node.handle, &KernelCall(device_, launch).node()),
+    } else {
+      driver_.check(driver_.exec_set_kernel(exec_.get(), node.handle, &KernelCall(device_, after).node()),
                     "patch a graph's kernel");
     }
-    enable(node, launch.kind != Launch::Kind::nothing);
   }
 
-  void launch(Stream stream) override { driver_.check(driver_.exec_launch(exec_.get(), stream), "launch a graph"); }
+  void launch(Stream stream) override {
+    if (patch_kernel_ != nullptr) {
+      patches_.apply(*patch_kernel_, stream);
+    }
+    driver_.check(driver_.exec_launch(exec_.get(), stream), "launch a graph");
+  }
 
 private:
   struct Node {
     cuda::Handle handle = nullptr;
-    std::shared_ptr<const Routine> routine;
-    LaunchTraits traits;
+    cuda::Handle on_device = nullptr;
     Launch::Overlap overlap = Launch::Overlap::none; ///< otherwise a programmatic edge ends here
-    bool lets_start_early = false;
-    bool enabled = true;
   };
+
+  void note_changes(cuda::Handle node, const Launch& before, const Launch& after) {
+    const auto note_words = [&](std::size_t offset, std::span<const std::uint64_t> old, const auto& words) {
+      for (std::size_t i = 0; i < old.size(); ++i) {
+        if (old[i] != words[i]) {
+          patches_.set_parameter(node, offset + (8 * i), 8, words[i]);
+        }
+      }
+    };
+    if (after.kind != Launch::Kind::kernel) {
+      note_words(0, before.args, after.args);
+      patches_.set_grid(node, KernelCall(device_, after).node().grid);
+      return;
+    }
+    const auto places = static_cast<const GpuFunction*>(after.function)->places();
+    for (std::size_t i = 0; i < places.size(); ++i) {
+      if (places[i].bytes == sizeof(EncodedTensorMap)) {
+        note_words(places[i].offset, before.maps[before.args[i]].words, after.maps[after.args[i]].words);
+      } else if (before.args[i] != after.args[i]) {
+        patches_.set_parameter(node, places[i].offset, places[i].bytes, after.args[i]);
+      }
+    }
+    if (before.grid != after.grid) {
+      patches_.set_grid(node, after.grid);
+    }
+  }
 
   void add_node(const Launch& launch) {
     Node& node = nodes_.emplace_back();
@@ -72,7 +92,6 @@ private:
       capture(launch, child);
       driver_.check(driver_.graph_add_child(&node.handle, graph_.get(), nullptr, 0, child.get()),
                     "add a library call to a graph");
-      node.routine = launch.routine;
       return;
     }
     const KernelCall call(device_, launch);
@@ -82,7 +101,11 @@ private:
       driver_.check(driver_.graph_set_attribute(node.handle, attribute.id, attribute.value.data()),
                     "set a launch attribute in a graph");
     }
-    node.traits = traits_of(launch);
+    if (cuda::DeviceUpdatable value; patch_kernel_ != nullptr) {
+      driver_.check(driver_.graph_set_attribute(node.handle, cuda::kLaunchDeviceUpdatable, &value),
+                    "let the device patch a graph's kernel");
+      node.on_device = value.node;
+    }
   }
 
   /// `edges` come in the order of their ends.
@@ -96,9 +119,8 @@ private:
       const bool allowed = overlap == Launch::Overlap::previous
                                ? from + 1 == to
                                : overlap == Launch::Overlap::any && nodes_[from].overlap != Launch::Overlap::previous;
-      if (allowed && parents[to] == 1 && !nodes_[from].routine && launches[from].kind != Launch::Kind::nothing) {
+      if (allowed && parents[to] == 1 && launches[from].kind != Launch::Kind::library) {
         nodes_[to].overlap = overlap;
-        nodes_[from].lets_start_early = true;
         add_edge(from, to, &cuda::kProgrammaticEdge);
         continue;
       }
@@ -130,15 +152,10 @@ private:
     driver_.check(driver_.capture_end(stream, child.out()), "capture a library call");
   }
 
-  void enable(Node& node, bool enabled) {
-    if (node.enabled != enabled) {
-      driver_.check(driver_.exec_enable(exec_.get(), node.handle, enabled ? 1 : 0), "switch a graph's node");
-      node.enabled = enabled;
-    }
-  }
-
   GpuDevice& device_;
   const Driver& driver_;
+  const PatchKernel* patch_kernel_; ///< null if the host patches
+  Patches patches_;
   GpuHandle capture_stream_;
   GpuHandle graph_; ///< kept because its nodes name those of the executable
   GpuHandle exec_;
@@ -156,8 +173,9 @@ void dump_graph(const Driver& driver, cuda::Handle graph) {
   }
 }
 
-std::unique_ptr<Graph> GpuDevice::build_graph(std::span<const Launch> nodes, std::span<const Edge> edges) {
-  return std::make_unique<GpuGraph>(*this, nodes, edges);
+std::unique_ptr<Graph> GpuDevice::build_graph(std::span<const Launch> nodes, std::span<const Edge> edges,
+                                              Patcher patcher, Stream stream) {
+  return std::make_unique<GpuGraph>(*this, nodes, edges, patcher, stream);
 }
 
 } // namespace ingot::device

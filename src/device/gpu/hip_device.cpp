@@ -18,29 +18,19 @@ class FixedGraph final : public Graph {
 public:
   FixedGraph(GpuDevice& device, std::span<const Launch> launches)
       : driver_(device.driver()), graph_(device, driver_.graph_destroy), exec_(device, driver_.exec_destroy) {
-    if (std::ranges::count(launches, Launch::Kind::nothing, &Launch::kind) == std::ssize(launches)) {
-      return;
-    }
     driver_.check(driver_.graph_create(graph_.out(), 0), "create a graph");
     cuda::Handle last = nullptr;
     for (const Launch& launch : launches) {
-      if (launch.kind != Launch::Kind::nothing) {
-        last = add_node(device, launch, last);
-      }
+      last = add_node(device, launch, last);
     }
     dump_graph(driver_, graph_.get());
     driver_.check(driver_.instantiate(exec_.out(), graph_.get(), 0), "instantiate a graph");
   }
 
-  [[nodiscard]] bool accepts(std::size_t /*node*/, const Launch& /*launch*/) const override { return false; }
-  void update(std::size_t /*node*/, const Launch& /*launch*/) override {
+  void update(std::size_t /*node*/, const Launch& /*before*/, const Launch& /*after*/) override {
     fail(Fault::internal, "a HIP graph can't be patched");
   }
-  void launch(Stream stream) override {
-    if (exec_.get() != nullptr) {
-      driver_.check(driver_.exec_launch(exec_.get(), stream), "launch a graph");
-    }
-  }
+  void launch(Stream stream) override { driver_.check(driver_.exec_launch(exec_.get(), stream), "launch a graph"); }
 
 private:
   cuda::Handle add_node(GpuDevice& device, const Launch& launch, cuda::Handle parent) {
@@ -135,7 +125,8 @@ public:
   EncodedTensorMap encode(const TensorMapShape& /*shape*/) override {
     fail(Fault::package, "device ", info().name, " has no tensor maps");
   }
-  std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> /*edges*/) override {
+  std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> /*edges*/,
+                                     Patcher /*patcher*/, Stream /*stream*/) override {
     return std::make_unique<FixedGraph>(*this, nodes);
   }
 

@@ -37,9 +37,7 @@ void run(const Graph& graph) {
         visit(parent);
       }
     }
-    if (graph[index].enabled) {
-      graph[index].work();
-    }
+    node.on_device ? node.on_device->run() : node.work();
   };
   for (std::size_t index = graph.size(); index-- > 0;) {
     visit(index);
@@ -48,6 +46,16 @@ void run(const Graph& graph) {
 
 Work as_work(void* graph) {
   return [copy = *static_cast<Graph*>(graph)] { run(copy); };
+}
+
+/// It undoes the device's patches.
+void upload(void* exec, void* stream) {
+  static_cast<Graph*>(exec)->uploaded = true;
+  for (const Node& node : *static_cast<Graph*>(exec)) {
+    if (node.on_device) {
+      machine().stream(stream).enqueue([node] { *node.on_device = *node.built; });
+    }
+  }
 }
 
 } // namespace
@@ -64,7 +72,11 @@ FAKE_API cuGraphAddKernelNode_v2(void** node, void* graph, void* const* /*parent
                                  const cuda::KernelNodeParams* params) {
   return enter(__func__, [&] {
     const Work work = bind_kernel(*params);
-    return work ? add(node, graph, {work, static_cast<Function*>(params->function)}) : kInvalidValue;
+    return work ? add(node, graph,
+                      {.work = work,
+                       .function = static_cast<Function*>(params->function),
+                       .built = std::make_shared<Patchable>(*params)})
+                : kInvalidValue;
   });
 }
 
@@ -88,8 +100,16 @@ FAKE_API cuGraphAddDependencies_v2(void* graph, void* const* from, void* const* 
   });
 }
 
-FAKE_API cuGraphKernelNodeSetAttribute(void* node, int which, const void* /*value*/) {
-  return enter(__func__, [&] { return node_of(building, node).cooperative |= which == cuda::kLaunchCooperative, 0; });
+FAKE_API cuGraphKernelNodeSetAttribute(void* handle, int which, void* value) {
+  return enter(__func__, [&] {
+    Node& node = node_of(building, handle);
+    node.cooperative |= which == cuda::kLaunchCooperative;
+    if (which == cuda::kLaunchDeviceUpdatable) {
+      node.on_device = std::make_shared<Patchable>(*node.built);
+      static_cast<cuda::DeviceUpdatable*>(value)->node = node.on_device.get();
+    }
+    return node.cooperative && node.on_device ? kInvalidValue : 0;
+  });
 }
 
 FAKE_API cuGraphDebugDotPrint(void* graph, const char* path, unsigned /*flags*/) {
@@ -117,12 +137,10 @@ FAKE_API cuGraphExecKernelNodeSetParams_v2(void* exec, void* handle, const cuda:
   return enter(__func__, [&] {
     Node& node = node_of(exec, handle);
     const Work work = bind_kernel(*params);
-    if (!work || node.function == nullptr ||
-        (node.starts_beside && !static_cast<Function*>(params->function)->overlaps)) {
+    if (!work || node.function != params->function || node.on_device) {
       return kInvalidValue;
     }
     node.work = work;
-    node.function = static_cast<Function*>(params->function);
     return 0;
   });
 }
@@ -134,16 +152,17 @@ FAKE_API cuGraphExecChildGraphNodeSetParams(void* exec, void* handle, void* chil
   });
 }
 
-FAKE_API cuGraphNodeSetEnabled(void* exec, void* handle, unsigned enabled) {
-  return enter(__func__, [&] {
-    Node& node = node_of(exec, handle);
-    // The real driver accepts a cooperative node here, and then faults in the launch.
-    return node.function != nullptr && !node.cooperative ? (node.enabled = enabled != 0, 0) : kInvalidValue;
-  });
+FAKE_API cuGraphUpload(void* exec, void* stream) {
+  return enter(__func__, [&] { return upload(exec, stream), 0; });
 }
 
 FAKE_API cuGraphLaunch(void* exec, void* stream) {
-  return enter(__func__, [&] { return machine().stream(stream).enqueue(as_work(exec)), 0; });
+  return enter(__func__, [&] {
+    if (!static_cast<Graph*>(exec)->uploaded) {
+      upload(exec, stream);
+    }
+    return machine().stream(stream).enqueue(as_work(exec)), 0;
+  });
 }
 
 } // namespace ingot::fake

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <list>
 
+#include "device/gpu/patches.hpp"
 #include "fake_cuda/machine.hpp"
 
 namespace ingot::fake {
@@ -90,9 +91,24 @@ void gather(const Launch& launch) {
   }
 }
 
+void patch(const Launch& launch) {
+  const auto batch = std::make_unique<device::Patches::Batch>();
+  std::memcpy(static_cast<void*>(batch.get()), launch.parameters[0].data(), sizeof(*batch));
+  for (std::size_t i = 0; i < std::min<std::size_t>(batch->count, std::size_t{launch.grid[0]} * launch.block[0]); ++i) {
+    Patchable& node = *static_cast<Patchable*>(batch->nodes[i]);
+    const std::uint64_t value = batch->values[i];
+    if (const std::uint32_t place = batch->places[i]; place != 0) {
+      std::memcpy(&node.bytes.at(place & 0xffffU), &value, place >> 16U);
+    } else {
+      node.params.grid = {static_cast<unsigned>(value), static_cast<std::uint16_t>(value >> 32U),
+                          static_cast<unsigned>(value >> 48U)};
+    }
+  }
+}
+
 const std::map<std::string, void (*)(const Launch&)> kKernels{
-    {"combine", combine}, {"store", store},         {"fetch", fetch},       {"ingot_fill", fill},
-    {"ingot_copy", copy}, {"ingot_gather", gather}, {"geometry", geometry}, {"refuse", refuse}};
+    {"combine", combine},     {"store", store},       {"fetch", fetch},   {"ingot_fill", fill},  {"ingot_copy", copy},
+    {"ingot_gather", gather}, {"geometry", geometry}, {"refuse", refuse}, {"ingot_patch", patch}};
 
 /// From ".param .b32 p" or ".param .align 8 .b8 p[24]".
 std::vector<std::size_t> parameter_sizes(const std::string& list) {
@@ -107,18 +123,41 @@ std::vector<std::size_t> parameter_sizes(const std::string& list) {
 
 } // namespace
 
+std::size_t Patchable::offset_of(const Function& function, std::size_t index) {
+  constexpr std::size_t kBank = 0x210;
+  std::size_t at = kBank;
+  for (std::size_t i = 0; i <= index; ++i) {
+    const std::size_t size = i < function.parameters.size() ? function.parameters[i] : 1;
+    const std::size_t alignment = size == 128 ? 64 : std::min<std::size_t>(size, 8);
+    at = ((at + alignment - 1) / alignment * alignment) + (i < index ? size : 0);
+  }
+  return at - kBank;
+}
+
+Patchable::Patchable(const cuda::KernelNodeParams& given)
+    : function(static_cast<Function*>(given.function)), params(given),
+      bytes(offset_of(*function, function->parameters.size())) {
+  for (std::size_t i = 0; i < function->parameters.size(); ++i) {
+    std::memcpy(&bytes[offset_of(*function, i)], given.parameters[i], function->parameters[i]);
+  }
+}
+
+void Patchable::run() const {
+  Launch launch{params.grid, {}, function->parameters.back(), params.block, params.shared};
+  for (std::size_t i = 0; i < function->parameters.size(); ++i) {
+    Words& words = launch.parameters.emplace_back((function->parameters[i] + 7) / 8);
+    std::memcpy(words.data(), &bytes[offset_of(*function, i)], function->parameters[i]);
+  }
+  kKernels.at(function->name)(launch);
+}
+
 Work bind_kernel(const cuda::KernelNodeParams& params) {
   const Function& function = *static_cast<Function*>(params.function);
   if (std::ranges::count(params.grid, 0U) != 0 || params.grid[1] > 65535 || params.shared < function.needs_shared ||
       params.shared > function.allowed_shared || function.context != contexts().back()) {
     return {};
   }
-  Launch launch{params.grid, {}, function.parameters.back(), params.block, params.shared};
-  for (std::size_t i = 0; i < function.parameters.size(); ++i) {
-    Words& words = launch.parameters.emplace_back((function.parameters[i] + 7) / 8);
-    std::memcpy(words.data(), params.parameters[i], function.parameters[i]);
-  }
-  return [run = kKernels.at(function.name), launch] { run(launch); };
+  return [launch = Patchable(params)] { launch.run(); };
 }
 
 FAKE_API cuModuleLoadData(void** module, const void* image) {
@@ -161,7 +200,8 @@ FAKE_API cuFuncSetAttribute(void* function, int which, int value) {
   return 0;
 }
 
-FAKE_API cuFuncGetParamInfo(void* function, std::size_t index, std::size_t* /*offset*/, std::size_t* bytes) {
+FAKE_API cuFuncGetParamInfo(void* function, std::size_t index, std::size_t* offset, std::size_t* bytes) {
+  *offset = Patchable::offset_of(*static_cast<Function*>(function), index);
   const std::vector<std::size_t>& sizes = static_cast<Function*>(function)->parameters;
   return index < sizes.size() ? (*bytes = sizes[index], 0) : kInvalidValue;
 }

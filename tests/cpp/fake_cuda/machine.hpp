@@ -47,17 +47,31 @@ struct Function {
   void* context = nullptr;
 };
 
+/// A kernel node's grid and parameters, which the device may patch.
+struct Patchable {
+  const Function* function;
+  cuda::KernelNodeParams params;
+  std::vector<std::byte> bytes;
+
+  /// As the driver does, it aligns each parameter, and a tensor map by its address in the constant bank.
+  static std::size_t offset_of(const Function& function, std::size_t index);
+  explicit Patchable(const cuda::KernelNodeParams& given);
+  void run() const;
+};
+
 struct Node {
   Work work;
   const Function* function = nullptr;
   std::vector<std::size_t> parents;
   std::optional<std::size_t> starts_beside; ///< the start of its programmatic edge
   bool cooperative = false;
-  bool enabled = true;
+  std::shared_ptr<const Patchable> built;
+  std::shared_ptr<Patchable> on_device; ///< if it may be patched there
 };
 
 struct Graph : std::vector<Node> {
   std::vector<std::shared_ptr<void>> objects; ///< each executable and each queued launch has a copy
+  bool uploaded = false;
 };
 
 struct Stream {

@@ -57,22 +57,18 @@ TEST_F(FakeDriver, ClearsOneBitOfASmallTensorsMapOnBlackwell) {
   EXPECT_EQ(cleared("sm_100", std::int64_t{1} << 32, 4, std::int64_t{1} << 32), 0U);
 }
 
-TEST_F(FakeDriver, ANewSizeStartsTheGpuBeforeAllNodesArePatched) {
-  VariantBuilder v = chain(100);
-  const Ref fixed = v.input({8});
-  const Ref sum = v.temp(8);
-  for (int step = 0; step < 50; ++step) {
-    v.add(v.combine(sum, step == 0 ? fixed : sum, step == 0 ? fixed : sum, 8, 0));
+TEST_F(FakeDriver, ANewSizeIsOneKernelAndOneGraphLaunch) {
+  const Model model = load(chain(40));
+  Tensor input(device, random(10));
+  Results results;
+  for (const int size : {10, 7, 9}) {
+    const std::array inputs{input.view(0, {size}, {1})};
+    fake->calls.clear();
+    model.call(0, inputs, results);
   }
-  const Model model = load(v);
-  const Tensor same(device, random(8));
-  call(model, {Tensor(device, random(9)), same});
-  const Tensor input(device, random(10));
-  fake->calls.clear();
-  call(model, {input, same});
-  const auto launch = std::ranges::find(fake->calls, "cuGraphLaunch");
-  EXPECT_LT(std::count(fake->calls.begin(), launch, "cuGraphExecKernelNodeSetParams_v2"), 20);
-  EXPECT_EQ(model.stats().patched_nodes, 100);
+  std::erase(fake->calls, "cuThreadExchangeStreamCaptureMode");
+  std::erase_if(fake->calls, [](const std::string& name) { return name.starts_with("cuCtx"); });
+  EXPECT_EQ(fake->calls, (Texts{"cuLaunchKernelEx", "cuGraphLaunch"}));
 }
 
 TEST_F(FakeDriver, AContextWaitsForItsLastUseOnAnotherStream) {
@@ -194,16 +190,19 @@ TEST_F(FakeDriver, RecoversFromAnyFailedDriverCallAndLeaksNothing) {
   const Ints longer = random(11);
   const Tensor first(device, values);
   const Tensor second(device, longer);
+  const Tensor moved(device, values);
   call(load(chain(4)), {first});
   const int handles = fake->handles;
-  for (const char* name : {"cuMemAddressReserve", "cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemAlloc_v2",
-                           "cuGraphCreate", "cuGraphAddKernelNode_v2", "cuGraphAddDependencies_v2",
-                           "cuGraphInstantiateWithFlags", "cuGraphLaunch", "cuGraphExecKernelNodeSetParams_v2"}) {
+  for (const char* name :
+       {"cuMemAddressReserve", "cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemAlloc_v2", "cuGraphCreate",
+        "cuGraphAddKernelNode_v2", "cuGraphAddDependencies_v2", "cuGraphInstantiateWithFlags", "cuGraphLaunch",
+        "cuGraphExecKernelNodeSetParams_v2", "cuLaunchKernelEx"}) {
     {
       const Model model = load(chain(4));
       fake->fail(name, 2);
       EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"out of memory"}, [&] {
         call(model, {first});
+        call(model, {moved});
         call(model, {second});
       })) << name;
       EXPECT_EQ(ints(call(model, {second})), chained(longer, 4)) << name;

@@ -27,75 +27,91 @@ private:
   Tensor output_;
 };
 
-TEST_F(Gpu, ReplaysOneSizeAndTwoThatAlternate) {
+TEST_F(Gpu, AfterTheFirstCallNoSizeBuildsAGraphOrLaunchesDirectly) {
   const Model model = load(chain(30));
-  Prefixes prefixes(model, random(64), 30);
-  for (int i = 0; i < 4; ++i) {
-    prefixes.check(20);
-  }
-  EXPECT_EQ(model.stats().graph_builds + model.stats().graph_replays, 4);
-  for (int i = 0; i < 16; ++i) {
-    prefixes.check(i % 2 == 0 ? 33 : 64);
-  }
-  const ingot_stats before = model.stats();
-  for (int i = 0; i < 20; ++i) {
-    prefixes.check(i % 2 == 0 ? 33 : 64);
-  }
-  EXPECT_EQ(model.stats().graph_replays - before.graph_replays, 20);
-  EXPECT_EQ(model.stats().direct_launches, before.direct_launches);
-}
-
-TEST_F(Gpu, LaunchesDirectlyWhereANewSizeChangesEveryNode) {
-  const Model model = load(chain(30));
-  Prefixes prefixes(model, random(64), 30);
+  Prefixes prefixes(model, random(300), 30);
   prefixes.check(20);
-  prefixes.check(21);
-  EXPECT_EQ(model.stats().direct_launches, 30);
-  EXPECT_EQ(model.stats().patched_nodes, 0);
-}
-
-TEST_F(Gpu, ManySizesPatchOneGraphInBoundedMemory) {
-  const Model model = load(chain(4));
-  Prefixes prefixes(model, random(1500), 4);
-  std::vector<int> sizes(1500);
+  const ingot_stats before = model.stats();
+  std::vector<int> sizes(300);
   std::iota(sizes.begin(), sizes.end(), 1);
-  for (int pass = 0; pass < 2; ++pass) {
-    std::ranges::shuffle(sizes, engine);
-    for (const int size : sizes) {
-      prefixes.check(size);
-    }
+  std::ranges::shuffle(sizes, engine);
+  for (const int size : sizes) {
+    prefixes.check(size);
   }
-  EXPECT_EQ(model.stats().graph_builds, 1);
+  EXPECT_EQ(model.stats().graph_builds, before.graph_builds);
+  EXPECT_EQ(model.stats().graphs, 2);
   EXPECT_EQ(model.stats().direct_launches, 0);
   EXPECT_LE(model.stats().arena_bytes, 2U << 20U);
 }
 
-TEST_F(Gpu, SizesWithTheSameGridsShareAGraph) {
+TEST_F(Gpu, PatchesMoreThanOneLaunchCanCarry) {
+  const Model model = load(chain(500));
+  Prefixes prefixes(model, random(64), 500);
+  for (const int size : {3, 64, 7, 33}) {
+    prefixes.check(size);
+  }
+  EXPECT_EQ(model.stats().direct_launches, 0);
+}
+
+TEST_F(Gpu, QueuedCallsOnOneContextKeepTheirOwnSizes) {
+  const Model model = load(chain(12, {kCombine}), {.max_contexts = 1});
+  const std::array streams{Stream(device), Stream(device)};
+  const Ints values = random(64);
+  const Ints expected = chained(values, 12);
+  Tensor input(device, values);
+  std::vector<Results> results;
+  for (int size = 64; size > 0; --size) {
+    results.push_back(call(model, {input.view(0, {size}, {1})}, {.stream = streams[size / 3 % 2].get()}));
+  }
+  for (int size = 64; size > 0; --size) {
+    EXPECT_EQ(ints(results[64 - size], 0, streams[size / 3 % 2].get()),
+              Ints(expected.begin(), expected.begin() + size));
+  }
+}
+
+TEST_F(Gpu, ASizeThatRepeatsGetsAGraphOfItsOwn) {
+  const Model model = load(chain(30));
+  Prefixes prefixes(model, random(64), 30);
+  for (const int size : {20, 33, 64, 33, 64, 33, 33, 33}) {
+    prefixes.check(size);
+  }
+  EXPECT_EQ(model.stats().graphs, 2);
+  prefixes.check(33);
+  EXPECT_EQ(model.stats().graphs, 3);
+  const ingot_stats before = model.stats();
+  for (const int size : {20, 33, 20, 33}) {
+    prefixes.check(size);
+  }
+  EXPECT_EQ(model.stats().graph_replays - before.graph_replays, 4);
+}
+
+TEST_F(Gpu, AClassThatWasNotForeseenGetsAGraphOnceItIsFrequent) {
   VariantBuilder v;
   v.scalar_input("{'kind': 'int'}");
   const E n = v.symbol("n", "'kind': 'scalar', 'input': 0");
   const Ref a = v.input({8});
   const Ref out = v.output({8});
   v.add(v.copy(out, a, 32));
+  v.add(v.fill(out, 4 + (4 * E("mod", {n, 3})), 0));
   v.add(v.combine(out, out, a, 4 + (4 * E("mod", {n, 2})), n));
   v.add(v.combine(out, out, a, 8, 1));
   const Model model = load(v);
   const Tensor ones(device, Ints(8, 1));
   for (int n = 0; n < 40; ++n) {
     const Ints got = ints(call(model, {int_value(n), ones}));
-    EXPECT_EQ(std::pair(got[0], got[7]), std::pair(n + 2, n % 2 == 0 ? 2 : n + 2));
+    EXPECT_EQ(std::tuple(got[0], got[2], got[7]), std::tuple(2, n % 3 == 2 ? 2 : n + 2, n % 2 == 0 ? 2 : n + 2));
   }
   EXPECT_EQ(model.stats().graph_builds, 2);
+  EXPECT_EQ(model.stats().direct_launches, 7 * 4);
 }
 
 TEST_F(Gpu, KeepsNoMoreGraphsThanAsked) {
   const Model model = load(chain(4), {.max_graphs = 2});
   Prefixes prefixes(model, random(64), 4);
   for (int i = 0; i < 60; ++i) {
-    prefixes.check(1 + (i % 5));
+    prefixes.check(1 + (i / 6 % 5));
+    EXPECT_EQ(model.stats().graphs, 2);
   }
-  EXPECT_EQ(model.stats().graphs, 2);
-  EXPECT_EQ(model.stats().graph_builds, 2);
 }
 
 TEST_F(Gpu, FreshTensorsPatchOnlyTheNodeThatWritesTheOutput) {
@@ -112,7 +128,7 @@ TEST_F(Gpu, FreshTensorsPatchOnlyTheNodeThatWritesTheOutput) {
   EXPECT_EQ(model.stats().patched_nodes - before.patched_nodes, 1);
 }
 
-TEST_F(Gpu, PatchesSwapKernelsAndSwitchNodesOff) {
+TEST_F(Gpu, EachSetOfKernelsIsAClassWhoseGraphOmitsEmptySteps) {
   VariantBuilder v;
   const E n = v.size("n", 0, 0);
   const Ref a = v.input({n});
@@ -121,14 +137,16 @@ TEST_F(Gpu, PatchesSwapKernelsAndSwitchNodesOff) {
       v.launch(out, a, a, {v.combine_call(n, 1, 2, 0, kCombine, n < 10), v.combine_call(n, 1, 4, 0, kCombineShared)}));
   v.add(v.launch(out, out, a, {v.combine_call(n, E("mod", {n, 2}), 5, 0)}));
   v.add(v.combine(out, out, a, n, 7));
+  v.add(v.combine(out, out, a, n, 9));
   const Model model = load(v);
   for (const int size : {4, 11, 5, 12, 0, 3}) {
     const Ints values = random(size);
     const Ints first = combined(values, size < 10 ? 2 : 4, values);
     EXPECT_EQ(ints(call(model, {Tensor(device, values)})),
-              combined(size % 2 == 1 ? combined(first, 5, values) : first, 7, values));
+              combined(combined(size % 2 == 1 ? combined(first, 5, values) : first, 7, values), 9, values));
   }
-  EXPECT_EQ(model.stats().graph_builds, 1);
+  EXPECT_EQ(model.stats().graph_builds, 1 + 4);
+  EXPECT_EQ(model.stats().direct_launches, 0);
 }
 
 TEST_F(Gpu, LaunchAttributesHoldOnBothPaths) {
@@ -173,7 +191,7 @@ TEST_F(Gpu, EncodesTensorMapsAfreshForNewAddresses) {
   for (const std::uint64_t no_graphs : {0, 1}) {
     const Model model = load(v, {.no_graphs = no_graphs});
     std::vector<Tensor> inputs;
-    for (const int width : {8, 8, 20}) {
+    for (const int width : {8, 8, 20, 12, 20, 4, 64, 12}) {
       const Ints values = random(4 * width);
       const Ints got = ints(call(model, {inputs.emplace_back(device, values, Sizes{4, width})}));
       for (int i = 0; i < 16; ++i) {
@@ -224,7 +242,7 @@ TEST_F(Gpu, DumpsEachGraph) {
   const std::filesystem::path folder = temporary_path();
   std::filesystem::create_directory(folder);
   setenv("INGOT_DUMP_GRAPHS", folder.c_str(), 1);
-  call(load(chain(3)), {Tensor(device, random(4))});
+  call(load(chain(3), {.max_graphs = 1}), {Tensor(device, random(4))});
   unsetenv("INGOT_DUMP_GRAPHS");
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder), {}), 1);
 }

@@ -1,0 +1,200 @@
+#include "run/anticipate.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.hpp"
+#include "run/match.hpp"
+
+namespace ingot::run {
+namespace {
+
+constexpr int kSamples = 512;
+// A sample scales all sizes by one power of two, and each by another of its own.
+constexpr double kLeastPower = -3;
+constexpr double kMostPower = 5;
+constexpr double kOwnPower = 1.5;
+// The driver takes about 20 µs for each.
+constexpr std::size_t kMostNodes = 3072;
+// Kernels that write this much take longer than their direct launches.
+constexpr std::int64_t kBytesPerStep = 8 << 20;
+constexpr std::int64_t kAnyBytes = std::int64_t{1} << 46;
+
+/// Inputs like a call's, at other sizes. Their data is never read.
+class Sampler {
+public:
+  Sampler(const Variant& variant, const Values& called, std::span<const ingot_value> inputs)
+      : variant_(variant), called_(called), values_(called), inputs_(inputs.begin(), inputs.end()),
+        numbers_(inputs.size()) {}
+
+  /// The same for the same number. Empty if the sizes make no sense.
+  std::span<const ingot_value> sample(int number) {
+    std::uint64_t state = number;
+    const auto draw = [&](double low, double high) {
+      state = extend_hash(extend_hash(state, ~std::uint64_t{0}), 1);
+      return low + ((high - low) * std::ldexp(static_cast<double>(state >> 32U), -32));
+    };
+    const double power = kLeastPower + ((kMostPower - kLeastPower) * number / kSamples);
+    for (std::size_t index = 0; index < variant_.symbols.size(); ++index) {
+      if (const Symbol& symbol = variant_.symbols[index]; symbol.source == Symbol::Source::size) {
+        const auto seen = static_cast<double>(std::clamp<std::int64_t>(called_.symbol(index), 1, kAnyBytes));
+        std::int64_t size = std::llround(seen * std::exp2(power + draw(-kOwnPower, kOwnPower)));
+        // Multiples of 16 often have kernels of their own.
+        size = size >= 16 && draw(0, 4) < 1 ? size / 16 * 16 : size;
+        values_.set_symbol(index, std::min(std::max(size, symbol.min.value_or(1)), symbol.max.value_or(size)));
+      }
+    }
+    values_.update();
+    for (std::size_t index = 0; index < inputs_.size(); ++index) {
+      if (inputs_[index].kind == INGOT_TENSOR && !resize(variant_.inputs[index], index)) {
+        return {};
+      }
+    }
+    return inputs_;
+  }
+
+private:
+  bool resize(const Input& input, std::size_t index) {
+    std::vector<std::int64_t>& numbers = numbers_[index];
+    numbers.clear();
+    for (const auto* ids : {&input.sizes, &input.strides}) {
+      for (const ExprId id : *ids) {
+        if (!values_.valid(id)) {
+          return false;
+        }
+        numbers.push_back(values_.integer(id));
+      }
+    }
+    inputs_[index].as.tensor.shape = numbers.data();
+    inputs_[index].as.tensor.strides = numbers.data() + input.sizes.size();
+    return true;
+  }
+
+  const Variant& variant_;
+  const Values& called_;
+  Values values_;
+  std::vector<ingot_value> inputs_;
+  std::vector<std::vector<std::int64_t>> numbers_;
+};
+
+/// Binds a variant to sizes that no call has brought.
+struct Rehearsal {
+  Rehearsal(const Program& of, device::Device& device, const WeightTable& weights) : program(of), bindings(of, device) {
+    for (std::size_t slot = 0; slot < program.schedule.slots.size(); ++slot) {
+      bindings.set_slot(slot, {device::to_address(schedule::kSlotAlignment), kAnyBytes});
+    }
+    for (const std::uint32_t buffer : program.weight_buffers) {
+      bindings.set_slot(buffer, weights.extents[program.variant.buffers[buffer].index]);
+    }
+    for (const std::uint32_t symbol : program.seeds) {
+      bindings.values().set_symbol(symbol, 0);
+    }
+    for (const schedule::Phase::Work& work : program.schedule.phases.front().work) {
+      if (work.role == schedule::Phase::Work::Role::whole && work.host == nullptr) {
+        segments.push_back(work.segment);
+        steps += program.segments[work.segment].nodes.size();
+      }
+    }
+  }
+
+  /// Equal for sizes of one class. There is none where a graph would gain nothing, or a library would have to be asked.
+  std::optional<std::uint64_t> key() {
+    const Values& values = bindings.values();
+    std::int64_t bytes = 0;
+    for (const std::uint32_t buffer : program.sized[0].temps) {
+      const ExprId id = program.variant.buffers[buffer].bytes;
+      bytes += values.valid(id) ? std::clamp<std::int64_t>(values.integer(id), 0, kAnyBytes) / kSamples : 0;
+    }
+    std::uint64_t found = device::to_word(&program);
+    for (const std::size_t segment : segments) {
+      for (const Step* step : program.schedule.segments[segment].steps) {
+        const auto* launch = std::get_if<LaunchStep>(&step->action);
+        if (launch == nullptr) {
+          continue;
+        }
+        const auto chosen = std::ranges::find_if(
+            launch->alternatives, [&](const Alternative& each) { return !each.when || values.holds(*each.when); });
+        const auto* call = chosen != launch->alternatives.end() ? std::get_if<KernelLaunch>(&chosen->call) : nullptr;
+        if (call == nullptr) {
+          return std::nullopt;
+        }
+        const bool empty = std::ranges::any_of(call->grid, [&](ExprId id) { return values.integer(id) == 0; });
+        found = extend_hash(found, empty ? 0 : call->kernel + 1);
+      }
+    }
+    return bytes < kBytesPerStep / kSamples * static_cast<std::int64_t>(steps) ? std::optional(found) : std::nullopt;
+  }
+
+  const Program& program;
+  Bindings bindings;
+  std::vector<std::size_t> segments;
+  std::size_t steps = 0;
+};
+
+struct SizeClass {
+  std::uint64_t key;
+  int sample;
+  int count = 0;
+};
+
+} // namespace
+
+void anticipate(Environment& environment, const ContextPool::Lease& context, std::span<const Program> variants,
+                std::span<const ingot_value> inputs, const Call& call) {
+  const Program& called = variants[call.variant];
+  if (std::ranges::count(called.variant.symbols, Symbol::Source::size, &Symbol::source) == 0) {
+    return;
+  }
+  Sampler sampler(called.variant, context->frame(called).bindings().values(), inputs);
+  std::vector<std::unique_ptr<Rehearsal>> rehearsals(variants.size());
+  const auto rehearsed = [&](int number) -> Rehearsal* {
+    const std::span<const ingot_value> sample = sampler.sample(number);
+    for (std::size_t index = 0; index < variants.size() && !sample.empty(); ++index) {
+      const Variant& variant = variants[index].variant;
+      if (variant.phase && called.variant.phase && variant.phase->value != called.variant.phase->next) {
+        continue;
+      }
+      if (!rehearsals[index]) {
+        rehearsals[index] = std::make_unique<Rehearsal>(variants[index], environment.device, call.weights);
+      }
+      if (match(variants[index], environment.device.info().id, sample, rehearsals[index]->bindings, nullptr)) {
+        return rehearsals[index].get();
+      }
+    }
+    return nullptr;
+  };
+  // The call itself has succeeded. Sizes that fail here fail again, and say why, if a call brings them.
+  const auto attempt = [](const auto& body) {
+    try {
+      body();
+    } catch (const Error&) { // NOLINT(bugprone-empty-catch)
+    }
+  };
+  std::vector<SizeClass> classes;
+  for (int number = 0; number < kSamples; ++number) {
+    attempt([&] {
+      Rehearsal* rehearsal = rehearsed(number);
+      if (const std::optional<std::uint64_t> key = rehearsal != nullptr ? rehearsal->key() : std::nullopt) {
+        const auto known = std::ranges::find(classes, *key, &SizeClass::key);
+        ++(known != classes.end() ? *known : classes.emplace_back(SizeClass{*key, number})).count;
+      }
+    });
+  }
+  for (std::size_t nodes = 0; nodes < kMostNodes && !classes.empty();) {
+    const auto likeliest = std::ranges::max_element(classes, {}, &SizeClass::count);
+    Rehearsal& rehearsal = *rehearsed(likeliest->sample);
+    classes.erase(likeliest);
+    nodes += rehearsal.steps;
+    for (const std::size_t segment : rehearsal.segments) {
+      attempt([&] {
+        rehearsal.bindings.bind(segment);
+        context->frame(rehearsal.program)
+            .graphs(segment)
+            .anticipate({environment, rehearsal.bindings.segment(segment),
+                         rehearsal.program.schedule.segments[segment].dag, call.queue.stream});
+      });
+    }
+  }
+}
+
+} // namespace ingot::run
