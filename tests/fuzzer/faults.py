@@ -19,7 +19,7 @@ _UNVERIFIED = "passes/passes.cpp", "verify(program);", ""
 
 # For each: files, a text that each has once, and what replaces it. The verifier goes too where it would object.
 FAULTS = {
-    "race-in-place": [("passes/assign_buffers.cpp", "body.reads_only_at(read, store.address)", "true"), _UNVERIFIED],
+    "race-in-place": [("passes/assign_buffers.cpp", "body.reads_only_at(read, {store.address})", "true"), _UNVERIFIED],
     "overwrite-live-value": [("passes/assign_buffers.cpp", "last_use_[base] > time", "false"), _UNVERIFIED],
     "fuse-across-threads": [("passes/join.cpp", "!larger || holds_what_it_reads(program, *larger)", "true")],
     "fuse-overlapping-writes": [("passes/fuse.cpp", "!are_apart(node, program_[base])", "false")],

@@ -1,5 +1,6 @@
 """Exports a model for one device and compares the package with a reference."""
 
+import dataclasses
 import json
 
 import safetensors
@@ -41,6 +42,16 @@ def variants(folder, device):
 
 def kernels(folder, device):
     return plan_of(folder / "model.ingot", target(device))["kernels"]
+
+
+def as_if_tuned(monkeypatch):
+    """Gives every untuned plan the form of a tuned one, with no measurement."""
+    plain = write.plan
+
+    def plan(programs, target, contents, settings, *others):
+        return plain(programs, target, contents, dataclasses.replace(settings, tuner=lambda *args: None), *others)
+
+    monkeypatch.setattr(write, "plan", plan)
 
 
 def launch_early(monkeypatch, release):

@@ -52,7 +52,7 @@ def stages(translation, *, folds=True):
     """The program after each pass, by that pass's name and in order; and the program of the folded weights."""
     program, found = translation.program.copy(), {}
     first_folded = len(translation.inputs) if folds else None
-    ahead, _ = program.run_passes(first_folded, lambda name: found.update({name: program.copy()}))
+    ahead, *_ = program.run_passes(first_folded, lambda name: found.update({name: program.copy()}))
     return found, ahead
 
 

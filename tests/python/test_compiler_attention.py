@@ -109,3 +109,28 @@ def test_the_gradient_drops_the_weights_that_the_forward_pass_dropped(tmp_path, 
     agree(weights, formula(q, k, v)[0] * (weights != 0) / 0.75)
     assert 0.2 < (weights == 0).float().mean() < 0.3
     agree(gradient, weights.mT)
+
+
+@pytest.mark.parametrize("kind", ["padding", "window", "added"])
+def test_blocks_that_a_mask_hides_at_either_end_are_never_read(tmp_path, device, kind):
+    def mask_of(q, k, ends):
+        key, query = torch.arange(k.shape[2], device=q.device), torch.arange(q.shape[2], device=q.device)[:, None]
+        seen = (key >= ends[:, :1]) & (key < ends[:, 1:])
+        seen = seen[:, None, None] & ((key - query).abs() < 700 if kind != "padding" else True)
+        return torch.where(seen, key / 999, -math.inf).to(q.dtype) if kind == "added" else seen
+
+    def model(q, k, v, ends):
+        return attention(q, k, v, mask_of(q, k, ends))
+
+    def example(queries, keys):
+        tensors = (torch.randn(4, 1, count, 16, device=device).half() for count in (queries, keys, keys))
+        return *tensors, torch.tensor([[0, keys], [300, 420], [keys - 1, keys], [7, 7]], device=device)
+
+    shapes = {2: dim("queries", 17)}, *[{2: dim("keys", 2)}] * 2, None
+    package = compiled(model, example(20, 9), tmp_path, device, shapes, validate=False)
+    for sizes in ((150, 1200), (17, 513), (70, 100)):
+        q, k, v, ends = example(*sizes)
+        expected = formula(q, k, v, mask_of(q, k, ends))[0]
+        # A block that was read would give 0 times this.
+        v[1, :, : 256 * (sizes[1] > 500)] = v[1, :, 512:] = math.nan
+        agree(package(q, k, v, ends).to(expected.dtype), expected, 5e-3)

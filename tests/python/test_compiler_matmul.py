@@ -153,3 +153,21 @@ def test_gelu_after_a_matmul_is_right_for_every_16_bit_value(tmp_path, device, d
     exact = x[:, :1].double() * torch.special.erfc(x[:, :1].double() * -(0.5**0.5)) / 2
     rounding = 0.51 * torch.finfo(dtype).eps
     torch.testing.assert_close(package(x, one).double(), exact, rtol=rounding, atol=4e-8, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.int8], ids=str)
+def test_a_large_matmul_of_bytes_loads_through_descriptors(tmp_path, device, dtype):
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("this GPU is no sm_90")
+
+    def model(a, b):
+        one = torch.ones((), device=device)
+        return (
+            torch._int_mm(a, b.T) if dtype == torch.int8 else torch._scaled_mm(a, b.T, one, one, out_dtype=torch.half)
+        )
+
+    a, b = (torch.randint(-2, 3, (rows, 400), device=device).to(dtype) for rows in (2100, 1040))
+    ingot.export(model, (a, b), path := tmp_path / "m.ingot", targets=["sm_90"], tune=False, validate=False)
+    assert "tensormap" in plan_of(path, "sm_90")["kernels"][0]["params"]
+    if device == "cuda":
+        agree(ingot.load(path, device)(a, b).double(), a.double() @ b.double().T, 0)

@@ -27,7 +27,7 @@ def _nothing_on_record(monkeypatch):
 @pytest.fixture
 def libraries_win(monkeypatch):
     monkeypatch.setattr(targets, "device_for", lambda target: "cuda:0")
-    monkeypatch.setattr(tuner, "_candidates", lambda *args: [Tiling(32, 32, 16)])
+    monkeypatch.setattr(tuner, "_candidates", lambda *args, **options: [Tiling(32, 32, 16)])
     monkeypatch.setattr(templates.TemplateTrial, "measure", lambda self, _: [100.0, self.step.library and 1.0])
 
 
@@ -41,7 +41,7 @@ def test_the_tuner_takes_the_fastest_tiling_that_gives_the_right_result(tmp_path
 
     times = iter([1.0, 2.0, 3.0])
     monkeypatch.setattr(matmul.Matmul, "call", call)
-    monkeypatch.setattr(tuner, "_candidates", lambda *args: [wrong, Tiling(16, 16, 16), Tiling(32, 32, 16)])
+    monkeypatch.setattr(tuner, "_candidates", lambda *args, **options: [wrong, Tiling(16, 16, 16), Tiling(32, 32, 16)])
     monkeypatch.setattr(timing, "time_calls", lambda *args: 100 * next(times))
 
     def model(a, b):
@@ -61,7 +61,7 @@ def test_siblings_and_convolutions_are_measured_as_they_will_run(tmp_path, devic
         measured.append((trial.step.name, trial.step.siblings, len(trial.chains(1)[0]), None not in times[:-1]))
         return times
 
-    monkeypatch.setattr(tuner, "_candidates", lambda *args: [Tiling(16, 16, 16), Tiling(32, 32, 16)])
+    monkeypatch.setattr(tuner, "_candidates", lambda *args, **options: [Tiling(16, 16, 16), Tiling(32, 32, 16)])
     monkeypatch.setattr(tuner, "outgrows_cache", lambda program: True)
     monkeypatch.setattr(templates.TemplateTrial, "measure", watched)
     filters, weights = torch.randn(16, 16, 3, device=device).half() / 7, torch.randn(2, 8, 16, device=device).half() / 4
@@ -116,7 +116,7 @@ def rows_of(trial):
 def test_a_matmul_gets_one_tiling_however_often_it_is_met(tmp_path, monkeypatch):
     """At 32 rows the first sibling keeps the familiar tiling. By the second's turn, both are familiar."""
     few, many = Tiling(16, 16, 16), Tiling(32, 32, 16)
-    monkeypatch.setattr(tuner, "_candidates", lambda *args: [few, many])
+    monkeypatch.setattr(tuner, "_candidates", lambda *args, **options: [few, many])
     times = {16: [1.0, 2.0, None], 32: [1.02, 1.0, None], 64: [2.0, 1.0, None]}
     monkeypatch.setattr(templates.TemplateTrial, "measure", lambda self, device: times[rows_of(self)])
     x, *weights = torch.randn(4, 32, 32)
@@ -128,7 +128,7 @@ def test_a_matmul_gets_one_tiling_however_often_it_is_met(tmp_path, monkeypatch)
 
 def test_matmuls_are_measured_at_each_ranges_end_and_near_each_example(tmp_path, monkeypatch):
     measured = []
-    monkeypatch.setattr(tuner, "_candidates", lambda *args: [Tiling(64, 16, 16)])
+    monkeypatch.setattr(tuner, "_candidates", lambda *args, **options: [Tiling(64, 16, 16)])
     monkeypatch.setattr(templates.TemplateTrial, "measure", lambda self, _: measured.append(rows_of(self)) or [1, None])
     weight = torch.randn(16, 16)
     examples = [(torch.randn(rows, 16), torch.randn(9, 16)) for rows in (300, 1100)]

@@ -46,7 +46,7 @@ def favouring_cudnn(labels):
 
 
 def pretend_that_cudnn_wins(monkeypatch):
-    monkeypatch.setattr(matmuls, "_candidates", lambda *args: [Tiling(32, 32, 16)])
+    monkeypatch.setattr(matmuls, "_candidates", lambda *args, **options: [Tiling(32, 32, 16)])
     monkeypatch.setattr(templates.TemplateTrial, "measure", lambda self, _: [100.0, self.step.library and 1.0])
     monkeypatch.setattr(targets, "device_for", lambda target: "cuda:0")
     monkeypatch.setattr(launches.LaunchTuner, "_compile", lambda *args: None)

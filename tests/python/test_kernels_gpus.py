@@ -37,13 +37,7 @@ def zeros(*shape, dtype=torch.float16):
     return torch.zeros(shape, dtype=dtype)
 
 
-def scaled_mm():
-    x = zeros(256, 256, dtype=torch.float8_e4m3fn)
-    return torch._scaled_mm(x, x.t(), torch.ones(256, 1), torch.ones(1, 256), out_dtype=torch.bfloat16)
-
-
 CASES = {
-    "scaled matmul": scaled_mm,
     "grouped matmul": lambda: torch._grouped_mm(zeros(256, 256), zeros(4, 256, 256).mT, zeros(4, dtype=torch.int32)),
 }
 

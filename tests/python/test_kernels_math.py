@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import triton
 from decomposing import check, check_exported, check_lowered, decomposed, exported
 from exporting import plan_of
+from launched import launched
 from torch import special
 from torch.export import Dim
 
@@ -16,16 +17,23 @@ import ingot
 
 def test_int_mm():
     a, b = (torch.randint(-128, 128, shape, dtype=torch.int8) for shape in [(150, 200), (200, 40)])
-    check(torch._int_mm, a, b)
+    check_lowered(torch._int_mm, a, b)
 
 
 @pytest.mark.parametrize("by_line", [False, True])
-def test_scaled_mm(by_line):
+def test_scaled_mm(by_line, device, tmp_path):
+    if device == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("this GPU has no FP8 matmuls")
     a, b = torch.randn(150, 160).to(torch.float8_e4m3fn), torch.randn(48, 160).to(torch.float8_e5m2).t()
     scale_a, scale_b = (torch.rand(shape if by_line else ()) for shape in [(150, 1), (1, 48)])
-    bias = torch.randn(48, dtype=torch.bfloat16)
-    got = decomposed(torch._scaled_mm, a, b, scale_a, scale_b, bias, out_dtype=torch.bfloat16)
-    torch.testing.assert_close(got, ((a.float() * scale_a) @ (b.float() * scale_b) + bias).bfloat16())
+    given = a, b, scale_a, scale_b, torch.randn(48, dtype=torch.bfloat16)
+
+    def model(*args):
+        return torch._scaled_mm(*args, out_dtype=torch.bfloat16).relu()
+
+    expected = ((a.float() * scale_a) @ (b.float() * scale_b) + given[4]).bfloat16().relu()
+    torch.testing.assert_close(exported(model, given, None, device, tmp_path)(*given), expected, rtol=0.016, atol=0.01)
+    assert [name.partition("_")[0] for name in launched(tmp_path, device)] == ["matmul"]
 
 
 def test_grouped_mm():

@@ -22,6 +22,8 @@ class Index:
     def terms(self) -> list[tuple[int, list[tuple[str, int, Index, Index]]]]: ...
     def substitute(self, values: Sequence[Index | int], /) -> Index: ...
 
+FEW_ROWS: int
+
 def symbol(id: int, low: int | None, high: int | None, hint: int) -> Index: ...
 def variables(shape: Sequence[Index | int], /) -> list[Index]: ...
 def unflatten(place: Index | int, shape: Sequence[Index | int], /) -> list[Index]: ...
@@ -59,7 +61,9 @@ class _Surroundings(Protocol):
 class Program:
     def copy(self) -> Program: ...
     def interpret(self, surroundings: _Surroundings, /) -> list[bytes]: ...
-    def run_passes(self, first_input: int | None, observer: Callable[[str], None]) -> tuple[Program, list[str]]: ...
+    def run_passes(
+        self, first_input: int | None, observer: Callable[[str], None], few_rows: bool = False
+    ) -> tuple[Program, list[str], list[Index]]: ...
     def schedule(self) -> list[tuple[list[tuple[int, int]], Kernel | tuple[int, list[int]]]]: ...
     @property
     def last_copies(self) -> list[tuple[int, int]]: ...
@@ -78,9 +82,17 @@ class Heavy:
     windows: list[int]
     transposed: bool
     loads_tiles: bool
+    sums_runs: bool
+    rounds: bool
+    masks_rows: bool
+    masks_keys: bool
+    # Unless it is 0, a thread has two columns that are so far apart.
+    distance: int
     diagonal: list[Index]
     scale: float
     operands: list[tuple[str, list[Index], Placement | None]]
+    # The right operand of a second matmul.
+    second: tuple[str, list[Index], Placement | None] | None
     result: Placement | None
     reaches: list[tuple[int, Index | None, Index | None]]
     # out, bias, added, alpha, beta, relu, and whether that is the whole epilogue

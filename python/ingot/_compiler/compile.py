@@ -25,6 +25,7 @@ from ingot._compiler.lower.translate import Seed, Translation, Translator
 from ingot._compiler.plan import collectives, opaque, steps
 from ingot._compiler.plan.program import Lifting, Prepare, Program, Unsupported
 from ingot._compiler.plan.steps import Buffer, Operand
+from ingot._compiler.sizes.exprs import Expr, symbols_of
 from ingot._compiler.triton import fake_device
 from ingot._compiler.triton.targets import Target
 from ingot._torch.fake import without_gpu
@@ -57,6 +58,8 @@ class Compilation:
         self.sizes = Sizes(trace.env)
         self.counter = Buffer("temp", 8)
         self.folded: Prepare | None = None
+        self.few_rows: list[Expr] = []
+        self._assumes_few = False
         self.translations: dict[tape.Tape, Translation] = {}
         self._decompose = Decomposer(trace.env, trace.subject.weights)
         self._unsupported = list(trace.recorder.unsupported)
@@ -75,13 +78,23 @@ class Compilation:
             for body in (body for body in vars(record).values() if isinstance(body, tape.Tape)):
                 self._translate(body)
 
+    def program(self, *, few_rows: bool = False) -> Program:
+        self.folded, self.few_rows, self._assumes_few = None, [], few_rows
+        found, counter = self.steps_of(self.trace.tape, {}), self.counter
+        if random := any(o.buffer is counter for block in steps.blocks(found) for step in block for o in step.operands):
+            found.insert(0, steps.Fill("zero", "", [Operand(counter, access="w")], counter.bytes))
+        return Program(self.trace, found, random, self.folded, self.liftings, self.few_rows)
+
     def steps_of(self, recorded: tape.Tape, outer: dict[tape.Storage, Buffer]) -> list[steps.Step]:
         translation, dump = self.translations[recorded], _dumper()
         inputs = [self._buffer(storage, outer) for storage in translation.inputs]
         program, folds = translation.program.copy(), self.optimize and recorded is self.trace.tape
         numbers = [index for index, leaf in enumerate(self.trace.results) if isinstance(leaf, torch.Tensor)]
         with blamed_by_bisection(recorded, functools.partial(self._rehearse, folds=folds)):
-            ahead, keys = program.run_passes(len(inputs) if folds else None, lambda name: dump(f"{name}.ir", program))
+            ahead, keys, counts = program.run_passes(
+                len(inputs) if folds else None, lambda name: dump(f"{name}.ir", program), self._assumes_few
+            )
+            self.few_rows += map(self.sizes.expr, counts)
             if keys:
                 inputs += self._fold(ahead, keys, translation, inputs)
             found = self._steps(program, translation, inputs, lambda i, size: Buffer("output", size, numbers[i]), dump)
@@ -90,7 +103,9 @@ class Compilation:
     def _rehearse(self, recorded: tape.Tape, *, folds: bool) -> None:
         """Runs the passes and generates the kernels, only to see whether that fails."""
         translation = self.translation(recorded)
-        ahead, keys = translation.program.run_passes(len(translation.inputs) if folds else None, lambda name: None)
+        ahead, keys, _ = translation.program.run_passes(
+            len(translation.inputs) if folds else None, lambda name: None, self._assumes_few
+        )
         if keys:
             ahead.run_passes(None, lambda name: None)
             ahead.schedule()
@@ -166,8 +181,17 @@ def compile_trace(trace: Trace, target: Target, *, optimize: bool = True) -> Pro
         cpu_order.as_on_cpu_if(lambda: trace.subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()),
     ):
         compilation = Compilation(trace, target, optimize=optimize)
-        found, counter = compilation.steps_of(trace.tape, {}), compilation.counter
+        general = compilation.program()
     trace.portable &= not questions.asked
-    if random := any(o.buffer is counter for block in steps.blocks(found) for step in block for o in step.operands):
-        found.insert(0, steps.Fill("zero", "", [Operand(counter, access="w")], counter.bytes))
-    return Program(trace, found, random, compilation.folded, compilation.liftings)
+
+    @functools.cache
+    def for_few_rows() -> Program | None:
+        with without_gpu(), fake_device.answers(target):
+            found = compilation.program(few_rows=True)
+        # Only the weights that the general program folds are known never to be written.
+        folded = [set(program.folded.sources if program.folded else ()) for program in (found, general)]
+        return found if folded[0] <= folded[1] else None
+
+    if general.few_rows and symbols_of(*general.few_rows) <= set(trace.symbols.values()):
+        general.for_few_rows = for_few_rows
+    return general

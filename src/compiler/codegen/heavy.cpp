@@ -1,5 +1,8 @@
 #include "compiler/codegen/heavy.hpp"
 
+#include <bit>
+#include <ranges>
+
 #include "compiler/codegen/library.hpp"
 #include "compiler/codegen/operators.hpp"
 #include "compiler/ir/heavy.hpp"
@@ -9,8 +12,11 @@ namespace ingot::compiler {
 namespace {
 
 constexpr std::size_t kMostPreloaded = 8;
+// A longer line for each row would hold too many registers during the loop.
+constexpr std::uint64_t kLongestPreloaded = 128;
 // No tiling has a deeper block.
 constexpr std::int64_t kDeepest = 256;
+constexpr std::string_view kSums = "product, second, loaded, first, ";
 constexpr std::string_view kTile = "matrix, row, column, row_mask, column_mask, parameters";
 
 struct Loader {
@@ -20,7 +26,8 @@ struct Loader {
 
 constexpr std::array kFactors{
     Loader{"left(matrix, tap, row, depth, row_mask, depth_mask, parameters", 1U << kRow | 1U << kDepth},
-    Loader{"right(matrix, tap, depth, column, depth_mask, column_mask, parameters", 1U << kDepth | 1U << kColumn}};
+    Loader{"right(matrix, tap, depth, column, depth_mask, column_mask, parameters", 1U << kDepth | 1U << kColumn},
+    Loader{"other(matrix, tap, depth, column, depth_mask, column_mask, parameters", 1U << kDepth | 1U << kColumn}};
 constexpr std::array kAttention{
     Loader{"query(matrix, row, depth, row_mask, depth_mask, parameters", 1U << kRow | 1U << kDepth},
     Loader{"keys(matrix, depth, key, depth_mask, key_mask, parameters", 1U << kDepth | 1U << kKey},
@@ -32,12 +39,18 @@ class Generator {
 public:
   Generator(Kernel& kernel, const Program& program, const Group& group, const Body& body)
       : kernel_(kernel), program_(program), body_(body), node_(program[group.members.front().value]),
-        extents_(extents_of(program, node_)), effects_(program, body, true), heavy_(kernel.heavy.emplace()) {}
+        extents_(extents_of(program, node_)), effects_(program, body, true), heavy_(kernel.heavy.emplace()) {
+    heavy_.distance = group.distance;
+    for (const Group::Member& member : std::span(group.members).subspan(1)) {
+      heavy_.sums_runs |= member.place == Group::Place::run;
+      second_ = program[member.value].op == Op::matmul ? program[member.value].operands[1] : second_;
+    }
+  }
 
   void run() {
     for (std::size_t index = 0; index < body_.factors.size(); ++index) {
       const Loader& loader = node_.op == Op::attention ? kAttention.at(index) : kFactors.at(index);
-      function(loader.head, [&](Writer& w) { w.line("return ", w.tile_of(body_.factors[index], loader.whole)); });
+      function(loader.head, [&](Writer& w) { w.line("return ", w.tile_of(unrounded(index), loader.whole)); });
     }
     Writer writer(program_, body_, kernel_.parameters);
     kernel_.extents = {extents_.matrices, extents_.rows, extents_.columns, extents_.depth, extents_.steps};
@@ -49,9 +62,13 @@ public:
       writer.addresses.must_fit(diagonal);
     }
     const std::set<TermId> needed = writer.needed_by(effects_.terms, true);
-    const std::optional<LibraryTerms> library = library_terms(program_, node_, body_, effects_, needed);
+    const std::optional<LibraryTerms> library =
+        heavy_.sums_runs ? std::nullopt : library_terms(program_, node_, body_, effects_, needed);
     choose_result(library);
     node_.op == Op::attention ? finish_attention() : finish_product(needed);
+    if (node_.op == Op::matmul && node_.operands.size() == 2 && size_of(dtype()) == 2 && !heavy_.sums_runs) {
+      finish_rounded(first_roundings(body_, effects_, needed));
+    }
     describe(library);
     if (library && heavy_.library && !heavy_.library->is_all) {
       finish_library(*library, heavy_.library->out);
@@ -68,6 +85,14 @@ private:
     Writer writer(program_, body_, kernel_.parameters);
     write(writer);
     functions_.emplace_back(head, writer.lines());
+  }
+
+  /// The template rounds an unpacked weight, and only for the tensor cores.
+  [[nodiscard]] TermId unrounded(std::size_t factor) const {
+    const Term& term = body_.terms[body_.factors[factor]];
+    const bool narrows =
+        term.op == Op::cast && size_of(term.dtype) == 2 && body_.terms[term.operands[0]].dtype == DType::float32;
+    return node_.op == Op::matmul && factor > 0 && narrows ? term.operands[0] : body_.factors[factor];
   }
 
   [[nodiscard]] DType dtype() const { return program_[node_.operands[0]].dtype; }
@@ -90,10 +115,14 @@ private:
   void choose_result(const std::optional<LibraryTerms>& library) {
     const std::set<Value> reads = body_.reads();
     for (const Store& store : effects_.stores) {
+      const DType stored = program_[store.value].dtype;
       const auto shares = [&](Value read) { return program_.buffer_of[read] == program_.buffer_of[store.value]; };
-      const bool plain = store.mask == kAlways && store.combine == Op::copy && program_[store.value].dtype == dtype() &&
+      const bool plain = store.mask == kAlways && body_.terms[store.term].kind != Term::Kind::run &&
+                         store.combine == Op::copy &&
+                         (stored == dtype() || (size_of(dtype()) == 1 && size_of(stored) == 2)) &&
                          index_operands(program_[store.value]).empty() && std::ranges::none_of(reads, shares);
-      const auto layout = plain ? layout_of(store.address) : std::nullopt;
+      const bool once = std::ranges::count(effects_.stores, store.value, &Store::value) == 1;
+      const auto layout = plain && once ? layout_of(store.address) : std::nullopt;
       if (layout && layout->strides.back() == 1 && !(result_ && library && result_->term == library->rounded)) {
         result_ = store;
       }
@@ -118,35 +147,73 @@ private:
   void finish_product(const std::set<TermId>& needed) {
     std::set<TermId> late;
     std::vector<TermId> early;
+    const auto line = std::ranges::find(body_.terms, Term::Kind::line, &Term::kind);
+    const std::uint64_t keys = line == body_.terms.end() ? 0 : line->bits;
+    const auto give_keys = [&](Writer& writer) {
+      if (keys != 0) {
+        writer.line("key = tl.arange(0, ", std::bit_ceil(keys), ")[None, :].to(INDEX)");
+        writer.line("key_mask = key < ", keys);
+      }
+    };
+    const unsigned too_long = keys > kLongestPreloaded && extents_.rows != 1 ? 1U << kKey : 0;
     for (const TermId id : needed) {
       const Term& term = body_.terms[id];
       const auto is_late = [&](TermId other) { return late.contains(other); };
       if (term.kind == Term::Kind::product || std::ranges::any_of(term.operands, is_late) ||
           std::ranges::any_of(term.indices, is_late)) {
         late.insert(id);
-      } else if (term.kind == Term::Kind::load && early.size() < kMostPreloaded) {
+      } else if (term.kind == Term::Kind::load && early.size() < kMostPreloaded && (term.varies & too_long) == 0) {
         early.push_back(id);
       }
       heavy_.loads_tiles |= term.kind == Term::Kind::load && (~term.varies & (1U << kRow | 1U << kColumn)) == 0;
     }
     function(concat("preload(", kTile), [&](Writer& writer) {
+      give_keys(writer);
       std::string names;
       std::ranges::for_each(early, [&](TermId id) { names += writer.name_of(id) + ", "; });
       writer.line("return ", names, "matrix, ");
     });
-    function(concat("finish(product, loaded, ", kTile, ", STORE: tl.constexpr"), [&](Writer& writer) {
+    function(concat("finish(", kSums, kTile, ", STORE: tl.constexpr"), [&](Writer& writer) {
+      give_keys(writer);
       // Where its loop has one turn, Triton would start the sum from a value that is added later, and round otherwise.
       if (dtype() == node_.dtype && (extents_.depth * extents_.steps).constant().value_or(kDeepest + 1) <= kDeepest) {
         writer.line("product = tl.where(row_mask, product, 0.0)");
+        writer.line("second = None if second is None else tl.where(row_mask, second, 0.0)");
       }
       for (std::size_t index = 0; index < early.size(); ++index) {
         writer.give(early[index], concat("loaded[", index, ']'));
       }
-      without_result().write(writer);
+      Effects others = without_result();
+      others.compute(writer);
+      const auto by_run = [&](const Store& store) { return body_.terms[store.term].kind == Term::Kind::run; };
+      std::erase_if(others.stores, by_run);
+      others.write(writer);
       if (result_) {
         writer.block("if STORE:", [&] { writer.store(*result_); });
       }
+      for (const Store& store : effects_.stores | std::views::filter(by_run)) {
+        writer.line("column = first + tl.arange(0, product.shape[1] // ", kRun, ")[None, :] * ", kRun);
+        writer.line("column_mask = column < ", writer.addresses.text(extents_.columns));
+        writer.store(store);
+      }
       writer.line("return ", result_ ? writer.name_of(result_->term) : "product");
+    });
+  }
+
+  void finish_rounded(const std::vector<TermId>& roundings) {
+    heavy_.rounds = !roundings.empty() &&
+                    std::ranges::all_of(roundings, [&](TermId id) { return body_.terms[id].dtype == dtype(); });
+    if (!heavy_.rounds) {
+      return;
+    }
+    function(concat("rounded(product, second, ", kTile), [&](Writer& writer) {
+      const std::string first = writer.name_of(roundings.front());
+      writer.line("return ", first, ", ", writer.name_of(roundings.back()));
+    });
+    function(concat("finish_rounded(", kSums, kTile, ", STORE: tl.constexpr"), [&](Writer& writer) {
+      writer.give(roundings.back(), "second");
+      writer.give(roundings.front(), "product");
+      effects_.write(writer);
     });
   }
 
@@ -161,7 +228,7 @@ private:
       return concat(out.pointer < 0 ? "scratch" : concat('p', out.pointer), " + (", writer.addresses.text(address),
                     " + row * 0 + column * 0)");
     };
-    function(concat("partial(product, loaded, ", kTile, ", STORE: tl.constexpr"), [&](Writer& writer) {
+    function(concat("partial(", kSums, kTile, ", STORE: tl.constexpr"), [&](Writer& writer) {
       const std::string sum = writer.name_of(library.rounded);
       writer.line("tl.store(", pointers(writer), ", ", sum, ", row_mask & column_mask)");
       writer.line("return ", sum);
@@ -193,11 +260,13 @@ private:
       term.kind == Term::Kind::load ? note_reach(static_cast<Value>(term.bits), term.index) : void();
     }
     std::ranges::for_each(effects_.stores, [&](const Store& store) { note_reach(store.value, store.address); });
-    for (const Value value : node_.operands) {
-      const Node& operand = program_[value];
-      heavy_.operands.push_back(
-          {operand.dtype, operand.shape, placed(program_.holder(value), strided(program_, value))});
-    }
+    const auto operand = [&](Value value) -> Heavy::Operand {
+      return {program_[value].dtype, program_[value].shape, placed(program_.holder(value), strided(program_, value))};
+    };
+    std::ranges::transform(node_.operands, std::back_inserter(heavy_.operands), operand);
+    heavy_.second = second_ ? std::optional(operand(*second_)) : std::nullopt;
+    heavy_.mask_varies =
+        node_.op == Op::attention && body_.factors.size() > 3 ? body_.terms[body_.factors[3]].varies : 0;
     heavy_.result = result_ ? placed(result_->value, layout_of(result_->address)) : std::nullopt;
     const bool is_all = library && result_ && result_->term == library->rounded && effects_.stores.size() == 1;
     if (!library || (node_.op == Op::attention && !is_all)) {
@@ -228,6 +297,7 @@ private:
   Effects effects_;
   Heavy& heavy_;
   std::optional<Store> result_;
+  std::optional<Value> second_;
   std::vector<std::pair<std::string, std::string>> functions_;
 };
 

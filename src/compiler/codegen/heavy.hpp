@@ -9,10 +9,14 @@ namespace ingot::compiler {
 /// variables, their masks, and the tuple of the kernel's parameters:
 ///
 ///   left, right                        the operands of a matmul or a convolution, with 0 where a mask is false
+///   other                              the right operand of a second matmul
 ///   query, keys, values, mask, factor  those of attention
 ///   preload                            what `finish` loads that does not depend on the product
-///   finish                             the epilogue. It returns the `result`, and stores that too if told to
-///   partial, rest                      where a library can do only the beginning of it: that part, and the remainder
+///   finish                             the epilogue. It returns the `result`, and stores that too if told to.
+///                                      In a group with a distance, its `column` counts the pairs
+///   rounded, finish_rounded            the epilogue in two parts, for different warps: up to its first rounding, and
+///   after partial, rest                      where a library can do only the beginning of it: that part, and the
+///   remainder
 void generate_heavy(Kernel& kernel, const Program& program, const Group& group, const Body& body);
 
 } // namespace ingot::compiler

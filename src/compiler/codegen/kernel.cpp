@@ -40,7 +40,9 @@ void point_to_boxes(Parameters& parameters, const Program& program, Body& body) 
     const Shape& sizes = program.domain(store.value).shape;
     const std::optional<Strided> box = linear(flatten(node.at, node.shape, node.order), sizes.size());
     if (box && is_non_negative(box->offset) && std::ranges::all_of(box->strides, is_non_negative)) {
-      parameters.pointers.push_back({buffer, node.dtype, false, true, store.value, *box, sizes});
+      if (std::ranges::count(parameters.pointers, store.value, &Parameters::Pointer::scatter) == 0) {
+        parameters.pointers.push_back({buffer, node.dtype, false, true, store.value, *box, sizes});
+      }
       store.address = store.address - box->offset;
     }
   }

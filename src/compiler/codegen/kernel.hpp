@@ -72,9 +72,15 @@ struct Heavy {
   Node node;
   std::vector<Reach> reaches;
   std::vector<Operand> operands;
-  /// One of the values that the kernel stores, of the operands' dtype, whose columns are neighbours.
+  /// One of the values that the kernel stores, whose columns are neighbours. It has the operands' dtype, or 16 bits if
+  /// they have 8.
   std::optional<Placement> result;
   std::optional<Library> library;
+  std::int64_t distance = 0;
+  std::optional<Operand> second; ///< the right operand of a second matmul
+  bool sums_runs = false;
+  bool rounds = false;      ///< it has the function `rounded`
+  unsigned mask_varies = 0; ///< attention's, with a bit for each Variable
   bool loads_tiles = false; ///< the epilogue loads something for each element, such as a residual
 };
 

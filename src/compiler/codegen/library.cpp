@@ -11,6 +11,14 @@ namespace {
 
 using Kind = Term::Kind;
 
+std::optional<TermId> only_user_of(TermId term, const std::vector<Term>& terms, const std::vector<TermId>& stored,
+                                   const std::set<TermId>& needed) {
+  std::vector<TermId> users;
+  std::ranges::copy_if(needed, std::back_inserter(users),
+                       [&](TermId other) { return std::ranges::count(terms[other].operands, term) > 0; });
+  return users.size() == 1 && std::ranges::count(stored, term) == 0 ? std::optional(users[0]) : std::nullopt;
+}
+
 class Matcher {
 public:
   Matcher(const Program& program, const Node& node, const Body& body, const Effects& effects,
@@ -31,10 +39,7 @@ public:
 
 private:
   [[nodiscard]] std::optional<TermId> only_user(TermId term) const {
-    std::vector<TermId> users;
-    std::ranges::copy_if(needed_, std::back_inserter(users),
-                         [&](TermId other) { return std::ranges::count(terms_[other].operands, term) > 0; });
-    return users.size() == 1 && std::ranges::count(stored_, term) == 0 ? std::optional(users[0]) : std::nullopt;
+    return only_user_of(term, terms_, stored_, needed_);
   }
 
   /// A bfloat16 that may stay wider still has its term, though nothing may use that.
@@ -133,6 +138,28 @@ std::optional<Strided> linear(const Index& address, std::size_t variables) {
   return found;
 }
 
+std::vector<TermId> first_roundings(const Body& body, const Effects& effects, const std::set<TermId>& needed) {
+  const auto is_tile = [&](TermId id) { return (~body.terms[id].varies & (1U << kRow | 1U << kColumn)) == 0; };
+  std::vector<TermId> found;
+  for (TermId id = 0; id < std::ssize(body.terms); ++id) {
+    if (body.terms[id].kind != Kind::product) {
+      continue;
+    }
+    std::optional<TermId> at = id;
+    while (at && size_of(body.terms[*at].dtype) != 2) {
+      at = only_user_of(*at, body.terms, effects.terms, needed);
+      const bool light =
+          at && body.terms[*at].kind == Kind::compute && std::ranges::count_if(body.terms[*at].operands, is_tile) == 1;
+      at = light ? at : std::nullopt;
+    }
+    if (!at || !is_floating(body.terms[*at].dtype)) {
+      return {};
+    }
+    found.push_back(*at);
+  }
+  return found;
+}
+
 std::optional<LibraryTerms> library_terms(const Program& program, const Node& node, const Body& body,
                                           const Effects& effects, const std::set<TermId>& needed) {
   std::vector<TermId> products;
@@ -141,7 +168,8 @@ std::optional<LibraryTerms> library_terms(const Program& program, const Node& no
       products.push_back(id);
     }
   }
-  const bool plain = products.size() == 1 && !is_by_row(node) && node.operands.size() <= 3;
+  const bool plain = products.size() == 1 && size_of(program[node.operands[0]].dtype) > 1 && !is_by_row(node) &&
+                     node.operands.size() == (node.op == Op::attention ? 3 : 2);
   return plain ? Matcher(program, node, body, effects, needed).run(products[0]) : std::nullopt;
 }
 

@@ -23,4 +23,8 @@ struct LibraryTerms {
 std::optional<LibraryTerms> library_terms(const Program& program, const Node& node, const Body& body,
                                           const Effects& effects, const std::set<TermId>& needed);
 
+/// For each of a matmul's sums, the term that first rounds it to 16 bits, after work that loads no tile. Empty unless
+/// each has one, through which all its uses go.
+std::vector<TermId> first_roundings(const Body& body, const Effects& effects, const std::set<TermId>& needed);
+
 } // namespace ingot::compiler

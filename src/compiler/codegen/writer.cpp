@@ -1,6 +1,7 @@
 #include "compiler/codegen/writer.hpp"
 
 #include "compiler/codegen/operators.hpp"
+#include "compiler/ir/heavy.hpp"
 
 namespace ingot::compiler {
 namespace {
@@ -147,7 +148,11 @@ std::string Writer::expression(TermId id) {
     return concat(combiner, '(', before, ", tl.associative_scan(", block, ", 1, ", combiner, "))");
   }
   case Kind::product:
-    return std::array{"product", "largest", "total"}.at(term.bits);
+    return std::array{"product", "largest", "total", "second"}.at(term.bits);
+  case Kind::line:
+    return concat("tl.sum(tl.where(key_mask, ", name_of(term.operands[0]), ", 0.0), 1)[:, None]");
+  case Kind::run:
+    return concat("sums_of_runs(", name_of(term.operands[0]), ", ", kRun, ')');
   default:
     std::vector<std::string> names;
     std::ranges::transform(term.operands, std::back_inserter(names), [&](TermId other) { return name_of(other); });

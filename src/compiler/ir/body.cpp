@@ -35,18 +35,26 @@ std::set<Value> Body::reads() const {
   return values;
 }
 
-bool Body::reads_only_at(Value value, const Index& address) const {
+bool Body::reads_only_at(Value value, const std::vector<Index>& addresses) const {
   return std::ranges::none_of(terms, [&](const Term& term) {
-    return term.kind == Kind::load && static_cast<Value>(term.bits) == value && term.index != address;
+    return term.kind == Kind::load && static_cast<Value>(term.bits) == value &&
+           std::ranges::count(addresses, term.index) == 0;
   });
 }
 
 void Body::add(const Group::Member& member) {
+  for (int side = 0; side < group_.sides_of(member); ++side) {
+    add_side(member, side);
+  }
+}
+
+void Body::add_side(const Group::Member& member, int side) {
   const Value value = member.value;
   const Node& node = program_[value];
-  const Point point = point_of(program_, group_, member);
+  const Point point = point_of(program_, group_, member, side);
   const bool has_column = member.place != Group::Place::row && group_.kind != Group::Kind::pointwise;
-  const unsigned varies = 1U << kRow | (has_column && node.op != Op::reduce ? 1U << kColumn : 0);
+  const unsigned varies =
+      1U << kRow | (has_column && (node.op != Op::reduce || member.place == Group::Place::run) ? 1U << kColumn : 0);
   // A load that does not follow the column has no mask for it, and there may be no columns.
   const TermId mask =
       has_column && group_.kind == Group::Kind::reduction ? where_non_negative(kAlways, group_.columns - 1) : kAlways;
@@ -60,8 +68,9 @@ void Body::add(const Group::Member& member) {
   } else if (node.op == Op::scatter) {
     add_scatter(value, point, mask, varies);
   } else {
-    const TermId term = members_[value] = define(value, point, mask);
-    stores.push_back({value, address_of(program_, group_, member), term, kAlways, varies});
+    const TermId term = define(value, point, mask);
+    stores.push_back({value, address_of(program_, group_, member, side), term, kAlways, varies});
+    members_[value].push_back(stores.back());
   }
 }
 
@@ -102,7 +111,8 @@ TermId Body::padded(Value value, const Point& point, const Point& conditions, Te
 TermId Body::term_of(Value value, const Point& point, TermId mask) {
   const Node& node = program_[value];
   if (const auto member = members_.find(value); member != members_.end()) {
-    return member->second;
+    const std::vector<Store>& sides = member->second;
+    return (sides.size() == 1 || sides[0].address == flatten(point, node.shape, node.order) ? sides[0] : sides[1]).term;
   }
   if (node.stored) {
     return keep({.kind = Kind::load,
@@ -156,19 +166,12 @@ TermId Body::define(Value value, const Point& point, TermId mask) {
     return masked ? source : compute(Op::select, {valid, source, constant({node.dtype, 0})});
   }
   case Op::reduce:
-  case Op::scan: {
-    const Kind kind = node.op == Op::reduce ? Kind::reduce : Kind::scan;
-    return keep({.kind = kind, .dtype = node.dtype, .op = node.combine, .operands = {operand(0)}});
-  }
+  case Op::scan:
+    return combination(node, point, mask);
   case Op::matmul:
   case Op::convolution:
   case Op::attention:
-    factors.clear();
-    for (const auto& [source, at, conditions] : reads_of(program_, node)) {
-      factors.push_back(padded(source, at, conditions, mask));
-    }
-    return keep(
-        {.kind = Kind::product, .dtype = node.dtype, .bits = is_by_row(node) ? static_cast<unsigned>(node.number) : 0});
+    return product(node, point, mask);
   case Op::cast:
     return cast(operand(0), node.dtype, node.exact);
   default:
@@ -189,6 +192,34 @@ TermId Body::define(Value value, const Point& point, TermId mask) {
   return keep({.kind = Kind::compute, .dtype = node.dtype, .op = op, .function = node.function, .operands = operands});
 }
 
+TermId Body::combination(const Node& node, const Point& point, TermId mask) {
+  Term term{.kind = node.op == Op::reduce ? Kind::reduce : Kind::scan, .dtype = node.dtype, .op = node.combine};
+  Point at = point;
+  if (group_.kind == Group::Kind::heavy && node.stored) {
+    term.kind = Kind::run;
+  } else if (group_.kind == Group::Kind::heavy) {
+    const Index& extent = program_[node.operands[0]].shape.back();
+    at.push_back(Index::variable(kKey, extent));
+    term.kind = Kind::line;
+    term.bits = static_cast<std::uint64_t>(extent.hint());
+  }
+  term.operands = {term_of(node.operands[0], at, mask)};
+  return keep(std::move(term));
+}
+
+TermId Body::product(const Node& node, const Point& point, TermId mask) {
+  const bool second = node.op == Op::matmul && products_++ > 0;
+  const std::vector<Read> reads = reads_of(program_, node);
+  const std::size_t known = factors.empty() ? 0 : second && group_.distance == 0 ? 1 : reads.size();
+  for (const auto& [source, at, conditions] : std::span(reads).subspan(known)) {
+    factors.push_back(padded(source, at, conditions, mask));
+  }
+  const std::uint64_t part = is_by_row(node) ? static_cast<unsigned>(node.number) : 0;
+  const TermId sum = keep({.kind = Kind::product, .dtype = node.dtype, .bits = second ? kSecond : part});
+  const bool scaled = node.op == Op::matmul && node.operands.size() > 2;
+  return scaled ? compute(Op::mul, {sum, term_of(node.operands[2], {point[0], point[1]}, mask)}) : sum;
+}
+
 TermId Body::keep(Term term) {
   term.index.visit([&](const AtomRef& atom) {
     if (atom->kind == Atom::Kind::variable && atom->id >= kFirstTerm) {
@@ -204,9 +235,11 @@ TermId Body::keep(Term term) {
     }
   }
   if (term.kind == Kind::reduce || term.kind == Kind::scan || term.kind == Kind::product) {
-    term.varies = 1U << kRow | (term.kind == Kind::reduce || term.bits != 0 ? 0 : 1U << kColumn);
+    const bool by_row = term.kind == Kind::reduce || term.bits == kLargest || term.bits == kTotal;
+    term.varies = 1U << kRow | (by_row ? 0 : 1U << kColumn);
     term.level += term.kind == Kind::reduce ? 1 : 0;
   }
+  term.varies &= term.kind == Kind::line ? ~(1U << kKey) : ~0U;
   const auto [known, fresh] = known_.try_emplace(term, terms.size());
   if (fresh) {
     terms.push_back(std::move(term));

@@ -25,7 +25,9 @@ struct Term {
     compute,
     reduce, ///< along the columns, as is a scan
     scan,
-    product, ///< what the template computes; `bits` is an AttentionPart
+    line,    ///< in a matmul, the sum along the `bits` values of kKey
+    run,     ///< in a matmul, the sum of each kRun columns
+    product, ///< what the template computes; `bits` is an AttentionPart or kSecond
   };
 
   Kind kind = Kind::constant;
@@ -71,16 +73,19 @@ public:
   std::vector<Term> terms;
   std::vector<Store> stores;
   std::vector<Check> checks;
-  /// The operands of a heavy op, at the variables of its template.
+  /// The operands of a heavy op, at the variables of its template. A second matmul adds its right one.
   std::vector<TermId> factors;
   std::set<int> sources;
 
   [[nodiscard]] std::set<Value> reads() const;
-  /// Whether each load of the value is from this address.
-  [[nodiscard]] bool reads_only_at(Value value, const Index& address) const;
+  /// Whether each load of the value is from one of these addresses.
+  [[nodiscard]] bool reads_only_at(Value value, const std::vector<Index>& addresses) const;
 
 private:
   void add(const Group::Member& member);
+  void add_side(const Group::Member& member, int side);
+  TermId product(const Node& node, const Point& point, TermId mask);
+  TermId combination(const Node& node, const Point& point, TermId mask);
   void add_scatter(Value value, const Point& point, TermId mask, unsigned varies);
   TermId term_of(Value value, const Point& point, TermId mask);
   TermId define(Value value, const Point& point, TermId mask);
@@ -98,15 +103,16 @@ private:
   const Program& program_;
   const Group& group_;
   std::map<Term, TermId> known_;
-  std::map<Value, TermId> members_;
+  std::map<Value, std::vector<Store>> members_; ///< by side
+  int products_ = 0;
   std::map<std::tuple<Value, TermId, Point>, TermId> computed_;
 };
 
 /// The group that would compute this value alone.
 Group group_of(const Program& program, Value value);
-/// The thread's point in the member's domain.
-Point point_of(const Program& program, const Group& group, const Group::Member& member);
+/// The thread's point in the member's domain; or one of its two.
+Point point_of(const Program& program, const Group& group, const Group::Member& member, int side = 0);
 /// Where the element that a thread has of this member is stored. Not for a scatter.
-Index address_of(const Program& program, const Group& group, const Group::Member& member);
+Index address_of(const Program& program, const Group& group, const Group::Member& member, int side = 0);
 
 } // namespace ingot::compiler

@@ -93,7 +93,9 @@ bool has_fitting_operands(const Program& program, const Node& node) {
   if (node.op != Op::matmul) {
     return node.op == Op::convolution ? convolution_fits(node, a, b) : attention_fits(program, node);
   }
-  return a.size() == 3 && b.size() == 3 && b == Shape{a[0], a[2], b[2]} && node.shape == Shape{a[0], a[1], b[2]};
+  return a.size() == 3 && b.size() == 3 && b == Shape{a[0], a[2], b[2]} && node.shape == Shape{a[0], a[1], b[2]} &&
+         (node.operands.size() == 2 ||
+          (program[node.operands[2]].shape == Shape{a[0], a[1]} && program[node.operands[2]].dtype == node.dtype));
 }
 
 Extents extents_of(const Program& program, const Node& node) {

@@ -1,9 +1,10 @@
 #pragma once
 
 // The heavy ops. Each sums in its own dtype, of at least 32 bits. Unless it is `exact`, it may round float32 operands
-// to TF32.
+// to TF32, and sum 8-bit floats in fewer bits. A matmul of int8 gives int32.
 //
 //   matmul       a [batch, m, k], b [batch, k, n] -> [batch, m, n]
+//                A third operand [batch, m], of its own dtype, multiplies each row.
 //
 //   convolution  x [batch, positions..., groups, ins], w [groups, outs, taps..., ins]
 //                -> [batch, positions..., groups, outs]
@@ -26,6 +27,12 @@ namespace ingot::compiler {
 /// What an attention node gives. The last two have no last axis: each query's largest score, and the sum of
 /// exp(score - largest).
 enum AttentionPart : std::uint8_t { kAttended, kLargest, kTotal };
+/// Stands beside those for a thread's second sum: of its other column, or of a second matmul with the same left
+/// operand.
+constexpr std::uint64_t kSecond = 3;
+
+/// A sum whose `number` is this has so many terms, which are neighbours. No tile of a matmul is narrower.
+constexpr int kRun = 16;
 
 inline bool is_by_row(const Node& node) { return node.op == Op::attention && node.number != kAttended; }
 inline double scale_of(const Node& attention) { return std::bit_cast<double>(attention.bits); }

@@ -96,7 +96,8 @@ void interpret_heavy(const Node& node, const Numbers& at, Operands operands, Ten
   }
   out.each([&](const Numbers& point) {
     const double sum = node.op == Op::matmul ? matmul_at(a, b, point) : convolution_at(node, a, b, point);
-    out.set(point, Scalar::of_real(out.dtype, sum));
+    const double factor = operands.size() > 2 ? (*operands[2])[{point[0], point[1]}].real() : 1;
+    out.set(point, Scalar::of_real(out.dtype, sum * factor));
   });
 }
 

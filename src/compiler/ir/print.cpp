@@ -67,7 +67,7 @@ std::string_view name_of(Group::Kind kind) {
 }
 
 std::string print(const Program& program) {
-  static constexpr std::array kPlaces{"", " by row", " repeated"};
+  static constexpr std::array kPlaces{"", " by row", " repeated", " by pair", " by run"};
   static constexpr std::array kBuffers{"input", "output", "temporary"};
   std::ostringstream out;
   for (Value value = 0; value < program.size(); ++value) {
@@ -88,6 +88,9 @@ std::string print(const Program& program) {
     out << name_of(group.kind);
     if (group.kind != Group::Kind::step) {
       out << " [" << group.rows << "] x [" << group.columns << ']';
+    }
+    if (group.distance != 0) {
+      out << " in pairs " << group.distance << " apart";
     }
     for (const Group::Member& member : group.members) {
       out << (&member == group.members.data() ? ": %" : ", %") << member.value

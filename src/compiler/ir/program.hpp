@@ -75,8 +75,8 @@ struct Copy {
 struct Group {
   enum class Kind : std::uint8_t { pointwise, tiled, reduction, heavy, step };
   /// Which of a member's elements a thread has: that of its row and column, that of its row, or one that others have
-  /// too.
-  enum class Place : std::uint8_t { element, row, repeated };
+  /// too. In a matmul also: one for its two columns; or one term of a sum over a run of columns.
+  enum class Place : std::uint8_t { element, row, repeated, pair, run };
   struct Member {
     Value value;
     Place place = Place::element;
@@ -91,6 +91,13 @@ struct Group {
   Index inner = 1;
   std::vector<Member> members;
   std::vector<Copy> copies; ///< made first
+  /// Unless it is 0, each thread of a matmul has two columns that are so far apart, as a rotary embedding needs.
+  std::int64_t distance = 0;
+
+  /// How many elements of the member a thread has.
+  [[nodiscard]] int sides_of(const Member& member) const {
+    return distance != 0 && member.place == Place::element ? 2 : 1;
+  }
 };
 
 /// Where a node came from: one of PyTorch's ops, at a line of the model.

@@ -19,18 +19,22 @@ Order axes_of(const Program& program, const Node& node, bool columns) {
 
 } // namespace
 
-Point point_of(const Program& program, const Group& group, const Group::Member& member) {
+Point point_of(const Program& program, const Group& group, const Group::Member& member, int side) {
   const Node& node = program[member.value];
   const Node& domain = program.domain(member.value);
-  const Index column = Index::variable(kColumn, group.columns);
+  const Index across = group.distance != 0 ? floor_div(group.columns, 2) : group.columns;
+  const Index own = Index::variable(kColumn, across);
+  const Index column = group.distance != 0 ? own + (floor_div(own, group.distance) + side) * group.distance : own;
   Index row = Index::variable(kRow, group.rows);
   if (group.kind == Group::Kind::heavy) {
     if (is_heavy(node.op)) {
-      return thread_point(program, node);
+      Point point = thread_point(program, node);
+      point.back() = group.distance != 0 ? column : point.back();
+      return point;
     }
     row = thread_row(program, program[group.members.front().value]);
   }
-  if (combines(node)) {
+  if (combines(node) && member.place != Group::Place::run) {
     Point point(domain.shape.size());
     unflatten(row, domain.shape, axes_of(program, node, false), point);
     unflatten(column, domain.shape, axes_of(program, node, true), point);
@@ -41,6 +45,8 @@ Point point_of(const Program& program, const Group& group, const Group::Member& 
     const Index count = count_of(domain.shape);
     const std::optional<Index> repeats = exact_div(group.rows * group.columns, count);
     place = repeats ? floor_div(place, *repeats) : floor_mod(place, count);
+  } else if (member.place == Group::Place::pair) {
+    place = row * across + own;
   }
   return unflatten(member.place == Group::Place::row ? row : place, domain.shape,
                    member.order.empty() ? domain.order : member.order);
@@ -73,9 +79,9 @@ Group group_of(const Program& program, Value value) {
           .members = {{value}}};
 }
 
-Index address_of(const Program& program, const Group& group, const Group::Member& member) {
+Index address_of(const Program& program, const Group& group, const Group::Member& member, int side) {
   const Node& node = program[member.value];
-  Point point = point_of(program, group, member);
+  Point point = point_of(program, group, member, side);
   for (auto axis = node.axes.rbegin(); node.op == Op::reduce && axis != node.axes.rend(); ++axis) {
     point.erase(point.begin() + *axis);
   }

@@ -93,6 +93,13 @@ private:
     expect(size_of(node_.dtype) >= 4 && node_.dtype == operand(0).dtype, "one dtype, of at least 32 bits");
   }
 
+  [[nodiscard]] bool can_multiply(DType a, DType b) const {
+    if (size_of(a) == 1 && size_of(b) == 1 && node_.op == Op::matmul) {
+      return is_floating(node_.dtype) ? is_floating(a) && is_floating(b) : a == DType::int8 && a == b;
+    }
+    return a == b && is_floating(a);
+  }
+
   void other() const {
     switch (node_.op) {
     case Op::index:
@@ -115,7 +122,7 @@ private:
     case Op::matmul:
     case Op::convolution:
     case Op::attention:
-      expect(operand(0).dtype == operand(1).dtype && is_floating(operand(0).dtype), "floats of one dtype");
+      expect(can_multiply(operand(0).dtype, operand(1).dtype), "floats of one dtype, or a matmul of bytes");
       return expect(has_fitting_operands(program_, node_), "sizes that fit");
     case Op::check:
       return expect(operand(0).dtype == DType::int64 && node_.limits.size() == 2, "an int64 and two limits");
@@ -205,11 +212,11 @@ private:
     for (const Store& store : body.stores) {
       const int buffer = program_.buffer_of[store.value];
       if (const auto base = program_.overwritten(store.value)) {
-        expect_in(buffer, *base);
+        expect_in(buffer, buffer >= 0 && held_[buffer] == store.value ? store.value : *base);
         expect_laid_out(program_[store.value].operands[0], program_[store.value].order);
       }
       for (const Value value : buffer < 0 ? std::set<Value>() : body.reads()) {
-        const bool own = index_operands(program_[store.value]).empty() && body.reads_only_at(value, store.address);
+        const bool own = index_operands(program_[store.value]).empty() && body.reads_only_at(value, {store.address});
         require(program_.buffer_of[value] != buffer || own, program_, value, "no other thread to overwrite it");
       }
       if (buffer >= 0) {

@@ -114,14 +114,19 @@ private:
     const bool once = index_operands(program_[store.value]).empty();
     return !body.reads().contains(read) ||
            (once && size_of(program_[read].dtype) == size_of(program_[store.value].dtype) &&
-            body.reads_only_at(read, store.address));
+            body.reads_only_at(read, {store.address}));
   }
 
   void place_kernel(Group& group, int time) {
     const Body& body = *bodies_[time];
     for (const Store& store : body.stores) {
+      if (program_.buffer_of[store.value] >= 0) {
+        continue;
+      }
       if (const auto base = program_.overwritten(store.value)) {
-        overwrite(group, time, store.value, reads_own_place(body, *base, store));
+        overwrite(group, time, store.value, std::ranges::all_of(body.stores, [&](const Store& side) {
+                    return side.value != store.value || reads_own_place(body, *base, side);
+                  }));
       } else if (last_use_[store.value] >= 0) {
         put(store.value, allocate(store.value, time), time);
       }

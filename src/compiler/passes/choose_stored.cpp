@@ -43,12 +43,13 @@ class Chooser {
 public:
   explicit Chooser(const Program& program)
       : old_(program), users_(program.users()), needed_(program.nodes.size()), demand_(program.nodes.size()),
-        sharers_(program.nodes.size()), meeting_(program.nodes.size()) {
+        sharers_(program.nodes.size()), meeting_(program.nodes.size()), by_row_(program.nodes.size()) {
     for (const Value value : program.results()) {
       needed_[program.holder(value)] = true;
     }
     for (Value value = program.size() - 1; value >= 0; --value) {
       note_meeting(value);
+      note_row_factor(value);
       note_operands(value);
     }
   }
@@ -59,6 +60,9 @@ public:
     }
     const Value value = add_in_its_order(builder, std::move(node));
     count_costs(builder.program);
+    if (by_row_[old]) {
+      return value;
+    }
     const Node& made = builder[value];
     const bool lazy = is_computed(made) || made.op == Op::view || (made.operands.empty() && made.op != Op::input);
     if (!lazy || (is_computed(made) && (needed_[old] || is_worth_storing(old, costs_[value])))) {
@@ -99,6 +103,19 @@ private:
       sharers_[value] = 1;
       demand_[value] = likely_count(old_[value]);
     }
+  }
+
+  /// What only scales the rows of matmuls is computed in their kernels, as far back as a sum along each row.
+  void note_row_factor(Value value) {
+    const Node& node = old_[value];
+    const auto scales = [&](Value user) {
+      const Node& its = old_[user];
+      return its.op == Op::matmul ? its.operands[0] != value && its.operands[1] != value
+                                  : by_row_[user] && its.op != Op::reduce;
+    };
+    const bool sums = node.op == Op::reduce && node.shape.size() == 2 && node.axes == std::vector{2};
+    by_row_[value] = (sums || is_elementwise(node.op)) && !needed_[value] && !users_[value].empty() &&
+                     std::ranges::all_of(users_[value], scales);
   }
 
   void note_operands(Value value) {
@@ -212,7 +229,7 @@ private:
     const Group group = group_of(program, program.size() - 1);
     const Body body(program, group);
     program.nodes.pop_back();
-    return body.reads_only_at(base, body.stores.front().address);
+    return body.reads_only_at(base, {body.stores.front().address});
   }
 
   /// A small part of a value that is about to be overwritten is cheaper to save than all of that value.
@@ -234,6 +251,7 @@ private:
   std::vector<double> demand_; ///< how many of its elements are read, repeats included
   std::vector<double> sharers_;
   std::vector<Value> meeting_;
+  std::vector<bool> by_row_;
   std::map<Value, Value> overwriters_;
   // By new value.
   std::vector<Cost> costs_;

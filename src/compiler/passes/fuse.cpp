@@ -39,6 +39,22 @@ bool are_apart(const Node& a, const Node& b) {
   });
 }
 
+/// Matmuls of one left operand can share a launch only if their threads have the same columns.
+void pair_siblings(const Program& program, std::vector<Group>& groups) {
+  const auto left_of = [&](const Group& group) { return program[group.members.front().value].operands.front(); };
+  std::map<Value, std::int64_t> distances;
+  for (const Group& group : groups) {
+    if (group.distance != 0) {
+      distances[left_of(group)] = group.distance;
+    }
+  }
+  for (Group& group : groups) {
+    if (is_heavy(group) && distances.contains(left_of(group))) {
+      group = paired(program, group, distances[left_of(group)]).value_or(group);
+    }
+  }
+}
+
 class Fuser {
 public:
   explicit Fuser(const Program& program)
@@ -73,6 +89,7 @@ public:
     place_checks([](const Stage&) { return true; });
     std::vector<Group> groups = graph_.ordered();
     std::erase_if(groups, [](const Group& group) { return group.members.empty(); });
+    pair_siblings(program_, groups);
     return groups;
   }
 
@@ -134,6 +151,20 @@ private:
     return true;
   }
 
+  /// Whether all that needs the value is in one of two groups.
+  [[nodiscard]] bool stays_within(Value value, int first, int second) const {
+    std::set<Value> found{value};
+    for (const Value each : found) {
+      const bool ends =
+          each != value && (program_[each].stored || users_[each].empty() || program_[each].op == Op::step);
+      if (ends ? maker_[each] != first && maker_[each] != second : results_.contains(each)) {
+        return false;
+      }
+      found.insert(ends ? users_[each].end() : users_[each].begin(), users_[each].end());
+    }
+    return true;
+  }
+
   /// Moves the members of a group that feeds another into that one, and leaves it empty.
   void absorb(int from, int into) {
     GroupGraph::Vertex& source = graph_.vertices[from];
@@ -143,6 +174,11 @@ private:
         source.group.members.size() + target.group.members.size() > kMostMembers / 2 ||
         source.reads.size() + target.reads.size() > kMostReads / 2 ||
         std::ranges::any_of(source.followers, leads_back)) {
+      return;
+    }
+    // Two matmuls in one kernel can use no library, which pays only if the first need not be stored.
+    const auto stays = [&](const Group::Member& member) { return stays_within(member.value, from, into); };
+    if (is_heavy(source.group) && !std::ranges::all_of(source.group.members, stays)) {
       return;
     }
     if (const std::optional<Group> whole = united(program_, source.group, target.group)) {

@@ -1,8 +1,10 @@
 #include "compiler/passes/join.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "compiler/ir/body.hpp"
+#include "compiler/ir/heavy.hpp"
 #include "compiler/ir/prove.hpp"
 #include "compiler/ir/simplify.hpp"
 
@@ -11,6 +13,17 @@ namespace {
 
 using Kind = Group::Kind;
 using Place = Group::Place;
+
+// Columns nearer than this would be stored in short pieces. A tile must hold whole pairs of blocks, or lie within one.
+constexpr std::int64_t kLeastDistance = 8;
+constexpr std::int64_t kWidestHalf = 128;
+
+/// Whether each thread has one sum of a matmul, and shares its work with no other.
+bool is_plain_matmul(const Program& program, const Group& group) {
+  const auto is_matmul = [&](const Group::Member& member) { return program[member.value].op == Op::matmul; };
+  return group.distance == 0 && std::ranges::count_if(group.members, is_matmul) == 1 &&
+         std::ranges::count(group.members, Place::run, &Group::Member::place) == 0;
+}
 
 /// A template finishes its result with elementwise work and scatters. The parts of one attention share a kernel.
 std::optional<Place> place_in_template(const Program& program, const Group& group, const Group& own) {
@@ -21,12 +34,19 @@ std::optional<Place> place_in_template(const Program& program, const Group& grou
     const bool same = first.op == Op::attention && key(first) == key(node);
     return same ? std::optional(own.members.front().place) : std::nullopt;
   }
+  if (node.op == Op::reduce && node.number == kRun) {
+    const bool fits = own.inner == 1 && own.rows * kRun == group.rows * group.columns && exact_div(group.columns, kRun);
+    return fits && is_plain_matmul(program, group) ? std::optional(Place::run) : std::nullopt;
+  }
   // The tuner runs a template on made-up values, on which a check could fail.
   if (own.kind != Kind::pointwise || node.op == Op::check) {
     return std::nullopt;
   }
   if (own.rows == group.rows * group.columns) {
     return Place::element;
+  }
+  if (group.distance != 0 && own.rows * 2 == group.rows * group.columns) {
+    return Place::pair;
   }
   return first.op == Op::attention && own.rows == group.rows ? std::optional(Place::row) : std::nullopt;
 }
@@ -81,8 +101,10 @@ bool holds_what_it_reads(const Program& program, const Group& group) {
     return false;
   }
   return std::none_of(group.members.begin(), group.members.end() - 1, [&](const Group::Member& member) {
-    return is_read(member) && (program[member.value].op == Op::scatter ||
-                               !body.reads_only_at(member.value, address_of(program, group, member)));
+    return is_read(member) &&
+           (program[member.value].op == Op::scatter || member.place == Place::run ||
+            !body.reads_only_at(member.value, {address_of(program, group, member, 0),
+                                               address_of(program, group, member, group.sides_of(member) - 1)}));
   });
 }
 
@@ -109,9 +131,7 @@ std::set<Order> other_orders(const Program& program, const Group& group) {
   return orders;
 }
 
-} // namespace
-
-std::optional<Group> joined(const Program& program, const Group& group, const Group& own) {
+std::optional<Group> joined_as_it_is(const Program& program, const Group& group, const Group& own) {
   std::optional<Group> larger = with_member(program, group, own);
   if (!larger || holds_what_it_reads(program, *larger)) {
     return larger;
@@ -126,10 +146,81 @@ std::optional<Group> joined(const Program& program, const Group& group, const Gr
   return std::nullopt;
 }
 
+std::optional<Group> joined_by_all(const Program& program, std::optional<Group> whole, std::span<const Value> values) {
+  for (const Value value : values) {
+    if (whole && program[value].op == Op::matmul) {
+      const std::set<Value> reads = Body(program, group_of(program, value)).reads();
+      if (std::ranges::any_of(whole->members, [&](const auto& member) { return reads.contains(member.value); })) {
+        return std::nullopt;
+      }
+      whole->members.push_back({value});
+    } else if (whole) {
+      whole = joined_as_it_is(program, *whole, group_of(program, value));
+    }
+  }
+  return whole;
+}
+
+/// How far apart the elements are that a value reads of one of the group's members.
+std::set<std::int64_t> distances_of(const Program& program, const Group& group, const Group& own) {
+  std::set<std::int64_t> found;
+  const Body body(program, own);
+  for (const Term& a : body.terms) {
+    if (a.kind != Term::Kind::load ||
+        std::ranges::count(group.members, static_cast<Value>(a.bits), &Group::Member::value) == 0) {
+      continue;
+    }
+    for (const Term& b : body.terms) {
+      found.insert(b.kind == a.kind && b.bits == a.bits ? (b.index - a.index).constant().value_or(0) : 0);
+    }
+  }
+  return found;
+}
+
+/// Whether one loop can compute both, with one load of the left operand.
+bool are_siblings(const Program& program, const Group& first, const Group& second) {
+  if (!is_plain_matmul(program, first) || !is_plain_matmul(program, second)) {
+    return false;
+  }
+  Node a = program[first.members.front().value];
+  const Node& b = program[second.members.front().value];
+  a.operands[1] = b.operands[1];
+  return a.same_value(b);
+}
+
+} // namespace
+
+std::optional<Group> paired(const Program& program, const Group& group, std::int64_t distance) {
+  const bool suits = distance >= kLeastDistance &&
+                     (std::has_single_bit(static_cast<std::uint64_t>(distance)) || distance % kWidestHalf == 0);
+  if (!suits || !is_plain_matmul(program, group) || group.columns.constant().value_or(1) % (2 * distance) != 0) {
+    return std::nullopt;
+  }
+  Group start = group_of(program, group.members.front().value);
+  start.distance = distance;
+  std::vector<Value> others;
+  std::ranges::transform(std::span(group.members).subspan(1), std::back_inserter(others), &Group::Member::value);
+  return joined_by_all(program, start, others);
+}
+
+std::optional<Group> joined(const Program& program, const Group& group, const Group& own) {
+  std::optional<Group> larger = joined_as_it_is(program, group, own);
+  if (larger || own.kind != Kind::pointwise || !is_plain_matmul(program, group)) {
+    return larger;
+  }
+  for (const std::int64_t distance : distances_of(program, group, own)) {
+    if (const std::optional<Group> pairs = paired(program, group, distance); pairs && !larger) {
+      larger = joined_as_it_is(program, *pairs, own);
+    }
+  }
+  return larger;
+}
+
 std::optional<Group> united(const Program& program, const Group& first, const Group& second) {
   std::set<Value> values;
   for (const Group* group : {&first, &second}) {
-    if (group->kind == Kind::heavy || group->kind == Kind::step || group->members.empty()) {
+    if (group->kind == Kind::step || group->members.empty() ||
+        (group->kind == Kind::heavy && !are_siblings(program, first, second))) {
       return std::nullopt;
     }
     for (const Group::Member& member : group->members) {
@@ -139,11 +230,7 @@ std::optional<Group> united(const Program& program, const Group& first, const Gr
   // A check may come before the values of its group, but it cannot give the group its threads.
   std::vector<Value> ordered(values.begin(), values.end());
   std::ranges::stable_partition(ordered, [&](Value value) { return program[value].op != Op::check; });
-  std::optional<Group> whole = group_of(program, ordered.front());
-  for (const Value value : std::span(ordered).subspan(1)) {
-    whole = whole ? joined(program, *whole, group_of(program, value)) : std::nullopt;
-  }
-  return whole;
+  return joined_by_all(program, group_of(program, ordered.front()), std::span(ordered).subspan(1));
 }
 
 } // namespace ingot::compiler

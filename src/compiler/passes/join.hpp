@@ -9,4 +9,7 @@ std::optional<Group> joined(const Program& program, const Group& group, const Gr
 /// One group with the members of both, on the same condition.
 std::optional<Group> united(const Program& program, const Group& first, const Group& second);
 
+/// A matmul's group in which each thread has two columns that are so far apart, if it can be.
+std::optional<Group> paired(const Program& program, const Group& group, std::int64_t distance);
+
 } // namespace ingot::compiler

@@ -4,13 +4,14 @@
 
 namespace ingot::compiler {
 
-void run_passes(Program& program, Prepared* prepared, const Observer& observer) {
+void run_passes(Program& program, Prepared* prepared, FewRows& few, const Observer& observer) {
   const std::initializer_list<std::pair<std::string_view, std::function<void(Program&)>>> passes{
       {"lower", [](Program&) {}},
       {"prune", [](Program& p) { p = pruned(p); }},
       {"pad_boxes", pad_boxes},
       {"shape_reductions", shape_reductions},
       {"mark_exact", mark_exact},
+      {"defer_norms", [&](Program& p) { prepared != nullptr ? defer_norms(p, few) : void(); }},
       {"choose_layouts", choose_layouts},
       {"fold_weights", [&](Program& p) { prepared != nullptr ? fold_weights(p, *prepared) : void(); }},
       {"choose_stored", choose_stored},

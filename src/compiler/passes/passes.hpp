@@ -16,11 +16,21 @@ struct Prepared {
   std::vector<std::string> keys;
 };
 
+/// Up to so many rows, a launch costs more than the work of a norm.
+constexpr int kFewRows = 256;
+
+/// The counts of rows that may or may not be few, and at which a better program exists if they are.
+struct FewRows {
+  std::vector<Index> counts;
+  bool assumed = false; ///< make that program. It is right for any count
+};
+
 /// Is shown the program after each pass.
 using Observer = std::function<void(std::string_view pass, const Program&)>;
 
-/// Runs all the passes in their order, and verifies the program after each. Without `prepared`, no weights are folded.
-void run_passes(Program& program, Prepared* prepared, const Observer& observer);
+/// Runs all the passes in their order, and verifies the program after each. Without `prepared`, no weights are folded
+/// and no norms deferred.
+void run_passes(Program& program, Prepared* prepared, FewRows& few, const Observer& observer);
 
 /// Turns a short chain of writes into boxes of a temporary, such as a concatenation, into pads, which fuse.
 void pad_boxes(Program& program);
@@ -28,6 +38,8 @@ void pad_boxes(Program& program);
 void shape_reductions(Program& program);
 /// Marks the floats that reach a comparison or an integer as exact.
 void mark_exact(Program& program);
+/// Moves the scale of an RMS norm from the left operand of a matmul of few rows to its result.
+void defer_norms(Program& program, FewRows& few);
 /// Adds a copy wherever a step, a template, a scatter or the caller needs a layout that a value lacks.
 void choose_layouts(Program& program);
 void fold_weights(Program& program, Prepared& prepared);

@@ -7,6 +7,7 @@
 
 #include "base/error.hpp"
 #include "compiler/codegen/kernel.hpp"
+#include "compiler/ir/body.hpp"
 #include "compiler/ir/heavy.hpp"
 
 namespace nb = nanobind;
@@ -18,9 +19,19 @@ nb::object placement_of(const std::optional<Placement>& found) {
   return found ? nb::object(nb::make_tuple(found->pointer, found->offset, found->strides)) : nb::none();
 }
 
+nb::object operand_of(const Heavy::Operand& operand) {
+  return nb::make_tuple(name_of(operand.dtype), operand.shape, placement_of(operand.placement));
+}
+
 void bind_heavy(nb::module_& module) {
   nb::class_<Heavy>(module, "Heavy")
       .def_ro("loads_tiles", &Heavy::loads_tiles)
+      .def_ro("distance", &Heavy::distance)
+      .def_ro("rounds", &Heavy::rounds)
+      .def_ro("sums_runs", &Heavy::sums_runs)
+      .def_prop_ro("masks_rows", [](const Heavy& heavy) { return (heavy.mask_varies & 1U << kRow) != 0; })
+      .def_prop_ro("masks_keys", [](const Heavy& heavy) { return (heavy.mask_varies & 1U << kKey) != 0; })
+      .def_prop_ro("second", [](const Heavy& heavy) { return heavy.second ? operand_of(*heavy.second) : nb::none(); })
       .def_prop_ro("op", [](const Heavy& heavy) { return info_of(heavy.node.op).name; })
       .def_prop_ro("shape", [](const Heavy& heavy) { return heavy.node.shape; })
       .def_prop_ro("exact", [](const Heavy& heavy) { return heavy.node.exact; })
@@ -32,8 +43,8 @@ void bind_heavy(nb::module_& module) {
       .def_prop_ro("operands",
                    [](const Heavy& heavy) {
                      nb::list found;
-                     for (const auto& [dtype, shape, placement] : heavy.operands) {
-                       found.append(nb::make_tuple(name_of(dtype), shape, placement_of(placement)));
+                     for (const Heavy::Operand& operand : heavy.operands) {
+                       found.append(operand_of(operand));
                      }
                      return found;
                    })

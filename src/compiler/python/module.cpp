@@ -77,6 +77,7 @@ void bind_index(nb::module_& module) {
   module.def("variables", [](const Shape& shape) { return variables_of(shape); });
   module.def("unflatten",
              [](const Index& place, const Shape& shape) { return unflatten(place, shape, row_major(shape.size())); });
+  module.attr("FEW_ROWS") = kFewRows;
   module.def("minimum", &minimum);
   module.def("maximum", &maximum);
   module.def("is_non_negative", &is_non_negative);
@@ -175,13 +176,14 @@ void bind_program(nb::module_& module) {
       .def("interpret", &run_interpreter)
       .def(
           "run_passes",
-          [](Program& program, std::optional<int> first_input, const nb::callable& observer) {
+          [](Program& program, std::optional<int> first_input, const nb::callable& observer, bool few_rows) {
+            FewRows few{.assumed = few_rows};
             Prepared prepared{.first_input = first_input.value_or(0)};
-            run_passes(program, first_input ? &prepared : nullptr,
+            run_passes(program, first_input ? &prepared : nullptr, few,
                        [&](std::string_view pass, const Program&) { observer(pass); });
-            return nb::make_tuple(prepared.program, prepared.keys);
+            return nb::make_tuple(prepared.program, prepared.keys, few.counts);
           },
-          "first_input"_a.none(), "observer"_a)
+          "first_input"_a.none(), "observer"_a, "few_rows"_a = false)
       .def("schedule", &schedule_of)
       .def_prop_ro("last_copies", [](const Program& program) { return copies_of(program.last_copies); })
       .def_prop_ro("outputs",

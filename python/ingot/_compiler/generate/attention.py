@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import sympy
 
 from ingot._compiler.generate import libraries
-from ingot._compiler.generate.calls import Source, extent, index_type
+from ingot._compiler.generate.calls import Source, described, extent, has_specialised_templates, index_type
 from ingot._compiler.kernels.attention import MAX_HEAD
 from ingot._compiler.plan import steps
 from ingot._compiler.plan.tilings import fit
 from ingot._compiler.sizes.exprs import Expr, blocks_of, expr_of, largest, quotient
-from ingot._compiler.triton.call import Constant, KernelCall, Leaf
+from ingot._compiler.triton.binaries import always_multiple
+from ingot._compiler.triton.call import Constant, Descriptor, KernelCall, Leaf
+from ingot._compiler.triton.targets import Target
 
 # Queries and keys in a block, warps and stages.
 _Tiling = tuple[int, int, int, int]
 # Those that outgrow the shared memory drop out when they compile.
 _TILINGS = ((16, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 3), (64, 128, 4, 3), (128, 64, 4, 3), (128, 64, 8, 3))
+
+
+# By the width of a head: queries and keys in a block, stages, a thread's registers at the start, and a second group's.
+_SPECIALISED = {64: (64, 64, 3, 80, 0), 128: (128, 128, 2, 168, 240)}
+_MANY_KEYS, _MANY_QUERIES = 1024, 256
 
 
 def _cpu_tiling(source: Source) -> _Tiling:
@@ -45,6 +53,15 @@ def _default_tiling(source: Source) -> _Tiling:
     return rows, step, 8 if rows == 128 else 4, stages
 
 
+def _counts(source: Source, bits: int) -> dict[str, Leaf]:
+    heavy, (_, queries, _, _, keys) = source.heavy, source.extents
+    return {
+        "query_count": extent(queries, bits, align=False),
+        "key_count": extent(keys, bits, align=len(heavy.operands) > 3),
+        "diagonal": extent(source.sizes.expr(heavy.diagonal[0]) if heavy.diagonal else 0, bits, align=False),
+    }
+
+
 def _call(source: Source, bits: int, rows: int, step: int, warps: int, stages: int) -> KernelCall:
     heavy, (matrices, queries, dv, d, keys) = source.heavy, source.extents
     extra = [dtype for dtype, _, _ in heavy.operands[3:]]
@@ -53,6 +70,8 @@ def _call(source: Source, bits: int, rows: int, step: int, warps: int, stages: i
         "SCALE": heavy.scale,
         "NATURAL": bool(extra) and extra[0] != "bool",
         "CAUSAL": bool(heavy.diagonal),
+        "SKIPS": heavy.masks_keys and (source.sizes.env.bounds(keys)[1] or math.inf) > 2 * step,
+        "BY_ROW": heavy.masks_rows,
         "D": d,
         "DV": dv,
         "DEPTH": fit(d, MAX_HEAD),
@@ -61,9 +80,7 @@ def _call(source: Source, bits: int, rows: int, step: int, warps: int, stages: i
         "STEP": step,
     }
     more: dict[str, Leaf] = {
-        "query_count": extent(queries, bits, align=False),
-        "key_count": extent(keys, bits, align=bool(extra)),
-        "diagonal": extent(source.sizes.expr(heavy.diagonal[0]) if heavy.diagonal else 0, bits, align=False),
+        **_counts(source, bits),
         "INDEX": index_type(bits),
         **{name: Constant(value) for name, value in constants.items()},
     }
@@ -74,6 +91,41 @@ def _call(source: Source, bits: int, rows: int, step: int, warps: int, stages: i
         # To keep a subnormal weight would take each exponential three more instructions.
         enable_reflect_ftz=True,
     )  # fmt: skip
+
+
+def _descriptor(source: Source, operand: int, step: int) -> Descriptor | None:
+    _, shape, at = source.heavy.operands[operand]
+    if not (placement := source.placed(at)) or placement.strides[3] != 1:
+        return None
+    sizes = list(map(source.sizes.expr, shape))
+    strides = [sizes[3] if size == 1 else stride for size, stride in zip(sizes[:3], placement.strides)]
+    aligned = all(map(always_multiple, (placement.pointer.offset, *(2 * stride for stride in strides))))
+    lows = [source.sizes.env.bounds(stride)[0] for stride in strides]
+    forward = 0 not in strides and all(low is not None and low >= 0 for low in lows)
+    return described(placement.pointer, sizes, (*strides, 1), (1, 1, step, sizes[3])) if aligned and forward else None
+
+
+def _specialised(source: Source) -> list[steps.Path]:
+    """For long sequences of 16-bit numbers, with no mask but a causal one."""
+    heavy, (matrices, queries, dv, d, keys), (narrow, bits) = source.heavy, source.extents, source.widths[0]
+    heads, own = (shape[1].constant for _, shape, _ in heavy.operands[:2])
+    plain = len(heavy.operands) == 3 and heavy.operands[0][0] != "float32" and heavy.scale > 1e-30 and bits == 32
+    floors = (keys, _MANY_KEYS), (queries, _MANY_QUERIES)
+    reached = all((source.sizes.env.bounds(size)[1] or least) >= least for size, least in floors)
+    if not (plain and reached and heads and own and d == dv and d in _SPECIALISED):
+        return []
+    rows, step, stages, registers, second = _SPECIALISED[d]
+    k, v = (_descriptor(source, operand, step) for operand in (1, 2))
+    if not (k and v):
+        return []
+    constants = {"HEADS": heads, "GROUP": heads // own, "SCALE": heavy.scale, "CAUSAL": bool(heavy.diagonal)}
+    constants |= {"ROWS": rows, "STAGES": stages, "REGISTERS": second}
+    more = {"k": k, "v": v} | _counts(source, bits) | {name: Constant(value) for name, value in constants.items()}
+    call = source.through(
+        "attention", "query, finish", source.parameters(bits), more, matrices * blocks_of(queries, rows),
+        language="gluon", num_warps=4, maxnreg=registers, enable_reflect_ftz=True,
+    )  # fmt: skip
+    return [(expr_of(sympy.And(narrow, *(sympy.Ge(size, least) for size, least in floors))), call)]
 
 
 def _flops(source: Source) -> Expr:
@@ -89,14 +141,24 @@ def _flops(source: Source) -> Expr:
 
 
 def step_of(source: Source, operands: list[steps.Operand]) -> steps.Launch:
+    def paths(tiling: Callable[[Source], _Tiling]) -> list[steps.Path]:
+        return [(when, _call(source, bits, *tiling(source))) for when, bits in source.widths]
+
+    def for_target(target: Target, tuned: bool) -> steps.Launch:
+        if target.is_cpu:
+            return dataclasses.replace(launch, paths=paths(_cpu_tiling))
+        if not (first := _specialised(source) if tuned and has_specialised_templates(target) else []):
+            return launch
+        return dataclasses.replace(
+            launch, paths=[*first, *launch.paths], candidates=lambda index, point: candidates(max(index - 1, 0), point)
+        )
+
     def candidates(index: int, point: dict[sympy.Symbol, Any]) -> list[steps.Path]:
         if source.heavy.operands[0][0] == "float32":
             return []
         tilings: list[steps.Path] = [(True, _call(source, source.widths[index][1], *tiling)) for tiling in _TILINGS]
         return [*tilings, *libraries.attention(source, point)]
 
-    def paths(tiling: Callable[[Source], _Tiling]) -> list[steps.Path]:
-        return [(when, _call(source, bits, *tiling(source))) for when, bits in source.widths]
-
-    launch = steps.Launch("attention", source.kernel.line, operands, paths(_default_tiling), flops=_flops(source))
-    return dataclasses.replace(launch, candidates=candidates, on_cpu=lambda: paths(_cpu_tiling))
+    own = paths(_default_tiling)
+    launch = steps.Launch("attention", source.kernel.line, operands, own, flops=_flops(source), candidates=candidates)
+    return dataclasses.replace(launch, for_target=for_target)

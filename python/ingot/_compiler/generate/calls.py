@@ -9,26 +9,45 @@ from typing import Any
 
 import sympy
 import torch
+import triton
 import triton.language as tl
 
 from ingot._compiler import _ir
 from ingot._compiler.lower.sizes import Sizes
 from ingot._compiler.sizes.exprs import Expr, expr_of
 from ingot._compiler.templates import prelude
-from ingot._compiler.triton.call import Constant, KernelCall, Leaf, Pointer, Scalar
+from ingot._compiler.triton.call import Constant, Descriptor, KernelCall, Leaf, Pointer, Scalar
+from ingot._compiler.triton.targets import Target
 from ingot._compiler.triton.written import kernel_from
 from ingot._torch.triton import canonicalize_dtype
 
 _ENTRY = """
 
-@triton.jit
+@{language}.jit
 def {name}({parameters}, {annotated}):
     {template}_template({functions}, ({parameters},), {names})
 """
 
 
 def defined(source: str, name: str) -> Any:
-    return kernel_from(source, name, prelude.__name__)
+    if "@gluon.jit" not in source:
+        return kernel_from(source, name, prelude.__name__)
+    return kernel_from(source.replace("tl.full(", "gl.full("), name, "ingot._compiler.templates.hopper.prelude")
+
+
+def has_specialised_templates(target: Target) -> bool:
+    """They are written in the Gluon of Triton 3.6, which later releases change."""
+    return target.name == "sm_90" and triton.__version__.startswith("3.6.")
+
+
+def described(pointer: Pointer, sizes: Sequence[Expr], strides: Sequence[Expr], block: Sequence[int]) -> Descriptor:
+    """For Gluon, which is told how a block of 16-bit numbers lies in shared memory."""
+    from triton.experimental.gluon.language import NVMMASharedLayout
+
+    layout = NVMMASharedLayout(min(2 * block[-1], 128), 16, len(block))
+    return Descriptor(
+        pointer, f"tensordesc<{pointer.type[1:]}{list(block)},{layout!r}>", tuple(sizes), tuple(strides), False
+    )
 
 
 def index_type(bits: int) -> Constant:
@@ -97,24 +116,25 @@ class Source:
         ]
         return [*found, self.pointer(-1) if scratch else Constant(0)] if "scratch" in kernel.parameters else found
 
-    def call(self, args: Sequence[Leaf], grid: Expr, entry: str = "", name: str = "", **options: Any) -> KernelCall:
+    def call(self, args: Sequence[Leaf], grid: Expr, source: str = "", name: str = "", **options: Any) -> KernelCall:
         # Eager rounds each product, and keeps subnormal numbers.
         exact = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
         options = exact | {"debug": self.kernel.has_checks, "sanitize_overflow": False} | options
-        function = defined(self.kernel.source + entry, name or self.kernel.name)
+        function = defined(source or self.kernel.source, name or self.kernel.name)
         return KernelCall(function, tuple(args), options, (expr_of(grid), 1, 1))
 
     def through(
         self, template: str, functions: str, parameters: list[Leaf], more: dict[str, Leaf], grid: Expr,
-        name: str = "", **options: Any,
+        name: str = "", language: str = "triton", **options: Any,
     ) -> KernelCall:  # fmt: skip
         """A call of a kernel that hands these generated functions, its parameters, and `more` to the template."""
         entry = _ENTRY.format(
             name=name or self.kernel.name,
+            language=language,
             template=template,
             functions=functions,
             parameters=", ".join(self.kernel.parameters),
             annotated=", ".join(f"{key}: tl.constexpr" if key.isupper() else key for key in more),
             names=", ".join(f"{key}={key}" for key in more),
         )
-        return self.call([*parameters, *more.values()], grid, entry, name, **options)
+        return self.call([*parameters, *more.values()], grid, self.kernel.source + entry, name, **options)

@@ -28,6 +28,12 @@ def addmm_activation(
     return torch.nn.functional.gelu(out, approximate="tanh") if use_gelu else out.relu()
 
 
+@decomposes(aten._weight_int8pack_mm.default)
+def weight_int8pack_mm(x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
+    require(weight.dtype == torch.int8, f"_weight_int8pack_mm: expected an int8 weight, got {weight.dtype}")
+    return x @ (weight.float() * scales.float()[:, None]).to(x.dtype).T
+
+
 @decomposes(aten._trilinear.default)
 def trilinear(
     i1: Tensor, i2: Tensor, i3: Tensor, expand1: Sequence[int], expand2: Sequence[int], expand3: Sequence[int],

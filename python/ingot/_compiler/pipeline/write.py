@@ -8,13 +8,14 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import sympy
 import torch
 import triton
 
 import ingot
 from ingot import _core
 from ingot._compiler.capture.weights import Weight
-from ingot._compiler.generate import together
+from ingot._compiler.generate import bundle, together
 from ingot._compiler.pipeline import manifest, prune
 from ingot._compiler.pipeline.entries import Entry
 from ingot._compiler.plan import merge, steps, tilings
@@ -22,7 +23,7 @@ from ingot._compiler.plan.emit import Contents, PlanWriter, StepWriter
 from ingot._compiler.plan.program import Program
 from ingot._compiler.plan.variant import VariantWriter
 from ingot._compiler.sizes.env import SizeEnv
-from ingot._compiler.sizes.exprs import Expr, Table, symbols_of
+from ingot._compiler.sizes.exprs import Expr, Table, expr_of, symbols_of
 from ingot._compiler.triton import fake_device, helpers
 from ingot._compiler.triton.binaries import Binaries
 from ingot._compiler.triton.targets import Target
@@ -62,18 +63,34 @@ def _finished(
 def _chosen(block: list[steps.Step], env: SizeEnv, target: Target, settings: Settings) -> list[steps.Step]:
     """A copy of the steps with this target's choices made; the program itself may serve other targets too."""
     found: list[steps.Step] = []
-    for step in merge.count_siblings(block) if settings.optimize else block:
+    for step in merge.count_siblings(bundle.bundles(block, env)) if settings.optimize else block:
         if isinstance(step, steps.Template):
             found += step.launches(env, target, settings.libraries if target.is_nvidia else (), settings.tuner)
             continue
-        if isinstance(step, steps.Launch) and step.on_cpu and target.is_cpu:
-            step = dataclasses.replace(step, paths=step.on_cpu())
+        if isinstance(step, steps.Launch) and step.for_target:
+            step = step.for_target(target, settings.tuner is not None)
         nested: dict[str, Any] = {
             name: _finished(_chosen(body, env, target, settings), env, target, settings, nested=True)
             for name, body in steps.bodies(step).items()
         }
         found.append(dataclasses.replace(step, **nested))
     return found
+
+
+def _by_rows(program: Program, settings: Settings) -> list[tuple[Expr, Program]]:
+    """A tuned plan has a variant for few rows, where that needs fewer kernels. Each is tuned only for its own rows."""
+    short = program.for_few_rows() if settings.tuner else None
+    if short is None:
+        return [(True, program)]
+
+    def bounded(of: Program, low: int, high: int | None) -> Program:
+        within = dict.fromkeys(program.few_rows, (low, high))
+        found = [dataclasses.replace(s, within=within) if isinstance(s, steps.Template) else s for s in of.steps]
+        return dataclasses.replace(of, steps=found)
+
+    few = expr_of(sympy.And(*(sympy.Le(rows, tilings.FEW_ROWS) for rows in program.few_rows)))
+    general = bounded(program, tilings.FEW_ROWS + 1, None) if len(program.few_rows) == 1 else program
+    return [(few, bounded(short, 0, tilings.FEW_ROWS)), (True, general)]
 
 
 def _versions(program: Program, target: Target, settings: Settings) -> list[tuple[Expr, list[steps.Step]]]:
@@ -91,7 +108,8 @@ def _versions(program: Program, target: Target, settings: Settings) -> list[tupl
 def ask_tuner(programs: list[Program], target: Target, settings: Settings) -> None:
     """Puts every question to the tuner that `plan` will."""
     for program in programs:
-        _chosen(program.steps, program.trace.env, target, settings)
+        for _, own in _by_rows(program, settings):
+            _chosen(own.steps, own.trace.env, target, settings)
 
 
 def asks_for_rank(programs: list[tuple[Entry, list[Program]]]) -> bool:
@@ -107,14 +125,23 @@ def plan(
 ) -> dict[str, Any]:
     with fake_device.triton_driver(fake_device.Questions(target)), helpers.Pool() as pool:
         # Tuning comes first, so that compiling does not disturb its timing.
+        parted = [(entry, [part for p in found for part in _by_rows(p, settings)]) for entry, found in programs]
         versions = [
-            (entry, [(p.trace, *v) for p in found for v in _versions(p, target, settings)]) for entry, found in programs
+            (
+                entry,
+                [
+                    (p.trace, expr_of(sympy.And(few, when)), own)
+                    for few, p in found
+                    for when, own in _versions(p, target, settings)
+                ],
+            )
+            for entry, found in parted
         ]
         writer = PlanWriter(Binaries(target, pool), contents)
         variants = [
             (entry, [VariantWriter(writer, entry.arguments.names, *v) for v in found]) for entry, found in versions
         ]
-        folded = {tuple(p.folded.results): p.folded.steps for _, found in programs for p in found if p.folded}
+        folded = {tuple(p.folded.results): p.folded.steps for _, found in parted for _, p in found if p.folded}
         untuned = dataclasses.replace(settings, tuner=None, libraries=frozenset())
         ahead = _chosen([step for found in folded.values() for step in found], SizeEnv(), target, untuned)
         prepare = StepWriter(writer, SizeEnv(), ahead, Table())

@@ -8,13 +8,13 @@ import itertools
 from collections.abc import Callable
 
 from ingot import _core
-from ingot._compiler.plan.steps import Buffer, Copy, Fill, Launch, Step
+from ingot._compiler.plan.steps import Buffer, Copy, Fill, Launch, Step, Template
 from ingot._compiler.sizes.exprs import Table
 
 
 def by_runs(block: list[Step], change: Callable[[list[Step]], list[Step]]) -> list[Step]:
     """Changes each straight run. Nothing moves across a read, a branch, a loop or a host call."""
-    runs = itertools.groupby(block, key=lambda step: isinstance(step, Launch | Fill | Copy))
+    runs = itertools.groupby(block, key=lambda step: isinstance(step, Launch | Fill | Copy | Template))
     return [step for movable, run in runs for step in (change(list(run)) if movable else run)]
 
 

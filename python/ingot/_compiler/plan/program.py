@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 from ingot._compiler.capture.trace import Trace
 from ingot._compiler.capture.weights import Weight
 from ingot._compiler.plan import steps
+from ingot._compiler.sizes.exprs import Expr
 from ingot.errors import ExportError
 
 
@@ -30,11 +32,15 @@ class Lifting:
 
 @dataclasses.dataclass
 class Program:
+    """Where each of the counts in `few_rows` is at most FEW_ROWS, `for_few_rows` may give a faster program."""
+
     trace: Trace
     steps: list[steps.Step]
     random: bool = False
     folded: Prepare | None = None
     liftings: list[Lifting] = dataclasses.field(default_factory=list)
+    few_rows: list[Expr] = dataclasses.field(default_factory=list)
+    for_few_rows: Callable[[], Program | None] = lambda: None
 
 
 class Unsupported(ExportError):

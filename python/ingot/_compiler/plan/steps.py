@@ -12,6 +12,7 @@ import torch
 
 from ingot._compiler.sizes.exprs import Expr, Table
 from ingot._compiler.triton.call import KernelCall
+from ingot._compiler.triton.targets import Target
 
 SEED = sympy.Symbol("seed", integer=True, nonnegative=True)
 
@@ -90,10 +91,10 @@ class Launch(Step):
     follows_library: bool = False
     flops: Expr | None = None
     candidates: Candidates | None = None
+    # Gives the launch for a target, where it depends on that. The flag says that the plan is tuned.
+    for_target: Callable[[Target, bool], Launch] | None = None
     # It is a user's, and its candidates differ only in their warps.
     free_warps: bool = False
-    # Gives the paths for the CPU device, where those differ.
-    on_cpu: Callable[[], list[Path]] | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -102,6 +103,8 @@ class Template(Step, abc.ABC):
 
     # How many like this one, itself included, can run as one launch.
     siblings: int = dataclasses.field(default=1, kw_only=True)
+    # Bounds that its variant puts on some counts of rows.
+    within: dict[Expr, tuple[int, int | None]] = dataclasses.field(default_factory=dict, kw_only=True)
 
     @property
     @abc.abstractmethod

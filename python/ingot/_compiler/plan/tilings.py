@@ -9,6 +9,7 @@ from typing import Any
 import sympy
 import torch
 
+from ingot._compiler import _ir
 from ingot._compiler.sizes.env import SizeEnv
 from ingot._compiler.sizes.exprs import Expr, symbols_of, value_at
 from ingot._compiler.triton.targets import Target
@@ -16,10 +17,11 @@ from ingot._compiler.triton.targets import Target
 # Upper ends of the ranges of row counts. The last also serves all above it.
 _BUCKETS = (16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 16384)
 # Up to here requests tend to differ in size, and a graph that holds a library call serves only one.
-FEW_ROWS = 256
+FEW_ROWS = _ir.FEW_ROWS
 _UNKNOWN_SIZE = 256
 _LONGEST_LINE = 8192
 _CPU_PROGRAMS = 8
+_LEAST_SPLIT, _MOST_SPLITS = 256, 32
 _LARGEST_TILE, _MOST_EXAMPLES = 128, 8
 
 
@@ -27,7 +29,9 @@ _LARGEST_TILE, _MOST_EXAMPLES = 128, 8
 class Tiling:
     """`shares` splits the depth among warps. `tma` loads through descriptors, and `programs` makes it persistent.
 
-    One of under 16 rows uses no tensor cores.
+    A `specialised` one gives its warps different jobs.
+    `splits` shares the depth among so many programs, and a second launch adds their sums. Where a thread has two sums,
+    `n` counts the columns of both. One of under 16 rows uses no tensor cores.
     """
 
     m: int
@@ -38,14 +42,21 @@ class Tiling:
     shares: int = 1
     tma: bool = False
     programs: int = 0
+    splits: int = 1
+    specialised: bool = False
+
+    @property
+    def language(self) -> str:
+        return "gluon" if self.specialised else "triton"
 
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """`tiling` serves alone, or where the library is missing."""
+    """`tiling` serves alone, or where the library is missing. If it splits, it leaves at most so many `parts`."""
 
     tiling: Tiling
     library: bool = False
+    parts: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +68,8 @@ class Shape:
 
 
 # Measures the candidates for a matmul at given sizes, and gives the best, or None if it cannot.
-Tuner = Callable[[Any, dict[sympy.Symbol, int], Shape], Choice | None]
+# The flag says that the depth may be split.
+Tuner = Callable[[Any, dict[sympy.Symbol, int], Shape, bool], Choice | None]
 
 
 def fit(size: int, largest: int) -> int:
@@ -86,8 +98,15 @@ def default_tiling(shape: Shape, dtype: torch.dtype, target: Target) -> Tiling:
         m, n = fit(shape.m, m), fit(shape.n, n)
         if shape.batch * -(-shape.m // m) * -(-shape.n // n) >= target.sm_count * 3 // 4:
             break
-    depth = fit(shape.k, 32 if wide else 64 if m * n > 1024 else 128)
+    depth = fit(shape.k, 32 if wide else 64 if m * n > 1024 and dtype.itemsize == 2 else 128)
     return Tiling(m, n, depth, 8 if m * n > 8192 else 4, 3 if wide or m * n > 8192 else 4)
+
+
+def split(tiling: Tiling, shape: Shape, target: Target) -> Tiling:
+    """The tiling with its depth shared among as many programs as fill the SMs, if that is at least four."""
+    tiles = max(shape.batch * -(-shape.m // tiling.m) * -(-shape.n // tiling.n), 1)
+    splits = min(target.sm_count // tiles, shape.k // _LEAST_SPLIT, _MOST_SPLITS)
+    return dataclasses.replace(tiling, splits=1 << splits.bit_length() - 1) if splits >= 4 else tiling
 
 
 def point_near(rows: Expr, bucket: int, others: list[Expr], env: SizeEnv) -> dict[sympy.Symbol, int]:

@@ -11,6 +11,8 @@ import triton.language as tl
 from ingot._compiler.kernels.signature import Int, Tile
 
 _CACHED_ELEMENTS = tl.constexpr(1 << 24)
+# A mask is searched for hidden blocks where there are more than so many. One that all rows share, in long pieces.
+_FEW_STEPS, _LONG_SCAN = tl.constexpr(2), tl.constexpr(512)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -25,24 +27,63 @@ def _below(at: Tile, END: tl.constexpr) -> Tile:
 
 
 @triton.jit
+def place_of(program: Int, blocks: Int, key_count: Int, WIDTH: tl.constexpr, CAUSAL: tl.constexpr) -> tuple[Int, Int]:
+    """The program's block of queries, and its matrix."""
+    block, matrix = program % blocks, program // blocks
+    if CAUSAL:
+        # Late blocks see the most keys, so they start first, in as many heads together as the L2 cache has room for.
+        together = tl.maximum(_CACHED_ELEMENTS // WIDTH // tl.maximum(key_count, 1), 1)
+        lead = matrix // together * together
+        place, count = program - lead * blocks, tl.minimum(together, tl.num_programs(0) // blocks - lead)
+        block, matrix = blocks - 1 - place // count, lead + place % count
+    return block, matrix
+
+
+@triton.jit
+def _seen(
+    MASK: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, row_mask: Tile, key: Tile, end: Int,
+    BY_ROW: tl.constexpr,
+) -> Tile:  # fmt: skip
+    given = MASK(matrix, row, key, row_mask, key < end, parameters)
+    seen = (given if given.dtype == tl.int1 else given != float("-inf")) & (key < end)
+    return seen & row_mask if BY_ROW else seen
+
+
+@triton.jit
+def _visible(
+    MASK: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, row_mask: Tile, end: Int,
+    BY_ROW: tl.constexpr, STEP: tl.constexpr,
+) -> tuple[Int, Int]:  # fmt: skip
+    """The mask hides every key outside this range from all the rows. It is searched from both ends."""
+    SCAN: tl.constexpr = STEP if BY_ROW else _LONG_SCAN
+    lane, begin = tl.arange(0, SCAN)[None, :].to(end.dtype), end * 0
+    searching = end > _FEW_STEPS * STEP
+    while searching:
+        start = (end - 1) // SCAN * SCAN
+        last = tl.max(tl.where(_seen(MASK, parameters, matrix, row, row_mask, start + lane, end, BY_ROW), lane, -1))
+        end = start + last + 1
+        searching = (last < 0) & (end > 0)
+    searching = end > _FEW_STEPS * STEP
+    while searching:
+        first = tl.min(tl.where(_seen(MASK, parameters, matrix, row, row_mask, begin + lane, end, BY_ROW), lane, SCAN))
+        begin += first
+        searching = (first == SCAN) & (begin < end)
+    return begin // STEP * STEP, end
+
+
+@triton.jit
 def attention(
     QUERY: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, MASK: tl.constexpr, FACTOR: tl.constexpr,
     FINISH: tl.constexpr, parameters: Tile, query_count: Int, key_count: Int, diagonal: Int,
     INDEX: tl.constexpr, PRECISION: tl.constexpr, SCALE: tl.constexpr, NATURAL: tl.constexpr, CAUSAL: tl.constexpr,
+    SKIPS: tl.constexpr, BY_ROW: tl.constexpr,
     D: tl.constexpr, DV: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
     ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """Scores are powers of 2, or of e when NATURAL: the most negative float, a common added mask, would overflow if it
     were rescaled.
     """
-    program, blocks = tl.program_id(0).to(INDEX), tl.cdiv(query_count, ROWS)
-    block, matrix = program % blocks, program // blocks
-    if CAUSAL:
-        # Late blocks see the most keys, so they start first, in as many heads together as the L2 cache has room for.
-        together = tl.maximum(_CACHED_ELEMENTS // (D + DV) // tl.maximum(key_count, 1), 1)
-        lead = matrix // together * together
-        place, count = program - lead * blocks, tl.minimum(together, tl.num_programs(0) // blocks - lead)
-        block, matrix = blocks - 1 - place // count, lead + place % count
+    block, matrix = place_of(tl.program_id(0).to(INDEX), tl.cdiv(query_count, ROWS), key_count, D + DV, CAUSAL)
     row, lane = block * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, STEP).to(INDEX)
     depth, column = tl.arange(0, DEPTH).to(INDEX), tl.arange(0, COLUMNS)[None, :].to(INDEX)
     query = QUERY(matrix, row, depth[None, :], row < query_count, _below(depth[None, :], D), parameters)
@@ -51,9 +92,13 @@ def attention(
     clear = end
     if CAUSAL:
         clear, end = tl.minimum(end, block * ROWS + diagonal + 1), tl.minimum(end, block * ROWS + ROWS + diagonal)
+    begin = 0
+    if SKIPS:
+        begin, end = _visible(MASK, parameters, matrix, row, row < query_count, end, BY_ROW, STEP)
+        clear = tl.minimum(clear, end + STEP - 1)
     # Full float32 matmuls compile to long code, so they get the one loop that can do everything.
     ONE_LOOP: tl.constexpr = query.dtype == tl.float32 and PRECISION == "ieee"
-    clear = 0 if ONE_LOOP else tl.maximum(clear, 0) // STEP * STEP
+    clear = begin if ONE_LOOP else tl.maximum(clear, begin) // STEP * STEP
     RATE: tl.constexpr = SCALE if NATURAL else SCALE * _LOG2_E
     # A positive scale keeps the order of the scores, so it can wait for the subtraction, and share its instruction.
     LATE: tl.constexpr = not NATURAL and RATE > 1e-30
@@ -62,7 +107,7 @@ def attention(
     largest, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
     # Only in the second loop may a block cross the end or the diagonal.
     for edge in tl.static_range(1 if ONE_LOOP else 0, 2):
-        for start in range(clear if edge else 0, end if edge else clear, STEP):
+        for start in range(clear if edge else begin, end if edge else clear, STEP):
             key = start + lane
             inside = key < key_count if edge else tl.full([STEP], True, tl.int1)
             k = KEYS(matrix, depth[:, None], key[None, :], _below(depth[:, None], D), inside[None, :], parameters)

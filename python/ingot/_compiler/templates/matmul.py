@@ -1,6 +1,7 @@
 """The matmul, and the convolution, which is a sum of matmuls over its taps.
 
-Generated functions load the operands, and finish and store the result.
+Generated functions load the operands, and finish and store the result. A thread may have a second sum: with another
+right operand, OTHER, or of the column DISTANCE further on. A tile then has COLUMNS of each.
 """
 
 import triton
@@ -9,11 +10,11 @@ import triton.language as tl
 from ingot._compiler.kernels.signature import Int, Ptr, Tile
 
 # Such a tile has the registers to load for its epilogue before its loop, and would otherwise end by waiting for that.
-_SMALL_TILE = tl.constexpr(4096)
+SMALL_TILE = tl.constexpr(4096)
 
 
 @triton.jit
-def _corner(tile: Int, m: Int, n: Int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[Int, Int]:
+def corner_of(tile: Int, m: Int, n: Int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[Int, Int]:
     """Tiles sweep bands of 8 row blocks, so that those running together share operands in the L2 cache."""
     down, across = tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS)
     # A short kernel feels every division, and a single band needs only one.
@@ -37,11 +38,25 @@ def _sum_of_shares(x: Tile) -> Tile:
 
 
 @triton.jit
+def _dot(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr) -> Tile:
+    """A weight that its loader has unpacked is rounded only here.
+
+    The tensor cores sum 8-bit floats in fewer bits, so an exact matmul takes each block's sum out of them.
+    """
+    b = b.to(a.dtype) if b.dtype == tl.float32 else b
+    if PRECISION == "ieee" and a.dtype.is_fp8():
+        total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
+    else:
+        total = tl.dot(a, b, total, input_precision=PRECISION, out_dtype=total.dtype)
+    return total
+
+
+@triton.jit
 def _by_loaders(
-    LEFT: tl.constexpr, RIGHT: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, column: Tile,
-    m: Int, n: Int, k: Int, taps: Int, SUM: tl.constexpr, PRECISION: tl.constexpr, TAPPED: tl.constexpr,
-    WHOLE_DEPTH: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr,
-) -> Tile:  # fmt: skip
+    LEFT: tl.constexpr, RIGHT: tl.constexpr, OTHER: tl.constexpr, parameters: Tile, matrix: Int, row: Tile,
+    column: Tile, m: Int, n: Int, k: Int, low: Int, high: Int, SUM: tl.constexpr, PRECISION: tl.constexpr,
+    TAPPED: tl.constexpr, WHOLE_DEPTH: tl.constexpr, DISTANCE: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr,
+) -> tuple[Tile, Tile]:  # fmt: skip
     """With SHARES above 1, each warp sums its own share of each block of depth, which shortens a small tile's loop."""
     lane = tl.arange(0, DEPTH // SHARES).to(matrix.dtype)
     if SHARES == 1:
@@ -51,110 +66,177 @@ def _by_loaders(
         share = tl.arange(0, SHARES)[:, None, None] * (DEPTH // SHARES)
         across, down = share + lane[None, None, :], share + lane[None, :, None]
         total = tl.zeros((SHARES, row.shape[0], column.shape[1]), SUM)
-    blocks = tl.cdiv(k, DEPTH)
-    for step in range(taps * blocks):
+    blocks, second = tl.cdiv(k, DEPTH), total
+    for step in range(low, high):
         tap = (step // blocks).to(matrix.dtype)
         start = tl.cast(step % blocks if TAPPED else step, matrix.dtype) * DEPTH
         if WHOLE_DEPTH:
             in_left, in_right = tl.full(across.shape, True, tl.int1), tl.full(down.shape, True, tl.int1)
         else:
             in_left, in_right = start + across < k, start + down < k
-        # The weight is first, since it may load while the kernel before this one still runs.
+        # The weights are first, since they may load while the kernel before this one still runs.
         b = RIGHT(matrix, tap, start + down, column, in_right, column < n, parameters)
+        if OTHER is not None:
+            c = OTHER(matrix, tap, start + down, column + DISTANCE, in_right, column < n, parameters)
         a = LEFT(matrix, tap, row, start + across, row < m, in_left, parameters)
-        total = tl.dot(a, b, total, input_precision=PRECISION, out_dtype=SUM)
-    return total if SHARES == 1 else _sum_of_shares(total.permute(1, 2, 0))
+        total = _dot(a, b, total, PRECISION)
+        if OTHER is not None:
+            second = _dot(a, c, second, PRECISION)
+    if SHARES > 1 and OTHER is not None:
+        # Side by side, both cross between the warps at once.
+        both = tl.join(total, second).permute(1, 3, 2, 0).reshape(2 * row.shape[0], column.shape[1], SHARES)
+        total, second = _sum_of_shares(both).reshape(row.shape[0], 2, column.shape[1]).permute(0, 2, 1).split()
+    elif SHARES > 1:
+        total = _sum_of_shares(total.permute(1, 2, 0))
+    return total, second
 
 
 @triton.jit
-def _by_lines(
-    LEFT: tl.constexpr, RIGHT: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, column: Tile,
-    m: Int, n: Int, k: Int, SUM: tl.constexpr, WHOLE_DEPTH: tl.constexpr, DEPTH: tl.constexpr,
-) -> Tile:  # fmt: skip
-    """Without tensor cores, for fewer rows than they take. A tile can then be a few long lines of the right operand."""
-    row, column = row[:, :, None], column[:, :, None]
-    total = tl.zeros((row.shape[0], column.shape[1]), SUM)
-    for start in range(0, k, DEPTH):
-        depth = start + tl.arange(0, DEPTH)[None, None, :].to(matrix.dtype)
-        inside = tl.full(depth.shape, True, tl.int1) if WHOLE_DEPTH else depth < k
-        b = RIGHT(matrix, 0, depth, column, inside, column < n, parameters)
-        a = LEFT(matrix, 0, row, depth, row < m, inside, parameters)
-        total += tl.sum(a.to(SUM) * b.to(SUM), 2)
+def _fours(x: Tile) -> tuple[Tile, Tile, Tile, Tile]:
+    even, odd = x.reshape(x.shape[0], x.shape[1], x.shape[2] // 4, 2, 2).split()
+    return even.split() + odd.split()
+
+
+@triton.jit
+def _terms(a: Tile, b: Tile, FUSED: tl.constexpr) -> Tile:
+    """Their products; or, for the instructions that a quantised weight needs, the fused sum of each four."""
+    if FUSED:
+        left, right = _fours(tl.broadcast_to(a, b.shape)), _fours(b)
+        total = left[0] * right[0]
+        for index in tl.static_range(1, 4):
+            total = tl.fma(left[index], right[index], total)
+    else:
+        total = a * b
     return total
 
 
 @triton.jit
+def _by_lines(
+    LEFT: tl.constexpr, RIGHT: tl.constexpr, OTHER: tl.constexpr, parameters: Tile, matrix: Int, row: Tile,
+    column: Tile, m: Int, n: Int, k: Int, SUM: tl.constexpr, WHOLE_DEPTH: tl.constexpr, DISTANCE: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tuple[Tile, Tile]:  # fmt: skip
+    """Without tensor cores, for fewer rows than they take. A tile can then be a few long lines of the right operand."""
+    row, column = row[:, :, None], column[:, :, None]
+    total = tl.zeros((row.shape[0], column.shape[1]), SUM)
+    second = total
+    for start in range(0, k, DEPTH):
+        depth = start + tl.arange(0, DEPTH)[None, None, :].to(matrix.dtype)
+        inside = tl.full(depth.shape, True, tl.int1) if WHOLE_DEPTH else depth < k
+        b = RIGHT(matrix, 0, depth, column, inside, column < n, parameters)
+        if OTHER is not None:
+            c = OTHER(matrix, 0, depth, column + DISTANCE, inside, column < n, parameters)
+        a = LEFT(matrix, 0, row, depth, row < m, inside, parameters).to(SUM)
+        FUSED: tl.constexpr = WHOLE_DEPTH and tl.float32 == SUM
+        if OTHER is None:
+            total += tl.sum(_terms(a, b.to(SUM), FUSED), 2)
+        else:
+            sums = tl.sum(tl.join(_terms(a, b.to(SUM), FUSED), _terms(a, c.to(SUM), FUSED)), 2).split()
+            total, second = total + sums[0], second + sums[1]
+    return total, second
+
+
+@triton.jit
+def _by_descriptors(
+    a: Ptr, b: Ptr, c: Ptr, top: Int, first: Int, low: Int, high: Int, SUM: tl.constexpr, PRECISION: tl.constexpr,
+    TURN_A: tl.constexpr, TURN_B: tl.constexpr, DISTANCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tuple[Tile, Tile]:  # fmt: skip
+    total = tl.zeros((ROWS, COLUMNS), SUM)
+    second = total
+    for step in range(low, high):
+        start = step * DEPTH
+        x = a.load([start, top]).T if TURN_A else a.load([top, start])
+        y = b.load([first, start]).T if TURN_B else b.load([start, first])
+        if c is not None:
+            z = c.load([first + DISTANCE, start]).T if TURN_B else c.load([start, first + DISTANCE])
+        total = _dot(x, y, total, PRECISION)
+        if c is not None:
+            second = _dot(x, z, second, PRECISION)
+    return total, second
+
+
+@triton.jit
 def _tile(
-    LEFT: tl.constexpr, RIGHT: tl.constexpr, PRELOAD: tl.constexpr, FINISH: tl.constexpr, parameters: Tile,
-    matrix: Int, tile: Int, a: Ptr, b: Ptr, out: Ptr, m: Int, n: Int, k: Int, taps: Int,
-    SUM: tl.constexpr, PRECISION: tl.constexpr, TAPPED: tl.constexpr, WHOLE_DEPTH: tl.constexpr,
-    TURN_A: tl.constexpr, TURN_B: tl.constexpr,
+    LEFT: tl.constexpr, RIGHT: tl.constexpr, OTHER: tl.constexpr, PRELOAD: tl.constexpr, FINISH: tl.constexpr,
+    parameters: Tile, matrix: Int, tile: Int, a: Ptr, b: Ptr, c: Ptr, out: Ptr, parts: Ptr,
+    m: Int, n: Int, k: Int, low: Int, high: Int, SUM: tl.constexpr, PRECISION: tl.constexpr, TAPPED: tl.constexpr,
+    WHOLE_DEPTH: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr, DISTANCE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr, HALVES: tl.constexpr,
 ) -> None:  # fmt: skip
-    top, first = _corner(tile, m, n, ROWS, COLUMNS)
+    """It sums the blocks of depth from `low` up to `high`."""
+    top, first = corner_of(tile, m, n, ROWS, COLUMNS)
     row, column = top + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
-    if ROWS * COLUMNS <= _SMALL_TILE:
+    if ROWS * COLUMNS <= SMALL_TILE and parts is None:
         loaded = PRELOAD(matrix, row, column, row < m, column < n, parameters)
+    # A tile that holds both columns of its pairs is one of twice the width.
+    WIDTH: tl.constexpr = 2 * COLUMNS if DISTANCE != 0 and OTHER is None else COLUMNS
+    lowest, end = (first, n) if DISTANCE == 0 else (first + first // DISTANCE * DISTANCE, 2 * n)
+    line = lowest + tl.arange(0, WIDTH)[None, :]
     if ROWS < 16:
-        total = _by_lines(LEFT, RIGHT, parameters, matrix, row, column, m, n, k, SUM, WHOLE_DEPTH, DEPTH)
+        total, second = _by_lines(
+            LEFT, RIGHT, OTHER, parameters, matrix, row, line, m, end, k, SUM, WHOLE_DEPTH, DISTANCE, DEPTH
+        )
     elif a is None:
-        total = _by_loaders(
-            LEFT, RIGHT, parameters, matrix, row, column, m, n, k, taps,
-            SUM, PRECISION, TAPPED, WHOLE_DEPTH, DEPTH, SHARES,
+        total, second = _by_loaders(
+            LEFT, RIGHT, OTHER, parameters, matrix, row, line, m, end, k, low, high,
+            SUM, PRECISION, TAPPED, WHOLE_DEPTH, DISTANCE, DEPTH, SHARES,
         )  # fmt: skip
     else:
-        total = tl.zeros((ROWS, COLUMNS), SUM)
-        for start in range(0, k, DEPTH):
-            x = a.load([start, top]).T if TURN_A else a.load([top, start])
-            y = b.load([first, start]).T if TURN_B else b.load([start, first])
-            total = tl.dot(x, y, total)
-    parts = total.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split() if HALVES else (total,)
-    for part in tl.static_range(len(parts)):
-        edge = first + part * (COLUMNS // 2)
-        column = edge + tl.arange(0, COLUMNS // len(parts))[None, :]
-        if ROWS * COLUMNS > _SMALL_TILE:
-            loaded = PRELOAD(matrix, row, column, row < m, column < n, parameters)
-        result = FINISH(parts[part], loaded, matrix, row, column, row < m, column < n, parameters, out is None)
-        if out is not None:
-            out.store([top, edge], tl.broadcast_to(result, parts[part].shape))
+        total, second = _by_descriptors(
+            a, b, c, top, lowest, low, high, SUM, PRECISION, TURN_A, TURN_B, DISTANCE, ROWS, WIDTH, DEPTH
+        )
+    if WIDTH != COLUMNS:
+        total, second = (
+            total.reshape(ROWS, COLUMNS // DISTANCE, 2, DISTANCE).permute(0, 1, 3, 2).reshape(ROWS, COLUMNS, 2).split()
+        )
+    if parts is not None:
+        tl.store(parts + (row * n + column), total, (row < m) & (column < n))
+    else:
+        halves = total.reshape(ROWS, 2, COLUMNS // 2).permute(0, 2, 1).split() if HALVES else (total,)
+        for half in tl.static_range(len(halves)):
+            edge = first + half * (COLUMNS // 2)
+            column = edge + tl.arange(0, COLUMNS // len(halves))[None, :]
+            if ROWS * COLUMNS > SMALL_TILE:
+                loaded = PRELOAD(matrix, row, column, row < m, column < n, parameters)
+            result = FINISH(
+                halves[half], second, loaded, edge, matrix, row, column, row < m, column < n, parameters, out is None
+            )
+            if out is not None:
+                out.store([top, edge], tl.broadcast_to(result, halves[half].shape))
 
 
 @triton.jit
 def matmul(
-    LEFT: tl.constexpr, RIGHT: tl.constexpr, PRELOAD: tl.constexpr, FINISH: tl.constexpr, parameters: Tile,
-    a: Ptr, b: Ptr, out: Ptr, m: Int, n: Int, k: Int, taps: Int,
+    LEFT: tl.constexpr, RIGHT: tl.constexpr, OTHER: tl.constexpr, PRELOAD: tl.constexpr, FINISH: tl.constexpr,
+    parameters: Tile, a: Ptr, b: Ptr, c: Ptr, out: Ptr, parts: Ptr, m: Int, n: Int, k: Int, taps: Int,
     INDEX: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr, BATCHED: tl.constexpr, TAPPED: tl.constexpr,
-    WHOLE_DEPTH: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr,
+    WHOLE_DEPTH: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr, DISTANCE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr, HALVES: tl.constexpr,
-    PROGRAMS: tl.constexpr,
+    PROGRAMS: tl.constexpr, SPLITS: tl.constexpr, before: Int = 0,
 ) -> None:  # fmt: skip
-    """Tensor descriptors `a` and `b`, if given, take the place of the loaders. TURN says that one has the transpose.
+    """Tensor descriptors `a`, `b` and `c`, if given, replace the loaders. TURN says that one has the transpose.
 
     With PROGRAMS, so many take the tiles of one matrix in turn, and each loads for its next while it finishes the last.
+    With SPLITS above 1, so many share each tile's depth, and leave their sums in `parts` for `after_splits`.
+    The programs `before` these belong to another matmul.
     """
-    program, tiles = tl.program_id(0).to(INDEX), tl.cdiv(m, ROWS) * tl.cdiv(n, COLUMNS)
+    program, tiles = (tl.program_id(0) - before).to(INDEX), tl.cdiv(m, ROWS) * tl.cdiv(n, COLUMNS)
+    low, high = 0, taps * tl.cdiv(k, DEPTH)
+    if SPLITS > 1:
+        split, program, each = program % SPLITS, program // SPLITS, tl.cdiv(high, SPLITS)
+        low, high = split * each, tl.minimum(split * each + each, high)
+        parts += (program // tiles * SPLITS + split) * m * n
     matrix = program // tiles
     if PROGRAMS == 0:
         _tile(
-            LEFT, RIGHT, PRELOAD, FINISH, parameters, matrix, program % tiles if BATCHED else program, a, b, out,
-            m, n, k, taps, SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B, ROWS, COLUMNS, DEPTH, SHARES, HALVES,
+            LEFT, RIGHT, OTHER, PRELOAD, FINISH, parameters, matrix, program % tiles if BATCHED else program,
+            a, b, c, out, parts, m, n, k, low, high, SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B, DISTANCE,
+            ROWS, COLUMNS, DEPTH, SHARES, HALVES,
         )  # fmt: skip
     else:
         for tile in tl.range(program, tiles, PROGRAMS, flatten=True):
             _tile(
-                LEFT, RIGHT, PRELOAD, FINISH, parameters, matrix, tile, a, b, out,
-                m, n, k, taps, SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B,
-                ROWS, COLUMNS, DEPTH, SHARES, HALVES,
+                LEFT, RIGHT, OTHER, PRELOAD, FINISH, parameters, matrix, tile, a, b, c, out, parts, m, n, k, low, high,
+                SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B, DISTANCE, ROWS, COLUMNS, DEPTH, SHARES, HALVES,
             )  # fmt: skip
-
-
-@triton.jit
-def after_library(
-    REST: tl.constexpr, parameters: Tile, m: Int, n: Int,
-    INDEX: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-) -> None:  # fmt: skip
-    """The part of the epilogue that a vendor library has left undone."""
-    program, down, across = tl.program_id(0).to(INDEX), tl.cdiv(m, ROWS), tl.cdiv(n, COLUMNS)
-    row = program // across % down * ROWS + tl.arange(0, ROWS)[:, None]
-    column = program % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    REST(program // across // down, row, column, row < m, column < n, parameters)

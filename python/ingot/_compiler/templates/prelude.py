@@ -5,10 +5,11 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from ingot._compiler.kernels.signature import Int, Tile
-from ingot._compiler.templates import attention, matmul
+from ingot._compiler.templates import attention, epilogues, matmul
 from ingot._compiler.triton.checks import reported as reported
 
-matmul_template, after_library_template, attention_template = matmul.matmul, matmul.after_library, attention.attention
+matmul_template, attention_template = matmul.matmul, attention.attention
+after_library_template, after_splits_template = epilogues.after_library, epilogues.after_splits
 
 
 @triton.jit
@@ -35,6 +36,11 @@ def maximum(a: Tile, b: Tile) -> Tile:
 def logaddexp(a: Tile, b: Tile) -> Tile:
     # Equal infinities are no distance apart.
     return maximum(a, b) + libdevice.log1p(libdevice.exp(tl.where(a == b, 0.0, -tl.abs(a - b))))
+
+
+@triton.jit
+def sums_of_runs(x: Tile, RUN: tl.constexpr) -> Tile:
+    return tl.sum(x.reshape(x.shape[0], x.shape[1] // RUN, RUN), 2)
 
 
 @triton.jit

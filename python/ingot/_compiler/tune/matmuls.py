@@ -10,6 +10,7 @@ from typing import Any
 
 import sympy
 
+from ingot._compiler.generate import choices
 from ingot._compiler.generate.matmul import Matmul
 from ingot._compiler.plan import tilings
 from ingot._compiler.plan.emit import Contents, PlanWriter, StepWriter
@@ -21,7 +22,7 @@ from ingot._compiler.triton import helpers
 from ingot._compiler.triton.binaries import Binaries
 from ingot._compiler.triton.targets import Target
 from ingot._compiler.tune.records import Records
-from ingot._compiler.tune.templates import BEYOND_CACHE, TemplateTrial, weight_of
+from ingot._compiler.tune.templates import BEYOND_CACHE, TemplateTrial, large_weights
 
 _FEW_ROWS_TILINGS = (Tiling(16, 32, 128, 4, 5), Tiling(32, 16, 128), Tiling(32, 32, 128))
 _SHARED_TILINGS = (
@@ -30,7 +31,7 @@ _SHARED_TILINGS = (
     Tiling(32, 32, 256, 4, 5, shares=4),
 )
 # The elements of a tile, and its warps.
-_OF_LINES = ((4096, 8), (16384, 8))
+_OF_LINES = ((4096, 8), (16384, 8), (16384, 4), (32768, 8))
 _PLAIN_TILINGS = (
     Tiling(16, 16, 256),
     Tiling(64, 16, 256),
@@ -58,6 +59,9 @@ _PERSISTENT_TILINGS = (Tiling(128, 128, 64, 8, 5, tma=True), Tiling(128, 256, 64
 # More siblings would not fit their descriptors into one launch.
 _TMA_SIBLINGS = 4
 _CANDIDATES = 6
+# Only a program with a second tile has an epilogue to hide.
+_SPECIALISED, _OVERLAPPED = Tiling(128, 256, 32, 8, 6, tma=True, specialised=True), 2 * 128 * 256
+_SPLIT_TILING, _SPLIT_DEPTH = Tiling(64, 64, 64, 4, 6), 2048
 # The library must win clearly: opening it costs a third of a second, and each new size costs a query.
 _FEW_ROWS_FACTOR, _LIBRARY_MICROSECONDS = 2.0, 1.5
 # Requests with up to this many rows are short, so where the count varies, the query would be much of their time.
@@ -73,11 +77,11 @@ def _tilings(step: Matmul, target: Target) -> list[Tiling]:
     return [*found, *_TMA_TILINGS, *(dataclasses.replace(t, programs=target.sm_count) for t in _PERSISTENT_TILINGS)]
 
 
-def _candidates(step: Matmul, shape: Shape, target: Target) -> list[Tiling]:
+def _candidates(step: Matmul, shape: Shape, target: Target, *, splits: bool) -> list[Tiling]:
     """The tilings whose number of tiles is nearest to the number of SMs, and the default."""
 
     def fitted(t: Tiling) -> Tiling:
-        depth = tilings.fit(shape.k, max(t.k * 2 // max(step.dtype.itemsize, 2), 16))
+        depth = tilings.fit(shape.k, max(min(t.k * 2 // step.dtype.itemsize, max(t.k, 256)), 16))
         m, n = t.m if t.tma else tilings.fit(shape.m, t.m), tilings.fit(shape.n, t.n)
         shares = t.shares if depth == t.k else 1
         warps = min(t.warps, 8 if m * n > 8192 or shares > 4 else 4)
@@ -90,15 +94,20 @@ def _candidates(step: Matmul, shape: Shape, target: Target) -> list[Tiling]:
 
     nearest = sorted(dict.fromkeys(map(fitted, _tilings(step, target))), key=misfit)[:_CANDIDATES]
     if step.suits_lines(shape, target):
-        nearest[_CANDIDATES // 2 :] = dict.fromkeys(tilings.of_lines(shape, *each) for each in _OF_LINES)
-    default = step.default_tiling(shape, target)
+        nearest[_CANDIDATES // 2 :] = dict.fromkeys(step.fitted(tilings.of_lines(shape, *each)) for each in _OF_LINES)
+    elif splits and shape.k >= _SPLIT_DEPTH and not target.is_cpu:
+        coarse = fitted(dataclasses.replace(_SPLIT_TILING, tma=step.suits_tma(target)))
+        nearest += {tilings.split(coarse, shape, target)} - {coarse}
+    if step.suits_specialised(target) and math.prod(dataclasses.astuple(shape)[:3]) >= _OVERLAPPED * target.sm_count:
+        nearest.append(dataclasses.replace(_SPECIALISED, programs=target.sm_count))
+    default = choices.default_tiling(step, shape, target)
     return [*(tiling for tiling in nearest if tiling != default), default]
 
 
 def outgrows_cache(program: Program) -> bool:
     """Whether the weights of the matmuls will have left the L2 cache by the next call."""
     found = [step for block in blocks(program.steps) for step in block]
-    operands = [s.operands[i] for s in found if isinstance(s, Template) and (i := weight_of(s)) is not None]
+    operands = [s.operands[i] for s in found if isinstance(s, Template) for i in large_weights(s)]
     return bool(sum({o.buffer.origin: o.buffer.bytes for o in operands}.values()) > BEYOND_CACHE // 3)
 
 
@@ -114,8 +123,10 @@ class MatmulTuner:
     def target(self) -> Target:
         return self.records.target
 
-    def _trial(self, step: Matmul, point: dict[sympy.Symbol, int], shape: Shape) -> TemplateTrial:
-        return TemplateTrial(step, point, _candidates(step, shape, self.target), self.target, self.cold_weights)
+    def _trial(self, step: Matmul, point: dict[sympy.Symbol, int], shape: Shape, splits: bool) -> TemplateTrial:
+        return TemplateTrial(
+            step, point, _candidates(step, shape, self.target, splits=splits), self.target, self.cold_weights
+        )
 
     @contextlib.contextmanager
     def compiling_ahead(self) -> Iterator[tilings.Tuner]:
@@ -124,8 +135,8 @@ class MatmulTuner:
         with helpers.Pool() as pool:
             plan = PlanWriter(Binaries(self.target, pool), Contents())
 
-            def start(step: Matmul, point: dict[sympy.Symbol, int], shape: Shape) -> Choice:
-                trial = self._trial(step, point, shape)
+            def start(step: Matmul, point: dict[sympy.Symbol, int], shape: Shape, splits: bool) -> Choice:
+                trial = self._trial(step, point, shape, splits)
                 if 0 not in dataclasses.astuple(shape) and not (trial.facts in seen or self.records.get(trial.facts)):
                     seen.add(trial.facts)
                     for chain in trial.chains(repeats=1):
@@ -134,8 +145,8 @@ class MatmulTuner:
 
             yield start
 
-    def __call__(self, step: Matmul, point: dict[sympy.Symbol, int], shape: Shape) -> Choice | None:
-        trial = self._trial(step, point, shape)
+    def __call__(self, step: Matmul, point: dict[sympy.Symbol, int], shape: Shape, splits: bool) -> Choice | None:
+        trial = self._trial(step, point, shape, splits)
         if 0 in dataclasses.astuple(shape):
             return Choice(trial.tilings[-1])
         if (found := self.records.get(trial.facts)) is None:
@@ -150,4 +161,7 @@ class MatmulTuner:
         rows = shape.batch * shape.m / step.siblings if point else math.inf
         factor = _FEW_ROWS_FACTOR if rows <= tilings.FEW_ROWS else 1
         margin = _SHORT_MICROSECONDS if rows <= _SHORT_ROWS else _LIBRARY_MICROSECONDS
-        return Choice(tiling, vendor * factor + margin < time)
+        if vendor * factor + margin >= time:
+            return Choice(tiling)
+        # What stands in for a missing library must be able to stop where that does.
+        return Choice(trial.tilings[-1] if tiling.splits > 1 or tiling.specialised else tiling, library=True)

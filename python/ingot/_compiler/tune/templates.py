@@ -31,7 +31,7 @@ MOST_ROUNDS = 48
 LONG_WORK, LONG_REPEATS = 1 << 33, 2
 # Weights that are read from memory in the model must not sit in the L2 cache here.
 BEYOND_CACHE = 96 << 20
-_ALIGNMENT = 256
+_ALIGNMENT, _SMALL_WEIGHT = 256, 16
 
 
 def _aligned(size: int) -> int:
@@ -42,9 +42,10 @@ def _weights(step: Step) -> list[int]:
     return [i for i, operand in enumerate(step.operands) if operand.buffer.kind == "weight" and operand.access == "r"]
 
 
-def weight_of(step: Step) -> int | None:
-    """The index of the largest operand that is a weight."""
-    return max(_weights(step), key=lambda index: step.operands[index].buffer.bytes, default=None)
+def large_weights(step: Step) -> list[int]:
+    """The indices of the operands that are weights, but for those that are far smaller than the largest."""
+    sizes = {index: step.operands[index].buffer.bytes for index in _weights(step)}
+    return [index for index, size in sizes.items() if size * _SMALL_WEIGHT > max(sizes.values())]
 
 
 @dataclasses.dataclass
@@ -69,15 +70,15 @@ class TemplateTrial:
     def facts(self) -> Any:
         step, code = self.step, self.step.call(self.tilings[-1], 32).code().digest
         numbers = tuple(value_at(number, self.point) for number in step.numbers)
-        return code, numbers, tuple(step.code.dtypes), step.siblings, self.cold, tuple(self.tilings), bool(step.library)
+        return code, numbers, tuple(step.dtypes), step.siblings, self.cold, tuple(self.tilings), bool(step.library)
 
     @functools.cached_property
     def _spans(self) -> list[tuple[int, int]]:
         """For each pointer, the bytes that the kernel may touch before it, and in all."""
         step, found = self.step, []
         ends = [(index, value_at(first, self.point), value_at(last, self.point)) for index, first, last in step.reaches]
-        ends.append((len(step.operands), 0, value_at(math.prod(step.code.extents[:3]), self.point)))
-        for index, dtype in enumerate(step.code.dtypes):
+        ends.append((len(step.operands), 0, value_at(math.prod(step.extents[:3]), self.point)))
+        for index, dtype in enumerate(step.dtypes):
             own = [end for pointer, first, last in ends if pointer == index for end in (first, last)]
             before = _aligned(-min(0, *own) * dtype.itemsize)
             found.append((before, before + _aligned((max(0, *own) + 1) * dtype.itemsize)))
@@ -90,10 +91,10 @@ class TemplateTrial:
     @functools.cached_property
     def _copies(self) -> list[int]:
         """Siblings have their own weights and results, and cold weights change from one repeat to the next."""
-        weight, group = weight_of(self.step), self.step.siblings
-        copies = [group if "w" in access or index == weight else 1 for index, access in enumerate(self._accesses)]
-        if self.cold and weight is not None:
-            copies[weight] *= min(-(-BEYOND_CACHE // (self._spans[weight][1] * group)), MOST_ROUNDS)
+        weights, group = large_weights(self.step), self.step.siblings
+        copies = [group if "w" in access or index in weights else 1 for index, access in enumerate(self._accesses)]
+        for index in weights if self.cold else ():
+            copies[index] *= min(-(-BEYOND_CACHE // (sum(self._spans[i][1] for i in weights) * group)), MOST_ROUNDS)
         return copies
 
     def _chain(self, choice: Choice, repeats: int) -> list[Step]:
@@ -107,30 +108,34 @@ class TemplateTrial:
         return merge.launches(found, self.env, self.target)
 
     def chains(self, repeats: int) -> list[list[Step]]:
-        choices = [*map(Choice, self.tilings), *([Choice(self.tilings[-1], library=True)] if self.step.library else [])]
+        results = value_at(math.prod(self.step.extents[:3]), self.point)
+        own = (Choice(t, parts=results * t.splits if t.splits > 1 else 0) for t in self.tilings)
+        choices = [*own, *([Choice(self.tilings[-1], library=True)] if self.step.library else [])]
         return [self._chain(choice, repeats) for choice in choices]
 
     def _made_up(self, device: str) -> list[torch.Tensor]:
-        """Sums come to about 1. Integers wider than a byte may be indices, and are 0."""
+        """Sums come to about 1. Float32 may be sums of squares. Wide integers may be indices, and count from 0."""
         step, random, found = self.step, torch.Generator(device).manual_seed(0), []
         left, depth = step.code.heavy.operands[0][2], value_at(math.prod(step.code.extents[3:]), self.point)
-        for index, (dtype, (_, size), count) in enumerate(zip(step.code.dtypes, self._spans, self._copies)):
+        for index, (dtype, (_, size), count) in enumerate(zip(step.dtypes, self._spans, self._copies)):
             if dtype.is_floating_point:
                 drawn = dtype if dtype.itemsize > 1 else torch.float16
                 values = torch.randn(size * count // dtype.itemsize, generator=random, device=device, dtype=drawn)
+                values = values.abs_() if dtype == torch.float32 != step.dtype else values
                 values = (values.div_(math.sqrt(depth)) if left and index == left[0] else values).to(dtype)
+            elif dtype.itemsize > 1:
+                values = torch.arange(size * count // dtype.itemsize, device=device).to(dtype)
             else:
-                most = 2 if dtype.itemsize == 1 else 1
-                values = torch.randint(most, (size * count,), generator=random, device=device, dtype=torch.uint8)
+                values = torch.randint(2, (size * count,), generator=random, device=device, dtype=torch.uint8)
             found.append(values.view(torch.uint8))
         return found
 
     def measure(self, device: str) -> list[float | None]:
         """None stands for a way that does not run, or whose floats are not the default tiling's."""
         step = self.step
-        long = value_at(math.prod(step.code.extents), self.point) * step.siblings >= LONG_WORK
+        long = value_at(math.prod(step.extents), self.point) * step.siblings >= LONG_WORK
         repeats = LONG_REPEATS if long else max(REPEATS, max(self._copies) // step.siblings)
-        inputs, dtypes = self._made_up(device), step.code.dtypes
+        inputs, dtypes = self._made_up(device), step.dtypes
         functions = timing.load_steps(self.chains(repeats), inputs, self.target, self.env, self.point, _weights(step))
         written = [
             i for i, operand in enumerate(step.operands) if "w" in operand.access and dtypes[i].is_floating_point

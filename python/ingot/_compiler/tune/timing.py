@@ -80,7 +80,7 @@ def load_steps(
         with tempfile.TemporaryDirectory() as folder:
             path = os.path.join(folder, "candidates.ingot")
             write.package(path, [written], contents, [])
-            model = load(path, str(inputs[0].device))
+            model = load(path, str(inputs[0].device), max_graphs=1)
         for entry in entries:
             found[int(entry["name"][1:])] = functools.partial(model.entry(entry["name"]), *inputs)
     return found

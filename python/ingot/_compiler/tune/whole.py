@@ -95,7 +95,7 @@ class _Bench:
         with helpers.Pool() as pool:
             plan = editor.plan(copies, pool)
         write.package(path := os.path.join(self.folder, "trial.ingot"), [plan], self.contents, [])
-        return load(path, self.device)
+        return load(path, self.device, max_graphs=len(self.cases))
 
     def _leaves(self, case: Case) -> list[Any]:
         return [copy_of(leaf, torch.device(self.device)) for leaf in case.example.leaves]

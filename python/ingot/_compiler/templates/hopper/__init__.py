@@ -1,0 +1,1 @@
+"""Templates for sm_90 in Gluon, whose warps specialise."""

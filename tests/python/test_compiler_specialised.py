@@ -1,0 +1,74 @@
+"""The templates whose warps specialise. They compile anywhere, and run only on sm_90."""
+
+import pytest
+import torch
+from exporting import agree, as_if_tuned, dim, plan_of
+from torch import nn
+from torch.nn import functional
+
+import ingot
+from ingot._compiler.generate import calls, choices
+from ingot._compiler.plan.tilings import Tiling
+from ingot._compiler.triton import targets
+
+pytestmark = pytest.mark.skipif(
+    not calls.has_specialised_templates(targets.find("sm_90")), reason="this Triton has another Gluon"
+)
+SPECIALISED = Tiling(128, 256, 32, 8, 6, tma=True, programs=5, specialised=True)
+
+
+def exported(model, example, shapes, folder, device):
+    """How many kernels are specialised, and the package if it can run here."""
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("this GPU is no sm_90")
+    path = folder / "model.ingot"
+    ingot.export(model, example, path, shapes, ["sm_90"], tune=False, validate=False, libraries=[])
+    count = sum("STAGES" in kernel["config"] for kernel in plan_of(path, "sm_90")["kernels"])
+    return count, ingot.load(path, device) if device == "cuda" else None
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.v, self.halves = nn.Linear(136, 320), nn.Linear(136, 64), nn.Linear(320, 512)
+        self.gate, self.up, self.down = nn.Linear(256, 200), nn.Linear(256, 200), nn.Linear(200, 392)
+
+    def forward(self, x, turn, residual):
+        low, high = self.q(x).unflatten(1, (-1, 2, 32)).unbind(2)
+        y = torch.cat([low - high * turn[:, None], high + low * turn[:, None]], 2).flatten(1)
+        gate, up = self.halves(y).chunk(2, 1)
+        y = gate.relu() * up
+        return self.v(x), functional.gelu(self.down(functional.silu(self.gate(y)) * self.up(y))) + residual
+
+
+def test_each_form_of_matmul(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(choices, "default_tiling", lambda *args: SPECIALISED)
+    model = Layer().to(device, torch.bfloat16).requires_grad_(False)
+    given = [torch.randn(1500, width, device=device).bfloat16() for width in (136, 32, 392)]
+    count, package = exported(model, tuple(x[:9] for x in given), [{0: dim(high=1500)}] * 3, tmp_path, device)
+    assert count == 4
+    for rows in (1500, 1, 129, 640) if package else ():
+        own = [x[:rows] for x in given]
+        agree([y.float() for y in package(*own)], list(model.float()(*(x.float() for x in own))), 0.04)
+
+
+@pytest.mark.parametrize(("width", "causal"), [(64, True), (128, False), (128, True), (64, False)])
+def test_long_attention(tmp_path, device, monkeypatch, width, causal):
+    if device == "cpu" and causal != (width == 64):
+        pytest.skip("to compile two of the four is enough where none can run")
+    as_if_tuned(monkeypatch)
+
+    def model(*given):
+        heads_first = (x.transpose(1, 2) for x in given)
+        return functional.scaled_dot_product_attention(*heads_first, is_causal=causal, enable_gqa=True)
+
+    def example(queries, keys):
+        sizes = (queries, 6), (keys, 2), (keys, 2)
+        return tuple((torch.randn(2, *each, width, device=device) * 1.5).half() for each in sizes)
+
+    shapes = [{1: dim("queries", 2)}, *[{1: dim("keys", 2)}] * 2]
+    count, package = exported(model, example(5, 7), shapes, tmp_path, device)
+    assert count == 1
+    for sizes in ((1024, 1024), (1100, 1333), (257, 1025), (2500, 1087), (255, 1024)) if package else ():
+        given = example(*sizes)
+        agree(package(*given).float(), model(*(x.float() for x in given)), 0.01)
