@@ -20,6 +20,21 @@ def matmul(d):
     _finish(d, d.let(d.choice(forms)()))
 
 
+@kind(2)
+def layer(d):
+    """Matmuls that share a kernel or a launch: under a gate, a rotation of their columns, or a scale for each row."""
+    dtype, distance = d.choice([torch.float32, torch.bfloat16]), d.choice([8, 16, 32, 64])
+    depth, columns = d.fixed(d.choice([32, 48])), d.fixed(2 * distance * d.between(1, 3))
+    x = d.source([d.any_size(), depth], dtype)
+    if d.chance(0.5):
+        wide = d.let(f"{x}.float()")
+        x = d.let(f"({wide} * ({wide} * {wide}).sum(1, True).clamp(1, 2).floor()).to({dtype})")
+    a, b = (d.let(f"F.linear({x}, {d.source([columns, depth], dtype)})") for _ in range(2))
+    low, high = (d.let(f"{a}.unflatten(1, (-1, 2, {distance}))[:, :, {side}]") for side in range(2))
+    forms = [f"{a}.relu() * {b} + 0.0", f"torch.cat([{low} - {high}, {low}], 2)", f"{low}.maximum({high}) + 0.0"]
+    _finish(d, d.let(d.choice(forms)))
+
+
 def _finish(d, result):
     """What a template may take into its epilogue."""
     for _ in range(d.between(0, 2)):
