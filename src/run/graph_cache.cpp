@@ -83,6 +83,8 @@ GraphCache::Entry* GraphCache::build(const Request& request, Patcher patcher, st
   auto graph = std::make_unique<SegmentGraph>(environment, request.segment, request.dag, form, request.stream,
                                               std::move(charge));
   if (entries_.size() >= environment.options.max_graphs) {
+    // Every graph must be earned anew, or more classes than graphs would cost a build in each call.
+    miss_count_ = 0;
     entries_.erase(std::ranges::min_element(entries_, {}, &Entry::used));
   }
   return &entries_.emplace_back(Entry{std::move(graph), patcher, key});

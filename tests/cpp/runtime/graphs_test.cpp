@@ -114,6 +114,23 @@ TEST_F(Gpu, KeepsNoMoreGraphsThanAsked) {
   }
 }
 
+TEST_F(Gpu, MoreClassesThanGraphsDoNotCostABuildInEachCall) {
+  VariantBuilder v;
+  const E n = v.size("n", 0, 0);
+  const Ref a = v.input({n});
+  const Ref out = v.output({n});
+  v.add(
+      v.launch(out, a, a, {v.combine_call(n, 1, 3, 0, kCombine, n < 10), v.combine_call(n, 1, 3, 0, kCombineShared)}));
+  v.add(v.combine(out, out, a, n, 3));
+  v.add(v.combine(out, out, a, n, 3));
+  const Model model = load(v, {.max_graphs = 1});
+  for (int i = 0; i < 80; ++i) {
+    const Ints values = random(i % 2 == 0 ? 4 : 12);
+    EXPECT_EQ(ints(call(model, {Tensor(device, values)})), chained(values, 3));
+  }
+  EXPECT_LE(model.stats().graph_builds, 1 + (80 / 8));
+}
+
 TEST_F(Gpu, FreshTensorsPatchOnlyTheNodeThatWritesTheOutput) {
   const Model model = load(chain(20));
   std::vector<Tensor> inputs;

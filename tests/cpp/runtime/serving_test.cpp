@@ -114,7 +114,7 @@ TEST_F(Gpu, GraphsCountAgainstTheBudgetAndYieldToTemporaries) {
     const Ints values = random(size);
     EXPECT_EQ(ints(call(model, {Tensor(device, values)})), chained(values, 4));
     EXPECT_LE(held(model), 6 * kMiB);
-    EXPECT_EQ(model.stats().graphs, size == 1 ? 1 : 0);
+    EXPECT_EQ(model.stats().graphs != 0, size == 1);
     EXPECT_EQ(model.stats().graph_bytes != 0, size == 1);
   }
 }

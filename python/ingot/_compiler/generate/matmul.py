@@ -151,13 +151,14 @@ class Matmul(steps.Template):
 
     def fitted(self, tiling: Tiling) -> Tiling:
         """A block of a convolution's depth stays within one tap. One over several is short, as each element of that
-        takes a register for its address.
+        takes a register for its address. In Triton's persistent loop, two sums would take turns on the tensor cores.
         """
         depth, channels = self.code.extents[3], self.code.sizes.expr(self.code.heavy.operands[0][1][-1])
         k = fit(depth, tiling.k) if isinstance(depth, int) else tiling.k
         k = max(k if depth == channels else min(k, _GATHERED_DEPTH), 32 // self.dtype.itemsize)
         shares = tiling.shares if k >= 16 * tiling.shares else 1
-        return dataclasses.replace(tiling, n=max(tiling.n, self.sides), k=k, shares=shares)
+        programs = tiling.programs if tiling.specialised or not self._second_loader(tiling) else 0
+        return dataclasses.replace(tiling, n=max(tiling.n, self.sides), k=k, shares=shares, programs=programs)
 
     @functools.cached_property
     def has_few_rows(self) -> bool:

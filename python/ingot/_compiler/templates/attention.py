@@ -111,6 +111,9 @@ def attention(
             key = start + lane
             inside = key < key_count if edge else tl.full([STEP], True, tl.int1)
             k = KEYS(matrix, depth[:, None], key[None, :], _below(depth[:, None], D), inside[None, :], parameters)
+            # With so few rows the time is that of the loads, which should then all start at once.
+            if ROWS == 16:
+                v = VALUES(matrix, key[:, None], column, inside[:, None], _below(column, DV), parameters)
             score = tl.dot(query, k, input_precision=PRECISION)
             if MASK is not None:
                 given = MASK(matrix, row, key[None, :], row < query_count, inside[None, :], parameters)
@@ -131,7 +134,8 @@ def attention(
             largest, total = top, tl.fma(total, fade, tl.sum(weight, 1))
             if FACTOR is not None:
                 weight *= FACTOR(matrix, row, key[None, :], row < query_count, inside[None, :], parameters)
-            v = VALUES(matrix, key[:, None], column, inside[:, None], _below(column, DV), parameters)
+            if ROWS > 16:
+                v = VALUES(matrix, key[:, None], column, inside[:, None], _below(column, DV), parameters)
             sums = tl.dot(weight.to(v.dtype), v, sums * fade[:, None], input_precision=PRECISION)
     product = sums * (1 / tl.where(total == 0, 1.0, total))[:, None]
     largest = largest if NATURAL else largest * (1 / _LOG2_E)

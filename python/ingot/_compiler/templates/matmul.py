@@ -153,6 +153,9 @@ def _by_descriptors(
         total = _dot(x, y, total, PRECISION)
         if c is not None:
             second = _dot(x, z, second, PRECISION)
+    if tl.float32 == SUM:
+        # Where a conversion is a sum's first use, ptxas may run the tensor cores' instructions one at a time.
+        total, second = total + 0.0, second + 0.0
     return total, second
 
 

@@ -25,13 +25,14 @@ from ingot._compiler.tune.records import Records
 from ingot._compiler.tune.templates import BEYOND_CACHE, TemplateTrial, large_weights
 
 _FEW_ROWS_TILINGS = (Tiling(16, 32, 128, 4, 5), Tiling(32, 16, 128), Tiling(32, 32, 128))
+# Where they can run, these are faster still.
 _SHARED_TILINGS = (
     Tiling(16, 16, 256, 4, 6, shares=4),
     Tiling(16, 16, 1024, 8, 2, shares=8),
     Tiling(32, 32, 256, 4, 5, shares=4),
 )
 # The elements of a tile, and its warps.
-_OF_LINES = ((4096, 8), (16384, 8), (16384, 4), (32768, 8))
+_OF_LINES = ((16384, 8), (16384, 4), (32768, 8))
 _PLAIN_TILINGS = (
     Tiling(16, 16, 256),
     Tiling(64, 16, 256),
@@ -48,7 +49,6 @@ _PLAIN_TILINGS = (
 _TMA_TILINGS = (
     Tiling(64, 16, 256, tma=True),
     Tiling(64, 32, 128, 4, 6, tma=True),
-    Tiling(64, 32, 128, tma=True),
     Tiling(64, 64, 128, tma=True),
     Tiling(64, 64, 64, tma=True),
     Tiling(64, 64, 64, 4, 7, tma=True),
@@ -58,7 +58,7 @@ _TMA_TILINGS = (
 _PERSISTENT_TILINGS = (Tiling(128, 128, 64, 8, 5, tma=True), Tiling(128, 256, 64, 8, 3, tma=True))
 # More siblings would not fit their descriptors into one launch.
 _TMA_SIBLINGS = 4
-_CANDIDATES = 6
+_CANDIDATES = 4
 # Only a program with a second tile has an epilogue to hide.
 _SPECIALISED, _OVERLAPPED = Tiling(128, 256, 32, 8, 6, tma=True, specialised=True), 2 * 128 * 256
 _SPLIT_TILING, _SPLIT_DEPTH = Tiling(64, 64, 64, 4, 6), 2048
@@ -71,7 +71,7 @@ _FAMILIAR = 1.04
 
 
 def _tilings(step: Matmul, target: Target) -> list[Tiling]:
-    found = [*_FEW_ROWS_TILINGS, *(_SHARED_TILINGS if target.is_nvidia and step.dtype.itemsize == 2 else ())]
+    found = _SHARED_TILINGS if target.is_nvidia and step.dtype.itemsize == 2 else _FEW_ROWS_TILINGS
     if step.siblings > _TMA_SIBLINGS or not step.suits_tma(target):
         return [*found, *_PLAIN_TILINGS]
     return [*found, *_TMA_TILINGS, *(dataclasses.replace(t, programs=target.sm_count) for t in _PERSISTENT_TILINGS)]

@@ -114,7 +114,10 @@ class TemplateTrial:
         return [self._chain(choice, repeats) for choice in choices]
 
     def _made_up(self, device: str) -> list[torch.Tensor]:
-        """Sums come to about 1. Float32 may be sums of squares. Wide integers may be indices, and count from 0."""
+        """Sums come to about 1. Float32 may be sums of squares. Wide integers may be indices, and count from 0.
+
+        An operand that a bundle reads several times is the same each time.
+        """
         step, random, found = self.step, torch.Generator(device).manual_seed(0), []
         left, depth = step.code.heavy.operands[0][2], value_at(math.prod(step.code.extents[3:]), self.point)
         for index, (dtype, (_, size), count) in enumerate(zip(step.dtypes, self._spans, self._copies)):
@@ -128,7 +131,10 @@ class TemplateTrial:
             else:
                 values = torch.randint(2, (size * count,), generator=random, device=device, dtype=torch.uint8)
             found.append(values.view(torch.uint8))
-        return found
+        keys = list(zip(step.operands, self._spans, self._copies))
+        return [found[keys.index(key) if key[0].access == "r" else i] for i, key in enumerate(keys)] + found[
+            len(keys) :
+        ]
 
     def measure(self, device: str) -> list[float | None]:
         """None stands for a way that does not run, or whose floats are not the default tiling's."""
