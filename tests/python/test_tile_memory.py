@@ -62,9 +62,10 @@ def pick_kernel(out, x, indices, keep):
 
 @triton.jit
 def patches_kernel(out, x, starts, offsets, keep):
-    rows, columns = tl.arange(0, 64)[:, None], tl.arange(0, 32)[None, :]
+    rows, columns = tl.arange(0, 256)[:, None], tl.arange(0, 32)[None, :]
     at = rows * 32 + columns
-    tl.store(out + at, tl.load(x + (tl.load(starts + rows) + tl.load(offsets + columns)), tl.load(keep + at), 7))
+    place = x + (tl.load(starts + rows) + tl.load(offsets + columns))
+    tl.store(out + at, tl.load(place, (rows != 200) & (tl.load(keep + at) != 0), 7))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int16, torch.float64])
@@ -72,15 +73,15 @@ def test_every_layout_of_columns_that_rows_share(dtype):
     at = torch.arange(32)
     patterns = at // 21 * 90 + at % 21, at % 3 * 200 + at // 3, 2 * at - 40, -at, at % 5, at % 17, at * at
     for offsets in (*patterns, *(torch.randint(most, (32,)) for most in (16, 18, 60, 130))):
-        x, keep = torch.randperm(1000).to(dtype), torch.rand(64, 32) < 0.8
+        x, keep = torch.randperm(1000).to(dtype), torch.rand(256, 32) < 0.8
         first, last = -int(offsets.min()), 999 - int(offsets.max())
-        starts = torch.randint(first, last + 1, (64,))
+        starts = torch.randint(first, last + 1, (256,))
         # Two rows touch the ends, and two pass them where they are masked.
-        starts[:4] = torch.tensor([first, last, first - 1, last + 1])
+        starts[[0, 63, 64, 127]] = torch.tensor([first, last, first - 1, last + 1])
         index = starts[:, None] + offsets
         keep &= (index >= 0) & (index < 1000)
-        patches_kernel[(1,)](out := torch.empty(64, 32, dtype=dtype), x, starts.int(), offsets.int(), keep)
-        assert torch.equal(out, x[index % 1000].where(keep, 7))
+        patches_kernel[(1,)](out := torch.empty(256, 32, dtype=dtype), x, starts.int(), offsets.int(), keep)
+        assert torch.equal(out, x[index % 1000].where(keep & (torch.arange(256)[:, None] != 200), 7))
         with pytest.raises(ingot.DeviceError, match="load"):
             patches_kernel[(1,)](out, x, starts.int(), offsets.int(), keep | True)
 

@@ -31,8 +31,12 @@ std::vector<Value> factors_of(const Tile& mask) {
 std::vector<Value> merged(Builder& builder, std::string_view function, Element element, std::vector<Value> parts,
                           std::span<const Value> more) {
   for (const Value& value : more) {
-    auto host = std::ranges::find_if(parts, [&](const Value& part) { return (value.varying & ~part.varying) == 0; });
-    if (host == parts.end()) {
+    // A mask of rows stays apart from one of elements, so that an access can skip its rows.
+    const bool apart = function == "and" && value.varying != 0 && parts.size() + more.size() <= max_parts;
+    auto host = std::ranges::find_if(parts, [&](const Value& part) {
+      return apart ? part.varying == value.varying : (value.varying & ~part.varying) == 0;
+    });
+    if (host == parts.end() && !apart) {
       host = std::ranges::find_if(parts, [&](const Value& part) { return (part.varying & ~value.varying) == 0; });
     }
     if (host != parts.end()) {

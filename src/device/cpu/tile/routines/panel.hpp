@@ -82,12 +82,23 @@ public:
   }
 
   [[nodiscard]] bool is_finite(size_t depth) const {
-    uint32_t largest = 0;
-#pragma omp simd reduction(max : largest)
-    for (size_t at = 0; at < depth * width; ++at) {
-      largest = std::max(largest, std::bit_cast<uint32_t>(floats_[at]) << 1U);
+    using Words = VectorOf<uint32_t, bytes>;
+    // Without its sign, a float that is not finite is larger than any other.
+    Words largest[vectors] = {};
+    for (size_t k = 0; k < depth; ++k) {
+#pragma GCC unroll 4
+      for (size_t at = 0; at < vectors; ++at) {
+        Words words;
+        std::memcpy(&words, row(k) + at * length, bytes);
+        words += words;
+        largest[at] = words > largest[at] ? words : largest[at];
+      }
     }
-    return largest >> 24U != 0xFF;
+    Words found{};
+    for (size_t at = 0; at < vectors; ++at) {
+      found |= ((largest[at] >> 24U) + 1) >> 8U;
+    }
+    return nonzero_lanes(found) == 0;
   }
 
 private:
@@ -123,20 +134,21 @@ private:
   }
 
   template <class Item> void pack_columns(size_t column, size_t start, size_t depth) {
-    for (size_t group = 0; group < width; group += length) {
-      std::array<const Item*, length> from{};
-      for (size_t line = 0; line < length; ++line) {
-        const Item* found = lines_.at<Item>(column + group + line);
-        from[line] = found == nullptr || start >= depth_ ? zeros<Item>.data() : found + start;
+    std::array<const Item*, width> from{};
+    for (size_t line = 0; line < width; ++line) {
+      const Item* found = lines_.at<Item>(column + line);
+      from[line] = found == nullptr || start >= depth_ ? zeros<Item>.data() : found + start;
+    }
+    size_t k = 0;
+    for (; k + length <= depth; k += length) {
+#pragma GCC unroll 1
+      for (size_t group = 0; group < width; group += length) {
+        transpose(&from[group], k, &floats_[k * width + group], std::make_index_sequence<length>());
       }
-      size_t k = 0;
-      for (; k + length <= depth; k += length) {
-        transpose(from, k, &floats_[k * width + group], std::make_index_sequence<length>());
-      }
-      for (; k < depth; ++k) {
-        for (size_t line = 0; line < length; ++line) {
-          floats_[k * width + group + line] = element(from[line] + k);
-        }
+    }
+    for (; k < depth; ++k) {
+      for (size_t line = 0; line < width; ++line) {
+        floats_[k * width + line] = element(from[line] + k);
       }
     }
   }
@@ -166,8 +178,7 @@ private:
   }
 
   template <class Item, size_t... lane>
-  static void transpose(const std::array<const Item*, length>& from, size_t k, float* to,
-                        std::index_sequence<lane...> /*unused*/) {
+  static void transpose(const Item* const* from, size_t k, float* to, std::index_sequence<lane...> /*unused*/) {
     // A template argument would lose the vector attribute, hence the plain array.
     Vector lines[length];
 #pragma GCC unroll 16

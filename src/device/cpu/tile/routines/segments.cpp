@@ -30,6 +30,7 @@ public:
 private:
   using Unsigned = std::make_unsigned_t<Index>;
   using Batch = std::array<Segment, 32>;
+  static constexpr size_t most_starts = 256;
 
   Segmenter(Transfer& transfer, Batch& batch)
       : transfer_(transfer), batch_(batch), rows_(transfer.access.rows), columns_(transfer.access.columns),
@@ -46,41 +47,48 @@ private:
       }
     } else if (const bool unmasked = all_active(mask_, mask_stride_ == 0 ? columns_ : rows_ * columns_);
                !by_columns(unmasked)) {
-      by_rows(unmasked, unmasked && index_stride_ == 0 && advances(index_, columns_, unit_) ? whole_rows() : 0);
+      by_batches(unmasked);
     }
     flush();
   }
 
-  /// The commonest tile, each of whose rows is one run, or is masked. Stops before a row that is out of bounds, and
-  /// gives the first that is left.
-  size_t whole_rows() {
-    const Addresses<Index> address = address_;
-    const Bounds bounds = transfer_.bounds;
-    const uint32_t* const row_mask = row_mask_;
-    const size_t size = columns_ * item_;
-    std::array<uint64_t, 256> starts;
-    const size_t count = std::min(rows_, starts.size());
-    for (size_t first = 0; first < rows_; first += count) {
-      if (!find_lines(starts.data(), row_mask + first, count, bounds, size,
-                      [&](size_t row) { return address.of_row(first + row); })) {
-        return first;
-      }
-      transfer_.starts = std::span(starts).first(count);
-      add(Kind::rows, 0, first * columns_, columns_);
-      flush();
+  /// Rows that share their indices are checked many at a time. The commonest are runs, with no mask but the row's.
+  void by_batches(bool unmasked) {
+    const bool whole = index_stride_ == 0 && advances(index_, columns_, unit_);
+    if (whole && unmasked) {
+      in_batches(Kind::rows, 0, columns_, most_starts, unmasked);
+    } else if (!whole && index_stride_ == 0 && sizeof(Index) == 4 && rows_ >= lanes && !transfer_.access.stores) {
+      // Rows at the edges of an image reach outside it, and should take few others with them.
+      const auto [least, most] = address_.window();
+      in_batches(Kind::gathered, least - index_[0], most - least + 1, most_starts / 4, unmasked);
+    } else {
+      by_rows(unmasked, 0, rows_);
     }
-    return rows_;
   }
 
-  void by_rows(bool unmasked, size_t first) {
-    if (first == rows_) {
-      return;
+  /// Each row may touch `length` elements, from `offset` after its first.
+  void in_batches(Kind kind, int64_t offset, size_t length, size_t count, bool unmasked) {
+    const Addresses<Index> address = address_;
+    const Bounds bounds = transfer_.bounds;
+    const uint64_t distance = offset * item_;
+    std::array<uint64_t, most_starts> starts;
+    count = std::min(rows_, count);
+    for (size_t first = 0; first < rows_; first += count) {
+      if (find_lines(starts.data(), row_mask_ + first, count, bounds, length * item_,
+                     [&](size_t row) { return address.of_row(first + row) + distance; })) {
+        transfer_.starts = std::span(starts).first(count);
+        add(kind, 0, first * columns_, columns_);
+      } else {
+        by_rows(unmasked, first, first + count);
+      }
+      flush();
     }
+  }
+
+  void by_rows(bool unmasked, size_t first, size_t end) {
     bool whole = false;
     size_t active = columns_;
-    const bool gathers = sizeof(Index) == 4 && index_stride_ == 0 && rows_ >= lanes && !transfer_.access.stores;
-    const auto [least, most] = gathers ? address_.window() : std::pair<int64_t, int64_t>();
-    for (size_t row = first; row < rows_; ++row) {
+    for (size_t row = first; row < end; ++row) {
       if (row == first || index_stride_ != 0) {
         whole = advances(index_ + row * index_stride_, columns_, unit_);
       }
@@ -92,10 +100,6 @@ private:
         add(Kind::masked, 0, row * columns_, columns_);
       } else if (whole && active > 0 && transfer_.bounds.holds(start, active * item_)) {
         ragged_run(row, start, active);
-      } else if (const uint64_t origin = start - static_cast<uint64_t>(index_[0]) * item_;
-                 gathers && !whole && transfer_.bounds.holds(origin + least * item_, (most - least + 1) * item_)) {
-        fetch(start);
-        add(Kind::gathered, origin, row * columns_, columns_);
       } else {
         by_groups(row);
       }

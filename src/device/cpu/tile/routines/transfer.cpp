@@ -31,14 +31,17 @@ public:
       whole_rows<bytes>(transfer, tile + segments.front().at);
       return;
     }
-    bool gathers = false;
+    if constexpr (!stores) {
+      if (segments.front().kind == Kind::gathered) {
+        gathered<bytes>(transfer, segments.front().at);
+        return;
+      }
+    }
     for (const Segment& segment : segments) {
       if (segment.kind == Kind::run) {
         consecutive<bytes>(tile + segment.at, Bounds::pointer<std::byte>(segment.address), segment.count);
       } else if (segment.kind == Kind::scattered) {
         (transfer.access.wide_index ? scattered<int64_t> : scattered<int32_t>)(transfer, segment);
-      } else if (segment.kind == Kind::gathered) {
-        gathers = true;
       } else if (segment.kind == Kind::repeated) {
         Data& last = tile[segment.at + segment.count - 1];
         move(last, Bounds::pointer<std::byte>(segment.address));
@@ -50,9 +53,6 @@ public:
       } else {
         fill(tile + segment.at, segment.count, other(transfer));
       }
-    }
-    if constexpr (!stores) {
-      gathers ? gathered<bytes>(transfer, segments) : void();
     }
     if (transfer.step.count == 1) {
       fill(tile, lanes, tile[0]);
@@ -126,34 +126,38 @@ private:
     }
   }
 
-  /// Takes those of the segments that are `gathered`, a vector of columns at a time.
-  template <int bytes> static void gathered(const Transfer& transfer, std::span<const Segment> segments) {
+  /// Goes down the rows, from element `first` of the tile, for each vector of columns.
+  template <int bytes> static void gathered(const Transfer& transfer, size_t first) {
     constexpr size_t length = Windows<bytes>::length;
     const Addresses<int32_t> address(transfer.step, transfer.frame);
-    const auto [least, most] = address.window();
-    const auto* const masks = transfer.step.input<int32_t>(transfer.frame, Access::mask);
-    const uint32_t row_bits = transfer.access.mask_stride != 0 ? ~0U : 0;
-    Data* const tile = data(transfer);
+    const auto window = address.window();
+    const size_t columns = transfer.access.columns;
+    const size_t mask_stride = transfer.access.mask_stride;
+    const std::span starts = transfer.starts;
     const Lane otherwise = other(transfer);
-    for (size_t column = 0; column < transfer.access.columns; column += length) {
+    for (const uint64_t start : starts) {
+      start != 0 ? fetch(start) : void();
+    }
+    for (size_t column = 0; column < columns; column += length) {
       const int32_t* const index = address.index + column;
       const auto each_row = [&](const auto& gather) {
-        for (const Segment segment : segments) {
-          if (segment.kind == Kind::gathered) {
-            std::array<Lane, length> found;
-            gather(found, segment.address);
-            const int32_t* const mask = masks + (segment.at & row_bits) + column;
-            Lane* const to = tile + segment.at + column;
+        const auto* mask =
+            transfer.step.input<int32_t>(transfer.frame, Access::mask) + (mask_stride != 0 ? first : 0) + column;
+        Lane* to = data(transfer) + first + column;
+        for (const uint64_t start : starts) {
+          std::array<Lane, length> found;
+          start != 0 ? gather(found, start - window.first * sizeof(Item)) : found.fill(otherwise);
 #pragma omp simd
-            for (size_t lane = 0; lane < length; ++lane) {
-              const Lane value = found[lane];
-              to[lane] = mask[lane] != 0 ? value : otherwise;
-            }
+          for (size_t lane = 0; lane < length; ++lane) {
+            const Lane value = found[lane];
+            to[lane] = mask[lane] != 0 ? value : otherwise;
           }
+          mask += mask_stride;
+          to += columns;
         }
       };
       if constexpr (sizeof(Item) == sizeof(uint32_t) && bytes > 16) {
-        if (const Windows<bytes> windows(index, least, most); windows.found()) {
+        if (const Windows<bytes> windows(index, window.first, window.second); windows.found()) {
           each_row([&](auto& found, uint64_t origin) { windows.gather(found, origin); });
           continue;
         }

@@ -12,9 +12,9 @@ struct Segment {
   enum class Kind : uint8_t {
     run,       ///< neighbours in memory
     rows,      ///< as many whole rows as the transfer has `starts`, each a run
+    gathered,  ///< likewise, of a load that may read each row's whole window, from its start
     repeated,  ///< all at one address
     masked,    ///< not touched
-    gathered,  ///< a row of a load, all of whose addresses may be read; `address` is that of index 0
     scattered, ///< anything else; `address` is the row's
     column,    ///< a whole column that is a run; these come in groups of `column_group` neighbours
     masked_column,
