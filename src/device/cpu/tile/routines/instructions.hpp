@@ -21,6 +21,7 @@ inline void fetch(uint64_t address) { __builtin_prefetch(reinterpret_cast<const 
 // GCC keeps a vector's size only on a type that is a parameter.
 template <class T, int bytes> struct Vectors {
   using Type [[gnu::vector_size(bytes)]] = T;
+  using Unaligned [[gnu::vector_size(bytes), gnu::aligned(1), gnu::may_alias]] = T;
 };
 template <class T, int bytes> using VectorOf = typename Vectors<T, bytes>::Type;
 

@@ -139,14 +139,14 @@ private:
       const Item* found = lines_.at<Item>(column + line);
       from[line] = found == nullptr || start >= depth_ ? zeros<Item>.data() : found + start;
     }
-    size_t k = 0;
-    for (; k + length <= depth; k += length) {
+    const size_t whole = depth / length * length;
 #pragma GCC unroll 1
-      for (size_t group = 0; group < width; group += length) {
+    for (size_t group = 0; group < width; group += length) {
+      for (size_t k = 0; k < whole; k += length) {
         transpose(&from[group], k, &floats_[k * width + group], std::make_index_sequence<length>());
       }
     }
-    for (; k < depth; ++k) {
+    for (size_t k = whole; k < depth; ++k) {
       for (size_t line = 0; line < width; ++line) {
         floats_[k * width + line] = element(from[line] + k);
       }
@@ -184,7 +184,12 @@ private:
 #pragma GCC unroll 16
     for (size_t line = 0; line < length; ++line) {
       Vector loaded;
-      read(loaded, from[line] + k);
+      if constexpr (std::is_same_v<Item, float>) {
+        // Otherwise GCC loads it for each of its two uses, and lines a page apart evict each other meanwhile.
+        loaded = *reinterpret_cast<const volatile typename Vectors<float, bytes>::Unaligned*>(from[line] + k);
+      } else {
+        read(loaded, from[line] + k);
+      }
       lines[line] = loaded;
     }
     shuffle<0, lane...>(lines);
