@@ -86,7 +86,9 @@ def in_place(shape: Shape) -> Tiling:
     """The CPU device reads the operands in place, skips masked rows, and packs the right one for each tile."""
     across = shape.batch * -(-shape.n // 64)
     rows = next((m for m in (256, 128) if across * -(-shape.m // m) >= _CPU_PROGRAMS), 64)
-    return Tiling(fit(shape.m, rows), 64, fit(shape.k, 1024))
+    # A shallow tile spends much of its time on the rows of its result, and longer ones move faster.
+    wide = shape.k <= 256 and shape.n % 128 == 0 and rows == 256 and across * -(-shape.m // rows) >= 2 * _CPU_PROGRAMS
+    return Tiling(fit(shape.m, rows), 128 if wide else 64, fit(shape.k, 1024))
 
 
 def default_tiling(shape: Shape, dtype: torch.dtype, target: Target) -> Tiling:
