@@ -54,10 +54,11 @@ private:
 
   /// Rows that share their indices are checked many at a time. The commonest are runs, with no mask but the row's.
   void by_batches(bool unmasked) {
-    const bool whole = index_stride_ == 0 && advances(index_, columns_, unit_);
+    const bool shared = index_stride_ == 0 && rows_ >= lanes;
+    const bool whole = shared && advances(index_, columns_, unit_);
     if (whole && unmasked) {
       in_batches(Kind::rows, 0, columns_, most_starts, unmasked);
-    } else if (!whole && index_stride_ == 0 && sizeof(Index) == 4 && rows_ >= lanes && !transfer_.access.stores) {
+    } else if (shared && !whole && sizeof(Index) == 4 && !transfer_.access.stores) {
       // Rows at the edges of an image reach outside it, and should take few others with them.
       const auto [least, most] = address_.window();
       in_batches(Kind::gathered, least - index_[0], most - least + 1, most_starts / 4, unmasked);

@@ -112,16 +112,16 @@ private:
     constexpr size_t lookahead = 24;
     const std::span starts = transfer.starts;
     const size_t columns = transfer.access.columns;
-    for (size_t row = 0; row < starts.size() + lookahead; ++row) {
-      if (row < starts.size() && starts[row] != 0) {
-        // A loop is likely to go on along a short row.
-        fetch_start(starts[row], std::max(columns * sizeof(Item), stores ? 0 : 3 * cache_line));
+    // A loop is likely to go on along a short row.
+    const size_t fetched = std::max(columns * sizeof(Item), stores ? 0 : 3 * cache_line);
+    for (size_t row = 0, ahead = 0; row < starts.size(); ++row, tile += columns) {
+      for (; ahead < std::min(row + lookahead, starts.size()); ++ahead) {
+        fetch_start(starts[ahead], starts[ahead] != 0 ? fetched : 0);
       }
-      if (row >= lookahead) {
-        const uint64_t start = starts[row - lookahead];
-        start != 0 ? consecutive<bytes>(tile, Bounds::pointer<std::byte>(start), columns)
-                   : fill(tile, columns, other(transfer));
-        tile += columns;
+      if (starts[row] != 0) {
+        consecutive<bytes>(tile, Bounds::pointer<std::byte>(starts[row]), columns);
+      } else {
+        fill(tile, columns, other(transfer));
       }
     }
   }
