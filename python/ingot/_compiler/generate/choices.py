@@ -35,9 +35,10 @@ _WIDE = Tiling(128, 256, 64, 8, 3, tma=True)
 def default_tiling(step: Matmul, shape: Shape, target: Target) -> Tiling:
     if step.suits_lines(shape, target):
         return step.fitted(tilings.of_lines(shape, 8192, 4))
-    # The CPU device's matmul takes such a right operand straight from memory.
-    if target.is_cpu and step.dtype in (torch.float32, torch.bfloat16) and step.code.heavy.operands[1][2] is not None:
-        tiling = tilings.in_place(shape)
+    if target.is_cpu:
+        # The CPU device's matmul takes such a right operand straight from memory. It is fast from 64 columns a sum.
+        in_place = step.dtype in (torch.float32, torch.bfloat16) and step.code.heavy.operands[1][2] is not None
+        tiling = tilings.in_place(shape) if in_place else tilings.default_tiling(shape, step.dtype, target)
         return step.fitted(dataclasses.replace(tiling, n=tiling.n * step.sides))
     tiling = step.fitted(tilings.default_tiling(shape, step.dtype, target))
     if tiling.m == tiling.n == 128 and shape.k <= _SHALLOW:
