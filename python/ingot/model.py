@@ -179,6 +179,7 @@ def load(
     timeout: float | None = None,
     nccl: bool = True,
     sole_thread: bool | None = None,
+    map_weights: bool = False,
 ) -> Model:
     """Loads a package.
 
@@ -199,6 +200,8 @@ def load(
         nccl: False sends collectives through an NCCL process group too, where the runtime would call NCCL itself.
         sole_thread: True promises that no other thread synchronises the whole GPU during a call, which lets graphs
             hold cuBLASLt's and cuDNN's calls. By default that is assumed while Python has no other thread that could.
+        map_weights: True has the CPU device read large weights in the system's cache of their file, and make no copy.
+            That file must then be neither written nor truncated while the model lives.
     """
     host = HostFunctions()
     runtime = _core.Runtime(
@@ -210,6 +213,7 @@ def load(
         _bound("max_memory", max_memory),
         _bound("max_contexts", max_contexts),
         _bound("max_graphs", max_graphs),
+        bool(map_weights),
     )
     if sole_thread is not None:
         runtime.set_sole_thread(bool(sole_thread))

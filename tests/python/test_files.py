@@ -5,6 +5,7 @@ import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import packages
@@ -234,3 +235,25 @@ def test_files_hold_no_value_that_the_model_does_not_use(tmp_path, separate):
     assert len(stored) < 4.9 * X.nbytes
     for unused in model.head.detach(), table[0, -8:], table[1, :8], table[2, -8:]:
         assert unused.numpy().tobytes() not in stored
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_mapped_weights_are_checked_and_not_copied(tmp_path, separate):
+    # The small weights come first by name, and must not leave the large one unaligned.
+    model, x = nn.Sequential(nn.Linear(4096, 3), nn.Linear(3, 32768)), torch.rand(2, 4096)
+    package, weights = tmp_path / "model.ingot", tmp_path / "weights" if separate else None
+    ingot.export(model, (x,), package, targets=["cpu"], tune=False, validate=False, weights=weights)
+    file, copied = weights or package, ingot.load(package, "cpu")
+    assert str(file) not in Path("/proc/self/maps").read_text()
+    mapped = ingot.load(package, "cpu", map_weights=True)
+    assert str(file) in Path("/proc/self/maps").read_text()
+    damaged = bytearray(file.read_bytes())
+    damaged[damaged.index(model[1].weight.detach().numpy().tobytes()) + 100_000] ^= 1
+    file.unlink()
+    file.write_bytes(damaged)
+    agree(mapped(x), model(x), 1e-5)
+    agree(mapped(x), copied(x), 0)
+    mapped.update_weights({"1.weight": model[1].weight.detach().mul_(2)})
+    agree(mapped(x), model(x), 1e-5)
+    with pytest.raises(ingot.PackageError, match=r"the checksum of '1\.weight' does not match"):
+        ingot.load(package, "cpu", map_weights=True)

@@ -209,7 +209,7 @@ def validate(
     if not declarations:
         return []
     target, device = next((t, d) for t in sorted(programs, key=lambda t: t.is_cpu) if (d := targets.device_for(t)))
-    model, notes = load(path, device, weights=weights, host_ops=EVERY_OP), []
+    model, notes = load(path, device, weights=weights, host_ops=EVERY_OP, map_weights=True), []
     for declared in declarations:
         name = declared.entry.name
         progress(f"validating batches of {name}")

@@ -128,7 +128,7 @@ class _Export:
             device = known_targets.device_for(target) if self.options.get("validate", True) else None
             # Beside a GPU, the CPU is not worth the wait.
             if device and not (target.is_cpu and self.differences and self.options.get("targets") is None):
-                found = self.trial.in_package(load(draft.package, device, weights=draft.weights))
+                found = self.trial.in_package(load(draft.package, device, weights=draft.weights, map_weights=True))
                 if not found.is_rounding:
                     raise ExportError(f"on {device}, the package's logits are {found.relative:.1%} off the model's")
                 self.differences[target.name] = found

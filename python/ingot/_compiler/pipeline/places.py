@@ -94,7 +94,8 @@ def locked(*paths: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def beside(path: Path) -> Iterator[Path]:
     """A path of the same name in a hidden folder, from which a rename reaches `path`."""
-    with tempfile.TemporaryDirectory(".tmp", ".ingot", path.parent) as folder:
+    # NFS keeps a file that a failed validation still has mapped.
+    with tempfile.TemporaryDirectory(".tmp", ".ingot", path.parent, ignore_cleanup_errors=True) as folder:
         yield Path(folder, path.name)
 
 

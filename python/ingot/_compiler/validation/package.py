@@ -52,7 +52,8 @@ def call(model: Any, entry: Entry, example: Example, device: str) -> Outcome:
 class Package:
     def __init__(self, path: str, weights: str | None, device: str) -> None:
         self.device, self.findings = device, Findings()
-        self._model = load(path, device, weights=weights, host_ops=EVERY_OP)
+        # Nothing else knows of a draft, so it stays as it is.
+        self._model = load(path, device, weights=weights, host_ops=EVERY_OP, map_weights=True)
 
     def restart(self, seed: int = 0) -> None:
         self._model.reset_state()
