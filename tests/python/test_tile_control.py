@@ -177,7 +177,8 @@ def test_a_grid_that_a_gpu_refuses_is_refused():
 
 @pytest.mark.parametrize(("bits", "threads"), [("128", "1"), ("256", "5")])
 def test_narrower_vector_units_and_other_thread_counts(bits, threads):
-    chosen = "test_dot or layout or ulps or narrow_floats or wrap or saturate or reductions or spin_lock or a_choice"
+    chosen = "test_dot or layout or ulps or narrow_floats or wrap or saturate or reductions"
+    chosen += " or spin_lock or a_choice or runs_once"
     files = [__file__.replace("control", part) for part in ("numbers", "tensors", "memory", "products")]
     environment = os.environ | {"INGOT_CPU_VECTOR_BITS": bits, "INGOT_NUM_THREADS": threads}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files]

@@ -250,3 +250,15 @@ def test_programs_may_wait_for_later_ones_and_stop_when_one_fails():
     assert out.tolist() == [25, 16, 9, 4, 1, 0]
     with pytest.raises(ingot.DeviceError, match=r"program \(4, 0, 0\)"):
         barrier_kernel[(6,)](out, values, torch.zeros(1, dtype=torch.int32), 4)
+
+
+@triton.jit
+def counting_kernel(counts):
+    program = tl.program_id(0) + tl.program_id(1) * tl.num_programs(0)
+    tl.atomic_add(counts + program + tl.zeros((1024,), tl.int32), 1)
+
+
+@pytest.mark.parametrize("grid", [(2, 1), (7, 1), (11, 3), (503, 2)], ids=str)
+def test_threads_share_a_grid_so_that_each_program_runs_once(grid):
+    counting_kernel[grid](counts := torch.zeros(grid[0] * grid[1], dtype=torch.int32))
+    assert counts.eq(1024).all()
