@@ -179,7 +179,9 @@ void Steps::decode() {
       !is_output(values, 1, DType::float32, {batch_, description_.vocabulary})) {
     fail(Fault::package, "the package is damaged: 'decode' does not give a token and logits for each row");
   }
-  device_.copy({slot(queued_), run::data_of(values[0].as.tensor), batch_ * kWord}, stream_.get());
+  // By a kernel: to hand the stream to a copy engine and back would hold up the next step.
+  const device::CopyRange tokens{slot(queued_), run::data_of(values[0].as.tensor), batch_ * kWord};
+  device_.copy_many({&tokens, 1}, stream_.get());
   arrived_[queued_++ % kAhead]->mark_exactly(device_.inspect(stream_.get()));
 }
 

@@ -60,6 +60,8 @@ def launch_early(monkeypatch, release):
 
     def plan(programs, target, contents, *others):
         found = plain(programs, target, contents, *others)
-        return whole.Way(dict.fromkeys(pdl.kinds(found), release)).applied(found, contents)
+        return whole.applied(
+            [whole.Way(dict.fromkeys(pdl.kinds(found), release))] * len(found["entries"]), found, contents
+        )
 
     monkeypatch.setattr(write, "plan", plan)

@@ -48,7 +48,9 @@ LAYER_SHAPES = ({0: (tokens := dim(low=0, high=40))}, None, {0: tokens}, None, N
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 def test_the_decoders_kernels_on_odd_sizes_and_edge_values(tmp_path, device, dtype, tolerance):
     calls = [layer_inputs(tokens, dtype, device) for tokens in (5, 0, 1, 11, 40)]
-    calls.append(layer_inputs(37, dtype, device, with_edges))
+    *edges, cos, sin = layer_inputs(37, dtype, device, with_edges)
+    # A product that overflows would show whether Triton has fused it with the sum.
+    calls.append((*edges, cos.clamp(-1, 1), sin.clamp(-1, 1)))
     plain = layers(decoder.InPyTorch) if dtype == torch.float32 else None
     report = check(layers(decoder.Kernels), calls, tmp_path, device, LAYER_SHAPES, tolerance=tolerance, plain=plain)
     assert (len(report.lifted), report.not_lifted) == (3, {})
@@ -69,7 +71,7 @@ def numbers_kernel(x, y, out, n, scale, flag, BLOCK: tl.constexpr):
     values = (
         tl.maximum(a, b) + 0.0,
         tl.minimum(a, b, tl.PropagateNan.ALL) + 0.0,
-        tl.clamp(a, -0.5, 0.5),
+        tl.clamp(a, -0.5, 0.75),  # Between equal bounds, the sign that a NaN gives depends on the GPU.
         tl.where(a != b, -a, tl.abs(b)),
         tl.where((a >= b) | (a < 0.1), a, float("-inf")),
         (half * b.to(tl.float16)).to(tl.float32),

@@ -17,6 +17,7 @@ from packages import command
 from programs import example_program, output_of
 
 import ingot
+from ingot.lm import _choose
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -24,6 +25,25 @@ def llama(request, tmp_path_factory):
     model, path = build("llama", request.param), tmp_path_factory.mktemp("llama") / "m.ingot"
     ingot.lm.export(model, path, 48, 4, targets=[target(request.param)], chunk=8, tune=request.param != "cpu")
     return model.requires_grad_(False), path, request.param
+
+
+LARGE_VOCABULARY, SAMPLES = 20_011, 200
+
+
+def choice_inputs(logits, top_k, seed, device):
+    rows = torch.zeros(SAMPLES, _choose.FIELDS, dtype=torch.int64)
+    rows[:, _choose.END], rows[:, _choose.STREAM] = 1, torch.arange(SAMPLES)
+    flags = torch.zeros(SAMPLES, len(logits), dtype=torch.uint8)
+    given = logits.repeat(SAMPLES, 1), rows, torch.ones(3), torch.tensor([top_k, seed]), flags[0].clone(), flags
+    return tuple(tensor.to(device) for tensor in given)
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def choose(request, tmp_path_factory):
+    example = choice_inputs(torch.zeros(LARGE_VOCABULARY), 1, 0, request.param)
+    return compiled(
+        _choose.choose, example, tmp_path_factory.mktemp("choose"), request.param, validate=False
+    ), request.param
 
 
 @pytest.fixture
@@ -94,6 +114,19 @@ def test_the_distribution_of_samples(model, lm, options):
     assert counts[chances == 0].sum() == 0
     assert is_likely(counts, chances)
     assert not is_likely(counts, (scores[0] * 1.6).softmax(0).cpu())
+
+
+@pytest.mark.parametrize("top_k", [0, 1, 7, 128, 129])
+def test_top_k_of_a_large_vocabulary(choose, top_k):
+    """Its likeliest tokens crowd into one part, tie across parts, and lie in the last part, which is short."""
+    package, device = choose
+    logits = torch.randn(LARGE_VOCABULARY)
+    logits[300:304], logits[[5, 9_000, 16_000, 17_000]], logits[-1], logits[512:640] = 10.0, 9.5, 10.5, -math.inf
+    scores = t.TopKLogitsWarper(top_k)(None, logits[None])[0] if top_k else logits
+    tokens = torch.cat([package(*choice_inputs(logits, top_k, seed, device)) for seed in range(3)]).cpu()
+    counts = tokens.bincount(None, LARGE_VOCABULARY)
+    assert counts[scores == -math.inf].sum() == 0
+    assert is_likely(counts, scores.softmax(0))
 
 
 def test_each_position_draws_anew(lm):

@@ -244,8 +244,8 @@ def test_a_model_with_state_is_timed_only_on_calls_that_eager_could_make(tmp_pat
     """A failed check is an error on the CPU device, and would cost a GPU's context."""
     model, x, searched = Filling().to(device).requires_grad_(False), torch.randn(1, 32, device=device), []
     eager, search = copy.deepcopy(model), whole.search
-    monkeypatch.setattr(whole, "search", lambda *args: searched.append(search(*args)) or searched[0])
-    monkeypatch.setattr(whole, "facts", lambda *args: tmp_path)
+    monkeypatch.setattr(whole, "search", lambda *args: searched.append(search(*args)) or searched[-1])
+    monkeypatch.setattr(whole, "facts", lambda plan, cases: (tmp_path, cases[0].entry.name))
     monkeypatch.setattr(matmuls, "_CANDIDATES", 0)
     if device == "cpu":
         monkeypatch.setattr(whole, "worth_trying", lambda *args: True)
@@ -261,6 +261,6 @@ def test_a_model_with_state_is_timed_only_on_calls_that_eager_could_make(tmp_pat
     package = compiled(
         {"begin": model.begin, "step": model.step}, examples, tmp_path, device, tune=device == "cuda" or "full"
     )
-    assert len(searched) == 1
+    assert len(searched) == (2 if device == "cpu" else 1)
     for name in ("begin", "step", "step", "step"):
         agree(package.entry(name)(x), getattr(eager, name)(x), 1e-2)

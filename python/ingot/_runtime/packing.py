@@ -15,6 +15,7 @@ KINDS = ("int8", "fp8", "int4")
 _REFITS = 4
 # These bits plus a small integer are those of that float32 plus the integer.
 _ROUND, _ROUND_BITS = 1.5 * 2**23, 0x4B400000
+_LOW_COVER, _HIGH_COVER = 0x4B0000F0, 0x4900000F
 
 
 def as_float(codes: Tensor, less: int = 0) -> Tensor:
@@ -77,9 +78,12 @@ class Form:
         """Only elementwise work and views, which the compiler puts into the loader of a matmul."""
         packed, scale = module.weight_packed, module.weight_scale
         if self.kind == "int4":
-            shifts = torch.arange(0, 8, 4, dtype=torch.int32, device=packed.device)[:, None]
-            codes = as_float((packed[:, None].int() >> shifts) & 15).flatten(1).unflatten(1, (self.group, -1))
-            matrix = (codes * scale[:, None].float() + module.weight_offset[:, None].float()).flatten(1)
+            # Each half of a byte stays where it is. These bits cover the other, and make its lowest bit count as 1.
+            half = torch.arange(2, dtype=torch.int32, device=packed.device)[:, None]
+            cover = _LOW_COVER + half * (_HIGH_COVER - _LOW_COVER)
+            codes = (packed[:, None].int() | cover).view(torch.float32) - cover.view(torch.float32)
+            codes = codes.flatten(1).unflatten(1, (self.group, -1))
+            matrix = torch.addcmul(module.weight_offset[:, None].float(), codes, scale[:, None].float()).flatten(1)
         else:
             matrix = as_float(packed) * scale
         matrix = matrix.to(getattr(torch, self.dtype))

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ingot._compiler.kernels.signature import Ptr
+from ingot._compiler.kernels.signature import Int, Ptr, Tile
 from ingot._compiler.kernels.sizes import cdiv
 from ingot._compiler.triton.anywhere import launch
 from ingot.ops._arguments import block_over, fixed
@@ -21,7 +21,8 @@ TOKEN, POSITION, FIRST, END, STREAM, SOURCE_LENGTH = range(FIELDS := 6)
 TEMPERATURE, TOP_P, PENALTY = range(3)
 _STOPS, _SUPPRESSED, _SUPPRESSED_FIRST = 1, 2, 4
 # The whole device finds the largest score of each part, so that one program need not read a row to take the likeliest.
-_PART = 1024
+_PART = 128
+_GROUPS = tl.constexpr(128)
 _MAX_BLOCK = 4096
 
 _TOKEN, _POSITION, _END, _STREAM, _FIELDS = map(tl.constexpr, (TOKEN, POSITION, END, STREAM, FIELDS))
@@ -30,9 +31,34 @@ _FINISHED, _NOT_A_NUMBER, _STOP_FLAG = map(tl.constexpr, (-1, -2, _STOPS))
 
 
 @triton.jit
+def _narrow(
+    scores: Ptr, peak: Tile, top_k: Int, kept: Ptr, places: Ptr,
+    WIDTH: tl.constexpr, PART: tl.constexpr, BLOCK: tl.constexpr,
+) -> Int:  # fmt: skip
+    """Copies every part that may hold one of the `top_k` largest scores, and gives the length of the copy.
+
+    The k-th largest peak of any groups of parts is no larger than the k-th largest score.
+    """
+    groups = tl.max(peak.reshape(peak.shape[0] // _GROUPS, _GROUPS), 0)
+    above = tl.sum((groups[None, :] > groups[:, None]).to(tl.int32), 1)
+    wanted = (peak >= tl.min(tl.where(above < top_k, groups, -LOWEST), 0)) & (peak > LOWEST)
+    ends = tl.cumsum(wanted.to(tl.int32), 0)
+    tl.store(places + ends - 1, tl.arange(0, peak.shape[0]) * PART, wanted)
+    count = tl.max(ends, 0)
+    tl.debug_barrier()
+    lane = tl.arange(0, PART)[None, :]
+    for start in range(0, count, BLOCK // PART):
+        part = start + tl.arange(0, BLOCK // PART)[:, None]
+        at = tl.multiple_of(tl.load(places + part, part < count, 0), [PART, PART]) + lane
+        tl.store(kept + part * PART + lane, tl.load(scores + at, at < WIDTH, LOWEST), part < count)
+    tl.debug_barrier()
+    return count * PART
+
+
+@triton.jit
 def choose_tokens(
-    scores: Ptr, peaks: Ptr, rows: Ptr, reals: Ptr, integers: Ptr, flags: Ptr, seen: Ptr, out: Ptr,
-    WIDTH: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
+    scores: Ptr, peaks: Ptr, rows: Ptr, reals: Ptr, integers: Ptr, flags: Ptr, seen: Ptr, out: Ptr, kept: Ptr,
+    places: Ptr, WIDTH: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     row, scores = rows + index * _FIELDS, scores + index * WIDTH
@@ -45,10 +71,18 @@ def choose_tokens(
         if (tl.max((peak != peak).to(tl.int32), 0) != 0) | (tl.max(peak, 0) == LOWEST):
             token = tl.full([], _NOT_A_NUMBER, tl.int32)
         elif tl.load(reals + _TEMPERATURE) > 0:
+            top_k, source, width = tl.load(integers + _TOP_K), scores, tl.full([], WIDTH, tl.int32)
+            kept, places = kept + index * COUNT * PART, places + index * COUNT
+            narrow = (top_k > 0) & (top_k <= _GROUPS) & (PARTS > _GROUPS)
+            if PARTS > _GROUPS:  # noqa: SIM102 - Only this condition is known when it compiles.
+                if narrow:
+                    source, width = kept, _narrow(scores, peak, top_k, kept, places, WIDTH, PART, BLOCK)
             token, _ = draw(
-                scores, WIDTH, tl.load(integers + _TOP_K), tl.load(reals + _TOP_P), None, tl.load(integers + _SEED),
+                source, width, top_k, tl.load(reals + _TOP_P), None, tl.load(integers + _SEED),
                 position, tl.load(row + _STREAM), True, False, BLOCK, 2, DEPTH,
             )  # fmt: skip
+            if narrow:
+                token = tl.load(places + token // PART) + token % PART
         else:
             start = tl.argmax(peak, 0) * PART
             at = start + tl.arange(0, PART)
@@ -78,6 +112,7 @@ def choose(logits: Tensor, rows: Tensor, reals: Tensor, integers: Tensor, flags:
     block = min(block_over(width, 32), _MAX_BLOCK)
     launch(
         choose_tokens, (rows.shape[0],), scores, peaks, rows, reals, integers, flags, seen, tokens,
+        scores.new_empty(rows.shape[0], parts * _PART), torch.empty_like(peaks, dtype=torch.int32),
         WIDTH=width, PART=_PART, PARTS=block_over(parts, 2), BLOCK=block, DEPTH=block_over(cdiv(width, block), 2),
         num_warps=max(block // 256, 1),
     )  # fmt: skip

@@ -34,7 +34,7 @@ _WIDE = Tiling(128, 256, 64, 8, 3, tma=True)
 
 def default_tiling(step: Matmul, shape: Shape, target: Target) -> Tiling:
     if step.suits_lines(shape, target):
-        return step.fitted(tilings.of_lines(shape, 8192, 4))
+        return step.fitted(tilings.of_lines(shape, *((16384, 2) if step.unpacks else (8192, 4))))
     if target.is_cpu:
         # The CPU device's matmul takes such a right operand straight from memory. It is fast from 64 columns a sum.
         in_place = step.dtype in (torch.float32, torch.bfloat16) and step.code.heavy.operands[1][2] is not None

@@ -166,6 +166,11 @@ class Matmul(steps.Template):
         return self.name == "matmul" and batch == 1 and self.code.sizes.env.bounds(m)[1] in range(_ONE_ROW_OF + 1)
 
     @property
+    def unpacks(self) -> bool:
+        """Whether its loader computes the right operand."""
+        return self.code.heavy.operands[1][2] is None
+
+    @property
     def can_split(self) -> bool:
         return self.sides == self.siblings == 1
 
@@ -188,6 +193,7 @@ class Matmul(steps.Template):
             "BATCHED": batch != 1,
             "TAPPED": taps != 1,
             "WHOLE_DEPTH": isinstance(k, int) and k % tiling.k == 0,
+            "WHOLE_WIDTH": isinstance(n, int) and n % (tiling.n // (2 if heavy.second else 1)) == 0,
             "TURN_A": bool(maps and left and libraries.matrix_strides(left, m, k)[2] != 1),
             "TURN_B": bool(maps and right and libraries.matrix_strides(right, k, n)[2] != 1),
             "DISTANCE": heavy.distance,

@@ -48,6 +48,14 @@ def _logical(name: str, call: Call, a: Tensor, b: Tensor) -> Tensor:
     return apply(name, *operands(call, (a, b), torch.bool))
 
 
+@rule(aten.addcmul)
+def addcmul(call: Call, x: Tensor, a: Tensor, b: Tensor, value: Any = 1) -> Any:
+    """Eager's kernels round this once too."""
+    if not (isinstance(value, int) and value == 1 and x.dtype == a.dtype == b.dtype == torch.float32):
+        return NotImplemented
+    return apply("fma", *operands(call, (a, b, x), torch.float32))
+
+
 for _name in ("neg", "abs"):
     pointwise(*named(_name), wide_numbers=False)(functools.partial(apply, _name))
 for _name, _ops in _RENAMED.items():

@@ -84,11 +84,8 @@ class Editor:
 
         return variant | {"steps": _mapped(variant["steps"], change)}
 
-    def entries(self, releases: Releases | None) -> list[Json]:
-        return [
-            entry | {"variants": [self._variant(variant, releases) for variant in entry["variants"]]}
-            for entry in self._plan["entries"]
-        ]
+    def entry(self, entry: Json, releases: Releases | None) -> Json:
+        return entry | {"variants": [self._variant(variant, releases) for variant in entry["variants"]]}
 
     def _kernel(self, edit: _Edit | int) -> Json:
         if isinstance(edit, int):

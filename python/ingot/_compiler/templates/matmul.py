@@ -54,7 +54,7 @@ def _dot(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr) -> Tile:
 @triton.jit
 def _by_loaders(
     LEFT: tl.constexpr, RIGHT: tl.constexpr, OTHER: tl.constexpr, parameters: Tile, matrix: Int, row: Tile,
-    column: Tile, m: Int, n: Int, k: Int, low: Int, high: Int, SUM: tl.constexpr, PRECISION: tl.constexpr,
+    column: Tile, m: Int, present: Tile, k: Int, low: Int, high: Int, SUM: tl.constexpr, PRECISION: tl.constexpr,
     TAPPED: tl.constexpr, WHOLE_DEPTH: tl.constexpr, DISTANCE: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr,
 ) -> tuple[Tile, Tile]:  # fmt: skip
     """With SHARES above 1, each warp sums its own share of each block of depth, which shortens a small tile's loop."""
@@ -75,9 +75,9 @@ def _by_loaders(
         else:
             in_left, in_right = start + across < k, start + down < k
         # The weights are first, since they may load while the kernel before this one still runs.
-        b = RIGHT(matrix, tap, start + down, column, in_right, column < n, parameters)
+        b = RIGHT(matrix, tap, start + down, column, in_right, present, parameters)
         if OTHER is not None:
-            c = OTHER(matrix, tap, start + down, column + DISTANCE, in_right, column < n, parameters)
+            c = OTHER(matrix, tap, start + down, column + DISTANCE, in_right, present, parameters)
         a = LEFT(matrix, tap, row, start + across, row < m, in_left, parameters)
         total = _dot(a, b, total, PRECISION)
         if OTHER is not None:
@@ -113,19 +113,20 @@ def _terms(a: Tile, b: Tile, FUSED: tl.constexpr) -> Tile:
 @triton.jit
 def _by_lines(
     LEFT: tl.constexpr, RIGHT: tl.constexpr, OTHER: tl.constexpr, parameters: Tile, matrix: Int, row: Tile,
-    column: Tile, m: Int, n: Int, k: Int, SUM: tl.constexpr, WHOLE_DEPTH: tl.constexpr, DISTANCE: tl.constexpr,
+    column: Tile, m: Int, present: Tile, k: Int, SUM: tl.constexpr, WHOLE_DEPTH: tl.constexpr, DISTANCE: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tuple[Tile, Tile]:  # fmt: skip
     """Without tensor cores, for fewer rows than they take. A tile can then be a few long lines of the right operand."""
-    row, column = row[:, :, None], column[:, :, None]
+    row, column, present = row[:, :, None], column[:, :, None], present[:, :, None]
     total = tl.zeros((row.shape[0], column.shape[1]), SUM)
     second = total
     for start in range(0, k, DEPTH):
-        depth = start + tl.arange(0, DEPTH)[None, None, :].to(matrix.dtype)
+        # So weak a promise keeps loads of bytes to 8, and a thread then holds the same depths of both operands.
+        depth = start + tl.multiple_of(tl.arange(0, DEPTH)[None, None, :], [1, 1, 8]).to(matrix.dtype)
         inside = tl.full(depth.shape, True, tl.int1) if WHOLE_DEPTH else depth < k
-        b = RIGHT(matrix, 0, depth, column, inside, column < n, parameters)
+        b = RIGHT(matrix, 0, depth, column, inside, present, parameters)
         if OTHER is not None:
-            c = OTHER(matrix, 0, depth, column + DISTANCE, inside, column < n, parameters)
+            c = OTHER(matrix, 0, depth, column + DISTANCE, inside, present, parameters)
         a = LEFT(matrix, 0, row, depth, row < m, inside, parameters).to(SUM)
         FUSED: tl.constexpr = WHOLE_DEPTH and tl.float32 == SUM
         if OTHER is None:
@@ -164,8 +165,9 @@ def _tile(
     LEFT: tl.constexpr, RIGHT: tl.constexpr, OTHER: tl.constexpr, PRELOAD: tl.constexpr, FINISH: tl.constexpr,
     parameters: Tile, matrix: Int, tile: Int, a: Ptr, b: Ptr, c: Ptr, out: Ptr, parts: Ptr,
     m: Int, n: Int, k: Int, low: Int, high: Int, SUM: tl.constexpr, PRECISION: tl.constexpr, TAPPED: tl.constexpr,
-    WHOLE_DEPTH: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr, DISTANCE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr, HALVES: tl.constexpr,
+    WHOLE_DEPTH: tl.constexpr, WHOLE_WIDTH: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr,
+    DISTANCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr,
+    HALVES: tl.constexpr,
 ) -> None:  # fmt: skip
     """It sums the blocks of depth from `low` up to `high`."""
     top, first = corner_of(tile, m, n, ROWS, COLUMNS)
@@ -176,13 +178,15 @@ def _tile(
     WIDTH: tl.constexpr = 2 * COLUMNS if DISTANCE != 0 and OTHER is None else COLUMNS
     lowest, end = (first, n) if DISTANCE == 0 else (first + first // DISTANCE * DISTANCE, 2 * n)
     line = lowest + tl.arange(0, WIDTH)[None, :]
+    # A mask would cost each unpacked weight two instructions.
+    present = tl.full(line.shape, True, tl.int1) if WHOLE_WIDTH else line < end
     if ROWS < 16:
         total, second = _by_lines(
-            LEFT, RIGHT, OTHER, parameters, matrix, row, line, m, end, k, SUM, WHOLE_DEPTH, DISTANCE, DEPTH
+            LEFT, RIGHT, OTHER, parameters, matrix, row, line, m, present, k, SUM, WHOLE_DEPTH, DISTANCE, DEPTH
         )
     elif a is None:
         total, second = _by_loaders(
-            LEFT, RIGHT, OTHER, parameters, matrix, row, line, m, end, k, low, high,
+            LEFT, RIGHT, OTHER, parameters, matrix, row, line, m, present, k, low, high,
             SUM, PRECISION, TAPPED, WHOLE_DEPTH, DISTANCE, DEPTH, SHARES,
         )  # fmt: skip
     else:
@@ -214,9 +218,9 @@ def matmul(
     LEFT: tl.constexpr, RIGHT: tl.constexpr, OTHER: tl.constexpr, PRELOAD: tl.constexpr, FINISH: tl.constexpr,
     parameters: Tile, a: Ptr, b: Ptr, c: Ptr, out: Ptr, parts: Ptr, m: Int, n: Int, k: Int, taps: Int,
     INDEX: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr, BATCHED: tl.constexpr, TAPPED: tl.constexpr,
-    WHOLE_DEPTH: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr, DISTANCE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr, HALVES: tl.constexpr,
-    PROGRAMS: tl.constexpr, SPLITS: tl.constexpr, before: Int = 0,
+    WHOLE_DEPTH: tl.constexpr, WHOLE_WIDTH: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr,
+    DISTANCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr,
+    HALVES: tl.constexpr, PROGRAMS: tl.constexpr, SPLITS: tl.constexpr, before: Int = 0,
 ) -> None:  # fmt: skip
     """Tensor descriptors `a`, `b` and `c`, if given, replace the loaders. TURN says that one has the transpose.
 
@@ -234,12 +238,13 @@ def matmul(
     if PROGRAMS == 0:
         _tile(
             LEFT, RIGHT, OTHER, PRELOAD, FINISH, parameters, matrix, program % tiles if BATCHED else program,
-            a, b, c, out, parts, m, n, k, low, high, SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B, DISTANCE,
-            ROWS, COLUMNS, DEPTH, SHARES, HALVES,
+            a, b, c, out, parts, m, n, k, low, high, SUM, PRECISION, TAPPED, WHOLE_DEPTH, WHOLE_WIDTH,
+            TURN_A, TURN_B, DISTANCE, ROWS, COLUMNS, DEPTH, SHARES, HALVES,
         )  # fmt: skip
     else:
         for tile in tl.range(program, tiles, PROGRAMS, flatten=True):
             _tile(
                 LEFT, RIGHT, OTHER, PRELOAD, FINISH, parameters, matrix, tile, a, b, c, out, parts, m, n, k, low, high,
-                SUM, PRECISION, TAPPED, WHOLE_DEPTH, TURN_A, TURN_B, DISTANCE, ROWS, COLUMNS, DEPTH, SHARES, HALVES,
+                SUM, PRECISION, TAPPED, WHOLE_DEPTH, WHOLE_WIDTH, TURN_A, TURN_B, DISTANCE, ROWS, COLUMNS, DEPTH,
+                SHARES, HALVES,
             )  # fmt: skip

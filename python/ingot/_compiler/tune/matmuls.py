@@ -31,8 +31,9 @@ _SHARED_TILINGS = (
     Tiling(16, 16, 1024, 8, 2, shares=8),
     Tiling(32, 32, 256, 4, 5, shares=4),
 )
-# The elements of a tile, and its warps.
+# The elements of a tile, and its warps. Unpacking is bound by instructions, so each thread then takes more elements.
 _OF_LINES = ((16384, 8), (16384, 4), (32768, 8))
+_OF_PACKED_LINES = ((8192, 4), (8192, 2), (8192, 1), (32768, 4))
 _PLAIN_TILINGS = (
     Tiling(16, 16, 256),
     Tiling(64, 16, 256),
@@ -78,7 +79,7 @@ def _tilings(step: Matmul, target: Target) -> list[Tiling]:
 
 
 def _candidates(step: Matmul, shape: Shape, target: Target, *, splits: bool) -> list[Tiling]:
-    """The tilings whose number of tiles is nearest to the number of SMs, and the default."""
+    """The tilings that waste least, in idle rows and in a number of tiles unlike that of the SMs; and the default."""
 
     def fitted(t: Tiling) -> Tiling:
         depth = tilings.fit(shape.k, max(min(t.k * 2 // step.dtype.itemsize, max(t.k, 256)), 16))
@@ -90,11 +91,13 @@ def _candidates(step: Matmul, shape: Shape, target: Target, *, splits: bool) -> 
 
     def misfit(t: Tiling) -> float:
         tiles = max(shape.batch * -(-shape.m // t.m) * -(-shape.n // t.n), 1)
-        return math.inf if 2 * tiles < t.programs else abs(math.log(tiles / target.sm_count))
+        idle = math.log(t.m / tilings.fit(shape.m, t.m))
+        return math.inf if 2 * tiles < t.programs else abs(math.log(tiles / target.sm_count)) + idle
 
     nearest = sorted(dict.fromkeys(map(fitted, _tilings(step, target))), key=misfit)[:_CANDIDATES]
     if step.suits_lines(shape, target):
-        nearest[_CANDIDATES // 2 :] = dict.fromkeys(step.fitted(tilings.of_lines(shape, *each)) for each in _OF_LINES)
+        sizes = (_OF_PACKED_LINES if step.unpacks else _OF_LINES)[:_CANDIDATES]
+        nearest = list(dict.fromkeys(step.fitted(tilings.of_lines(shape, *each)) for each in sizes))
     elif splits and shape.k >= _SPLIT_DEPTH and not target.is_cpu:
         coarse = fitted(dataclasses.replace(_SPLIT_TILING, tma=step.suits_tma(target)))
         nearest += {tilings.split(coarse, shape, target)} - {coarse}

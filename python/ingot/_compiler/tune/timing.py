@@ -74,7 +74,8 @@ def load_steps(
         written = {"target": target.name, "kernels": plan.kernels, "entries": entries, "prepare": None}
         if weights is not None and target.arch >= pdl.FIRST_ARCH:
             editor = pdl.Editor(written, contents, weights)
-            written = editor.plan(editor.entries(dict.fromkeys(pdl.kinds(written), "tail")), pool)
+            releases = dict.fromkeys(pdl.kinds(written), "tail")
+            written = editor.plan([editor.entry(entry, releases) for entry in written["entries"]], pool)
     found: list[Callable[[], Any] | None] = [None] * len(chains)
     if entries:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""Measures how a plan as a whole is best launched: where kernels release the next early, and in how many lanes."""
+"""Measures how each entry as a whole is best launched: where kernels release the next early, and in how many lanes."""
 
 from __future__ import annotations
 
@@ -63,24 +63,26 @@ def facts(plan: dict[str, Any], cases: list[Case]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Way:
-    """How to launch a plan. None leaves that part as it is."""
+    """How to launch an entry. None leaves that part as it is."""
 
     releases: Releases | None = None
     lanes: int | None = None
 
-    def entries(self, editor: pdl.Editor) -> list[dict[str, Any]]:
+    def entry(self, editor: pdl.Editor, entry: dict[str, Any]) -> dict[str, Any]:
         lanes = {} if self.lanes is None else {"lanes": self.lanes}
-        return [e | {"variants": [v | lanes for v in e["variants"]]} for e in editor.entries(self.releases)]
+        return entry | {"variants": [variant | lanes for variant in editor.entry(entry, self.releases)["variants"]]}
 
-    def applied(self, plan: dict[str, Any], contents: Contents) -> dict[str, Any]:
-        editor = pdl.Editor(plan, contents)
-        with helpers.Pool() as pool:
-            return editor.plan(self.entries(editor), pool)
+
+def applied(ways: list[Way], plan: dict[str, Any], contents: Contents) -> dict[str, Any]:
+    """There is a way for each entry."""
+    editor = pdl.Editor(plan, contents)
+    with helpers.Pool() as pool:
+        return editor.plan([way.entry(editor, entry) for way, entry in zip(ways, plan["entries"], strict=True)], pool)
 
 
 @dataclasses.dataclass
 class _Bench:
-    """Times ways to launch a plan. Those that are compared are entries of one package, and so share its weights."""
+    """Times ways to launch its cases' entry. Those that are compared are in one package, and so share its weights."""
 
     plan: dict[str, Any]
     contents: Contents
@@ -91,7 +93,11 @@ class _Bench:
 
     def _load(self, ways: list[Way]) -> Model:
         editor = pdl.Editor(self.plan, self.contents)
-        copies = [e | {"name": f"{e['name']}_{n}"} for n, way in enumerate(ways) for e in way.entries(editor)]
+        copies = [
+            way.entry(editor, entry) | {"name": f"{entry['name']}_{number}"}
+            for entry in self.plan["entries"]
+            for number, way in enumerate(ways if entry["name"] == self.cases[0].entry.name else [Way()])
+        ]
         with helpers.Pool() as pool:
             plan = editor.plan(copies, pool)
         write.package(path := os.path.join(self.folder, "trial.ingot"), [plan], self.contents, [])
@@ -178,9 +184,15 @@ def tuned(
     plan: dict[str, Any], records: Records, contents: Contents, cases: list[Case], *, full: bool
 ) -> dict[str, Any]:
     """`full` lets each kind of step have a release of its own."""
-    if not worth_trying(plan, records.target):
-        return plan
-    key = facts(plan, cases), full
-    if (found := records.get(key)) is None and records.device is not None:
-        found = records.put(key, dataclasses.asdict(search(plan, contents, cases, records.device, full)))
-    return plan if found is None else Way(**found).applied(plan, contents)
+
+    def way_of(entry: dict[str, Any]) -> Way:
+        own, alone = [case for case in cases if case.entry.name == entry["name"]], plan | {"entries": [entry]}
+        if not (own and worth_trying(alone, records.target)):
+            return Way()
+        key = facts(alone, own), full
+        if (found := records.get(key)) is None and records.device is not None:
+            found = records.put(key, dataclasses.asdict(search(plan, contents, own, records.device, full)))
+        return Way(**found or {})
+
+    ways = list(map(way_of, plan["entries"]))
+    return plan if all(way == Way() for way in ways) else applied(ways, plan, contents)
