@@ -53,10 +53,12 @@ def in_triton(body, tile, axis, whole_rows, a, b, out=None):
 
 
 class _Memory:
-    """Raises `Undefined` for an access out of bounds, and where two lanes touch an element and one of them writes."""
+    """Raises `Undefined` for an access out of bounds, for a read of what `empty` does not hold yet, and where two lanes
+    touch an element and one of them writes.
+    """
 
-    def __init__(self, programs):
-        self._programs, self._touches = programs, collections.defaultdict(list)
+    def __init__(self, programs, empty):
+        self._programs, self._empty, self._touches = programs, empty, collections.defaultdict(list)
 
     def _touch(self, x, row, column, mask, writes):
         row, column, mask = np.broadcast_arrays(row.numpy(), column.numpy(), mask.numpy(), self._programs)[:3]
@@ -65,6 +67,8 @@ class _Memory:
         if not all(((i >= 0) & (i < size)).all() for i, size in zip(at, x.shape)):
             raise Undefined("an access is out of bounds")
         places = x.storage_offset() + at[0] * x.stride(0) + at[1] * x.stride(1)
+        if x is self._empty and not writes and not np.isin(places, self.written(x)).all():
+            raise Undefined("an element is read before it is written")
         self._touches[x.untyped_storage()._cdata].append((places, lanes[mask], writes, x.itemsize))
         return torch.from_numpy(mask.copy()), tuple(map(torch.from_numpy, at))
 
@@ -112,7 +116,7 @@ _LANGUAGE = types.SimpleNamespace(
 def in_pytorch(body, tile, axis, whole_rows, a, b, out=None):
     fresh, out = out is None, a.new_zeros(a.shape) if out is None else out
     down, across = _grid(out, tile, whole_rows)
-    memory = _Memory(np.zeros((down, across, 1, 1)))
+    memory = _Memory(np.zeros((down, across, 1, 1)), out if fresh else None)
     names = {"a": a, "b": b, "out": out, "rows": out.shape[0], "columns": out.shape[1], "R": tile[0], "C": tile[1]}
     names["row"] = torch.arange(down * tile[0], dtype=torch.int32).view(down, 1, tile[0], 1)
     names["column"] = torch.arange(across * tile[1], dtype=torch.int32).view(1, across, 1, tile[1])

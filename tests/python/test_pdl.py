@@ -4,6 +4,7 @@ import contextlib
 import copy
 import re
 import subprocess
+from unittest import mock
 
 import pytest
 import safetensors
@@ -194,15 +195,16 @@ def test_a_quick_kernel_waits_for_a_slow_one(tmp_path, gpu, monkeypatch, release
 
 
 @pytest.mark.parametrize(
-    ("full", "scale", "microseconds", "expected"),
+    ("full", "names", "scale", "microseconds", "expected"),
     [
-        (True, 1, 100, whole.Way({"a at m.py:1": "start", "b at m.py:1": "tail"}, lanes=4)),
-        (False, 1, 100, whole.Way({"a at m.py:1": "tail", "b at m.py:1": "tail"}, lanes=4)),
-        (False, 10, 1000, whole.Way({"a at m.py:1": "tail", "b at m.py:1": "tail"})),
-        (True, 0.01, 100, whole.Way()),
+        (False, "aaaab", 1, 100, whole.Way({"a at m.py:1": "start", "b at m.py:1": "tail"}, lanes=4)),
+        (True, "aba", 1, 100, whole.Way({"a at m.py:1": "start", "b at m.py:1": "tail"}, lanes=4)),
+        (False, "aba", 1, 100, whole.Way({"a at m.py:1": "tail", "b at m.py:1": "tail"}, lanes=4)),
+        (False, "aba", 10, 1000, whole.Way({"a at m.py:1": "tail", "b at m.py:1": "tail"})),
+        (True, "aba", 0.01, 100, whole.Way()),
     ],
 )
-def test_the_search_keeps_only_clear_gains(monkeypatch, full, scale, microseconds, expected):
+def test_the_search_keeps_only_clear_gains(monkeypatch, full, names, scale, microseconds, expected):
     """The times are made up."""
     gains = {"a at m.py:1": {"start": 6, "tail": 3}, "b at m.py:1": {"start": -9, "tail": 4}}
 
@@ -216,8 +218,9 @@ def test_the_search_keeps_only_clear_gains(monkeypatch, full, scale, microsecond
     monkeypatch.setattr(whole._Bench, "times", times)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (1 << 30, 1 << 30))
-    steps = [{"op": "launch", "name": name, "source": "m.py:1", "operands": []} for name in "aba"]
-    assert whole.search({"entries": [{"variants": [{"steps": steps}]}]}, Contents(), [], "cuda", full) == expected
+    steps = [{"op": "launch", "name": name, "source": "m.py:1", "operands": []} for name in names]
+    plan, case = {"entries": [{"name": "f", "variants": [{"steps": steps}]}]}, mock.Mock(**{"entry.name": "f"})
+    assert whole.search(plan, Contents(), [case], "cuda", full) == expected
 
 
 class Filling(torch.nn.Module):

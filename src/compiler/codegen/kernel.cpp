@@ -26,6 +26,11 @@ void name_kernel(Kernel& kernel, const Program& program, const Group& group, con
       kernel.name += (op.starts_with('_') ? "" : "_") + op;
     }
   }
+  // A template's time is its own op's, whatever rides in it.
+  if (const std::string& line = program.sources[program[group.members.front().value].source].line;
+      group.kind == Kind::heavy && !line.empty()) {
+    kernel.line = line;
+  }
 }
 
 void point_to_boxes(Parameters& parameters, const Program& program, Body& body) {

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import concurrent.futures
+import re
 from collections.abc import Callable, Collection
 
 from ingot._compiler.plan.emit import NESTED, Contents, Json, every_step
@@ -20,7 +21,8 @@ _Edit = tuple[int, tuple[int, ...], str]
 
 
 def kind_of(step: Json) -> str:
-    return f"{step['name']} at {step['source']}"
+    """The same for the steps that stand at one place in each of a model's numbered layers."""
+    return re.sub(r"\.\d+\b", "", f"{step['name']} at {step['source']}")
 
 
 def kinds(plan: Json) -> collections.Counter[str]:

@@ -30,8 +30,8 @@ _FEWEST_STEPS = 8
 # It also writes the weights to a file, and loads them beside the model's own.
 _MOST_BYTES = 8 << 30
 _MARGIN = 1.01
-_NOISE_MICROSECONDS = 0.5
-_MOST_KINDS = 32
+_NOISE_MICROSECONDS, _NOISE_SHARE = 0.5, 0.003
+_MOST_KINDS, _REPEATED_KINDS, _REPEATS = 32, 8, 4
 # Lanes cost a few microseconds to launch, which only a short call feels.
 _LANES, _SHORT_MICROSECONDS = (None, 4, 2, 1), 600
 _Timer = Callable[[list[Callable[[], Any]], str], list[float]]
@@ -154,7 +154,8 @@ def _refined(bench: _Bench, start: Releases, kinds: list[str]) -> Releases:
     """With every change, of one of these kinds of step, that is a gain by itself."""
     changes = [(kind, other) for kind in kinds for other in pdl_waits.RELEASES if other != start[kind]]
     before, *times = bench.times([Way(start), *(Way(start | dict([change])) for change in changes)], _on_device)
-    gains = sorted((time, change) for time, change in zip(times, changes) if time < before - _NOISE_MICROSECONDS)
+    noise = max(_NOISE_MICROSECONDS, _NOISE_SHARE * before)
+    gains = sorted((time, change) for time, change in zip(times, changes) if time < before - noise)
     return start | dict(change for _, change in reversed(gains))
 
 
@@ -163,13 +164,13 @@ def search(plan: dict[str, Any], contents: Contents, cases: list[Case], device: 
     if sum(weight.tensor.nbytes for weight in contents.weights) > room:
         # No block then starts before the last kernel's have ended, so none can crowd onto the wrong SM.
         return Way({})
-    kinds = pdl.kinds(plan)
+    kinds = pdl.kinds(plan | {"entries": [e for e in plan["entries"] if e["name"] == cases[0].entry.name]})
+    repeated = [kind for kind, count in kinds.most_common(_REPEATED_KINDS) if count >= _REPEATS]
     releases = [dict.fromkeys(kinds, release) for release in pdl_waits.RELEASES]
     with tempfile.TemporaryDirectory() as folder, torch.cuda.device(device):
         bench = _Bench(plan, contents, cases, device, folder)
-        if full:
+        if common := [kind for kind, _ in kinds.most_common(_MOST_KINDS)] if full else repeated:
             times = bench.times(list(map(Way, releases)), _on_device)
-            common = [kind for kind, _ in kinds.most_common(_MOST_KINDS)]
             releases.append(_refined(bench, releases[times.index(min(times))], common))
         # A kernel at which lanes join cannot start early, so one lane may be best.
         ways = [Way(), *(Way(release, lanes) for lanes in (None, 1) for release in releases)]
@@ -183,7 +184,7 @@ def search(plan: dict[str, Any], contents: Contents, cases: list[Case], device: 
 def tuned(
     plan: dict[str, Any], records: Records, contents: Contents, cases: list[Case], *, full: bool
 ) -> dict[str, Any]:
-    """`full` lets each kind of step have a release of its own."""
+    """The kinds of step that are repeated most get releases of their own; with `full`, the others too."""
 
     def way_of(entry: dict[str, Any]) -> Way:
         own, alone = [case for case in cases if case.entry.name == entry["name"]], plan | {"entries": [entry]}
