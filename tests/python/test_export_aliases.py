@@ -5,7 +5,7 @@ import functools
 
 import pytest
 import torch
-from exporting import agree, compiled
+from exporting import agree, compiled, dim, variants
 from torch import nn
 
 import ingot
@@ -148,3 +148,55 @@ def test_the_order_of_a_dict_is_checked_only_where_it_matters(tmp_path, device):
             package(other)
     with pytest.raises(ingot.ExportError, match="order of its keyword arguments"):
         compiled(lambda **parts: torch.cat(list(parts.values())), example[0], tmp_path, device)
+
+
+def writes_the_source(copy):
+    def model(x):
+        source = (x * 1).permute(2, 1, 0)
+        result = copy(source)
+        source.add_(1)
+        return result
+
+    return model
+
+
+def writes_the_result(copy):
+    def model(x):
+        source = x.permute(2, 1, 0)
+        return copy(source).mul_(2) * 3
+
+    return model
+
+
+def writes_in_a_branch(copy):
+    def body(x):
+        source = (x * 1).permute(2, 1, 0)
+        copy(source).add_(1)
+        return source.contiguous() * 2
+
+    return lambda x: torch.cond(x.sum() < 1e9, body, lambda x: x.permute(2, 1, 0).contiguous() * 3, (x,))
+
+
+@pytest.mark.parametrize("kind", [writes_the_source, writes_the_result, writes_in_a_branch])
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda x: x.flatten(0, 1),
+        lambda x: x.contiguous(),
+        lambda x: x[None].permute(0, 3, 1, 2).to(memory_format=torch.channels_last),
+    ],
+)
+def test_a_copy_that_is_a_view_at_size_one(tmp_path, device, kind, copy):
+    model = kind(copy)
+    package = compiled(
+        model, (torch.randn(4, 3, 5, device=device),), tmp_path, device, ({2: dim(high=9)},), validate=False
+    )
+    for size in (1, 2, 9):
+        ours, theirs = (x := torch.randn(4, 3, size, device=device)), x.clone()
+        agree((package(ours), ours), (model(theirs), theirs))
+
+
+def test_a_write_that_nothing_else_sees_needs_no_variant(tmp_path):
+    example, shapes = (torch.randn(4, 3, 5),), ({2: dim()},)
+    compiled(lambda x: (x * 2).permute(2, 1, 0).flatten(0, 1).relu_(), example, tmp_path, "cpu", shapes)
+    assert len(variants(tmp_path, "cpu")) == 1

@@ -117,7 +117,7 @@ class Functions(TorchFunctionMode):
             result = self._call(function, args, kwargs)
             if args and result is args[0] and self._changes_device(function, args, kwargs):
                 result = result.clone()
-            self._layouts.note(function, args, result)
+            self._layouts.note(function, args, kwargs, result)
             return result
 
     def _changes_device(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -287,6 +287,16 @@ class Recorder(TorchDispatchMode):
             storage = storage.origin
         return storage
 
+    def is_seen(self, storage: Storage, since: int) -> bool:
+        """Whether the caller, or the outermost tape from that place on, may see what the storage holds."""
+        tape = self._top.tape
+        if storage.origin is not None or storage.owner not in tape.storages:
+            return True
+        later = tape.records[since:]
+        values = pytree.tree_leaves([tape.outputs, *((op.args, op.kwargs) for op in later if isinstance(op, Op))])
+        used = [tape.storages[value] for value in values if isinstance(value, Value)]
+        return storage in used or any(storage in step.storages for step in later if isinstance(step, Step))
+
     def value(self, tensor: torch.Tensor) -> Value:
         tensor = self.fake(tensor)
         with DisableTorchFunction():

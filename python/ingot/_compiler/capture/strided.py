@@ -10,7 +10,8 @@ import torch
 
 from ingot._base.source import user_line
 from ingot._compiler.capture.recorder import Recorder
-from ingot._compiler.capture.tape import Storage
+from ingot._compiler.capture.shared_at_one import Copy
+from ingot._compiler.capture.tape import Layout, Storage
 from ingot._torch.fake import FakeTensor
 from ingot._torch.tensors import is_dense
 from ingot.errors import ExportError
@@ -18,11 +19,12 @@ from ingot.errors import ExportError
 _NAMES = ("as_strided", "as_strided_", "as_strided_copy")
 _VIEWS = {getattr(owner, name, None) for owner in (torch, torch.Tensor) for name in _NAMES}
 # Each gives a view or a copy, as the strides allow.
-_EITHER = {
+_RESHAPES = {
     getattr(owner, name, None)
     for owner in (torch, torch.Tensor)
-    for name in ("contiguous", "reshape", "reshape_as", "flatten", "ravel")
+    for name in ("reshape", "reshape_as", "flatten", "ravel")
 }
+_EITHER = {*_RESHAPES, torch.Tensor.contiguous}
 _PARAMETERS = ("input", "size", "stride", "storage_offset")
 
 
@@ -38,14 +40,17 @@ class InputLayouts:
     _exact: set[int] = dataclasses.field(default_factory=set)
     # For each view or copy of an input: its storage, the result's, and how long the tape then was.
     _forks: list[tuple[Storage, Storage, int]] = dataclasses.field(default_factory=list)
+    copies: list[Copy] = dataclasses.field(default_factory=list)
 
-    def note(self, function: Any, args: tuple[Any, ...], result: Any) -> None:
-        if function in _EITHER and args and (storage := self._of_input(args[0])):
-            self._forks.append((storage, self.recorder.outermost(result), self.recorder.position))
-
-    def _of_input(self, tensor: Any) -> Storage | None:
-        storage = self.recorder.outermost(tensor) if isinstance(tensor, FakeTensor) else None
-        return storage if storage and isinstance(storage.origin, int) else None
+    def note(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        either = function in _EITHER or (function is torch.Tensor.to and "memory_format" in kwargs)
+        if not (either and args and isinstance(args[0], FakeTensor) and args[0].dtype == result.dtype):
+            return
+        source, made, at = self.recorder.outermost(args[0]), self.recorder.outermost(result), self.recorder.position
+        if isinstance(source.origin, int):
+            self._forks.append((source, made, at))
+        if made is not source:
+            self.copies.append(Copy(source, made, (Layout.of(args[0]), Layout.of(result)), function in _RESHAPES, at))
 
     def exact(self) -> set[int]:
         """The inputs that must have the example's strides: with others, a write would reach other tensors."""

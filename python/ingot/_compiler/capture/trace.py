@@ -196,6 +196,8 @@ class Trace:
                 self.next_counts = [each.expr for each in left]
                 self.dropped = subject.state.stores.record(recorder, stores, self.results)
                 self.tape.outputs = [recorder.value(leaf) for leaf in self.results if isinstance(leaf, torch.Tensor)]
+            for copy in layouts.copies:
+                copy.guard(recorder)
         ops = (record.op for record in self.tape.all_records() if isinstance(record, Op))
         if reseeded and any(torch.Tag.nondeterministic_seeded in op.tags for op in ops):
             raise ExportError(
