@@ -75,7 +75,7 @@ def load_steps(
         if weights is not None and target.arch >= pdl.FIRST_ARCH:
             editor = pdl.Editor(written, contents, weights)
             releases = dict.fromkeys(pdl.kinds(written), "tail")
-            written = editor.plan([editor.entry(entry, releases) for entry in written["entries"]], pool)
+            written = editor.plan([editor.entry(entry, releases) for entry in entries], pool)
     found: list[Callable[[], Any] | None] = [None] * len(chains)
     if entries:
         with tempfile.TemporaryDirectory() as folder:
