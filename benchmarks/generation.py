@@ -88,12 +88,13 @@ def tables(records: Sequence[Record]) -> str:
     for model in MODELS:
         if not (own := [record for record in records if record["workload"] == _PREFIX + model]):
             continue
-        form = "{card}, with PyTorch {torch} and Triton {triton}"
-        parts.append(f"On {' and on '.join(sorted({form.format(**record['machine']) for record in own}))}:")
+        form = "an {card}, with PyTorch {torch} and Triton {triton}"
+        machines = " and on ".join(sorted({form.format(**record["machine"]) for record in own}))
         heads = "Greedy step, µs | Sampled step, µs | Tokens a second | Of a copy's bandwidth | First token, ms"
         batches = sorted({int(record["measure"].split()[-1]) for record in own})
-        lines = (line for batch in batches for line in _lines(own, batch))
-        parts.append("\n".join([f"| {model} | Batch | {heads} |", "|---|" + "--:|" * 6, *lines]))
+        if lines := [line for batch in batches for line in _lines(own, batch)]:
+            table = [f"| {model} | Batch | {heads} |", "|---|" + "--:|" * 6, *lines]
+            parts += [f"On {machines}:", "\n".join(table)]
         failures = (f"({model}, {r['measure'].partition(', ')[2]}): {each}" for r in own for each in r["failures"])
         parts += [f"Could not run {failure}" for failure in dict.fromkeys(failures)]
     return "\n\n".join(parts) or "Not measured on a GPU."
