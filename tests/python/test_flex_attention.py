@@ -1,34 +1,70 @@
 """Flex attention, with a score function and a block mask."""
 
+import pytest
 import torch
-from exporting import agree, compiled, dim
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from exporting import agree, compiled, dim, kernels
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+# Each with whether it only adds to the score.
+CHANGES = {
+    "none": (lambda score, bias: score, True),
+    "bias": (lambda score, bias: bias + score - 1, True),
+    "cap": (lambda score, bias: (score / 2).tanh() * 2 + bias, False),
+    "turned": (lambda score, bias: bias - score, False),
+    "twice": (lambda score, bias: score + score, False),
+    "weighted": (lambda score, bias: torch.add(bias, score, alpha=2), False),
+    "ignored": (lambda score, bias: bias, False),
+}
 
 
-def reference(q, k, v, slopes):
+def sees(query, key):
+    """The query at 5 sees nothing."""
+    return (key <= query) & (query - key <= 9) & (query != 5)
+
+
+def scores_of(q, k, change, slopes):
     at = torch.arange(q.shape[2], device=q.device)
-    k, v = (x.repeat_interleave(2, 1) for x in (k, v))
-    scores = q @ k.mT / 4 + slopes[:, None, None] * (at - at[:, None])
-    return scores.masked_fill((at > at[:, None]) | (at[:, None] - at > 9), -torch.inf).softmax(-1) @ v
+    scores = q @ k.repeat_interleave(2, 1).mT / 4
+    scores = change(scores, slopes[:, None, None] * (at - at[:, None])).expand(scores.shape)
+    return scores.masked_fill(~sees(at[:, None], at), -torch.inf)
 
 
-def test_score_function_mask_and_grouped_heads(tmp_path, device):
-    slopes = torch.rand(4, device=device)
-
+def model_of(change, slopes, **options):
     def model(q, k, v):
-        def window(batch, head, query, key):
-            return (key <= query) & (query - key <= 9)
+        def score_mod(score, batch, head, query, key):
+            return change(score, slopes[head] * (key - query))
 
-        def alibi(score, batch, head, query, key):
-            return score + slopes[head] * (key - query)
+        mask = create_block_mask(lambda b, h, i, j: sees(i, j), None, None, q.shape[2], k.shape[2], device=q.device)
+        return flex_attention(q, k, v, score_mod, mask, enable_gqa=True, **options)
 
-        mask = create_block_mask(window, None, None, q.shape[2], k.shape[2], device=q.device)
-        return flex_attention(q, k, v, alibi, mask, enable_gqa=True)
+    return model
 
-    def inputs(length):
-        return tuple(torch.randn(2, heads, length, 16, device=device) for heads in (4, 2, 2))
 
-    package = compiled(model, inputs(20), tmp_path, device, ({2: dim("length", 1, 300)},) * 3)
-    for length in (1, 33, 128, 200):
-        given = inputs(length)
-        agree(package(*given), reference(*given, slopes))
+def inputs(length, device):
+    return tuple(torch.randn(2, heads, length, 16, device=device) for heads in (4, 2, 2))
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_score_function_mask_and_grouped_heads(tmp_path, device, name):
+    (change, adds), slopes = CHANGES[name], torch.rand(4, device=device)
+    package = compiled(model_of(change, slopes), inputs(20, device), tmp_path, device, ({2: dim("n", 2, 300)},) * 3)
+    heavy = {kernel["name"].split("_")[0] for kernel in kernels(tmp_path, device)} & {"attention", "matmul"}
+    assert heavy == {"attention" if adds else "matmul"}
+    for length in (2, 33, 128, 200):
+        q, k, v = inputs(length, device)
+        agree(package(q, k, v), scores_of(q, k, change, slopes).softmax(-1).nan_to_num() @ v.repeat_interleave(2, 1))
+
+
+def test_the_sums_of_each_row(tmp_path, device):
+    change, slopes = CHANGES["bias"][0], torch.rand(4, device=device)
+    model = model_of(change, slopes, return_aux=AuxRequest(lse=True))
+
+    def with_sums(q, k, v):
+        result, statistics = model(q, k, v)
+        return result, statistics.lse
+
+    package = compiled(with_sums, inputs(20, device), tmp_path, device, ({2: dim("n", 1, 300)},) * 3)
+    for length in (1, 33):
+        q, k, v = inputs(length, device)
+        scores = scores_of(q, k, change, slopes)
+        agree(package(q, k, v), (scores.softmax(-1).nan_to_num() @ v.repeat_interleave(2, 1), scores.logsumexp(-1)))

@@ -12,7 +12,7 @@ from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 
 from ingot._base.source import user_line
-from ingot._compiler.capture import builtins, control, recurrent
+from ingot._compiler.capture import builtins, control, flex, recurrent
 from ingot._compiler.capture.address import Address
 from ingot._compiler.capture.bodies import python_body
 from ingot._compiler.capture.recorder import Recorder
@@ -22,7 +22,6 @@ from ingot._compiler.capture.strided import InputLayouts
 from ingot._compiler.kernels.ramps import linspace
 from ingot._compiler.sizes.numbers import as_tensor_data
 from ingot._torch import pytree
-from ingot._torch.decompositions import math_attention
 from ingot._torch.dispatch import HigherOrderOperator, OpOverload, OpOverloadPacket, is_functorch_wrapped_tensor
 from ingot._torch.fake import FakeTensor
 from ingot._torch.layers import without_causal_bias
@@ -100,7 +99,7 @@ class Functions(TorchFunctionMode):
                 return control.OPERATORS[function.name()](recorder, *args)
         if function is higher_order.flex_attention:
             with self:
-                return math_attention(*args, **kwargs)
+                return flex.attention(recorder, *args, **kwargs)
         if body := custom_body(function, self._rewriter):
             with self:
                 return body(*args, **kwargs)

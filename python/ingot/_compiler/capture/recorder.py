@@ -342,6 +342,9 @@ class Recorder(TorchDispatchMode):
             with unset_fake_temporarily():
                 return op(*args, **kwargs)
         args, kwargs = pytree.tree_map_only(torch.Tensor, self.fake, (args, kwargs))
+        if op is aten._to_copy.default and not isinstance(args[0], torch.Tensor):
+            # `torch.vmap` casts a plain number in this way.
+            op, kwargs = aten.scalar_tensor.default, {"dtype": kwargs.get("dtype")}
         if _takes_device(op) and str(kwargs.get("device")) != "meta":
             kwargs["device"] = DEVICE
             kwargs.pop("pin_memory", None)
