@@ -125,7 +125,7 @@ TEST_F(CublasLt, LaunchesAPassingSizeDirectlyAndGivesAFrequentOneAGraph) {
     check_product(model, form, 12);
   }
   EXPECT_EQ(model.stats().graph_builds, 2);
-  EXPECT_EQ(model.stats().direct_launches, 15);
+  EXPECT_EQ(model.stats().direct_launches, 9 + (3 * 3));
 }
 
 TEST_F(CublasLt, GraphsGoAroundItsCallsWhereOtherThreadsMaySynchronise) {

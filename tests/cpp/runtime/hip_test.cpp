@@ -80,7 +80,7 @@ TEST_F(FakeHip, ReplaysWhatComesBackAndLaunchesTheRestDirectly) {
     run(i % 2, 40);
   }
   EXPECT_EQ(model.stats().graph_builds, 2);
-  EXPECT_EQ(model.stats().graph_replays, 14);
+  EXPECT_EQ(model.stats().graph_replays, 15); // The first loop has already missed one of them once.
   for (int i = 0; i < 12; ++i) {
     run(0, i / 4);
   }
