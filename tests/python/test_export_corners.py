@@ -165,9 +165,9 @@ def test_weights_in_another_folder_are_not_taken_from_beside_the_package(tmp_pat
     agree(ingot.load(path, weights=other / "w.safetensors")(x), second(x))
 
 
-def test_one_lowering_of_atan_serves_both_vendors(tmp_path):
+def test_one_lowering_of_atan_and_round_serves_both_vendors(tmp_path):
     def model(x):
-        return x.atan(), x.half().atan()
+        return x.atan(), x.half().atan(), (torch.arange(-9, 9) / 2 + x[:18] * 0).round(), x.double().round()
 
     x = torch.randn(50) * 3
     report = ingot.export(model, (x,), tmp_path / "m.ingot", targets=["cpu", "gfx942"])

@@ -71,7 +71,8 @@ std::string operator_text(const Term& term, DType operand, std::span<const std::
   case Op::random:
     return call("random_bits", names);
   case Op::call:
-    return call(concat("libdevice.", term.function->name), names);
+    // AMD's library has this function only under its other name.
+    return call(concat("libdevice.", term.function->name == "rint" ? "nearbyint" : term.function->name), names);
   default:
     break;
   }
