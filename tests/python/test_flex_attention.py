@@ -22,20 +22,20 @@ def sees(query, key):
     return (key <= query) & (query - key <= 9) & (query != 5)
 
 
-def scores_of(q, k, change, slopes):
+def scores_of(q, k, change, slopes, masked=True):
     at = torch.arange(q.shape[2], device=q.device)
     scores = q @ k.repeat_interleave(2, 1).mT / 4
     scores = change(scores, slopes[:, None, None] * (at - at[:, None])).expand(scores.shape)
-    return scores.masked_fill(~sees(at[:, None], at), -torch.inf)
+    return scores.masked_fill(~sees(at[:, None], at) & masked, -torch.inf)
 
 
-def model_of(change, slopes, **options):
+def model_of(change, slopes, masked=True, **options):
     def model(q, k, v):
         def score_mod(score, batch, head, query, key):
             return change(score, slopes[head] * (key - query))
 
         mask = create_block_mask(lambda b, h, i, j: sees(i, j), None, None, q.shape[2], k.shape[2], device=q.device)
-        return flex_attention(q, k, v, score_mod, mask, enable_gqa=True, **options)
+        return flex_attention(q, k, v, score_mod, mask if masked else None, enable_gqa=True, **options)
 
     return model
 
@@ -44,19 +44,23 @@ def inputs(length, device):
     return tuple(torch.randn(2, heads, length, 16, device=device) for heads in (4, 2, 2))
 
 
-@pytest.mark.parametrize("name", CHANGES)
-def test_score_function_mask_and_grouped_heads(tmp_path, device, name):
+@pytest.mark.parametrize(("name", "masked"), [("none", True), ("bias", True), *((name, False) for name in CHANGES)])
+def test_score_function_mask_and_grouped_heads(tmp_path, device, name, masked):
     (change, adds), slopes = CHANGES[name], torch.rand(4, device=device)
-    package = compiled(model_of(change, slopes), inputs(20, device), tmp_path, device, ({2: dim("n", 2, 300)},) * 3)
+    model = model_of(change, slopes, masked)
+    package = compiled(model, inputs(20, device), tmp_path, device, ({2: dim("n", 2, 300)},) * 3)
     heavy = {kernel["name"].split("_")[0] for kernel in kernels(tmp_path, device)} & {"attention", "matmul"}
-    assert heavy == {"attention" if adds else "matmul"}
+    assert heavy == {"attention" if adds and (name == "none" or not masked) else "matmul"}
     for length in (2, 33, 128, 200):
         q, k, v = inputs(length, device)
-        agree(package(q, k, v), scores_of(q, k, change, slopes).softmax(-1).nan_to_num() @ v.repeat_interleave(2, 1))
+        k[0, 0, -1] = torch.nan
+        scores = scores_of(q, k, change, slopes, masked)
+        weights = scores.softmax(-1).masked_fill((scores == -torch.inf).all(-1, keepdim=True), 0)
+        agree(package(q, k, v), weights @ v.repeat_interleave(2, 1))
 
 
 def test_the_sums_of_each_row(tmp_path, device):
-    change, slopes = CHANGES["bias"][0], torch.rand(4, device=device)
+    change, slopes = CHANGES["none"][0], torch.rand(4, device=device)
     model = model_of(change, slopes, return_aux=AuxRequest(lse=True))
 
     def with_sums(q, k, v):

@@ -1,13 +1,13 @@
-"""Flex attention goes through the attention template where its score function only adds to the score."""
+"""Flex attention goes through the attention template where it only masks the scores, or only adds to them."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import noop_mask
 
 from ingot._compiler.capture.recorder import Recorder
 from ingot._compiler.capture.tape import Op, Step, Value, View
@@ -58,9 +58,9 @@ def attention(recorder: Recorder, *args: Any, **kwargs: Any) -> tuple[Tensor, ..
     zeros, start = q.new_zeros(sizes, dtype=torch.float32), len(recorder.tape.records)
     added = _at_each(score_mod, [zeros], places, for_scores)
     count = _additions(recorder.tape.records[start:], recorder.value(zeros), recorder.value(added))
-    if count is None:
+    # The template takes one mask, and to add -inf would not hide a score that is NaN.
+    if count is None or (count and block_mask[-1] is not noop_mask):
         return plain, *statistics
-    seen = _at_each(block_mask[-1], [], places, for_mask)
-    mask = torch.where(seen, added, -math.inf) if count else seen
+    mask = added if count else _at_each(block_mask[-1], [], places, for_mask)
     fused = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
     return fused.contiguous(), *statistics
