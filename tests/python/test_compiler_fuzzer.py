@@ -117,3 +117,9 @@ def test_a_wrong_result_is_found_and_shrunk_to_its_line(monkeypatch):
     assert (small.lines, small.outputs, len(small.sources)) == (["v2 = x0.cumsum(0)"], ["v2"], 1)
     with pytest.raises(compare.Failure, match=r"lower: .* output v2"):
         exec(shrink.report(small, failure), {})
+
+
+def test_many_corners_of_small_sizes_are_no_fixed_size():
+    lines = ["v1 = x0[:, 1::3, ::2, 2:5]", "v1.copy_(v1.cumsum(2))", "v1[:, :, :, 1:] += v1[:, :, :, 1:] * 3"]
+    source, calls = Source("x0", torch.float64, (2, "n", "n", "m")), [{"n": 7, "m": 8}, {"n": 2, "m": 4}]
+    assert compare.check(Case([source], lines, [], {"n": (1, 76), "m": (2, 19)}, calls)) == 2

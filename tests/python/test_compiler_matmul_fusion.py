@@ -115,7 +115,7 @@ def test_a_norm_is_deferred_only_where_its_input_cannot_overflow(tmp_path, devic
     agree(package(x), model(x), 5e-3 if dtype == torch.float16 else 1e-4)
 
 
-@pytest.mark.parametrize(("half", "kernels"), [(8, 1), (128, 1), (384, 1), (24, 2), (1, 2)])
+@pytest.mark.parametrize(("half", "kernels"), [(8, 1), (128, 1), (384, 1), (24, 2), (1, 1), (2, 1)])
 def test_a_gate_over_the_halves_of_one_matmul(tmp_path, device, half, kernels):
     weight = torch.randn(40, 768, device=device) / 6
 

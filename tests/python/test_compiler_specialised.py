@@ -1,4 +1,4 @@
-"""The templates whose warps specialise. They compile anywhere, and run only on sm_90."""
+"""The templates in Gluon. They compile anywhere, and run only on sm_90."""
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ import ingot
 from ingot._compiler.generate import calls, choices
 from ingot._compiler.plan.tilings import Tiling
 from ingot._compiler.triton import targets
+from ingot._export import packed
 
 pytestmark = pytest.mark.skipif(
     not calls.has_specialised_templates(targets.find("sm_90")), reason="this Triton has another Gluon"
@@ -17,13 +18,13 @@ pytestmark = pytest.mark.skipif(
 SPECIALISED = Tiling(128, 256, 32, 8, 6, tma=True, programs=5, specialised=True)
 
 
-def exported(model, example, shapes, folder, device):
-    """How many kernels are specialised, and the package if it can run here."""
+def exported(model, example, shapes, folder, device, constant="STAGES"):
+    """How many kernels have that constant, and the package if it can run here."""
     if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("this GPU is no sm_90")
     path = folder / "model.ingot"
     ingot.export(model, example, path, shapes, ["sm_90"], tune=False, validate=False, libraries=[])
-    count = sum("STAGES" in kernel["config"] for kernel in plan_of(path, "sm_90")["kernels"])
+    count = sum(constant in kernel["config"] for kernel in plan_of(path, "sm_90")["kernels"])
     return count, ingot.load(path, device) if device == "cuda" else None
 
 
@@ -72,3 +73,39 @@ def test_long_attention(tmp_path, device, monkeypatch, width, causal):
     for sizes in ((1024, 1024), (1100, 1333), (257, 1025), (2500, 1087), (255, 1024)) if package else ():
         given = example(*sizes)
         agree(package(*given).float(), model(*(x.float() for x in given)), 0.01)
+
+
+class Normed(Layer):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(136, 136 * 8), nn.RMSNorm(136 * 8)
+        self.three = nn.ModuleList(nn.Linear(136 * 8, 136) for _ in range(3))
+
+    def forward(self, x, turn, residual):
+        y = self.norm(self.first(x))
+        return super().forward(torch.stack([each(y) for each in self.three]).amax(0), turn, residual)
+
+
+@pytest.mark.parametrize(
+    ("tiling", "weights"),
+    [
+        (Tiling(16, 32, 256, 8, unrolled=True, staged=True), None),
+        (Tiling(32, 32, 128, 4, unrolled=True), None),
+        (Tiling(16, 16, 256, 8, unrolled=True), "int8"),
+        (Tiling(16, 64, 128, 4, unrolled=True), "int4"),
+    ],
+    ids=str,
+)
+def test_few_rows(tmp_path, device, monkeypatch, tiling, weights):
+    if device == "cpu" and weights != "int4" and not tiling.staged:
+        pytest.skip("to compile two of the four is enough where none can run")
+    monkeypatch.setattr(choices, "default_tiling", lambda *args: tiling)
+    model = packed.prepare(Normed().to(device, torch.bfloat16).requires_grad_(False), weights, finer=[]).model
+    given = [torch.randn(60, width, device=device).bfloat16() for width in (136, 32, 392)]
+    count, package = exported(
+        model, tuple(x[:9] for x in given), [{0: dim(high=60)}] * 3, tmp_path, device, "RIGHT_AHEAD"
+    )
+    assert count >= 6
+    for rows in (60, 1, 16, 33) if package else ():
+        own = [x[:rows] for x in given]
+        agree([y.float() for y in package(*own)], [y.float() for y in model(*own)], 0.04)

@@ -204,9 +204,9 @@ def test_a_form_that_ingot_lacks_is_refused(tmp_path):
 def unpacked(stored, name):
     """From the file, by the manual's account of the forms."""
     codes, scale = stored[f"{name}_packed"], stored[f"{name}_scale"].float()
-    if codes.dtype != torch.uint8:
+    if codes.dtype != torch.int32:
         return codes.float() * scale
-    codes = torch.cat([codes % 16, codes // 16], 1)
+    codes = torch.cat([codes.long() // 16**part % 16 for part in range(8)], 1)
     group = torch.arange(codes.shape[1]) % scale.shape[1]
     return codes * scale[:, group] + stored[f"{name}_offset"].float()[:, group]
 

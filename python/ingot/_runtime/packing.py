@@ -13,16 +13,19 @@ from torch import Tensor
 
 KINDS = ("int8", "fp8", "int4")
 _REFITS = 4
-# These bits plus a small integer are those of that float32 plus the integer.
-_ROUND, _ROUND_BITS = 1.5 * 2**23, 0x4B400000
-_LOW_COVER, _HIGH_COVER = 0x4B0000F0, 0x4900000F
+_FIELDS = 8
+# The bits of 2^23, in which the lowest counts as 1.
+_UNIT = 0x4B000000
 
 
-def as_float(codes: Tensor, less: int = 0) -> Tensor:
-    """Exactly `codes - less`. A GPU converts integers to floats several times more slowly than it adds."""
-    if codes.is_floating_point():
-        return codes.float() - less if less else codes.float()
-    return (codes.to(torch.int32) + _ROUND_BITS).view(torch.float32) - (_ROUND + less)
+def _codes_of(words: Tensor) -> Tensor:
+    """Each word's codes as floats, along a new second axis. A GPU is slow to convert integers, so a code stays where it
+    is in its half of the word, and gets the exponent that makes its lowest bit count as 1.
+    """
+    field = torch.arange(_FIELDS, dtype=torch.int32, device=words.device)[:, None]
+    place = (field & 3) << 2
+    unit = _UNIT - (place << 23)
+    return (words[:, None] >> (field >> 2 << 4) & 15 << place | unit).view(torch.float32) - unit.view(torch.float32)
 
 
 def _fitted(groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -47,8 +50,8 @@ def _fitted(groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]
 class Form:
     """Eight bits have a scale for each output. Four have a scale and an offset for each `group` of inputs.
 
-    A byte has an element of each half of its row, and the groups are interleaved. So neighbouring elements have
-    neighbouring bytes, scales and offsets, which a kernel loads as vectors. Triton would load a scale that neighbours
+    A word has an element of each eighth of its row, and the groups are interleaved. So neighbouring elements have
+    neighbouring words, scales and offsets, which a kernel loads as vectors. Triton would load a scale that neighbours
     share once for each of them.
 
     `turned` says that the model keeps the matrix as [inputs, outputs], which `sizes` then is too.
@@ -66,8 +69,9 @@ class Form:
         matrix = (weight.detach().T if self.turned else weight.detach()).float().contiguous()
         if self.kind == "int4":
             codes, scale, offset = _fitted(matrix.unflatten(1, (self.group, -1)).mT.contiguous(), dtype)
-            low, high = codes.mT.flatten(1).chunk(2, 1)
-            return {"_packed": low | high << 4, "_scale": scale[..., 0], "_offset": offset[..., 0]}
+            places = torch.arange(0, 32, 4, device=codes.device)[:, None]
+            words = (codes.mT.flatten(1).unflatten(1, (_FIELDS, -1)).long() << places).sum(1).int()
+            return {"_packed": words, "_scale": scale[..., 0], "_offset": offset[..., 0]}
         narrow, most = (torch.int8, 127) if self.kind == "int8" else (torch.float8_e4m3fn, 448)
         # A float16 could not hold the scale of small weights.
         scale = matrix.abs().amax(1, keepdim=True) / most
@@ -78,13 +82,9 @@ class Form:
         """Only elementwise work and views, which the compiler puts into the loader of a matmul."""
         packed, scale = module.weight_packed, module.weight_scale
         if self.kind == "int4":
-            # Each half of a byte stays where it is. These bits cover the other, and make its lowest bit count as 1.
-            half = torch.arange(2, dtype=torch.int32, device=packed.device)[:, None]
-            cover = _LOW_COVER + half * (_HIGH_COVER - _LOW_COVER)
-            codes = (packed[:, None].int() | cover).view(torch.float32) - cover.view(torch.float32)
-            codes = codes.flatten(1).unflatten(1, (self.group, -1))
+            codes = _codes_of(packed).flatten(1).unflatten(1, (self.group, -1))
             matrix = torch.addcmul(module.weight_offset[:, None].float(), codes, scale[:, None].float()).flatten(1)
         else:
-            matrix = as_float(packed) * scale
+            matrix = packed.float() * scale
         matrix = matrix.to(getattr(torch, self.dtype))
         return matrix.T if self.turned else matrix

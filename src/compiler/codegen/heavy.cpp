@@ -87,12 +87,18 @@ private:
     functions_.emplace_back(head, writer.lines());
   }
 
-  /// The template rounds an unpacked weight, and only for the tensor cores.
+  /// The template converts an unpacked weight: it rounds floats only for the tensor cores, and widens bytes itself.
   [[nodiscard]] TermId unrounded(std::size_t factor) const {
-    const Term& term = body_.terms[body_.factors[factor]];
-    const bool narrows =
-        term.op == Op::cast && size_of(term.dtype) == 2 && body_.terms[term.operands[0]].dtype == DType::float32;
-    return node_.op == Op::matmul && factor > 0 && narrows ? term.operands[0] : body_.factors[factor];
+    const auto source = [&](TermId id) {
+      const Term& term = body_.terms[id];
+      return term.op == Op::cast && body_.terms[term.operands[0]].dtype != DType::boolean ? term.operands[0] : id;
+    };
+    const TermId given = body_.factors[factor];
+    if (node_.op != Op::matmul || factor == 0 || size_of(dtype()) == 1 || dtype() == DType::float64) {
+      return given;
+    }
+    const TermId wide = body_.terms[source(given)].dtype == DType::float32 ? source(given) : given;
+    return size_of(body_.terms[source(wide)].dtype) == 1 ? source(wide) : wide;
   }
 
   [[nodiscard]] DType dtype() const { return program_[node_.operands[0]].dtype; }
@@ -151,7 +157,7 @@ private:
     const std::uint64_t keys = line == body_.terms.end() ? 0 : line->bits;
     const auto give_keys = [&](Writer& writer) {
       if (keys != 0) {
-        writer.line("key = tl.arange(0, ", std::bit_ceil(keys), ")[None, :].to(INDEX)");
+        writer.line("key = lanes(", std::bit_ceil(keys), ", row).to(INDEX)");
         writer.line("key_mask = key < ", keys);
       }
     };
@@ -192,7 +198,7 @@ private:
         writer.block("if STORE:", [&] { writer.store(*result_); });
       }
       for (const Store& store : effects_.stores | std::views::filter(by_run)) {
-        writer.line("column = first + tl.arange(0, product.shape[1] // ", kRun, ")[None, :] * ", kRun);
+        writer.line("column = first + lanes(product.shape[1] // ", kRun, ", row) * ", kRun);
         writer.line("column_mask = column < ", writer.addresses.text(extents_.columns));
         writer.store(store);
       }

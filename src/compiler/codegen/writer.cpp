@@ -152,7 +152,7 @@ std::string Writer::expression(TermId id) {
   case Kind::line:
     return concat("tl.sum(tl.where(key_mask, ", name_of(term.operands[0]), ", 0.0), 1)[:, None]");
   case Kind::run:
-    return concat("sums_of_runs(", name_of(term.operands[0]), ", ", kRun, ')');
+    return concat("sums_of_runs(", name_of(term.operands[0]), ", ", kRun, ", row)");
   default:
     std::vector<std::string> names;
     std::ranges::transform(term.operands, std::back_inserter(names), [&](TermId other) { return name_of(other); });

@@ -101,7 +101,8 @@ bool has_fitting_operands(const Program& program, const Node& node) {
 Extents extents_of(const Program& program, const Node& node) {
   const Shape& a = program[node.operands[0]].shape;
   if (node.op == Op::matmul) {
-    return {a[0], a[1], node.shape[2], a[2]};
+    const int taps = std::max(node.number, 1);
+    return {a[0], a[1], node.shape[2], floor_div(a[2], taps), taps};
   }
   if (node.op == Op::attention) {
     const Shape& v = program[node.operands[2]].shape;
@@ -141,7 +142,7 @@ std::vector<Read> reads_of(const Program& program, const Node& node) {
     return (node.op == Op::convolution ? convolution_reads : attention_reads)(program, node, extents);
   }
   const Point own = thread_point(program, node);
-  const Index depth = Index::variable(kDepth, extents.depth);
+  const Index depth = Index::variable(kTap, extents.steps) * extents.depth + Index::variable(kDepth, extents.depth);
   return {{node.operands[0], {own[0], own[1], depth}, {}}, {node.operands[1], {own[0], depth, own[2]}, {}}};
 }
 

@@ -4,7 +4,8 @@
 // to TF32, and sum 8-bit floats in fewer bits. A matmul of int8 gives int32.
 //
 //   matmul       a [batch, m, k], b [batch, k, n] -> [batch, m, n]
-//                A third operand [batch, m], of its own dtype, multiplies each row.
+//                A third operand [batch, m], of its own dtype, multiplies each row. A `number` above 0 cuts the depth
+//                into so many taps, which does not change the value.
 //
 //   convolution  x [batch, positions..., groups, ins], w [groups, outs, taps..., ins]
 //                -> [batch, positions..., groups, outs]
@@ -56,7 +57,7 @@ struct Extents {
   Index rows;
   Index columns;
   Index depth;
-  /// A convolution's taps, unless it has so few channels that its depth runs over both; or attention's keys.
+  /// A matmul's taps; a convolution's, unless it has so few channels that its depth runs over both; attention's keys.
   Index steps = 1;
 };
 

@@ -7,6 +7,7 @@
 #include "compiler/ir/heavy.hpp"
 #include "compiler/ir/prove.hpp"
 #include "compiler/ir/simplify.hpp"
+#include "compiler/passes/passes.hpp"
 
 namespace ingot::compiler {
 namespace {
@@ -14,7 +15,8 @@ namespace {
 using Kind = Group::Kind;
 using Place = Group::Place;
 
-// Columns nearer than this would be stored in short pieces. A tile must hold whole pairs of blocks, or lie within one.
+// Columns nearer than this are stored in short pieces, which only few rows can afford. A tile must hold whole pairs of
+// blocks, or lie within one.
 constexpr std::int64_t kLeastDistance = 8;
 constexpr std::int64_t kWidestHalf = 128;
 
@@ -191,7 +193,7 @@ bool are_siblings(const Program& program, const Group& first, const Group& secon
 } // namespace
 
 std::optional<Group> paired(const Program& program, const Group& group, std::int64_t distance) {
-  const bool suits = distance >= kLeastDistance &&
+  const bool suits = distance >= (group.rows.interval().high <= kFewRows ? 1 : kLeastDistance) &&
                      (std::has_single_bit(static_cast<std::uint64_t>(distance)) || distance % kWidestHalf == 0);
   if (!suits || !is_plain_matmul(program, group) || group.columns.constant().value_or(1) % (2 * distance) != 0) {
     return std::nullopt;

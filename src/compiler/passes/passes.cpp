@@ -11,6 +11,7 @@ void run_passes(Program& program, Prepared* prepared, FewRows& few, const Observ
       {"pad_boxes", pad_boxes},
       {"shape_reductions", shape_reductions},
       {"mark_exact", mark_exact},
+      {"shape_unpacking", shape_unpacking},
       {"defer_norms", [&](Program& p) { prepared != nullptr ? defer_norms(p, few) : void(); }},
       {"choose_layouts", choose_layouts},
       {"fold_weights", [&](Program& p) { prepared != nullptr ? fold_weights(p, *prepared) : void(); }},

@@ -18,6 +18,7 @@ import torch
 from ingot._compiler.generate import bundle_source
 from ingot._compiler.generate.calls import extent
 from ingot._compiler.generate.matmul import Matmul
+from ingot._compiler.generate.matmul_arguments import arguments
 from ingot._compiler.plan import order, steps
 from ingot._compiler.plan.tilings import FEW_ROWS, Tiling
 from ingot._compiler.sizes.env import SizeEnv
@@ -78,6 +79,9 @@ class Bundle(Matmul):
     def suits_specialised(self, target: Target) -> bool:
         return all(member.suits_specialised(target) for member in self.members)
 
+    def suits_unrolled(self, target: Target, *, staged: bool) -> bool:
+        return all(member.suits_unrolled(target, staged=staged) for member in self.members)
+
     def fitted(self, tiling: Tiling) -> Tiling:
         """Triton can neither pipeline a persistent loop around a branch, nor let several share their buffers."""
         return super().fitted(tiling if tiling.specialised else dataclasses.replace(tiling, programs=0))
@@ -85,7 +89,7 @@ class Bundle(Matmul):
     def _own(self) -> list[Matmul]:
         """The members, on this step's operands, which a trial replaces."""
         spans = zip(self.members, itertools.pairwise(self._starts))
-        return [dataclasses.replace(member, operands=self.operands[start:end]) for member, (start, end) in spans]
+        return [dataclasses.replace(each, operands=self.operands[a:b], ptx=self.ptx) for each, (a, b) in spans]
 
     def _shares(self, tiling: Tiling) -> list[Tiling]:
         """A persistent grid is divided in proportion to the members' columns."""
@@ -96,7 +100,7 @@ class Bundle(Matmul):
 
     def call(self, tiling: Tiling, bits: int, *, partial: bool = False) -> KernelCall:
         members, shares = self._own(), self._shares(tiling)
-        given = [member.arguments(share, bits) for member, share in zip(members, shares)]
+        given = [arguments(member, share, bits) for member, share in zip(members, shares)]
         ends = list(map(expr_of, itertools.accumulate(map(Matmul.programs, members, shares))))
         for member, own, before, start in zip(members, given, (0, *ends), self._starts):
             own |= zip(member.code.kernel.parameters, member.code.parameters(bits), strict=True)
@@ -107,11 +111,13 @@ class Bundle(Matmul):
         entry = bundle_source.Entry(name, [member.code.kernel for member in members], given, self.functions(tiling))
         if tiling.specialised:
             source, args = entry.with_own_loops()
+        elif tiling.unrolled:
+            source, args = entry.with_one_loop("few_rows", "gluon", early=True, stores=False)
         else:
             if not (stores := all(isinstance(own["out"], Descriptor) for own in given)):
                 entry.given = [own | {"out": Constant(None)} for own in given]
             source, args = entry.with_one_loop(
-                early=tiling.m * tiling.n // self.sides <= SMALL_TILE.value, stores=stores
+                "matmul", "triton", early=tiling.m * tiling.n // self.sides <= SMALL_TILE.value, stores=stores
             )
         options = self.options(tiling) | {"enable_reflect_ftz": all(member.may_flush for member in members)}
         return self.code.call(args, ends[-1], source, name, **options)

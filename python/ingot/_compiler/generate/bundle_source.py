@@ -75,7 +75,7 @@ class Entry:
             calls.append(f"matmul_template({functions}, {self._tuple(number)}, {arguments})")
         return self._kernel(_branches("member", calls), "gluon")
 
-    def with_one_loop(self, *, early: bool, stores: bool) -> tuple[str, list[Leaf]]:
+    def with_one_loop(self, template: str, language: str, *, early: bool, stores: bool) -> tuple[str, list[Leaf]]:
         """No branch then holds back the first loads of weights. With `early`, every member loads for its epilogue ahead
         of the loop. With `stores`, the template stores the result.
         """
@@ -90,7 +90,7 @@ class Entry:
         chosen = "".join(f"{name}, " if name in loaded else f"{name}_0, " for name in self.kernels[0].parameters)
         parameters = f"({', '.join(map(self._tuple, numbers))}, ({chosen}), member)"
         arguments = ", ".join(f"{name}={name}" for name in self._arguments(0))
-        lines.append(f"matmul_template({', '.join(map(str, self.functions))}, {parameters}, {arguments})")
+        lines.append(f"{template}_template({', '.join(map(str, self.functions))}, {parameters}, {arguments})")
 
         masked = [f"preload_{i}({_TILE.format(f' & (parameters[-1] == {i})')}[{i}])" for i in numbers]
         loads = [f"loaded[{i}]" if early else f"preload_{i}({tile}[{i}])" for i in numbers]
@@ -99,4 +99,4 @@ class Entry:
         preload = _function(f"preload({tile})", [f"return {', '.join(masked) if early else 'matrix'}"])
         finish = [*_branches("parameters[-1]", calls), f"return {'result' if stores else 'product'}"]
         glue = _LOADERS + preload + _function(f"finish({_SUMS.format('loaded')}{tile}, STORE: tl.constexpr)", finish)
-        return self._kernel(lines, "triton", glue)
+        return self._kernel(lines, language, glue)

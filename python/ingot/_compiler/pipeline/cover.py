@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Callable
@@ -26,7 +27,7 @@ from ingot.errors import ExportError
 _VARIANT_LIMIT = 64
 # Where the range is open, this many further traces are tried.
 _OPEN_TRACES = 6
-# This many traces in a row that each serve one value of a size show that the code fixes that size.
+# Traces in a row that each serve one value of a size, and so many values in all, show that the code fixes that size.
 _FIXED_TRACES = 8
 _INDEX_LIMIT = 2**31 - 1
 # How far from 0 a count is followed.
@@ -109,11 +110,12 @@ class Cover:
         first = traces[0]
         names = {dimension: sympy.Symbol(f"s{i}", integer=True) for i, dimension in enumerate(first.variables)}
         regions = [_region(trace, names) for trace in traces]
-        extra = fixed = 0
+        extra, held = 0, set[tuple[Dimension, int]]()
         while (point := _next_point(first, names, regions)) is not None:
             promised = all(dimension.promised or not dimension.is_size for dimension in point)
             example = min((t.example for t in traces), key=lambda e: sum(abs(e.point[d] - point[d]) for d in e.point))
             trace = Trace(self.subject, example, first.inputs, point)
+            fixed = max(collections.Counter(dimension for dimension, _ in held).values(), default=0)
             if len(regions) >= _VARIANT_LIMIT or fixed >= _FIXED_TRACES or (extra >= _OPEN_TRACES and not promised):
                 self._give_up(traces[-1], point, promised)
                 return
@@ -128,7 +130,7 @@ class Cover:
                     raise _explained(error, trace, f" at {_show(point)}, inside the declared range") from error
                 self.notes.append(f"refused at run time, since {_explained(error, trace, f' at {_show(point)}')}")
             extra += 1
-            fixed = fixed + 1 if _fixes_a_size(trace) else 0
+            held = held | now if (now := _held_sizes(trace)) else set()
             regions.append(_region(trace, names))
 
     def _give_up(self, last: Trace, point: Sizes, promised: bool) -> None:
@@ -188,15 +190,16 @@ def _refuse_if_fixed(trace: Trace) -> None:
                 raise _uncovered(trace, f"{reason}, such as {at}, since it needs {dimension.name} as a plain number")
 
 
-def _fixes_a_size(trace: Trace) -> bool:
-    """Whether the trace's conditions hold a size to the one value, of 2 or more, at which it was made."""
+def _held_sizes(trace: Trace) -> set[tuple[Dimension, int]]:
+    """The sizes that the trace's conditions hold to the one value, of 2 or more, at which it was made."""
     equalities = [condition.expr for condition in trace.assumed() if isinstance(condition.expr, sympy.Eq)]
-    return any(
-        not evaluate(equality, {symbol: value + np.arange(1, 65)}).any()
-        for symbol, value in trace.env.point.items()
+    return {
+        (dimension, value)
+        for dimension, symbol in trace.variables.items()
         for equality in equalities
-        if value > 1 and symbols_of(equality) == {symbol}
-    )
+        if (value := trace.env.point[symbol]) > 1 and symbols_of(equality) == {symbol}
+        if not evaluate(equality, {symbol: value + np.arange(1, 65)}).any()
+    }
 
 
 def _explained(error: Exception, trace: Trace, where: str) -> ExportError:

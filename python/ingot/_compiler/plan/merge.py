@@ -21,6 +21,7 @@ from ingot._compiler.triton.binaries import always_multiple
 from ingot._compiler.triton.call import Constant, Descriptor, KernelCall, Pointer, Scalar, specialize
 from ingot._compiler.triton.compiler import uses_last_axis
 from ingot._compiler.triton.targets import Target
+from ingot._compiler.triton.written import is_generated
 
 # A kernel's parameters must fit in 4 KB.
 _PARAMETERS = 400
@@ -116,6 +117,8 @@ def _room(arg: Any) -> int:
 
 def _must_run_alone(call: KernelCall, target: Target) -> bool:
     """Blocks that wait for each other need not all be resident in a grid that is several times as large."""
+    if is_generated(call.kernel):
+        return False
     request = specialize(call)
     return uses_last_axis(request, target) or residency.depends_on_placement(call, request, target)
 

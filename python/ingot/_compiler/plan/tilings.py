@@ -29,7 +29,8 @@ _LARGEST_TILE, _MOST_EXAMPLES = 128, 8
 class Tiling:
     """`shares` splits the depth among warps. `tma` loads through descriptors, and `programs` makes it persistent.
 
-    A `specialised` one gives its warps different jobs.
+    A `specialised` one gives its warps different jobs. An `unrolled` one has no loop; its weights wait in registers,
+    or `staged` in shared memory.
     `splits` shares the depth among so many programs, and a second launch adds their sums. Where a thread has two sums,
     `n` counts the columns of both. One of under 16 rows uses no tensor cores.
     """
@@ -44,10 +45,19 @@ class Tiling:
     programs: int = 0
     splits: int = 1
     specialised: bool = False
+    unrolled: bool = False
+    staged: bool = False
 
     @property
     def language(self) -> str:
-        return "gluon" if self.specialised else "triton"
+        return "gluon" if self.specialised or self.unrolled else "triton"
+
+    @property
+    def registers(self) -> int:
+        """Of a thread in Gluon: half of an SM's. The rest are for a specialised kernel's other warps, or for the next
+        kernel, which can then start early.
+        """
+        return min(1024 // self.warps, 255)
 
 
 @dataclasses.dataclass(frozen=True)

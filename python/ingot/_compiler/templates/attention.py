@@ -72,6 +72,21 @@ def _visible(
 
 
 @triton.jit
+def _unchanged(
+    MASK: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, row_mask: Tile, begin: Int, end: Int
+) -> Int:
+    """The end of the keys from `begin` whose scores a mask that all rows share leaves as they are."""
+    lane, searching = tl.arange(0, _LONG_SCAN)[None, :].to(end.dtype), begin < end
+    while searching:
+        given = MASK(matrix, row, begin + lane, row_mask, begin + lane < end, parameters)
+        plain = (given if given.dtype == tl.int1 else given == 0) & (begin + lane < end)
+        first = tl.min(tl.where(plain, _LONG_SCAN, lane))
+        begin += first
+        searching = (first == _LONG_SCAN) & (begin < end)
+    return begin
+
+
+@triton.jit
 def attention(
     QUERY: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, MASK: tl.constexpr, FACTOR: tl.constexpr,
     FINISH: tl.constexpr, parameters: Tile, query_count: Int, key_count: Int, diagonal: Int,
@@ -96,6 +111,10 @@ def attention(
     if SKIPS:
         begin, end = _visible(MASK, parameters, matrix, row, row < query_count, end, BY_ROW, STEP)
         clear = tl.minimum(clear, end + STEP - 1)
+    # Padding leaves most blocks as they are, and those need no mask.
+    SPARES: tl.constexpr = SKIPS and not BY_ROW and ROWS > 16
+    if SPARES:
+        clear = _unchanged(MASK, parameters, matrix, row, row < query_count, begin, clear)
     # Full float32 matmuls compile to long code, so they get the one loop that can do everything.
     ONE_LOOP: tl.constexpr = query.dtype == tl.float32 and PRECISION == "ieee"
     clear = begin if ONE_LOOP else tl.maximum(clear, begin) // STEP * STEP
@@ -115,14 +134,14 @@ def attention(
             if ROWS == 16:
                 v = VALUES(matrix, key[:, None], column, inside[:, None], _below(column, DV), parameters)
             score = tl.dot(query, k, input_precision=PRECISION)
-            if MASK is not None:
+            if MASK is not None and (edge or not SPARES):
                 given = MASK(matrix, row, key[None, :], row < query_count, inside[None, :], parameters)
-            if NATURAL:
-                score = tl.fma(score, RATE, tl.broadcast(given, score)[0])
+                if NATURAL:
+                    score = tl.fma(score, RATE, tl.broadcast(given, score)[0])
+                else:
+                    score = tl.where(given, score if LATE else score * RATE, float("-inf"))
             elif not LATE:
                 score *= RATE
-            if MASK is not None and not NATURAL:
-                score = tl.where(given, score, float("-inf"))
             if edge:
                 seen = lane[None, :] <= tl.minimum(row + diagonal, end - 1) - start if CAUSAL else inside[None, :]
                 score = tl.where(seen, score, float("-inf"))

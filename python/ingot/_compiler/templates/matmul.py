@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ingot._compiler.kernels.signature import Int, Ptr, Tile
+from ingot._compiler.templates.lines import by_lines, widened
 
 # Such a tile has the registers to load for its epilogue before its loop, and would otherwise end by waiting for that.
 SMALL_TILE = tl.constexpr(4096)
@@ -38,11 +39,12 @@ def _sum_of_shares(x: Tile) -> Tile:
 
 
 @triton.jit
-def _dot(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr) -> Tile:
+def _dot(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr, PTX: tl.constexpr = False) -> Tile:
     """A weight that its loader has unpacked is rounded only here.
 
     The tensor cores sum 8-bit floats in fewer bits, so an exact matmul takes each block's sum out of them.
     """
+    b = widened(b, PTX) if b.dtype.primitive_bitwidth == 8 and a.dtype.primitive_bitwidth > 8 else b
     b = b.to(a.dtype) if b.dtype == tl.float32 else b
     if PRECISION == "ieee" and a.dtype.is_fp8():
         total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
@@ -55,7 +57,8 @@ def _dot(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr) -> Tile:
 def _by_loaders(
     LEFT: tl.constexpr, RIGHT: tl.constexpr, OTHER: tl.constexpr, parameters: Tile, matrix: Int, row: Tile,
     column: Tile, m: Int, present: Tile, k: Int, low: Int, high: Int, SUM: tl.constexpr, PRECISION: tl.constexpr,
-    TAPPED: tl.constexpr, WHOLE_DEPTH: tl.constexpr, DISTANCE: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr,
+    TAPPED: tl.constexpr, WHOLE_DEPTH: tl.constexpr, FIELDS: tl.constexpr, PTX: tl.constexpr, DISTANCE: tl.constexpr,
+    DEPTH: tl.constexpr, SHARES: tl.constexpr,
 ) -> tuple[Tile, Tile]:  # fmt: skip
     """With SHARES above 1, each warp sums its own share of each block of depth, which shortens a small tile's loop."""
     lane = tl.arange(0, DEPTH // SHARES).to(matrix.dtype)
@@ -68,72 +71,27 @@ def _by_loaders(
         total = tl.zeros((SHARES, row.shape[0], column.shape[1]), SUM)
     blocks, second = tl.cdiv(k, DEPTH), total
     for step in range(low, high):
-        tap = (step // blocks).to(matrix.dtype)
         start = tl.cast(step % blocks if TAPPED else step, matrix.dtype) * DEPTH
         if WHOLE_DEPTH:
             in_left, in_right = tl.full(across.shape, True, tl.int1), tl.full(down.shape, True, tl.int1)
         else:
             in_left, in_right = start + across < k, start + down < k
-        # The weights are first, since they may load while the kernel before this one still runs.
-        b = RIGHT(matrix, tap, start + down, column, in_right, present, parameters)
-        if OTHER is not None:
-            c = OTHER(matrix, tap, start + down, column + DISTANCE, in_right, present, parameters)
-        a = LEFT(matrix, tap, row, start + across, row < m, in_left, parameters)
-        total = _dot(a, b, total, PRECISION)
-        if OTHER is not None:
-            second = _dot(a, c, second, PRECISION)
+        for field in tl.static_range(FIELDS):
+            tap = (step // blocks).to(matrix.dtype) if TAPPED else tl.full([], field, matrix.dtype)
+            # The weights are first, since they may load while the kernel before this one still runs.
+            b = RIGHT(matrix, tap, start + down, column, in_right, present, parameters)
+            if OTHER is not None:
+                c = OTHER(matrix, tap, start + down, column + DISTANCE, in_right, present, parameters)
+            a = LEFT(matrix, tap, row, start + across, row < m, in_left, parameters)
+            total = _dot(a, b, total, PRECISION, PTX)
+            if OTHER is not None:
+                second = _dot(a, c, second, PRECISION, PTX)
     if SHARES > 1 and OTHER is not None:
         # Side by side, both cross between the warps at once.
         both = tl.join(total, second).permute(1, 3, 2, 0).reshape(2 * row.shape[0], column.shape[1], SHARES)
         total, second = _sum_of_shares(both).reshape(row.shape[0], 2, column.shape[1]).permute(0, 2, 1).split()
     elif SHARES > 1:
         total = _sum_of_shares(total.permute(1, 2, 0))
-    return total, second
-
-
-@triton.jit
-def _fours(x: Tile) -> tuple[Tile, Tile, Tile, Tile]:
-    even, odd = x.reshape(x.shape[0], x.shape[1], x.shape[2] // 4, 2, 2).split()
-    return even.split() + odd.split()
-
-
-@triton.jit
-def _terms(a: Tile, b: Tile, FUSED: tl.constexpr) -> Tile:
-    """Their products; or, for the instructions that a quantised weight needs, the fused sum of each four."""
-    if FUSED:
-        left, right = _fours(tl.broadcast_to(a, b.shape)), _fours(b)
-        total = left[0] * right[0]
-        for index in tl.static_range(1, 4):
-            total = tl.fma(left[index], right[index], total)
-    else:
-        total = a * b
-    return total
-
-
-@triton.jit
-def _by_lines(
-    LEFT: tl.constexpr, RIGHT: tl.constexpr, OTHER: tl.constexpr, parameters: Tile, matrix: Int, row: Tile,
-    column: Tile, m: Int, present: Tile, k: Int, SUM: tl.constexpr, WHOLE_DEPTH: tl.constexpr, DISTANCE: tl.constexpr,
-    DEPTH: tl.constexpr,
-) -> tuple[Tile, Tile]:  # fmt: skip
-    """Without tensor cores, for fewer rows than they take. A tile can then be a few long lines of the right operand."""
-    row, column, present = row[:, :, None], column[:, :, None], present[:, :, None]
-    total = tl.zeros((row.shape[0], column.shape[1]), SUM)
-    second = total
-    for start in range(0, k, DEPTH):
-        # So weak a promise keeps loads of bytes to 8, and a thread then holds the same depths of both operands.
-        depth = start + tl.multiple_of(tl.arange(0, DEPTH)[None, None, :], [1, 1, 8]).to(matrix.dtype)
-        inside = tl.full(depth.shape, True, tl.int1) if WHOLE_DEPTH else depth < k
-        b = RIGHT(matrix, 0, depth, column, inside, present, parameters)
-        if OTHER is not None:
-            c = OTHER(matrix, 0, depth, column + DISTANCE, inside, present, parameters)
-        a = LEFT(matrix, 0, row, depth, row < m, inside, parameters).to(SUM)
-        FUSED: tl.constexpr = WHOLE_DEPTH and tl.float32 == SUM
-        if OTHER is None:
-            total += tl.sum(_terms(a, b.to(SUM), FUSED), 2)
-        else:
-            sums = tl.sum(tl.join(_terms(a, b.to(SUM), FUSED), _terms(a, c.to(SUM), FUSED)), 2).split()
-            total, second = total + sums[0], second + sums[1]
     return total, second
 
 
@@ -167,7 +125,7 @@ def _tile(
     m: Int, n: Int, k: Int, low: Int, high: Int, SUM: tl.constexpr, PRECISION: tl.constexpr, TAPPED: tl.constexpr,
     WHOLE_DEPTH: tl.constexpr, WHOLE_WIDTH: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr,
     DISTANCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr,
-    HALVES: tl.constexpr,
+    HALVES: tl.constexpr, FIELDS: tl.constexpr, PTX: tl.constexpr,
 ) -> None:  # fmt: skip
     """It sums the blocks of depth from `low` up to `high`."""
     top, first = corner_of(tile, m, n, ROWS, COLUMNS)
@@ -181,13 +139,14 @@ def _tile(
     # A mask would cost each unpacked weight two instructions.
     present = tl.full(line.shape, True, tl.int1) if WHOLE_WIDTH else line < end
     if ROWS < 16:
-        total, second = _by_lines(
-            LEFT, RIGHT, OTHER, parameters, matrix, row, line, m, present, k, SUM, WHOLE_DEPTH, DISTANCE, DEPTH
-        )
+        total, second = by_lines(
+            LEFT, RIGHT, OTHER, parameters, matrix, row, line, m, present, k,
+            SUM, WHOLE_DEPTH, FIELDS, PTX, DISTANCE, DEPTH,
+        )  # fmt: skip
     elif a is None:
         total, second = _by_loaders(
             LEFT, RIGHT, OTHER, parameters, matrix, row, line, m, present, k, low, high,
-            SUM, PRECISION, TAPPED, WHOLE_DEPTH, DISTANCE, DEPTH, SHARES,
+            SUM, PRECISION, TAPPED, WHOLE_DEPTH, FIELDS, PTX, DISTANCE, DEPTH, SHARES,
         )  # fmt: skip
     else:
         total, second = _by_descriptors(
@@ -220,10 +179,13 @@ def matmul(
     INDEX: tl.constexpr, SUM: tl.constexpr, PRECISION: tl.constexpr, BATCHED: tl.constexpr, TAPPED: tl.constexpr,
     WHOLE_DEPTH: tl.constexpr, WHOLE_WIDTH: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr,
     DISTANCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr,
-    HALVES: tl.constexpr, PROGRAMS: tl.constexpr, SPLITS: tl.constexpr, before: Int = 0,
+    HALVES: tl.constexpr, FIELDS: tl.constexpr, PTX: tl.constexpr, PROGRAMS: tl.constexpr, SPLITS: tl.constexpr,
+    before: Int = 0,
 ) -> None:  # fmt: skip
     """Tensor descriptors `a`, `b` and `c`, if given, replace the loaders. TURN says that one has the transpose.
 
+    A matmul has FIELDS in place of taps: equal parts of its depth whose weights lie in the same words. Each turn of the
+    loop takes a block of every one, so Triton loads those words once.
     With PROGRAMS, so many take the tiles of one matrix in turn, and each loads for its next while it finishes the last.
     With SPLITS above 1, so many share each tile's depth, and leave their sums in `parts` for `after_splits`.
     The programs `before` these belong to another matmul.
@@ -239,12 +201,12 @@ def matmul(
         _tile(
             LEFT, RIGHT, OTHER, PRELOAD, FINISH, parameters, matrix, program % tiles if BATCHED else program,
             a, b, c, out, parts, m, n, k, low, high, SUM, PRECISION, TAPPED, WHOLE_DEPTH, WHOLE_WIDTH,
-            TURN_A, TURN_B, DISTANCE, ROWS, COLUMNS, DEPTH, SHARES, HALVES,
+            TURN_A, TURN_B, DISTANCE, ROWS, COLUMNS, DEPTH, SHARES, HALVES, FIELDS, PTX,
         )  # fmt: skip
     else:
         for tile in tl.range(program, tiles, PROGRAMS, flatten=True):
             _tile(
                 LEFT, RIGHT, OTHER, PRELOAD, FINISH, parameters, matrix, tile, a, b, c, out, parts, m, n, k, low, high,
                 SUM, PRECISION, TAPPED, WHOLE_DEPTH, WHOLE_WIDTH, TURN_A, TURN_B, DISTANCE, ROWS, COLUMNS, DEPTH,
-                SHARES, HALVES,
+                SHARES, HALVES, FIELDS, PTX,
             )  # fmt: skip

@@ -39,7 +39,13 @@ def logaddexp(a: Tile, b: Tile) -> Tile:
 
 
 @triton.jit
-def sums_of_runs(x: Tile, RUN: tl.constexpr) -> Tile:
+def lanes(COUNT: tl.constexpr, row: Tile) -> Tile:
+    """It takes `row`, as `sums_of_runs` does, because in Gluon the result needs that tile's layout."""
+    return tl.arange(0, COUNT)[None, :]
+
+
+@triton.jit
+def sums_of_runs(x: Tile, RUN: tl.constexpr, row: Tile) -> Tile:
     return tl.sum(x.reshape(x.shape[0], x.shape[1] // RUN, RUN), 2)
 
 

@@ -45,8 +45,8 @@ class Assembly:
 
     @property
     def may_forge_pointers(self) -> bool:
-        """Whether an address can come from a number. Gluon's kernels have no such IR, and count as able to."""
-        return "ttir" not in self.compiled.asm or "tt.int_to_ptr" in self.compiled.asm["ttir"]
+        """Whether an address can come from a number."""
+        return "tt.int_to_ptr" in self.compiled.asm["ttgir"]
 
     def assemble(self, ptx: str) -> bytes:
         cache = get_cache_manager(hashlib.sha256(f"{self.compiled.hash}{ptx}".encode()).hexdigest())

@@ -206,7 +206,8 @@ def _offer(source: Any, pool: Pool, *settings: Any) -> None:
 
     def make_ir(*args: Any) -> Any:
         source.make_ir = plain
-        if job := pool.job_of((source.fn, source.signature, source.constants, source.attrs), source.hash(), *settings):
+        described = source.fn, source.signature, source.constants, source.attrs
+        if job := pool.job_of(type(source), described, source.hash(), *settings):
             pool.run(job)
             raise _Handed
         return plain(*args)

@@ -11,7 +11,6 @@ import types
 from multiprocessing.connection import Connection
 
 import triton
-from triton.compiler.compiler import ASTSource
 from triton.runtime.cache import triton_key
 
 
@@ -22,10 +21,10 @@ def _serve(pipe: Connection) -> None:
         job = pipe.recv_bytes()
         # The caller compiles a kernel that has failed here, and so gets the error.
         with contextlib.suppress(Exception):
-            described, key, report, target, options, version = pickle.loads(job)
+            kind, described, key, report, target, options, version = pickle.loads(job)
             # The cache's key must name the assembler as the caller does.
             triton.knobs.nvidia.mock_ptx_version = version
-            source = ASTSource(*described)
+            source = kind(*described)
             source.hash = key.__str__
             triton.compile(report_through(source, report), target=target, options=options)
         pipe.send_bytes(b"")

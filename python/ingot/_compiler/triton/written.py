@@ -11,6 +11,11 @@ from typing import Any
 import triton
 
 
+def is_generated(kernel: Any) -> bool:
+    """Whether Ingot wrote all of it, and it wraps no other."""
+    return hasattr(kernel, "recipe") and kernel.recipe[3] is None
+
+
 @functools.lru_cache(maxsize=4096)
 def kernel_from(source: str, name: str, home: str, inner: Any = None) -> Any:
     """The source may use the names of the module `home`, and call `inner` as `kernel`."""
@@ -19,6 +24,6 @@ def kernel_from(source: str, name: str, home: str, inner: Any = None) -> Any:
     linecache.cache[filename] = (0, None, source.splitlines(keepends=True), filename)
     scope = vars(importlib.import_module(home)) | {"tl": triton.language, "kernel": inner}
     exec(compile(source, filename, "exec"), scope)
-    kernel = scope[name] if isinstance(scope[name], triton.JITFunction) else triton.jit(scope[name])
+    kernel = scope[name] if isinstance(scope[name], triton.JITFunction) else type(inner)(scope[name])
     kernel.recipe = source, name, home, inner
     return kernel

@@ -33,7 +33,13 @@ _SHARED_TILINGS = (
 )
 # The elements of a tile, and its warps. Unpacking is bound by instructions, so each thread then takes more elements.
 _OF_LINES = ((16384, 8), (16384, 4), (32768, 8))
-_OF_PACKED_LINES = ((8192, 4), (8192, 2), (8192, 1), (32768, 4))
+_OF_PACKED_LINES = ((8192, 2), (8192, 1), (16384, 2), (32768, 4))
+_UNROLLED_TILINGS = (
+    *(Tiling(m, n, 256, 8, unrolled=True, staged=True) for m, n in ((16, 16), (16, 32), (16, 64), (32, 32))),
+    *(Tiling(16, n, 256, 8, unrolled=True) for n in (16, 32)),
+    *(Tiling(m, n, 128, 4, unrolled=True) for m, n in ((32, 32), (16, 64))),
+)
+_UNROLLED_ROWS, _UNROLLED_STEPS, _STAGED_BYTES = 64, 32, 192 << 10
 _PLAIN_TILINGS = (
     Tiling(16, 16, 256),
     Tiling(64, 16, 256),
@@ -78,6 +84,23 @@ def _tilings(step: Matmul, target: Target) -> list[Tiling]:
     return [*found, *_TMA_TILINGS, *(dataclasses.replace(t, programs=target.sm_count) for t in _PERSISTENT_TILINGS)]
 
 
+def _with_default(step: Matmul, shape: Shape, target: Target, found: list[Tiling]) -> list[Tiling]:
+    default = choices.default_tiling(step, shape, target)
+    return [*(tiling for tiling in dict.fromkeys(found) if tiling != default), default]
+
+
+def _can_unroll(step: Matmul, tiling: Tiling, shape: Shape, target: Target) -> bool:
+    if shape.m > _UNROLLED_ROWS or tiling.m > tilings.fit(shape.m, tiling.m):
+        return False
+    depth = -(-shape.k // step.fields // tiling.k) * tiling.k * step.fields
+    fits = not tiling.staged or 2 * depth * tiling.n <= _STAGED_BYTES
+    return (
+        fits
+        and depth <= min(2 * shape.k, _UNROLLED_STEPS * tiling.k)
+        and step.suits_unrolled(target, staged=tiling.staged)
+    )
+
+
 def _candidates(step: Matmul, shape: Shape, target: Target, *, splits: bool) -> list[Tiling]:
     """The tilings that waste least, in idle rows and in a number of tiles unlike that of the SMs; and the default."""
 
@@ -97,14 +120,17 @@ def _candidates(step: Matmul, shape: Shape, target: Target, *, splits: bool) -> 
     nearest = sorted(dict.fromkeys(map(fitted, _tilings(step, target))), key=misfit)[:_CANDIDATES]
     if step.suits_lines(shape, target):
         sizes = (_OF_PACKED_LINES if step.unpacks else _OF_LINES)[:_CANDIDATES]
-        nearest = list(dict.fromkeys(step.fitted(tilings.of_lines(shape, *each)) for each in sizes))
-    elif splits and shape.k >= _SPLIT_DEPTH and not target.is_cpu:
+        return _with_default(step, shape, target, [step.fitted(tilings.of_lines(shape, *each)) for each in sizes])
+    if unrolled := [t for t in _UNROLLED_TILINGS if _can_unroll(step, t, shape, target)]:
+        # They ask less of the L2 cache in fewer, wider tiles.
+        unrolled.sort(key=lambda t: misfit(dataclasses.replace(t, n=t.n * 3 // 4)))
+        nearest = [*unrolled[: _CANDIDATES - 1], *nearest[: 1 if shape.m <= 32 else 3]]
+    if splits and shape.k >= _SPLIT_DEPTH and not target.is_cpu:
         coarse = fitted(dataclasses.replace(_SPLIT_TILING, tma=step.suits_tma(target)))
         nearest += {tilings.split(coarse, shape, target)} - {coarse}
     if step.suits_specialised(target) and math.prod(dataclasses.astuple(shape)[:3]) >= _OVERLAPPED * target.sm_count:
         nearest.append(dataclasses.replace(_SPECIALISED, programs=target.sm_count))
-    default = choices.default_tiling(step, shape, target)
-    return [*(tiling for tiling in nearest if tiling != default), default]
+    return _with_default(step, shape, target, nearest)
 
 
 def outgrows_cache(program: Program) -> bool:
@@ -167,4 +193,4 @@ class MatmulTuner:
         if vendor * factor + margin >= time:
             return Choice(tiling)
         # What stands in for a missing library must be able to stop where that does.
-        return Choice(trial.tilings[-1] if tiling.splits > 1 or tiling.specialised else tiling, library=True)
+        return Choice(trial.tilings[-1] if tiling.splits > 1 or tiling.language == "gluon" else tiling, library=True)

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from ingot._export.packed.unpacking import is_unpacking, unpack_on_reading
-from ingot._runtime.packing import as_float
 from ingot._torch.tensors import tensor_tables
 from ingot.errors import ExportError
 
 _BYTES = ("naive-quantized", "int-quantized", "float-quantized")
 _WORDS = "pack-quantized"
+# The bits of 2^23, in which the lowest counts as 1. A GPU is slow to convert integers.
+_UNIT = 0x4B000000
 
 
 def _has_scheme(module: torch.nn.Module) -> bool:
@@ -29,7 +30,8 @@ def is_compressed(model: torch.nn.Module) -> bool:
 def _from_words(words: Tensor, bits: int, count: int) -> Tensor:
     """The first `count` numbers of each row. A word has them from its lowest bits up, each plus half its range."""
     shifts = torch.arange(0, 32, bits, dtype=torch.int32, device=words.device)
-    return as_float((words[..., None] >> shifts) & (2**bits - 1), 2 ** (bits - 1)).flatten(1)[:, :count]
+    raised = (words[..., None] >> shifts & 2**bits - 1 | _UNIT).view(torch.float32)
+    return (raised - (2**23 + 2 ** (bits - 1))).flatten(1)[:, :count]
 
 
 def _spread(each: Tensor, sizes: tuple[int, int], block: tuple[int, int]) -> Tensor:
@@ -45,7 +47,7 @@ def _unpack(module: Any) -> Tensor:
     blocks = {"tensor": sizes, "channel": (1, sizes[1]), "group": (1, settings.group_size)}
     block = blocks.get(settings.strategy) or tuple(settings.block_structure)
     in_words = "weight_packed" in held
-    codes = _from_words(held["weight_packed"], settings.num_bits, sizes[1]) if in_words else as_float(held["weight"])
+    codes = _from_words(held["weight_packed"], settings.num_bits, sizes[1]) if in_words else held["weight"].float()
     if zero is not None and not settings.symmetric:
         zero = _from_words(zero.T, settings.num_bits, sizes[0]).T if zero.dtype == torch.int32 else zero.float()
         codes = codes - _spread(zero, sizes, block)
