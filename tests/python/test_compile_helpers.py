@@ -11,7 +11,9 @@ from triton.compiler.compiler import ASTSource
 from user_kernels import scale
 
 import ingot
-from ingot._compiler.triton import helpers
+from ingot._compiler.generate import calls, choices
+from ingot._compiler.plan.tilings import Tiling
+from ingot._compiler.triton import helpers, targets
 
 pytestmark = pytest.mark.usefixtures("opaque_kernels")
 
@@ -51,3 +53,15 @@ def test_helpers_give_the_same_code_and_end_with_the_export(tmp_path, monkeypatc
     assert not any(
         b"helper.py" in pathlib.Path(f"/proc/{pid}/cmdline").read_bytes() for some in children for pid in some
     )
+
+
+@pytest.mark.skipif(not calls.has_specialised_templates(targets.find("sm_90")), reason="this Triton has another Gluon")
+def test_helpers_compile_gluon_in_silence(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(4))
+    monkeypatch.setattr(helpers, "_WITHOUT_HELP", 0)
+    monkeypatch.setattr(choices, "default_tiling", lambda *args: Tiling(16, 16, 128, 4, unrolled=True))
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("triton.compiler.code_generator.ast_to_ttir", lambda *args, **options: pytest.fail("alone"))
+    example = torch.ones(9, 128).half(), torch.ones(16, 128).half()
+    ingot.export(lambda x, w: x @ w.T, example, tmp_path / "m.ingot", targets=["sm_90"], tune=False, validate=False)
+    assert not capfd.readouterr().err

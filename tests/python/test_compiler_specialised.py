@@ -94,10 +94,10 @@ class Normed(Layer):
         (Tiling(16, 16, 256, 8, unrolled=True), "int8"),
         (Tiling(16, 64, 128, 4, unrolled=True), "int4"),
     ],
-    ids=str,
+    ids=["staged", "registers", "int8", "int4"],
 )
 def test_few_rows(tmp_path, device, monkeypatch, tiling, weights):
-    if device == "cpu" and weights != "int4" and not tiling.staged:
+    if device == "cpu" and weights != "int8" and not tiling.staged:
         pytest.skip("to compile two of the four is enough where none can run")
     monkeypatch.setattr(choices, "default_tiling", lambda *args: tiling)
     model = packed.prepare(Normed().to(device, torch.bfloat16).requires_grad_(False), weights, finer=[]).model

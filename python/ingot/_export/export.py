@@ -17,7 +17,7 @@ from ingot._compiler.pipeline import autocast, entries, limits, write
 from ingot._compiler.pipeline.entries import Entry
 from ingot._compiler.pipeline.programs import Programs, build_programs
 from ingot._compiler.plan.emit import Contents
-from ingot._compiler.triton import residency
+from ingot._compiler.triton import helpers, residency
 from ingot._compiler.triton import targets as known_targets
 from ingot._compiler.triton.targets import Target
 from ingot._compiler.tune.plan import tuned_plan
@@ -151,9 +151,10 @@ def export(
     files = publish.Files(destination, pathlib.Path(weights) if weights else None, tuning_file)
     tuning = TuningFile(tuning_file)
     wanted = [target if known_targets.device_for(target) else tuning.card(target) for target in _targets(targets)]
-    if not all(target.is_cpu for target in wanted):
-        toolchain.hashing_triton()
     with ONE_AT_A_TIME, shown() as progress, contextlib.ExitStack() as stack:
+        if not all(target.is_cpu for target in wanted):
+            toolchain.hashing_triton()
+            stack.enter_context(helpers.started())
         stack.enter_context(collector.young_only())
         stack.enter_context(fingerprint.remembered())
         stack.enter_context(connect.locally(loopback.perform))

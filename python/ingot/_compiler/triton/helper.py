@@ -1,8 +1,11 @@
-"""The program that `helpers` starts. It forks once for each socket in its arguments, and compiles what comes there."""
+"""The program that `helpers` starts. It closes the first socket in its arguments once it is ready. For each of the
+others it forks, and compiles what comes there.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import pathlib
 import pickle
@@ -37,7 +40,9 @@ def main() -> None:
         sys.modules[name].__path__ = [str(pathlib.Path(__file__).parents[3].joinpath(*name.split(".")))]
     # It reads all of Triton, and is kept.
     triton_key()
-    pipes = [Connection(int(number)) for number in sys.argv[1:]]
+    importlib.import_module("ingot._compiler.templates.prelude")
+    ready, *pipes = (Connection(int(number)) for number in sys.argv[1:])
+    ready.close()
     while len(pipes) > 1 and os.fork():
         pipes.pop(0).close()
     del pipes[1:]
