@@ -15,9 +15,10 @@ from exporting import agree, compiled, dim, kernels, launch_early, plan_of
 from triton.language.extra.cuda import gdc_wait
 
 import ingot
+from ingot._compiler.pipeline import write
 from ingot._compiler.plan.emit import Contents
 from ingot._compiler.triton import pdl_waits
-from ingot._compiler.tune import launches, matmuls, timing, whole
+from ingot._compiler.tune import launches, layers, matmuls, timing, whole
 
 pytestmark = pytest.mark.usefixtures("opaque_kernels")
 
@@ -267,3 +268,22 @@ def test_a_model_with_state_is_timed_only_on_calls_that_eager_could_make(tmp_pat
     assert len(searched) == (2 if device == "cpu" else 1)
     for name in ("begin", "step", "step", "step"):
         agree(package.entry(name)(x), getattr(eager, name)(x), 1e-2)
+
+
+def test_a_large_model_is_timed_on_the_weights_of_its_first_layers(tmp_path, device, monkeypatch):
+    model, x = Filling().to(device).requires_grad_(False), torch.randn(1, 32, device=device)
+    monkeypatch.setattr(layers, "_ALL_BYTES", 0)
+    monkeypatch.setattr(layers, "BEYOND_CACHE", 32 * 33 * 4)
+    package, sizes = write.package, []
+
+    def with_fewer(path, plans, contents, *others, **options):
+        plan, size = layers.with_fewer_weights(plans[0], contents.weights)
+        sizes.append(size)
+        package(path, [plan], contents, *others, **options)
+
+    monkeypatch.setattr(write, "package", with_fewer)
+    model.place.zero_()
+    loaded = compiled(model.step, (x,), tmp_path, device, validate=False)
+    model.layers = torch.nn.ModuleList(model.layers[index % 3] for index in range(8))
+    agree(loaded(x), model.step(x), 1e-2)
+    assert sizes == [3 * 32 * 33 * 4 + model.cache.nbytes + model.place.nbytes]

@@ -9,18 +9,18 @@ from ingot._compiler.capture.weights import Weight
 from ingot._compiler.plan.emit import Json, every_step
 
 
-def _variants(plan: Json) -> Iterator[Json]:
+def variants_of(plan: Json) -> Iterator[Json]:
     yield from (variant for entry in plan["entries"] for variant in entry["variants"])
     if plan.get("prepare"):
         yield plan["prepare"]
 
 
 def _weight_buffers(plans: list[Json]) -> list[Json]:
-    return [b for plan in plans for variant in _variants(plan) for b in variant["buffers"] if b["kind"] == "weight"]
+    return [b for plan in plans for variant in variants_of(plan) for b in variant["buffers"] if b["kind"] == "weight"]
 
 
 def _launches(plan: Json) -> list[Json]:
-    steps = (step for variant in _variants(plan) for step in every_step(variant["steps"]))
+    steps = (step for variant in variants_of(plan) for step in every_step(variant["steps"]))
     return [way for step in steps for way in step.get("alternatives", ()) if "kernel" in way]
 
 

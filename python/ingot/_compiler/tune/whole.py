@@ -20,7 +20,7 @@ from ingot._compiler.plan.emit import Contents, every_step
 from ingot._compiler.plan.pdl import Releases
 from ingot._compiler.triton import helpers, pdl_waits
 from ingot._compiler.triton.targets import Target
-from ingot._compiler.tune import timing
+from ingot._compiler.tune import layers, timing
 from ingot._compiler.tune.records import Records
 from ingot._compiler.validation.judge import Case
 from ingot.model import Model, load
@@ -161,7 +161,8 @@ def _refined(bench: _Bench, start: Releases, kinds: list[str]) -> Releases:
 
 def search(plan: dict[str, Any], contents: Contents, cases: list[Case], device: str, full: bool) -> Way:
     room = min(_MOST_BYTES, torch.cuda.mem_get_info(device)[0] // 2)
-    if sum(weight.tensor.nbytes for weight in contents.weights) > room:
+    plan, size = layers.with_fewer_weights(plan, contents.weights)
+    if size > room:
         # No block then starts before the last kernel's have ended, so none can crowd onto the wrong SM.
         return Way({})
     kinds = pdl.kinds(plan | {"entries": [e for e in plan["entries"] if e["name"] == cases[0].entry.name]})
