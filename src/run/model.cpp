@@ -18,16 +18,16 @@ Model::Model(const std::string& path, const Options& options)
   const device::Scope scope(environment_.device);
   auto kernels = std::async(std::launch::async, [&] {
     functions_ = load_kernels(loaded_);
-    const bool libraries = !environment_.device.is_host();
+    const bool gpu = !environment_.device.is_host();
     for (const Entry& entry : plan().entries) {
       EntryPrograms& programs = entries_.emplace_back();
       for (const Variant& variant : entry.variants) {
-        programs.variants.emplace_back(entry.name, entry.inputs, variant, manifest(), functions_, libraries);
+        programs.variants.emplace_back(entry.name, entry.inputs, variant, manifest(), functions_, gpu);
         programs.stateful |= !programs.variants.back().state_buffers.empty() || variant.phase;
       }
     }
     if (plan().prepare) {
-      prepare_.emplace("prepare", std::span<const std::string>(), *plan().prepare, manifest(), functions_, libraries);
+      prepare_.emplace("prepare", std::span<const std::string>(), *plan().prepare, manifest(), functions_, gpu);
     }
   });
   weights_.emplace(environment_, manifest(), plan(), *loaded_.package, loaded_.ahead);
@@ -151,7 +151,8 @@ void Model::call(std::size_t entry, std::span<const ingot_value> inputs, const i
     if (entries_[entry].stateful) {
       turn.emplace(own, queue);
     }
-    std::optional<std::uint64_t> seed = options.seed != nullptr ? std::optional(*options.seed) : std::nullopt;
+    std::uint64_t seed = options.seed != nullptr ? *options.seed : 0;
+    bool seeded = options.seed != nullptr;
     pool_.run(queue, [&](const ContextPool::Lease& context) {
       const std::size_t variant = select(entry, turn ? &turn->phase() : nullptr, inputs, context);
       const Program& program = entries_[entry].variants[variant];
@@ -165,11 +166,10 @@ void Model::call(std::size_t entry, std::span<const ingot_value> inputs, const i
         fail(Fault::argument, "this call differs from the one after it, as a first call that allocates a cache does, ",
              "so a graph cannot repeat it; call the model before capturing it, and keep its counts in tensors");
       }
-      if (!seed && !program.seeds.empty()) {
+      if (!program.seeds.empty() && !std::exchange(seeded, true)) {
         seed = next_seed_++;
       }
-      const Call call{options,         queue,   weights_->table(), own.table(),
-                      host_functions_, variant, seed.value_or(0),  results};
+      const Call call{options, queue, weights_->table(), own.table(), host_functions_, variant, seed, results};
       context->frame(program).run(inputs, call);
       const device::Device& device = environment_.device;
       if (environment_.options.graphs && environment_.options.max_graphs > 1 && !device.is_host() &&

@@ -176,9 +176,9 @@ void check_fixed_grids(const Program& program) {
 } // namespace
 
 Program::Program(std::string name, std::span<const std::string> input_names, const Variant& variant,
-                 const Manifest& manifest, const Functions& functions, bool libraries)
+                 const Manifest& manifest, const Functions& functions, bool gpu)
     : name(std::move(name)), input_names(input_names), variant(variant), functions(functions),
-      schedule(schedule::make_schedule(variant, libraries, followers_of(functions))),
+      schedule(schedule::make_schedule(variant, gpu, followers_of(functions))),
       slot_bits(schedule.slots.size(), kSettledBit), inputs(variant.inputs.size()),
       output_buffers(variant.outputs.size(), kNoBuffer), sized(schedule.stages) {
   index_buffers(*this, manifest);

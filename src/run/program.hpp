@@ -48,7 +48,7 @@ struct Program {
   };
 
   Program(std::string name, std::span<const std::string> input_names, const Variant& variant, const Manifest& manifest,
-          const Functions& functions, bool libraries);
+          const Functions& functions, bool gpu);
 
   std::string name; ///< the entry's
   std::span<const std::string> input_names;

@@ -72,6 +72,9 @@ void Frame::run_phases(const std::vector<schedule::Phase>& phases, const Call& c
         watch(*work.host, nullptr, call,
               [&] { call.host_functions.call(*work.host, bindings_, device_.info().id, call.queue.stream); });
       } else {
+        for (const schedule::Phase::Work& other : std::span(phase.work).first(work.late ? phase.work.size() : 0)) {
+          bindings_.bind(other.segment);
+        }
         run_segment(work.segment, call);
       }
     }
@@ -103,6 +106,8 @@ void Frame::bind_phase(const schedule::Phase& phase, const Call& call) {
   for (const schedule::Phase::Work& work : phase.work) {
     if (work.role == schedule::Phase::Work::Role::start) {
       collectives_.bind(work.segment);
+    } else if (work.late) {
+      return;
     } else if (work.role == schedule::Phase::Work::Role::finish) {
       continue;
     } else if (work.host != nullptr) {

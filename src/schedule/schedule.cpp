@@ -11,6 +11,28 @@ namespace {
 /// Steps that may run together share no memory, so a long run of them is broken by an ordinary launch.
 constexpr std::uint32_t kMaxOverlapping = 8;
 
+/// At a new size the host makes each step's record again, in about a fifth of the time that a short kernel takes. So
+/// the first fifth of a long run is a segment of its own, which runs meanwhile. Gives its length, or 0.
+///
+/// It writes only temporaries, since a later step may still refuse the call.
+std::size_t head_of(const Variant& variant) {
+  constexpr std::size_t kLeast = 8;
+  constexpr std::size_t kShare = 5;
+  const auto is_queued = [](const Step& step) {
+    return std::holds_alternative<LaunchStep>(step.action) || std::holds_alternative<FillStep>(step.action) ||
+           std::holds_alternative<CopyStep>(step.action) || std::holds_alternative<AssertStep>(step.action);
+  };
+  const auto leaves_a_mark = [&](const Step& step) {
+    return std::ranges::any_of(step.operands, [&](const Operand& operand) {
+      return writes(operand.access) && variant.buffers[operand.buffer].kind != Buffer::Kind::temp;
+    });
+  };
+  const auto head = std::span(variant.steps).first(std::min(variant.steps.size(), kMaxSegmentSteps) / kShare);
+  const bool varies = std::ranges::count(variant.symbols, Symbol::Source::size, &Symbol::source) != 0;
+  const bool pays = varies && head.size() >= kLeast && std::ranges::all_of(variant.steps, is_queued);
+  return pays && std::ranges::none_of(head, leaves_a_mark) ? head.size() : 0;
+}
+
 bool launches_any(const Step& step, std::span<const std::uint32_t> kernels) {
   const auto* launch = std::get_if<LaunchStep>(&step.action);
   return launch != nullptr && std::ranges::any_of(launch->alternatives, [&](const Alternative& alternative) {
@@ -36,9 +58,9 @@ bool conflict(const Step& a, const Step& b) {
 
 class Builder {
 public:
-  Builder(const Variant& variant, bool libraries, std::span<const std::uint32_t> followers)
-      : variant_(variant), libraries_(libraries), followers_(followers), polynomials_(to_polynomials(variant)),
-        read_at_(variant.symbols.size()) {}
+  Builder(const Variant& variant, bool gpu, std::span<const std::uint32_t> followers)
+      : variant_(variant), gpu_(gpu), followers_(followers), polynomials_(to_polynomials(variant)),
+        read_at_(variant.symbols.size()), head_(gpu ? head_of(variant) : 0) {}
 
   Schedule build() && {
     result_.slots.resize(variant_.buffers.size());
@@ -71,7 +93,7 @@ private:
       } else if (std::holds_alternative<LaunchStep>(action) || std::holds_alternative<FillStep>(action) ||
                  std::holds_alternative<CopyStep>(action)) {
         finish_collectives(&step, open, phases.back());
-        if (open.size() == kMaxSegmentSteps) {
+        if (open.size() == (head_ != 0 && result_.segments.empty() ? head_ : kMaxSegmentSteps)) {
           close_segment(open, phases.back());
         }
         open.push_back(&step);
@@ -167,13 +189,14 @@ private:
         }
       }
       segment.workspaces.push_back(kNoSlot);
-      if (libraries_ && calls_library(*segment.steps[node])) {
+      if (gpu_ && calls_library(*segment.steps[node])) {
         segment.workspaces.back() = static_cast<std::uint32_t>(result_.slots.size());
         result_.slots.emplace_back();
         use_in_segment(segment.workspaces.back(), *segment.dag, node);
       }
     }
-    phase.work.push_back({nullptr, static_cast<std::uint32_t>(result_.segments.size())});
+    phase.work.push_back({.segment = static_cast<std::uint32_t>(result_.segments.size()),
+                          .late = head_ != 0 && result_.segments.size() == 1});
     result_.segments.push_back(std::move(segment));
   }
 
@@ -202,11 +225,12 @@ private:
   }
 
   const Variant& variant_;
-  bool libraries_;
+  bool gpu_;
   std::span<const std::uint32_t> followers_;
   std::vector<std::uint32_t> uses_; ///< the slot of each use so far, so that a loop need not search for its own
   std::vector<Polynomial> polynomials_;
   std::vector<std::uint32_t> read_at_;
+  std::size_t head_;
   std::vector<std::uint32_t> running_; ///< collectives that have started and not finished
   std::uint32_t stage_ = 0;
   Schedule result_;
@@ -214,8 +238,8 @@ private:
 
 } // namespace
 
-Schedule make_schedule(const Variant& variant, bool libraries, std::span<const std::uint32_t> followers) {
-  return Builder(variant, libraries, followers).build();
+Schedule make_schedule(const Variant& variant, bool gpu, std::span<const std::uint32_t> followers) {
+  return Builder(variant, gpu, followers).build();
 }
 
 } // namespace ingot::schedule

@@ -34,6 +34,7 @@ struct Phase {
     const Step* host = nullptr; ///< a host step or a collective; null for a segment
     std::uint32_t segment = 0;  ///< or, for a collective, its index in Schedule::collectives
     Role role = Role::whole;    ///< a collective appears twice in its phase, and none is open across a host step
+    bool late = false;          ///< the records of this segment and the later ones wait until the first is queued
   };
   std::vector<const Step*> asserts;
   std::vector<Work> work;
@@ -66,8 +67,9 @@ struct Schedule {
   std::uint32_t stages = 0;
 };
 
-/// With `libraries`, each step that has a library call among its alternatives gets a workspace. `followers` are the
-/// kernels with `pdl_follows`: what the step before one of those touches stays alive until that kernel has ended too.
-Schedule make_schedule(const Variant& variant, bool libraries, std::span<const std::uint32_t> followers = {});
+/// For a `gpu`, each step that has a library call among its alternatives gets a workspace, and the first steps of a
+/// long run may be a segment of their own. `followers` are the kernels with `pdl_follows`: what the step before one of
+/// those touches stays alive until that kernel has ended too.
+Schedule make_schedule(const Variant& variant, bool gpu, std::span<const std::uint32_t> followers = {});
 
 } // namespace ingot::schedule

@@ -38,7 +38,9 @@ def test_causal_grouped_heads_of_uneven_lengths(device, dtype, tolerance):
     agree(list(got), expected(grad, (q, k, v, None), 13), tolerance)
 
 
-@pytest.mark.parametrize(("q_len", "k_len", "causal"), [(192, 192, True), (150, 200, True), (70, 140, False)])
+@pytest.mark.parametrize(
+    ("q_len", "k_len", "causal"), [(192, 192, True), (150, 200, True), (70, 140, False), (1100, 1030, True)]
+)
 def test_blocks_that_need_no_mask(device, q_len, k_len, causal):
     q, k, v, grad = (x[:1] for x in tensors(device, torch.float16, q_len, k_len, 1, 1, 16))
     with ingot.on_cpu():

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from exporting import agree, compiled, dim
+from exporting import agree, as_if_tuned, compiled, dim
 from interpreting import interpreted
 from launched import launched
 from torch.nn.functional import scaled_dot_product_attention as attention
@@ -134,3 +134,26 @@ def test_blocks_that_a_mask_hides_at_either_end_are_never_read(tmp_path, device,
         # A block that was read would give 0 times this.
         v[1, :, : 256 * (sizes[1] > 500)] = v[1, :, 512:] = math.nan
         agree(package(q, k, v, ends).to(expected.dtype), expected, 5e-3)
+
+
+@pytest.mark.parametrize(("kind", "causal"), [("bool", False), ("added", True)])
+def test_a_mask_that_all_rows_share_may_change_any_key(tmp_path, device, monkeypatch, kind, causal):
+    def model(q, k, v, mask):
+        if causal:
+            return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, True, attn_mask=mask)[0]
+        return attention(q, k, v, mask)
+
+    def example(queries, keys):
+        seen = torch.ones(4, 1, 1, keys, dtype=torch.bool, device=device)
+        seen[1, ..., keys // 2] = seen[2, ..., keys * 2 // 3 :] = seen[3, ..., 0] = False
+        added = torch.where(seen, 0, -math.inf).half()
+        added[0, ..., keys * 3 // 4] = 4
+        return *operands(device, 4, queries, keys, (1, 1), (16, 16), torch.half), seen if kind == "bool" else added
+
+    as_if_tuned(monkeypatch)
+    queries, keys = dim("queries", 2), dim("keys", 2)
+    shapes = {2: queries}, {2: keys}, {2: keys}, {3: keys}
+    package = compiled(model, example(20, 9), tmp_path, device, shapes, validate=False)
+    for sizes in ((1100, 1100), (70, 512), (33, 64), (5, 3)):
+        given = example(*sizes)
+        agree(package(*given).float(), formula(*given, diagonal=0 if causal else None)[0], 0.004)

@@ -12,7 +12,7 @@ static_assert(sizeof(Patches::Batch) == 8168 && offsetof(Patches::Batch, values)
               "the PTX declares this layout");
 
 // A thread makes one change. The graph must not run without it, so a refusal traps.
-constexpr const char* kPtx = R"(
+constexpr const char* kPatchPtx = R"(
 .version 8.4
 .target sm_75
 .address_size 64
@@ -70,7 +70,7 @@ void Patches::apply(const PatchKernel& kernel, Stream stream) {
 }
 
 PatchKernel::PatchKernel(GpuDevice& device) : driver_(device.driver()), module_(device, driver_.module_unload) {
-  driver_.check(driver_.module_load(module_.out(), kPtx), "load the kernel that patches graphs");
+  driver_.check(driver_.module_load(module_.out(), kPatchPtx), "load the kernel that patches graphs");
   driver_.check(driver_.module_function(&function_, module_.get(), "ingot_patch"), "find kernel", "ingot_patch");
 }
 

@@ -25,7 +25,7 @@ protected:
 };
 
 TEST_F(FakeDriver, AWarmCallIsOneGraphLaunch) {
-  const Model model = load(chain(40));
+  const Model model = load(chain(30));
   const Tensor input(device, random(9));
   const std::array<ingot_value, 1> inputs{input};
   Results results;
@@ -58,7 +58,7 @@ TEST_F(FakeDriver, ClearsOneBitOfASmallTensorsMapOnBlackwell) {
 }
 
 TEST_F(FakeDriver, ANewSizeIsOneKernelAndOneGraphLaunch) {
-  const Model model = load(chain(40));
+  const Model model = load(chain(30));
   Tensor input(device, random(10));
   Results results;
   for (const int size : {10, 7, 9}) {

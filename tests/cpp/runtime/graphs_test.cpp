@@ -44,6 +44,16 @@ TEST_F(Gpu, AfterTheFirstCallNoSizeBuildsAGraphOrLaunchesDirectly) {
   EXPECT_LE(model.stats().arena_bytes, 2U << 20U);
 }
 
+TEST_F(Gpu, ALongRunOfVaryingSizesHasAHeadOfItsOwn) {
+  const Model model = load(chain(60));
+  Prefixes prefixes(model, random(90), 60);
+  for (const int size : {20, 90, 1, 33, 20}) {
+    prefixes.check(size);
+  }
+  EXPECT_EQ(model.stats().graphs, 4);
+  EXPECT_EQ(model.stats().direct_launches, 0);
+}
+
 TEST_F(Gpu, PatchesMoreThanOneLaunchCanCarry) {
   const Model model = load(chain(500));
   Prefixes prefixes(model, random(64), 500);

@@ -28,6 +28,8 @@ _TILINGS = ((16, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 3), (64, 128, 4, 3), (12
 # By the width of a head: queries and keys in a block, stages, a thread's registers at the start, and a second group's.
 _SPECIALISED = {64: (64, 64, 3, 80, 0), 128: (128, 128, 2, 168, 240)}
 _MANY_KEYS, _MANY_QUERIES = 1024, 256
+# With one block of keys and so few queries in all, the time is that of the loads, and more programs share those.
+_SHORT, _SHORT_QUERIES = (16, 64, 4, 1), 2048
 
 
 def _cpu_tiling(source: Source) -> _Tiling:
@@ -128,6 +130,17 @@ def _specialised(source: Source) -> list[steps.Path]:
     return [(expr_of(sympy.And(narrow, *(sympy.Ge(size, least) for size, least in floors))), call)]
 
 
+def _short(source: Source) -> list[steps.Path]:
+    (matrices, queries, dv, d, keys), (narrow, bits) = source.extents, source.widths[0]
+    ceilings = (keys, _SHORT[1]), (expr_of(matrices * queries), _SHORT_QUERIES)
+    reached = all((source.sizes.env.bounds(size)[0] or 0) <= most for size, most in ceilings)
+    if not reached or source.heavy.operands[0][0] == "float32" or max(d, dv) > 128:
+        return []
+    return [
+        (expr_of(sympy.And(narrow, *(sympy.Le(size, most) for size, most in ceilings))), _call(source, bits, *_SHORT))
+    ]
+
+
 def _flops(source: Source) -> Expr:
     matrices, queries, dv, d, keys = source.extents
     pairs = queries * keys
@@ -147,10 +160,13 @@ def step_of(source: Source, operands: list[steps.Operand]) -> steps.Launch:
     def for_target(target: Target, tuned: bool) -> steps.Launch:
         if target.is_cpu:
             return dataclasses.replace(launch, paths=paths(_cpu_tiling))
-        if not (first := _specialised(source) if tuned and has_specialised_templates(target) else []):
+        if not (tuned and target.is_nvidia):
             return launch
+        first = [*_short(source), *(_specialised(source) if has_specialised_templates(target) else [])]
         return dataclasses.replace(
-            launch, paths=[*first, *launch.paths], candidates=lambda index, point: candidates(max(index - 1, 0), point)
+            launch,
+            paths=[*first, *launch.paths],
+            candidates=lambda index, point: candidates(max(index - len(first), 0), point),
         )
 
     def candidates(index: int, point: dict[sympy.Symbol, Any]) -> list[steps.Path]:

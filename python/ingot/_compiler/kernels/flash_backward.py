@@ -18,8 +18,8 @@ from ingot._compiler.kernels.sizes import block_for, cdiv, known
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _TERMS = 4096
 # For 16-bit heads of up to 64 channels: the rows that a program owns, those of a step, warps, and stages.
-_NARROW_KEYS = (64, 64, 4, 3)
-_NARROW_QUERIES = (64, 64, 4, 3)
+_NARROW, _LONG_KEYS, _LONG_QUERIES = (64, 64, 4, 3), (128, 32, 4, 3), (128, 64, 8, 3)
+_LONG = 1024
 
 
 @triton.jit
@@ -178,7 +178,7 @@ def _tiling(dtype: torch.dtype, width: int, length: Any, *, of_keys: bool) -> di
     if dtype == torch.float32 or width > 128:
         own, step, warps, stages = 32 if width <= 128 else 16, 32 if width <= 64 else 16, 4, 1
     elif width <= 64:
-        own, step, warps, stages = _NARROW_KEYS if of_keys else _NARROW_QUERIES
+        own, step, warps, stages = (_LONG_KEYS if of_keys else _LONG_QUERIES) if known(length >= _LONG) else _NARROW
     else:
         own, step, warps, stages = 64, 32, 4, 2
     return {"OWN": block_for(length, 16, own), "STEP": step, "num_stages": stages, "num_warps": warps}

@@ -40,50 +40,63 @@ def place_of(program: Int, blocks: Int, key_count: Int, WIDTH: tl.constexpr, CAU
 
 
 @triton.jit
-def _seen(
-    MASK: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, row_mask: Tile, key: Tile, end: Int,
-    BY_ROW: tl.constexpr,
-) -> Tile:  # fmt: skip
-    given = MASK(matrix, row, key, row_mask, key < end, parameters)
-    seen = (given if given.dtype == tl.int1 else given != float("-inf")) & (key < end)
-    return seen & row_mask if BY_ROW else seen
+def _shows(given: Tile) -> Tile:
+    return given if given.dtype == tl.int1 else given != float("-inf")
 
 
 @triton.jit
 def _visible(
-    MASK: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, row_mask: Tile, end: Int,
-    BY_ROW: tl.constexpr, STEP: tl.constexpr,
-) -> tuple[Int, Int]:  # fmt: skip
+    MASK: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, row_mask: Tile, end: Int, STEP: tl.constexpr
+) -> tuple[Int, Int]:
     """The mask hides every key outside this range from all the rows. It is searched from both ends."""
-    SCAN: tl.constexpr = STEP if BY_ROW else _LONG_SCAN
-    lane, begin = tl.arange(0, SCAN)[None, :].to(end.dtype), end * 0
+    lane, begin = tl.arange(0, STEP)[None, :].to(end.dtype), end * 0
     searching = end > _FEW_STEPS * STEP
     while searching:
-        start = (end - 1) // SCAN * SCAN
-        last = tl.max(tl.where(_seen(MASK, parameters, matrix, row, row_mask, start + lane, end, BY_ROW), lane, -1))
+        start = (end - 1) // STEP * STEP
+        seen = _shows(MASK(matrix, row, start + lane, row_mask, start + lane < end, parameters))
+        last = tl.max(tl.where(seen & row_mask & (start + lane < end), lane, -1))
         end = start + last + 1
         searching = (last < 0) & (end > 0)
     searching = end > _FEW_STEPS * STEP
     while searching:
-        first = tl.min(tl.where(_seen(MASK, parameters, matrix, row, row_mask, begin + lane, end, BY_ROW), lane, SCAN))
+        seen = _shows(MASK(matrix, row, begin + lane, row_mask, begin + lane < end, parameters))
+        first = tl.min(tl.where(seen & row_mask & (begin + lane < end), lane, STEP))
         begin += first
-        searching = (first == SCAN) & (begin < end)
-    return begin // STEP * STEP, end
+        searching = (first == STEP) & (begin < end)
+    return begin, end
 
 
 @triton.jit
-def _unchanged(
-    MASK: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, row_mask: Tile, begin: Int, end: Int
-) -> Int:
-    """The end of the keys from `begin` whose scores a mask that all rows share leaves as they are."""
-    lane, searching = tl.arange(0, _LONG_SCAN)[None, :].to(end.dtype), begin < end
-    while searching:
-        given = MASK(matrix, row, begin + lane, row_mask, begin + lane < end, parameters)
-        plain = (given if given.dtype == tl.int1 else given == 0) & (begin + lane < end)
-        first = tl.min(tl.where(plain, _LONG_SCAN, lane))
-        begin += first
-        searching = (first == _LONG_SCAN) & (begin < end)
-    return begin
+def _least_of_each(a: Tile, b: Tile, c: Tile, x: Tile, y: Tile, z: Tile) -> tuple[Tile, Tile, Tile]:
+    return tl.minimum(a, x), tl.minimum(b, y), tl.minimum(c, z)
+
+
+@triton.jit
+def _visible_to_all(
+    MASK: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, row_mask: Tile, end: Int, STEP: tl.constexpr
+) -> tuple[Int, Int, Int]:
+    """The same for a mask that all rows share; and the first key whose score it changes. A program waits for this, so
+    one pass finds all three.
+    """
+    begin, clear = end * 0, end * 0
+    if end > _FEW_STEPS * STEP:
+        lane = tl.arange(0, _LONG_SCAN)[None, :].to(end.dtype)
+        firsts, gaps, changes = lane * 0 + end, lane * 0 + end, lane * 0 + end
+        for start in range(0, end, _LONG_SCAN):
+            key = start + lane
+            given = MASK(matrix, row, key, row_mask, key < end, parameters)
+            seen, plain = _shows(given) & (key < end), given if given.dtype == tl.int1 else given == 0
+            firsts, gaps, changes = _least_of_each(
+                firsts,
+                gaps,
+                changes,
+                tl.where(seen, key, end),
+                tl.where(seen, end - 1 - key, end),
+                tl.where(plain, end, key),
+            )
+        begin, gap, clear = tl.reduce((firsts.ravel(), gaps.ravel(), changes.ravel()), 0, _least_of_each)
+        end -= gap
+    return begin, end, clear
 
 
 @triton.jit
@@ -108,13 +121,15 @@ def attention(
     if CAUSAL:
         clear, end = tl.minimum(end, block * ROWS + diagonal + 1), tl.minimum(end, block * ROWS + ROWS + diagonal)
     begin = 0
-    if SKIPS:
-        begin, end = _visible(MASK, parameters, matrix, row, row < query_count, end, BY_ROW, STEP)
-        clear = tl.minimum(clear, end + STEP - 1)
     # Padding leaves most blocks as they are, and those need no mask.
-    SPARES: tl.constexpr = SKIPS and not BY_ROW and ROWS > 16
+    SPARES: tl.constexpr = SKIPS and not BY_ROW
     if SPARES:
-        clear = _unchanged(MASK, parameters, matrix, row, row < query_count, begin, clear)
+        begin, end, unchanged = _visible_to_all(MASK, parameters, matrix, row, row < query_count, end, STEP)
+        clear = tl.minimum(clear, unchanged)
+    elif SKIPS:
+        begin, end = _visible(MASK, parameters, matrix, row, row < query_count, end, STEP)
+        clear = tl.minimum(clear, end + STEP - 1)
+    begin = begin // STEP * STEP
     # Full float32 matmuls compile to long code, so they get the one loop that can do everything.
     ONE_LOOP: tl.constexpr = query.dtype == tl.float32 and PRECISION == "ieee"
     clear = begin if ONE_LOOP else tl.maximum(clear, begin) // STEP * STEP
@@ -124,7 +139,7 @@ def attention(
 
     sums = tl.zeros([ROWS, COLUMNS], tl.float32)
     largest, total = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
-    # Only in the second loop may a block cross the end or the diagonal.
+    # Only in the second loop may a block cross the end or the diagonal, or need a mask that all rows share.
     for edge in tl.static_range(1 if ONE_LOOP else 0, 2):
         for start in range(clear if edge else begin, end if edge else clear, STEP):
             key = start + lane

@@ -128,7 +128,9 @@ def _candidates(step: Matmul, shape: Shape, target: Target, *, splits: bool) -> 
     if splits and shape.k >= _SPLIT_DEPTH and not target.is_cpu:
         coarse = fitted(dataclasses.replace(_SPLIT_TILING, tma=step.suits_tma(target)))
         nearest += {tilings.split(coarse, shape, target)} - {coarse}
-    if step.suits_specialised(target) and math.prod(dataclasses.astuple(shape)[:3]) >= _OVERLAPPED * target.sm_count:
+    # Siblings cannot merge a specialised kernel, and would then stay apart at every size.
+    large = step.siblings == 1 and math.prod(dataclasses.astuple(shape)[:3]) >= _OVERLAPPED * target.sm_count
+    if large and step.suits_specialised(target):
         nearest.append(dataclasses.replace(_SPECIALISED, programs=target.sm_count))
     return _with_default(step, shape, target, nearest)
 

@@ -103,8 +103,9 @@ def matmul(
     total = gl.zeros((SHARES, ROWS, COLUMNS), gl.float32, SUMS)
     second = None if OTHER is None else total
     lefts: Tile = ()
-    rights: Tile = () if b is None else _staged(b + line * STRIDE, down, present, DEPTH, K)
-    others: Tile = () if c is None else _staged(c + (line + DISTANCE) * STRIDE, down, present, DEPTH, K)
+    # Triton would evaluate an annotated assignment twice.
+    rights = () if b is None else _staged(b + line * STRIDE, down, present, DEPTH, K)
+    others = () if c is None else _staged(c + (line + DISTANCE) * STRIDE, down, present, DEPTH, K)
     for step in gl.static_range(-RIGHT_AHEAD, STEPS):
         if b is None and step + RIGHT_AHEAD < STEPS:
             field, depth, inside = _step(down, step + RIGHT_AHEAD, FIELDS, DEPTH, K)
