@@ -196,3 +196,35 @@ def test_a_copy_that_is_a_view_at_size_one(tmp_path, device, same_at_one):
     for rows in (1, 2):
         x = torch.randn(rows, 3, device=device)
         agree(package(x.clone()), model(x.clone()))
+
+
+@torch.jit.script
+def scripted(x, notes: list[int]):
+    notes.append(1)
+    return x / x.size(-1) ** 0.5
+
+
+def through_script(x):
+    notes = [2]
+    return scripted(x, notes) * len(notes)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        through_script,
+        lambda x: torch.nn.functional.max_pool1d(x, 3, 2, 1, ceil_mode=True) + torch.max_pool1d(x[0], [2]).sum(),
+        lambda x: x.take_along_dim(x[:1, :2].argsort(1), 1).sum(1, True) + x.take_along_dim(x.argmax(2, True), -1),
+        lambda x: x.take_along_dim(x.argmin()[None]),
+        lambda x: torch.kron(x[0, :2, :3], x),
+        lambda x: x * torch.randint(3, 4, x.shape, generator=None, device=x.device),
+    ],
+    ids=["script", "max_pool1d", "take_along_dim", "flat take", "kron", "no generator"],
+)
+def test_functions_whose_own_code_would_fix_a_size(tmp_path, device, model):
+    def example(length):
+        return torch.randn(2, 4, length, device=device)
+
+    package = compiled(model, (example(9),), tmp_path, device, ({2: dim(low=4, high=99)},), validate=False)
+    for x in map(example, (4, 31, 98)):
+        agree(package(x), model(x))

@@ -17,7 +17,9 @@ from transformers.models.auto import modeling_auto
 from zoo import shrink
 from zoo.check import Case, built
 
-_BATCH, _LENGTH = Dim("batch", min=1, max=4), Dim("length", min=2, max=64)
+_BATCH = Dim("batch", min=1, max=4)
+# The range of lengths starts at the first of these that the model takes in eager.
+_SHORTEST = (2, 5)
 _SIZES = ((2, 13), (3, 48), (1, 5))
 _SAMPLES = 160
 Maker = Callable[[int, int], torch.Tensor]
@@ -32,7 +34,7 @@ def _field(config: Any, names: str, default: Any) -> Any:
     return next((getattr(c, name) for c in configs for name in names.split() if getattr(c, name, None)), default)
 
 
-def _arguments(config: Any) -> dict[str, list[tuple[Maker, dict[int, Any]]]]:
+def _arguments(config: Any, shortest: int) -> dict[str, list[tuple[Maker, dict[int, Any]]]]:
     """The forms that each argument may have, with their dynamic axes."""
     side, channels = _field(config, "image_size", 64), _field(config, "num_channels", 3)
     image = (side, side) if isinstance(side, int) else tuple(side)
@@ -40,7 +42,7 @@ def _arguments(config: Any) -> dict[str, list[tuple[Maker, dict[int, Any]]]]:
         _field(config, "num_mel_bins input_feat_per_channel feature_size", 80),
         _field(config, "num_frames", 2),
     )
-    batch, both = {0: _BATCH}, {0: _BATCH, 1: _LENGTH}
+    batch, both = {0: _BATCH}, {0: _BATCH, 1: Dim("length", min=shortest, max=64)}
     sound = Dim("frames", min=5, max=64) * _SAMPLES
     return {
         "input_ids": [(_ids, both)],
@@ -61,11 +63,11 @@ def _arguments(config: Any) -> dict[str, list[tuple[Maker, dict[int, Any]]]]:
     }
 
 
-def _cases(model: Any, only: tuple[str, ...]) -> Iterator[Case]:
+def _cases(model: Any, only: tuple[str, ...], shortest: int) -> Iterator[Case]:
     """From all the arguments that the model takes, down to its main one."""
     taken = inspect.signature(model.forward).parameters
-    forms = {name: found for name, found in _arguments(model.config).items() if name in (only or taken)}
-    fixed = {"use_cache": False} if "use_cache" in taken or only else {}
+    forms = {name: found for name, found in _arguments(model.config, shortest).items() if name in (only or taken)}
+    fixed = {"use_cache": False} if "use_cache" in taken or only or _field(model.config, "use_cache", False) else {}
     for count in range(len(forms), 0, -1):
         for names in itertools.combinations(forms, count):
             for chosen in itertools.product(*(forms[name] for name in names)):
@@ -77,6 +79,14 @@ def _cases(model: Any, only: tuple[str, ...]) -> Iterator[Case]:
                 yield Case(model, inputs, {name: axes for name, (_, axes) in zip(names, chosen)}, _SIZES)
 
 
+def _runs(case: Case, length: int) -> bool:
+    try:
+        case.model(**case.inputs(2, length))
+    except Exception:
+        return False
+    return True
+
+
 def _first_that_runs(auto: Any, only: tuple[str, ...], name: str) -> Case:
     transformers.logging.set_verbosity_error()
     errors: list[Exception] = []
@@ -86,13 +96,13 @@ def _first_that_runs(auto: Any, only: tuple[str, ...], name: str) -> Case:
         except Exception as error:
             errors.append(error)
             continue
-        for case in _cases(model, only):
+        for cases in zip(*(_cases(model, only, shortest) for shortest in _SHORTEST), strict=True):
             try:
-                model(**case.inputs(*case.sizes[0]))
+                model(**cases[0].inputs(*_SIZES[0]))
             except Exception as error:
                 errors.append(error)
             else:
-                return case
+                return cases[0] if _runs(cases[0], _SHORTEST[0]) else cases[1]
     raise errors[0] if errors else TypeError("it takes no tokens, images or sound")
 
 

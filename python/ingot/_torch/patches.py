@@ -19,10 +19,12 @@ from triton.compiler import CompiledKernel
 from triton.runtime import driver
 from triton.runtime.jit import KernelInterface
 
+from ingot._torch import pytree
 from ingot._torch.patching import for_workers, in_this_thread, own_class
 
 Function = Callable[..., Any]
 _ENVIRONMENT = {name: getattr(type(os.environ), name) for name in ("__setitem__", "__delitem__")}
+_CALL_SCRIPT = torch.jit.ScriptFunction.__call__
 plain_subscript = KernelInterface.__getitem__
 
 
@@ -80,6 +82,20 @@ def functions_of_sizes(of_math: dict[str, Function], product: Function, next_pow
         for module in (math, np):
             type(module).__triton_builtin__ = True  # type: ignore[attr-defined]
         yield
+
+
+def script_functions() -> Patch[None]:
+    """TorchScript's interpreter would fix each symbolic size that it reads, so the function's own Python runs instead.
+
+    Like the interpreter, it gets copies of the lists and dicts among its arguments.
+    """
+
+    def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = pytree.tree_map(lambda leaf: leaf, (args, kwargs))
+        source = getattr(function, "_torchdynamo_inline", None)
+        return source(*args, **kwargs) if source else _CALL_SCRIPT(function, *args, **kwargs)
+
+    return in_this_thread(torch.jit.ScriptFunction, __call__=call)
 
 
 def set_methods_of_sizes(kind: type, methods: dict[str, Any]) -> None:

@@ -142,6 +142,9 @@ class Functions(TorchFunctionMode):
             raise ExportError(f"{user_line()}: the model hands a tensor to NumPy, which a package cannot do")
         if function in (torch.tensor, torch.as_tensor) and args and _holds_symbols(args[0]):
             return tensor_from_symbols(pytree.tree_map(as_tensor_data, args[0]), *args[1:], **kwargs)
+        if kwargs.get("generator", True) is None:
+            # The overloads that take a generator take only plain sizes.
+            kwargs = {name: value for name, value in kwargs.items() if name != "generator"}
         if function is torch.linspace:
             return linspace(*args, **kwargs)
         if function in recurrent.CELLS and recurrent.needs_loop(args):

@@ -241,5 +241,5 @@ _NEXT_POWER = _either(triton.next_power_of_2.fn, _next_power_of_2)
 
 @contextlib.contextmanager
 def exact() -> Iterator[None]:
-    with _exact_methods(), patches.functions_of_sizes(_MATH_PATCHES, _PRODUCT, _NEXT_POWER):
+    with _exact_methods(), patches.functions_of_sizes(_MATH_PATCHES, _PRODUCT, _NEXT_POWER), patches.script_functions():
         yield

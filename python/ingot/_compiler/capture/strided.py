@@ -78,7 +78,8 @@ class InputLayouts:
                 )
         last = tensor.storage_offset() if offset is None else offset
         empty: Any = False
-        for size, stride in zip(sizes, strides, strict=True):
+        for pair in zip(sizes, strides, strict=True):
+            size, stride = (number.item() if isinstance(number, torch.Tensor) else number for number in pair)
             last, empty = last + (size - 1) * stride, empty | (size == 0)
         inside = last * tensor.element_size() < storage.elements * storage.owner.layout.dtype.itemsize
         torch._check(empty | inside, lambda: "as_strided: the view reaches past the end of the tensor's memory")

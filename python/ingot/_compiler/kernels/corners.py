@@ -19,6 +19,35 @@ def tensor_split(x: Tensor, where: Tensor, dim: int = 0) -> Any:
     return aten.tensor_split.indices(x, [index.item() for index in where.unbind()], dim)
 
 
+@decomposes(aten.max_pool1d.default)
+def max_pool1d(
+    x: Tensor, size: list[int], stride: Any = (), padding: Any = (0,), dilation: Any = (1,), ceil_mode: bool = False
+) -> Tensor:
+    """This and the next two would fix their operands' sizes."""
+    window = [1, *size], [1, *(stride or size)], [0, *padding], [1, *dilation]
+    return aten.max_pool2d(x.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
+
+
+@decomposes(aten.take_along_dim.default)
+def take_along_dim(x: Tensor, index: Tensor, dim: int | None = None) -> Any:
+    if dim is None:
+        return x.flatten().gather(0, index.flatten())
+    if x.ndim != index.ndim or x.ndim == 0:
+        return NotImplemented
+    x, index = x.movedim(dim, -1), index.movedim(dim, -1)
+    lines = torch.broadcast_shapes(x.shape[:-1], index.shape[:-1])
+    found = x.expand(*lines, -1).gather(-1, index.expand(*lines, -1).remainder(x.shape[-1]))
+    return found.movedim(-1, dim).contiguous()
+
+
+@decomposes(aten.kron.default)
+def kron(a: Tensor, b: Tensor) -> Tensor:
+    rank = max(a.ndim, b.ndim)
+    outer, inner = ((1,) * (rank - x.ndim) + tuple(x.shape) for x in (a, b))
+    a, b = a.reshape([n for size in outer for n in (size, 1)]), b.reshape([n for size in inner for n in (1, size)])
+    return (a * b).reshape([m * n for m, n in zip(outer, inner, strict=True)])
+
+
 def _window(length: int, periodic: bool, alpha: float, beta: float, options: dict[str, Any]) -> Tensor:
     at = torch.arange(length, dtype=torch.float64, device=options.get("device"))
     steps = at.new_full((), length if periodic else length - 1)

@@ -49,6 +49,11 @@ def _staged(lines: Ptr, down: Tile, present: Tile, DEPTH: gl.constexpr, K: gl.co
 
 
 @gluon.jit
+def _block(weights: Tile, STEP: gl.constexpr, STAGED: gl.constexpr, LAYOUT: gl.constexpr) -> Tile:
+    return weights.index(STEP).load(LAYOUT) if STAGED else weights[STEP]
+
+
+@gluon.jit
 def _dot(a: Tile, b: Tile, total: Tile) -> Tile:
     return mma_v2(a, (widened(b, True) if b.dtype.primitive_bitwidth == 8 else b).to(a.dtype), total)
 
@@ -120,8 +125,8 @@ def matmul(
                 loaded = PRELOAD(matrix, rows, columns, rows < m, columns < n, parameters)
                 if b is not None:
                     async_copy.wait_group(0)
-            total = _dot(lefts[step], rights[step] if b is None else rights.index(step).load(B), total)
+            total = _dot(lefts[step], _block(rights, step, b is not None, B), total)
             if OTHER is not None:
-                second = _dot(lefts[step], others[step] if b is None else others.index(step).load(B), second)
+                second = _dot(lefts[step], _block(others, step, c is not None, B), second)
     total, second = _gathered(total, second, RESULT)
     FINISH(total, second, loaded, first, matrix, rows, columns, rows < m, columns < n, parameters, True)
