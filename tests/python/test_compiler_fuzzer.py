@@ -51,6 +51,10 @@ FOUND = {
         ["v0 = x0.mT @ x0 + x1"],
         ["v0"], Source("x0", torch.float32, (3, 20)), Source("x1", torch.float32, (20,), "wild"),
     ),
+    "and so does a deeper one that is a single block": static(
+        ["v0 = x0.mT @ x0 + x1"],
+        ["v0"], Source("x0", torch.float32, (600, 20)), Source("x1", torch.float32, (20,), "wild"),
+    ),
     "a saved part changes the natural order of a result": static(
         ["v0 = x0[0, 0].expand(4, 4).clone()", "x0[0] = 1", "v1 = (v0 + x1.T).T"],
         ["v1"], Source("x0", torch.float32, (8, 4, 4), "spread"), Source("x1", torch.float32, (4, 4), "spread"),

@@ -14,8 +14,8 @@ namespace {
 constexpr std::size_t kMostPreloaded = 8;
 // A longer line for each row would hold too many registers during the loop.
 constexpr std::uint64_t kLongestPreloaded = 128;
-// No tiling has a deeper block.
-constexpr std::int64_t kDeepest = 256;
+// No tiling has a deeper block for `tl.dot`.
+constexpr std::int64_t kDeepest = 1024;
 constexpr std::string_view kSums = "product, second, loaded, first, ";
 constexpr std::string_view kTile = "matrix, row, column, row_mask, column_mask, parameters";
 

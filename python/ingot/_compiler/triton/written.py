@@ -24,6 +24,7 @@ def kernel_from(source: str, name: str, home: str, inner: Any = None) -> Any:
     linecache.cache[filename] = (0, None, source.splitlines(keepends=True), filename)
     scope = vars(importlib.import_module(home)) | {"tl": triton.language, "kernel": inner}
     exec(compile(source, filename, "exec"), scope)
-    kernel = scope[name] if isinstance(scope[name], triton.JITFunction) else type(inner)(scope[name])
+    jit = type(inner) if inner is not None and inner.is_gluon() else triton.jit
+    kernel = scope[name] if isinstance(scope[name], triton.JITFunction) else jit(scope[name])
     kernel.recipe = source, name, home, inner
     return kernel
