@@ -286,6 +286,18 @@ def inline_kernel(out, x, ASM: tl.constexpr, PACK: tl.constexpr):
         ("{\n ex2.approx.ftz.f32 $0, $1; // fast\n}", torch.float32, torch.exp2),
         ("div.full.f32 $0, $2, $1;", torch.float32, lambda x: (x + 1) / x),
         ("tanh.approx.bf16x2 $0, $1;", torch.bfloat16, torch.tanh),
+        (
+            "{ .reg .f32 t; .reg .pred p, q; mul.f32 t, $1, -1.5; setp.gt.f32 p, t, 0f3F000000; selp.f32 $0, t, $2, p;"
+            "setp.le.f32 q, $1, 1.; @!q add.f32 $0, $0, $0; @p neg.f32 $0, $0; }",
+            torch.float32,
+            lambda x: torch.where(-1.5 * x > 0.5, 1.5 * x, (x + 1) * (1 + (x > 1))),
+        ),
+        (
+            "{ .reg .f32 t; .reg .pred p; sqrt.rn.f32 t, $1; setp.ne.f32 p, t, 9.0;"
+            "@p mov.f32 $0, t; @!p mov.f32 $0, $2; }",
+            torch.float32,
+            lambda x: torch.where(x >= 0, x.sqrt(), x + 1),
+        ),
     ],
 )
 def test_inline_ptx(text, dtype, reference):
