@@ -81,7 +81,7 @@ def _eager(case: Case, device: str) -> list[tuple[dict[str, Any], Any]]:
 def _is_unstable(case: Case, given: dict[str, Any], expected: Any) -> bool:
     """Random weights can give scores so nearly equal that their last bits decide what is picked."""
     for parameter in (parameter for parameter in case.model.parameters() if parameter.is_floating_point()):
-        parameter.mul_(1 + torch.randn_like(parameter) * 1e-6)
+        parameter.mul_(1 + torch.randn_like(parameter) * max(torch.finfo(parameter.dtype).eps / 2, 1e-6))
     return bool(difference(case.model(**given), expected, case.tolerance))
 
 
