@@ -84,6 +84,7 @@ class Heavy:
     loads_tiles: bool
     sums_runs: bool
     rounds: bool
+    rescored: bool
     masks_rows: bool
     masks_keys: bool
     # Unless it is 0, a thread has two columns that are so far apart.

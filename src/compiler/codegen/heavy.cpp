@@ -34,6 +34,7 @@ constexpr std::array kAttention{
     Loader{"values(matrix, key, column, key_mask, column_mask, parameters", 1U << kKey | 1U << kColumn},
     Loader{"mask(matrix, row, key, row_mask, key_mask, parameters", 0},
     Loader{"factor(matrix, row, key, row_mask, key_mask, parameters", 0}};
+constexpr Loader kRescore{"rescore(score, matrix, row, key, row_mask, key_mask, parameters", 0};
 
 class Generator {
 public:
@@ -49,7 +50,9 @@ public:
 
   void run() {
     for (std::size_t index = 0; index < body_.factors.size(); ++index) {
-      const Loader& loader = node_.op == Op::attention ? kAttention.at(index) : kFactors.at(index);
+      const Loader& loader = node_.op != Op::attention            ? kFactors.at(index)
+                             : is_rescored(node_) && index == 4 ? kRescore
+                                                                 : kAttention.at(index);
       function(loader.head, [&](Writer& w) { w.line("return ", w.tile_of(unrounded(index), loader.whole)); });
     }
     Writer writer(program_, body_, kernel_.parameters);

@@ -11,6 +11,7 @@ namespace ingot::compiler {
 ///   left, right                        the operands of a matmul or a convolution, with 0 where a mask is false
 ///   other                              the right operand of a second matmul
 ///   query, keys, values, mask, factor  those of attention
+///   rescore                            in place of `factor`: what a rescored attention makes of each `score`
 ///   preload                            what `finish` loads that does not depend on the product
 ///   finish                             the epilogue. It returns the `result`, and stores that too if told to.
 ///                                      In a group with a distance, its `column` counts the pairs

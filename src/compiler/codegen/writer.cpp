@@ -148,7 +148,7 @@ std::string Writer::expression(TermId id) {
     return concat(combiner, '(', before, ", tl.associative_scan(", block, ", 1, ", combiner, "))");
   }
   case Kind::product:
-    return std::array{"product", "largest", "total", "second"}.at(term.bits);
+    return std::array{"product", "largest", "total", "second", "score"}.at(term.bits);
   case Kind::line:
     return concat("tl.sum(tl.where(key_mask, ", name_of(term.operands[0]), ", 0.0), 1)[:, None]");
   case Kind::run:

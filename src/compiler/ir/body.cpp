@@ -172,6 +172,8 @@ TermId Body::define(Value value, const Point& point, TermId mask) {
   case Op::convolution:
   case Op::attention:
     return product(node, point, mask);
+  case Op::scores:
+    return keep({.kind = Kind::product, .dtype = node.dtype, .bits = kScore});
   case Op::cast:
     return cast(operand(0), node.dtype, node.exact);
   default:
@@ -234,7 +236,9 @@ TermId Body::keep(Term term) {
       term.level = std::max(term.level, terms[other].level);
     }
   }
-  if (term.kind == Kind::reduce || term.kind == Kind::scan || term.kind == Kind::product) {
+  if (term.kind == Kind::product && term.bits == kScore) {
+    term.varies = 1U << kRow | 1U << kKey;
+  } else if (term.kind == Kind::reduce || term.kind == Kind::scan || term.kind == Kind::product) {
     const bool by_row = term.kind == Kind::reduce || term.bits == kLargest || term.bits == kTotal;
     term.varies = 1U << kRow | (by_row ? 0 : 1U << kColumn);
     term.level += term.kind == Kind::reduce ? 1 : 0;

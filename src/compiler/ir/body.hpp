@@ -27,7 +27,7 @@ struct Term {
     scan,
     line,    ///< in a matmul, the sum along the `bits` values of kKey
     run,     ///< in a matmul, the sum of each kRun columns
-    product, ///< what the template computes; `bits` is an AttentionPart or kSecond
+    product, ///< what the template computes; `bits` is an AttentionPart, kSecond or kScore
   };
 
   Kind kind = Kind::constant;

@@ -36,6 +36,7 @@ bool attention_fits(const Program& program, const Node& node) {
   const Shape& v = shape(2);
   const auto scores = [&](Value value) { return program[value].shape == Shape{q[0], q[1], q[2], v[2]}; };
   return q[0] == v[0] && exact_div(q[1], v[1]) && shape(1) == Shape{v[0], v[1], v[2], q[3]} && node.at.size() <= 1 &&
+         (!is_rescored(node) || node.operands.size() == 5) &&
          node.shape == part_of({q[0], q[2], q[1], v[3]}, 0, is_by_row(node) ? 1 : 0) &&
          std::ranges::all_of(std::span(node.operands).subspan(3), scores);
 }
@@ -90,6 +91,10 @@ double bytes_of(const Node& node) { return static_cast<double>(count_of(node.sha
 bool has_fitting_operands(const Program& program, const Node& node) {
   const Shape& a = program[node.operands[0]].shape;
   const Shape& b = program[node.operands[1]].shape;
+  if (node.op == Op::scores) {
+    return a.size() == 4 && b.size() == 4 && b == Shape{a[0], a[1], b[2], a[3]} &&
+           node.shape == Shape{a[0], a[1], a[2], b[2]};
+  }
   if (node.op != Op::matmul) {
     return node.op == Op::convolution ? convolution_fits(node, a, b) : attention_fits(program, node);
   }

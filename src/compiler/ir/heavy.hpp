@@ -17,7 +17,11 @@
 //                Two operands of the shape [batch, heads, queries, keys] may follow: a mask, which is a bool or is
 //                added to the scores; and a factor for each weight, for dropout. `bits` is the scale, as a float64.
 //                With an `at`, query i sees the keys up to i + at[0]. A query that sees none gives 0. `number` is an
-//                AttentionPart.
+//                AttentionPart. If it is rescored, the second of those two stands in place of q·k.
+//
+//   scores       q and k as above, but with no groups -> q·k, [batch, heads, queries, keys]
+//                What follows from it does so element by element, and ends in a rescored attention of that q and k. So it
+//                is never stored: the template has each element at hand.
 
 #include <bit>
 
@@ -31,11 +35,14 @@ enum AttentionPart : std::uint8_t { kAttended, kLargest, kTotal };
 /// Stands beside those for a thread's second sum: of its other column, or of a second matmul with the same left
 /// operand.
 constexpr std::uint64_t kSecond = 3;
+/// And this for the product of the thread's query and key.
+constexpr std::uint64_t kScore = 4;
 
 /// A sum whose `number` is this has so many terms, which are neighbours. No tile of a matmul is narrower.
 constexpr int kRun = 16;
 
 inline bool is_by_row(const Node& node) { return node.op == Op::attention && node.number != kAttended; }
+inline bool is_rescored(const Node& node) { return node.op == Op::attention && !node.axes.empty(); }
 inline double scale_of(const Node& attention) { return std::bit_cast<double>(attention.bits); }
 
 /// Tap t brings input `i * stride + t * dilation - padding` to output i; or, if transposed, input i to that output.

@@ -144,7 +144,7 @@ private:
       scatter(node, out);
     } else if (node.op == Op::reduce || node.op == Op::scan) {
       combine(node, out);
-    } else if (is_heavy(node.op)) {
+    } else if (is_heavy(node.op) || node.op == Op::scores) {
       std::vector<const Tensor*> operands;
       std::ranges::transform(node.operands, std::back_inserter(operands), [&](Value v) { return &values_[v]; });
       interpret_heavy(node, evaluate(node.at, {}), operands, out);

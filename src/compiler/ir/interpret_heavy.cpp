@@ -41,18 +41,24 @@ double convolution_at(const Node& node, const Tensor& x, const Tensor& w, const 
   return static_cast<double>(sum);
 }
 
+double score_at(const Tensor& q, const Tensor& k, const Numbers& point) {
+  const std::int64_t shared = point[1] / (q.sizes[1] / k.sizes[1]);
+  double sum = 0;
+  for (std::int64_t d = 0; d < q.sizes[3]; ++d) {
+    sum += q[{point[0], point[1], point[2], d}].real() * k[{point[0], shared, point[3], d}].real();
+  }
+  return sum;
+}
+
 std::vector<double> scores_of(const Node& node, const Numbers& diagonal, Operands operands, const Numbers& row) {
   const Tensor& q = *operands[0];
   const Tensor& k = *operands[1];
   std::vector<double> scores;
   for (std::int64_t key = 0; key < k.sizes[2] && (diagonal.empty() || key <= row[2] + diagonal[0]); ++key) {
-    double score = 0;
-    for (std::int64_t d = 0; d < q.sizes[3]; ++d) {
-      score += q[{row[0], row[1], row[2], d}].real() * k[{row[0], row[1] / (q.sizes[1] / k.sizes[1]), key, d}].real();
-    }
-    score *= scale_of(node);
+    const Numbers point{row[0], row[1], row[2], key};
+    double score = scale_of(node) * (is_rescored(node) ? (*operands[4])[point].real() : score_at(q, k, point));
     if (operands.size() > 3) {
-      const Scalar mask = (*operands[3])[{row[0], row[1], row[2], key}];
+      const Scalar mask = (*operands[3])[point];
       score = mask.dtype != DType::boolean ? score + mask.real() : mask.bits != 0 ? score : kHidden;
     }
     scores.push_back(score);
@@ -78,7 +84,8 @@ void attend(const Node& node, const Numbers& diagonal, Operands operands, const 
   for (std::int64_t d = 0; d < v.sizes[3]; ++d) {
     double sum = 0;
     for (std::int64_t key = 0; key < std::ssize(weights); ++key) {
-      const double factor = operands.size() > 4 ? (*operands[4])[{row[0], row[1], row[2], key}].real() : 1;
+      const bool drops = operands.size() > 4 && !is_rescored(node);
+      const double factor = drops ? (*operands[4])[{row[0], row[1], row[2], key}].real() : 1;
       sum += weights[key] * factor * v[{row[0], row[1] / (operands[0]->sizes[1] / v.sizes[1]), key, d}].real();
     }
     out.set({row[0], row[2], row[1], d}, Scalar::of_real(out.dtype, total == 0 ? sum : sum / total));
@@ -92,6 +99,10 @@ void interpret_heavy(const Node& node, const Numbers& at, Operands operands, Ten
   const Tensor& b = *operands[1];
   if (node.op == Op::attention) {
     each_point({a.sizes.begin(), a.sizes.end() - 1}, [&](const Numbers& row) { attend(node, at, operands, row, out); });
+    return;
+  }
+  if (node.op == Op::scores) {
+    out.each([&](const Numbers& point) { out.set(point, Scalar::of_real(out.dtype, score_at(a, b, point))); });
     return;
   }
   out.each([&](const Numbers& point) {

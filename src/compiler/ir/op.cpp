@@ -25,6 +25,7 @@ constexpr auto kOps = std::to_array<OpInfo>({
     {"matmul"},
     {"convolution"},
     {"attention"},
+    {"scores", -1, anything, 0},
     {"check"},
     {"step"},
     {"result"},

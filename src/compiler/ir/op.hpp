@@ -22,6 +22,7 @@ enum class Op : std::uint8_t {
   matmul,
   convolution,
   attention,
+  scores,
   check,
   step,
   result,

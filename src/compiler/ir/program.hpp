@@ -25,7 +25,7 @@ struct Node {
   /// pad: the source is read where none is negative. gather, scatter: the extent of each index, outside which nothing
   /// is read or written. check: the least value allowed, and the least above those.
   std::vector<Index> limits;
-  /// reduce, scan: the axes. step: the operands that it writes.
+  /// reduce, scan: the axes. step: the operands that it writes. attention: any, if it is rescored.
   std::vector<int> axes;
   /// reduce, scan: the op. scatter: `add`, `min`, `max`, or `copy` to overwrite.
   Op combine = Op::copy;

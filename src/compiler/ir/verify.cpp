@@ -31,6 +31,7 @@ public:
     expect(std::ranges::all_of(node_.operands, [&](Value v) { return 0 <= v && v < value_; }), "earlier operands");
     expect(std::ranges::is_permutation(node_.order, row_major(node_.shape.size())), "an order of its axes");
     expect(std::ranges::none_of(node_.shape, &Index::varies), "sizes with no variable");
+    expect(node_.op != Op::scores || !node_.stored, "it to stay inside attention's kernel");
     expect(node_.dtype != DType::complex64, "real numbers");
     is_elementwise(node_.op) ? elementwise() : other();
   }
@@ -122,6 +123,7 @@ private:
     case Op::matmul:
     case Op::convolution:
     case Op::attention:
+    case Op::scores:
       expect(can_multiply(operand(0).dtype, operand(1).dtype), "floats of one dtype, or a matmul of bytes");
       return expect(has_fitting_operands(program_, node_), "sizes that fit");
     case Op::check:

@@ -16,6 +16,7 @@ struct Cost {
   double bytes = 0;  ///< that come from memory rather than from a cache
   double growth = 1; ///< how many times longer its maps make an index
   std::set<Value> reads;
+  bool has_scores = false; ///< only attention's kernel can compute it
 };
 
 // Beyond these a value is stored: if several nodes need it, if one needs it many times over, and in any case.
@@ -60,7 +61,7 @@ public:
     }
     const Value value = add_in_its_order(builder, std::move(node));
     count_costs(builder.program);
-    if (by_row_[old]) {
+    if (by_row_[old] || costs_[value].has_scores) {
       return value;
     }
     const Node& made = builder[value];
@@ -173,6 +174,8 @@ private:
         cost.growth = std::max(cost.growth, more.growth);
         cost.reads.insert(more.reads.begin(), more.reads.end());
       }
+      const auto has_scores = [&](Value operand) { return costs_[operand].has_scores; };
+      cost.has_scores = node.op == Op::scores || (!is_heavy(node.op) && std::ranges::any_of(node.operands, has_scores));
       cost.growth *= growth_of(node);
       costs_.push_back(std::move(cost));
     }

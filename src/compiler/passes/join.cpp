@@ -32,7 +32,7 @@ std::optional<Place> place_in_template(const Program& program, const Group& grou
   const Node& first = program[group.members.front().value];
   const Node& node = program[own.members.front().value];
   if (own.kind == Kind::heavy) {
-    const auto key = [](const Node& n) { return std::tie(n.op, n.operands, n.at, n.bits, n.exact); };
+    const auto key = [](const Node& n) { return std::tie(n.op, n.operands, n.at, n.axes, n.bits, n.exact); };
     const bool same = first.op == Op::attention && key(first) == key(node);
     return same ? std::optional(own.members.front().place) : std::nullopt;
   }

@@ -37,6 +37,7 @@ void bind_heavy(nb::module_& module) {
       .def_prop_ro("exact", [](const Heavy& heavy) { return heavy.node.exact; })
       .def_prop_ro("windows", [](const Heavy& heavy) { return heavy.node.axes; })
       .def_prop_ro("transposed", [](const Heavy& heavy) { return heavy.node.number != 0; })
+      .def_prop_ro("rescored", [](const Heavy& heavy) { return is_rescored(heavy.node); })
       .def_prop_ro("diagonal", [](const Heavy& heavy) { return heavy.node.at; })
       .def_prop_ro("scale", [](const Heavy& heavy) { return scale_of(heavy.node); })
       .def_prop_ro("result", [](const Heavy& heavy) { return placement_of(heavy.result); })

@@ -70,7 +70,7 @@ def _call(source: Source, bits: int, rows: int, step: int, warps: int, stages: i
     constants = {
         "PRECISION": "ieee" if heavy.exact else "tf32",
         "SCALE": heavy.scale,
-        "NATURAL": bool(extra) and extra[0] != "bool",
+        "NATURAL": heavy.rescored or (bool(extra) and extra[0] != "bool"),
         "CAUSAL": bool(heavy.diagonal),
         "SKIPS": heavy.masks_keys and (source.sizes.env.bounds(keys)[1] or math.inf) > 2 * step,
         "BY_ROW": heavy.masks_rows,
@@ -86,7 +86,8 @@ def _call(source: Source, bits: int, rows: int, step: int, warps: int, stages: i
         "INDEX": index_type(bits),
         **{name: Constant(value) for name, value in constants.items()},
     }
-    optional = (name if index < len(extra) else "None" for index, name in enumerate(("mask", "factor")))
+    given = {"mask": bool(extra), "factor": len(extra) > 1 and not heavy.rescored, "rescore": heavy.rescored}
+    optional = (name if is_given else "None" for name, is_given in given.items())
     return source.through(
         "attention", f"query, keys, values, {', '.join(optional)}, finish", source.parameters(bits), more,
         matrices * blocks_of(queries, rows), num_warps=warps, num_stages=stages,

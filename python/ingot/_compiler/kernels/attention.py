@@ -23,14 +23,15 @@ def _rank5(x: Tensor) -> Tensor:
 
 
 def _by_formula(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, diagonal: Size, scale: float | None
-) -> tuple[Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, diagonal: Size, scale: float | None,
+    rescored: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """For what the template does not take: float64, and heads that are very wide or of a dynamic width."""
     dtype = q.dtype
     q, k, v = (x.to(torch.promote_types(dtype, torch.float32)) for x in (q, k, v))
     if q.dim() > 2:
         k, v = (x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
-    score = q @ k.mT
+    score = q @ k.mT if rescored is None else rescored
     score = score * scale if scale is not None else score * q.new_full((), q.shape[-1]).clamp(min=1).rsqrt()
     if mask is not None:
         score = score.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else score + mask
@@ -44,10 +45,12 @@ def _by_formula(
 
 _library = torch.library.Library("ingot", "FRAGMENT")
 # Its tensors are [outer, batch, head, position, channel]. Query i sees the keys up to i + diagonal, or all of them.
+# `rescored` stands in place of q·k, and follows element by element from `scores` of the same q and k, which have 4 axes.
 _library.define(
-    "attend(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seeds, float scale, float dropout, SymInt? diagonal)"
-    " -> (Tensor, Tensor)"
+    "attend(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seeds, float scale, float dropout, SymInt? diagonal,"
+    " Tensor? rescored=None) -> (Tensor, Tensor)"
 )
+_library.define("scores(Tensor q, Tensor k) -> Tensor")
 
 
 def _results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -56,18 +59,31 @@ def _results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Ten
 
 def _eagerly(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seeds: Any,
-    scale: float, dropout: float, diagonal: int | None,
+    scale: float, dropout: float, diagonal: int | None, rescored: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    return _by_formula(q, k, v, mask, dropout, diagonal, scale)
+    return _by_formula(q, k, v, mask, dropout, diagonal, scale, rescored)
 
 
+def products(q: Tensor, k: Tensor) -> Tensor:
+    return q.float() @ k.float().repeat_interleave(q.shape[1] // k.shape[1], 1).mT
+
+
+_library.impl("scores", products, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "ingot::scores", lambda q, k: q.new_empty(*q.shape[:3], k.shape[2], dtype=torch.float32), lib=_library
+)
 _library.impl("attend", _eagerly, "CompositeExplicitAutograd")
 torch.library.register_fake("ingot::attend", _results, lib=_library)
 
 
-def _attention(
+def fits_template(q: Tensor, v: Tensor) -> bool:
+    return q.dtype != torch.float64 and all(isinstance(n, int) and 0 < n <= MAX_HEAD for n in (q.shape[-1], v.shape[-1]))
+
+
+def attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, dropout: float, diagonal: Size, scale: float | None,
     *, grouped: bool = True, heads_inside: bool | None = None, seeds: Tensor | None = None,
+    rescored: Tensor | None = None,
 ) -> tuple[Tensor, Any]:  # fmt: skip
     """The result and each row's log-sum-exp. The result's layout follows `q` unless `heads_inside` says."""
     require(q.dtype == k.dtype == v.dtype, f"attention: expected one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
@@ -93,15 +109,14 @@ def _attention(
         out = q.new_empty(*q.shape[:-1], v.shape[-1])
     if known(math.prod(q.shape[:-1]) == 0):
         return out, q.new_empty(q.shape[:-1], dtype=torch.float32)
-    widths = q.shape[-1], v.shape[-1]
-    if q.dtype == torch.float64 or not all(isinstance(width, int) and 0 < width <= MAX_HEAD for width in widths):
+    if not fits_template(q, v):
         result, sums = _by_formula(q, k, v, mask, dropout, diagonal, scale)
         return out.copy_(result), sums
 
     attended, sums = torch.ops.ingot.attend(
         _rank5(q), _rank5(k), _rank5(v), None if mask is None else _rank5(mask),
         draw_seed(q, dropout) if seeds is None else seeds, q.shape[-1] ** -0.5 if scale is None else scale * 1.0,
-        float(dropout), diagonal,
+        float(dropout), diagonal, None if rescored is None else _rank5(rescored),
     )  # fmt: skip
     return out.copy_(attended.reshape(out.shape)), sums.reshape(q.shape[:-1])
 
@@ -111,7 +126,7 @@ def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0.0,
     is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
-    return _attention(query, key, value, attn_mask, dropout_p, 0 if is_causal else None, scale, grouped=enable_gqa)[0]
+    return attention(query, key, value, attn_mask, dropout_p, 0 if is_causal else None, scale, grouped=enable_gqa)[0]
 
 
 @decomposes(aten._scaled_dot_product_flash_attention_for_cpu.default)
@@ -119,7 +134,7 @@ def flash_for_cpu(
     query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0, is_causal: bool = False,
     *, attn_mask: Tensor | None = None, scale: float | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    out, lse = _attention(query, key, value, attn_mask, dropout_p, 0 if is_causal else None, scale)
+    out, lse = attention(query, key, value, attn_mask, dropout_p, 0 if is_causal else None, scale)
     return out, lse.transpose(1, 2).contiguous().transpose(1, 2)
 
 
@@ -143,7 +158,7 @@ def flash(
     # Alone among the back ends, this one aligns the causal mask with the last key.
     diagonal = key.shape[2] - query.shape[2] if is_causal else None
     seeds = draw_seed(query, dropout_p)
-    out, lse = _attention(query, key, value, None, dropout_p, diagonal, scale, seeds=seeds)
+    out, lse = attention(query, key, value, None, dropout_p, diagonal, scale, seeds=seeds)
     state = _state(query, seeds, 2, dtype=torch.uint64), _unused(query, dtype=torch.uint64)
     return out, lse, None, None, query.shape[2], key.shape[2], *state, query.new_empty(0)
 
@@ -154,7 +169,7 @@ def efficient(
     dropout_p: float = 0.0, is_causal: bool = False, *, scale: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
     diagonal, seeds = 0 if is_causal else None, draw_seed(query, dropout_p)
-    out, lse = _attention(
+    out, lse = attention(
         query, key, value, attn_bias, dropout_p, diagonal, scale,
         heads_inside=True, seeds=seeds,
     )  # fmt: skip
@@ -173,6 +188,6 @@ def cudnn(
     if return_debug_mask:
         return NotImplemented
     diagonal, seeds = 0 if is_causal else None, draw_seed(query, dropout_p)
-    out, lse = _attention(query, key, value, attn_bias, dropout_p, diagonal, scale, seeds=seeds)
+    out, lse = attention(query, key, value, attn_bias, dropout_p, diagonal, scale, seeds=seeds)
     lse = lse[..., None] if compute_log_sumexp else _unused(query, *query.shape[:3], 1, dtype=torch.float32)
     return out, lse, None, None, query.shape[2], key.shape[2], _state(query, seeds), _unused(query), None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import struct
 from typing import Any
@@ -31,11 +32,21 @@ def _kept(seed: Tensor, shape: tuple[Index, ...], dropout: float) -> Tensor:
     return where(fraction >= dropout, seed.graph.full(shape, 1 / (1 - dropout) if dropout < 1 else 0, torch.float32), 0)
 
 
-def _parts(q: Tensor, k: Tensor, v: Tensor, scores: list[Tensor], scale: float, diagonal: Any) -> list[Tensor]:
+@dataclasses.dataclass(frozen=True)
+class _Scoring:
+    """How the product of a query and a key becomes a score. If `rescored`, the last operand stands in its place."""
+
+    scale: float
+    diagonal: Any
+    rescored: bool
+
+
+def _parts(q: Tensor, k: Tensor, v: Tensor, scores: list[Tensor], scoring: _Scoring) -> list[Tensor]:
     """The result, and each query's largest score and sum of weights, all with the heads before the queries."""
     (batch, heads, queries, _), graph = q.shape, q.graph
-    fields = {"at": [] if diagonal is None else [diagonal], "exact": not takes_tf32()}
-    (bits,) = struct.unpack("Q", struct.pack("d", scale))
+    diagonal = [] if scoring.diagonal is None else [scoring.diagonal]
+    fields = {"at": diagonal, "axes": [4] * scoring.rescored, "exact": not takes_tf32()}
+    (bits,) = struct.unpack("Q", struct.pack("d", scoring.scale))
     shapes = (batch, queries, heads, v.shape[3]), (batch, queries, heads), (batch, queries, heads)
     return [
         graph.add("attention", torch.float32, shape, q, k, v, *scores, number=number, bits=bits, **fields).permute(
@@ -51,7 +62,7 @@ def _hiding(scores: list[Tensor], seen: Tensor) -> list[Tensor]:
     return [scores[0] & seen if scores[0].dtype == torch.bool else where(seen, scores[0], -math.inf), *scores[1:]]
 
 
-def _in_shares(q: Tensor, k: Tensor, v: Tensor, scores: list[Tensor], scale: float) -> list[Tensor]:
+def _in_shares(q: Tensor, k: Tensor, v: Tensor, scores: list[Tensor], scoring: _Scoring) -> list[Tensor]:
     """As `_parts`. Each share of the keys is one more item of the batch."""
     (batch, heads, queries, _), keys, graph = q.shape, k.shape[2], q.graph
     shares = _SHARES if _at_most(keys, _MANY_KEYS) else 2 * _SHARES
@@ -72,7 +83,7 @@ def _in_shares(q: Tensor, k: Tensor, v: Tensor, scores: list[Tensor], scale: flo
     shape = batch, shares, heads, queries, v.shape[3]
     result, largest, total = (
         x.view(shape, lambda item, part, *point, x=x: [item * shares + part, *point[: x.ndim - 1]])
-        for x in _parts(own, split(k, 2), split(v, 2), scores, scale, None)
+        for x in _parts(own, split(k, 2), split(v, 2), scores, scoring)
     )
     top = largest.reduce("max", [1], keep=True)
     weight = total * apply("exp", largest - where(top.eq(-math.inf), 0, top))
@@ -83,24 +94,31 @@ def _in_shares(q: Tensor, k: Tensor, v: Tensor, scores: list[Tensor], scale: flo
 
 
 def _for_few_queries(
-    q: Tensor, k: Tensor, v: Tensor, scores: list[Tensor], scale: float, diagonal: Any
+    q: Tensor, k: Tensor, v: Tensor, scores: list[Tensor], scoring: _Scoring
 ) -> list[Tensor]:
     """As `_parts`. The heads that share keys become rows of one block, which loads those keys once."""
     (batch, heads, queries, _), (_, own, keys, _) = q.shape, k.shape
-    if diagonal is not None:
+    if scoring.diagonal is not None:
         ahead = q.graph.index([batch, heads, queries, keys], lambda item, head, i, j: j - i)
-        scores = _hiding(scores, ahead <= diagonal)
+        scores, scoring = _hiding(scores, ahead <= scoring.diagonal), dataclasses.replace(scoring, diagonal=None)
     q, *scores = (x.reshape([batch * own, 1, heads // own * queries, x.shape[3]]) for x in (q, *scores))
     k, v = (x.reshape([batch * own, 1, *x.shape[2:]]) for x in (k, v))
     few = (batch * own).hint <= _MOST_HEADS and not _at_most(keys, _LEAST_KEYS)
-    found = _in_shares(q, k, v, scores, scale) if few else _parts(q, k, v, scores, scale, None)
+    found = (_in_shares if few else _parts)(q, k, v, scores, scoring)
     return [x.reshape([batch, heads, queries, *x.shape[3:]]) for x in found]
+
+
+@rule(torch.ops.ingot.scores)
+def _scores(call: Call, q: Tensor, k: Tensor) -> Tensor:
+    batch, heads, _, d = q.shape
+    k = k.view([batch, heads, k.shape[2], d], lambda i, head, *point: [i, head // (heads // k.shape[1]), *point])
+    return call.graph.add("scores", torch.float32, [*q.shape[:3], k.shape[2]], q, k)
 
 
 @rule(torch.ops.ingot.attend)
 def attend(
     call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, seeds: Tensor | None, scale: float,
-    dropout: float, diagonal: Any,
+    dropout: float, diagonal: Any, rescored: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     # Sizes that only a guard makes equal become the same.
     (outer, batch, heads, queries, d), keys = q.shape, k.shape[3]
@@ -113,9 +131,13 @@ def attend(
 
     q, k, v = four(q, heads, queries, d), four(k, own, keys, d), four(v, own, keys, v.shape[4])
     scores = [] if mask is None else [four(mask.to(torch.float32) if mask.is_float else mask, heads, queries, keys)]
-    if seeds is not None and dropout > 0:
-        shape = (*q.shape[:3], keys)
-        scores = [*(scores or [call.graph.full(shape, True, torch.bool)]), _kept(seeds.reshape(()), shape, dropout)]
+    shape = (*q.shape[:3], keys)
+    everything = [call.graph.full(shape, True, torch.bool)]
+    if rescored is not None:
+        scores = [*(scores or everything), four(rescored, heads, queries, keys)]
+    elif seeds is not None and dropout > 0:
+        scores = [*(scores or everything), _kept(seeds.reshape(()), shape, dropout)]
+    scoring = _Scoring(scale, diagonal, rescored is not None)
     gains = _at_most(queries, _FEW_QUERIES) and (own != heads or not _at_most(keys, _LEAST_KEYS))
-    result, largest, total = (_for_few_queries if gains else _parts)(q, k, v, scores, scale, diagonal)
+    result, largest, total = (_for_few_queries if gains else _parts)(q, k, v, scores, scoring)
     return result.reshape(call.shape), where(total.eq(0), 0, largest + apply("log", total)).reshape(call.shape[:-1])

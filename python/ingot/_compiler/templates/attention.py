@@ -1,6 +1,6 @@
 """Attention in one pass over the keys, with a running softmax.
 
-Generated functions load the operands, compute the mask, and finish and store the result.
+Generated functions load the operands, compute the mask, change the scores, and finish and store the result.
 """
 
 import math
@@ -102,7 +102,7 @@ def _visible_to_all(
 @triton.jit
 def attention(
     QUERY: tl.constexpr, KEYS: tl.constexpr, VALUES: tl.constexpr, MASK: tl.constexpr, FACTOR: tl.constexpr,
-    FINISH: tl.constexpr, parameters: Tile, query_count: Int, key_count: Int, diagonal: Int,
+    RESCORE: tl.constexpr, FINISH: tl.constexpr, parameters: Tile, query_count: Int, key_count: Int, diagonal: Int,
     INDEX: tl.constexpr, PRECISION: tl.constexpr, SCALE: tl.constexpr, NATURAL: tl.constexpr, CAUSAL: tl.constexpr,
     SKIPS: tl.constexpr, BY_ROW: tl.constexpr,
     D: tl.constexpr, DV: tl.constexpr, DEPTH: tl.constexpr, COLUMNS: tl.constexpr,
@@ -149,9 +149,12 @@ def attention(
             if ROWS == 16:
                 v = VALUES(matrix, key[:, None], column, inside[:, None], _below(column, DV), parameters)
             score = tl.dot(query, k, input_precision=PRECISION)
+            if RESCORE is not None:
+                changed = RESCORE(score, matrix, row, key[None, :], row < query_count, inside[None, :], parameters)
+                score = tl.broadcast(changed, score)[0]
             if MASK is not None and (edge or not SPARES):
                 given = MASK(matrix, row, key[None, :], row < query_count, inside[None, :], parameters)
-                if NATURAL:
+                if given.dtype != tl.int1:
                     score = tl.fma(score, RATE, tl.broadcast(given, score)[0])
                 else:
                     score = tl.where(given, score if LATE else score * RATE, float("-inf"))
