@@ -68,6 +68,8 @@ _NAMES: dict[str, Any] = {
     "sum": _sum,
     "type": _type,
     "range": range,
+    "zip": zip,
+    "enumerate": enumerate,
 }
 
 
@@ -155,9 +157,9 @@ def suspended() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def symbolic(entered: Callable[[types.FrameType], None] | None = None, range: Any = range) -> Iterator[None]:
+def symbolic(entered: Callable[[types.FrameType], None] | None = None, **iterators: Any) -> Iterator[None]:
     """Inside, this thread's Python on sizes is exact. `entered` sees the frame of each call of the model's own code."""
-    lender = _Lender(entered, _NAMES | {"range": range})
+    lender = _Lender(entered, _NAMES | iterators)
     try:
         with methods.exact(), exported.checking_inputs(), _profiler(lender):
             yield

@@ -90,6 +90,15 @@ def read_counter(recorder: Recorder, counter: torch.Tensor) -> Any:
 
 
 @contextlib.contextmanager
+def only_if(recorder: Recorder, condition: Any) -> Iterator[None]:
+    """What is recorded inside runs in the calls in which the condition holds."""
+    line = user_line()
+    with recorder.nested() as then:
+        yield
+    _close(recorder, Branch(line, [], [], expr_of(condition), then, Tape()), then)
+
+
+@contextlib.contextmanager
 def counted(recorder: Recorder, first: int, stop: Any) -> Iterator[torch.Tensor]:
     """What is recorded inside runs for each number from `first` up to `stop`, which the tensor holds."""
     line, counter = user_line(), torch.full((1,), first, dtype=torch.int64, device=DEVICE)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -36,9 +36,15 @@ from ingot._torch.symbols import as_written
 
 class Execution:
     def __init__(
-        self, tape: Tape, inputs: Sequence[torch.Tensor], numbers: dict[sympy.Symbol, Any], launcher: EagerLauncher
+        self,
+        tape: Tape,
+        inputs: Sequence[torch.Tensor],
+        numbers: dict[sympy.Symbol, Any],
+        launcher: EagerLauncher,
+        on_read: Callable[[Read, dict[sympy.Symbol, Any]], None] = lambda step, numbers: None,
     ) -> None:
         """`numbers` has the sizes and scalar inputs, and gains each value that is read."""
+        self._on_read = on_read
         self.numbers = numbers
         self._launcher = launcher
         self.tape = tape
@@ -97,6 +103,7 @@ class Execution:
             self._launch(step)
         elif isinstance(step, Read) and step.storages:
             self.numbers.update(zip(step.symbols, self.memory[step.storages[0]].flatten().tolist(), strict=True))
+            self._on_read(step, self.numbers)
         elif isinstance(step, Branch):
             self._nested(step.then if self._value(step.condition) else step.otherwise)
         elif isinstance(step, Loop):
@@ -112,7 +119,7 @@ class Execution:
 
     def _nested(self, tape: Tape) -> bool:
         inputs = [self.view(storage.origin, storage.owner.layout) for storage in tape.inputs]
-        Execution(tape, inputs, self.numbers, self._launcher).finish()
+        Execution(tape, inputs, self.numbers, self._launcher, self._on_read).finish()
         return False
 
     def _launch(self, step: Launch) -> None:

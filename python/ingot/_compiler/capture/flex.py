@@ -29,7 +29,7 @@ def _at_each(function: Callable[..., Tensor], scores: list[Tensor], places: list
 
 
 def _is_elementwise(records: Sequence[Op | View | Step], score: Value) -> bool:
-    """Whether all that follows from `score` can stay inside the template. An integer might be an index to be checked."""
+    """Whether all that follows from `score` can stay inside the template. An integer might need a check."""
     following = {score}
     for record in records:
         if not isinstance(record, Op):
@@ -39,7 +39,11 @@ def _is_elementwise(records: Sequence[Op | View | Step], score: Value) -> bool:
             continue
         op, made = record.op, [value for value in record.results if value is not None]
         plain = torch.Tag.pointwise in op.tags or op.is_view or op.overloadpacket in _ALSO_ELEMENTWISE
-        if not plain or not made or not all(v.layout.dtype.is_floating_point or v.layout.dtype == torch.bool for v in made):
+        if (
+            not plain
+            or not made
+            or not all(v.layout.dtype.is_floating_point or v.layout.dtype == torch.bool for v in made)
+        ):
             return False
         following.update(made)
     return True

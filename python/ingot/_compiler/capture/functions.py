@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, cast
 
 import torch
@@ -12,15 +14,16 @@ from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode
 
 from ingot._base.source import user_line
-from ingot._compiler.capture import builtins, control, flex, recurrent
+from ingot._compiler.capture import builtins, control, flex, recurrent, usage
 from ingot._compiler.capture.address import Address
 from ingot._compiler.capture.bodies import python_body
+from ingot._compiler.capture.loops import Loops
 from ingot._compiler.capture.recorder import Recorder
 from ingot._compiler.capture.rewrite import Rewriter
 from ingot._compiler.capture.state import State
 from ingot._compiler.capture.strided import InputLayouts
 from ingot._compiler.kernels.ramps import linspace
-from ingot._compiler.sizes.numbers import as_tensor_data
+from ingot._compiler.sizes.numbers import as_tensor_data, fixed
 from ingot._torch import pytree
 from ingot._torch.dispatch import HigherOrderOperator, OpOverload, OpOverloadPacket, is_functorch_wrapped_tensor
 from ingot._torch.fake import FakeTensor
@@ -33,6 +36,7 @@ higher_order = torch.ops.higher_order
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 _TRANSFERS = (torch.Tensor.cpu, torch.Tensor.cuda, torch.Tensor.to, torch.Tensor.type_as, torch.as_tensor)
+_UNBINDS = (torch.Tensor.unbind, torch.unbind)
 _PLACES = (torch.device, str, torch.Tensor)
 _NOTHING_REAL = (FakeTensor, int, float, torch.dtype, *_SYMBOLIC)
 
@@ -62,6 +66,13 @@ def _is_plain_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not is_functorch_wrapped_tensor(value)
 
 
+def _is_used_text(frame: FrameType | None) -> bool:
+    """Whether the model formats a tensor for more than a message, as for a key."""
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("torch."):
+        frame = frame.f_back
+    return frame is not None and not usage.makes_message(frame)
+
+
 def _holds_symbols(data: Any) -> bool:
     leaves = () if isinstance(data, torch.Tensor) else pytree.tree_leaves(data)
     return any(isinstance(leaf, (*_SYMBOLIC, torch.Tensor)) for leaf in leaves)
@@ -83,6 +94,7 @@ class Functions(TorchFunctionMode):
         rewriter: Rewriter,
         state: State,
         layouts: InputLayouts,
+        loops: Loops,
         on_host: Callable[[torch.Tensor], bool] | None,
     ) -> None:
         super().__init__()
@@ -90,6 +102,7 @@ class Functions(TorchFunctionMode):
         self._rewriter = rewriter
         self._state = state
         self._layouts = layouts
+        self._loops = loops
         self._on_host = on_host
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -113,6 +126,14 @@ class Functions(TorchFunctionMode):
             if any_wrapper(types) and (handler := own_handler(types)):
                 with self:
                     return handler(function, types, args, kwargs)
+            if (
+                function in _UNBINDS
+                and "input" not in kwargs
+                and (parts := self._loops.unbind(sys._getframe(1), *args, **kwargs))
+            ):
+                return parts
+            if function is torch.Tensor.__format__ and not args[0].ndim and _is_used_text(sys._getframe(1)):
+                return format(fixed(args[0].item()), *args[1:])
             result = self._call(function, args, kwargs)
             if args and result is args[0] and self._changes_device(function, args, kwargs):
                 result = result.clone()

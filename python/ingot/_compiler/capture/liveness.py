@@ -96,8 +96,10 @@ def is_iterated(code: CodeType, offset: int) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def loop_at(code: CodeType, offset: int) -> ForLoop | None:
-    """The loop, if the instruction at `offset` is the call in a function's plain `for ... in range(...)`."""
+def loop_at(code: CodeType, offset: int, callee: str) -> ForLoop | None:
+    """The loop, if the instruction at `offset` is the call in a function's plain `for ... in callee(...)`. With no
+    callee, it is the instruction that asks for the iterator.
+    """
     if not code.co_flags & inspect.CO_OPTIMIZED or code.co_flags & _SUSPENDS or _BY_NAME & set(code.co_names):
         return None
     # Later releases have instructions that name two variables, and another way to reach a frame's.
@@ -105,9 +107,13 @@ def loop_at(code: CodeType, offset: int) -> ForLoop | None:
         return None
     flow = _Flow(code)
     call = max(number for number, step in enumerate(flow.steps) if step.offset <= offset)
-    after = [number for number in range(call + 1, len(flow.steps)) if flow.steps[number].opname != "EXTENDED_ARG"][:2]
+    after = [
+        number for number in range(call + bool(callee), len(flow.steps)) if flow.steps[number].opname != "EXTENDED_ARG"
+    ][:2]
     callees = (step.argval for step in flow.steps if _start(step) == _start(flow.steps[call]))
-    if [flow.steps[number].opname for number in after] != ["GET_ITER", "FOR_ITER"] or "range" not in callees:
+    if [flow.steps[number].opname for number in after] != ["GET_ITER", "FOR_ITER"] or (
+        callee and callee not in callees
+    ):
         return None
     head = after[1]
     body = flow.reached(head + 1, lambda number: number == head)

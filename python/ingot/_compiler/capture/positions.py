@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ingot._compiler.capture.recorder import Recorder
-from ingot._compiler.capture.tape import Op, Value
+from ingot._compiler.capture.tape import Value
 from ingot._compiler.sizes.exprs import expr_of, symbols_of
 
 aten = torch.ops.aten
@@ -35,9 +35,7 @@ def _last(recorder: Recorder, value: Value) -> Any:
     """The greatest element of an `arange` or a number that has only been reshaped, shifted and reduced, or None."""
     shift: Any = 0
     wide = True
-    for record in (r for r in reversed(recorder.tape.records) if isinstance(r, Op)):
-        if value not in record.results:
-            continue
+    while record := recorder.maker(value):
         kind, args = record.op.overloadpacket, record.args
         if value.layout.dtype not in (torch.int32, torch.int64) or recorder.tape.storages[value].written:
             return None
@@ -63,7 +61,7 @@ def number_in(recorder: Recorder, value: Value) -> Any:
 def compared(recorder: Recorder, scalar: torch.Tensor) -> Any:
     """The scalar as a condition on sizes and counts, if it compares two numbers that they give. Otherwise None."""
     value = recorder.value(scalar)
-    record = next((r for r in reversed(recorder.tape.records) if isinstance(r, Op) and value in r.results), None)
+    record = recorder.maker(value)
     if record is None or record.op.overloadpacket not in _COMPARISONS or recorder.tape.storages[value].written:
         return None
     left, right = record.args

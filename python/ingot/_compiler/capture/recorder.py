@@ -12,7 +12,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ingot._base.source import is_inside, running_module, user_line
-from ingot._compiler.capture import views
+from ingot._compiler.capture import constants, views
 from ingot._compiler.capture.tape import Layout, Op, Read, Step, Storage, Tape, Value, View
 from ingot._compiler.capture.weights import Weight, Weights, memory_of
 from ingot._compiler.sizes.env import SizeEnv
@@ -90,6 +90,7 @@ class _Scope:
         # The op that made each view, with which a nested tape makes it again.
         self.viewed: dict[Value, tuple[Op, torch.Tensor]] = {}
         self.reshaped: set[Value] = set()
+        self.makers: dict[Value, Op] = {}
 
     def define(self, tensor: torch.Tensor, origin: Any = None) -> Value:
         value = Value(Layout.of(tensor))
@@ -164,6 +165,8 @@ class Recorder(TorchDispatchMode):
         self._weights: dict[Weight, torch.Tensor] = {}
         # The memory of each NumPy array that the model has wrapped in a tensor, and the storage that has its values.
         self.wrapped: list[tuple[int, Storage]] = []
+        # For what `nonzero` has found in a vector: that vector's length.
+        self.places: dict[Storage, Any] = {}
 
     @property
     def tape(self) -> Tape:
@@ -315,8 +318,22 @@ class Recorder(TorchDispatchMode):
     def _module(self) -> str:
         return self.weights.module_paths.get(id(running_module()), "")
 
+    def maker(self, value: Value) -> Op | None:
+        """The op of the current tape that gave the value."""
+        return self._scope.makers.get(value)
+
+    def _literal_of(self, value: Value) -> torch.Tensor | None:
+        origin = storage = self.tape.storages[value]
+        while isinstance(origin, Storage):
+            origin = origin.origin
+        is_literal = value is storage.owner and isinstance(origin, Weight) and self.weights.is_literal(origin)
+        return origin.tensor if is_literal else None
+
     def read(self, tensor: torch.Tensor) -> list[Any]:
-        """The elements as symbolic numbers, in row-major order."""
+        """The elements in row-major order: symbolic numbers, unless they are the same in every call."""
+        value, scope = self.value(tensor), self._scope
+        if known := constants.values_of(value, scope.tape, scope.makers, scope.reshaped, self._literal_of):
+            return known
         if is_inside("transformers.generation.utils"):
             raise ExportError(
                 "`generate` loops in Python until a token stops it, so a trace would fit only the example's tokens. "
@@ -371,6 +388,7 @@ class Recorder(TorchDispatchMode):
         fresh = [isinstance(leaf, torch.Tensor) and not self._scope.knows(leaf) for leaf in leaves]
         results = [self._scope.define(leaf) if new else None for leaf, new in zip(leaves, fresh, strict=True)]
         self.tape.records.append(record := Op(op, named_args, named_kwargs, results, user_line(), self._module()))
+        self._scope.makers.update({value: record for value in results if value})
         if torch.Tag.inplace_view in op.tags:
             self._scope.reshaped.add(named_args[0])
         elif op.is_view:

@@ -75,6 +75,13 @@ def _item(recorder: Recorder, op: Any, x: torch.Tensor) -> Any:
     return recorder.read(x)[0] if (condition := positions.compared(recorder, x)) is None else condition
 
 
+def _nonzero(recorder: Recorder, op: Any, x: torch.Tensor) -> Any:
+    found = DECOMPOSITIONS[op](x)
+    if x.ndim == 1:
+        recorder.places[recorder.storage(found)] = x.shape[0]
+    return found
+
+
 def _check(recorder: Recorder, op: Any, condition: Any, message: str = "") -> None:
     torch._check(condition, lambda: message)
 
@@ -141,6 +148,8 @@ class Rewriter:
         if is_collective(op):
             return collectives.record(recorder, op, args, kwargs)
         positions.check(recorder, op, args)
+        if op is aten.nonzero.default:
+            return _nonzero(recorder, op, *args)
         if op in _SPECIAL or is_composite(op):
             return expand_composite(recorder, op, args, kwargs)
         if function := DECOMPOSITIONS.get(op) or BY_NAME.get(op.name()) or python_body(op):

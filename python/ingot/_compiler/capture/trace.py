@@ -19,7 +19,7 @@ from ingot._compiler.capture.execute import Execution
 from ingot._compiler.capture.functions import Functions
 from ingot._compiler.capture.given import Given
 from ingot._compiler.capture.launches import Launches
-from ingot._compiler.capture.loops import Loops, Unrolled
+from ingot._compiler.capture.loops import Loops
 from ingot._compiler.capture.reach import Reach, unrecorded
 from ingot._compiler.capture.recorder import Recorder
 from ingot._compiler.capture.rewrite import Rewriter
@@ -28,10 +28,11 @@ from ingot._compiler.capture.state import Revised, State
 from ingot._compiler.capture.strided import InputLayouts
 from ingot._compiler.capture.tape import Layout, Op, Read
 from ingot._compiler.capture.trees import flatten_result
+from ingot._compiler.capture.turns import Decisions
 from ingot._compiler.capture.weights import Weight, Weights
 from ingot._compiler.kernels import cpu_order
 from ingot._compiler.sizes.env import Condition, SizeEnv
-from ingot._compiler.sizes.exprs import Expr, evaluate, expr_of, symbols_of
+from ingot._compiler.sizes.exprs import Expr, evaluate, expr_of, symbols_of, value_at
 from ingot._compiler.triton import fake_device
 from ingot._compiler.triton.eager import EagerLauncher, Winners
 from ingot._compiler.triton.targets import Target
@@ -64,7 +65,7 @@ class Subject:
     # The values read while tracing each example, in order, to steer traces at sizes that have no data.
     readings: dict[int, dict[int, Any]] = dataclasses.field(default_factory=dict)
     # None where tracing cannot start again, so that every Python loop is unrolled.
-    unrolled: Unrolled | None = None
+    loops: Decisions | None = None
 
     @property
     def reach(self) -> Reach:
@@ -171,6 +172,7 @@ class Trace:
             args, kwargs = self.example.arrange(leaves)
             given, layouts = Given([*args, *kwargs.values()]), InputLayouts(recorder, self.example.leaves)
             on_host = None if subject.launcher.target.is_cpu else self._is_on_host
+            loops = Loops(recorder, subject.state, subject.loops)
             with (
                 plain_python("cuda", subject.launcher.device.type),
                 expanded_by(subject.rewriter.expansions),
@@ -183,11 +185,12 @@ class Trace:
                 traced_through(subject.rewriter.on_host),
                 recorder.fake_mode,
                 recorder,
-                Functions(recorder, subject.rewriter, subject.state, layouts, on_host),
+                Functions(recorder, subject.rewriter, subject.state, layouts, loops, on_host),
             ):
                 if self.counts:
                     counts.put_in(contents, [self._numbers[dimension] for dimension in self.counts])
-                result = self._call(args, kwargs)
+                result = self._call(args, kwargs, loops)
+                self._confirm_guesses()
                 self.result_tree = flatten_result(result, self.results)
                 # A weight that is returned untouched is read too.
                 self.results[:] = [recorder.fake(x) if isinstance(x, torch.Tensor) else x for x in self.results]
@@ -208,16 +211,31 @@ class Trace:
         self.env.oracle = None
         self.portable = not questions.asked
 
-    def _call(self, args: Any, kwargs: Any) -> Any:
+    def _call(self, args: Any, kwargs: Any, loops: Loops) -> Any:
         subject = self.subject
-        counting = range if subject.unrolled is None else Loops(self.recorder, subject.state, subject.unrolled).range
         try:
-            with builtins.symbolic(subject.reach.entered, counting):
+            with builtins.symbolic(subject.reach.entered, **loops.builtins()):
                 return subject.function(*args, **kwargs)
         except Exception:
             if subject.state.must_revise:
                 raise Revised from None
             raise
+
+    def _confirm_guesses(self) -> None:
+        """A loop is unrolled after all if the example itself fails a check of a value that was guessed inside it."""
+        env = self.env
+        doubts = [(c, symbols) for c in env.conditions if (symbols := symbols_of(c.expr)) & env.guessed.keys()]
+
+        def check(step: Read, numbers: dict[sympy.Symbol, Any]) -> None:
+            for condition, symbols in doubts:
+                last = max(symbols, key=list(env.var_to_range).index) if symbols & set(step.symbols) else None
+                if last in step.symbols and not value_at(condition.expr, numbers):
+                    env.guessed[min(symbols & env.guessed.keys(), key=str)](
+                        f"{condition.source} needs a value that is read"
+                    )
+
+        if doubts and all(self._values[symbol] == size for symbol, size in env.point.items()):
+            self._execute(check)
 
     def _is_on_host(self, tensor: torch.Tensor) -> bool:
         origin = self.recorder.outermost(tensor).origin
@@ -294,9 +312,11 @@ class Trace:
     def example_numbers(self) -> dict[sympy.Symbol, Any]:
         return dict(self._values)
 
-    def _execute(self) -> Execution:
+    def _execute(self, *on_read: Any) -> Execution:
         with DisableTorchFunction(), disable_current_modes(), builtins.suspended(), really():
-            execution = Execution(self.tape, self.real_inputs(), self.example_numbers(), self.subject.launcher)
+            execution = Execution(
+                self.tape, self.real_inputs(), self.example_numbers(), self.subject.launcher, *on_read
+            )
             execution.finish()
         return execution
 

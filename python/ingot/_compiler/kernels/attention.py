@@ -45,7 +45,7 @@ def _by_formula(
 
 _library = torch.library.Library("ingot", "FRAGMENT")
 # Its tensors are [outer, batch, head, position, channel]. Query i sees the keys up to i + diagonal, or all of them.
-# `rescored` stands in place of q·k, and follows element by element from `scores` of the same q and k, which have 4 axes.
+# `rescored` stands in place of q·k, and follows element by element from `scores` of that q and k, with 4 axes.
 _library.define(
     "attend(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? seeds, float scale, float dropout, SymInt? diagonal,"
     " Tensor? rescored=None) -> (Tensor, Tensor)"
@@ -77,7 +77,9 @@ torch.library.register_fake("ingot::attend", _results, lib=_library)
 
 
 def fits_template(q: Tensor, v: Tensor) -> bool:
-    return q.dtype != torch.float64 and all(isinstance(n, int) and 0 < n <= MAX_HEAD for n in (q.shape[-1], v.shape[-1]))
+    return q.dtype != torch.float64 and all(
+        isinstance(n, int) and 0 < n <= MAX_HEAD for n in (q.shape[-1], v.shape[-1])
+    )
 
 
 def attention(

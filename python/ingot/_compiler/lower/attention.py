@@ -93,9 +93,7 @@ def _in_shares(q: Tensor, k: Tensor, v: Tensor, scores: list[Tensor], scoring: _
     return [result, *by_row]
 
 
-def _for_few_queries(
-    q: Tensor, k: Tensor, v: Tensor, scores: list[Tensor], scoring: _Scoring
-) -> list[Tensor]:
+def _for_few_queries(q: Tensor, k: Tensor, v: Tensor, scores: list[Tensor], scoring: _Scoring) -> list[Tensor]:
     """As `_parts`. The heads that share keys become rows of one block, which loads those keys once."""
     (batch, heads, queries, _), (_, own, keys, _) = q.shape, k.shape
     if scoring.diagonal is not None:

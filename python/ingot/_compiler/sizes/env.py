@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -65,6 +66,8 @@ _LAYOUT_CODE = {
     "torch._decomp.decompositions": {"should_fold"},
 }
 _ELEMENTWISE = {"fast_binary_impl", "compute_elementwise_output_logical_to_physical_perm"}
+# Stands for a value that a turn reads: no special count, such as 0 or 1. Each call checks what follows from it.
+_GUESS = 17
 _MESSENGERS = ("torch.fx.experimental.", "ingot._compiler.sizes.")
 
 
@@ -114,6 +117,10 @@ class SizeEnv(ShapeEnv):
         self.counters: set[sympy.Symbol] = set()
         # Each number that code needed as a plain one, with its line, and how many conditions came before.
         self.fixed: list[tuple[Expr, str, int]] = []
+        # Each value that a turn reads and that was guessed, with what to tell if the guess is bad.
+        self.guessed: dict[sympy.Symbol, Callable[[str], NoReturn]] = {}
+        # For each open turn: the symbols that came before it, and the same function.
+        self._open: list[tuple[set[sympy.Symbol], Callable[[str], NoReturn]]] = []
         self._turns: dict[sympy.Symbol, Turns] = {}
         self._fork: Fork | None = None
         self._bounds: dict[tuple[Any, ...], ValueRanges[Any]] = {}
@@ -162,8 +169,13 @@ class SizeEnv(ShapeEnv):
     def example_value(self, symbol: sympy.Symbol) -> Any:
         if symbol in self.point:
             return self.point[symbol]
-        if self._turns:
-            [*self._turns.values()][-1].differ(f"{user_line()} needs the turn's number, or a value that is read")
+        if symbol in self._turns:
+            self._turns[symbol].differ(f"{user_line()} needs the turn's number")
+        if differ := next((differ for outside, differ in reversed(self._open) if symbol not in outside), None):
+            self.guessed[symbol] = differ
+            low, high = self.bounds(symbol)
+            guess = min(max(_GUESS, _GUESS if low is None else low), math.inf if high is None else high)
+            return guess if symbol.is_integer else float(guess)
         assert self.oracle is not None
         return self.oracle(symbol)
 
@@ -186,13 +198,23 @@ class SizeEnv(ShapeEnv):
         return self._fork is not None
 
     @contextlib.contextmanager
+    def guessing(self, differ: Callable[[str], NoReturn]) -> Iterator[None]:
+        """Inside is a turn that the example may take many times or never, so it has no one value for what is read."""
+        self._open.append((set(self.var_to_range), differ))
+        try:
+            yield
+        finally:
+            self._open.pop()
+
+    @contextlib.contextmanager
     def turning(self, turn: sympy.Symbol, first: int, last: Expr, differ: Callable[[str], NoReturn]) -> Iterator[None]:
         """Inside, a question about `turn` is answered only if every turn would get that answer."""
         high = self.bounds(last)[1]
         self.var_to_range[turn] = ValueRanges(first, int_oo if high is None else high)
         self._turns[turn] = Turns(first, last, differ)
         try:
-            yield
+            with self.guessing(differ):
+                yield
         finally:
             del self._turns[turn]
 
@@ -203,17 +225,32 @@ class SizeEnv(ShapeEnv):
         if turn is not None and isinstance(condition, sympy.And):
             parts = [self.in_every_turn(p) if self.decided(p) is None else self.decided(p) for p in condition.args]
             return False if False in parts else None if None in parts else True
-        if turn is None or not condition.is_Relational or not symbols <= {*self.point, *self._turns}:
+        if turn is None or not condition.is_Relational:
+            return None
+        if not symbols <= {*self.point, *self._turns, *symbols_of(self._turns[turn].last)}:
             return None
         gap = sympy.expand(condition.lhs - condition.rhs)
         if any(term.as_independent(turn, as_Add=False)[1] not in (1, turn) for term in sympy.Add.make_args(gap)):
             return None
         ends = [gap.xreplace({turn: sympy.sympify(end)}) for end in (self._turns[turn].first, self._turns[turn].last)]
         if isinstance(condition, sympy.Eq | sympy.Ne):
-            apart = any(all(self.evaluate_expr(side(end, 0)) for end in ends) for side in (sympy.Gt, sympy.Lt))
+            apart = any(all(self._in_loop(side(end, 0), turn) for end in ends) for side in (sympy.Gt, sympy.Lt))
             return isinstance(condition, sympy.Ne) if apart else None
-        first, last = (bool(self.evaluate_expr(type(condition)(end, 0))) for end in ends)
+        first, last = (self._in_loop(type(condition)(end, 0), turn) for end in ends)
         return first if first == last else None
+
+    def _in_loop(self, condition: Expr, turn: sympy.Symbol) -> bool:
+        """A count that is read has no guard to say that the loop has a turn, but inside a turn it does."""
+        turns = self._turns[turn]
+        for count in symbols_of(turns.last) & symbols_of(condition) - self.point.keys():
+            if (least := sympy.sympify(turns.first - turns.last + count)).is_Integer:
+                ranges = tuple(
+                    (s, self.var_to_range[s] if s != count else _from(int(least), self.var_to_range[s]))
+                    for s in symbols_of(condition)
+                )
+                if (answer := self._maybe_evaluate_static(condition, var_to_range=ranges)) is not None:
+                    return bool(answer)
+        return bool(self.evaluate_expr(condition))
 
     def assume(self, condition: Expr) -> None:
         if symbols_of(condition) <= self.point.keys():

@@ -1,0 +1,202 @@
+"""Loops over a tensor, and loops whose number of turns a call finds."""
+
+import json
+
+import pytest
+import torch
+from exporting import agree, compiled, dim, variants
+from torch import nn
+
+import ingot
+
+
+def count_of(op, folder, device):
+    return max(json.dumps(variant["steps"]).count(f'"op": "{op}"') for variant in variants(folder, device))
+
+
+def over_rows(x):
+    state, outputs = x.new_zeros(4), []
+    for row in x:
+        state = (state + row).tanh()
+        outputs.append(state)
+    return torch.stack(outputs)
+
+
+def over_columns(x):
+    total = x.new_zeros(4)
+    for column in x.t().unbind(dim=-1):
+        total = total * 0.5 + column
+    return total
+
+
+def zipped(x):
+    out = torch.zeros_like(x)
+    for target, row, later in zip(out, x, x[1:] * 2):
+        target += row * later
+    return out
+
+
+def numbered(x):
+    total = x.new_zeros(4)
+    for number, row in enumerate(x):
+        total = total * 0.5 + row * number
+    return total
+
+
+@pytest.mark.parametrize("model", [over_rows, over_columns, zipped, numbered])
+def test_a_loop_over_a_tensor_runs_at_any_length(model, tmp_path, device):
+    package = compiled(model, (torch.randn(7, 4, device=device),), tmp_path, device, ({0: dim(high=500)},))
+    assert count_of("loop", tmp_path, device) == 1
+    for length in (1, 2, 3, 61):
+        agree(package(x := torch.randn(length, 4, device=device)), model(x))
+
+
+def in_place(x):
+    found = x[x[:, 0] > 0]
+    out = torch.zeros(len(found), device=x.device)
+    for i in range(len(found)):
+        width = int(found[i, 1].abs().ceil().item()) + 1
+        out[i] = nn.functional.interpolate(found[i][None, None], size=width, mode="linear").sum()
+    return out
+
+
+def carried(x):
+    total = x.new_zeros(4)
+    for row in x[x[:, 0] > 0]:
+        total = total * 0.5 + row
+    return total
+
+
+def collected(x):
+    rows = []
+    for number, row in enumerate(x[x[:, 0] > 0]):
+        rows.append(row * number)
+    return torch.stack(rows)
+
+
+def with_found(count, device):
+    x = torch.randn(12, 4, device=device) * 3
+    x[:, 0] = torch.randperm(12, device=device) - (11.5 - count)
+    return x
+
+
+@pytest.mark.parametrize(("model", "least"), [(in_place, 0), (carried, 1), (collected, 1)])
+def test_a_loop_over_what_a_call_finds(model, least, tmp_path, device):
+    package = compiled(model, (with_found(5, device),), tmp_path, device)
+    for count in (least, 1, 2, 12):
+        agree(package(x := with_found(count, device)), model(x))
+    if least:
+        with pytest.raises(ingot.InputError, match="as at export"):
+            package(with_found(0, device))
+
+
+def test_a_turn_that_branches_on_what_it_reads_follows_the_example(tmp_path):
+    def model(x):
+        total = x.new_zeros(4)
+        for row in x[x[:, 0] > 0]:
+            total += row if row[1] > 0 else -2 * row
+        return total
+
+    x = with_found(4, "cpu")
+    x[:, 1] = 1
+    x[x[:, 0].argmax(), 1] = -1
+    package = compiled(model, (x,), tmp_path, "cpu", validate=False)
+    agree(package(x * 2), model(x * 2))
+    with pytest.raises(ingot.InputError, match="as at export"):
+        package(x.abs())
+
+
+class Experts(nn.Module):
+    """The last expert passes its tokens through."""
+
+    def __init__(self, turn):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
+        self.named = nn.ModuleDict({f"expert_{i}": expert for i, expert in enumerate(self.experts)})
+        self.forward = turn.__get__(self)
+
+
+def adds_in_place(self, x, chosen):
+    out, mask = torch.zeros_like(x), nn.functional.one_hot(chosen, 5).t()
+    for place in mask.any(1).nonzero():
+        (tokens,) = torch.where(mask[place[0]])
+        if tokens.numel() == 0:
+            continue
+        out.index_add_(0, tokens, x[tokens] if place == 4 else self.experts[place](x[tokens]))
+    return out
+
+
+def carries(self, x, chosen):
+    total = x.sum(0)
+    for place in torch.where(torch.zeros(5, device=x.device).index_fill(0, chosen, 1))[0]:
+        if place < 4:
+            total = self.named[f"expert_{place}"](total)
+    return total
+
+
+def counts_in_python(self, x, chosen):
+    total, count = x.sum(0), 0
+    for place in nn.functional.one_hot(chosen, 5).any(0).nonzero():
+        count += 1
+        total = total + place * count
+    return total
+
+
+def writes_its_item(self, x, chosen):
+    places = nn.functional.one_hot(chosen, 5).any(0).nonzero()
+    for place in places:
+        place += 1
+    return x.sum(0) + places.sum()
+
+
+def takes_some(self, x, chosen):
+    total = x.sum(0)
+    for place in nn.functional.one_hot(chosen, 5).any(0).nonzero()[1:]:
+        total = total * 2 + place
+    return total
+
+
+def routed(turn, folder, device, **options):
+    model, n = Experts(turn).to(device), dim(high=64)
+    example = torch.randn(6, 4, device=device), torch.tensor([1, 3, 3, 1, 4, 3], device=device)
+    return model, compiled(model, example, folder, device, ({0: n}, {0: n}), **options)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("turn", [adds_in_place, carries])
+def test_a_loop_over_the_experts_that_were_picked(turn, tmp_path, device):
+    model, package = routed(turn, tmp_path, device)
+    assert count_of("branch", tmp_path, device) >= 4
+    for chosen in ([0], [4, 4], [2, 0, 1, 4, 3, 2], [3, 1] * 20):
+        given = torch.randn(len(chosen), 4, device=device), torch.tensor(chosen, device=device)
+        agree(package(*given), model(*given))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("turn", [counts_in_python, writes_its_item, takes_some])
+def test_a_loop_over_places_that_cannot_be_branches(turn, tmp_path):
+    model, package = routed(turn, tmp_path, "cpu", validate=False)
+    assert count_of("branch", tmp_path, "cpu") == 0
+    given = torch.randn(5, 4), torch.tensor([0, 2, 2, 3, 0])
+    agree(package(*given), model(*given))
+
+
+def test_integers_that_are_the_same_in_every_call_are_not_read(tmp_path):
+    def model(x):
+        ends, changed = torch.tensor([2, 1, 3]).cumsum(0), torch.tensor([1, 2])
+        changed += x[0].long()
+        return x.view(torch.cat([torch.tensor([-1]), ends[:1]]).tolist())[: ends[1]] * changed[1].item()
+
+    package = compiled(model, (torch.zeros(8),), tmp_path, "cpu")
+    assert count_of("read", tmp_path, "cpu") == 1
+    agree(package(x := torch.arange(3.0, 11)), model(x))
+
+
+def test_a_key_that_is_made_from_a_value_follows_the_example(tmp_path):
+    def model(x):
+        return x * {"2": 5}.get(f"{x.argmax()}", 1)
+
+    package = compiled(model, (x := torch.tensor([0.0, 1, 2]),), tmp_path, "cpu", validate=False)
+    agree(package(x), x * 5)
+    with pytest.raises(ingot.InputError, match="as at export"):
+        package(-x)
