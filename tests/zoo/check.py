@@ -14,7 +14,7 @@ import ingot
 
 # A result may differ from eager's by this share of its largest element.
 TOLERANCE = 1e-3
-_MOST_PARAMETERS = 120_000_000
+_MOST_PARAMETERS = 150_000_000
 
 
 @dataclasses.dataclass

@@ -37,17 +37,24 @@ GROUPS = {
 }
 # A process that waits uses no processor time, so it is ended after this many budgets on the clock.
 _PATIENCE = 10
+# To find a config that runs in eager may take this part of the budget.
+_EAGER_SHARE = 4
 Make = Callable[[], check.Case]
 
 
 def _work(pipe: Any, make: Make, options: argparse.Namespace) -> None:
     warnings.simplefilter("ignore")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_CPU, (options.budget, options.budget + 1))
+    resource.setrlimit(resource.RLIMIT_CPU, (options.budget // _EAGER_SHARE, options.budget + 1))
     signal.alarm(_PATIENCE * options.budget)
+
+    def began() -> None:
+        resource.setrlimit(resource.RLIMIT_CPU, (options.budget, options.budget + 1))
+        pipe.send(None)
+
     try:
         torch.set_num_threads(1)
-        found = check.verdict(make, options.device, lambda: pipe.send(None))
+        found = check.verdict(make, options.device, began)
     except Exception:
         found = "crash", traceback.format_exc()
     pipe.send((found[0], found[1][-2000:] if found[0] == "crash" else found[1][:2000], round(time.process_time(), 1)))

@@ -33,6 +33,7 @@ def _from_torchvision(name: str) -> Case:
     if family == "detection":
         # With many classes, random weights give no score above the threshold.
         options |= {"num_classes": 3}
+        options |= {"score_thresh": 0.0} if name.startswith(("fcos", "retinanet")) else {}
         options |= {} if name.startswith("ssd") else {"min_size": 128, "max_size": 128}
         return _images(built(lambda: builder(**options)), (3, 128, 128), list)
     model = built(lambda: builder(**options))
