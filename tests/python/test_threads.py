@@ -1,6 +1,8 @@
 """What other threads see while one of them compiles."""
 
 import concurrent.futures
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -100,3 +102,17 @@ def test_on_cpu_runs_another_threads_launches_and_leaves_it_its_libraries():
         agree(elsewhere(lambda: halved(x)), x / 2)
     with pytest.raises((RuntimeError, ValueError), match=r"active driver|cpu tensor"):
         halved(x)
+
+
+def test_an_export_may_follow_one_whose_thread_has_ended(tmp_path):
+    script = """
+import sys, threading, torch, ingot
+def export():
+    ingot.export(lambda x: x[1:].sin(), (torch.ones(4),), sys.argv[1], None, ["cpu"], tune=False, validate=False)
+for _ in range(3):
+    (thread := threading.Thread(target=export)).start()
+    thread.join()
+export()
+"""
+    subprocess.run([sys.executable, "-c", script, tmp_path / "m.ingot"], check=True)
+    agree(ingot.load(tmp_path / "m.ingot", "cpu")(x := torch.randn(4)), x[1:].sin())

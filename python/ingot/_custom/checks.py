@@ -15,7 +15,7 @@ from ingot._compiler.capture.reach import Snapshot, changes, walk
 from ingot._custom import writes
 from ingot._torch import pytree
 from ingot._torch.dispatch import DisableTorchFunction, current_autograd_node
-from ingot._torch.fake import FakeTensorMode
+from ingot._torch.fake import FakeTensorMode, keep_device_guard
 from ingot._torch.tensors import version_of
 from ingot.errors import ExportError, InputError
 
@@ -55,6 +55,7 @@ class Checks:
         found = [list(tensor.shape) for tensor in _tensors(result)]
         if self._shapes.get(key) == found:
             return
+        keep_device_guard()
         with FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv()) as mode:
             fakes = pytree.tree_map_only(torch.Tensor, lambda t: mode.from_tensor(t, static_shapes=True), flat)
             expected = [list(tensor.shape) for tensor in _tensors(fake(*fakes))]

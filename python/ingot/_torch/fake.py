@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +22,7 @@ from torch._subclasses.fake_tensor import (
 )
 
 from ingot._base.source import user_line
+from ingot._torch.dispatch import disable_current_modes
 from ingot._torch.patching import in_this_thread
 from ingot.errors import ExportError
 
@@ -33,6 +36,29 @@ class TracingMode(FakeTensorMode):
         return super()._cached_dispatch_impl(func, types, args, kwargs)
 
 
+@functools.cache
+def keep_device_guard() -> None:
+    """With no GPU, the first thread to use fake tensors lends the others its guard for CUDA devices, which ends with
+    that thread. So it must be one that stays.
+    """
+    lent = threading.Event()
+
+    def lend() -> None:
+        with disable_current_modes(), in_this_thread(FakeTensorMode, avoid_device_init=True), FakeTensorMode():
+            lent.set()
+
+    def stay() -> None:
+        lend()
+        if not torch.cuda.is_available():
+            threading.Event().wait()
+
+    if threading.current_thread() is threading.main_thread():
+        lend()
+    else:
+        threading.Thread(target=stay, name="ingot-device-guard", daemon=True).start()
+        lent.wait()
+
+
 def _refuse_jiterator(*args: Any) -> None:
     raise ExportError(f"{user_line()}: a jiterator kernel cannot be packaged; write it in Triton")
 
@@ -40,6 +66,7 @@ def _refuse_jiterator(*args: Any) -> None:
 @contextlib.contextmanager
 def without_gpu() -> Iterator[None]:
     """Fake GPU tensors that never touch a real GPU, so a trace is the same on every machine."""
+    keep_device_guard()
     with (
         in_this_thread(fake_tensor, init_gpu_context=lambda device: None),
         in_this_thread(fake_tensor.FakeTensorMode, avoid_device_init=True),

@@ -29,6 +29,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ingot._base.locks import Lock
 from ingot._base.source import is_library, user_line
+from ingot._torch.fake import keep_device_guard
 from ingot._torch.patching import in_this_thread
 from ingot._torch.settings import configured
 from ingot.errors import ExportError
@@ -68,6 +69,7 @@ _tracing = Lock()
 
 
 def fake_mode(*, for_inductor: bool = False) -> Any:
+    keep_device_guard()
     return fake_tensor.FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv() if for_inductor else None)
 
 
