@@ -96,6 +96,7 @@ format: .venv/ready
 
 .venv/ready: .venv/tools
 	$(PIP) install -r requirements-dev.txt
+	$(PIP) install --no-deps helion==1.4.0  # Only its autotuner needs what it depends on.
 	touch $@
 
 # NVIDIA's wheel has a whole Triton Inference Server. Where it can't be had, the back end's tests are skipped.

@@ -200,3 +200,40 @@ def test_a_key_that_is_made_from_a_value_follows_the_example(tmp_path):
     agree(package(x), x * 5)
     with pytest.raises(ingot.InputError, match="as at export"):
         package(-x)
+
+
+def test_each_read_sees_the_writes_before_it_and_the_example_is_left_alone(tmp_path):
+    def model(x, y):
+        z = x.t().sin().t_()
+        for _ in range(3):
+            z = z * 2 if y.sum() > 0 else z + 1
+            y -= 1
+            z = z - 1 if z[0, 1] > 0 else z
+        return z
+
+    x, y = torch.randn(3, 2), torch.tensor([1.5])
+    package = compiled(model, (x, y), tmp_path, "cpu", validate=False)
+    assert y.item() == 1.5
+    agree(package(x, y.clone()), model(x, y))
+
+
+def test_sizes_that_the_examples_values_do_not_fit_need_an_example(tmp_path):
+    def model(x, lengths):
+        return sum(part.sum() * 2 if part.sum() > 0 else part.sum() for part in x.split(lengths.tolist()))
+
+    shapes, two = (None, {0: dim(low=2, high=3)}), (torch.ones(6), torch.tensor([2, 4]))
+    with pytest.raises(ingot.ExportError, match=r"add an example that has them.*n = 3"):
+        compiled(model, two, tmp_path, "cpu", shapes)
+    package = compiled(model, [two, (torch.ones(6), torch.tensor([1, 2, 3]))], tmp_path, "cpu", shapes)
+    agree(package(x := torch.rand(6), lengths := torch.tensor([3, 1, 2])), model(x, lengths))
+
+
+def test_an_option_and_a_sequence_in_an_index_may_follow_from_sizes_and_values(tmp_path):
+    def model(x):
+        y = nn.functional.scaled_dot_product_attention(x[None], x[None], x[None], is_causal=len(x) > 3)[0]
+        y[(x[:, 0].argmax(), x[:, 1].argmin()), (0, 2)] = 7
+        return y[[0, len(x) - 1], :]
+
+    package = compiled(model, (torch.randn(5, 4),), tmp_path, "cpu", ({0: dim(high=64)},))
+    for length in (1, 3, 4, 30):
+        agree(package(x := torch.randn(length, 4)), model(x))

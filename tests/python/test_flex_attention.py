@@ -54,7 +54,9 @@ def inputs(length, device):
     return tuple(torch.randn(2, heads, length, 16, device=device) for heads in (4, 2, 2))
 
 
-@pytest.mark.parametrize(("name", "masked"), [("none", True), ("bias", True), ("cap", True), *((name, False) for name in CHANGES)])
+@pytest.mark.parametrize(
+    ("name", "masked"), [("none", True), ("bias", True), ("cap", True), *((name, False) for name in CHANGES)]
+)
 def test_score_function_mask_and_grouped_heads(tmp_path, device, name, masked):
     (change, fused), slopes = CHANGES[name], torch.rand(4, device=device)
     model = model_of(change, slopes, masked)
@@ -88,7 +90,9 @@ def test_few_queries_with_a_soft_cap_over_keys_that_all_items_share(tmp_path, de
         scores = (q.float() @ k.float().repeat_interleave(3, 1).mT / 32**0.5 + shift).tanh() * 5
         weights = scores.masked_fill(torch.arange(count, device=device) >= filled[:, None, None, None], -torch.inf)
         expected = weights.softmax(-1) @ v.float().repeat_interleave(3, 1)
-        torch.testing.assert_close(package(q, k, v, filled).float(), expected, rtol=0, atol=1e-4 if dtype == torch.float32 else 2e-2)
+        torch.testing.assert_close(
+            package(q, k, v, filled).float(), expected, rtol=0, atol=1e-4 if dtype == torch.float32 else 2e-2
+        )
 
 
 def test_the_sums_of_each_row(tmp_path, device):

@@ -14,7 +14,8 @@ from types import FrameType
 
 _LIBRARIES = frozenset(
     # PyTorch's deprecated functions are reached through a wrapper in typing_extensions.
-    {"torch", "torchgen", "triton", "sympy", "numpy", "mpmath", "typing_extensions", "ingot", *sys.stdlib_module_names}
+    {"torch", "torchgen", "triton", "helion", "sympy", "numpy", "mpmath", "typing_extensions", "ingot"}
+    | sys.stdlib_module_names
 ) - {"__main__"}
 _state = threading.local()
 

@@ -34,6 +34,11 @@ from ingot._torch.dispatch import schema_of
 from ingot._torch.symbols import as_written
 
 
+def _needed_by(records: Sequence[Op | View | Step]) -> set[Storage]:
+    steps = {storage for record in records if isinstance(record, Step) for storage in record.storages}
+    return steps | {record.storage for record in records if isinstance(record, View)}
+
+
 class Execution:
     def __init__(
         self,
@@ -49,15 +54,34 @@ class Execution:
         self._launcher = launcher
         self.tape = tape
         self.tensors: dict[Value, torch.Tensor] = {}
-        # Each needed storage as a row-major tensor. It is taken at birth, as in-place view ops may change the owner.
+        # Each storage's owner as it was born, since in-place view ops may change it.
+        self._born: dict[Storage, torch.Tensor] = {}
+        # Each needed storage as a row-major tensor.
         self.memory: dict[Storage, torch.Tensor] = {}
-        self._needed = {s for r in tape.records if isinstance(r, Step) for s in r.storages}
-        self._needed |= {r.storage for r in tape.records if isinstance(r, View)}
+        self._done, self._needed = 0, _needed_by(tape.records)
+        self._written = [storage.written for storage in tape.inputs]
         for storage, tensor in zip(tape.inputs, inputs, strict=True):
             self._bind(storage.owner, tensor)
 
+    def follow(self, real: Callable[[Storage], torch.Tensor]) -> bool:
+        """Gets ready for what the tape has gained. False if that needs a copy of a tensor that is already in use."""
+        known, needed = len(self._written), _needed_by(self.tape.records[self._done :])
+        late = (needed - self._needed) & self._born.keys()
+        if self._written != [storage.written for storage in self.tape.inputs[:known]]:
+            return False
+        if not all(self._is_as_traced(storage, self._born[storage]) for storage in late):
+            return False
+        self._needed |= needed
+        self.memory |= {storage: self._whole(storage, self._born[storage]) for storage in late}
+        for storage in self.tape.inputs[known:]:
+            self._written.append(storage.written)
+            self._bind(storage.owner, real(storage))
+        return True
+
     def finish(self) -> None:
-        for record in self.tape.records:
+        """Runs the records that have not run yet."""
+        start, self._done = self._done, len(self.tape.records)
+        for record in self.tape.records[start:]:
             if isinstance(record, Op):
                 results = record.op(*self.convert(record.args), **self.convert(record.kwargs))
                 for value, tensor in zip(record.results, pytree.tree_leaves(results), strict=True):
@@ -83,19 +107,26 @@ class Execution:
 
         return pytree.tree_map(leaf, tree)
 
+    def _is_as_traced(self, storage: Storage, tensor: torch.Tensor) -> bool:
+        return bool(tensor.stride() == self.convert(storage.owner.layout.strides) and tensor.storage_offset() == 0)
+
+    def _whole(self, storage: Storage, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.numel():
+            return tensor.new_empty(0)
+        if storage.order is None:
+            return tensor.as_strided((self.convert(storage.elements),), (1,), 0)
+        return tensor.permute(storage.order)
+
     def _bind(self, value: Value, tensor: torch.Tensor) -> None:
         storage = self.tape.storages[value]
         if value is storage.owner and storage in self._needed:
             # A step must find the layout that the trace saw.
-            sizes, strides = self.convert((value.layout.sizes, value.layout.strides))
-            if tensor.stride() != strides or tensor.storage_offset() != 0:
+            if not self._is_as_traced(storage, tensor):
+                sizes, strides = self.convert((value.layout.sizes, value.layout.strides))
                 tensor = torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-            if 0 in sizes:
-                self.memory[storage] = tensor.new_empty(0)
-            elif storage.order is None:
-                self.memory[storage] = tensor.as_strided((self.convert(storage.elements),), (1,), 0)
-            else:
-                self.memory[storage] = tensor.permute(storage.order)
+            self.memory[storage] = self._whole(storage, tensor)
+        elif value is storage.owner:
+            self._born[storage] = tensor.detach()
         self.tensors[value] = tensor
 
     def step(self, step: Step) -> None:

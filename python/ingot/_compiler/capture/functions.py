@@ -18,7 +18,7 @@ from ingot._compiler.capture import builtins, control, flex, recurrent, usage
 from ingot._compiler.capture.address import Address
 from ingot._compiler.capture.bodies import python_body
 from ingot._compiler.capture.loops import Loops
-from ingot._compiler.capture.recorder import Recorder
+from ingot._compiler.capture.recorder import DEVICE, Recorder
 from ingot._compiler.capture.rewrite import Rewriter
 from ingot._compiler.capture.state import State
 from ingot._compiler.capture.strided import InputLayouts
@@ -175,10 +175,15 @@ class Functions(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+def _as_index(items: Any) -> Any:
+    """PyTorch would make a real tensor of a sequence in an index."""
+    return tensor_from_symbols(items, device=DEVICE) if _holds_symbols(items) else items
+
+
 def _read_bounds(index: Any) -> Any:
     """Python's slicing would fix a bound that is a tensor to the example's value."""
     if isinstance(index, tuple):
-        return tuple(map(_read_bounds, index))
+        return tuple(_as_index(item) if type(item) in (list, tuple) else _read_bounds(item) for item in index)
     if isinstance(index, slice):
         bounds = (index.start, index.stop, index.step)
         return slice(*(bound.item() if isinstance(bound, torch.Tensor) else bound for bound in bounds))

@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
+from ingot._compiler.capture.decisions import Decisions
 from ingot._compiler.capture.liveness import is_iterated, loop_at
 from ingot._compiler.capture.recorder import DEVICE, Recorder
 from ingot._compiler.capture.state import State
-from ingot._compiler.capture.turns import Decisions, Turns
+from ingot._compiler.capture.turns import Turns
 from ingot._compiler.kernels.sizes import known
 from ingot._compiler.sizes.exprs import expr_of, symbols_of
 from ingot._torch.fake import FakeTensor

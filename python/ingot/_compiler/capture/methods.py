@@ -61,7 +61,8 @@ def _model_frame(frame: FrameType | None) -> FrameType | None:
 
 def _result(function: Callable[..., Any], frame: FrameType | None, *args: Any, **kwargs: Any) -> Any:
     result = apply(function, *args, *kwargs.values())
-    return fixed(result) if type(result) is torch.SymBool and frame and usage.tests_identity(frame) else result
+    is_plain = type(result) is torch.SymBool and frame and (_tracing.plain_truths or usage.tests_identity(frame))
+    return fixed(result) if is_plain else result
 
 
 def _binary(function: Callable[..., Any], reflected: bool, frame: FrameType, a: Any, b: Any, *more: Any) -> Any:
@@ -151,6 +152,7 @@ _OWN_METHODS: dict[type, dict[str, Callable[..., Any]]] = {
 
 class _Tracing(threading.local):
     depth = 0
+    plain_truths = False
 
 
 _tracing, _lock = _Tracing(), threading.Lock()
@@ -213,6 +215,15 @@ def _exact_methods() -> Iterator[None]:
             _users.pop()
             if not _users:
                 _install(False)
+
+
+@contextlib.contextmanager
+def plain_truths(wanted: bool) -> Iterator[None]:
+    outer, _tracing.plain_truths = _tracing.plain_truths, wanted
+    try:
+        yield
+    finally:
+        _tracing.plain_truths = outer
 
 
 def _either(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,10 +11,12 @@ import numpy as np
 import sympy
 import torch
 
-from ingot._compiler.capture import builtins, counts
+from ingot._base.source import user_line
+from ingot._compiler.capture import builtins, counts, helion, methods
 from ingot._compiler.capture.arguments import Example
 from ingot._compiler.capture.bodies import traced_through
 from ingot._compiler.capture.collectives import reads_stored_rank, watching_rank
+from ingot._compiler.capture.decisions import Decisions
 from ingot._compiler.capture.execute import Execution
 from ingot._compiler.capture.functions import Functions
 from ingot._compiler.capture.given import Given
@@ -26,9 +28,8 @@ from ingot._compiler.capture.rewrite import Rewriter
 from ingot._compiler.capture.shapes import Dimension, Input, Size
 from ingot._compiler.capture.state import Revised, State
 from ingot._compiler.capture.strided import InputLayouts
-from ingot._compiler.capture.tape import Layout, Op, Read
+from ingot._compiler.capture.tape import Layout, Op, Read, Storage
 from ingot._compiler.capture.trees import flatten_result
-from ingot._compiler.capture.turns import Decisions
 from ingot._compiler.capture.weights import Weight, Weights
 from ingot._compiler.kernels import cpu_order
 from ingot._compiler.sizes.env import Condition, SizeEnv
@@ -65,7 +66,7 @@ class Subject:
     # The values read while tracing each example, in order, to steer traces at sizes that have no data.
     readings: dict[int, dict[int, Any]] = dataclasses.field(default_factory=dict)
     # None where tracing cannot start again, so that every Python loop is unrolled.
-    loops: Decisions | None = None
+    decisions: Decisions | None = None
 
     @property
     def reach(self) -> Reach:
@@ -116,6 +117,7 @@ class Trace:
         self.next_counts: list[Expr] = []
         self._numbers: dict[Dimension, Any] = {}
         self._values: dict[sympy.Symbol, Any] = {}
+        self._execution: Execution | None = None
         self._declare({dimension: value for dimension, value in point.items() if not dimension.is_count})
         self._declare_counts(point)
 
@@ -172,7 +174,7 @@ class Trace:
             args, kwargs = self.example.arrange(leaves)
             given, layouts = Given([*args, *kwargs.values()]), InputLayouts(recorder, self.example.leaves)
             on_host = None if subject.launcher.target.is_cpu else self._is_on_host
-            loops = Loops(recorder, subject.state, subject.loops)
+            loops = Loops(recorder, subject.state, subject.decisions)
             with (
                 plain_python("cuda", subject.launcher.device.type),
                 expanded_by(subject.rewriter.expansions),
@@ -182,6 +184,7 @@ class Trace:
                     lambda: subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()
                 ),
                 Launches(recorder, questions, promised, winners, offer=subject.launcher.defer).recording(),
+                helion.Kernels(self.env, subject.launcher.device).traced(),
                 traced_through(subject.rewriter.on_host),
                 recorder.fake_mode,
                 recorder,
@@ -208,18 +211,27 @@ class Trace:
                 "draw fixed numbers once into a buffer, or seed the package with manual_seed"
             )
         recorder.asked_rank |= reads_stored_rank(subject.reach.names(), subject.reach.values())
-        self.env.oracle = None
+        self.env.oracle = self._execution = None
         self.portable = not questions.asked
 
     def _call(self, args: Any, kwargs: Any, loops: Loops) -> Any:
-        subject = self.subject
+        subject, decisions = self.subject, self.subject.decisions
+        plain = decisions is not None and decisions.plain_truths
         try:
-            with builtins.symbolic(subject.reach.entered, **loops.builtins()):
+            with (
+                builtins.symbolic(subject.reach.entered, **loops.builtins()),
+                methods.plain_truths(plain),
+            ):
                 return subject.function(*args, **kwargs)
-        except Exception:
+        except Exception as error:
+            if "not SymBool" in str(error) and decisions and not plain:
+                decisions.plain_truths = subject.state.must_revise = True
             if subject.state.must_revise:
                 raise Revised from None
             raise
+
+    def _has_example_sizes(self) -> bool:
+        return all(self._values[symbol] == size for symbol, size in self.env.point.items())
 
     def _confirm_guesses(self) -> None:
         """A loop is unrolled after all if the example itself fails a check of a value that was guessed inside it."""
@@ -234,7 +246,7 @@ class Trace:
                         f"{condition.source} needs a value that is read"
                     )
 
-        if doubts and all(self._values[symbol] == size for symbol, size in env.point.items()):
+        if doubts and self._has_example_sizes():
             self._execute(check)
 
     def _is_on_host(self, tensor: torch.Tensor) -> bool:
@@ -291,34 +303,39 @@ class Trace:
         unknown = self._read()
         known = self.subject.readings.setdefault(id(self.example), {})
         if unknown.index(symbol) not in known:
-            values = self._execute().numbers
+            values = self._so_far().numbers
             known.update({i: values[s] for i, s in enumerate(unknown) if s in values})
         if unknown.index(symbol) not in known:
             raise ExportError("a body of torch.cond, torch.while_loop or scan branches on a value that it reads")
         return known[unknown.index(symbol)]
 
-    def real_inputs(self) -> list[torch.Tensor]:
-        """The example's tensor for each input of the tape, copied where the tape writes it."""
-        device = self.subject.launcher.device
-        origins = [(storage, storage.origin) for storage in self.tape.inputs]
-        state = self.subject.state.phases[self.subject.phase].values
-        return [
-            (state.get(origin, origin.tensor) if isinstance(origin, Weight) else self.example.leaves[origin])
-            .detach()
-            .to(device, copy=s.written)
-            for s, origin in origins
-        ]
+    def _real_input(self, storage: Storage) -> torch.Tensor:
+        """The example's tensor for an input of the tape, copied if the tape writes it."""
+        origin, state = storage.origin, self.subject.state.phases[self.subject.phase].values
+        given = state.get(origin, origin.tensor) if isinstance(origin, Weight) else self.example.leaves[origin]
+        return given.detach().to(self.subject.launcher.device, copy=storage.written)
 
-    def example_numbers(self) -> dict[sympy.Symbol, Any]:
-        return dict(self._values)
-
-    def _execute(self, *on_read: Any) -> Execution:
+    def _execute(self, *on_read: Any, earlier: Execution | None = None) -> Execution:
         with DisableTorchFunction(), disable_current_modes(), builtins.suspended(), really():
-            execution = Execution(
-                self.tape, self.real_inputs(), self.example_numbers(), self.subject.launcher, *on_read
-            )
+            if (execution := earlier) is None or not execution.follow(self._real_input):
+                inputs = list(map(self._real_input, self.tape.inputs))
+                execution = Execution(self.tape, inputs, dict(self._values), self.subject.launcher, *on_read)
             execution.finish()
         return execution
+
+    def _so_far(self) -> Execution:
+        """Each read goes on from the last, or a model with many would take time in their square."""
+        earlier, self._execution = self._execution, None
+        try:
+            self._execution = self._execute(earlier=earlier)
+        except Exception as error:
+            if self._has_example_sizes():
+                raise
+            raise ExportError(
+                f"{user_line()}: the model branches on a value that it reads, and the example's values do not fit "
+                "these sizes; add an example that has them, or narrow the range in dynamic_shapes"
+            ) from error
+        return self._execution
 
     def _state_after(self) -> dict[Weight, torch.Tensor]:
         """What the example's call leaves in the weights that it writes."""

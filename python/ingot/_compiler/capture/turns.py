@@ -10,17 +10,17 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import dataclasses
 import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 
 from ingot._base.source import user_line
 from ingot._compiler.capture import builtins, control
+from ingot._compiler.capture.decisions import Decisions
 from ingot._compiler.capture.holders import same
 from ingot._compiler.capture.liveness import ForLoop
 from ingot._compiler.capture.reach import ABSENT, WHOLE, Change, Snapshot, changes, leaves, unrecorded, unrolled, walk
@@ -30,17 +30,6 @@ from ingot._compiler.capture.tape import Op, Storage
 from ingot._compiler.kernels.sizes import is_channels_last, known
 from ingot._compiler.sizes.exprs import expr_of, symbols_of
 from ingot._torch.fake import FakeTensor
-
-# For each loop that must be unrolled, its line and the reason.
-Unrolled = dict[tuple[CodeType, int], tuple[str, str]]
-
-
-@dataclasses.dataclass
-class Decisions:
-    """What earlier traces found. `peeled` has the loops whose first turn must be traced by itself."""
-
-    unrolled: Unrolled = dataclasses.field(default_factory=dict)
-    peeled: set[tuple[CodeType, int]] = dataclasses.field(default_factory=set)
 
 
 class _Rest:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ingot._compiler.capture import loopback
+from ingot._compiler.capture import helion, loopback
 from ingot._compiler.capture.arguments import Example
 from ingot._compiler.capture.functions import custom_body, higher_order
 from ingot._compiler.capture.recorder import DEVICE, written_arguments
@@ -20,6 +20,7 @@ from ingot._compiler.capture.trace import Subject
 from ingot._compiler.capture.trees import flatten_result
 from ingot._compiler.capture.weights import memory_of
 from ingot._compiler.kernels.registry import DECOMPOSITIONS
+from ingot._compiler.sizes.env import SizeEnv
 from ingot._compiler.triton import fake_device
 from ingot._compiler.triton.call import KernelCall
 from ingot._compiler.triton.eager import EagerLauncher, bytes_of
@@ -235,6 +236,7 @@ def _surroundings(launcher: EagerLauncher) -> Iterator[None]:
         else:
             stack.enter_context(torch.cuda.device(launcher.device))
             stack.enter_context(fake_device.triton_driver(fake_device.Questions(launcher.target)))
+        stack.enter_context(helion.Kernels(SizeEnv(), launcher.device).traced())
         stack.enter_context(plain_results())
         stack.enter_context(plain_python(launcher.device.type, launcher.device.type))
         yield

@@ -152,7 +152,7 @@ class _Fixed(ExportError):
 
 
 def _uncovered(trace: Trace, reason: str) -> _Fixed:
-    loops = dict.fromkeys(trace.subject.loops.unrolled.values() if trace.subject.loops else ())
+    loops = dict.fromkeys(trace.subject.decisions.unrolled.values() if trace.subject.decisions else ())
     return _Fixed(
         f"the declared range cannot be covered: {reason}. Narrow the range in dynamic_shapes, or keep the size "
         "symbolic there: its text, its hash, a NumPy array of it and most uses of its `range` need a plain number."

@@ -12,11 +12,11 @@ import torch
 
 from ingot._compiler.capture import objects
 from ingot._compiler.capture.arguments import Arguments
+from ingot._compiler.capture.decisions import Decisions
 from ingot._compiler.capture.reach import Reach
 from ingot._compiler.capture.rewrite import Rewriter
 from ingot._compiler.capture.state import State
 from ingot._compiler.capture.trace import Subject
-from ingot._compiler.capture.turns import Decisions
 from ingot._compiler.capture.weights import Weights
 from ingot._compiler.lower import expansions
 from ingot._compiler.pipeline.models import function_of, warn_of_training
@@ -92,4 +92,6 @@ def collect(
     launcher = launcher_for([*(weight.tensor for weight in weights), *leaves], tune=tune, defer=defer)
     shared = weights, Rewriter(host_ops, expansions.for_capture()), launcher, State(reach, weights)
     functions = {name: objects.reporting(f) if arguments[name].objects else f for name, f in functions.items()}
-    return [Entry(name, arguments[name], Subject(functions[name], *shared, loops=Decisions())) for name in functions]
+    return [
+        Entry(name, arguments[name], Subject(functions[name], *shared, decisions=Decisions())) for name in functions
+    ]
