@@ -57,7 +57,9 @@ class Source:
 
 
 def _add_one(x, out=None):
-    return (x.new_empty(x.shape) if out is None else out).copy_(x + 1)
+    """The first copy shows the referee where the kernel's programs would race."""
+    result = x + 1
+    return (x.new_empty(x.shape) if out is None else out).copy_(x).copy_(result)
 
 
 def _branch(condition, then, otherwise, operands):

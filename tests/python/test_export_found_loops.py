@@ -137,7 +137,7 @@ def carries(self, x, chosen):
 def counts_in_python(self, x, chosen):
     total, count = x.sum(0), 0
     for place in nn.functional.one_hot(chosen, 5).any(0).nonzero():
-        count += 1
+        count += 2
         total = total + place * count
     return total
 
