@@ -149,5 +149,7 @@ def generate(seed):
     calls = [{name: call[name] for name in ranges} for call in draft.calls[: 4 if ranges else 2]]
     # At the top of a long range, tiny blocks would be too many for a grid.
     tiny = ["tiny"] * 3 if all(high < _HUGE for _, high in ranges.values()) else []
+    # Their few lanes would each add up so much of a long norm that it drifts past the tolerance.
+    tiny = tiny if draft.referee.longest_norm <= 4096 else []
     choices = draft.chance(0.15), draft.choice([0, 0, draft.between(1, 5), *tiny]), draft.chance(0.4)
     return Case(draft.sources, draft.lines, outputs, ranges, calls, seed, *choices)

@@ -132,6 +132,7 @@ class Referee(TorchDispatchMode):
         super().__init__()
         # With a tensor of each storage, which keeps its number from being used again.
         self._distances = {}
+        self.longest_norm = 0
 
     def distance(self, tensor):
         return self._distances.get(_memory(tensor), (EXACT,))[0]
@@ -174,6 +175,8 @@ class Referee(TorchDispatchMode):
         if name in ("convolution", _ATTENTION):
             _require(all(x.isfinite().all() for x in tensors), "a term that is masked may be skipped")
             _require(all(x.numel() for x in tensors), "eager's attention divides by a size of 0")
+        if name == "native_layer_norm":
+            self.longest_norm = max(self.longest_norm, math.prod(args[1]))
         if op._schema.is_mutable:
             _check_write(op, name, tensors[0], tensors[1:])
         if name in _SUMS or name in _PRODUCTS or accumulates:
