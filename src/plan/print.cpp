@@ -147,7 +147,8 @@ std::string print_range(const Symbol& symbol) {
 std::string_view op_name(const Step& step) {
   constexpr std::array kNames{"launch", "fill", "copy", "read", "assert", "branch", "loop", "host", "collective"};
   static_assert(kNames.size() == std::variant_size_v<decltype(step.action)>);
-  return kNames[step.action.index()];
+  const auto* read = std::get_if<ReadStep>(&step.action);
+  return read != nullptr && read->turn ? "turn" : kNames[step.action.index()];
 }
 
 } // namespace ingot

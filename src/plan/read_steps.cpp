@@ -3,7 +3,7 @@
 namespace ingot {
 namespace {
 
-enum class StepOp : std::uint8_t { launch, fill, copy, read, assertion, branch, loop, host, collective };
+enum class StepOp : std::uint8_t { launch, fill, copy, read, assertion, branch, loop, host, collective, turn };
 
 using Operands = std::span<const Operand>;
 
@@ -170,8 +170,8 @@ private:
     return alternative;
   }
 
-  [[nodiscard]] ReadStep read_step(const Json& json) const {
-    ReadStep step{.dtype = read_dtype(json.at("dtype"))};
+  [[nodiscard]] ReadStep read_step(const Json& json, DType dtype) const {
+    ReadStep step{.dtype = dtype};
     if (step.dtype == DType::complex64) {
       json.reject("a complex number cannot be read into a symbol");
     }
@@ -234,7 +234,8 @@ private:
       step.operands = operands->map([&](const Json& item) { return operand(item); });
     }
     switch (read_choice<StepOp>(
-        json.at("op"), {"launch", "fill", "copy", "read", "assert", "branch", "loop", "host", "collective"}, "step")) {
+        json.at("op"), {"launch", "fill", "copy", "read", "assert", "branch", "loop", "host", "collective", "turn"},
+        "step")) {
     case StepOp::launch:
       step.action = LaunchStep{
           json.at("alternatives").map([&](const Json& item) { return alternative(item, step.operands); }, 1)};
@@ -252,8 +253,17 @@ private:
       break;
     case StepOp::read:
       expect_operands(json, step.operands, {Access::read});
-      step.action = read_step(json);
+      step.action = read_step(json, read_dtype(json.at("dtype")));
       break;
+    case StepOp::turn: {
+      expect_operands(json, step.operands, {});
+      ReadStep& turn = step.action.emplace<ReadStep>(read_step(json, DType::int64));
+      turn.turn = true;
+      if (loops_ == 0 || turn.symbols.size() != 1) {
+        json.reject("a 'turn' step sets one symbol, inside a loop");
+      }
+      break;
+    }
     case StepOp::assertion:
       step.action = AssertStep{integer(json.at("condition")), json.text("text")};
       break;
@@ -266,9 +276,11 @@ private:
     }
     case StepOp::loop: {
       LoopStep& loop = step.action.emplace<LoopStep>();
+      ++loops_;
       loop.test = steps(json.at("test"), depth + 1);
       loop.condition = integer(json.at("condition"));
       loop.body = steps(json.at("body"), depth + 1);
+      --loops_;
       break;
     }
     case StepOp::host:
@@ -285,6 +297,7 @@ private:
   std::span<const Kernel> kernels_;
   const World& world_;
   std::size_t count_ = 0;
+  int loops_ = 0; ///< that the current step is inside
 };
 
 } // namespace

@@ -141,6 +141,7 @@ struct CopyStep {
 struct ReadStep {
   DType dtype = DType::int64; ///< never complex; its symbols are floats exactly when it is floating
   std::vector<std::uint32_t> symbols;
+  bool turn = false; ///< it has no operand, and its one symbol counts the passes that the innermost loop has finished
 };
 
 struct AssertStep {

@@ -256,7 +256,8 @@ private:
       } else if (const auto* copy = std::get_if<CopyStep>(&step.action)) {
         check_bytes(0, probes, copy->bytes);
         check_bytes(1, probes, copy->bytes);
-      } else if (const auto* read = std::get_if<ReadStep>(&step.action); read != nullptr && !read->symbols.empty()) {
+      } else if (const auto* read = std::get_if<ReadStep>(&step.action);
+                 read != nullptr && !read->turn && !read->symbols.empty()) {
         const Reach reach{0, Wide{size_of(read->dtype)} * std::ssize(read->symbols)};
         check_operand(0, probes, [&](const Values& /*values*/) { return reach; });
       } else if (const auto* host = std::get_if<HostStep>(&step.action)) {

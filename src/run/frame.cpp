@@ -88,7 +88,7 @@ void Frame::enqueue(std::span<const ingot_value> inputs, const Call& call) {
   const std::unique_ptr<Inputs, decltype(await_uploads)> uploads(&inputs_);
   const Collectives::Turn turn(collectives_, call.queue);
   inputs_.copy_in(call.queue);
-  run_phases(program_.schedule.phases, call, true);
+  run_phases(program_.schedule.phases, call, 0, true);
   if (program_.writes_inputs) {
     inputs_.copy_back(call.queue.stream);
   }

@@ -74,13 +74,18 @@ private:
   void choose_after_read(std::uint32_t stage, device::Stream stream);
   void allocate_outputs(std::uint32_t stage, const Call& call);
 
-  void run_phases(const std::vector<schedule::Phase>& phases, const Call& call, bool first_is_bound = false);
+  /// `turn` counts the passes that the innermost loop has finished.
+  void run_phases(const std::vector<schedule::Phase>& phases, const Call& call, std::int64_t turn,
+                  bool first_is_bound = false);
+  void run_loop(const schedule::Phase& phase, const LoopStep& loop, const Call& call);
   void bind_phase(const schedule::Phase& phase, const Call& call);
   /// Runs a step inside its NVTX range, and times it for a profiler.
   template <class Body> void watch(const Step& step, const device::Launch* launch, const Call& call, Body body);
   void run_segment(std::size_t segment, const Call& call);
   void run_collective(const schedule::Phase::Work& work, const Call& call);
-  void run_read(const Step& step, std::uint32_t stage, const Call& call);
+  void run_read(const Step& step, std::uint32_t stage, const Call& call, std::int64_t turn);
+  /// The first of the elements that a read step takes, on the host.
+  const std::byte* fetch(const Step& step, std::int64_t bytes, const Call& call);
 
   const Program& program_;
   Environment& environment_;

@@ -34,7 +34,7 @@ double bytes_of(const Step& step, Bindings& bindings) {
     return 2 * bindings.values().real(copy->bytes);
   }
   if (const auto* read = std::get_if<ReadStep>(&step.action)) {
-    return static_cast<double>(size_of(read->dtype) * std::ssize(read->symbols));
+    return read->turn ? 0 : static_cast<double>(size_of(read->dtype) * std::ssize(read->symbols));
   }
   // Operands may overlap, so a buffer counts at most once in each direction.
   std::map<std::uint32_t, std::array<double, 2>> touched;

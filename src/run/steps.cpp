@@ -58,7 +58,8 @@ template <class Body> void Frame::watch(const Step& step, const device::Launch* 
   }
 }
 
-void Frame::run_phases(const std::vector<schedule::Phase>& phases, const Call& call, bool first_is_bound) {
+void Frame::run_phases(const std::vector<schedule::Phase>& phases, const Call& call, std::int64_t turn,
+                       bool first_is_bound) {
   const Values& values = bindings_.values();
   for (const schedule::Phase& phase : phases) {
     if (!first_is_bound || &phase != &phases.front()) {
@@ -82,16 +83,24 @@ void Frame::run_phases(const std::vector<schedule::Phase>& phases, const Call& c
       continue;
     }
     if (const auto* branch = std::get_if<BranchStep>(&phase.control->action)) {
-      run_phases(values.holds(branch->condition) ? phase.first : phase.second, call);
+      run_phases(values.holds(branch->condition) ? phase.first : phase.second, call, turn);
     } else if (const auto* loop = std::get_if<LoopStep>(&phase.control->action)) {
-      for (run_phases(phase.first, call); values.holds(loop->condition); run_phases(phase.first, call)) {
-        check_interrupt();
-        run_phases(phase.second, call);
-      }
+      run_loop(phase, *loop, call);
     } else {
-      watch(*phase.control, nullptr, call, [&] { run_read(*phase.control, phase.stage, call); });
+      watch(*phase.control, nullptr, call, [&] { run_read(*phase.control, phase.stage, call, turn); });
       check_interrupt();
     }
+  }
+}
+
+void Frame::run_loop(const schedule::Phase& phase, const LoopStep& loop, const Call& call) {
+  for (std::int64_t turn = 0;; ++turn) {
+    run_phases(phase.first, call, turn);
+    if (!bindings_.values().holds(loop.condition)) {
+      return;
+    }
+    check_interrupt();
+    run_phases(phase.second, call, turn);
   }
 }
 
@@ -162,29 +171,29 @@ void Frame::run_collective(const schedule::Phase::Work& work, const Call& call) 
   });
 }
 
-void Frame::run_read(const Step& step, std::uint32_t stage, const Call& call) {
-  collectives_.settle();
-  const auto& read = std::get<ReadStep>(step.action);
+const std::byte* Frame::fetch(const Step& step, std::int64_t bytes, const Call& call) {
   const Operand& operand = step.operands[0];
   const Buffer& buffer = program_.variant.buffers[operand.buffer];
-  const std::int64_t item = size_of(read.dtype);
-  const std::int64_t bytes = item * std::ssize(read.symbols);
-
   const device::Extent host = buffer.kind == Buffer::Kind::input ? inputs_.on_host(buffer.index) : device::Extent{};
-  const std::byte* element = nullptr;
   if (host.data != nullptr) {
-    element = bindings_.address(operand, bytes, host);
-  } else {
-    if (call.queue.capture != 0) {
-      fail(Fault::argument, describe(step),
-           " waits for a value from the device, which a stream that is being captured ", "can't do");
-    }
-    scalars_.resize(static_cast<std::size_t>(bytes));
-    device_.copy({scalars_.data(), bindings_.address(operand, bytes), bytes}, call.queue.stream);
-    await(call);
-    element = scalars_.data();
+    return bindings_.address(operand, bytes, host);
   }
+  if (call.queue.capture != 0) {
+    fail(Fault::argument, describe(step), " waits for a value from the device, which a stream that is being captured ",
+         "can't do");
+  }
+  scalars_.resize(static_cast<std::size_t>(bytes));
+  device_.copy({scalars_.data(), bindings_.address(operand, bytes), bytes}, call.queue.stream);
+  await(call);
+  return scalars_.data();
+}
 
+void Frame::run_read(const Step& step, std::uint32_t stage, const Call& call, std::int64_t turn) {
+  collectives_.settle();
+  const auto& read = std::get<ReadStep>(step.action);
+  const std::int64_t item = size_of(read.dtype);
+  const std::byte* element =
+      read.turn ? std::as_bytes(std::span(&turn, 1)).data() : fetch(step, item * std::ssize(read.symbols), call);
   for (const std::uint32_t index : read.symbols) {
     const Symbol& symbol = program_.variant.symbols[index];
     const std::int64_t bits = decode_element(read.dtype, element);

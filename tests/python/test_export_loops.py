@@ -50,6 +50,7 @@ def in_chunks(x):
 def test_a_python_loop_becomes_a_loop_in_the_plan(model, tmp_path, device):
     package = compiled(model, (torch.randn(2, 7, 4, device=device),), tmp_path, device, ({1: dim(high=500)},))
     assert loops(tmp_path, device) == 1
+    assert '"op": "read"' not in json.dumps(variants(tmp_path, device))
     for length in (1, 2, 3, 8, 61):
         x = torch.randn(2, length, 4, device=device)
         agree(package(x), model(x))

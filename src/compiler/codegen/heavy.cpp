@@ -50,9 +50,9 @@ public:
 
   void run() {
     for (std::size_t index = 0; index < body_.factors.size(); ++index) {
-      const Loader& loader = node_.op != Op::attention            ? kFactors.at(index)
+      const Loader& loader = node_.op != Op::attention          ? kFactors.at(index)
                              : is_rescored(node_) && index == 4 ? kRescore
-                                                                 : kAttention.at(index);
+                                                                : kAttention.at(index);
       function(loader.head, [&](Writer& w) { w.line("return ", w.tile_of(unrounded(index), loader.whole)); });
     }
     Writer writer(program_, body_, kernel_.parameters);

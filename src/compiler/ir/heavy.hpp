@@ -20,8 +20,8 @@
 //                AttentionPart. If it is rescored, the second of those two stands in place of q·k.
 //
 //   scores       q and k as above, but with no groups -> q·k, [batch, heads, queries, keys]
-//                What follows from it does so element by element, and ends in a rescored attention of that q and k. So it
-//                is never stored: the template has each element at hand.
+//                What follows from it does so element by element, and ends in a rescored attention of that q and k. So
+//                it is never stored: the template has each element at hand.
 
 #include <bit>
 

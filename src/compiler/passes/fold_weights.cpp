@@ -36,7 +36,8 @@ bool has_symbols(const Node& node) {
 }
 
 std::optional<Fixed> fixed_of(const Node& node, const std::vector<std::optional<Fixed>>& known) {
-  const bool acts = node.op == Op::step || node.op == Op::check || node.op == Op::scores || (node.op == Op::input && node.text.empty());
+  const bool acts = node.op == Op::step || node.op == Op::check || node.op == Op::scores ||
+                    (node.op == Op::input && node.text.empty());
   if (acts || has_symbols(node) || !std::ranges::all_of(node.operands, [&](Value v) { return known[v].has_value(); })) {
     return std::nullopt;
   }

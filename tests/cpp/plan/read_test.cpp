@@ -182,16 +182,18 @@ TEST(Plan, RefusesForbiddenWrites) {
 }
 
 TEST(Plan, RefusesASymbolWhereItHasNoValue) {
-  expect_refused(read, kPlan,
-                 {{R"("condition": 9)", R"("condition": 7)", "'n + count' is used by an input or a guard"},
-                  {"[2, 1, 1]", "[4, 1, 1]", "'count' is used by first"},
-                  {R"({"buffer": 0, "offset": 0, "access": "rw"}], "alt)",
-                   R"({"buffer": 3, "offset": 0, "access": "rw"}], "alt)", "'n + count' is used by first"},
-                  {R"("otherwise", "condition": 1)", R"("otherwise", "condition": 5)", "'inner' is used by otherwise"},
-                  {R"("int", "value": 4)", R"("int", "value": 5)", "'inner' is used by an output"},
-                  {R"({"int": 2})", R"({"int": 6})", "'more' is used by"},
-                  {R"("temp", "bytes": 2)", R"("temp", "bytes": 5)", "'inner' is used by"},
-                  {R"("symbols": [3])", R"("symbols": [2])", "'count' is read twice"}});
+  expect_refused(
+      read, kPlan,
+      {{R"("condition": 9)", R"("condition": 7)", "'n + count' is used by an input or a guard"},
+       {"[2, 1, 1]", "[4, 1, 1]", "'count' is used by first"},
+       {R"({"buffer": 0, "offset": 0, "access": "rw"}], "alt)", R"({"buffer": 3, "offset": 0, "access": "rw"}], "alt)",
+        "'n + count' is used by first"},
+       {R"("otherwise", "condition": 1)", R"("otherwise", "condition": 5)", "'inner' is used by otherwise"},
+       {R"("int", "value": 4)", R"("int", "value": 5)", "'inner' is used by an output"},
+       {R"({"int": 2})", R"({"int": 6})", "'more' is used by"},
+       {R"("temp", "bytes": 2)", R"("temp", "bytes": 5)", "'inner' is used by"},
+       {R"({"op": "assert", "condition": 7)", R"({"op": "turn", "symbols": [3], "condition": 7)", "inside a loop"},
+       {R"("symbols": [3])", R"("symbols": [2])", "'count' is read twice"}});
 }
 
 TEST(Plan, AVariantHasAtMostOnePhase) {

@@ -176,6 +176,36 @@ TEST_P(Conformance, TakesBranchesAndRepeatsLoops) {
   }
 }
 
+TEST_P(Conformance, CountsTheTurnsOfNestedLoops) {
+  VariantBuilder v;
+  const E n = v.size("n", 0, 0);
+  const Ref a = v.input({n});
+  const Ref scratch = v.temp(n);
+  const Ref out = v.output({n});
+  const E outer = v.read_symbol("outer");
+  const E inner = v.read_symbol("inner");
+  const auto repeat = [&](const E& turn, const E& count, const Texts& body) {
+    const std::string test = v.step("turn", {}, concat("'symbols': [", turn.literal, "]"));
+    return v.step("loop", {},
+                  concat("'test': [", test, "], 'condition': ", v.id(turn < count), ", 'body': ", join(body)));
+  };
+  v.add(v.fill(out, n * 4, 0));
+  v.add(
+      repeat(outer, n,
+             {repeat(inner, outer, {v.combine(scratch, a, out, n, outer * 3 + inner), v.copy(out, scratch, n * 4)})}));
+  const Model model = load(v);
+  for (const int size : {1, 2, 7}) {
+    const Ints values = random(size);
+    Ints expected(values.size());
+    for (int i = 0; i < size; ++i) {
+      for (int j = 0; j < i; ++j) {
+        expected = combined(values, (i * 3) + j, expected);
+      }
+    }
+    EXPECT_EQ(ints(call(model, {Tensor(device, values)})), expected);
+  }
+}
+
 const char* reverse(void* user, const ingot_host_call* call) {
   const ingot_value* arguments = call->arguments;
   if (call->argument_count != 4 || call->result_count != 1 || arguments[1].as.list.items[0].as.integer == 13) {

@@ -10,7 +10,7 @@ import torch
 
 from ingot._base.source import user_line
 from ingot._compiler.capture.recorder import DEVICE, Recorder
-from ingot._compiler.capture.tape import Branch, Layout, Loop, Step, Tape
+from ingot._compiler.capture.tape import Branch, Layout, Loop, Step, Tape, Turn
 from ingot._compiler.kernels.sizes import along, require
 from ingot._compiler.sizes.arithmetic import bit_length
 from ingot._compiler.sizes.exprs import expr_of, symbols_of
@@ -83,9 +83,10 @@ def while_loop(recorder: Recorder, test: Body, body: Body, carried: Sequence[Any
     return tuple(map(_like, kept, carried))
 
 
-def read_counter(recorder: Recorder, counter: torch.Tensor) -> Any:
-    (number,) = recorder.read(counter)
+def _turn(recorder: Recorder) -> Any:
+    number = recorder.env.unknown(real=False)
     recorder.env.counters.add(expr_of(number))
+    recorder.add(Turn(user_line(), [], [], [expr_of(number)]))
     return number
 
 
@@ -99,15 +100,23 @@ def only_if(recorder: Recorder, condition: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def counted(recorder: Recorder, first: int, stop: Any) -> Iterator[torch.Tensor]:
-    """What is recorded inside runs for each number from `first` up to `stop`, which the tensor holds."""
-    line, counter = user_line(), torch.full((1,), first, dtype=torch.int64, device=DEVICE)
+def repeated(recorder: Recorder, count: Any) -> Iterator[Any]:
+    """What is recorded inside runs so many times, with no wait for the device. This gives the turn's number."""
+    line = user_line()
     with recorder.nested() as testing:
-        condition = expr_of(read_counter(recorder, counter) < stop)
+        condition = expr_of(_turn(recorder) < count)
     with recorder.nested() as working:
+        yield _turn(recorder)
+    _close(recorder, Loop(line, [], [], testing, condition, working), testing, working)
+
+
+@contextlib.contextmanager
+def _counted(recorder: Recorder, count: Any) -> Iterator[torch.Tensor]:
+    """The same with the number in a tensor, so that every turn launches just what the last one did."""
+    counter = torch.zeros(1, dtype=torch.int64, device=DEVICE)
+    with repeated(recorder, count):
         yield counter
         counter.add_(1)
-    _close(recorder, Loop(line, [], [], testing, condition, working), testing, working)
 
 
 def scan(
@@ -118,7 +127,7 @@ def scan(
     for other in inputs[1:]:
         require(other.shape[0] >= length, "scan: expected inputs of one length")
     before = set(recorder.env.var_to_range)
-    with counted(recorder, 0, length) as turn:
+    with _counted(recorder, length) as turn:
         results = pytree.tree_leaves(body(*kept, *(x.index_select(0, turn)[0] for x in inputs), *extra))
         outputs = [result for result in results[len(kept) :] if result is not None]
         if symbols_of(*(expr_of(size) for output in outputs for size in output.shape)) - before:
@@ -147,7 +156,7 @@ def _nested_scan(recorder: Recorder, body: Body, start: Sequence[Any], *inputs: 
 def associative_scan(recorder: Recorder, combine: Body, inputs: Sequence[Any], extra: Sequence[Any]) -> list[Any]:
     """Each turn combines every element with the one some way back, and doubles that distance."""
     kept, length = [x.clone(memory_format=torch.contiguous_format) for x in inputs], inputs[0].shape[0]
-    with counted(recorder, 0, apply(bit_length, length - 1)) as turn:
+    with _counted(recorder, apply(bit_length, length - 1)) as turn:
         back = torch.arange(length, device=DEVICE) - (torch.ones_like(turn) << turn)
         results = pytree.tree_leaves(combine(*(x.index_select(0, back.clamp(min=0)) for x in kept), *kept, *extra))
         results = [torch.where(along(back >= 0, 0, x.ndim), new, x) for new, x in zip(results, kept, strict=True)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from ingot._compiler.capture.tape import (
     Storage,
     Tape,
     TensorArgument,
+    Turn,
     Value,
     View,
 )
@@ -138,20 +140,27 @@ class Execution:
         elif isinstance(step, Branch):
             self._nested(step.then if self._value(step.condition) else step.otherwise)
         elif isinstance(step, Loop):
-            while self._nested(step.test) or self._value(step.condition):
-                self._nested(step.body)
+            self._loop(step)
         elif isinstance(step, HostCall):
             self._host(step)
         elif isinstance(step, Exchange):
             loopback.execute(step, lambda tree: self._real(step, tree))
 
+    def _loop(self, step: Loop) -> None:
+        symbols = [r.symbols[0] for r in (*step.test.records, *step.body.records) if isinstance(r, Turn)]
+        for turn in itertools.count():
+            self.numbers.update(dict.fromkeys(symbols, turn))
+            self._nested(step.test)
+            if not self._value(step.condition):
+                return
+            self._nested(step.body)
+
     def _value(self, expr: Any) -> Any:
         return value_at(expr, self.numbers)
 
-    def _nested(self, tape: Tape) -> bool:
+    def _nested(self, tape: Tape) -> None:
         inputs = [self.view(storage.origin, storage.owner.layout) for storage in tape.inputs]
         Execution(tape, inputs, self.numbers, self._launcher, self._on_read).finish()
-        return False
 
     def _launch(self, step: Launch) -> None:
         def real(pointer: Pointer) -> Pointer:

@@ -126,6 +126,11 @@ class Read(Step):
 
 
 @dataclasses.dataclass(eq=False)
+class Turn(Read):
+    """Sets its one symbol to the number of turns that the innermost loop has finished, which the host knows."""
+
+
+@dataclasses.dataclass(eq=False)
 class Branch(Step):
     condition: Expr
     then: Tape

@@ -173,7 +173,7 @@ class Turns:
                 variables[name].append(
                     rest := _Rest(torch.empty(count - 1, *item.shape, dtype=item.dtype, device=DEVICE))
                 )
-            rest.tensor.select(0, turn - 1).copy_(item)
+            rest.tensor.select(0, turn).copy_(item)
 
     def looped(self, item: Callable[[Any], Any], count: Any) -> Iterator[Any]:
         """`item` gives that of a turn. A count that is read may be 0, so a first turn that is alike is not peeled."""
@@ -233,8 +233,11 @@ class Turns:
             variables = self._variables()
             before, reached = self._snapshot(variables), set(self._state.reach.start)
             targets = [(name, tensor) for name, value in kept.items() for tensor in self._tensors(name, value, value)]
-        with control.counted(recorder, begin, count) as counter, self._numbered(counter, begin, count) as turn:
-            yield item(turn)
+        with (
+            control.repeated(recorder, count - begin) as turn,
+            recorder.env.turning(expr_of(turn), expr_of(count - begin - 1), self._unroll),
+        ):
+            yield item(turn + begin)
             with builtins.suspended():
                 now = self._variables()
                 if changed := [name for name in now if name not in kept and not same(now[name], variables[name])]:
@@ -253,9 +256,3 @@ class Turns:
         tape = self._recorder.tape
         ops = (record for record in tape.records if isinstance(record, Op) and torch.Tag.inplace_view in record.op.tags)
         return any(tape.storages[op.args[0]].origin is not None for op in ops)
-
-    @contextlib.contextmanager
-    def _numbered(self, counter: torch.Tensor, first: int, count: Any) -> Iterator[Any]:
-        turn = control.read_counter(self._recorder, counter)
-        with self._recorder.env.turning(expr_of(turn), first, expr_of(count - 1), self._unroll):
-            yield turn

@@ -166,7 +166,8 @@ class StepWriter:
         if isinstance(step, steps.Copy):
             return {"op": "copy", "bytes": table(step.bytes)}
         if isinstance(step, steps.Read):
-            return {"op": "read", "dtype": dtype_name(step.dtype), "symbols": list(map(table.symbol, step.symbols))}
+            kind = {"op": "read", "dtype": dtype_name(step.dtype)} if operands else {"op": "turn"}
+            return kind | {"symbols": list(map(table.symbol, step.symbols))}
         if isinstance(step, steps.Branch):
             then, otherwise = self._block(step.then, set(known)), self._block(step.otherwise, set(known))
             return {"op": "branch", "condition": table(step.condition), "then": then, "else": otherwise}

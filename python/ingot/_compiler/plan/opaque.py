@@ -62,6 +62,8 @@ def steps_of(record: Any, operands: list[Operand]) -> list[steps.Step]:
         others: Any = (lambda index, point: list(record.candidates.get(index, ()))) if record.candidates else None
         source = located(record.source, record.module)
         return [steps.Launch(name, source, operands, list(record.paths), candidates=others)]
+    if isinstance(record, tape.Turn):
+        return [steps.Read("turn", record.source, [], torch.int64, record.symbols)]
     if isinstance(record, tape.Read):
         dtypes = [storage.owner.layout.dtype for storage in record.storages]
         return [steps.Read("read", record.source, operands, dtype, record.symbols) for dtype in dtypes]

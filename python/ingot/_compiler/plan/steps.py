@@ -131,6 +131,8 @@ class Copy(Step):
 
 @dataclasses.dataclass(eq=False)
 class Read(Step):
+    """With no operand, its symbol counts the innermost loop's turns."""
+
     dtype: torch.dtype
     symbols: list[sympy.Symbol]
 

@@ -43,9 +43,8 @@ class Fork:
 
 @dataclasses.dataclass(frozen=True)
 class Turns:
-    """The numbers of a loop's turns that one symbol stands for. `differ` is told why they cannot be traced as one."""
+    """One symbol stands for the turns from 0 to `last`. `differ` is told why they cannot be traced as one."""
 
-    first: Expr
     last: Expr
     differ: Callable[[str], NoReturn]
 
@@ -207,11 +206,11 @@ class SizeEnv(ShapeEnv):
             self._open.pop()
 
     @contextlib.contextmanager
-    def turning(self, turn: sympy.Symbol, first: int, last: Expr, differ: Callable[[str], NoReturn]) -> Iterator[None]:
+    def turning(self, turn: sympy.Symbol, last: Expr, differ: Callable[[str], NoReturn]) -> Iterator[None]:
         """Inside, a question about `turn` is answered only if every turn would get that answer."""
         high = self.bounds(last)[1]
-        self.var_to_range[turn] = ValueRanges(first, int_oo if high is None else high)
-        self._turns[turn] = Turns(first, last, differ)
+        self.var_to_range[turn] = ValueRanges(0, int_oo if high is None else max(high, 0))
+        self._turns[turn] = Turns(last, differ)
         try:
             with self.guessing(differ):
                 yield
@@ -232,7 +231,7 @@ class SizeEnv(ShapeEnv):
         gap = sympy.expand(condition.lhs - condition.rhs)
         if any(term.as_independent(turn, as_Add=False)[1] not in (1, turn) for term in sympy.Add.make_args(gap)):
             return None
-        ends = [gap.xreplace({turn: sympy.sympify(end)}) for end in (self._turns[turn].first, self._turns[turn].last)]
+        ends = [gap.xreplace({turn: sympy.sympify(end)}) for end in (0, self._turns[turn].last)]
         if isinstance(condition, sympy.Eq | sympy.Ne):
             apart = any(all(self._in_loop(side(end, 0), turn) for end in ends) for side in (sympy.Gt, sympy.Lt))
             return isinstance(condition, sympy.Ne) if apart else None
@@ -243,7 +242,7 @@ class SizeEnv(ShapeEnv):
         """A count that is read has no guard to say that the loop has a turn, but inside a turn it does."""
         turns = self._turns[turn]
         for count in symbols_of(turns.last) & symbols_of(condition) - self.point.keys():
-            if (least := sympy.sympify(turns.first - turns.last + count)).is_Integer:
+            if (least := sympy.sympify(count - turns.last)).is_Integer:
                 ranges = tuple(
                     (s, self.var_to_range[s] if s != count else _from(int(least), self.var_to_range[s]))
                     for s in symbols_of(condition)
