@@ -287,3 +287,13 @@ def test_loops_compile_for_a_gpu(tmp_path):
 
     report = ingot.export(model, (torch.randn(2, 7, 4),), tmp_path / "m", ({1: dim(low=2)},), ["sm_90"], tune=False)
     assert report.sizes["n"] == (2, 4096) and not report.checks
+
+
+def test_a_step_that_is_a_size_fixes_only_the_number_of_turns(tmp_path):
+    def model(x):
+        half = (len(x) + 1) // 2
+        return [x[start : start + half].sum(0) for start in range(0, len(x), half)][::-1]
+
+    package = compiled(model, (torch.randn(7, 4),), tmp_path, "cpu", ({0: dim(low=2, high=500)},))
+    for length in (2, 3, 100, 333):
+        agree(package(x := torch.randn(length, 4)), model(x))

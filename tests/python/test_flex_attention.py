@@ -2,8 +2,10 @@
 
 import pytest
 import torch
-from exporting import agree, compiled, dim, kernels
+from exporting import agree, compiled, dim, kernels, plan_of
 from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+import ingot
 
 TABLE = torch.randn(8, generator=torch.Generator().manual_seed(0))
 
@@ -93,6 +95,16 @@ def test_few_queries_with_a_soft_cap_over_keys_that_all_items_share(tmp_path, de
         torch.testing.assert_close(
             package(q, k, v, filled).float(), expected, rtol=0, atol=1e-4 if dtype == torch.float32 else 2e-2
         )
+
+
+def test_a_score_function_compiles_for_a_gpu(tmp_path):
+    model, given = model_of(CHANGES["cap"][0], torch.rand(4)), tuple(x.bfloat16() for x in inputs(20, "cpu"))
+    ingot.export(
+        model, given, path := tmp_path / "m.ingot", ({2: dim("n", 2, 300)},) * 3, ["sm_90"], tune=False, validate=False
+    )
+    assert {kernel["name"].split("_")[0] for kernel in plan_of(path, "sm_90")["kernels"]} & {"attention", "matmul"} == {
+        "attention"
+    }
 
 
 def test_the_sums_of_each_row(tmp_path, device):

@@ -40,14 +40,14 @@ class Loops:
         if decisions is None or self._recorder.env.is_forked or site in decisions.unrolled:
             return None
         code = loop_at(*site, callee)
-        return code and Turns(self._recorder, self._state, decisions, frame, code)
+        return Turns(self._recorder, self._state, decisions, frame, code) if code else None
 
     def _looped(self, frame: FrameType, callee: str, item: Callable[[Any], Any], count: Any) -> Iterator[Any] | None:
         env, symbols = self._recorder.env, symbols_of(expr_of(count))
         most = env.bounds(expr_of(count))[1] if symbols else 0
         many = most is None or most > (_FEW_TURNS if symbols <= env.point.keys() else 0)
         turns = self._turns(frame, callee) if many and symbols.isdisjoint(env.counters) else None
-        return turns and turns.looped(item, count)
+        return turns.looped(item, count) if turns else None
 
     def builtins(self) -> dict[str, Any]:
         """What the model calls in place of Python's own."""
@@ -58,15 +58,16 @@ class Loops:
         if not 1 <= len(args) <= 3 or not {torch.SymInt} <= set(map(type, args)) <= {int, torch.SymInt}:
             return range(*args)
         start, stop, step = (0, *args, 1) if len(args) == 1 else (*args, 1)[:3]
-        if type(step) is not int or step == 0:
+        if step == 0:
             return range(*args)
-        count = ((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step)
-        if turns := self._looped(frame, "range", lambda turn: start + step * turn, count):
+        span, stride = (stop - start, step) if step > 0 else (start - stop, -step)
+        count = (span + stride - 1) // stride
+        if type(step) is int and (turns := self._looped(frame, "range", lambda turn: start + step * turn, count)):
             return turns
         if not is_iterated(frame.f_code, frame.f_lasti):
             return range(*args)
         # Only the number of turns is fixed, which for long steps is the same at many sizes.
-        return [start + step * turn for turn in range(torch.sym_max(count, 0))] if abs(step) > 1 else range(*args)
+        return range(*args) if known(stride == 1) else [start + step * turn for turn in range(torch.sym_max(count, 0))]
 
     def _zip(self, *args: Any, **options: Any) -> Any:
         if _have_rows(args) and options.keys() <= {"strict"}:
