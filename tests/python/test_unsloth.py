@@ -17,9 +17,10 @@ SIZES = ((1, 2), (3, 17), (2, 70))
 
 
 @pytest.fixture
-def kernels(monkeypatch):
+def kernels(monkeypatch, tmp_path):
     """Its packages' own code patches `transformers` for the whole process, so only the kernels' modules are run."""
     monkeypatch.setenv("UNSLOTH_ALLOW_CPU", "1")
+    monkeypatch.setenv("UNSLOTH_COMPILE_LOCATION", str(tmp_path / "unsloth"))
     monkeypatch.setenv("UNSLOTH_IS_PRESENT", "1")
     for name in ("unsloth", "unsloth.kernels", "unsloth_zoo"):
         if name not in sys.modules:
