@@ -237,3 +237,40 @@ def test_an_option_and_a_sequence_in_an_index_may_follow_from_sizes_and_values(t
     package = compiled(model, (torch.randn(5, 4),), tmp_path, "cpu", ({0: dim(high=64)},))
     for length in (1, 3, 4, 30):
         agree(package(x := torch.randn(length, 4)), model(x))
+
+
+def with_three_or_more(x, count):
+    number = count.item()
+    torch._check(number >= 3)
+    torch._check(number <= len(x))
+    return x * x[:number].sum()
+
+
+def in_a_turn(x, wanted, count):
+    for _ in wanted.nonzero():
+        x = with_three_or_more(x, count)
+    return x + min(len(x), 3)
+
+
+def in_a_branch(x, wanted, count):
+    return torch.cond(wanted[0], with_three_or_more, lambda x, count: x.clone(), (x, count)) + min(len(x), 3)
+
+
+@pytest.mark.parametrize("model", [in_a_turn, in_a_branch])
+def test_a_check_in_a_body_says_nothing_of_calls_that_skip_it(model, tmp_path):
+    example = torch.randn(6), torch.tensor([True]), torch.tensor(4)
+    package = compiled(model, example, tmp_path, "cpu", ({0: dim(high=64)}, None, None), validate=False)
+    agree(package(x := torch.randn(1), torch.tensor([False]), torch.tensor(4)), x + 1)
+    agree(package(x := torch.randn(5), torch.tensor([True]), torch.tensor(4)), x * x[:4].sum() + 3)
+
+
+def test_a_size_that_no_value_can_suit_is_refused_before_anything_runs(tmp_path):
+    def model(x, count):
+        first = x.narrow(0, 0, min(len(x), 3)).cumsum(0)
+        return first, with_three_or_more(x, count + first.isnan().sum())
+
+    package = compiled(
+        model, (torch.randn(6), torch.tensor(4)), tmp_path, "cpu", ({0: dim(high=64)}, None), validate=False
+    )
+    with pytest.raises(ingot.InputError, match="n >= 3"):
+        package(torch.randn(1), torch.tensor(3))

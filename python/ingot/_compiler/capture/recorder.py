@@ -187,9 +187,11 @@ class Recorder(TorchDispatchMode):
     def nested(self) -> Iterator[Tape]:
         """Records onto a new tape, whose inputs are the storages that it takes from the enclosing one."""
         outer, self._scope = self._scope, _Scope(self._scope)
+        self.env.bodies += 1
         try:
             yield self.tape
         finally:
+            self.env.bodies -= 1
             self._scope = outer
 
     @contextlib.contextmanager

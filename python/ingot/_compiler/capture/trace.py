@@ -265,15 +265,13 @@ class Trace:
         found += [Condition(guard.expr, "") for guard in self.env.guards if guard.expr not in noted]
         # PyTorch can narrow the range of a value that is read without recording a check.
         for symbol in (s for s in self._read() if s.is_integer):
-            low, high = self.env.bounds(symbol)
-            ends = ((low, sympy.Ge), (high, sympy.Le))
-            found += [Condition(c, "") for end, rel in ends if end is not None and (c := rel(symbol, end)) not in noted]
+            found += [Condition(end, "") for end in self.env.ends(symbol) if end not in noted]
         return found
 
     def conditions(self) -> list[Condition]:
         """All that a call must meet: what was assumed, and the limits of launches that cover only some sizes."""
         limits = [Condition(step.covered, step.source) for step in self.tape.launches() if step.covered is not True]
-        return [*self.assumed(), *limits]
+        return [*self.assumed(), *limits, *(limit for limit in self.env.limits if limit.expr is not sympy.true)]
 
     def admits(self, example: Example) -> bool:
         return bool(self.admitted(example, [example.point])[0])

@@ -110,6 +110,10 @@ class SizeEnv(ShapeEnv):
         # The sizes of each example that this trace serves, which tuning favours.
         self.examples: list[dict[sympy.Symbol, int]] = []
         self.conditions: list[Condition] = []
+        # What the sizes must meet for those conditions on values to hold at all.
+        self.limits: list[Condition] = []
+        # How many bodies of branches and loops are being traced.
+        self.bodies = 0
         # Gives the example's value of a symbol that is read at run time.
         self.oracle: Callable[[sympy.Symbol], Any] | None = None
         # The symbols that count the turns of loops.
@@ -293,12 +297,26 @@ class SizeEnv(ShapeEnv):
     def guard_or_defer_runtime_assert(self, orig_expr: Any, msg: str, fx_node: Any = None) -> bool:  # type: ignore[override]
         if self._turns.keys() & symbols_of(orig_expr):
             return bool(self.evaluate_expr(orig_expr))
-        before = self.num_deferred_runtime_asserts
+        before, ranges = self.num_deferred_runtime_asserts, {size: self.var_to_range[size] for size in self.point}
         with self._noting():
             result: bool = super().guard_or_defer_runtime_assert(orig_expr, msg, fx_node)
         if self.num_deferred_runtime_asserts > before:
             self.conditions.append(Condition(orig_expr, user_line()))
+            self._settle_narrowed(ranges)
         return result
+
+    def _settle_narrowed(self, ranges: dict[sympy.Symbol, ValueRanges[Any]]) -> None:
+        """A check of a value has narrowed these ranges of sizes, but it runs late, and in a body perhaps never."""
+        for size, known in ranges.items():
+            # A size that is left with one value has been replaced by it, for good.
+            if self.bodies and not self.var_to_range[size].is_singleton():
+                self.var_to_range[size] = known
+            elif self.var_to_range[size] != known:
+                self.limits += [Condition(end, user_line()) for end in self.ends(size)]
+
+    def ends(self, symbol: sympy.Symbol) -> list[Expr]:
+        """The conditions that put the symbol in its range."""
+        return [rel(symbol, end) for end, rel in zip(self.bounds(symbol), (sympy.Ge, sympy.Le)) if end is not None]
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:
