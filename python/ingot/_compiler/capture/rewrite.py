@@ -42,11 +42,11 @@ def _slice(
         return NotImplemented
 
     def clamp(index: Any) -> Any:
-        if index >= 0 and recorder.env.in_every_turn(expr_of(index <= size)):
+        if index >= 0 and (known(index <= size) or recorder.env.in_every_turn(expr_of(index <= size))):
             return index
         return torch.sym_max(index + size, 0) if index < 0 else torch.sym_min(index, size)
 
-    first = 0 if start is None else clamp(start)
+    first = 0 if start is None or known(start == 0) else clamp(start)
     last = size if end is None or (isinstance(end, int) and end >= 2**62) else clamp(end)
     if not (known(last >= first) or recorder.env.in_every_turn(expr_of(last >= first))):
         last = torch.sym_max(last, first)
