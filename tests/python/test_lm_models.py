@@ -1,5 +1,6 @@
 """Each kind of model gives the tokens of `transformers`, over several turns; or is refused with the cause."""
 
+import functools
 import os
 
 import pytest
@@ -138,10 +139,10 @@ def test_what_cannot_be_served_is_refused(make, options, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_loop_of_transformers_is_refused(tmp_path):
-    model = build("llama")
+def test_the_loop_of_transformers_is_refused_if_a_token_can_stop_it(tmp_path):
+    generate = functools.partial(build("llama").generate, max_new_tokens=3, eos_token_id=5)
     with pytest.raises(ingot.ExportError, match=r"`generate` loops in Python.*ingot\.lm\.export"):
-        ingot.export(lambda x: model.generate(x, max_new_tokens=3), (torch.tensor([ids(4)]),), tmp_path / "m.ingot")
+        ingot.export(generate, (torch.tensor([ids(4)]),), tmp_path / "m.ingot")
 
 
 def test_frequencies_that_change_only_past_the_cache(tmp_path):
