@@ -16,4 +16,8 @@ std::unique_ptr<Graph> Device::build_graph(std::span<const Launch> /*nodes*/, st
 
 std::unique_ptr<Timer> Device::make_timer() { return std::make_unique<Timer>(); }
 
+std::unique_ptr<Graph> Device::build_flow(std::span<const FlowNode> /*nodes*/) {
+  fail(Fault::internal, "device ", info_.name, " has no graphs");
+}
+
 } // namespace ingot::device

@@ -116,6 +116,19 @@ public:
   virtual void launch(Stream stream) = 0;
 };
 
+/// One of a list of launches that run in turn, in which flags on the device decide what is skipped or repeated.
+struct FlowNode {
+  enum class Kind : std::uint8_t {
+    launch,
+    branch,    ///< runs what comes before its `otherwise` if the flag is set, and else what follows that
+    otherwise, ///< has an empty launch, as has the end of a branch
+    loop,      ///< repeats what comes before its `end` while the flag is set. It may stop after any turn
+    end,       ///< a loop's names the flag again
+  };
+  Kind kind = Kind::launch;
+  Launch launch; ///< where there is a flag, Kind::nothing with the address of that int64 as its one argument
+};
+
 /// Who changes a graph's nodes. The host takes 2 µs for each. The device takes 7 µs for all of them together, and such
 /// a graph replays a little more slowly.
 enum class Patcher : std::uint8_t { host, device };
@@ -192,7 +205,9 @@ public:
   /// or behind it.
   virtual std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> edges,
                                              Patcher patcher, Stream stream);
-  /// Otherwise its graphs accept no change.
+  /// The host patches it. It has no library call, cluster or cooperative launch, and no loop but as its first node.
+  virtual std::unique_ptr<Graph> build_flow(std::span<const FlowNode> nodes);
+  /// Otherwise its graphs accept no change, and it builds no flows.
   [[nodiscard]] virtual bool patches_graphs() const { return true; }
 
 private:

@@ -84,6 +84,15 @@ struct Launch {
   std::vector<Extent> bounds; ///< for a device that checks accesses: what each parameter may touch
 
   bool operator==(const Launch&) const = default;
+  /// Whether a patch can make a graph's node of one into the other.
+  [[nodiscard]] bool is_like(const Launch& other) const {
+    return kind == other.kind && function == other.function && overlap == other.overlap;
+  }
+  /// It is no library call, cluster or cooperative launch, so any graph can hold it.
+  [[nodiscard]] bool is_plain() const {
+    return kind == Kind::kernel ? function->kernel().cluster == 1 && !function->kernel().cooperative
+                                : kind != Kind::library;
+  }
 };
 
 inline std::uint64_t to_word(const void* address) { return std::bit_cast<std::uint64_t>(address); }

@@ -6,6 +6,7 @@
 // the call.
 
 #include <cstdint>
+#include <vector>
 
 #include "plan/plan.hpp"
 
@@ -24,6 +25,9 @@ void verify_variant(const Variant& variant, const Manifest& manifest, Role role)
 /// Guarantees that one step at most reads each symbol, and that every expression is used only where its symbols have
 /// values. That covers the size of a temporary or an output at each step that touches it.
 void verify_read_order(const Variant& variant);
+
+/// For each symbol of a verified variant, whether its value is used in several places.
+std::vector<bool> shared_symbols(const Variant& variant);
 
 /// Guarantees that `prepare` writes each derived weight that a variant uses.
 void verify_derived_weights(const Plan& plan, const Manifest& manifest);

@@ -12,7 +12,8 @@ namespace {
 /// the intersection of its operands' intervals.
 class ReadOrder {
 public:
-  explicit ReadOrder(const Variant& variant) : variant_(variant), symbols_(variant.symbols.size()) {
+  explicit ReadOrder(const Variant& variant)
+      : variant_(variant), symbols_(variant.symbols.size()), uses_(variant.exprs.size()) {
     for (std::size_t i = 0; i < symbols_.size(); ++i) {
       if (variant.symbols[i].source == Symbol::Source::read) {
         symbols_[i].begin = kNever;
@@ -44,6 +45,24 @@ public:
     for (const Output& output : variant_.outputs) {
       use(output.kind == ValueKind::tensor ? std::span<const ExprId>(output.sizes) : std::span(&output.value, 1));
     }
+  }
+
+  /// After verify().
+  std::vector<bool> shared_symbols() && {
+    std::vector<std::size_t> counts(symbols_.size());
+    for (auto id = static_cast<ExprId>(uses_.size()); id-- > 0;) {
+      const Expr& node = variant_.exprs[id];
+      const std::size_t count = std::min<std::size_t>(uses_[id], 2);
+      for (const ExprId operand : std::span(node.operands).first(static_cast<std::size_t>(arity_of(node.op)))) {
+        uses_[operand] += count;
+      }
+      if (node.op == ExprOp::symbol) {
+        counts[static_cast<std::size_t>(node.literal)] += count;
+      }
+    }
+    std::vector<bool> shared(counts.size());
+    std::transform(counts.begin(), counts.end(), shared.begin(), [](std::size_t count) { return count > 1; });
+    return shared;
   }
 
 private:
@@ -99,22 +118,23 @@ private:
     }
   }
 
-  void use(ExprId id) const {
+  void use(ExprId id) {
+    ++uses_[id];
     if (now_ < exprs_[id].begin || now_ > exprs_[id].end) {
       fail(Fault::package, "'", print_expr(variant_, id), "' is used by ", user_,
            " before its symbols are read, or outside the steps that read them");
     }
   }
-  void use(std::span<const ExprId> ids) const {
+  void use(std::span<const ExprId> ids) {
     for (const ExprId id : ids) {
       use(id);
     }
   }
-  template <class View> void use_view(const View& view) const {
+  template <class View> void use_view(const View& view) {
     use(view.sizes);
     use(view.strides);
   }
-  void use(const Operand& operand) const {
+  void use(const Operand& operand) {
     use(operand.offset);
     if (operand.region) {
       use_view(*operand.region);
@@ -125,7 +145,7 @@ private:
       use(variant_.outputs[buffer.index].sizes);
     }
   }
-  void use(const KernelLaunch& launch) const {
+  void use(const KernelLaunch& launch) {
     use(launch.grid);
     for (const KernelArg& arg : launch.args) {
       if (arg.kind == KernelArg::Kind::value) {
@@ -136,18 +156,18 @@ private:
       use_view(map);
     }
   }
-  void use(const MatmulCall& call) const {
+  void use(const MatmulCall& call) {
     use(std::array{call.batch, call.m, call.n, call.k});
     for (const Matrix& matrix : {call.a, call.b, call.out, call.c.value_or(call.out)}) {
       use(matrix.strides);
     }
   }
-  void use(const CudnnCall& call) const {
+  void use(const CudnnCall& call) {
     for (const LibraryTensor& tensor : call.tensors) {
       use_view(tensor);
     }
   }
-  void use(const std::vector<HostArg>& args) const {
+  void use(const std::vector<HostArg>& args) {
     for (const HostArg& arg : args) {
       if (arg.kind == HostArg::Kind::integer || arg.kind == HostArg::Kind::real || arg.kind == HostArg::Kind::boolean) {
         use(arg.value);
@@ -156,7 +176,7 @@ private:
       use(arg.items);
     }
   }
-  void use(const LaunchStep& step) const {
+  void use(const LaunchStep& step) {
     for (const Alternative& alternative : step.alternatives) {
       if (alternative.when) {
         use(*alternative.when);
@@ -164,12 +184,12 @@ private:
       std::visit([&](const auto& call) { use(call); }, alternative.call);
     }
   }
-  void use(const FillStep& step) const { use(step.bytes); }
-  void use(const CopyStep& step) const { use(step.bytes); }
-  void use(const ReadStep& /*step*/) const {}
-  void use(const AssertStep& step) const { use(step.condition); }
-  void use(const HostStep& step) const { use(step.arguments); }
-  void use(const CollectiveStep& step) const {
+  void use(const FillStep& step) { use(step.bytes); }
+  void use(const CopyStep& step) { use(step.bytes); }
+  static void use(const ReadStep& /*step*/) {}
+  void use(const AssertStep& step) { use(step.condition); }
+  void use(const HostStep& step) { use(step.arguments); }
+  void use(const CollectiveStep& step) {
     if (step.kind != CollectiveKind::all_to_all) {
       for (const Transfer& transfer : step.transfers) {
         use(transfer.count);
@@ -197,6 +217,7 @@ private:
   const Variant& variant_;
   std::vector<Interval> symbols_;
   std::vector<Interval> exprs_;
+  std::vector<std::size_t> uses_; ///< of each expression
   std::size_t now_ = 0;
   std::string_view user_;
 };
@@ -204,5 +225,11 @@ private:
 } // namespace
 
 void verify_read_order(const Variant& variant) { ReadOrder(variant).verify(); }
+
+std::vector<bool> shared_symbols(const Variant& variant) {
+  ReadOrder order(variant);
+  order.verify();
+  return std::move(order).shared_symbols();
+}
 
 } // namespace ingot

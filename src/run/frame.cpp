@@ -97,7 +97,7 @@ void Frame::enqueue(std::span<const ingot_value> inputs, const Call& call) {
 }
 
 bool Frame::drop_graphs() {
-  bool any = false;
+  bool any = !std::exchange(flows_, {}).empty();
   for (GraphCache& cache : caches_) {
     any |= !std::exchange(cache, {}).empty();
   }

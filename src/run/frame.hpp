@@ -8,6 +8,7 @@
 
 #include "run/check_report.hpp"
 #include "run/collectives.hpp"
+#include "run/flow_graphs.hpp"
 #include "run/graph_cache.hpp"
 #include "run/host_functions.hpp"
 #include "run/inputs.hpp"
@@ -75,8 +76,11 @@ private:
   void allocate_outputs(std::uint32_t stage, const Call& call);
 
   /// `turn` counts the passes that the innermost loop has finished.
-  void run_phases(const std::vector<schedule::Phase>& phases, const Call& call, std::int64_t turn,
+  void run_phases(std::span<const schedule::Phase> phases, const Call& call, std::int64_t turn,
                   bool first_is_bound = false);
+  void run_work(const schedule::Phase& phase, const Call& call);
+  /// The graph in which the device decides that step's branch or loop, if it can.
+  device::Graph* flow_of(const Step& step, const Call& call);
   void run_loop(const schedule::Phase& phase, const LoopStep& loop, const Call& call);
   void bind_phase(const schedule::Phase& phase, const Call& call);
   /// Runs a step inside its NVTX range, and times it for a profiler.
@@ -100,6 +104,7 @@ private:
   Inputs inputs_;
   Placement placement_;
   std::vector<GraphCache> caches_;
+  std::unordered_map<const Step*, FlowGraphs> flows_;
   std::vector<std::int64_t> sizes_; ///< of each slot
   std::shared_ptr<const schedule::Layout> layout_;
   std::byte* base_ = nullptr; ///< the arena's address when the slots were placed

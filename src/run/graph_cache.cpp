@@ -77,7 +77,7 @@ GraphCache::Entry* GraphCache::build(const Request& request, Patcher patcher, st
   const SegmentGraph::Form form{patcher, request.may_capture};
   Charge charge(environment.counters.charged_bytes, environment.counters.graph_bytes);
   if (!SegmentGraph::pays(request.segment, form) ||
-      !charge.raise_to(SegmentGraph::cost(request.segment), environment.options.max_memory)) {
+      !charge.raise_to(SegmentGraph::cost(request.segment.launches.size()), environment.options.max_memory)) {
     return nullptr;
   }
   auto graph = std::make_unique<SegmentGraph>(environment, request.segment, request.dag, form, request.stream,

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "device/launch.hpp"
+#include "run/flow.hpp"
 #include "schedule/schedule.hpp"
 
 namespace ingot::run {
@@ -55,6 +56,7 @@ struct Program {
   const Variant& variant;
   const Functions& functions;
   schedule::Schedule schedule;
+  Flows flows = find_flows(variant, schedule);
 
   std::vector<SegmentSources> segments;
   std::vector<std::uint64_t> slot_bits; ///< each slot's bit in Sources::buffers

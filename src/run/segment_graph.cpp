@@ -11,8 +11,7 @@ bool can_be_node(const Launch& launch, SegmentGraph::Form form) {
   if (form.patcher == device::Patcher::host) {
     return form.may_capture || launch.kind != Launch::Kind::library;
   }
-  const Kernel* kernel = launch.kind == Launch::Kind::kernel ? &launch.function->kernel() : nullptr;
-  return kernel != nullptr ? kernel->cluster == 1 && !kernel->cooperative : launch.kind != Launch::Kind::library;
+  return launch.is_plain();
 }
 
 } // namespace
@@ -88,10 +87,9 @@ bool SegmentGraph::accepts(const BoundSegment& segment, const std::shared_ptr<co
         return false;
       }
     } else if (const Launch& held = launches_[node++]; segment.made_at[step] > clock_) {
-      const bool alike = launch.kind == held.kind && launch.function == held.function && launch.overlap == held.overlap;
       // The driver does not apply all of another routine's launch attributes, such as its cluster size.
       const bool fixed = !patches || (captured && held.routine && !(may_capture && launch.routine == held.routine));
-      if (fixed ? launch != held : !alike) {
+      if (fixed ? launch != held : !launch.is_like(held)) {
         return false;
       }
     }

@@ -24,8 +24,8 @@ public:
 
   /// Whether the segment has enough steps in a row for a graph to be cheaper than direct launches.
   static bool pays(const BoundSegment& segment, Form form);
-  /// What a graph of the segment counts against the budget. Drivers do not tell, so this is an allowance for each node.
-  static std::int64_t cost(const BoundSegment& segment) { return std::ssize(segment.launches) * (8 << 10); }
+  /// What a graph counts against the budget. Drivers do not tell, so this is an allowance for each node.
+  static std::int64_t cost(std::size_t nodes) { return static_cast<std::int64_t>(nodes) * (8 << 10); }
 
   SegmentGraph(Environment& environment, const BoundSegment& segment, const std::shared_ptr<const schedule::Dag>& dag,
                Form form, device::Stream stream, Charge charge);

@@ -58,27 +58,15 @@ template <class Body> void Frame::watch(const Step& step, const device::Launch* 
   }
 }
 
-void Frame::run_phases(const std::vector<schedule::Phase>& phases, const Call& call, std::int64_t turn,
+void Frame::run_phases(std::span<const schedule::Phase> phases, const Call& call, std::int64_t turn,
                        bool first_is_bound) {
   const Values& values = bindings_.values();
-  for (const schedule::Phase& phase : phases) {
-    if (!first_is_bound || &phase != &phases.front()) {
+  for (std::size_t index = 0; index < phases.size(); ++index) {
+    const schedule::Phase& phase = phases[index];
+    if (!first_is_bound || index != 0) {
       bind_phase(phase, call);
     }
-    for (const schedule::Phase::Work& work : phase.work) {
-      if (work.role != schedule::Phase::Work::Role::whole) {
-        run_collective(work, call);
-      } else if (work.host != nullptr) {
-        collectives_.settle();
-        watch(*work.host, nullptr, call,
-              [&] { call.host_functions.call(*work.host, bindings_, device_.info().id, call.queue.stream); });
-      } else {
-        for (const schedule::Phase::Work& other : std::span(phase.work).first(work.late ? phase.work.size() : 0)) {
-          bindings_.bind(other.segment);
-        }
-        run_segment(work.segment, call);
-      }
-    }
+    run_work(phase, call);
     if (phase.control == nullptr) {
       continue;
     }
@@ -86,6 +74,9 @@ void Frame::run_phases(const std::vector<schedule::Phase>& phases, const Call& c
       run_phases(values.holds(branch->condition) ? phase.first : phase.second, call, turn);
     } else if (const auto* loop = std::get_if<LoopStep>(&phase.control->action)) {
       run_loop(phase, *loop, call);
+    } else if (device::Graph* flow = flow_of(*phase.control, call)) {
+      flow->launch(call.queue.stream);
+      ++index; // That of the branch.
     } else {
       watch(*phase.control, nullptr, call, [&] { run_read(*phase.control, phase.stage, call, turn); });
       check_interrupt();
@@ -93,9 +84,48 @@ void Frame::run_phases(const std::vector<schedule::Phase>& phases, const Call& c
   }
 }
 
+void Frame::run_work(const schedule::Phase& phase, const Call& call) {
+  for (const schedule::Phase::Work& work : phase.work) {
+    if (work.role != schedule::Phase::Work::Role::whole) {
+      run_collective(work, call);
+    } else if (work.host != nullptr) {
+      collectives_.settle();
+      watch(*work.host, nullptr, call,
+            [&] { call.host_functions.call(*work.host, bindings_, device_.info().id, call.queue.stream); });
+    } else {
+      for (const schedule::Phase::Work& other : std::span(phase.work).first(work.late ? phase.work.size() : 0)) {
+        bindings_.bind(other.segment);
+      }
+      run_segment(work.segment, call);
+    }
+  }
+}
+
+device::Graph* Frame::flow_of(const Step& step, const Call& call) {
+  const auto found = program_.flows.find(&step);
+  if (found == program_.flows.end() || !graphs_ || !device_.patches_graphs() || call.queue.capture != 0 ||
+      environment_.profiler != nullptr) {
+    return nullptr;
+  }
+  collectives_.settle();
+  return flows_[&step].prepare(found->second, bindings_, environment_);
+}
+
 void Frame::run_loop(const schedule::Phase& phase, const LoopStep& loop, const Call& call) {
+  const std::span test(phase.first);
+  if (device::Graph* flow = flow_of(*phase.control, call)) {
+    const schedule::Phase& reading = test.last(2)[0];
+    run_phases(test.first(test.size() - 2), call, 0);
+    run_work(reading, call);
+    for (bool more = true; more; more = bindings_.values().holds(loop.condition)) {
+      flow->launch(call.queue.stream);
+      run_read(*reading.control, reading.stage, call, 0);
+      check_interrupt();
+    }
+    return;
+  }
   for (std::int64_t turn = 0;; ++turn) {
-    run_phases(phase.first, call, turn);
+    run_phases(test, call, turn);
     if (!bindings_.values().holds(loop.condition)) {
       return;
     }

@@ -113,3 +113,14 @@ def test_paged_kernels_stay_inside_their_tensors_after_a_failure(going_on, wrong
     assert torch.equal(decode.run(q, cache), expected)
     drawn = ops.sampling_from_probs(torch.eye(4), indices=torch.tensor([2, wrong], dtype=torch.int32))
     assert drawn[0] == 2
+
+
+def test_a_failure_ends_a_loop_that_would_go_on(tmp_path, device):
+    def chase(table, start):
+        return torch.while_loop(lambda at: at[0] != 3, lambda at: (table.index_select(0, at),), (start,))[0]
+
+    table, start = torch.tensor([1, 2, 3, 0], device=device), torch.tensor([0], device=device)
+    model = compiled(chase, (table, start), tmp_path, device)
+    with pytest.raises(ingot.Error, match="out of range"):
+        model(Foreign(table.new_tensor([1, 9, 3, 0])), Foreign(start))
+    assert model(table, start).tolist() == [3]

@@ -37,6 +37,10 @@ inline constexpr int kLaunchClusterDimension = 4;
 inline constexpr int kLaunchProgrammaticStreamSerialization = 6;
 inline constexpr int kLaunchDeviceUpdatable = 13;
 
+inline constexpr int kNodeConditional = 13;
+inline constexpr int kConditionIf = 0;
+inline constexpr int kConditionWhile = 1;
+
 inline constexpr unsigned kPinnedPortable = 1;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr std::uint64_t kStreamLegacy = 1;
@@ -56,6 +60,18 @@ struct KernelNodeParams {
   void** extra = nullptr;
   Handle kernel = nullptr;
   Handle context = nullptr;
+};
+
+/// The parameters of any node, as a conditional one uses them. The driver fills in `bodies`.
+struct ConditionalNodeParams {
+  int node_type = kNodeConditional;
+  std::array<int, 3> reserved{};
+  std::uint64_t condition = 0;
+  int type = kConditionIf;
+  unsigned size = 1;
+  Handle* bodies = nullptr;
+  Handle context = nullptr;
+  std::array<std::uint64_t, 26> unused{};
 };
 
 struct LaunchAttribute {

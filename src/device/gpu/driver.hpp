@@ -71,6 +71,9 @@ namespace ingot::device {
   X(graph_add_kernel, cuGraphAddKernelNode_v2, (void**, void*, void* const*, std::size_t,                              \
                                                 const cuda::KernelNodeParams*))                                        \
   X(graph_add_child, cuGraphAddChildGraphNode, (void**, void*, void* const*, std::size_t, void*))                      \
+  X(graph_add_conditional, cuGraphAddNode_v2, (void**, void*, void* const*, const cuda::EdgeData*, std::size_t,        \
+                                               cuda::ConditionalNodeParams*))                                          \
+  X(graph_condition, cuGraphConditionalHandleCreate, (std::uint64_t*, void*, void*, unsigned, unsigned))               \
   X(graph_add_edges, cuGraphAddDependencies_v2, (void*, void* const*, void* const*, const cuda::EdgeData*,             \
                                                  std::size_t))                                                         \
   X(graph_set_attribute, cuGraphKernelNodeSetAttribute, (void*, int, const void*))                                     \

@@ -4,6 +4,7 @@
 
 #include "base/error.hpp"
 #include "device/gpu/builtins.hpp"
+#include "device/gpu/flow.hpp"
 #include "device/gpu/function.hpp"
 #include "device/gpu/patches.hpp"
 
@@ -95,6 +96,14 @@ const PatchKernel& GpuDevice::patch_kernel() {
     patch_kernel_ = std::make_unique<PatchKernel>(*this);
   }
   return *patch_kernel_;
+}
+
+const DecideKernel& GpuDevice::decide_kernel() {
+  const std::scoped_lock lock(mutex_);
+  if (!decide_kernel_) {
+    decide_kernel_ = std::make_unique<DecideKernel>(*this);
+  }
+  return *decide_kernel_;
 }
 
 const Builtins& GpuDevice::builtins() {

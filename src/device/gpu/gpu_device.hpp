@@ -9,6 +9,7 @@
 namespace ingot::device {
 
 class Builtins;
+class DecideKernel;
 class PatchKernel;
 
 std::vector<Info> list_gpus(const Driver& driver);
@@ -22,9 +23,11 @@ public:
   ~GpuDevice() override;
 
   [[nodiscard]] const Driver& driver() const { return driver_; }
+  [[nodiscard]] cuda::Handle context() const { return context_; }
   /// Loads them on first use.
   const Builtins& builtins();
   const PatchKernel& patch_kernel();
+  const DecideKernel& decide_kernel();
 
   std::byte* allocate(std::int64_t bytes) override;
   void release(std::byte* data) noexcept override;
@@ -50,6 +53,7 @@ public:
   EncodedTensorMap encode(const TensorMapShape& shape) override;
   std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> edges, Patcher patcher,
                                      Stream stream) override;
+  std::unique_ptr<Graph> build_flow(std::span<const FlowNode> nodes) override;
 
 private:
   std::uint64_t enter() noexcept override;
@@ -57,9 +61,10 @@ private:
 
   const Driver& driver_;
   cuda::Handle context_ = nullptr;
-  std::mutex mutex_; ///< for the next three, which are made on first use
+  std::mutex mutex_; ///< for the next four, which are made on first use
   std::unique_ptr<Builtins> builtins_;
   std::unique_ptr<PatchKernel> patch_kernel_;
+  std::unique_ptr<DecideKernel> decide_kernel_;
   Stream background_ = nullptr;
 };
 

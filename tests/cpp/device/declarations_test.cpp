@@ -56,6 +56,11 @@ TEST(Declarations, CudnnMatchesItsHeader) {
   EXPECT_EQ(std::pair(sizeof(Ours), offsetof(Ours, ours)), std::pair(sizeof(Theirs), offsetof(Theirs, theirs)))
 
 TEST(Declarations, StructsHaveTheSameLayout) {
+  SAME(cuda::ConditionalNodeParams, condition, CUgraphNodeParams, conditional.handle);
+  SAME(cuda::ConditionalNodeParams, type, CUgraphNodeParams, conditional.type);
+  SAME(cuda::ConditionalNodeParams, size, CUgraphNodeParams, conditional.size);
+  SAME(cuda::ConditionalNodeParams, bodies, CUgraphNodeParams, conditional.phGraph_out);
+  SAME(cuda::ConditionalNodeParams, context, CUgraphNodeParams, conditional.ctx);
   SAME(cuda::KernelNodeParams, grid, CUDA_KERNEL_NODE_PARAMS, gridDimX);
   SAME(cuda::KernelNodeParams, block, CUDA_KERNEL_NODE_PARAMS, blockDimX);
   SAME(cuda::KernelNodeParams, shared, CUDA_KERNEL_NODE_PARAMS, sharedMemBytes);
@@ -97,6 +102,9 @@ TEST(Declarations, ConstantsHaveTheSameValues) {
       {offsetof(cuda::DeviceUpdatable, node), offsetof(CUlaunchAttributeValue, deviceUpdatableKernelNode.devNode)},
       {cuda::kLaunchClusterDimension, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION},
       {cuda::kLaunchProgrammaticStreamSerialization, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION},
+      {cuda::kNodeConditional, CU_GRAPH_NODE_TYPE_CONDITIONAL},
+      {cuda::kConditionIf, CU_GRAPH_COND_TYPE_IF},
+      {cuda::kConditionWhile, CU_GRAPH_COND_TYPE_WHILE},
       {cuda::kStreamNonBlocking, CU_STREAM_NON_BLOCKING},
       {cuda::kStreamLegacy, reinterpret_cast<std::int64_t>(CU_STREAM_LEGACY)},
       {cuda::kEventDisableTiming, CU_EVENT_DISABLE_TIMING},

@@ -7,9 +7,19 @@
 namespace ingot::fake {
 namespace {
 
-// A node's handle is its index plus one, in a graph and in its executables alike.
+Graph* find_body(Graph& graph, std::uint64_t condition) {
+  Graph* found = graph.condition == condition ? &graph : nullptr;
+  for (Node& node : graph) {
+    found = found != nullptr || node.body.empty() ? found : find_body(node.body[0], condition);
+  }
+  return found;
+}
+
+// A node's handle is its index plus one, below its graph's condition. It is the same in an executable.
+std::size_t index_of(void* handle) { return static_cast<std::uint32_t>(std::bit_cast<std::size_t>(handle)) - 1; }
+
 Node& node_of(void* graph, void* handle) {
-  return static_cast<Graph*>(graph)->at(std::bit_cast<std::size_t>(handle) - 1);
+  return find_body(*static_cast<Graph*>(graph), std::bit_cast<std::uint64_t>(handle) >> 32U)->at(index_of(handle));
 }
 
 thread_local void* building = nullptr; ///< the graph that last got a node
@@ -17,7 +27,7 @@ thread_local void* building = nullptr; ///< the graph that last got a node
 int add(void** handle, void* graph, Node node) {
   building = graph;
   static_cast<Graph*>(graph)->push_back(std::move(node));
-  *handle = std::bit_cast<void*>(static_cast<Graph*>(graph)->size());
+  *handle = std::bit_cast<void*>(static_cast<Graph*>(graph)->condition << 32U | static_cast<Graph*>(graph)->size());
   return 0;
 }
 
@@ -37,7 +47,13 @@ void run(const Graph& graph) {
         visit(parent);
       }
     }
-    node.on_device ? node.on_device->run() : node.work();
+    if (node.body.empty()) {
+      node.on_device ? node.on_device->run() : node.work();
+      return;
+    }
+    for (bool more = true; more && machine().conditions[node.body[0].condition]; more = node.repeats) {
+      run(node.body[0]);
+    }
   };
   for (std::size_t index = graph.size(); index-- > 0;) {
     visit(index);
@@ -85,11 +101,31 @@ FAKE_API cuGraphAddChildGraphNode(void** node, void* graph, void* const* /*paren
   return enter(__func__, [&] { return add(node, graph, {as_work(child)}); });
 }
 
+FAKE_API cuGraphConditionalHandleCreate(std::uint64_t* condition, void* /*graph*/, void* /*context*/,
+                                        unsigned /*initial*/, unsigned /*flags*/) {
+  return enter(__func__, [&] {
+    *condition = machine().conditions.size();
+    return machine().conditions.push_back(false), 0;
+  });
+}
+
+FAKE_API cuGraphAddNode_v2(void** node, void* graph, void* const* /*parents*/, const cuda::EdgeData* /*data*/,
+                           std::size_t /*count*/, cuda::ConditionalNodeParams* params) {
+  return enter(__func__, [&] {
+    thread_local void* body = nullptr;
+    Node made{.body = std::vector<Graph>(1), .repeats = params->type == cuda::kConditionWhile};
+    made.body[0].condition = params->condition;
+    body = made.body.data();
+    params->bodies = &body;
+    return add(node, graph, std::move(made));
+  });
+}
+
 FAKE_API cuGraphAddDependencies_v2(void* graph, void* const* from, void* const* to, const cuda::EdgeData* data,
                                    std::size_t /*count*/) {
   return enter(__func__, [&] {
     Node& node = node_of(graph, *to);
-    const std::size_t parent = std::bit_cast<std::size_t>(*from) - 1;
+    const std::size_t parent = index_of(*from);
     if (std::ranges::count(node.parents, parent) != 0) {
       return kInvalidValue;
     }

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <list>
 
+#include "device/gpu/flow.hpp"
 #include "device/gpu/patches.hpp"
 #include "fake_cuda/machine.hpp"
 
@@ -106,9 +107,19 @@ void patch(const Launch& launch) {
   }
 }
 
+void decide(const Launch& launch) {
+  static unsigned turns = 0;
+  const Words& words = launch.parameters[0];
+  const bool stops = words[1] == words[2] && ++turns % device::DecideKernel::kMostTurns == 0;
+  const bool set = *at<std::int64_t>(words[0]) != 0 && !stops;
+  machine().conditions.at(words[2]) = !set;
+  machine().conditions.at(words[1]) = set;
+}
+
 const std::map<std::string, void (*)(const Launch&)> kKernels{
-    {"combine", combine},     {"store", store},       {"fetch", fetch},   {"ingot_fill", fill},  {"ingot_copy", copy},
-    {"ingot_gather", gather}, {"geometry", geometry}, {"refuse", refuse}, {"ingot_patch", patch}};
+    {"combine", combine},   {"store", store},         {"fetch", fetch},       {"ingot_fill", fill},
+    {"ingot_copy", copy},   {"ingot_gather", gather}, {"geometry", geometry}, {"refuse", refuse},
+    {"ingot_patch", patch}, {"ingot_decide", decide}};
 
 /// From ".param .b32 p" or ".param .align 8 .b8 p[24]".
 std::vector<std::size_t> parameter_sizes(const std::string& list) {

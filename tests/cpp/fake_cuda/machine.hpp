@@ -59,6 +59,8 @@ struct Patchable {
   void run() const;
 };
 
+struct Graph;
+
 struct Node {
   Work work;
   const Function* function = nullptr;
@@ -67,11 +69,14 @@ struct Node {
   bool cooperative = false;
   std::shared_ptr<const Patchable> built;
   std::shared_ptr<Patchable> on_device; ///< if it may be patched there
+  std::vector<Graph> body;              ///< one, if it is a conditional node
+  bool repeats = false;
 };
 
 struct Graph : std::vector<Node> {
   std::vector<std::shared_ptr<void>> objects; ///< each executable and each queued launch has a copy
   bool uploaded = false;
+  std::uint64_t condition = 0; ///< of a conditional node's body
 };
 
 struct Stream {
@@ -97,6 +102,7 @@ struct Machine {
   Control control;
   std::deque<Stream> streams{2};           ///< each GPU's default one comes first; none is ever freed
   std::map<std::byte*, std::byte*> memory; ///< device memory: from begin to end
+  std::vector<bool> conditions{false};     ///< a handle is an index
   std::set<std::byte*> pinned;             ///< the beginnings of what is really the host's
 
   Stream& stream(void* handle);
