@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import pathlib
 import tempfile
@@ -78,6 +79,16 @@ def _eager(case: Case, device: str) -> list[tuple[dict[str, Any], Any]]:
     return calls
 
 
+def _matches_float32(case: Case, given: dict[str, Any], got: Any) -> bool:
+    """Eager rounds each bfloat16 between two ops, which in `1 - exp(x)` can cost it more than the tolerance."""
+    wide = {k: v.float() if isinstance(v, torch.Tensor) and v.is_floating_point() else v for k, v in given.items()}
+    try:
+        exact = copy.deepcopy(case.model).float()(**wide)
+    except (AssertionError, RuntimeError):
+        return False
+    return not difference([x.float() if x.is_floating_point() else x for x in _tensors(got)], exact, case.tolerance)
+
+
 def _is_unstable(case: Case, given: dict[str, Any], expected: Any) -> bool:
     """Random weights can give scores so nearly equal that their last bits decide what is picked."""
     for parameter in (parameter for parameter in case.model.parameters() if parameter.is_floating_point()):
@@ -110,7 +121,7 @@ def verdict(make: Callable[[], Case], device: str, began: Callable[[], None] = l
                 got = package(**given)
             except ingot.InputError as error:
                 return "rejected", str(error)
-            if found := difference(got, expected, case.tolerance):
+            if (found := difference(got, expected, case.tolerance)) and not _matches_float32(case, given, got):
                 if _is_unstable(case, given, expected):
                     return "skipped", "rounding alone changes eager's results"
                 return "wrong", f"at sizes {sizes}, {found}"
