@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import ingot
 from ingot._compiler.generate import calls, choices
-from ingot._compiler.plan.tilings import Tiling
+from ingot._compiler.plan.tilings import Tiling, of_one_row
 from ingot._compiler.triton import targets
 from ingot._export import packed
 
@@ -108,4 +108,25 @@ def test_few_rows(tmp_path, device, monkeypatch, tiling, weights):
     assert count >= 6
     for rows in (60, 1, 16, 33) if package else ():
         own = [x[:rows] for x in given]
+        agree([y.float() for y in package(*own)], [y.float() for y in model(*own)], 0.04)
+
+
+@pytest.mark.parametrize(
+    ("weights", "dtype", "columns", "warps"),
+    [
+        ("int4", torch.bfloat16, 16, 8),
+        ("int8", torch.bfloat16, 32, 4),
+        ("fp8", torch.bfloat16, 16, 2),
+        ("int4", torch.float16, 32, 2),
+    ],
+)
+def test_one_row(tmp_path, device, monkeypatch, weights, dtype, columns, warps):
+    if device == "cpu" and warps == 2:
+        pytest.skip("to compile two of the four is enough where none can run")
+    monkeypatch.setattr(choices, "default_tiling", lambda step, *args: of_one_row(columns * step.sides, warps))
+    model = packed.prepare(Normed().to(device, dtype).requires_grad_(False), weights, finer=[]).model
+    given = [torch.randn(4, 1, width, device=device, dtype=dtype) for width in (136, 32, 392)]
+    count, package = exported(model, tuple(x[0] for x in given), None, tmp_path, device, "AHEAD")
+    assert count >= 6
+    for own in zip(*given) if package else ():
         agree([y.float() for y in package(*own)], [y.float() for y in model(*own)], 0.04)

@@ -89,6 +89,8 @@ class Heavy:
     masks_keys: bool
     # Unless it is 0, a thread has two columns that are so far apart.
     distance: int
+    # Where the template unpacks the right operand: 1 for bytes, and 4 for words of 4-bit codes.
+    word_bytes: int
     diagonal: list[Index]
     scale: float
     operands: list[tuple[str, list[Index], Placement | None]]

@@ -14,18 +14,6 @@ from torch import Tensor
 KINDS = ("int8", "fp8", "int4")
 _REFITS = 4
 _FIELDS = 8
-# The bits of 2^23, in which the lowest counts as 1.
-_UNIT = 0x4B000000
-
-
-def _codes_of(words: Tensor) -> Tensor:
-    """Each word's codes as floats, along a new second axis. A GPU is slow to convert integers, so a code stays where it
-    is in its half of the word, and gets the exponent that makes its lowest bit count as 1.
-    """
-    field = torch.arange(_FIELDS, dtype=torch.int32, device=words.device)[:, None]
-    place = (field & 3) << 2
-    unit = _UNIT - (place << 23)
-    return (words[:, None] >> (field >> 2 << 4) & 15 << place | unit).view(torch.float32) - unit.view(torch.float32)
 
 
 def _fitted(groups: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -82,7 +70,8 @@ class Form:
         """Only elementwise work and views, which the compiler puts into the loader of a matmul."""
         packed, scale = module.weight_packed, module.weight_scale
         if self.kind == "int4":
-            codes = _codes_of(packed).flatten(1).unflatten(1, (self.group, -1))
+            places = torch.arange(0, 32, 4, dtype=torch.int32, device=packed.device)[:, None]
+            codes = (packed[:, None] >> places & 15).float().flatten(1).unflatten(1, (self.group, -1))
             matrix = torch.addcmul(module.weight_offset[:, None].float(), codes, scale[:, None].float()).flatten(1)
         else:
             matrix = packed.float() * scale

@@ -5,6 +5,7 @@
 
 #include "compiler/codegen/library.hpp"
 #include "compiler/codegen/operators.hpp"
+#include "compiler/codegen/unpacking.hpp"
 #include "compiler/ir/heavy.hpp"
 #include "compiler/ir/prove.hpp"
 
@@ -53,7 +54,17 @@ public:
       const Loader& loader = node_.op != Op::attention          ? kFactors.at(index)
                              : is_rescored(node_) && index == 4 ? kRescore
                                                                 : kAttention.at(index);
-      function(loader.head, [&](Writer& w) { w.line("return ", w.tile_of(unrounded(index), loader.whole)); });
+      const std::vector<TermId> parts = packed_parts(body_, node_, dtype(), index);
+      function(loader.head, [&](Writer& writer) {
+        std::string text;
+        for (std::size_t part = 0; part < parts.size(); ++part) {
+          text += (part == 0 ? "" : ", ") + writer.tile_of(parts[part], part == kShiftPart ? 0 : loader.whole);
+        }
+        writer.line("return ", text);
+      });
+      const int bytes = static_cast<int>(size_of(body_.terms[parts[0]].dtype));
+      const int word = parts.size() > 1 || (bytes == 1 && size_of(dtype()) > 1) ? bytes : 0;
+      heavy_.word_bytes = index == 1 || word == heavy_.word_bytes ? word : 0;
     }
     Writer writer(program_, body_, kernel_.parameters);
     kernel_.extents = {extents_.matrices, extents_.rows, extents_.columns, extents_.depth, extents_.steps};
@@ -88,20 +99,6 @@ private:
     Writer writer(program_, body_, kernel_.parameters);
     write(writer);
     functions_.emplace_back(head, writer.lines());
-  }
-
-  /// The template converts an unpacked weight: it rounds floats only for the tensor cores, and widens bytes itself.
-  [[nodiscard]] TermId unrounded(std::size_t factor) const {
-    const auto source = [&](TermId id) {
-      const Term& term = body_.terms[id];
-      return term.op == Op::cast && body_.terms[term.operands[0]].dtype != DType::boolean ? term.operands[0] : id;
-    };
-    const TermId given = body_.factors[factor];
-    if (node_.op != Op::matmul || factor == 0 || size_of(dtype()) == 1 || dtype() == DType::float64) {
-      return given;
-    }
-    const TermId wide = body_.terms[source(given)].dtype == DType::float32 ? source(given) : given;
-    return size_of(body_.terms[source(wide)].dtype) == 1 ? source(wide) : wide;
   }
 
   [[nodiscard]] DType dtype() const { return program_[node_.operands[0]].dtype; }

@@ -15,9 +15,8 @@ namespace ingot::compiler {
 ///   preload                            what `finish` loads that does not depend on the product
 ///   finish                             the epilogue. It returns the `result`, and stores that too if told to.
 ///                                      In a group with a distance, its `column` counts the pairs
-///   rounded, finish_rounded            the epilogue in two parts, for different warps: up to its first rounding, and
-///   after partial, rest                      where a library can do only the beginning of it: that part, and the
-///   remainder
+///   rounded, finish_rounded            the epilogue in two parts, for different warps: to its first rounding, and on
+///   partial, rest                      the beginning of the epilogue that a library can do, and the remainder
 void generate_heavy(Kernel& kernel, const Program& program, const Group& group, const Body& body);
 
 } // namespace ingot::compiler

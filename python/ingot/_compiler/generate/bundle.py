@@ -82,6 +82,9 @@ class Bundle(Matmul):
     def suits_unrolled(self, target: Target, *, staged: bool) -> bool:
         return all(member.suits_unrolled(target, staged=staged) for member in self.members)
 
+    def suits_one_row(self, target: Target) -> bool:
+        return all(member.suits_one_row(target) for member in self.members)
+
     def fitted(self, tiling: Tiling) -> Tiling:
         """Triton can neither pipeline a persistent loop around a branch, nor let several share their buffers."""
         return super().fitted(tiling if tiling.specialised else dataclasses.replace(tiling, programs=0))
@@ -112,7 +115,7 @@ class Bundle(Matmul):
         if tiling.specialised:
             source, args = entry.with_own_loops()
         elif tiling.unrolled:
-            source, args = entry.with_one_loop("few_rows", "gluon", early=True, stores=False)
+            source, args = entry.with_one_loop(tiling.template, "gluon", early=True, stores=False)
         else:
             if not (stores := all(isinstance(own["out"], Descriptor) for own in given)):
                 entry.given = [own | {"out": Constant(None)} for own in given]

@@ -128,6 +128,12 @@ class Matmul(steps.Template):
         whole = len(lines) == 1 and all(each and isinstance(each[1], int) and each[1] % 8 == 0 for each in lines)
         return left.strides[2] == 1 and all(not each or each[0] == 1 for each in lines) and (whole or not staged)
 
+    def suits_one_row(self, target: Target) -> bool:
+        """For a matmul that suits lines."""
+        (batch, _, n, k, _), plain = self.code.extents, self.dtype.itemsize == 2 and self.widths[0][1] == 32
+        fixed = batch == 1 and isinstance(n, int) and isinstance(k, int)
+        return has_specialised_templates(target) and plain and fixed and self.code.heavy.word_bytes > 0
+
     def fitted(self, tiling: Tiling) -> Tiling:
         """A block of a convolution's depth stays within one tap. One over several is short, as each element of that
         takes a register for its address. In Triton's persistent loop, two sums would take turns on the tensor cores.
@@ -187,7 +193,7 @@ class Matmul(steps.Template):
         """With `partial`, it does only what the library does, and stands in where that is missing."""
         functions = [*self.functions(tiling)[:-1], "partial"] if partial else self.functions(tiling)
         return self.code.through(
-            "few_rows" if tiling.unrolled else "matmul", ", ".join(map(str, functions)),
+            tiling.template, ", ".join(map(str, functions)),
             self.code.parameters(bits, scratch=partial),
             arguments(self, tiling, bits) | ({"out": Constant(None)} if partial else {}), self.programs(tiling),
             language=tiling.language, **self.options(tiling),

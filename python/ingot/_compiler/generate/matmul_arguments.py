@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _WIDEST_HALF = 128
 _SUMS = {torch.float64: (tl.float64, "*fp64"), torch.int8: (tl.int32, "*i32")}
 # The registers that a thread of an unrolled loop needs beside its operands and sums.
-_OVERHEAD = 40
+_OVERHEAD, _ONE_ROW_OVERHEAD = 40, 52
 
 
 def _descriptor(
@@ -139,7 +139,21 @@ def _unrolled(step: Matmul, tiling: Tiling) -> dict[str, Leaf]:
     }
 
 
+def _one_row(step: Matmul, tiling: Tiling) -> dict[str, Leaf]:
+    """The weights ahead fill the registers that the row leaves. Words of codes come with as many bytes of scales."""
+    (_, m, n, k, _), heavy, threads = step.code.extents, step.code.heavy, 32 * tiling.warps
+    n, columns, depth = n // 2 if heavy.distance else n, tiling.n // step.sides, tiling.k // (heavy.word_bytes or 2)
+    blocks = -(-k // depth)
+    room = tiling.registers - _ONE_ROW_OVERHEAD - -(-blocks * step.fields // 8) * 4 * depth // threads
+    ahead = max(min(blocks, room // (tiling.n * tiling.k * (2 if step.fields > 1 else 1) // (4 * threads))), 1)
+    constants = {"n": n, "K": k, "WHOLE_WIDTH": n % columns == 0, "DISTANCE": heavy.distance, "COLUMNS": columns}
+    constants |= {"DEPTH": depth, "SHARES": tiling.warps, "FIELDS": step.fields, "AHEAD": ahead * step.fields}
+    return {"m": extent(m, 32, align=False)} | {name: Constant(value) for name, value in constants.items()}
+
+
 def arguments(step: Matmul, tiling: Tiling, bits: int) -> dict[str, Leaf]:
     if tiling.specialised:
         return _specialised(step, tiling)
-    return _unrolled(step, tiling) if tiling.unrolled else _plain(step, tiling, bits)
+    if tiling.unrolled:
+        return (_one_row if tiling.m == 1 else _unrolled)(step, tiling)
+    return _plain(step, tiling, bits)

@@ -170,8 +170,10 @@ def remainder(a: Tensor, b: Tensor) -> Tensor:
 
 def shift(name: str, x: Tensor, by: Tensor) -> Tensor:
     last = 8 * x.dtype.itemsize - 1
-    beyond = x >> last if name == "shr" and x.dtype.is_signed else 0
-    return where((by >= 0) & (by <= last), apply(name, x, by & last), beyond)
+    within = (by >= 0) & (by <= last)
+    if name == "shr" and x.dtype.is_signed:
+        return apply(name, x, where(within, by, last))
+    return where(within, apply(name, x, by & last), 0)
 
 
 pointwise(aten.bitwise_left_shift, aten.__lshift__, prims.shift_left)(functools.partial(shift, "shl"))

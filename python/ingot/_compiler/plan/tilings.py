@@ -32,7 +32,8 @@ class Tiling:
     A `specialised` one gives its warps different jobs. An `unrolled` one has no loop; its weights wait in registers,
     or `staged` in shared memory.
     `splits` shares the depth among so many programs, and a second launch adds their sums. Where a thread has two sums,
-    `n` counts the columns of both. One of under 16 rows uses no tensor cores.
+    `n` counts the columns of both. One of a single row uses no tensor cores unless it is unrolled, and then its `k`
+    counts bytes.
     """
 
     m: int
@@ -51,6 +52,10 @@ class Tiling:
     @property
     def language(self) -> str:
         return "gluon" if self.specialised or self.unrolled else "triton"
+
+    @property
+    def template(self) -> str:
+        return "matmul" if not self.unrolled else "one_row" if self.m == 1 else "few_rows"
 
     @property
     def registers(self) -> int:
@@ -90,6 +95,11 @@ def of_lines(shape: Shape, elements: int, warps: int) -> Tiling:
     """For one row. A tile is about so many elements of the right operand, in whole lines if they are that short."""
     depth = fit(shape.k, _LONGEST_LINE)
     return Tiling(1, min(max(elements // depth, 1), fit(shape.n, 256)), depth, warps, 1)
+
+
+def of_one_row(columns: int, warps: int) -> Tiling:
+    """Each thread loads 16 bytes at once, and four threads share a line."""
+    return Tiling(1, columns, 64 * warps, warps, unrolled=True)
 
 
 def in_place(shape: Shape) -> Tiling:

@@ -4,24 +4,7 @@ import triton
 import triton.language as tl
 
 from ingot._compiler.kernels.signature import Int, Tile
-
-# Each of a word's bytes becomes the lowest of 2^23.
-_SPREAD = tl.constexpr(" ".join(f"prmt.b32 ${byte}, $4, 0x4B000000, 0x744{byte};" for byte in range(4)))
-_SPREAD_SIGNED = tl.constexpr(f"{{ .reg .b32 up; xor.b32 up, $4, 0x80808080; {_SPREAD.value.replace('$4', 'up')} }}")
-
-
-@triton.jit
-def widened(x: Tile, PTX: tl.constexpr) -> Tile:
-    """As float32. A GPU converts an integer several times more slowly than it permutes bytes and subtracts."""
-    if PTX and x.dtype.is_int():
-        SIGNED: tl.constexpr = x.dtype.is_int_signed()
-        raised = tl.inline_asm_elementwise(
-            _SPREAD_SIGNED if SIGNED else _SPREAD, "=&r,=&r,=&r,=&r,r", [x], tl.float32, is_pure=True, pack=4
-        )
-        wide = raised - (2.0**23 + 128 * SIGNED)
-    else:
-        wide = x.to(tl.float32)
-    return wide
+from ingot._compiler.templates.unpacking import unpacked
 
 
 @triton.jit
@@ -33,7 +16,7 @@ def _fours(x: Tile) -> tuple[Tile, Tile, Tile, Tile]:
 @triton.jit
 def _summed(a: Tile, b: Tile, terms: Tile, FUSED: tl.constexpr, PTX: tl.constexpr) -> Tile:
     """`terms`, if any, plus their products. If FUSED, a term is for four depths, and takes no separate additions."""
-    b = widened(b, PTX) if b.dtype.primitive_bitwidth == 8 and a.dtype == tl.float32 else b.to(a.dtype)
+    b = unpacked(b, a.dtype, PTX)
     if FUSED:
         left, right = _fours(tl.broadcast_to(a, b.shape)), _fours(b)
         total = left[0] * right[0] if terms is None else tl.fma(left[0], right[0], terms)

@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 
 from ingot._compiler.kernels.signature import Int, Ptr, Tile
-from ingot._compiler.templates.lines import by_lines, widened
+from ingot._compiler.templates.lines import by_lines
+from ingot._compiler.templates.unpacking import unpacked
 
 # Such a tile has the registers to load for its epilogue before its loop, and would otherwise end by waiting for that.
 SMALL_TILE = tl.constexpr(4096)
@@ -40,12 +41,9 @@ def _sum_of_shares(x: Tile) -> Tile:
 
 @triton.jit
 def _dot(a: Tile, b: Tile, total: Tile, PRECISION: tl.constexpr, PTX: tl.constexpr = False) -> Tile:
-    """A weight that its loader has unpacked is rounded only here.
-
-    The tensor cores sum 8-bit floats in fewer bits, so an exact matmul takes each block's sum out of them.
-    """
-    b = widened(b, PTX) if b.dtype.primitive_bitwidth == 8 and a.dtype.primitive_bitwidth > 8 else b
-    b = b.to(a.dtype) if b.dtype == tl.float32 else b
+    """The tensor cores sum 8-bit floats in fewer bits, so an exact matmul takes each block's sum out of them."""
+    if a.dtype.primitive_bitwidth > 8:
+        b = unpacked(b, a.dtype, PTX)
     if PRECISION == "ieee" and a.dtype.is_fp8():
         total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
     else:

@@ -9,12 +9,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from ingot._compiler.kernels.signature import Int, Ptr, Tile
-from ingot._compiler.templates.lines import widened
 from ingot._compiler.templates.matmul import corner_of
+from ingot._compiler.templates.unpacking import unpacked
 
 
 @gluon.jit
-def _along(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> Tile:
+def along(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> Tile:
     """The coordinates on one of three axes."""
     if AXIS == 0:
         at = gl.arange(0, SIZE, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
@@ -26,7 +26,7 @@ def _along(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> Tile
 
 
 @gluon.jit
-def _step(
+def step_of(
     lane: Tile, STEP: gl.constexpr, FIELDS: gl.constexpr, DEPTH: gl.constexpr, K: gl.constexpr
 ) -> tuple[Int, Tile, Tile]:
     """Its field, its depths, and which of those exist."""
@@ -42,7 +42,7 @@ def _staged(lines: Ptr, down: Tile, present: Tile, DEPTH: gl.constexpr, K: gl.co
     SHAPE: gl.constexpr = [BLOCKS, down.shape[0], down.shape[1], lines.shape[2]]
     held = gl.allocate_shared_memory(lines.dtype.element_ty, SHAPE, gl.SwizzledSharedLayout(8, 1, 1, [1, 2, 0]))
     for block in gl.static_range(BLOCKS):
-        _, depth, inside = _step(down, block, 1, DEPTH, K)
+        _, depth, inside = step_of(down, block, 1, DEPTH, K)
         async_copy.async_copy_global_to_shared(held.index(block), lines + depth, inside & present)
     async_copy.commit_group()
     return held
@@ -55,11 +55,11 @@ def _block(weights: Tile, STEP: gl.constexpr, STAGED: gl.constexpr, LAYOUT: gl.c
 
 @gluon.jit
 def _dot(a: Tile, b: Tile, total: Tile) -> Tile:
-    return mma_v2(a, (widened(b, True) if b.dtype.primitive_bitwidth == 8 else b).to(a.dtype), total)
+    return mma_v2(a, unpacked(b, a.dtype, True), total)
 
 
 @gluon.jit
-def _gathered(total: Tile, second: Tile, LAYOUT: gl.constexpr) -> tuple[Tile, Tile]:
+def gathered(total: Tile, second: Tile, LAYOUT: gl.constexpr) -> tuple[Tile, Tile]:
     """The sums of the warps' shares. Side by side, both cross between the warps at once."""
     SHARES: gl.constexpr = total.shape[0]
     EACH: gl.constexpr = LAYOUT.size_per_thread[1]
@@ -97,12 +97,12 @@ def matmul(
 
     matrix = gl.to_tensor(0)
     top, first = corner_of(gl.program_id(0) - before, m, n, ROWS, COLUMNS)
-    row, line = top + _along(ROWS, 1, A), first + _along(COLUMNS, 2, B)
+    row, line = top + along(ROWS, 1, A), first + along(COLUMNS, 2, B)
     present = gl.full(line.shape, True, gl.int1, B) if WHOLE_WIDTH else line < n
     if DISTANCE != 0:
         line += line // DISTANCE * DISTANCE
-    down = _along(SHARES, 0, B) * (DEPTH // SHARES) + _along(DEPTH // SHARES, 1, B)
-    across = _along(SHARES, 0, A) * (DEPTH // SHARES) + _along(DEPTH // SHARES, 2, A)
+    down = along(SHARES, 0, B) * (DEPTH // SHARES) + along(DEPTH // SHARES, 1, B)
+    across = along(SHARES, 0, A) * (DEPTH // SHARES) + along(DEPTH // SHARES, 2, A)
     rows = top + gl.arange(0, ROWS, gl.SliceLayout(1, RESULT))[:, None]
     columns = first + gl.arange(0, COLUMNS, gl.SliceLayout(0, RESULT))[None, :]
     total = gl.zeros((SHARES, ROWS, COLUMNS), gl.float32, SUMS)
@@ -113,13 +113,13 @@ def matmul(
     others = () if c is None else _staged(c + (line + DISTANCE) * STRIDE, down, present, DEPTH, K)
     for step in gl.static_range(-RIGHT_AHEAD, STEPS):
         if b is None and step + RIGHT_AHEAD < STEPS:
-            field, depth, inside = _step(down, step + RIGHT_AHEAD, FIELDS, DEPTH, K)
+            field, depth, inside = step_of(down, step + RIGHT_AHEAD, FIELDS, DEPTH, K)
             rights += (RIGHT(matrix, field, depth, line, inside, present, parameters),)
             if OTHER is not None:
                 others += (OTHER(matrix, field, depth, line + DISTANCE, inside, present, parameters),)
         if step >= 0:
             for later in gl.static_range(len(lefts), min(step + LEFT_AHEAD + 1, STEPS)):
-                field, depth, inside = _step(across, later, FIELDS, DEPTH, K)
+                field, depth, inside = step_of(across, later, FIELDS, DEPTH, K)
                 lefts += (LEFT(matrix, field, row, depth, row < m, inside, parameters),)
             if step == 0:
                 loaded = PRELOAD(matrix, rows, columns, rows < m, columns < n, parameters)
@@ -128,5 +128,5 @@ def matmul(
             total = _dot(lefts[step], _block(rights, step, b is not None, B), total)
             if OTHER is not None:
                 second = _dot(lefts[step], _block(others, step, c is not None, B), second)
-    total, second = _gathered(total, second, RESULT)
+    total, second = gathered(total, second, RESULT)
     FINISH(total, second, loaded, first, matrix, rows, columns, rows < m, columns < n, parameters, True)
