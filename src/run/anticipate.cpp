@@ -23,9 +23,22 @@ constexpr std::int64_t kAnyBytes = std::int64_t{1} << 46;
 /// Inputs like a call's, at other sizes. Their data is never read.
 class Sampler {
 public:
-  Sampler(const Variant& variant, const Values& called, std::span<const ingot_value> inputs)
-      : variant_(variant), called_(called), values_(called), inputs_(inputs.begin(), inputs.end()),
-        numbers_(inputs.size()) {}
+  Sampler(const Variant& variant, std::span<const ingot_value> inputs)
+      : variant_(variant), called_(inputs), values_(variant.exprs, variant.symbols.size()),
+        inputs_(inputs.begin(), inputs.end()), numbers_(inputs.size()) {}
+
+  /// Whether the variant has tensors like the call's, and a size that is not fixed.
+  static bool suits(const Variant& variant, std::span<const ingot_value> inputs) {
+    const auto is_like = [](const Input& input, const ingot_value& given) {
+      return given.kind == INGOT_TENSOR
+                 ? input.kind == ValueKind::tensor && std::cmp_equal(input.sizes.size(), given.as.tensor.ndim)
+                 : input.kind != ValueKind::tensor;
+    };
+    const auto varies = [&](const Input& input) {
+      return std::ranges::any_of(input.sizes, [&](ExprId id) { return !variant.exprs.literal(id); });
+    };
+    return std::ranges::equal(variant.inputs, inputs, is_like) && std::ranges::any_of(variant.inputs, varies);
+  }
 
   /// The same for the same number. Empty if the sizes make no sense.
   std::span<const ingot_value> sample(int number) {
@@ -37,11 +50,15 @@ public:
     const double power = kLeastPower + ((kMostPower - kLeastPower) * number / kSamples);
     for (std::size_t index = 0; index < variant_.symbols.size(); ++index) {
       if (const Symbol& symbol = variant_.symbols[index]; symbol.source == Symbol::Source::size) {
-        const auto seen = static_cast<double>(std::clamp<std::int64_t>(called_.symbol(index), 1, kAnyBytes));
+        const auto given = static_cast<double>(called_[symbol.input].as.tensor.shape[symbol.axis]);
+        const double seen = std::clamp<double>(
+            (given - static_cast<double>(symbol.offset)) / static_cast<double>(symbol.scale), 1, kAnyBytes);
         std::int64_t size = std::llround(seen * std::exp2(power + draw(-kOwnPower, kOwnPower)));
         // Multiples of 16 often have kernels of their own.
         size = size >= 16 && draw(0, 4) < 1 ? size / 16 * 16 : size;
         values_.set_symbol(index, std::min(std::max(size, symbol.min.value_or(1)), symbol.max.value_or(size)));
+      } else if (symbol.source == Symbol::Source::scalar && !symbol.is_float) {
+        values_.set_symbol(index, called_[symbol.input].as.integer);
       }
     }
     values_.update();
@@ -71,7 +88,7 @@ private:
   }
 
   const Variant& variant_;
-  const Values& called_;
+  std::span<const ingot_value> called_;
   Values values_;
   std::vector<ingot_value> inputs_;
   std::vector<std::vector<std::int64_t>> numbers_;
@@ -142,13 +159,19 @@ struct SizeClass {
 void anticipate(Environment& environment, const ContextPool::Lease& context, std::span<const Program> variants,
                 std::span<const ingot_value> inputs, const Call& call) {
   const Program& called = variants[call.variant];
-  if (std::ranges::count(called.variant.symbols, Symbol::Source::size, &Symbol::source) == 0) {
+  // The call's own variant may be for a single size, as that of a batch of one often is.
+  std::vector<Sampler> samplers;
+  for (const Program& each : variants) {
+    if (Sampler::suits(each.variant, inputs)) {
+      samplers.emplace_back(each.variant, inputs);
+    }
+  }
+  if (samplers.empty()) {
     return;
   }
-  Sampler sampler(called.variant, context->frame(called).bindings().values(), inputs);
   std::vector<std::unique_ptr<Rehearsal>> rehearsals(variants.size());
   const auto rehearsed = [&](int number) -> Rehearsal* {
-    const std::span<const ingot_value> sample = sampler.sample(number);
+    const std::span<const ingot_value> sample = samplers[number % samplers.size()].sample(number);
     for (std::size_t index = 0; index < variants.size() && !sample.empty(); ++index) {
       const Variant& variant = variants[index].variant;
       if (variant.phase && called.variant.phase && variant.phase->value != called.variant.phase->next) {

@@ -44,6 +44,23 @@ TEST_F(Gpu, AfterTheFirstCallNoSizeBuildsAGraphOrLaunchesDirectly) {
   EXPECT_LE(model.stats().arena_bytes, 2U << 20U);
 }
 
+TEST_F(Gpu, AFirstCallOfAVariantForOneSizeForeseesTheOthers) {
+  VariantBuilder single;
+  single.add(single.fill(single.output({1}), 4, 0));
+  single.input({1});
+  PackageBuilder package;
+  package.entry("forward", {single, chain(30)});
+  const Model model = load(package);
+  EXPECT_EQ(ints(call(model, {Tensor(device, Ints{7})})), Ints{0});
+  const ingot_stats before = model.stats();
+  Prefixes prefixes(model, random(64), 30);
+  for (const int size : {20, 2, 64, 33}) {
+    prefixes.check(size);
+  }
+  EXPECT_EQ(model.stats().graph_builds, before.graph_builds);
+  EXPECT_EQ(model.stats().direct_launches, before.direct_launches);
+}
+
 TEST_F(Gpu, ALongRunOfVaryingSizesHasAHeadOfItsOwn) {
   const Model model = load(chain(60));
   Prefixes prefixes(model, random(90), 60);
