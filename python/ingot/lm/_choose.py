@@ -24,6 +24,8 @@ _STOPS, _SUPPRESSED, _SUPPRESSED_FIRST = 1, 2, 4
 _PART = 128
 _GROUPS = tl.constexpr(128)
 _MAX_BLOCK = 4096
+# A draw among so few scores for each of a warp's threads has no barrier.
+_WARP, _FEW = tl.constexpr(32), tl.constexpr(8)
 
 _TOKEN, _POSITION, _END, _STREAM, _FIELDS = map(tl.constexpr, (TOKEN, POSITION, END, STREAM, FIELDS))
 _TEMPERATURE, _TOP_P, _TOP_K, _SEED = map(tl.constexpr, (TEMPERATURE, TOP_P, 0, 1))
@@ -32,33 +34,50 @@ _FINISHED, _NOT_A_NUMBER, _STOP_FLAG = map(tl.constexpr, (-1, -2, _STOPS))
 
 @triton.jit
 def _narrow(
-    scores: Ptr, peak: Tile, top_k: Int, kept: Ptr, places: Ptr,
+    scores: Ptr, peak: Tile, top_k: Int, kept: Ptr, tokens: Ptr, places: Ptr,
     WIDTH: tl.constexpr, PART: tl.constexpr, BLOCK: tl.constexpr,
 ) -> Int:  # fmt: skip
-    """Copies every part that may hold one of the `top_k` largest scores, and gives the length of the copy.
+    """Copies every score that may be one of the `top_k` largest, and its token. Gives their number.
 
     The k-th largest peak of any groups of parts is no larger than the k-th largest score.
     """
     groups = tl.max(peak.reshape(peak.shape[0] // _GROUPS, _GROUPS), 0)
     above = tl.sum((groups[None, :] > groups[:, None]).to(tl.int32), 1)
-    wanted = (peak >= tl.min(tl.where(above < top_k, groups, -LOWEST), 0)) & (peak > LOWEST)
+    floor = tl.min(tl.where(above < top_k, groups, -LOWEST), 0)
+    wanted = (peak >= floor) & (peak > LOWEST)
     ends = tl.cumsum(wanted.to(tl.int32), 0)
     tl.store(places + ends - 1, tl.arange(0, peak.shape[0]) * PART, wanted)
-    count = tl.max(ends, 0)
+    parts, count = tl.max(ends, 0), 0
     tl.debug_barrier()
-    lane = tl.arange(0, PART)[None, :]
-    for start in range(0, count, BLOCK // PART):
+    for start in range(0, parts, BLOCK // PART):
         part = start + tl.arange(0, BLOCK // PART)[:, None]
-        at = tl.multiple_of(tl.load(places + part, part < count, 0), [PART, PART]) + lane
-        tl.store(kept + part * PART + lane, tl.load(scores + at, at < WIDTH, LOWEST), part < count)
+        at = tl.multiple_of(tl.load(places + part, part < parts, 0), [PART, PART]) + tl.arange(0, PART)[None, :]
+        score = tl.load(scores + at, (at < WIDTH) & (part < parts), LOWEST).reshape(BLOCK)
+        stays = (score >= floor) & (score > LOWEST)
+        place = count + tl.cumsum(stays.to(tl.int32), 0)
+        tl.store(kept + place - 1, score, stays)
+        tl.store(tokens + place - 1, at.reshape(BLOCK), stays)
+        count = tl.max(place, 0)
     tl.debug_barrier()
-    return count * PART
+    return count
+
+
+@triton.jit
+def _drawn(
+    scores: Ptr, width: Int, row: Ptr, reals: Ptr, integers: Ptr, BLOCK: tl.constexpr, KEPT: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> Int:  # fmt: skip
+    return draw(
+        scores, width, tl.load(integers + _TOP_K), tl.load(reals + _TOP_P), None, tl.load(integers + _SEED),
+        tl.load(row + _POSITION), tl.load(row + _STREAM), True, False, BLOCK, KEPT, DEPTH,
+    )[0]  # fmt: skip
 
 
 @triton.jit
 def choose_tokens(
     scores: Ptr, peaks: Ptr, rows: Ptr, reals: Ptr, integers: Ptr, flags: Ptr, seen: Ptr, out: Ptr, kept: Ptr,
-    places: Ptr, WIDTH: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
+    tokens: Ptr, places: Ptr,
+    WIDTH: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr, BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
     index = tl.program_id(0).to(tl.int64)
     row, scores = rows + index * _FIELDS, scores + index * WIDTH
@@ -72,17 +91,18 @@ def choose_tokens(
             token = tl.full([], _NOT_A_NUMBER, tl.int32)
         elif tl.load(reals + _TEMPERATURE) > 0:
             top_k, source, width = tl.load(integers + _TOP_K), scores, tl.full([], WIDTH, tl.int32)
-            kept, places = kept + index * COUNT * PART, places + index * COUNT
+            kept, tokens = kept + index * WIDTH, tokens + index * WIDTH
             narrow = (top_k > 0) & (top_k <= _GROUPS) & (PARTS > _GROUPS)
             if PARTS > _GROUPS:  # noqa: SIM102 - Only this condition is known when it compiles.
                 if narrow:
-                    source, width = kept, _narrow(scores, peak, top_k, kept, places, WIDTH, PART, BLOCK)
-            token, _ = draw(
-                source, width, top_k, tl.load(reals + _TOP_P), None, tl.load(integers + _SEED),
-                position, tl.load(row + _STREAM), True, False, BLOCK, 2, DEPTH,
-            )  # fmt: skip
+                    source = kept
+                    width = _narrow(scores, peak, top_k, kept, tokens, places + index * COUNT, WIDTH, PART, BLOCK)
+            if PARTS > _GROUPS and width <= _WARP * _FEW:
+                token = _drawn(source, width, row, reals, integers, _WARP, _FEW, _FEW)
+            else:
+                token = _drawn(source, width, row, reals, integers, BLOCK, 2, DEPTH)
             if narrow:
-                token = tl.load(places + token // PART) + token % PART
+                token = tl.load(tokens + token)
         else:
             start = tl.argmax(peak, 0) * PART
             at = start + tl.arange(0, PART)
@@ -112,7 +132,7 @@ def choose(logits: Tensor, rows: Tensor, reals: Tensor, integers: Tensor, flags:
     block = min(block_over(width, 32), _MAX_BLOCK)
     launch(
         choose_tokens, (rows.shape[0],), scores, peaks, rows, reals, integers, flags, seen, tokens,
-        scores.new_empty(rows.shape[0], parts * _PART), torch.empty_like(peaks, dtype=torch.int32),
+        torch.empty_like(scores), *(torch.empty_like(each, dtype=torch.int32) for each in (scores, peaks)),
         WIDTH=width, PART=_PART, PARTS=block_over(parts, 2), BLOCK=block, DEPTH=block_over(cdiv(width, block), 2),
         num_warps=max(block // 256, 1),
     )  # fmt: skip

@@ -86,7 +86,8 @@ def _examples(steps: Steps, vocabulary: int, max_batch: int, chunk: int) -> tupl
     one = steps.empty_cache(1, length, source.max_length if source else None)
     fixed = [None] * len(one)
     rows = zeros(1, _choose.FIELDS)
-    rows[:, [_choose.END, _choose.SOURCE_LENGTH]] = 1
+    # A decode step is tuned with its cache half full.
+    rows[:, _choose.POSITION], rows[:, _choose.END], rows[:, _choose.SOURCE_LENGTH] = length // 2, length // 2 + 1, 1
     settings = torch.tensor([0.0, 1.0, 1.0], dtype=torch.float32, device=device), zeros(2)
     flags, seen = zeros(vocabulary, dtype=torch.uint8), zeros(1, vocabulary, dtype=torch.uint8)
     batch, count = up_to("batch", 0, max_batch), min(chunk, _EXAMPLE_CHUNK)

@@ -61,7 +61,9 @@ def _of_bytes(x: Tile, TO: tl.constexpr) -> Tile:
     else:
         HALF: tl.constexpr = _SIGNED_TO_HALF if SIGNED else _TO_HALF
         BFLOAT: tl.constexpr = _SIGNED_TO_BFLOAT if SIGNED else _TO_BFLOAT
-        wide = tl.inline_asm_elementwise(HALF if TO.is_fp16() else BFLOAT, "=r,=r,r", [x], TO.value, is_pure=True, pack=4)
+        wide = tl.inline_asm_elementwise(
+            HALF if TO.is_fp16() else BFLOAT, "=r,=r,r", [x], TO.value, is_pure=True, pack=4
+        )
     return wide
 
 

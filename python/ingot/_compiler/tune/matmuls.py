@@ -33,7 +33,9 @@ _SHARED_TILINGS = (
 )
 # The elements of a tile, and its warps. Unpacking is bound by instructions, so each thread then takes more elements.
 _OF_LINES = ((16384, 8), (16384, 4), (32768, 8))
-_OF_PACKED_LINES = ((8192, 2), (8192, 1), (16384, 2), (32768, 4))
+_OF_PACKED_LINES = ((8192, 2), (32768, 4), (8192, 1))
+# The columns of each sum, and the warps.
+_OF_ONE_ROW = ((16, 8), (16, 4), (32, 8))
 _UNROLLED_TILINGS = (
     *(Tiling(m, n, 256, 8, unrolled=True, staged=True) for m, n in ((16, 16), (16, 32), (16, 64), (32, 32))),
     *(Tiling(16, n, 256, 8, unrolled=True) for n in (16, 32)),
@@ -101,6 +103,13 @@ def _can_unroll(step: Matmul, tiling: Tiling, shape: Shape, target: Target) -> b
     )
 
 
+def _for_one_row(step: Matmul, shape: Shape, target: Target) -> list[Tiling]:
+    lines = [step.fitted(tilings.of_lines(shape, *each)) for each in (_OF_PACKED_LINES if step.unpacks else _OF_LINES)]
+    unrolled = [tilings.of_one_row(columns * step.sides, warps) for columns, warps in _OF_ONE_ROW]
+    line = shape.k // step.fields * step.code.heavy.word_bytes
+    return [t for t in unrolled if step.suits_one_row(target) and t.k <= 2 * line <= 2 * _UNROLLED_STEPS * t.k] + lines
+
+
 def _candidates(step: Matmul, shape: Shape, target: Target, *, splits: bool) -> list[Tiling]:
     """The tilings that waste least, in idle rows and in a number of tiles unlike that of the SMs; and the default."""
 
@@ -119,8 +128,7 @@ def _candidates(step: Matmul, shape: Shape, target: Target, *, splits: bool) -> 
 
     nearest = sorted(dict.fromkeys(map(fitted, _tilings(step, target))), key=misfit)[:_CANDIDATES]
     if step.suits_lines(shape, target):
-        sizes = (_OF_PACKED_LINES if step.unpacks else _OF_LINES)[:_CANDIDATES]
-        return _with_default(step, shape, target, [step.fitted(tilings.of_lines(shape, *each)) for each in sizes])
+        return _with_default(step, shape, target, _for_one_row(step, shape, target)[:_CANDIDATES])
     if unrolled := [t for t in _UNROLLED_TILINGS if _can_unroll(step, t, shape, target)]:
         # They ask less of the L2 cache in fewer, wider tiles.
         unrolled.sort(key=lambda t: misfit(dataclasses.replace(t, n=t.n * 3 // 4)))
