@@ -148,7 +148,7 @@ def _one_row(step: Matmul, tiling: Tiling) -> dict[str, Leaf]:
     ahead = max(min(blocks, room // (tiling.n * tiling.k * (2 if step.fields > 1 else 1) // (4 * threads))), 1)
     constants = {"n": n, "K": k, "WHOLE_WIDTH": n % columns == 0, "DISTANCE": heavy.distance, "COLUMNS": columns}
     constants |= {"DEPTH": depth, "SHARES": tiling.warps, "FIELDS": step.fields, "AHEAD": ahead * step.fields}
-    return {"m": extent(m, 32, align=False)} | {name: Constant(value) for name, value in constants.items()}
+    return {"m": extent(m, 32, align=False), **{name: Constant(value) for name, value in constants.items()}}
 
 
 def arguments(step: Matmul, tiling: Tiling, bits: int) -> dict[str, Leaf]:

@@ -87,7 +87,7 @@ def _of_nibbles(words: Tile, shift: Int, scale: Tile, offset: Tile, TO: tl.const
 
 @triton.jit
 def unpacked(b: Tile, TO: tl.constexpr, PTX: tl.constexpr) -> Tile:
-    """`b` is floats or bytes; or words, the shift that brings their 4-bit codes down, their scales and their offsets."""
+    """`b` is floats or bytes; or words, the shift that brings their 4-bit codes down, scales and offsets."""
     if isinstance(b, tl.tuple):
         weights = _of_nibbles(b[0], b[1], b[2], b[3], TO, PTX)
     elif b.dtype.primitive_bitwidth == 8 and TO.is_floating():

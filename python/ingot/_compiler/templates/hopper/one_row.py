@@ -1,4 +1,4 @@
-"""A matmul of one row by a quantised weight, whose time is that of its instructions. Each warp has a share of the depth.
+"""A matmul of one row by a quantised weight, whose time is that of its instructions. Warps share the depth.
 
 The weights take the tensor cores' wide side. A *piece* is one field of a block of depth, and the eight columns of the
 narrow side hold eight pieces of the row, so that no thread loads what another does. Each piece of the weights meets all
@@ -53,7 +53,8 @@ def matmul(
     columns = first + gl.arange(0, COLUMNS, gl.SliceLayout(0, RESULT))[None, :]
     total = gl.zeros((SHARES, COLUMNS, 8), gl.float32, SUMS)
     second = total
-    lefts, rights, others = (), (), ()
+    lefts: Tile = ()
+    rights, others = lefts, lefts
     for piece in gl.static_range(1 - AHEAD, PIECES):
         if piece + AHEAD <= PIECES:
             field, depth, inside = step_of(across, piece + AHEAD - 1, FIELDS, DEPTH, K)
