@@ -16,6 +16,8 @@ import ingot
 # A result may differ from eager's by this share of its largest element.
 TOLERANCE = 1e-3
 _MOST_PARAMETERS = 150_000_000
+# A near tie falls as it did about half of the time.
+_NUDGES = 8
 
 
 @dataclasses.dataclass
@@ -43,6 +45,23 @@ def built(make: Callable[[], torch.nn.Module]) -> torch.nn.Module:
         if parameter.is_floating_point() and parameter.numel() and parameter.min() == parameter.max():
             parameter.add_(torch.randn_like(parameter), alpha=0.1 if parameter.ndim < 2 else 0.02)
     return model
+
+
+def spread(case: Case) -> Case:
+    """Scales each convolution to results of unit variance. Otherwise the image fades, and a detector's scores tie."""
+
+    def scale(module: Any, inputs: Any, result: torch.Tensor) -> torch.Tensor:
+        hooks.pop(module).remove()
+        bias = 0 if module.bias is None else module.bias[:, None, None]
+        module.weight /= float((result - bias).std().nan_to_num()) or 1
+        return module.forward(*inputs)
+
+    convolutions = (module for module in case.model.modules() if isinstance(module, torch.nn.Conv2d))
+    hooks = {module: module.register_forward_hook(scale) for module in convolutions}
+    case.model(**case.inputs(*case.sizes[0]))
+    for hook in hooks.values():
+        hook.remove()
+    return case
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:
@@ -91,9 +110,13 @@ def _matches_float32(case: Case, given: dict[str, Any], got: Any) -> bool:
 
 def _is_unstable(case: Case, given: dict[str, Any], expected: Any) -> bool:
     """Random weights can give scores so nearly equal that their last bits decide what is picked."""
-    for parameter in (parameter for parameter in case.model.parameters() if parameter.is_floating_point()):
-        parameter.mul_(1 + torch.randn_like(parameter) * max(torch.finfo(parameter.dtype).eps / 2, 1e-6))
-    return bool(difference(case.model(**given), expected, case.tolerance))
+    weights = [(weight, weight.clone()) for weight in case.model.parameters() if weight.is_floating_point()]
+    for _ in range(_NUDGES):
+        for weight, first in weights:
+            weight.copy_(first * (1 + torch.randn_like(first) * max(torch.finfo(first.dtype).eps / 2, 1e-6)))
+        if difference(case.model(**given), expected, case.tolerance):
+            return True
+    return False
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ import transformers.modeling_layers  # Every model imports it, which takes a sec
 from transformers.models.auto import modeling_auto
 
 from zoo import arguments, shrink
-from zoo.check import Case, built
+from zoo.check import Case, built, spread
 
 # The range of lengths starts at the first of these that the model takes in eager.
 _SHORTEST = (2, 5)
@@ -60,7 +60,8 @@ def _first_that_runs(auto: Any, only: tuple[str, ...], name: str) -> Case:
             except Exception as error:
                 errors.append(error)
             else:
-                return cases[0] if _runs(cases[0], _SHORTEST[0]) else cases[1]
+                case = cases[0] if _runs(cases[0], _SHORTEST[0]) else cases[1]
+                return spread(case) if hasattr(model.config, "num_queries") else case
     raise errors[0] if errors else TypeError("it takes no tokens, images or sound")
 
 

@@ -25,7 +25,7 @@ _LIMITS = {
         4: f"{_HEADS} num_key_value_heads num_kv_heads num_experts num_local_experts n_routed_experts "
         "moe_num_experts linear_num_value_heads index_n_heads zero_expert_num",
         8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size mamba_d_state ssm_state_size mamba_n_heads "
-        "mamba_num_heads",
+        "mamba_num_heads num_queries",
         16: "head_dim d_kv d_head dim_head kv_channels v_head_dim kv_lora_rank q_lora_rank mamba_d_head "
         "mamba_head_dim linear_key_head_dim linear_value_head_dim index_head_dim sliding_window attention_chunk_size "
         "chunk_size mamba_chunk_size hidden_size_per_layer_input",
@@ -44,7 +44,7 @@ _LIMITS = {
 _FREE = {
     name: limit
     for name, limit in _LIMITS.items()
-    if limit in (1, 2, 32, 128, VOCABULARY) or name.endswith(("experts", "expert_num"))
+    if limit in (1, 2, 32, 128, VOCABULARY) or name.endswith(("experts", "expert_num", "queries"))
 } | {"entity_vocab_size": VOCABULARY}
 # Some configs leave these out, though their models cannot run so.
 _NEEDED = (
@@ -113,5 +113,6 @@ def attempts(kind: Any) -> list[Callable[[], Any]]:
         functools.partial(config, _FREE),
         functools.partial(config, _without(_FREE, _LAYERS)),
         functools.partial(config, _without(_FREE, _VOCABULARIES)),
-        kind,
+        # Among hundreds of a detector's scores, two are nearly equal.
+        functools.partial(kind, num_queries=_LIMITS["num_queries"]) if hasattr(kind, "num_queries") else kind,
     ]

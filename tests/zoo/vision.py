@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch.export import Dim
 
-from zoo.check import Case, built
+from zoo.check import Case, built, spread
 
 _BATCH = {0: Dim("batch", min=1, max=4)}
 
@@ -34,8 +34,10 @@ def _from_torchvision(name: str) -> Case:
         # With many classes, random weights give no score above the threshold.
         options |= {"num_classes": 3}
         options |= {"score_thresh": 0.0} if name.startswith(("fcos", "retinanet")) else {}
+        # Among hundreds of scores, two are nearly equal.
+        options |= {} if "rcnn" in name else {"detections_per_img": 10}
         options |= {} if name.startswith("ssd") else {"min_size": 128, "max_size": 128}
-        return _images(built(lambda: builder(**options)), (3, 128, 128), list)
+        return spread(_images(built(lambda: builder(**options)), (3, 128, 128), list))
     model = built(lambda: builder(**options))
     if family == "optical_flow":
 
