@@ -52,7 +52,8 @@ Ints flags_of(int first, int second) { return {first, 0, 0, second, -1, 0}; }
 
 TEST_P(Conformance, TakesNestedBranchesOnFlags) {
   Flagged v;
-  v.add_all(v.branch(0, v.branch(1, v.work(2, on_gpu() ? kCombineEarly : kCombine), {}), v.work(5)));
+  v.add_all(
+      v.branch(0, v.branch(1, v.work(2, device.type == INGOT_DEVICE_CUDA ? kCombineEarly : kCombine), {}), v.work(5)));
   const Model model = load(v);
   // No call waits for the one before.
   std::deque<Tensor> inputs;
