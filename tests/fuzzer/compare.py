@@ -50,7 +50,8 @@ def eager_calls(case):
     for sizes in case.calls:
         before, arguments = copy.deepcopy(model), case.arguments(sizes)
         try:
-            with Referee() as referee:
+            # On some processors, oneDNN's bf16 matmul of an odd depth turns an infinity into NaN.
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), Referee() as referee:
                 outputs = model(*arguments)
             if WIDER in map(referee.distance, outputs):
                 raise Undefined("an output may have been kept wider")
