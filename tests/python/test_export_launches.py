@@ -15,6 +15,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from user_kernels import add_one_2d, row_sum_kernel, scale, scale_kernel, softmax
 
 import ingot
+from ingot._compiler.triton.eager import EagerLauncher
 
 pytestmark = pytest.mark.usefixtures("opaque_kernels")
 
@@ -154,19 +155,27 @@ def test_tuning_does_not_repeat_an_update(tmp_path, device):
     assert x.eq(32).all()
 
 
-def test_each_call_takes_the_config_of_the_nearer_example(tmp_path, device):
-    tuned = triton.autotune([triton.Config({"BLOCK": 128}), triton.Config({"BLOCK": 16384}, num_warps=8)], ["columns"])(
-        row_sum_kernel
-    )
+@pytest.mark.parametrize(("narrow", "wide"), [(128, 1024), (1024, 128)])
+def test_each_call_takes_the_config_of_the_nearer_example(tmp_path, device, monkeypatch, narrow, wide):
+    """The configs really run, but the test says which is the faster at each example."""
+    tuned = triton.autotune([triton.Config({"BLOCK": block}) for block in (128, 1024)], ["columns"])(row_sum_kernel)
+    measure = EagerLauncher._measure
+
+    def ruled(launcher, calls):
+        assert measure(launcher, calls) > 0
+        *_, columns, block = calls[0].args
+        return 1.0 if block.value == (narrow if columns.value == 128 else wide) else 2.0
+
+    monkeypatch.setattr(EagerLauncher, "_measure", ruled)
 
     def model(x):
         out = x.new_empty(x.shape[0])
         tuned[(x.shape[0],)](x, out, x.shape[1])
         return out
 
-    examples = [(torch.randn(shape, device=device),) for shape in ((4096, 128), (4, 131072))]
+    examples = [(torch.randn(shape, device=device),) for shape in ((64, 128), (4, 131072))]
     package = compiled(model, examples, tmp_path, device, ({0: dim("rows"), 1: dim("width", 1, 2**17)},), tune=True)
-    for width, block in ((200, 128), (100_000, 16384)):
+    for width, block in ((200, narrow), (4000, narrow), (4200, wide), (100_000, wide)):
         x = torch.randn(3, width, device=device)
         agree(package(x), x.sum(1), 2e-3)
         shown = command("inspect", tmp_path / "model.ingot", "--sizes", f"rows=3,width={width}").stdout
