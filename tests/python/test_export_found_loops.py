@@ -74,13 +74,27 @@ def collected(x):
     return torch.stack(rows)
 
 
+def every_other(x):
+    found, out = x[x[:, 0] > 0], x.new_zeros(4)
+    for i in range(0, len(found), 2):
+        out += found[i]
+    return out
+
+
+def two_finds(x):
+    out = x.new_zeros(4)
+    for row, other in zip(x[x[:, 0] > 0], x[x[:, 0] > -1].flip(0)):
+        out += row * other
+    return out
+
+
 def with_found(count, device):
     x = torch.randn(12, 4, device=device) * 3
     x[:, 0] = torch.randperm(12, device=device) - (11.5 - count)
     return x
 
 
-@pytest.mark.parametrize(("model", "least"), [(in_place, 0), (carried, 1), (collected, 1)])
+@pytest.mark.parametrize(("model", "least"), [(in_place, 0), (carried, 1), (collected, 1), (every_other, 0), (two_finds, 0)])
 def test_a_loop_over_what_a_call_finds(model, least, tmp_path, device):
     package = compiled(model, (with_found(5, device),), tmp_path, device)
     for count in (least, 1, 2, 12):

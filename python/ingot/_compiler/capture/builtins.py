@@ -19,6 +19,7 @@ import torch
 
 from ingot._base.source import is_library
 from ingot._compiler.capture import exported, methods, usage
+from ingot._compiler.capture.rest import Rest
 from ingot._compiler.sizes.arithmetic import is_symbolic, plain_sum
 from ingot._compiler.sizes.numbers import apply, is_traced, type_of
 
@@ -32,9 +33,24 @@ def _conversion(kind: type) -> Callable[..., Any]:
     return convert
 
 
+def _are_scalars(items: list[Any]) -> bool:
+    """Whether they are integers, of which some are in tensors."""
+    ranks = {item.ndim for item in items if isinstance(item, torch.Tensor)}
+    return ranks == {0} and all(map(usage.is_long, items))
+
+
+def _len(value: Any) -> Any:
+    if type(value) is list and value and type(value[-1]) is Rest:
+        return len(value) - 1 + value[-1].tensor.shape[0]
+    return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
+
+
 def _extreme(plain: Callable[..., Any]) -> Callable[..., Any]:
     def pick(*args: Any, **kwargs: Any) -> Any:
         items = list(args[0] if len(args) == 1 else args)
+        # Python would branch on the tensor's value, and give the tensor in some calls and the int in others.
+        if not kwargs and _are_scalars(items) and usage.makes_bound(sys._getframe(1), plain):
+            items = [item.item() if isinstance(item, torch.Tensor) else item for item in items]
         if not kwargs and any(map(is_symbolic, items)) and all(type_of(item) in (int, float) for item in items):
             return functools.reduce(functools.partial(apply, plain), items)
         return plain(*([items] if len(args) == 1 else args), **kwargs)
@@ -62,7 +78,7 @@ _LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _NAMES: dict[str, Any] = {
     "int": _conversion(int),
     "float": _conversion(float),
-    "len": lambda value: value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value),
+    "len": _len,
     "min": _extreme(min),
     "max": _extreme(max),
     "sum": _sum,
@@ -107,6 +123,12 @@ class _Key(str):
         return True
 
     __hash__ = str.__hash__
+
+
+def is_lent(name: str, frame: types.FrameType) -> bool:
+    """Whether the frame's calls of that name reach the version here."""
+    keys = (key for key in list(frame.f_globals) if type(key) is _Key and key.thread == threading.get_ident())
+    return name in _calls(frame.f_code).values() and any(str.__eq__(key, name) for key in keys)
 
 
 class _Lender:

@@ -1,4 +1,4 @@
-"""Reads a `for` loop's bytecode for the variables that outlive a turn, and for what becomes of a list that it fills."""
+"""Reads bytecode for where a variable's value goes: which outlive a loop's turn, and what becomes of its lists."""
 
 from __future__ import annotations
 
@@ -17,6 +17,9 @@ _HIDDEN = {"LIST_APPEND", "SET_ADD", "MAP_ADD"}
 _BY_NAME = {"locals", "vars", "eval", "exec"}
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
+# The first and last lines, and the first and last columns.
+Span = tuple[int | None, int | None, int | None, int | None]
+
 
 @dataclasses.dataclass(frozen=True)
 class ForLoop:
@@ -27,6 +30,7 @@ class ForLoop:
 
     live: frozenset[str]
     collecting: dict[str, frozenset[str]]
+    is_comprehension: bool = False
 
 
 class _Flow:
@@ -53,6 +57,9 @@ class _Flow:
                 found.add(number)
                 pending += self._next(number)
         return found
+
+    def after(self, number: int) -> set[int]:
+        return self.reached(number + 1, lambda _: False)
 
     def reads(self, start: int, name: str) -> list[int]:
         """Where the value that the variable has at `start` may be read."""
@@ -86,6 +93,33 @@ def _end(step: dis.Instruction) -> tuple[int, int]:
     return (step.positions.end_lineno or 0, step.positions.end_col_offset or 0) if step.positions else (0, 0)
 
 
+def is_plain(code: CodeType) -> bool:
+    """Whether it is a function's that runs to its end, and reaches its variables only as its instructions show."""
+    # Later releases have instructions that name two variables, and another way to reach a frame's.
+    if sys.version_info >= (3, 13) or _BY_NAME & set(code.co_names):
+        return False
+    return bool(code.co_flags & inspect.CO_OPTIMIZED and not code.co_flags & _SUSPENDS)
+
+
+@functools.lru_cache(maxsize=256)
+def reads_of(code: CodeType, name: str, store: Span) -> frozenset[dis.Positions | None] | None:
+    """Where the value that the variable is given at `store` may be read, unless another function could read it."""
+    flow = _Flow(code)
+    stores = [n for n, step in enumerate(flow.steps) if step.opname == "STORE_FAST" and step.positions == store]
+    if not stores or name in code.co_cellvars or not is_plain(code):
+        return None
+    return frozenset(flow.steps[read].positions for number in stores for read in flow.reads(number + 1, name))
+
+
+def is_set_once(code: CodeType, name: str) -> bool:
+    """Whether it is an argument that is never assigned, or a variable with one assignment outside any loop."""
+    flow = _Flow(code)
+    stores = [n for n, step in enumerate(flow.steps) if step.opname == "STORE_FAST" and step.argval == name]
+    if name not in code.co_varnames or name in code.co_cellvars or any(n in flow.after(n) for n in stores):
+        return False
+    return len(stores) == (code.co_varnames.index(name) >= code.co_argcount + code.co_kwonlyargcount)
+
+
 @functools.lru_cache(maxsize=256)
 def is_iterated(code: CodeType, offset: int) -> bool:
     """Whether the result of the call at `offset` goes straight to a `for`, of a statement or of a comprehension."""
@@ -100,10 +134,7 @@ def loop_at(code: CodeType, offset: int, callee: str) -> ForLoop | None:
     """The loop, if the instruction at `offset` is the call in a function's plain `for ... in callee(...)`. With no
     callee, it is the instruction that asks for the iterator.
     """
-    if not code.co_flags & inspect.CO_OPTIMIZED or code.co_flags & _SUSPENDS or _BY_NAME & set(code.co_names):
-        return None
-    # Later releases have instructions that name two variables, and another way to reach a frame's.
-    if sys.version_info >= (3, 13):
+    if not is_plain(code):
         return None
     flow = _Flow(code)
     call = max(number for number, step in enumerate(flow.steps) if step.offset <= offset)

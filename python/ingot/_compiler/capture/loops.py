@@ -1,15 +1,18 @@
-"""Decides what becomes of a Python `for` whose number of turns follows from a size, or from a value that is read."""
+"""Decides what becomes of a Python loop whose number of turns follows from a size, or from a value that is read."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Generator, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
 
+from ingot._compiler.capture import comprehensions
 from ingot._compiler.capture.decisions import Decisions
 from ingot._compiler.capture.liveness import is_iterated, loop_at
 from ingot._compiler.capture.recorder import DEVICE, Recorder
@@ -29,17 +32,24 @@ def _have_rows(values: tuple[Any, ...]) -> bool:
     return bool(values) and all(type(value) is FakeTensor and value.ndim for value in values)
 
 
+def _close(turns: Callable[[], Generator[Any, None, None] | None]) -> None:
+    if unfinished := turns():
+        unfinished.close()
+
+
 class Loops:
     """With no `decisions`, tracing cannot start again, and every loop is unrolled."""
 
     def __init__(self, recorder: Recorder, state: State, decisions: Decisions | None) -> None:
         self._recorder, self._state, self._decisions = recorder, state, decisions
+        # After an error, a comprehension's frame keeps its turns from ending for as long as the traceback lives.
+        self.open = contextlib.ExitStack()
 
-    def _turns(self, frame: FrameType, callee: str) -> Turns | None:
+    def _turns(self, frame: FrameType, callee: str, *, statement: bool = False) -> Turns | None:
         site, decisions = (frame.f_code, frame.f_lasti), self._decisions
         if decisions is None or self._recorder.env.is_forked or site in decisions.unrolled:
             return None
-        code = loop_at(*site, callee)
+        code = loop_at(*site, callee) or (None if statement else comprehensions.loop_at(frame, callee))
         return Turns(self._recorder, self._state, decisions, frame, code) if code else None
 
     def _looped(self, frame: FrameType, callee: str, item: Callable[[Any], Any], count: Any) -> Iterator[Any] | None:
@@ -47,7 +57,11 @@ class Loops:
         most = env.bounds(expr_of(count))[1] if symbols else 0
         many = most is None or most > (_FEW_TURNS if symbols <= env.point.keys() else 0)
         turns = self._turns(frame, callee) if many and symbols.isdisjoint(env.counters) else None
-        return turns.looped(item, count) if turns else None
+        if turns is None:
+            return None
+        looped = turns.looped(item, count)
+        self.open.callback(_close, weakref.ref(looped))
+        return looped
 
     def builtins(self) -> dict[str, Any]:
         """What the model calls in place of Python's own."""
@@ -89,7 +103,7 @@ class Loops:
             frame, callee = frame.f_back, ""
         if type(x) is not FakeTensor or type(dim) is not int or not -x.ndim <= dim < x.ndim:
             return None
-        if dim == 0 and (size := self._places(x)) and (turns := self._turns(frame, callee)):
+        if dim == 0 and (size := self._places(x)) and (turns := self._turns(frame, callee, statement=True)):
             found = torch.zeros(size, dtype=torch.bool, device=DEVICE).index_fill(0, x.flatten(), True).tolist()
             items = (functools.partial(torch.full, x.shape[1:], place, device=DEVICE) for place in range(size))
             return turns.picked(zip(found, items, strict=True), x)

@@ -221,6 +221,7 @@ class Trace:
             with (
                 builtins.symbolic(subject.reach.entered, **loops.builtins()),
                 methods.plain_truths(plain),
+                loops.open,
             ):
                 return subject.function(*args, **kwargs)
         except Exception as error:

@@ -12,46 +12,25 @@ import contextlib
 import ctypes
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
 import torch
 
 from ingot._base.source import user_line
-from ingot._compiler.capture import builtins, control
+from ingot._compiler.capture import builtins, comprehensions, control
 from ingot._compiler.capture.decisions import Decisions
 from ingot._compiler.capture.holders import same
 from ingot._compiler.capture.liveness import ForLoop
 from ingot._compiler.capture.reach import ABSENT, WHOLE, Change, Snapshot, changes, leaves, unrecorded, unrolled, walk
 from ingot._compiler.capture.recorder import DEVICE, Recorder
+from ingot._compiler.capture.rest import Rest
 from ingot._compiler.capture.state import State
 from ingot._compiler.capture.tape import Op, Storage
 from ingot._compiler.kernels.sizes import is_channels_last, known
 from ingot._compiler.sizes.exprs import expr_of, symbols_of
 from ingot._torch.fake import FakeTensor
-
-
-class _Rest:
-    """Stands in a list for the tensors of all turns but the first, which `tensor` has along its first axis."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: tuple[Any, ...], kwargs: Any = None) -> Any:
-        (items, *dims), options = args, dict(kwargs or {})
-        dim = dims[0] if dims else options.pop("dim", options.pop("axis", 0))
-
-        def part(item: Any) -> torch.Tensor:
-            if not isinstance(item, _Rest):
-                return item.unsqueeze(dim) if function is torch.stack else item
-            if function is torch.stack:
-                return item.tensor.movedim(0, dim)
-            axis = range(item.tensor.ndim - 1)[dim]
-            return item.tensor.movedim(0, axis).flatten(axis, axis + 1)
-
-        return torch.cat(list(map(part, items)), dim, **options).contiguous()
 
 
 def _replaced(value: Any, tensors: Iterator[torch.Tensor]) -> Any:
@@ -75,6 +54,8 @@ class Turns:
         self._site, self._line = (frame.f_code, frame.f_lasti), user_line()
         self._is_whole = False
         self._outside: set[Any] = set()
+        # The list that a comprehension is filling.
+        self._result: list[Any] | None = None
         variables = frame.f_locals
         # A list that only its variable refers to is also counted in `variables`, and as the argument.
         self._lists = {
@@ -164,25 +145,38 @@ class Turns:
             name = next((name for name in self._lists if variables[name] is change.holder.owner), "")
             if not name or change.key is not WHOLE or len(change.new) != len(change.old) + 1:
                 self._unroll(f"a turn changes {change.path!r} in Python")
-            if type(item := variables[name].pop()) is not FakeTensor or is_channels_last(item):
-                self._unroll(f"what {name!r} collects is no row-major tensor")
-            if not symbols_of(*map(expr_of, item.shape)) <= self._outside:
-                self._unroll(f"the tensors that {name!r} collects differ in their sizes")
-            self._freeze(name, item)
-            with self._recorder.enclosing():
-                variables[name].append(
-                    rest := _Rest(torch.empty(count - 1, *item.shape, dtype=item.dtype, device=DEVICE))
-                )
-            rest.tensor.select(0, turn).copy_(item)
+            self._stack(name, variables[name], turn, count)
+        if self._result is not None:
+            self._stack("the comprehension", self._result, turn, count)
 
-    def looped(self, item: Callable[[Any], Any], count: Any) -> Iterator[Any]:
+    def _stack(self, name: str, items: list[Any], turn: Any, count: Any) -> None:
+        """The list's last tensor, which is the turn's, makes way for those of all later turns."""
+        if type(item := items.pop()) is not FakeTensor or is_channels_last(item):
+            self._unroll(f"what {name!r} collects is no row-major tensor")
+        if not symbols_of(*map(expr_of, item.shape)) <= self._outside:
+            self._unroll(f"the tensors that {name!r} collects differ in their sizes")
+        self._freeze(name, item)
+        with self._recorder.enclosing():
+            items.append(rest := Rest(torch.empty(count - 1, *item.shape, dtype=item.dtype, device=DEVICE)))
+        rest.tensor.select(0, turn).copy_(item)
+
+    def _first_turn(self, item: Any) -> Iterator[Any]:
+        filled = comprehensions.watch_for_list() if self._code.is_comprehension else None
+        yield item
+        if filled:
+            self._result = filled()
+            if self._result is None:
+                self._unroll("a turn gives no tensor, or fills another list too")
+
+    def looped(self, item: Callable[[Any], Any], count: Any) -> Generator[Any, None, None]:
         """`item` gives that of a turn. A count that is read may be 0, so a first turn that is alike is not peeled."""
         first, is_read = self._variables(), not symbols_of(expr_of(count)) <= self._recorder.env.point.keys()
-        self._is_whole = is_read and not self._lists and self._site not in self._decisions.peeled
+        collects = self._lists or self._code.is_comprehension
+        self._is_whole = is_read and not collects and self._site not in self._decisions.peeled
         if not self._is_whole:
             if not count > 0:
                 return
-            yield item(0)
+            yield from self._first_turn(item(0))
         if is_read or count > 1:
             with self._or_unrolled():
                 yield from self._later_turns(first, item, count)

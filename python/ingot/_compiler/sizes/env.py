@@ -244,16 +244,20 @@ class SizeEnv(ShapeEnv):
 
     def _in_loop(self, condition: Expr, turn: sympy.Symbol) -> bool:
         """A count that is read has no guard to say that the loop has a turn, but inside a turn it does."""
-        turns = self._turns[turn]
-        for count in symbols_of(turns.last) & symbols_of(condition) - self.point.keys():
-            if (least := sympy.sympify(count - turns.last)).is_Integer:
-                ranges = tuple(
-                    (s, self.var_to_range[s] if s != count else _from(int(least), self.var_to_range[s]))
-                    for s in symbols_of(condition)
-                )
-                if (answer := self._maybe_evaluate_static(condition, var_to_range=ranges)) is not None:
-                    return bool(answer)
-        return bool(self.evaluate_expr(condition))
+        last, symbols = sympy.sympify(self._turns[turn].last), symbols_of(condition)
+        offset, count = last.as_coeff_Add()
+        read = {*(count.args if type(count).__name__ == "Min" else [count])} - self.point.keys()
+        if symbols & read:
+            ranges = {s: self.var_to_range[s] for s in symbols}
+            ranges |= {s: _from(int(-offset), ranges[s]) for s in symbols & read}
+            if (answer := self._maybe_evaluate_static(condition, var_to_range=tuple(ranges.items()))) is not None:
+                return bool(answer)
+        if symbols <= self.point.keys() or symbols & self._turns.keys() or self.decided(condition) is not None:
+            return bool(self.evaluate_expr(condition))
+        # This is checked ahead of the loop, so also in a call that takes no turn.
+        answer = bool(self.current_value(condition))
+        self.guard_or_defer_runtime_assert(sympy.Or(last < 0, _holding(condition, answer)), "")
+        return answer
 
     def assume(self, condition: Expr) -> None:
         if symbols_of(condition) <= self.point.keys():
