@@ -94,7 +94,9 @@ def with_found(count, device):
     return x
 
 
-@pytest.mark.parametrize(("model", "least"), [(in_place, 0), (carried, 1), (collected, 1), (every_other, 0), (two_finds, 0)])
+@pytest.mark.parametrize(
+    ("model", "least"), [(in_place, 0), (carried, 1), (collected, 1), (every_other, 0), (two_finds, 0)]
+)
 def test_a_loop_over_what_a_call_finds(model, least, tmp_path, device):
     package = compiled(model, (with_found(5, device),), tmp_path, device)
     for count in (least, 1, 2, 12):

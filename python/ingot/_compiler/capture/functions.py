@@ -153,6 +153,9 @@ class Functions(TorchFunctionMode):
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is torch.Tensor.tolist:
             return _nest(self._recorder.read(args[0]), [int(size) for size in args[0].shape])
+        if function is torch.Tensor.__bool__ and args[0].dtype != torch.bool:
+            # PyTorch would ask for the whole number, and not only whether it is 0.
+            return function(args[0] != 0)
         if function == _SET_DATA:
             return self._recorder.rebind(*args)
         if function is torch.Tensor.data_ptr:

@@ -6,7 +6,6 @@ tensor's values, either would show only in a call.
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
@@ -28,7 +27,6 @@ _KEEPING = (
     aten._to_copy,
 )
 _INTEGERS = (int, torch.SymInt)
-_COMPARISONS = {getattr(aten, name): getattr(operator, name) for name in ("lt", "le", "gt", "ge")}
 
 
 def _last(recorder: Recorder, value: Value) -> Any:
@@ -56,21 +54,6 @@ def number_in(recorder: Recorder, value: Value) -> Any:
     """The one element of a tensor with no axes, if sizes and counts alone give it. Otherwise None."""
     last = None if value.layout.sizes else _last(recorder, value)
     return last if last is not None and symbols_of(expr_of(last)) <= recorder.env.point.keys() else None
-
-
-def compared(recorder: Recorder, scalar: torch.Tensor) -> Any:
-    """The scalar as a condition on sizes and counts, if it compares two numbers that they give. Otherwise None."""
-    value = recorder.value(scalar)
-    record = recorder.maker(value)
-    if record is None or record.op.overloadpacket not in _COMPARISONS or recorder.tape.storages[value].written:
-        return None
-    left, right = record.args
-    if isinstance(right, Value):
-        right = number_in(recorder, right)
-    elif type(right) is not int or abs(right) >= 2**31:
-        return None
-    left = number_in(recorder, left)
-    return None if left is None or right is None else _COMPARISONS[record.op.overloadpacket](left, right)
 
 
 def check(recorder: Recorder, op: Any, args: tuple[Any, ...]) -> None:

@@ -167,6 +167,8 @@ class Recorder(TorchDispatchMode):
         self.wrapped: list[tuple[int, Storage]] = []
         # For what `nonzero` has found in a vector: that vector's length.
         self.places: dict[Storage, Any] = {}
+        # Those of `weights.settings` that this trace relies on.
+        self.settings: set[Weight] = set()
 
     @property
     def tape(self) -> Tape:
@@ -324,12 +326,16 @@ class Recorder(TorchDispatchMode):
         """The op of the current tape that gave the value."""
         return self._scope.makers.get(value)
 
-    def _literal_of(self, value: Value) -> torch.Tensor | None:
+    def weight_of(self, value: Value) -> Weight | None:
+        """The weight that the value is, and not only views."""
         origin = storage = self.tape.storages[value]
         while isinstance(origin, Storage):
             origin = origin.origin
-        is_literal = value is storage.owner and isinstance(origin, Weight) and self.weights.is_literal(origin)
-        return origin.tensor if is_literal else None
+        return origin if value is storage.owner and isinstance(origin, Weight) else None
+
+    def _literal_of(self, value: Value) -> torch.Tensor | None:
+        weight = self.weight_of(value)
+        return weight.tensor if weight and self.weights.is_literal(weight) else None
 
     def read(self, tensor: torch.Tensor) -> list[Any]:
         """The elements in row-major order: symbolic numbers, unless they are the same in every call."""

@@ -9,7 +9,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ingot._base.source import user_line
-from ingot._compiler.capture import collectives, positions
+from ingot._compiler.capture import collectives, positions, scalars
 from ingot._compiler.capture.bodies import python_body
 from ingot._compiler.capture.recorder import Recorder, shares_memory, written_arguments
 from ingot._compiler.capture.tape import HostCall, Layout, TensorArgument
@@ -72,7 +72,7 @@ def _unbind(recorder: Recorder, op: Any, x: torch.Tensor, dim: int = 0) -> Any:
 
 
 def _item(recorder: Recorder, op: Any, x: torch.Tensor) -> Any:
-    return recorder.read(x)[0] if (condition := positions.compared(recorder, x)) is None else condition
+    return recorder.read(x)[0] if (found := scalars.value_of(recorder, x)) is None else found
 
 
 def _nonzero(recorder: Recorder, op: Any, x: torch.Tensor) -> Any:

@@ -91,6 +91,8 @@ class Weights:
         self._by_memory: dict[int, list[Weight]] = {}
         # What is computed from the weights at load, by a hash of the computation.
         self.derived: dict[str, Weight] = {}
+        # The stored integers whose values some trace has made part of its sizes.
+        self.settings: set[Weight] = set()
         self._literals: dict[tuple[Any, ...], Weight] = {}
         for prefix, module in modules.items():
             saved = module.state_dict(keep_vars=True)
@@ -147,6 +149,12 @@ class Weights:
         if key not in self._literals:
             self._literals[key] = self.locate(tensor.clone())[0]
         return self._literals[key].tensor
+
+    def conceal_settings(self) -> None:
+        """Takes their names, so that no update can reach them."""
+        for weight in (w for w in self if w in self.settings and not w.state and not w.name.startswith("constant.")):
+            weight.name, weight.aliases = f"constant.{len(self._names)}", []
+            self._names.add(weight.name)
 
     def is_literal(self, weight: Weight) -> bool:
         return weight in self._literals.values()

@@ -76,9 +76,11 @@ class _Phases:
         state.stores.check_sharing()
 
     def _is_stale(self, cover: Cover) -> bool:
-        """Whether it left out an assignment that a call reads, or folded a weight that a call writes."""
+        """Whether it left out an assignment that a call reads, or took for constant a weight that a call writes."""
         dropped = any(program.trace.dropped & self._state.stores.read for program in cover.programs)
-        return dropped or any(weight.state for p in cover.programs if p.folded for weight in p.folded.sources)
+        folded = (weight for p in cover.programs if p.folded for weight in p.folded.sources)
+        settings = (weight for p in cover.programs for weight in p.trace.recorder.settings)
+        return dropped or any(weight.state for weight in (*folded, *settings))
 
     def _cover(self, phase: int, entry: Entry) -> None:
         subject = entry.subject if phase == 0 else dataclasses.replace(entry.subject, phase=phase, readings={})
@@ -159,6 +161,7 @@ def build_programs(
             break
     for entry in entries:
         containers.check(entry, [program.trace for program in phases.programs(entry=entry)])
+    entries[0].subject.weights.conceal_settings()
     copies.mark(entries[0].subject.weights, state.reach, dict(_used(phases.programs())))
     first = phases.merged()
     kept = sorted(set(first))

@@ -181,11 +181,12 @@ class Opaque(sympy.Function):
         return None
 
     def _sympystr(self, printer: Any) -> str:
-        operation, args = self.operation, [printer.parenthesize(arg, 60) for arg in self.args]
+        operation = self.operation
         if operation.op == "of_bits":
             return str(plain_constant(self))
         if operation.symbol:
-            return f"({args[0]} {operation.symbol} {args[1]})"
+            left, right = (printer.parenthesize(arg, 60) for arg in self.args)
+            return f"({left} {operation.symbol} {right})"
         return f"{operation.op.removeprefix('to_')}({', '.join(map(printer._print, self.args))})"
 
 
