@@ -45,7 +45,7 @@ def masks(size):
     return [at < count for count in (size, 1, 3, size - 5, size // 2 + 1, 0)] + [at % 3 != 1, at > 2]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("sizes", [(16, 16, 64), (32, 256, 128), (512, 32, 64)], ids=str)
 def test_dot_of_every_layout_and_mask(dtype, sizes):
     """Small whole numbers make every sum exact."""
@@ -105,6 +105,41 @@ def test_dot_checks_the_last_element_of_each_operand(short, turned):
         product_kernel[(1,)](torch.empty(64, 64), a, b, every, every, every, every, *strides, *strides, 0, 64, 64, 64)
 
 
+@triton.jit(do_not_specialize=range(3, 8))
+def widening_kernel(out, x, codes, m, n, k, term, column, THROUGH: tl.constexpr):
+    rows, depth, columns = tl.arange(0, 16)[:, None], tl.arange(0, 64), tl.arange(0, 128)[None, :]
+    b = tl.load(codes + (depth[:, None] * term + columns * column), (depth[:, None] < k) & (columns < n), 0.0)
+    a = tl.load(x + (rows * 64 + depth[None, :]), (rows < m) & (depth[None, :] < k), 0.0)
+    tl.store(out + (rows * 128 + columns), tl.dot(a, b.to(tl.float32).to(THROUGH).to(tl.float32)))
+
+
+@pytest.mark.parametrize("through", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "dtype", [torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float16, torch.bfloat16], ids=str
+)
+def test_dot_of_narrow_weights_has_each_of_their_values(dtype, through):
+    """A row with a single 1 picks a row of the weights. Any bits will do, but NaN and infinity would spread."""
+    for m, n, k in (1, 128, 64), (3, 128, 37), (2, 100, 64), (16, 128, 64), (9, 70, 21):
+        stored = torch.randint(256, (128, 128 * dtype.itemsize), dtype=torch.uint8).view(dtype)
+        stored.view(torch.uint8).view(128, 128, -1)[~stored.float().to(getattr(torch, through)).isfinite()] = 0
+        for codes in stored[:64], stored.T[:64], stored[::2, :], stored.T[::2, :]:
+            x = torch.eye(64)[torch.randint(k, (16,))]
+            widening_kernel[(1,)](out := torch.empty(16, 128), x, codes, m, n, k, *codes.stride(), getattr(tl, through))
+            expected = torch.zeros(16, 128)
+            expected[:m, :n] = codes.float().to(getattr(torch, through))[x[:m].argmax(1), :n]
+            assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_dot_of_narrow_weights_keeps_a_nan_and_checks_its_bounds(rows):
+    codes = torch.ones(128, 64).index_put((torch.tensor(5), torch.tensor(9)), torch.tensor(math.nan))
+    codes, out = codes.to(torch.float8_e4m3fn), torch.empty(16, 128)
+    widening_kernel[(1,)](out, torch.ones(16, 64), codes, rows, 128, 64, 1, 64, tl.float32)
+    assert torch.equal(out.isnan(), (torch.arange(128) == 5).expand(16, 128))
+    with pytest.raises(ingot.DeviceError, match="load"):
+        widening_kernel[(1,)](out, torch.ones(16, 64), codes.flatten()[:-1].clone(), rows, 128, 64, 1, 64, tl.float32)
+
+
 @triton.jit(do_not_specialize=["m", "n", "k"])
 def unpacking_kernel(out, x, codes, scales, m, n, k, FORM: tl.constexpr):
     rows, depth, columns = tl.arange(0, 16)[:, None], tl.arange(0, 32), tl.arange(0, 128)
@@ -132,6 +167,25 @@ def test_dot_of_weights_that_it_unpacks(form):
         assert torch.equal(out, x.where(torch.arange(16)[:, None] < m, 0) @ weight.T)
         with pytest.raises(ingot.DeviceError, match="load"):
             unpacking_kernel[(1,)](out, x, codes, scales.flatten()[:-1].clone(), m, n, k, form)
+
+
+@triton.jit
+def sharing_kernel(out, x, codes, STORES: tl.constexpr):
+    rows, depth, columns = tl.arange(0, 16)[:, None], tl.arange(0, 16), tl.arange(0, 64)[None, :]
+    place = codes + (depth[:, None] + columns * 16)
+    words, a = tl.load(place), tl.load(x + (rows * 16 + depth[None, :]))
+    total = tl.dot(a, (words & 15).to(tl.float32))
+    if STORES:
+        tl.store(place, words + 16)
+        total = tl.dot(a, (tl.load(place) >> 4).to(tl.float32), total)
+    tl.store(out + (rows * 64 + columns), tl.dot(a, (words >> 4).to(tl.float32), total))
+
+
+@pytest.mark.parametrize("stores", [False, True])
+def test_dot_shares_the_words_that_it_unpacks(stores):
+    x, codes = torch.randint(-3, 4, (16, 16)).float(), torch.randint(256, (64, 16), dtype=torch.int32)
+    sharing_kernel[(1,)](out := torch.empty(16, 64), x, codes.clone(), stores)
+    assert torch.equal(out, x @ ((codes & 15) + (codes >> 4) + stores * ((codes >> 4) + 1)).float().T)
 
 
 @triton.jit

@@ -128,10 +128,10 @@ Tile Lowering::convert(const Instruction& at) {
   if (from == Element::ptr) {
     return {addresses(builder_, operand(at, 0))};
   }
-  if (from == Element::bf16 && to == Element::f32) {
-    return operand(at, 0);
-  }
-  return {tile::convert(builder_, operand(at, 0).value, from, to, static_cast<Conversion>(at.immediates[0]))};
+  const auto kind = static_cast<Conversion>(at.immediates[0]);
+  const bool is_same_number = kind == Conversion::as_signed && is_loaded_within(operand(at, 0), to);
+  return {.value = tile::convert(builder_, operand(at, 0).value, from, to, kind),
+          .source = is_same_number ? operand(at, 0).source : nullptr};
 }
 
 void Lowering::combine(const Instruction& at) {

@@ -58,6 +58,8 @@ private:
   std::vector<Target> targets_;
   std::vector<const Instruction*> makers_;
   std::vector<size_t> epochs_; ///< for the result of a load, the builder's before it
+  /// By the builder's epoch and a matrix: its transpose, which several products may share.
+  std::map<std::pair<size_t, uint32_t>, std::optional<Value>> turned_;
   /// The parameters of loops that are pointers, and that every pass moves all by the same distance.
   std::vector<bool> rigid_;
 };

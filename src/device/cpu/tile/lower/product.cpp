@@ -38,11 +38,12 @@ public:
     if ((own.varying & shape_.mask(0)) == 0 || (own.varying & shape_.mask(1)) == 0) {
       return builder_.view(own, view_);
     }
-    if (const auto known = known_.find(value); known != known_.end()) {
+    const std::pair key(builder_.epoch(), value);
+    if (const auto known = lowering_.turned_.find(key); known != lowering_.turned_.end()) {
       return known->second;
     }
     const Instruction* maker = lowering_.makers_[value];
-    return known_[value] = maker != nullptr && ++visits_ < most_visits ? made_by(*maker) : std::nullopt;
+    return lowering_.turned_[key] = maker != nullptr && ++visits_ < most_visits ? made_by(*maker) : std::nullopt;
   }
 
 private:
@@ -109,7 +110,6 @@ private:
   Builder& builder_;
   Shape shape_, turned_;
   View view_;
-  std::map<uint32_t, std::optional<Value>> known_;
   int visits_ = 0;
 };
 
@@ -143,7 +143,7 @@ Value Lowering::dot(const Instruction& at) {
   const Factor b = right_factor(at);
   const bool repeats = (operand(at, 2).value.varying & out.shape.mask(1)) == 0;
   const Value c = builder_.expand(operand(at, 2).value, repeats ? out.shape.mask(2) : out.shape.mask());
-  Node panels = Builder::node(Node::Kind::read, panels_routine(), Panels{sizes, a.narrow, b.narrow, repeats});
+  Node panels = Builder::node(Node::Kind::read, panels_routine(), Panels{sizes, a.stored, b.stored, repeats});
   panels.overwritable = repeats ? 0 : node.overwritable;
   panels.cost = node.cost;
   return builder_.emit(panels, {.varying = out.shape.mask()}, std::array{a.numbers, b.numbers, c, a.lines, b.lines});

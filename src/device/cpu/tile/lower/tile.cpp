@@ -183,11 +183,15 @@ Tile load(Builder& builder, Access access, const Shape& shape, std::span<const T
   if (other.varying != 0) {
     return {builder.select(operands[1].value, loaded, other)};
   }
-  const bool lined = (access.element == Element::f32 || access.element == Element::bf16) && access.index_stride == 0 &&
-                     access.mask_stride == 0;
+  const bool lined = has_lines(access.element) && access.index_stride == 0 && access.mask_stride == 0;
   return {.value = loaded,
           .source =
               lined && !is_volatile ? std::make_shared<Source>(Source{access, inputs, builder.epoch()}) : nullptr};
+}
+
+bool is_loaded_within(const Tile& tile, Element element) {
+  return tile.source != nullptr && is_float(element) && width(element) <= 32 &&
+         (element == tile.source->access.element || width(element) > width(tile.source->access.element));
 }
 
 Factor factor(Builder& builder, const Tile& tile, const Shape& shape, bool is_right) {
@@ -201,13 +205,13 @@ Factor factor(Builder& builder, const Tile& tile, const Shape& shape, bool is_ri
   const Node finder = Builder::node(Node::Kind::read, lines_routine(access.wide_index, is_right), access);
   const uint32_t words = 2 * std::max({access.rows, access.columns, lanes});
   inputs.push_back(builder.emit(finder, {.varying = words - 1, .wide = true}, inputs));
-  const bool narrow = access.element != Element::f32;
-  if (narrow && !is_right) {
-    return {tile.value, inputs.back(), narrow};
+  const Element stored = access.element;
+  if (stored != Element::f32 && !is_right) {
+    return {tile.value, inputs.back(), stored};
   }
   access.has_lines = true;
   const Routine routine = load_routine(access);
-  return {builder.emit(Builder::node(Node::Kind::read, routine, access), tile.value, inputs), inputs.back(), narrow};
+  return {builder.emit(Builder::node(Node::Kind::read, routine, access), tile.value, inputs), inputs.back(), stored};
 }
 
 void store(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands) {

@@ -45,10 +45,13 @@ Tile load(Builder& builder, Access access, const Shape& shape, std::span<const T
 void store(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands);
 Value atomic(Builder& builder, Access access, const Shape& shape, std::span<const Tile> operands);
 
+/// Whether the tile is a load's, and each number that it can have is also one of that type of float.
+bool is_loaded_within(const Tile& tile, Element element);
+
 /// An operand of a product: its `Lines`, and its numbers, which are loaded only if it has none.
 struct Factor {
   Value numbers, lines;
-  bool narrow = false;
+  Element stored = Element::f32;
 };
 Factor factor(Builder& builder, const Tile& tile, const Shape& shape, bool is_right);
 

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #if defined(__x86_64__)
@@ -36,7 +37,7 @@ template <int bytes> float sum_of_lanes(const VectorOf<float, bytes>& floats) {
   }
 }
 
-/// Zero-extends items of 8 or 16 bits, which need not be aligned.
+/// Extends a uint16_t, a uint8_t or an int8_t to each lane. They need not be aligned.
 template <class Item> void widen(VectorOf<uint32_t, 16>& words, const void* from) {
   VectorOf<Item, 4 * sizeof(Item)> items;
   std::memcpy(&items, from, sizeof(items));
@@ -56,15 +57,19 @@ inline uint32_t nonzero_lanes(const VectorOf<uint32_t, 16>& words) {
 #if defined(__x86_64__)
 template <class Item> [[gnu::target("avx2")]] void widen(VectorOf<uint32_t, 32>& words, const void* from) {
   const auto* items = static_cast<const __m128i_u*>(from);
-  words = reinterpret_cast<VectorOf<uint32_t, 32>>(sizeof(Item) == 1 ? _mm256_cvtepu8_epi32(_mm_loadl_epi64(items))
-                                                                     : _mm256_cvtepu16_epi32(_mm_loadu_si128(items)));
+  words = reinterpret_cast<VectorOf<uint32_t, 32>>(std::is_signed_v<Item> ? _mm256_cvtepi8_epi32(_mm_loadl_epi64(items))
+                                                   : sizeof(Item) == 1 ? _mm256_cvtepu8_epi32(_mm_loadl_epi64(items))
+                                                                       : _mm256_cvtepu16_epi32(_mm_loadu_si128(items)));
 }
 
 // Without a mask, GCC 12 warns of a variable in its own header.
 template <class Item> [[gnu::target("avx512f")]] void widen(VectorOf<uint32_t, 64>& words, const void* from) {
+  const auto* items = static_cast<const __m128i_u*>(from);
   words = reinterpret_cast<VectorOf<uint32_t, 64>>(
-      sizeof(Item) == 1 ? _mm512_maskz_cvtepu8_epi32(0xFFFF, _mm_loadu_si128(static_cast<const __m128i_u*>(from)))
-                        : _mm512_maskz_cvtepu16_epi32(0xFFFF, _mm256_loadu_si256(static_cast<const __m256i_u*>(from))));
+      std::is_signed_v<Item> ? _mm512_maskz_cvtepi8_epi32(0xFFFF, _mm_loadu_si128(items))
+      : sizeof(Item) == 1
+          ? _mm512_maskz_cvtepu8_epi32(0xFFFF, _mm_loadu_si128(items))
+          : _mm512_maskz_cvtepu16_epi32(0xFFFF, _mm256_loadu_si256(static_cast<const __m256i_u*>(from))));
 }
 
 [[gnu::target("avx2")]] inline uint32_t nonzero_lanes(const VectorOf<uint32_t, 32>& words) {

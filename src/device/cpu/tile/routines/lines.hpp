@@ -1,4 +1,4 @@
-// A tile of f32 or bf16 that a product reads where it lies in memory, so that no load has to copy it.
+// A tile that a product reads where it lies in memory, so that no load has to copy it.
 #pragma once
 
 #include "device/cpu/tile/routines/routines.hpp"
@@ -21,6 +21,12 @@ struct Lines {
   }
 };
 
+/// Whether a product can read such elements in place. Those of i8 are signed.
+constexpr bool has_lines(Element element) {
+  return element == Element::f32 || element == Element::bf16 || element == Element::f16 || element == Element::f8e4m3 ||
+         element == Element::i8;
+}
+
 /// Takes the inputs and the settings of a load whose rows share their indices and masks.
 Routine lines_routine(bool wide_index, bool may_be_columns);
 
@@ -30,8 +36,8 @@ Routine own_columns_routine();
 /// Inputs are a, b, c, and the `Lines` of a and b. Those of a narrow a only show what is masked, and it is loaded.
 /// A narrow b that has none is loaded as its bits.
 struct Panels : Dot {
-  bool narrow_a, narrow_b; ///< its memory holds bf16
-  bool repeats_c;          ///< c is one row, which stands for all
+  Element stored_a, stored_b; ///< what its memory holds; narrow is all but f32
+  bool repeats_c;             ///< c is one row, which stands for all
 };
 /// For one f32 matrix of at least `panel_columns` columns.
 Routine panels_routine();

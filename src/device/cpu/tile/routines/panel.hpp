@@ -3,49 +3,11 @@
 
 #include <bit>
 #include <cstring>
-#include <type_traits>
 
-#include "device/cpu/tile/routines/instructions.hpp"
-#include "device/cpu/tile/routines/lines.hpp"
+#include "device/cpu/tile/routines/floats.hpp"
 #include "device/cpu/tile/routines/vector.hpp"
 
 namespace ingot::tile {
-
-/// Reads floats from memory that need not be aligned. An integer holds the bits of a bf16.
-template <int bytes> struct Floats {
-  using Vector = VectorOf<float, bytes>;
-  static constexpr size_t length = bytes / sizeof(float);
-
-  template <class Item> static void read(Vector& to, const Item* from) {
-    if constexpr (std::is_same_v<Item, float>) {
-      std::memcpy(&to, from, bytes);
-    } else {
-      VectorOf<uint32_t, bytes> words;
-      if constexpr (sizeof(Item) == sizeof(float)) {
-        std::memcpy(&words, from, bytes);
-      } else {
-        widen<Item>(words, from);
-      }
-      words <<= 16U;
-      std::memcpy(&to, &words, bytes);
-    }
-  }
-
-  template <class Item> static float element(const Item* from) {
-    Item item;
-    std::memcpy(&item, from, sizeof(Item));
-    if constexpr (std::is_same_v<Item, float>) {
-      return item;
-    } else {
-      return std::bit_cast<float>(uint32_t{item} << 16U);
-    }
-  }
-
-  /// It may be outside any buffer, so it is only a number.
-  template <class Item> static uint64_t past(const Item* line, size_t elements) {
-    return reinterpret_cast<uint64_t>(line) + elements * sizeof(Item);
-  }
-};
 
 template <int bytes> class Panel : Floats<bytes> {
   using Along = Lines::Along;
@@ -73,11 +35,7 @@ public:
   /// Takes `depth` rows from `start` on, all or none of which are below operand_depth(). Gives the cache lines of the
   /// panel that follows, to fetch meanwhile.
   std::span<const uint64_t> pack(size_t column, size_t start, size_t depth) {
-    if (dot_.narrow_b) {
-      pack_as<uint16_t, uint32_t>(column, start, depth);
-    } else {
-      pack_as<float, float>(column, start, depth);
-    }
+    with_stored(dot_.stored_b, [&]<class Item>(Item) { pack_as<Item, typename Item::Loaded>(column, start, depth); });
     return next_panel(column, start + depth);
   }
 
@@ -184,7 +142,7 @@ private:
 #pragma GCC unroll 16
     for (size_t line = 0; line < length; ++line) {
       Vector loaded;
-      if constexpr (std::is_same_v<Item, float>) {
+      if constexpr (sizeof(Item) == sizeof(float)) {
         // Otherwise GCC loads it for each of its two uses, and lines a page apart evict each other meanwhile.
         loaded = *reinterpret_cast<const volatile typename Vectors<float, bytes>::Unaligned*>(from[line] + k);
       } else {
@@ -203,7 +161,7 @@ private:
 
   /// After the last panel, the next is a guess at the next product's first.
   std::span<const uint64_t> next_panel(size_t column, size_t end) {
-    const size_t item = dot_.narrow_b ? sizeof(uint16_t) : sizeof(float);
+    const size_t item = tile::width(dot_.stored_b) / 8;
     const bool deeper = end < depth_;
     const bool last = !deeper && column + width >= dot_.columns;
     column = deeper ? column : last ? 0 : column + width;

@@ -60,14 +60,14 @@ private:
         const float* c = c_ + (dot_.repeats_c ? 0 : row * dot_.columns);
         float* out = out_ + row * dot_.columns;
         if ((a == nullptr) == masked) {
-          rows_[count_++] = {dot_.narrow_a && !masked ? loaded : a, c, out};
+          rows_[count_++] = {dot_.stored_a != Element::f32 && !masked ? loaded : a, c, out};
           sample = out;
         } else if (!masked && c != out) {
           std::memcpy(out, c, dot_.columns * sizeof(float));
         }
       }
       if (!masked && count_ <= few_rows && has_whole_columns()) {
-        dot_.narrow_b ? by_columns<uint16_t>() : by_columns<float>();
+        with_stored(dot_.stored_b, [&]<class Item>(Item) { by_columns<Item>(); });
       } else if (count_ > 0) {
         by_panels();
       }
@@ -83,27 +83,41 @@ private:
     return whole;
   }
 
-  /// One sum at a time, which reads a matrix of weights from its start to its end.
+  /// Reads a matrix of weights from its start to its end. Narrow ones come faster than one sum could take them.
   template <class Item> void by_columns() {
-    for (size_t column = 0; column < dot_.columns; ++column) {
-      const Item* b = right_.at<Item>(column);
+    constexpr size_t together = sizeof(float) / sizeof(Item);
+    for (size_t column = 0; column < dot_.columns; column += together) {
       for (const Row& row : std::span(rows_).first(count_)) {
-        Vector sums{};
-        size_t k = 0;
-        for (; k + length <= depth_; k += length) {
-          Vector x;
-          Vector y;
-          read(x, row.a + k);
-          read(y, b + k);
-          fetch(past(b, k + lookahead));
-          sums += x * y;
-        }
-        float sum = sum_of_lanes<bytes>(sums);
-        for (; k < depth_; ++k) {
-          sum += element(row.a + k) * element(b + k);
-        }
-        row.out[column] = row.c[column] + sum;
+        sum_columns<Item, together>(row, column);
       }
+    }
+  }
+
+  template <class Item, size_t count> void sum_columns(const Row& row, size_t column) {
+    const size_t whole = depth_ / length * length;
+    const Item* b[count];
+    Vector sums[count] = {};
+    for (size_t i = 0; i < count; ++i) {
+      b[i] = right_.at<Item>(column + i);
+    }
+    for (size_t k = 0; k < whole; k += length) {
+      Vector x;
+      read(x, row.a + k);
+      fetch(past(b[0], count * (k + lookahead)));
+#pragma GCC unroll 4
+      for (size_t i = 0; i < count; ++i) {
+        Vector y;
+        read(y, b[i] + k);
+        sums[i] += x * y;
+      }
+    }
+#pragma GCC unroll 4
+    for (size_t i = 0; i < count; ++i) {
+      float sum = sum_of_lanes<bytes>(sums[i]);
+      for (size_t k = whole; k < depth_; ++k) {
+        sum += element(row.a + k) * element(b[i] + k);
+      }
+      row.out[column + i] = row.c[column + i] + sum;
     }
   }
 
