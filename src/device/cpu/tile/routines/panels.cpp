@@ -40,7 +40,7 @@ private:
   static constexpr size_t tallest_sparse = bytes == 64 ? 4 : tallest;
   // To pack a panel costs about as much as to multiply so many rows without it.
   static constexpr size_t few_rows = 3;
-  static constexpr size_t lookahead = 1024;
+  static constexpr size_t lookahead = 1024; ///< in bytes
 
   struct Row {
     const float *a, *c;
@@ -83,41 +83,50 @@ private:
     return whole;
   }
 
-  /// Reads a matrix of weights from its start to its end. Narrow ones come faster than one sum could take them.
+  /// Reads the weights in several stretches side by side, which keeps more of them on their way than one would.
   template <class Item> void by_columns() {
-    constexpr size_t together = sizeof(float) / sizeof(Item);
-    for (size_t column = 0; column < dot_.columns; column += together) {
+    // Bytes wait for their conversion more than for memory, and then gain from the registers that this spares.
+    constexpr size_t streams = sizeof(Item) == 1 ? 4 : 8;
+    const size_t stretch = dot_.columns / streams;
+    for (size_t column = 0; column < stretch; ++column) {
       for (const Row& row : std::span(rows_).first(count_)) {
-        sum_columns<Item, together>(row, column);
+        sum_columns<Item, streams>(row, column, stretch);
       }
     }
   }
 
-  template <class Item, size_t count> void sum_columns(const Row& row, size_t column) {
+  template <class Item, size_t streams> void sum_columns(const Row& row, size_t first, size_t stretch) {
+    constexpr size_t per_line = cache_line / sizeof(Item);
     const size_t whole = depth_ / length * length;
-    const Item* b[count];
-    Vector sums[count] = {};
-    for (size_t i = 0; i < count; ++i) {
-      b[i] = right_.at<Item>(column + i);
+    const Item* b[streams];
+    Vector sums[streams] = {};
+#pragma GCC unroll 8
+    for (size_t i = 0; i < streams; ++i) {
+      b[i] = right_.at<Item>(first + i * stretch);
     }
     for (size_t k = 0; k < whole; k += length) {
       Vector x;
       read(x, row.a + k);
-      fetch(past(b[0], count * (k + lookahead)));
-#pragma GCC unroll 4
-      for (size_t i = 0; i < count; ++i) {
+      if (k % per_line == 0) {
+#pragma GCC unroll 8
+        for (const Item* line : b) {
+          fetch(past(line, k + lookahead / sizeof(Item)));
+        }
+      }
+#pragma GCC unroll 8
+      for (size_t i = 0; i < streams; ++i) {
         Vector y;
         read(y, b[i] + k);
         sums[i] += x * y;
       }
     }
-#pragma GCC unroll 4
-    for (size_t i = 0; i < count; ++i) {
+#pragma GCC unroll 8
+    for (size_t i = 0; i < streams; ++i) {
       float sum = sum_of_lanes<bytes>(sums[i]);
       for (size_t k = whole; k < depth_; ++k) {
         sum += element(row.a + k) * element(b[i] + k);
       }
-      row.out[column + i] = row.c[column + i] + sum;
+      row.out[first + i * stretch] = row.c[first + i * stretch] + sum;
     }
   }
 
