@@ -42,7 +42,9 @@ def default_tiling(step: Matmul, shape: Shape, target: Target) -> Tiling:
         tiling = tilings.in_place(shape) if in_place else tilings.default_tiling(shape, step.dtype, target)
         # Each field is a product of its own, which ends with a sum across a vector for each column.
         depth = tiling.k if step.fields == 1 else step.fields * (32 if shape.k // step.fields % 64 else 64)
-        return step.fitted(dataclasses.replace(tiling, n=tiling.n * step.sides, k=depth))
+        # Its loaders and its epilogue pass over masked rows too.
+        rows = 2 if step.code.extents[1] in (1, 2) else tiling.m
+        return step.fitted(dataclasses.replace(tiling, m=rows, n=tiling.n * step.sides, k=depth))
     tiling = step.fitted(tilings.default_tiling(shape, step.dtype, target))
     if tiling.m == tiling.n == 128 and shape.k <= _SHALLOW:
         tiling = dataclasses.replace(tiling, n=64)

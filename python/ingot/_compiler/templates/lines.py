@@ -1,4 +1,4 @@
-"""The matmul's loop for fewer rows than the tensor cores take. A tile is then a few long lines of the right operand."""
+"""The matmul's loop for one row, without the tensor cores. A tile is then a few long lines of the right operand."""
 
 import triton
 import triton.language as tl

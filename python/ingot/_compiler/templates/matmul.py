@@ -136,7 +136,7 @@ def _tile(
     line = lowest + tl.arange(0, WIDTH)[None, :]
     # A mask would cost each unpacked weight two instructions.
     present = tl.full(line.shape, True, tl.int1) if WHOLE_WIDTH else line < end
-    if ROWS < 16:
+    if ROWS == 1:
         total, second = by_lines(
             LEFT, RIGHT, OTHER, parameters, matrix, row, line, m, present, k,
             SUM, WHOLE_DEPTH, FIELDS, PTX, DISTANCE, DEPTH,
