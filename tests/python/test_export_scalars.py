@@ -96,6 +96,10 @@ ROUNDED = [
     lambda n: n.to(torch.uint8) * 20,
     lambda n: n.int() * 2**28,
     lambda n: n // -4,
+    lambda n: (n * 6364136223846793005 + 1) % 1000,
+    lambda n: n.float().view(torch.int32),
+    lambda n: torch.arange(2 * n, dtype=torch.int32).view(torch.int64).max(),
+    lambda n: (torch.arange(n) + 2**32).int().long().max(),
     lambda n: (n > 9) + (n > 5),
 ]
 

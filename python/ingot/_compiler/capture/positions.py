@@ -37,10 +37,14 @@ def _last(recorder: Recorder, value: Value) -> Any:
         kind, args = record.op.overloadpacket, record.args
         if value.layout.dtype not in (torch.int32, torch.int64) or recorder.tape.storages[value].written:
             return None
+        wide = wide and value.layout.dtype == torch.int64
+        # Other bits, or a number that 32 of them may not hold.
+        if record.op is aten.view.dtype or (not wide and any(type(n) is int and abs(n) >= 2**30 for n in args)):
+            return None
         if kind is aten.arange:
             in_ones = all(isinstance(n, _INTEGERS) for n in args) and args[2:] in ((), (1,))
             return args[:2][-1] - 1 + shift if in_ones else None
-        if (wide := wide and value.layout.dtype == torch.int64) and kind is aten.full:
+        if wide and kind is aten.full:
             return args[1] + shift if isinstance(args[1], _INTEGERS) and not value.layout.sizes else None
         if kind is aten.add and isinstance(args[1], _INTEGERS) and not record.kwargs and len(args) == 2:
             shift += args[1]

@@ -24,6 +24,8 @@ aten = torch.ops.aten
 _MOST_OPS = 64
 # Below this, float32 holds every integer, and two roundings of n / d stay closer to it than 1 / d.
 _SMALL, _MOST_ROUNDINGS = 2**23, 2
+# A product stays below the second. One that the example takes past the first is a hash, which is meant to wrap.
+_HASH, _LARGE = 2**40, 2**62
 _DTYPES = (torch.int32, torch.int64, torch.float32, torch.float64)
 
 
@@ -87,8 +89,8 @@ class _Scalars:
         self._known: dict[Value, Any] = {}
         self.settings: set[Weight] = set()
         self.has_sizes = False
-        # The integers that have been in something narrower than int64.
-        self.narrow: list[Any] = []
+        # Each integer that must stay below some magnitude, with that.
+        self.limits: list[tuple[Any, int]] = []
 
     def number(self, leaf: Any) -> Any:
         if isinstance(leaf, Value):
@@ -112,9 +114,8 @@ class _Scalars:
         return self._made(record, value.layout.dtype) if record else self._setting(value)
 
     def _setting(self, value: Value) -> int:
-        """A stored integer that no checkpoint has, such as a stride that a module keeps in a tensor."""
         weight = self._recorder.weight_of(value)
-        if weight is None or weight.named or weight.state or value.layout.dtype not in (torch.int32, torch.int64):
+        if weight is None or not self._recorder.weights.may_be_setting(weight):
             raise _UnknownError
         self.settings.add(weight)
         with DisableTorchFunction(), disable_current_modes():
@@ -129,7 +130,9 @@ class _Scalars:
         # CUDA divides by a plain number through its reciprocal, which rounds once more.
         if kind is aten.div and dtype.is_floating_point and not isinstance(given[1], Value):
             raise _UnknownError
-        if not (is_copy or kind in _OF_INTEGERS) or (record.kwargs and not is_copy and dtype.is_floating_point):
+        if not (is_copy or kind in _OF_INTEGERS) or record.op is aten.view.dtype:
+            raise _UnknownError
+        if record.kwargs and not is_copy and dtype.is_floating_point:
             raise _UnknownError
         first, *rest = map(self.number, given)
         if not all(type(other) in (int, torch.SymInt) for other in (*rest, getattr(first, "top", first))):
@@ -143,8 +146,13 @@ class _Scalars:
         else:
             options = {k: self.number(v) if k == "alpha" else v for k, v in record.kwargs.items()}
             found = first if is_copy else _OF_INTEGERS[kind](first, *rest, **options)
+        numbers = [getattr(n, "top", n) for n in (first, *rest, found) if type(n) not in (bool, torch.SymBool)]
+        if any(abs(self._recorder.env.current_value(expr_of(n))) >= _HASH for n in numbers):
+            raise _UnknownError
         if not dtypes <= {torch.int64, torch.bool}:
-            self.narrow += [getattr(n, "top", n) for n in (first, *rest, found) if type(n) not in (bool, torch.SymBool)]
+            self.limits += [(n, _SMALL) for n in numbers]
+        elif kind is aten.mul:
+            self.limits.append((found, _LARGE))
         return found
 
 
@@ -174,7 +182,7 @@ def value_of(recorder: Recorder, tensor: torch.Tensor) -> Any:
     found, scalars = _evaluated(recorder, recorder.value(tensor))
     if found is None or not (scalars.has_sizes or _have_met_sizes(recorder, scalars.settings)):
         return None
-    if not all(n > -_SMALL and n < _SMALL for n in scalars.narrow):
+    if not all(-limit < n < limit for n, limit in scalars.limits):
         return None
     recorder.settings |= scalars.settings
     recorder.weights.settings |= scalars.settings

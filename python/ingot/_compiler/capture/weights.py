@@ -150,6 +150,11 @@ class Weights:
             self._literals[key] = self.locate(tensor.clone())[0]
         return self._literals[key].tensor
 
+    def may_be_setting(self, weight: Weight) -> bool:
+        """Whether it is an integer that an exported model keeps and no checkpoint has, such as a stride."""
+        is_own = weight in self.settings or not weight.name.startswith("constant.")
+        return is_own and not (weight.named or weight.state) and weight.tensor.dtype in (torch.int32, torch.int64)
+
     def conceal_settings(self) -> None:
         """Takes their names, so that no update can reach them."""
         for weight in (w for w in self if w in self.settings and not w.state and not w.name.startswith("constant.")):
