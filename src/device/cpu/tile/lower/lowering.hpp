@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+#include <optional>
+
 #include "device/cpu/tile/lower/tile.hpp"
 
 namespace ingot::tile {
