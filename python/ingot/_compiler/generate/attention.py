@@ -109,10 +109,12 @@ def _descriptor(source: Source, operand: int, step: int) -> Descriptor | None:
 
 
 def _specialised(source: Source) -> list[steps.Path]:
-    """For long sequences of 16-bit numbers, with no mask but a causal one."""
+    """For long sequences of 16-bit numbers, with no mask but a causal one or one of padding."""
     heavy, (matrices, queries, dv, d, keys), (narrow, bits) = source.heavy, source.extents, source.widths[0]
     heads, own = (shape[1].constant for _, shape, _ in heavy.operands[:2])
-    plain = len(heavy.operands) == 3 and heavy.operands[0][0] != "float32" and heavy.scale > 1e-30 and bits == 32
+    extra = [dtype for dtype, _, _ in heavy.operands[3:]]
+    padded = extra == ["bool"] and heavy.masks_keys and not heavy.masks_rows
+    plain = (padded or not extra) and heavy.operands[0][0] != "float32" and heavy.scale > 1e-30 and bits == 32
     floors = (keys, _MANY_KEYS), (queries, _MANY_QUERIES)
     reached = all((source.sizes.env.bounds(size)[1] or least) >= least for size, least in floors)
     if not (plain and reached and heads and own and d == dv and d in _SPECIALISED):
@@ -125,8 +127,8 @@ def _specialised(source: Source) -> list[steps.Path]:
     constants |= {"ROWS": rows, "STAGES": stages, "REGISTERS": second}
     more = {"k": k, "v": v} | _counts(source, bits) | {name: Constant(value) for name, value in constants.items()}
     call = source.through(
-        "attention", "query, finish", source.parameters(bits), more, matrices * blocks_of(queries, rows),
-        language="gluon", num_warps=4, maxnreg=registers, enable_reflect_ftz=True,
+        "attention", f"query, {'mask' if padded else None}, finish", source.parameters(bits), more,
+        matrices * blocks_of(queries, rows), language="gluon", num_warps=4, maxnreg=registers, enable_reflect_ftz=True,
     )  # fmt: skip
     return [(expr_of(sympy.And(narrow, *(sympy.Ge(size, least) for size, least in floors))), call)]
 

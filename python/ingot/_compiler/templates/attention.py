@@ -12,7 +12,7 @@ from ingot._compiler.kernels.signature import Int, Tile
 
 _CACHED_ELEMENTS = tl.constexpr(1 << 24)
 # A mask is searched for hidden blocks where there are more than so many. One that all rows share, in long pieces.
-_FEW_STEPS, _LONG_SCAN = tl.constexpr(2), tl.constexpr(512)
+_FEW_STEPS, LONG_SCAN = tl.constexpr(2), tl.constexpr(512)
 _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
@@ -72,19 +72,18 @@ def _least_of_each(a: Tile, b: Tile, c: Tile, x: Tile, y: Tile, z: Tile) -> tupl
 
 
 @triton.jit
-def _visible_to_all(
-    MASK: tl.constexpr, parameters: Tile, matrix: Int, row: Tile, row_mask: Tile, end: Int, STEP: tl.constexpr
+def visible_to_all(
+    MASK: tl.constexpr, parameters: Tile, matrix: Int, lane: Tile, end: Int, STEP: tl.constexpr
 ) -> tuple[Int, Int, Int]:
     """The same for a mask that all rows share; and the first key whose score it changes. A program waits for this, so
-    one pass finds all three.
+    one pass finds all three. `lane` counts up to LONG_SCAN.
     """
     begin, clear = end * 0, end * 0
     if end > _FEW_STEPS * STEP:
-        lane = tl.arange(0, _LONG_SCAN)[None, :].to(end.dtype)
         firsts, gaps, changes = lane * 0 + end, lane * 0 + end, lane * 0 + end
-        for start in range(0, end, _LONG_SCAN):
+        for start in range(0, end, LONG_SCAN):
             key = start + lane
-            given = MASK(matrix, row, key, row_mask, key < end, parameters)
+            given = MASK(matrix, None, key, None, key < end, parameters)
             seen, plain = _shows(given) & (key < end), given if given.dtype == tl.int1 else given == 0
             firsts, gaps, changes = _least_of_each(
                 firsts,
@@ -94,7 +93,7 @@ def _visible_to_all(
                 tl.where(seen, end - 1 - key, end),
                 tl.where(plain, end, key),
             )
-        begin, gap, clear = tl.reduce((firsts.ravel(), gaps.ravel(), changes.ravel()), 0, _least_of_each)
+        begin, gap, clear = tl.reduce((firsts, gaps, changes), 0, _least_of_each)
         end -= gap
     return begin, end, clear
 
@@ -124,7 +123,7 @@ def attention(
     # Padding leaves most blocks as they are, and those need no mask.
     SPARES: tl.constexpr = SKIPS and not BY_ROW
     if SPARES:
-        begin, end, unchanged = _visible_to_all(MASK, parameters, matrix, row, row < query_count, end, STEP)
+        begin, end, unchanged = visible_to_all(MASK, parameters, matrix, tl.arange(0, LONG_SCAN).to(INDEX), end, STEP)
         clear = tl.minimum(clear, unchanged)
     elif SKIPS:
         begin, end = _visible(MASK, parameters, matrix, row, row < query_count, end, STEP)
