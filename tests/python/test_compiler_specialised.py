@@ -75,6 +75,28 @@ def test_long_attention(tmp_path, device, monkeypatch, width, causal):
         agree(package(*given).float(), model(*(x.float() for x in given)), 0.01)
 
 
+@pytest.mark.parametrize("width", [64, 128])
+def test_long_attention_under_a_mask_of_padding(tmp_path, device, monkeypatch, width):
+    as_if_tuned(monkeypatch)
+
+    def model(q, k, v, shown):
+        return functional.scaled_dot_product_attention(q, k, v, shown[:, None, None])
+
+    def example(queries, keys):
+        """Padded not at all, on the right, on the left, on both sides, throughout, and here and there."""
+        at = torch.arange(keys, device=device)
+        ends = at >= 0, at < keys // 3, at >= keys - 70, (at >= 128) & (at < 192), at < 0, at * 7 % 11 < 3
+        given = (torch.randn(6, 2, count, width, device=device).half() * 1.5 for count in (queries, keys, keys))
+        return *given, torch.stack(ends)
+
+    shapes = [{2: dim("queries", 2)}, *[{2: dim("keys", 2)}] * 2, {1: dim("keys", 2)}]
+    count, package = exported(model, example(5, 7), shapes, tmp_path, device)
+    assert count >= 1
+    for sizes in ((1024, 1024), (300, 1333), (512, 512), (257, 449)) if package else ():
+        *given, shown = example(*sizes)
+        agree(package(*given, shown).float(), model(*(x.float() for x in given), shown).nan_to_num(), 0.01)
+
+
 class Normed(Layer):
     def __init__(self):
         super().__init__()

@@ -76,11 +76,12 @@ public:
       writer.addresses.must_fit(diagonal);
     }
     const std::set<TermId> needed = writer.needed_by(effects_.terms, true);
+    const bool sums = heavy_.sums_runs || std::ranges::count(body_.terms, Term::Kind::line, &Term::kind) > 0;
     const std::optional<LibraryTerms> library =
-        heavy_.sums_runs ? std::nullopt : library_terms(program_, node_, body_, effects_, needed);
+        sums ? std::nullopt : library_terms(program_, node_, body_, effects_, needed);
     choose_result(library);
     node_.op == Op::attention ? finish_attention() : finish_product(needed);
-    if (node_.op == Op::matmul && node_.operands.size() == 2 && size_of(dtype()) == 2 && !heavy_.sums_runs) {
+    if (node_.op == Op::matmul && node_.operands.size() == 2 && size_of(dtype()) == 2 && !sums) {
       finish_rounded(first_roundings(body_, effects_, needed));
     }
     describe(library);

@@ -8,7 +8,7 @@ namespace {
 
 using Kind = Term::Kind;
 
-constexpr std::array<std::string_view, kFirstTerm> kVariables{"row", "column", "depth", "key", "matrix", "tap"};
+constexpr std::array<std::string_view, kFirstTerm> kVariables{"row", "column", "depth", "key", "matrix", "tap", "turn"};
 
 bool follows_column(const Term& term) { return (term.varies & 1U << kColumn) != 0; }
 
@@ -114,6 +114,25 @@ std::string Writer::combined_operand(const Term& term) {
   return whole ? text : concat("tl.broadcast_to(", text, ", [ROWS, COLUMNS])");
 }
 
+std::string Writer::sum_in_turn(const Term& term) {
+  for (const TermId id : needed_by(term.operands, false)) {
+    if ((body_.terms[id].varies & 1U << kTurn) == 0) {
+      name_of(id);
+    }
+  }
+  std::string zeros = "row * 0";
+  for (const int variable : {kColumn, kKey}) {
+    zeros += (term.varies & 1U << variable) != 0 ? concat(" + ", kVariables[variable], " * 0") : "";
+  }
+  const std::string total = fresh_name();
+  line(total, " = (", zeros, ").to(", type_text(term.dtype), ')');
+  const std::string turns = term.operands.size() == 1 ? constant_text({DType::int32, term.bits})
+                                                      : concat("(is_any(", name_of(term.operands[1]),
+                                                               " & row_mask).to(tl.int32) * ", term.bits, ')');
+  block(concat("for turn in range(", turns, ".to(INDEX)):"), [&] { line(total, " += ", name_of(term.operands[0])); });
+  return total;
+}
+
 std::string Writer::expression(TermId id) {
   const Term& term = body_.terms[id];
   switch (term.kind) {
@@ -151,6 +170,8 @@ std::string Writer::expression(TermId id) {
     return std::array{"product", "largest", "total", "second", "score"}.at(term.bits);
   case Kind::line:
     return concat("tl.sum(tl.where(key_mask, ", name_of(term.operands[0]), ", 0.0), 1)[:, None]");
+  case Kind::loop:
+    return sum_in_turn(term);
   case Kind::run:
     return concat("sums_of_runs(", name_of(term.operands[0]), ", ", kRun, ", row)");
   default:
@@ -202,7 +223,8 @@ std::set<TermId> Writer::needed_by(const std::vector<TermId>& terms, bool throug
   std::set<TermId> needed(terms.begin(), terms.end());
   // What a term needs comes before it, so the walk meets each addition.
   for (auto at = needed.rbegin(); at != needed.rend(); ++at) {
-    if (const Term& term = body_.terms[*at]; through_reductions || term.kind != Kind::reduce) {
+    if (const Term& term = body_.terms[*at];
+        term.kind != Kind::loop && (through_reductions || term.kind != Kind::reduce)) {
       needed.insert(term.operands.begin(), term.operands.end());
       needed.insert(term.indices.begin(), term.indices.end());
     }

@@ -8,8 +8,8 @@ namespace ingot::compiler {
 
 /// Writes a body's terms as lines of one Triton function, each when it is first needed.
 ///
-/// The function has some of the Variables by their names, such as `row`, and INDEX for their type. Each but `matrix`
-/// and `tap`, which are scalars, has a mask, as `row_mask`.
+/// The function has some of the Variables by their names, such as `row`, and INDEX for their type. Each but `matrix`,
+/// `tap` and `turn`, which are scalars, has a mask, as `row_mask`.
 class Writer {
 public:
   Writer(const Program& program, const Body& body, Parameters& parameters);
@@ -43,11 +43,12 @@ public:
   void loop(const std::vector<TermId>& terms, const std::string& columns, const std::function<void()>& inside);
   /// Computes these reductions in one such loop.
   void reduce_in_loop(const std::vector<TermId>& reductions, const std::string& columns);
-  /// Every term that these need, themselves included, but for what only a finished reduction needed.
+  /// Every term that these need, themselves included, but for what only a finished reduction or a loop needed.
   [[nodiscard]] std::set<TermId> needed_by(const std::vector<TermId>& terms, bool through_reductions) const;
 
 private:
   std::string fresh_name();
+  std::string sum_in_turn(const Term& term);
   std::string expression(TermId id);
   std::string load_text(const Term& term, unsigned varies);
   std::string combined_operand(const Term& term);

@@ -167,7 +167,13 @@ TermId Body::define(Value value, const Point& point, TermId mask) {
   }
   case Op::reduce:
   case Op::scan:
-    return combination(node, point, mask);
+    return is_inline(node) ? inline_sum(node, point, mask) : combination(node, point, mask);
+  case Op::select:
+    if (const Node& chosen = program_[node.operands[1]]; is_inline(chosen)) {
+      const TermId wanted = operand(0);
+      return compute(Op::select, {wanted, inline_sum(chosen, point, mask, wanted), operand(2)});
+    }
+    break;
   case Op::matmul:
   case Op::convolution:
   case Op::attention:
@@ -194,19 +200,30 @@ TermId Body::define(Value value, const Point& point, TermId mask) {
   return keep({.kind = Kind::compute, .dtype = node.dtype, .op = op, .function = node.function, .operands = operands});
 }
 
-TermId Body::combination(const Node& node, const Point& point, TermId mask) {
-  Term term{.kind = node.op == Op::reduce ? Kind::reduce : Kind::scan, .dtype = node.dtype, .op = node.combine};
-  Point at = point;
-  if (group_.kind == Group::Kind::heavy && node.stored) {
-    term.kind = Kind::run;
-  } else if (group_.kind == Group::Kind::heavy) {
-    const Index& extent = program_[node.operands[0]].shape.back();
-    at.push_back(Index::variable(kKey, extent));
-    term.kind = Kind::line;
-    term.bits = static_cast<std::uint64_t>(extent.hint());
+/// The threads of a matmul's row share the work where they all need the same sum.
+TermId Body::inline_sum(const Node& node, Point point, TermId mask, TermId wanted) {
+  const Index& extent = program_[node.operands[0]].shape.back();
+  bool shared = program_[group_.members.front().value].op == Op::matmul && mask == kAlways && wanted == kAlways &&
+                keys_.value_or(extent) == extent;
+  for (const Index& coordinate : point) {
+    coordinate.visit([&](const AtomRef& atom) { shared &= atom->kind != Atom::Kind::variable || atom->id == kRow; });
   }
-  term.operands = {term_of(node.operands[0], at, mask)};
+  keys_ = shared ? extent : keys_;
+  point.push_back(Index::variable(shared ? kKey : kTurn, extent));
+  Term term{.kind = shared ? Kind::line : Kind::loop,
+            .dtype = node.dtype,
+            .operands = {term_of(node.operands[0], point, mask)},
+            .bits = static_cast<std::uint64_t>(extent.hint())};
+  if (wanted != kAlways) {
+    term.operands.push_back(wanted);
+  }
   return keep(std::move(term));
+}
+
+TermId Body::combination(const Node& node, const Point& point, TermId mask) {
+  const Kind kind = group_.kind == Group::Kind::heavy ? Kind::run : node.op == Op::reduce ? Kind::reduce : Kind::scan;
+  return keep(
+      {.kind = kind, .dtype = node.dtype, .op = node.combine, .operands = {term_of(node.operands[0], point, mask)}});
 }
 
 TermId Body::product(const Node& node, const Point& point, TermId mask) {
@@ -243,7 +260,9 @@ TermId Body::keep(Term term) {
     term.varies = 1U << kRow | (by_row ? 0 : 1U << kColumn);
     term.level += term.kind == Kind::reduce ? 1 : 0;
   }
-  term.varies &= term.kind == Kind::line ? ~(1U << kKey) : ~0U;
+  if (term.kind == Kind::line || term.kind == Kind::loop) {
+    term.varies = term.kind == Kind::line ? term.varies & ~(1U << kKey) : (term.varies & ~(1U << kTurn)) | 1U << kRow;
+  }
   const auto [known, fresh] = known_.try_emplace(term, terms.size());
   if (fresh) {
     terms.push_back(std::move(term));

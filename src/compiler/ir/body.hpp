@@ -8,7 +8,7 @@
 namespace ingot::compiler {
 
 /// The variables of a kernel. Variable `kFirstTerm + t` is the value of term t, which is an index.
-enum Variable : std::uint8_t { kRow, kColumn, kDepth, kKey, kMatrix, kTap, kFirstTerm };
+enum Variable : std::uint8_t { kRow, kColumn, kDepth, kKey, kMatrix, kTap, kTurn, kFirstTerm };
 
 /// The place of a term in its body.
 using TermId = int;
@@ -26,6 +26,7 @@ struct Term {
     reduce, ///< along the columns, as is a scan
     scan,
     line,    ///< in a matmul, the sum along the `bits` values of kKey
+    loop,    ///< the same along kTurn, one after another. It may be 0 where a second operand is false
     run,     ///< in a matmul, the sum of each kRun columns
     product, ///< what the template computes; `bits` is an AttentionPart, kSecond or kScore
   };
@@ -85,6 +86,7 @@ private:
   void add(const Group::Member& member);
   void add_side(const Group::Member& member, int side);
   TermId product(const Node& node, const Point& point, TermId mask);
+  TermId inline_sum(const Node& node, Point point, TermId mask, TermId wanted = kAlways);
   TermId combination(const Node& node, const Point& point, TermId mask);
   void add_scatter(Value value, const Point& point, TermId mask, unsigned varies);
   TermId term_of(Value value, const Point& point, TermId mask);
@@ -105,6 +107,7 @@ private:
   std::map<Term, TermId> known_;
   std::map<Value, std::vector<Store>> members_; ///< by side
   int products_ = 0;
+  std::optional<Index> keys_; ///< the length of every line
   std::map<std::tuple<Value, TermId, Point>, TermId> computed_;
 };
 

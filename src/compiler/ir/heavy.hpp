@@ -40,7 +40,10 @@ constexpr std::uint64_t kScore = 4;
 
 /// A sum whose `number` is this has so many terms, which are neighbours. No tile of a matmul is narrower.
 constexpr int kRun = 16;
+/// And one with this `number` is computed wherever it is read. Its terms are along the last axis, whose size is fixed.
+constexpr int kInline = -1;
 
+inline bool is_inline(const Node& node) { return node.op == Op::reduce && node.number == kInline; }
 inline bool is_by_row(const Node& node) { return node.op == Op::attention && node.number != kAttended; }
 inline bool is_rescored(const Node& node) { return node.op == Op::attention && !node.axes.empty(); }
 inline double scale_of(const Node& attention) { return std::bit_cast<double>(attention.bits); }

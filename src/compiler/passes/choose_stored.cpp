@@ -16,7 +16,8 @@ struct Cost {
   double bytes = 0;  ///< that come from memory rather than from a cache
   double growth = 1; ///< how many times longer its maps make an index
   std::set<Value> reads;
-  bool has_scores = false; ///< only attention's kernel can compute it
+  bool has_scores = false;     ///< only attention's kernel can compute it
+  bool has_inline_sum = false; ///< to store it would bring back the kernel of a deferred norm
 };
 
 // Beyond these a value is stored: if several nodes need it, if one needs it many times over, and in any case.
@@ -44,13 +45,16 @@ class Chooser {
 public:
   explicit Chooser(const Program& program)
       : old_(program), users_(program.users()), needed_(program.nodes.size()), demand_(program.nodes.size()),
-        sharers_(program.nodes.size()), meeting_(program.nodes.size()), by_row_(program.nodes.size()) {
+        sharers_(program.nodes.size()), meeting_(program.nodes.size()), summed_inline_(program.nodes.size()) {
     for (const Value value : program.results()) {
       needed_[program.holder(value)] = true;
     }
     for (Value value = program.size() - 1; value >= 0; --value) {
       note_meeting(value);
-      note_row_factor(value);
+      summed_inline_[value] =
+          is_elementwise(program[value].op) && !needed_[value] && std::ranges::all_of(users_[value], [&](Value user) {
+            return summed_inline_[user] || is_inline(program[user]);
+          });
       note_operands(value);
     }
   }
@@ -61,10 +65,12 @@ public:
     }
     const Value value = add_in_its_order(builder, std::move(node));
     count_costs(builder.program);
-    if (by_row_[old] || costs_[value].has_scores) {
+    const Node& made = builder[value];
+    const bool inlined = (summed_inline_[old] || costs_[value].has_inline_sum) && !needed_[old] &&
+                         (is_elementwise(made.op) || is_inline(made));
+    if (inlined || costs_[value].has_scores) {
       return value;
     }
-    const Node& made = builder[value];
     const bool lazy = is_computed(made) || made.op == Op::view || (made.operands.empty() && made.op != Op::input);
     if (!lazy || (is_computed(made) && (needed_[old] || is_worth_storing(old, costs_[value])))) {
       store(builder, value);
@@ -104,19 +110,6 @@ private:
       sharers_[value] = 1;
       demand_[value] = likely_count(old_[value]);
     }
-  }
-
-  /// What only scales the rows of matmuls is computed in their kernels, as far back as a sum along each row.
-  void note_row_factor(Value value) {
-    const Node& node = old_[value];
-    const auto scales = [&](Value user) {
-      const Node& its = old_[user];
-      return its.op == Op::matmul ? its.operands[0] != value && its.operands[1] != value
-                                  : by_row_[user] && its.op != Op::reduce;
-    };
-    const bool sums = node.op == Op::reduce && node.shape.size() == 2 && node.axes == std::vector{2};
-    by_row_[value] = (sums || is_elementwise(node.op)) && !needed_[value] && !users_[value].empty() &&
-                     std::ranges::all_of(users_[value], scales);
   }
 
   void note_operands(Value value) {
@@ -172,10 +165,12 @@ private:
         cost.loads += more.loads;
         cost.bytes += more.bytes * std::min(1.0, likely_count(program[operand]) / likely_count(node));
         cost.growth = std::max(cost.growth, more.growth);
+        cost.has_inline_sum |= more.has_inline_sum;
         cost.reads.insert(more.reads.begin(), more.reads.end());
       }
       const auto has_scores = [&](Value operand) { return costs_[operand].has_scores; };
       cost.has_scores = node.op == Op::scores || (!is_heavy(node.op) && std::ranges::any_of(node.operands, has_scores));
+      cost.has_inline_sum |= is_inline(node);
       cost.growth *= growth_of(node);
       costs_.push_back(std::move(cost));
     }
@@ -254,7 +249,7 @@ private:
   std::vector<double> demand_; ///< how many of its elements are read, repeats included
   std::vector<double> sharers_;
   std::vector<Value> meeting_;
-  std::vector<bool> by_row_;
+  std::vector<bool> summed_inline_; ///< only inline sums need it
   std::map<Value, Value> overwriters_;
   // By new value.
   std::vector<Cost> costs_;

@@ -2,173 +2,171 @@
 // can then also make the left operand and short sums of the squares, and each tile of the matmul adds those up. So the
 // norm needs no kernel. The left operand is rounded as often as before, but at another scale, which is safe only for a
 // dtype with the range of float32.
+//
+// A layer norm adds `bias @ w - mean * scale * (gain @ w)` to that. The subtraction magnifies the operand's rounding by
+// the row's mean over its deviation. Where that ratio is large, the tile sums the row again, centred and in float32.
 #include <algorithm>
+#include <limits>
 
 #include "compiler/ir/builder.hpp"
 #include "compiler/ir/heavy.hpp"
+#include "compiler/passes/find_norms.hpp"
 #include "compiler/passes/passes.hpp"
 
 namespace ingot::compiler {
 namespace {
 
-constexpr std::int64_t kLongestRow = 8192;
-constexpr int kLongestChain = 12;
+constexpr double kLargestRatio = 2;
+// So much smaller, a row's squares overflow no sooner than those of its deviations do.
+constexpr double kShrink = 1.0 / 4096;
 
-bool has_wide_range(DType dtype) { return dtype == DType::bfloat16 || dtype == DType::float32; }
+/// Arithmetic on values of the shape [1, rows, columns], and on their sums, which are [1, rows].
+struct Rows {
+  Builder& builder;
 
-struct Norm {
-  std::vector<Value> chain; ///< casts and products, from the one that applies the scale up to the left operand
-  Value x = -1;
-  Value scale = -1; ///< with one element for each row
-  Value squares = -1;
-};
-
-class Finder {
-public:
-  explicit Finder(const Program& program) : program_(program), users_(program.users()), results_(program.results()) {}
-
-  [[nodiscard]] std::optional<Norm> norm_of(const Node& matmul) const {
-    const Value left = matmul.operands[0];
-    const Value top = program_.holder(left);
-    const Shape& shape = program_[left].shape;
-    const std::int64_t depth = shape[2].constant().value_or(0);
-    const bool fits = shape[0] == 1 && depth > kRun && depth <= kLongestRow && depth % kRun == 0;
-    if (!fits || program_[top].shape.empty() || program_[top].shape.back() != depth || !is_reshape(left) ||
-        !only_feeds_matmuls(top)) {
-      return std::nullopt;
-    }
-    Norm norm;
-    return find_scale(top, norm, kLongestChain) ? std::optional(norm) : std::nullopt;
+  [[nodiscard]] Value of(Op op, const std::vector<Value>& operands) const { return builder.elementwise(op, operands); }
+  [[nodiscard]] Value like(Value other, double number) const {
+    return builder.constant(Shape(builder[other].shape), Scalar::of_real(builder[other].dtype, number));
+  }
+  [[nodiscard]] Value times(Value x, double factor) const { return of(Op::mul, {x, like(x, factor)}); }
+  [[nodiscard]] Value cast(Value x, DType dtype) const {
+    return builder.add({.op = Op::cast, .dtype = dtype, .shape = builder[x].shape, .operands = {x}});
+  }
+  /// The value's axes are these of the shape.
+  [[nodiscard]] Value spread(Value x, const Shape& shape, const Order& axes) const {
+    return builder.view(x, shape, sizes_along(variables_of(shape), axes));
+  }
+  /// Along the last axis. `number` is kRun or kInline.
+  [[nodiscard]] Value sum(Value x, int number) const {
+    const Shape shape(builder[x].shape.begin(), builder[x].shape.end() - 1);
+    return builder.add({.op = Op::reduce,
+                        .dtype = builder[x].dtype,
+                        .shape = shape,
+                        .operands = {x},
+                        .axes = {static_cast<int>(shape.size())},
+                        .combine = Op::add,
+                        .number = number});
+  }
+  /// For one row, a matmul's tiles are too narrow to sum runs, and the whole row is short enough to read in each.
+  [[nodiscard]] Value runs(Value x) const {
+    const Shape shape = builder[x].shape;
+    return shape[1] == 1 ? x : sum(builder.reshape(x, {1, shape[1], shape[2].hint() / kRun, kRun}), kRun);
   }
 
-private:
-  [[nodiscard]] bool is_reshape(Value value) const {
-    const Node& node = program_[value];
-    if (node.op != Op::view) {
-      return true;
-    }
-    const Shape& from = program_[node.operands[0]].shape;
-    return count_of(from) == count_of(node.shape) &&
-           place_of(node.at, from) == place_of(variables_of(node.shape), node.shape);
+  /// The mean, and the sum of the squared deviations. Neither cancels, whatever the mean: a run's sums of bfloat16 are
+  /// exact where they would, and the runs are taken relative to the first.
+  [[nodiscard]] std::pair<Value, Value> moments(Value x) const {
+    const Value small = times(x, kShrink);
+    const Value sums = runs(small);
+    const Shape parts = builder[sums].shape;
+    const auto count = static_cast<double>(builder[x].shape[2].hint());
+    const double run = count / static_cast<double>(parts[2].hint());
+    const Value means = times(sums, 1 / run);
+    const Shape rows{1, parts[1]};
+    const Value first = builder.view(means, rows, {0, variables_of(rows)[1], 0});
+    const Value apart = of(Op::sub, {means, spread(first, parts, {0, 1})});
+    const Value within =
+        run == 1 ? like(sums, 0) : of(Op::fma, {of(Op::neg, {sums}), means, runs(of(Op::mul, {small, small}))});
+    const Value offset = times(sum(apart, kInline), run / count);
+    const Value around_first = sum(of(Op::fma, {times(apart, run), apart, within}), kInline);
+    const Value squares = of(Op::fma, {times(offset, -count), offset, around_first});
+    const Value overflowed = like(squares, std::numeric_limits<double>::infinity());
+    return {times(of(Op::add, {first, offset}), 1 / kShrink),
+            of(Op::select, {of(Op::eq, {squares, squares}), times(squares, 1 / kShrink / kShrink), overflowed})};
   }
-
-  static Index place_of(const Point& point, const Shape& shape) {
-    return flatten(point, shape, row_major(shape.size()));
-  }
-
-  [[nodiscard]] bool is_result(Value value) const { return std::ranges::count(results_, value) != 0; }
-
-  [[nodiscard]] bool only_feeds_matmuls(Value value) const {
-    return !is_result(value) && std::ranges::all_of(users_[value], [&](Value user) {
-      const Node& node = program_[user];
-      return node.op == Op::view ? is_reshape(user) && only_feeds_matmuls(user)
-                                 : node.op == Op::matmul && node.shape[0] == 1 && node.operands[1] != value;
-    });
-  }
-
-  bool find_scale(Value value, Norm& norm, int steps) const {
-    const Node& node = program_[value];
-    const bool divides = node.op == Op::div || node.op == Op::quick_div;
-    if (steps == 0 || !has_wide_range(node.dtype) || (node.op != Op::cast && node.op != Op::mul && !divides)) {
-      return false;
-    }
-    for (std::size_t side = 0; side < (divides ? 1 : node.operands.size()); ++side) {
-      const Value inner = node.operands[side];
-      const bool alone =
-          users_[inner].size() == 1 && !is_result(inner) && std::ranges::count(node.operands, inner) == 1;
-      if ((node.op != Op::cast && is_scale(node.operands[1 - side], inner, norm)) ||
-          (alone && find_scale(inner, norm, steps - 1))) {
-        norm.chain.push_back(value);
-        return true;
-      }
-    }
-    return false;
-  }
-
-  bool is_scale(Value spread, Value x, Norm& norm) const {
-    const Node& node = program_[spread];
-    const Shape rows(node.shape.begin(), node.shape.end() - 1);
-    if (node.op != Op::view ||
-        place_of(node.at, program_[node.operands[0]].shape) != place_of(variables_of(rows), rows)) {
-      return false;
-    }
-    norm = {.x = x, .scale = node.operands[0]};
-    return count_of(program_[norm.scale].shape) == count_of(rows) &&
-           follows_from_squares(norm.scale, norm, kLongestChain) && norm.squares >= 0;
-  }
-
-  bool follows_from_squares(Value value, Norm& norm, int steps) const {
-    const Node& node = program_[value];
-    if (node.op == Op::reduce) {
-      const Node& squares = program_[norm.squares = node.operands[0]];
-      return node.combine == Op::add && squares.op == Op::mul && squares.operands == std::vector{norm.x, norm.x} &&
-             node.axes == std::vector{static_cast<int>(squares.shape.size()) - 1};
-    }
-    const bool passes = is_elementwise(node.op) || (node.op == Op::view && is_reshape(value));
-    return node.op == Op::constant || (passes && steps > 0 && std::ranges::all_of(node.operands, [&](Value operand) {
-                                         return follows_from_squares(operand, norm, steps - 1);
-                                       }));
-  }
-
-  const Program& program_;
-  std::vector<std::vector<Value>> users_;
-  std::vector<Value> results_;
 };
 
 class Deferrer {
 public:
-  Deferrer(const Program& program, FewRows& few) : old_(program), finder_(program), few_(few), moved_(program.size()) {}
+  Deferrer(const Program& program, std::map<Value, Norm> norms)
+      : old_(program), norms_(std::move(norms)), moved_(program.size()) {}
 
   Value rewrite(Builder& builder, Node node, Value old) {
-    const std::optional<Norm> norm = node.op == Op::matmul ? finder_.norm_of(old_[old]) : std::nullopt;
-    if (norm && has_few(node.shape[1])) {
-      const Shape left = builder[node.operands[0]].shape;
-      const Shape rows{left[0], left[1]};
-      Value scale = by_row(builder, norm->scale, rows, sum_of(builder, moved_[norm->squares], left));
-      if (const Op op = old_[norm->chain.front()].op; op != Op::mul) {
-        scale = builder.elementwise(op, {builder.constant(rows, Scalar::of_real(builder[scale].dtype, 1)), scale});
-      }
-      node.operands[0] = builder.reshape(unscaled(builder, *norm), left);
-      node.operands.push_back(scale);
+    const auto own = norms_.find(old);
+    const auto fed = node.op == Op::matmul ? norms_.find(old_.holder(old_[old].operands[0])) : norms_.end();
+    if (own != norms_.end() && own->second.centred) {
+      // Only a residual still reads it.
+      const Layer layer = layer_of(builder, own->second);
+      const Value result = with_weight(builder, layer.normed, Op::add, own->second.centred->bias);
+      node.operands[0] = builder.reshape(result, node.shape);
+    } else if (fed != norms_.end() && fed->second.centred) {
+      return moved_[old] = after_layer_norm(builder, std::move(node), fed->second);
+    } else if (fed != norms_.end()) {
+      after_rms_norm(builder, node, fed->second);
     }
     return moved_[old] = builder.add(std::move(node));
   }
 
 private:
-  bool has_few(const Index& rows) {
-    if (rows.interval().high <= kFewRows || rows.interval().low > kFewRows) {
-      return rows.interval().high <= kFewRows;
+  struct Layer {
+    Value input;
+    Value mean;
+    Value scale;
+    Value normed; ///< with the gain, and without the bias
+  };
+
+  void after_rms_norm(Builder& builder, Node& matmul, const Norm& norm) const {
+    const Rows rows{builder};
+    const Shape left = builder[matmul.operands[0]].shape;
+    Value scale =
+        by_row(builder, norm.scale, rows.sum(rows.runs(builder.reshape(moved_[norm.squares], left)), kInline));
+    if (const Op op = old_[norm.chain.front()].op; op != Op::mul) {
+      scale = rows.of(op, {rows.like(scale, 1), scale});
     }
-    if (std::ranges::count(few_.counts, rows) == 0) {
-      few_.counts.push_back(rows);
-    }
-    return few_.assumed;
+    matmul.operands[0] = builder.reshape(unscaled(builder, norm), left);
+    matmul.operands.push_back(scale);
   }
 
-  /// For one row, a matmul's tiles are too narrow to sum runs, and the whole row is short enough to read in each.
-  static Value sum_of(Builder& builder, Value squares, const Shape& left) {
-    if (left[1] == 1) {
-      return builder.combine(Op::reduce, Op::add, builder.reshape(squares, left), {2});
-    }
-    const Shape runs{left[0], left[1], left[2].hint() / kRun};
-    const Value parts = builder.add({.op = Op::reduce,
-                                     .dtype = builder[squares].dtype,
-                                     .shape = runs,
-                                     .operands = {builder.reshape(squares, {runs[0], runs[1], runs[2], kRun})},
-                                     .axes = {3},
-                                     .combine = Op::add,
-                                     .number = kRun});
-    return builder.combine(Op::reduce, Op::add, parts, {2});
+  Value with_weight(Builder& builder, Value x, Op op, std::optional<Value> weight) const {
+    return weight ? builder.elementwise(op, {x, Rows{builder}.spread(moved_[*weight], Shape(builder[x].shape), {2})})
+                  : x;
   }
 
-  Value by_row(Builder& builder, Value old, const Shape& rows, Value sum) const {
+  Layer layer_of(Builder& builder, const Norm& norm) const {
+    const Rows rows{builder};
+    const Shape& given = old_[norm.x].shape;
+    const Shape shape{1, count_of({given.begin(), given.end() - 1}), given.back()};
+    const Value input = builder.reshape(moved_[norm.centred->input], shape);
+    const auto [mean, squares] = rows.moments(input);
+    const Value scale = by_row(builder, norm.scale, squares);
+    const Value centred = rows.of(Op::sub, {input, rows.spread(mean, shape, {0, 1})});
+    const Value scaled = rows.of(Op::mul, {centred, rows.spread(scale, shape, {0, 1})});
+    return {input, mean, scale, with_weight(builder, scaled, Op::mul, norm.centred->gain)};
+  }
+
+  Value after_layer_norm(Builder& builder, Node matmul, const Norm& norm) const {
+    const Rows rows{builder};
+    const Layer layer = layer_of(builder, norm);
+    const Shape shape = matmul.shape;
+    const Value right = rows.cast(matmul.operands[1], DType::float32);
+    const Shape weights = builder[right].shape;
+    const auto by_column = [&](std::optional<Value> vector) {
+      const Value terms = vector ? rows.of(Op::mul, {right, rows.spread(moved_[*vector], weights, {1})}) : right;
+      return rows.spread(builder.combine(Op::reduce, Op::add, terms, {1}), shape, {0, 2});
+    };
+    matmul.operands[0] = rows.cast(with_weight(builder, layer.input, Op::mul, norm.centred->gain), DType::bfloat16);
+    matmul.operands.push_back(layer.scale);
+    const Value ratio = rows.of(Op::mul, {layer.mean, layer.scale});
+    const Value quick = rows.of(Op::fma, {rows.spread(rows.of(Op::neg, {ratio}), shape, {0, 1}),
+                                          by_column(norm.centred->gain), builder.add(std::move(matmul))});
+
+    const Shape terms{1, shape[1], shape[2], weights[1]};
+    const Value careful = rows.sum(
+        rows.of(Op::mul, {rows.spread(layer.normed, terms, {0, 1, 3}), rows.spread(right, terms, {0, 3, 2})}), kInline);
+    const Value cancels = rows.of(Op::lt, {rows.like(ratio, kLargestRatio), rows.of(Op::abs, {ratio})});
+    const Value result = rows.of(Op::select, {rows.spread(cancels, shape, {0, 1}), careful, quick});
+    return norm.centred->bias ? rows.of(Op::add, {result, by_column(norm.centred->bias)}) : result;
+  }
+
+  /// A value that followed from the old sum of each row's squares.
+  Value by_row(Builder& builder, Value old, Value sum) const {
     Node node = old_[old];
     if (node.op == Op::reduce || node.op == Op::view) {
-      return node.op == Op::reduce ? sum : by_row(builder, node.operands[0], rows, sum);
+      return node.op == Op::reduce ? sum : by_row(builder, node.operands[0], sum);
     }
-    node.shape = rows;
+    node.shape = builder[sum].shape;
     for (Value& operand : node.operands) {
-      operand = by_row(builder, operand, rows, sum);
+      operand = by_row(builder, operand, sum);
     }
     return builder.add(std::move(node));
   }
@@ -186,15 +184,34 @@ private:
   }
 
   const Program& old_;
-  Finder finder_;
-  FewRows& few_;
+  std::map<Value, Norm> norms_;
   std::vector<Value> moved_;
 };
+
+bool has_few(const Shape& shape, FewRows& few) {
+  const Index rows = count_of({shape.begin(), shape.end() - 1});
+  if (rows.interval().high <= kFewRows || rows.interval().low > kFewRows) {
+    return rows.interval().high <= kFewRows;
+  }
+  if (std::ranges::count(few.counts, rows) == 0) {
+    few.counts.push_back(rows);
+  }
+  return few.assumed;
+}
 
 } // namespace
 
 void defer_norms(Program& program, FewRows& few) {
-  Deferrer deferrer(program, few);
+  std::map<Value, Norm> norms = find_norms(program);
+  std::erase_if(norms, [&](const auto& found) { return !has_few(program[found.first].shape, few); });
+  for (const auto& [result, norm] : norms) {
+    if (norm.centred) {
+      // The sums of its runs are exact only if it is rounded.
+      Node& input = program.nodes[program.holder(program[norm.centred->input].operands[0])];
+      input.exact = input.exact || input.op == Op::cast;
+    }
+  }
+  Deferrer deferrer(program, std::move(norms));
   program = pruned(rebuild(program, std::bind_front(&Deferrer::rewrite, &deferrer)).program);
 }
 

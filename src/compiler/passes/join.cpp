@@ -20,11 +20,14 @@ using Place = Group::Place;
 constexpr std::int64_t kLeastDistance = 8;
 constexpr std::int64_t kWidestHalf = 128;
 
+bool has_one_sum(const Program& program, const Group& group) {
+  const auto is_matmul = [&](const Group::Member& member) { return program[member.value].op == Op::matmul; };
+  return group.distance == 0 && std::ranges::count_if(group.members, is_matmul) == 1;
+}
+
 /// Whether each thread has one sum of a matmul, and shares its work with no other.
 bool is_plain_matmul(const Program& program, const Group& group) {
-  const auto is_matmul = [&](const Group::Member& member) { return program[member.value].op == Op::matmul; };
-  return group.distance == 0 && std::ranges::count_if(group.members, is_matmul) == 1 &&
-         std::ranges::count(group.members, Place::run, &Group::Member::place) == 0;
+  return has_one_sum(program, group) && std::ranges::count(group.members, Place::run, &Group::Member::place) == 0;
 }
 
 /// A template finishes its result with elementwise work and scatters. The parts of one attention share a kernel.
@@ -38,7 +41,7 @@ std::optional<Place> place_in_template(const Program& program, const Group& grou
   }
   if (node.op == Op::reduce && node.number == kRun) {
     const bool fits = own.inner == 1 && own.rows * kRun == group.rows * group.columns && exact_div(group.columns, kRun);
-    return fits && is_plain_matmul(program, group) ? std::optional(Place::run) : std::nullopt;
+    return fits && has_one_sum(program, group) ? std::optional(Place::run) : std::nullopt;
   }
   // The tuner runs a template on made-up values, on which a check could fail.
   if (own.kind != Kind::pointwise || node.op == Op::check) {

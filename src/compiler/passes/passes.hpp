@@ -40,7 +40,7 @@ void shape_reductions(Program& program);
 void mark_exact(Program& program);
 /// Takes work out of the loaders of quantised weights: a column's scale, and loads that several elements share.
 void shape_unpacking(Program& program);
-/// Moves the scale of an RMS norm from the left operand of a matmul of few rows to its result.
+/// Moves an RMS norm or a layer norm from the left operand of a matmul of few rows to its result.
 void defer_norms(Program& program, FewRows& few);
 /// Adds a copy wherever a step, a template, a scatter or the caller needs a layout that a value lacks.
 void choose_layouts(Program& program);

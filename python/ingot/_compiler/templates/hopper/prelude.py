@@ -26,5 +26,10 @@ def lanes(COUNT: gl.constexpr, row: Tile) -> Tile:
 
 
 @gluon.jit
+def is_any(holds: Tile) -> Tile:
+    return gl.max(gl.max(holds.to(gl.int32), 1), 0) != 0
+
+
+@gluon.jit
 def sums_of_runs(x: Tile, RUN: gl.constexpr, row: Tile) -> Tile:
     return gl.convert_layout(gl.sum(x.reshape(x.shape[0], x.shape[1] // RUN, RUN), 2), row.type.layout)
