@@ -4,11 +4,12 @@ import copy
 
 import pytest
 import torch
-from exporting import agree, compiled, dim, launch_early
+from exporting import agree, as_if_tuned, compiled, dim, launch_early, target, variants
 from launched import launched
 from torch import nn
 from torch.nn import functional
 
+import ingot
 from ingot._compiler.generate import calls, choices
 from ingot._compiler.plan.tilings import Tiling
 from ingot._compiler.triton import targets
@@ -72,10 +73,10 @@ def check(package, model, x, device):
         agree(ours.double(), theirs, 0.04)
 
 
-def exported(model, folder, device, rows=(9,)):
+def exported(model, folder, device, rows=(9,), most=70):
     model.to(device, torch.bfloat16).requires_grad_(False)
     example = tuple(torch.randn(*rows, width, device=device).bfloat16() for width in (WIDTH, 24))
-    shapes = None if rows == (1,) else [{0: dim(low=0, high=70)}] * 2
+    shapes = None if rows == (1,) else [{0: dim(low=0, high=most)}] * 2
     return compiled(model, example, folder, device, shapes, validate=False)
 
 
@@ -120,6 +121,33 @@ def test_one_row(tmp_path, device):
     assert has_only_matmuls(tmp_path, device)
     for row in hard_rows(40):
         check(package, model, row[None], device)
+
+
+def test_a_tuned_plan_defers_it_in_its_variant_for_few_rows(tmp_path, device, monkeypatch):
+    as_if_tuned(monkeypatch)
+    package = exported(model := Block(residual), tmp_path, device, most=300)
+    assert [len(variant["steps"]) for variant in variants(tmp_path, device) if variant["steps"]] == [3, 4]
+    for rows in (256, 257):
+        check(package, model, hard_rows(rows), device)
+
+
+@pytest.mark.parametrize("most", [70, 300])
+def test_a_weight_that_another_entry_writes_is_not_summed_at_load(tmp_path, device, monkeypatch, most):
+    class Learner(Block):
+        def learn(self, step):
+            self.up.weight.add_(step)
+            return step + 1
+
+    as_if_tuned(monkeypatch)
+    model = Learner(residual).to(device, torch.bfloat16).requires_grad_(False)
+    example = tuple(torch.randn(9, width, device=device).bfloat16() for width in (WIDTH, 24))
+    step, path = torch.randn_like(model.up.weight) / 16, tmp_path / "model.ingot"
+    examples, shapes = {"forward": example, "learn": (step,)}, {"forward": [{0: dim(high=most)}] * 2}
+    entries = {"forward": model, "learn": model.learn}
+    ingot.export(entries, examples, path, shapes, [target(device)], tune=False, validate=False)
+    package = ingot.load(path, device)
+    package.learn(step), model.learn(step)
+    check(package, model, hard_rows(40), device)
 
 
 def test_new_weights_reach_the_sums_that_were_made_at_load(tmp_path, device):

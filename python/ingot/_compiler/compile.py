@@ -188,9 +188,8 @@ def compile_trace(trace: Trace, target: Target, *, optimize: bool = True) -> Pro
     def for_few_rows() -> Program | None:
         with without_gpu(), fake_device.answers(target):
             found = compilation.program(few_rows=True)
-        # Only the weights that the general program folds are known never to be written.
-        folded = [set(program.folded.sources if program.folded else ()) for program in (found, general)]
-        return found if folded[0] <= folded[1] else None
+        # Since the translation, another entry or a later call may have turned out to write a weight.
+        return None if found.folded and any(weight.state for weight in found.folded.sources) else found
 
     if general.few_rows and symbols_of(*general.few_rows) <= set(trace.symbols.values()):
         general.for_few_rows = for_few_rows
