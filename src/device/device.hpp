@@ -130,8 +130,8 @@ struct FlowNode {
 };
 
 /// Who changes a graph's nodes. The host takes 2 µs for each. The device takes 7 µs for all of them together, and such
-/// a graph replays a little more slowly.
-enum class Patcher : std::uint8_t { host, device };
+/// a graph replays a little more slowly. It may do so early, beside the work that is queued ahead of the graph.
+enum class Patcher : std::uint8_t { host, device, device_early };
 
 struct CopyRange {
   std::byte* to;

@@ -211,10 +211,7 @@ void anticipate(Environment& environment, const ContextPool::Lease& context, std
     for (const std::size_t segment : rehearsal.segments) {
       attempt([&] {
         rehearsal.bindings.bind(segment);
-        context->frame(rehearsal.program)
-            .graphs(segment)
-            .anticipate({environment, rehearsal.bindings.segment(segment),
-                         rehearsal.program.schedule.segments[segment].dag, call.queue.stream});
+        context->frame(rehearsal.program).anticipate(segment, rehearsal.bindings.segment(segment), call.queue.stream);
       });
     }
   }

@@ -66,21 +66,32 @@ std::uint64_t Bindings::size_key(std::size_t segment) const {
 }
 
 void Bindings::bind(std::size_t segment) {
+  bind_head(segment);
+  bind_part(segment, {program_.schedule.segments[segment].head, segments_[segment].whole().end},
+            segments_[segment].stale);
+}
+
+void Bindings::bind_head(std::size_t segment) {
   if (changed_.meets(changed_)) {
     for (BoundSegment& other : segments_) {
+      other.stale_head |= changed_;
       other.stale |= changed_;
     }
     changed_ = {};
   }
-  BoundSegment& bound = segments_[segment];
-  if (!bound.stale.meets(bound.stale)) {
+  bind_part(segment, {0, program_.schedule.segments[segment].head}, segments_[segment].stale_head);
+}
+
+void Bindings::bind_part(std::size_t segment, Part part, Sources& stale) {
+  if (!stale.meets(stale)) {
     return;
   }
+  BoundSegment& bound = segments_[segment];
   const schedule::Segment& steps = program_.schedule.segments[segment];
   const std::vector<Sources>& sources = program_.segments[segment].nodes;
   ++bound.clock;
-  for (std::size_t node = 0; node < sources.size(); ++node) {
-    if (sources[node].meets(bound.stale)) {
+  for (std::size_t node = part.begin; node < part.end; ++node) {
+    if (sources[node].meets(stale)) {
       try {
         bound.made_at[node] = bound.clock;
         Launch& launch = bound.launches[node];
@@ -96,7 +107,7 @@ void Bindings::bind(std::size_t segment) {
       }
     }
   }
-  bound.stale = {};
+  stale = {};
 }
 
 void Bindings::bind_step(const Step& step, std::uint32_t workspace, Launch& launch) const {

@@ -13,13 +13,26 @@ constexpr std::uint64_t extend_hash(std::uint64_t hash, std::uint64_t word) {
   return (std::rotl(hash, 23) ^ word) * 0x9e3779b97f4a7c15U;
 }
 
+/// A range of a segment's steps.
+struct Part {
+  std::uint32_t begin = 0;
+  std::uint32_t end = 0;
+};
+
 /// The launch records of one segment.
 struct BoundSegment {
   std::vector<device::Launch> launches;
   std::vector<std::uint64_t> made_at; ///< for each launch, the value of `clock` when it was last made
   std::uint64_t clock = 0;
   std::uint32_t lanes = kMaxLanes;
-  Sources stale{~std::uint64_t{0}, ~std::uint64_t{0}};
+  /// What has changed since the records of its head were made, and since those of the rest.
+  Sources stale_head{~std::uint64_t{0}, ~std::uint64_t{0}};
+  Sources stale = stale_head;
+
+  [[nodiscard]] Part whole() const { return {0, static_cast<std::uint32_t>(launches.size())}; }
+  [[nodiscard]] std::span<const device::Launch> of(Part part) const {
+    return std::span(launches).subspan(part.begin, part.end - part.begin);
+  }
 };
 
 /// A program's symbols and addresses in one context, and the launch records that follow from them. They last from call
@@ -59,11 +72,14 @@ public:
 
   /// Brings a segment's records up to date, checking grids and arguments. Launches nothing.
   void bind(std::size_t segment);
+  /// The same for its head alone.
+  void bind_head(std::size_t segment);
   [[nodiscard]] const BoundSegment& segment(std::size_t index) const { return segments_[index]; }
   /// A hash of the sizes that the segment depends on; 0 when there are none.
   [[nodiscard]] std::uint64_t size_key(std::size_t segment) const;
 
 private:
+  void bind_part(std::size_t segment, Part part, Sources& stale);
   void bind_step(const Step& step, std::uint32_t workspace, device::Launch& launch) const;
   void bind_kernel(const Step& step, const KernelLaunch& call, device::Launch& launch) const;
   bool bind_cudnn(const Step& step, const CudnnCall& call, std::uint32_t workspace, device::Launch& launch) const;

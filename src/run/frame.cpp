@@ -96,8 +96,17 @@ void Frame::enqueue(std::span<const ingot_value> inputs, const Call& call) {
   call.results.finish(program_.variant, call.variant, bindings_.values());
 }
 
+void Frame::anticipate(std::size_t segment, const BoundSegment& bound, device::Stream stream) {
+  const schedule::Segment& steps = program_.schedule.segments[segment];
+  if (steps.head != 0) {
+    heads_.anticipate({environment_, bound, steps.dag, stream, {0, steps.head}});
+  }
+  caches_[segment].anticipate({environment_, bound, steps.dag, stream, {steps.head, bound.whole().end}});
+}
+
 bool Frame::drop_graphs() {
   bool any = !std::exchange(flows_, {}).empty();
+  any |= !std::exchange(heads_, {}).empty();
   for (GraphCache& cache : caches_) {
     any |= !std::exchange(cache, {}).empty();
   }

@@ -58,7 +58,8 @@ public:
   /// For inputs that match() has just accepted with this frame's bindings. Whatever can be checked before the first
   /// read, branch or loop is checked before anything is launched.
   void run(std::span<const ingot_value> inputs, const Call& call);
-  [[nodiscard]] GraphCache& graphs(std::size_t segment) { return caches_[segment]; }
+  /// Builds the graphs of the class that these records of the segment belong to.
+  void anticipate(std::size_t segment, const BoundSegment& bound, device::Stream stream);
   /// Returns whether there were any.
   bool drop_graphs();
 
@@ -85,7 +86,8 @@ private:
   void bind_phase(const schedule::Phase& phase, const Call& call);
   /// Runs a step inside its NVTX range, and times it for a profiler.
   template <class Body> void watch(const Step& step, const device::Launch* launch, const Call& call, Body body);
-  void run_segment(std::size_t segment, const Call& call);
+  void run_segment(std::size_t segment, const schedule::Phase& phase, const Call& call);
+  void launch_directly(std::size_t segment, Part part, const Call& call);
   void run_collective(const schedule::Phase::Work& work, const Call& call);
   void run_read(const Step& step, std::uint32_t stage, const Call& call, std::int64_t turn);
   /// The first of the elements that a read step takes, on the host.
@@ -104,6 +106,7 @@ private:
   Inputs inputs_;
   Placement placement_;
   std::vector<GraphCache> caches_;
+  GraphCache heads_;
   std::unordered_map<const Step*, FlowGraphs> flows_;
   std::vector<std::int64_t> sizes_; ///< of each slot
   std::shared_ptr<const schedule::Layout> layout_;

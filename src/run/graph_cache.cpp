@@ -14,9 +14,9 @@ constexpr std::uint64_t kSettledRepeats = 4;
 constexpr std::int64_t kClassMisses = 8;
 constexpr std::int64_t kUnpatchedMisses = 3;
 
-std::uint64_t class_key_of(const BoundSegment& segment) {
+std::uint64_t class_key_of(std::span<const device::Launch> launches) {
   std::uint64_t key = 0;
-  for (const device::Launch& launch : segment.launches) {
+  for (const device::Launch& launch : launches) {
     key = extend_hash(key, device::to_word(launch.function) + static_cast<std::uint64_t>(launch.kind) + 1);
   }
   return key;
@@ -24,7 +24,7 @@ std::uint64_t class_key_of(const BoundSegment& segment) {
 
 /// For a device that patches nothing, and whose graphs' nodes have no launch attributes.
 std::optional<std::uint64_t> whole_key_of(const BoundSegment& segment) {
-  std::uint64_t key = class_key_of(segment);
+  std::uint64_t key = class_key_of(segment.launches);
   for (const device::Launch& launch : segment.launches) {
     if (launch.kind == device::Launch::Kind::kernel && launch.function->kernel().cooperative) {
       return std::nullopt;
@@ -54,30 +54,39 @@ GraphCache::Entry* GraphCache::find(const Request& request, Patcher patcher, std
   return found == entries_.end() ? nullptr : &*found;
 }
 
-GraphCache::Entry* GraphCache::choose(const Request& request, std::uint64_t size_key) {
+bool GraphCache::settles(const device::Device& device, std::uint64_t size_key) {
   repeats_ = std::exchange(last_size_, size_key) == size_key ? repeats_ + 1 : 1;
-  if (Entry* own = find(request, Patcher::host, size_key)) {
-    return own;
-  }
-  if (!request.environment.device.patches_graphs()) {
+  return clock_ == 0 || repeats_ >= kSettledRepeats || !device.patches_graphs() || knows(size_key);
+}
+
+bool GraphCache::launch_own(const Request& request, std::uint64_t size_key) {
+  Entry* own = find(request, Patcher::host, size_key);
+  if (own == nullptr && !request.environment.device.patches_graphs()) {
     const std::optional<std::uint64_t> key = whole_key_of(request.segment);
-    return key && note_miss(*key) >= kUnpatchedMisses ? build(request, Patcher::host, size_key) : nullptr;
-  }
-  if (clock_ == 0 || repeats_ >= kSettledRepeats) {
+    own = key && note_miss(*key) >= kUnpatchedMisses ? build(request, Patcher::host, size_key) : nullptr;
+  } else if (own == nullptr && (clock_ == 0 || repeats_ >= kSettledRepeats)) {
     repeats_ = 0;
-    return build(request, Patcher::host, size_key);
+    own = build(request, Patcher::host, size_key);
   }
-  const std::uint64_t key = class_key_of(request.segment);
+  return launch(request, own);
+}
+
+bool GraphCache::launch_class(const Request& request) {
+  if (!request.environment.device.patches_graphs()) {
+    return false;
+  }
+  const std::uint64_t key = class_key_of(request.segment.of(request.part));
   Entry* shared = find(request, Patcher::device, key);
-  return shared == nullptr && note_miss(key) >= kClassMisses ? build(request, Patcher::device, key) : shared;
+  return launch(request,
+                shared == nullptr && note_miss(key) >= kClassMisses ? build(request, Patcher::device, key) : shared);
 }
 
 GraphCache::Entry* GraphCache::build(const Request& request, Patcher patcher, std::uint64_t key) {
   Environment& environment = request.environment;
-  const SegmentGraph::Form form{patcher, request.may_capture};
+  const SegmentGraph::Form form{patcher, request.may_capture, request.part};
   Charge charge(environment.counters.charged_bytes, environment.counters.graph_bytes);
   if (!SegmentGraph::pays(request.segment, form) ||
-      !charge.raise_to(SegmentGraph::cost(request.segment.launches.size()), environment.options.max_memory)) {
+      !charge.raise_to(SegmentGraph::cost(request.part.end - request.part.begin), environment.options.max_memory)) {
     return nullptr;
   }
   auto graph = std::make_unique<SegmentGraph>(environment, request.segment, request.dag, form, request.stream,
@@ -91,7 +100,7 @@ GraphCache::Entry* GraphCache::build(const Request& request, Patcher patcher, st
 }
 
 void GraphCache::anticipate(const Request& request) {
-  const std::uint64_t key = class_key_of(request.segment);
+  const std::uint64_t key = class_key_of(request.segment.of(request.part));
   const auto is_it = [&](const Entry& entry) { return entry.patcher == Patcher::device && entry.key == key; };
   if (entries_.size() < request.environment.options.max_graphs && std::ranges::none_of(entries_, is_it) &&
       build(request, Patcher::device, key) != nullptr) {
@@ -99,9 +108,8 @@ void GraphCache::anticipate(const Request& request) {
   }
 }
 
-bool GraphCache::launch(const Request& request, std::uint64_t size_key) {
+bool GraphCache::launch(const Request& request, Entry* entry) {
   Counters& counters = request.environment.counters;
-  Entry* entry = request.segment.launches.size() > SegmentGraph::kDirectSteps ? choose(request, size_key) : nullptr;
   if (entry == nullptr) {
     return false;
   }

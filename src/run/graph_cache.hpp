@@ -8,7 +8,7 @@
 
 namespace ingot::run {
 
-/// The graphs of one segment in one context.
+/// The graphs of one segment, or of its head, in one context.
 ///
 /// A size class is all the sizes at which the segment launches the same kernels. One graph serves a class, and the
 /// device patches it for each call. The first size, and any that comes several times in a row, gets a graph of its own,
@@ -20,12 +20,16 @@ public:
     const BoundSegment& segment;
     const std::shared_ptr<const schedule::Dag>& dag;
     device::Stream stream;
+    Part part;
     bool may_capture = false;
   };
 
-  /// Runs the segment, or returns false, having launched nothing, when direct launches are the cheaper way.
-  bool launch(const Request& request, std::uint64_t size_key);
-  /// Builds the graph of the segment's class, if there is room to spare. Its addresses need not be real.
+  /// Notes a call's size, and says whether `launch_own` is worth trying.
+  bool settles(const device::Device& device, std::uint64_t size_key);
+  /// These run the part, or return false, having launched nothing. A size's own graph is of the whole segment.
+  bool launch_own(const Request& request, std::uint64_t size_key);
+  bool launch_class(const Request& request);
+  /// Builds the graph of the part's class, if there is room to spare. Its addresses need not be real.
   void anticipate(const Request& request);
 
   [[nodiscard]] bool empty() const { return entries_.empty(); }
@@ -43,7 +47,7 @@ private:
   Entry* find(const Request& request, device::Patcher patcher, std::uint64_t key);
   /// Null when a graph would not pay, or the budget has no room for it.
   Entry* build(const Request& request, device::Patcher patcher, std::uint64_t key);
-  Entry* choose(const Request& request, std::uint64_t size_key);
+  bool launch(const Request& request, Entry* entry);
   /// Notes a key that had no graph, and gives how often it has missed lately.
   std::int64_t note_miss(std::uint64_t key);
 

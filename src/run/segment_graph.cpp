@@ -18,7 +18,7 @@ bool can_be_node(const Launch& launch, SegmentGraph::Form form) {
 
 bool SegmentGraph::pays(const BoundSegment& segment, Form form) {
   std::size_t run = 0;
-  return std::ranges::any_of(segment.launches, [&](const Launch& launch) {
+  return std::ranges::any_of(segment.of(form.part), [&](const Launch& launch) {
     run = launch.kind == Launch::Kind::nothing ? run : can_be_node(launch, form) ? run + 1 : 0;
     return run > kDirectSteps;
   });
@@ -28,7 +28,7 @@ SegmentGraph::SegmentGraph(Environment& environment, const BoundSegment& segment
                            const std::shared_ptr<const schedule::Dag>& dag, Form form, device::Stream stream,
                            Charge charge)
     : environment_(environment), charge_(std::move(charge)), form_(form), dag_(dag) {
-  for (std::uint32_t step = 0; step < segment.launches.size(); ++step) {
+  for (std::uint32_t step = form.part.begin; step < form.part.end; ++step) {
     if (segment.launches[step].kind != Launch::Kind::nothing) {
       steps_.push_back(step);
       calls_library_ |= launches_.emplace_back(segment.launches[step]).kind == Launch::Kind::library;
@@ -47,9 +47,11 @@ SegmentGraph::SegmentGraph(Environment& environment, const BoundSegment& segment
       }
     }
     const auto nodes = std::span(launches_).subspan(begin, end - begin);
+    const bool follows = form.patcher == device::Patcher::device && form.part.begin + begin > 0;
+    const device::Patcher patcher = follows ? device::Patcher::device_early : form.patcher;
     pieces_.push_back(nodes.size() <= kDirectSteps
                           ? Piece{begin, std::min(end + 1, order_.size()), nullptr}
-                          : Piece{begin, end, environment.device.build_graph(nodes, edges, form.patcher, stream)});
+                          : Piece{begin, end, environment.device.build_graph(nodes, edges, patcher, stream)});
   }
   ++environment_.counters.graphs;
   ++environment_.counters.graph_builds;
@@ -80,7 +82,7 @@ bool SegmentGraph::accepts(const BoundSegment& segment, const std::shared_ptr<co
   }
   const bool patches = environment_.device.patches_graphs();
   std::size_t node = 0;
-  for (std::uint32_t step = 0; step < segment.launches.size() && segment.clock != clock_; ++step) {
+  for (std::uint32_t step = form_.part.begin; step < form_.part.end && segment.clock != clock_; ++step) {
     const Launch& launch = segment.launches[step];
     if (node == steps_.size() || steps_[node] != step) {
       if (launch.kind != Launch::Kind::nothing) {

@@ -8,8 +8,8 @@
 
 namespace ingot::run {
 
-/// One segment as an executable graph, with a copy of the records that it holds. Patches change its arguments and
-/// grids, and never its kernels. Steps with nothing to launch are left out.
+/// A segment, or a part of one, as an executable graph, with a copy of the records that it holds. Patches change its
+/// arguments and grids, and never its kernels. Steps with nothing to launch are left out.
 ///
 /// What a graph can't hold is launched directly between two pieces, with any few steps beside it.
 class SegmentGraph {
@@ -20,6 +20,7 @@ public:
   struct Form {
     device::Patcher patcher;
     bool may_capture; ///< only a capture can make a node of a library call
+    Part part;
   };
 
   /// Whether the segment has enough steps in a row for a graph to be cheaper than direct launches.

@@ -93,10 +93,7 @@ void Frame::run_work(const schedule::Phase& phase, const Call& call) {
       watch(*work.host, nullptr, call,
             [&] { call.host_functions.call(*work.host, bindings_, device_.info().id, call.queue.stream); });
     } else {
-      for (const schedule::Phase::Work& other : std::span(phase.work).first(work.late ? phase.work.size() : 0)) {
-        bindings_.bind(other.segment);
-      }
-      run_segment(work.segment, call);
+      run_segment(work.segment, phase, call);
     }
   }
 }
@@ -145,30 +142,56 @@ void Frame::bind_phase(const schedule::Phase& phase, const Call& call) {
   for (const schedule::Phase::Work& work : phase.work) {
     if (work.role == schedule::Phase::Work::Role::start) {
       collectives_.bind(work.segment);
-    } else if (work.late) {
-      return;
     } else if (work.role == schedule::Phase::Work::Role::finish) {
       continue;
     } else if (work.host != nullptr) {
       call.host_functions.check(*work.host);
+    } else if (program_.schedule.segments[work.segment].head != 0) {
+      bindings_.bind_head(work.segment);
+      return;
     } else {
       bindings_.bind(work.segment);
     }
   }
 }
 
-void Frame::run_segment(std::size_t segment, const Call& call) {
+void Frame::run_segment(std::size_t segment, const schedule::Phase& phase, const Call& call) {
+  const device::nvtx::Range range([&] { return concat("segment ", segment); });
+  const BoundSegment& bound = bindings_.segment(segment);
+  const std::uint32_t head = program_.schedule.segments[segment].head;
+  const bool graphs = graphs_ && call.queue.capture == 0 && environment_.profiler == nullptr &&
+                      bound.launches.size() > SegmentGraph::kDirectSteps;
+  const auto request = [&](Part part) -> GraphCache::Request {
+    return {environment_, bound, layout_->dags[segment], call.queue.stream, part, call.options.sole_thread != 0};
+  };
+  const auto run_part = [&](GraphCache& cache, Part part) {
+    if (!graphs || !cache.launch_class(request(part))) {
+      launch_directly(segment, part, call);
+    }
+  };
+  const auto bind_the_rest = [&] {
+    for (const schedule::Phase::Work& work : std::span(phase.work).first(head != 0 ? phase.work.size() : 0)) {
+      bindings_.bind(work.segment);
+    }
+  };
+  if (const std::uint64_t size = bindings_.size_key(segment); graphs && caches_[segment].settles(device_, size)) {
+    bind_the_rest();
+    if (caches_[segment].launch_own(request(bound.whole()), size)) {
+      return;
+    }
+  }
+  if (head != 0) {
+    run_part(heads_, {0, head});
+    bind_the_rest();
+  }
+  run_part(caches_[segment], {head, bound.whole().end});
+}
+
+void Frame::launch_directly(std::size_t segment, Part part, const Call& call) {
   const BoundSegment& bound = bindings_.segment(segment);
   const std::vector<const Step*>& steps = program_.schedule.segments[segment].steps;
-  const device::nvtx::Range range([&] { return concat("segment ", segment); });
-  if (graphs_ && call.queue.capture == 0 && environment_.profiler == nullptr &&
-      caches_[segment].launch(
-          {environment_, bound, layout_->dags[segment], call.queue.stream, call.options.sole_thread != 0},
-          bindings_.size_key(segment))) {
-    return;
-  }
   std::int64_t launched = 0;
-  for (std::size_t node = 0; node < bound.launches.size(); ++node) {
+  for (std::size_t node = part.begin; node < part.end; ++node) {
     const device::Launch& launch = bound.launches[node];
     if (launch.kind == device::Launch::Kind::nothing) {
       continue;

@@ -1,6 +1,7 @@
 #include "schedule/schedule.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "schedule/edges.hpp"
@@ -12,7 +13,7 @@ namespace {
 constexpr std::uint32_t kMaxOverlapping = 8;
 
 /// At a new size the host makes each step's record again, in about a fifth of the time that a short kernel takes. So
-/// the first fifth of a long run is a segment of its own, which runs meanwhile. Gives its length, or 0.
+/// the first fifth of a long run is queued ahead, and runs meanwhile. Gives its length, or 0.
 ///
 /// It writes only temporaries, since a later step may still refuse the call.
 std::size_t head_of(const Variant& variant) {
@@ -27,10 +28,13 @@ std::size_t head_of(const Variant& variant) {
       return writes(operand.access) && variant.buffers[operand.buffer].kind != Buffer::Kind::temp;
     });
   };
-  const auto head = std::span(variant.steps).first(std::min(variant.steps.size(), kMaxSegmentSteps) / kShare);
+  const std::size_t length = std::min(variant.steps.size(), kMaxSegmentSteps) / kShare;
+  auto head = variant.steps |
+              std::views::filter([](const Step& step) { return !std::holds_alternative<AssertStep>(step.action); }) |
+              std::views::take(length);
   const bool varies = std::ranges::count(variant.symbols, Symbol::Source::size, &Symbol::source) != 0;
-  const bool pays = varies && head.size() >= kLeast && std::ranges::all_of(variant.steps, is_queued);
-  return pays && std::ranges::none_of(head, leaves_a_mark) ? head.size() : 0;
+  const bool pays = varies && length >= kLeast && std::ranges::all_of(variant.steps, is_queued);
+  return pays && std::ranges::none_of(head, leaves_a_mark) ? length : 0;
 }
 
 bool launches_any(const Step& step, std::span<const std::uint32_t> kernels) {
@@ -93,7 +97,7 @@ private:
       } else if (std::holds_alternative<LaunchStep>(action) || std::holds_alternative<FillStep>(action) ||
                  std::holds_alternative<CopyStep>(action)) {
         finish_collectives(&step, open, phases.back());
-        if (open.size() == (head_ != 0 && result_.segments.empty() ? head_ : kMaxSegmentSteps)) {
+        if (open.size() == kMaxSegmentSteps) {
           close_segment(open, phases.back());
         }
         open.push_back(&step);
@@ -195,8 +199,8 @@ private:
         use_in_segment(segment.workspaces.back(), *segment.dag, node);
       }
     }
-    phase.work.push_back({.segment = static_cast<std::uint32_t>(result_.segments.size()),
-                          .late = head_ != 0 && result_.segments.size() == 1});
+    segment.head = result_.segments.empty() && head_ < segment.steps.size() ? static_cast<std::uint32_t>(head_) : 0;
+    phase.work.push_back({.segment = static_cast<std::uint32_t>(result_.segments.size())});
     result_.segments.push_back(std::move(segment));
   }
 

@@ -25,6 +25,7 @@ struct Segment {
   std::vector<std::uint32_t> workspaces; ///< for each step, the slot of a library's scratch memory, or kNoSlot
   std::shared_ptr<const Dag> dag;
   std::vector<bool> follows; ///< for each step, whether its kernel may start beside the step before it
+  std::uint32_t head = 0;    ///< so many steps may be queued before the records of any later one are made
 };
 
 /// Work whose sizes are all known when it starts, and then at most one step that decides what follows.
@@ -34,7 +35,6 @@ struct Phase {
     const Step* host = nullptr; ///< a host step or a collective; null for a segment
     std::uint32_t segment = 0;  ///< or, for a collective, its index in Schedule::collectives
     Role role = Role::whole;    ///< a collective appears twice in its phase, and none is open across a host step
-    bool late = false;          ///< the records of this segment and the later ones wait until the first is queued
   };
   std::vector<const Step*> asserts;
   std::vector<Work> work;
@@ -67,8 +67,8 @@ struct Schedule {
   std::uint32_t stages = 0;
 };
 
-/// For a `gpu`, each step that has a library call among its alternatives gets a workspace, and the first steps of a
-/// long run may be a segment of their own. `followers` are the kernels with `pdl_follows`: what the step before one of
+/// For a `gpu`, each step that has a library call among its alternatives gets a workspace, and a long run may have a
+/// head. `followers` are the kernels with `pdl_follows`: what the step before one of
 /// those touches stays alive until that kernel has ended too.
 Schedule make_schedule(const Variant& variant, bool gpu, std::span<const std::uint32_t> followers = {});
 

@@ -15,9 +15,10 @@ public:
   GpuGraph(GpuDevice& device, std::span<const Launch> launches, std::span<const Edge> edges, Patcher patcher,
            Stream stream)
       : device_(device), driver_(device.driver()),
-        patch_kernel_(patcher == Patcher::device ? &device.patch_kernel() : nullptr),
-        capture_stream_(device, driver_.stream_destroy), graph_(device, driver_.graph_destroy),
-        exec_(device, driver_.exec_destroy) {
+        patch_kernel_(patcher != Patcher::host ? &device.patch_kernel() : nullptr),
+        own_stream_(device, driver_.stream_destroy), graph_(device, driver_.graph_destroy),
+        exec_(device, driver_.exec_destroy), idle_(device, driver_.event_destroy),
+        patched_(device, driver_.event_destroy) {
     driver_.check(driver_.graph_create(graph_.out(), 0), "create a graph");
     for (const Launch& launch : launches) {
       add_node(launch);
@@ -28,6 +29,13 @@ public:
     // The first launch would otherwise upload it, over the device's patches.
     if (patch_kernel_ != nullptr) {
       driver_.check(driver_.exec_upload(exec_.get(), stream), "upload a graph");
+    }
+    if (patcher == Patcher::device_early) {
+      *own_stream_.out() = device.create_stream();
+      for (GpuHandle* event : {&idle_, &patched_}) {
+        driver_.check(driver_.event_create(event->out(), cuda::kEventDisableTiming), "create an event");
+      }
+      record(idle_, stream);
     }
   }
 
@@ -46,10 +54,19 @@ public:
   }
 
   void launch(Stream stream) override {
-    if (patch_kernel_ != nullptr) {
+    const bool early = idle_.get() != nullptr;
+    if (early && !patches_.empty()) {
+      await(idle_, own_stream_.get());
+      patches_.apply(*patch_kernel_, own_stream_.get());
+      record(patched_, own_stream_.get());
+      await(patched_, stream);
+    } else if (!patches_.empty()) {
       patches_.apply(*patch_kernel_, stream);
     }
     driver_.check(driver_.exec_launch(exec_.get(), stream), "launch a graph");
+    if (early) {
+      record(idle_, stream);
+    }
   }
 
 private:
@@ -58,6 +75,14 @@ private:
     cuda::Handle on_device = nullptr;
     Launch::Overlap overlap = Launch::Overlap::none; ///< otherwise a programmatic edge ends here
   };
+
+  void record(const GpuHandle& event, Stream stream) const {
+    driver_.check(driver_.event_record(event.get(), stream), "record an event");
+  }
+
+  void await(const GpuHandle& event, Stream stream) const {
+    driver_.check(driver_.stream_wait(stream, event.get(), 0), "order two streams");
+  }
 
   void note_changes(cuda::Handle node, const Launch& before, const Launch& after) {
     const auto note_words = [&](std::size_t offset, std::span<const std::uint64_t> old, const auto& words) {
@@ -138,10 +163,10 @@ private:
   }
 
   void capture(const Launch& launch, GpuHandle& child) {
-    if (capture_stream_.get() == nullptr) {
-      *capture_stream_.out() = device_.create_stream();
+    if (own_stream_.get() == nullptr) {
+      *own_stream_.out() = device_.create_stream();
     }
-    Stream stream = capture_stream_.get();
+    Stream stream = own_stream_.get();
     driver_.check(driver_.capture_begin(stream, cuda::kCaptureModeRelaxed), "capture a library call");
     try {
       launch.routine->enqueue(launch.args, stream);
@@ -156,9 +181,11 @@ private:
   const Driver& driver_;
   const PatchKernel* patch_kernel_; ///< null if the host patches
   Patches patches_;
-  GpuHandle capture_stream_;
-  GpuHandle graph_; ///< kept because its nodes name those of the executable
+  GpuHandle own_stream_; ///< for captures, or for early patches
+  GpuHandle graph_;      ///< kept because its nodes name those of the executable
   GpuHandle exec_;
+  GpuHandle idle_; ///< with early patches, it follows the last launch
+  GpuHandle patched_;
   std::vector<Node> nodes_;
 };
 

@@ -23,6 +23,7 @@ public:
   void set_grid(cuda::Handle node, const std::array<std::uint32_t, 3>& grid) {
     add(node, 0, grid[0] | std::uint64_t{grid[1]} << 32U | std::uint64_t{grid[2]} << 48U);
   }
+  [[nodiscard]] bool empty() const { return count_ == 0; }
   /// Queues all the changes so far, and forgets them.
   void apply(const PatchKernel& kernel, Stream stream);
 

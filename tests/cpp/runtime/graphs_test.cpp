@@ -67,8 +67,12 @@ TEST_F(Gpu, ALongRunOfVaryingSizesHasAHeadOfItsOwn) {
   for (const int size : {20, 90, 1, 33, 20}) {
     prefixes.check(size);
   }
-  EXPECT_EQ(model.stats().graphs, 4);
+  EXPECT_EQ(model.stats().graphs, 3);
   EXPECT_EQ(model.stats().direct_launches, 0);
+  // The first size has one graph for all of its steps.
+  const ingot_stats before = model.stats();
+  prefixes.check(20);
+  EXPECT_EQ(model.stats().graph_replays - before.graph_replays, 1);
 }
 
 TEST_F(Gpu, PatchesMoreThanOneLaunchCanCarry) {
@@ -81,10 +85,10 @@ TEST_F(Gpu, PatchesMoreThanOneLaunchCanCarry) {
 }
 
 TEST_F(Gpu, QueuedCallsOnOneContextKeepTheirOwnSizes) {
-  const Model model = load(chain(12, {kCombine}), {.max_contexts = 1});
+  const Model model = load(chain(60, {kCombine}), {.max_contexts = 1});
   const std::array streams{Stream(device), Stream(device)};
   const Ints values = random(64);
-  const Ints expected = chained(values, 12);
+  const Ints expected = chained(values, 60);
   Tensor input(device, values);
   std::vector<Results> results;
   for (int size = 64; size > 0; --size) {
