@@ -1,5 +1,6 @@
 """An update of weights leaves no stale copy, and a state's phase goes with its buffers."""
 
+import contextlib
 import json
 
 import numpy as np
@@ -83,6 +84,30 @@ def test_a_copy_from_before_export_comes_with_its_weight(tmp_path, device):
         with pytest.raises(ingot.InputError, match="'packed' was computed from 'weight' before export"):
             give(new.state_dict())
         agree(give(new.state_dict() | {"packed": new.packed})(x), new(x), 1e-2)
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_buffer_that_the_code_only_asks_about_is_no_copy(tmp_path, device, stale):
+    class Asks(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight + (self.offsets if hasattr(self, "offsets") else getattr(self, "offsets", 0))
+
+    class Assigns(Asks):
+        def refresh(self):
+            if hasattr(self, "offsets"):
+                self.register_buffer("offsets", self.weight.detach().argmax(0), persistent=False)
+
+    def make():
+        model = (Assigns if stale else Asks)(4, 4, bias=False, device=device)
+        model.register_buffer("offsets", torch.arange(4, device=device), persistent=False)
+        return model
+
+    x = torch.randn(3, 4, device=device)
+    package = compiled(make(), (x,), tmp_path, device)
+    for give in ways_to_give(package, tmp_path, device):
+        new = make()
+        with pytest.raises(ingot.InputError, match="'offsets' was computed") if stale else contextlib.nullcontext():
+            agree(give(new.state_dict())(x), new(x), 1e-2)
 
 
 def test_folded_weights_follow(tmp_path, device):

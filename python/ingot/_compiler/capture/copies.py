@@ -42,6 +42,15 @@ def _bytes(tensor: torch.Tensor) -> bytes:
     return tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
 
 
+def _strings(steps: list[dis.Instruction]) -> Iterator[str]:
+    """Those that could name something to assign, which one that `hasattr` or `getattr` takes does not."""
+    loads = [step for step in steps if step.opname.startswith("LOAD_")]
+    for index, step in enumerate(loads):
+        asks = index >= 2 and loads[index - 2].argval in ("hasattr", "getattr")
+        if step.opname == "LOAD_CONST" and isinstance(step.argval, str) and not asks:
+            yield step.argval
+
+
 @functools.cache
 def _named_beside(kind: type, attribute: str) -> set[str]:
     """The names in each method, other than the constructor, that assigns the attribute or one of its items."""
@@ -51,9 +60,10 @@ def _named_beside(kind: type, attribute: str) -> set[str]:
         function = getattr(member, "func", getattr(member, "__wrapped__", member))
         if isinstance(function, types.FunctionType):
             code = function.__code__
-            steps = {(step.opname, step.argval if step.opname == "STORE_ATTR" else None) for step in dis.Bytecode(code)}
+            listed = list(dis.Bytecode(code))
+            steps = {(step.opname, step.argval if step.opname == "STORE_ATTR" else None) for step in listed}
             by_item = ("STORE_SUBSCR", None) in steps and attribute in code.co_names
-            by_name = code.co_name == attribute or attribute in (c for c in code.co_consts if isinstance(c, str))
+            by_name = code.co_name == attribute or attribute in _strings(listed)
             found |= set(code.co_names) if ("STORE_ATTR", attribute) in steps or by_item or by_name else set()
     return found
 
