@@ -157,3 +157,20 @@ def test_a_mask_that_all_rows_share_may_change_any_key(tmp_path, device, monkeyp
     for sizes in ((1100, 1100), (70, 512), (33, 64), (5, 3)):
         given = example(*sizes)
         agree(package(*given).float(), formula(*given, diagonal=0 if causal else None)[0], 0.004)
+
+
+def test_many_queries_take_taller_blocks(tmp_path, gpu, monkeypatch):
+    def example(batch, length):
+        shown = torch.arange(length, device=gpu) < torch.randint(length + 1, (batch, 1, 1, 1), device=gpu)
+        return *torch.randn(3, batch, 8, length, 48, device=gpu).half().unbind(), shown
+
+    def model(q, k, v, shown):
+        return attention(q, k, v, shown)
+
+    as_if_tuned(monkeypatch)
+    batch, length = dim("batch", 2, 32), dim("length", 2, 512)
+    shapes = *[{0: batch, 2: length}] * 3, {0: batch, 3: length}
+    package = compiled(model, tuple(x.clone() for x in example(2, 9)), tmp_path, gpu, shapes, validate=False)
+    for sizes in ((16, 512), (22, 385), (22, 383)):
+        given = example(*sizes)
+        agree(package(*given).float(), formula(*given)[0], 0.004)

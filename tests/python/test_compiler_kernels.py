@@ -9,7 +9,7 @@ import uuid
 import pytest
 import safetensors
 import torch
-from exporting import agree, compiled, dim, kernels, launch_early, plan_of
+from exporting import agree, as_if_tuned, compiled, dim, kernels, launch_early, plan_of
 from launched import launched
 from torch.nn import functional
 
@@ -158,3 +158,19 @@ def test_unlike_kernels_that_are_independent_share_a_launch(tmp_path, device):
     assert len(launched(tmp_path, device)) == 1
     for sizes in ((5, 7), (500, 300), (0, 33), (257, 0), (1, 1)):
         agree(package(*(inputs := example(*sizes))), model(*inputs))
+
+
+def test_a_tuned_plan_gives_a_program_several_of_very_many_short_rows(tmp_path, device, monkeypatch):
+    def model(x):
+        return functional.layer_norm(x, (520,))
+
+    as_if_tuned(monkeypatch)
+    x = torch.randn(9001, 520, device=device)
+    ingot.export(
+        model, (x[:3],), path := tmp_path / "model.ingot", ({0: dim(high=9001)},), ["sm_90"], tune=False, validate=False
+    )
+    assert sorted(re.findall(r"ROWS\W+(\d+)", str(plan_of(path, "sm_90")["kernels"]))) == ["1", "2"]
+    if device == "cuda":
+        package = compiled(model, (x[:3],), tmp_path, device, ({0: dim(high=9001)},), validate=False)
+        for rows in (4096, 4097, 9001):
+            agree(package(x[:rows]), model(x[:rows]))

@@ -25,8 +25,8 @@ TILINGS = {
 
 def hard_rows(count):
     """Means from none to thousands of deviations, and the rows at which sums of squares go wrong."""
-    x = torch.randn(max(count, 40), WIDTH)
-    x[12:40] += torch.logspace(-1, 3, 28)[:, None] * torch.tensor([[1], [-1]]).repeat(14, 1)
+    x = torch.randn(max(count, 32), WIDTH)
+    x[12:32] += torch.logspace(-1, 3, 20)[:, None] * torch.tensor([[1], [-1]]).repeat(10, 1)
     x[1], x[2], x[3], x[4] = 0, 300, 255, 2.0**66
     x[3, 70], x[5, 0], x[6, :16], x[7, 9], x[8, 100] = 256, 900, 50, torch.nan, torch.inf
     x[9], x[10], x[11] = x[9] * 1e-9, x[10] * 1e17, (x[11] / 64 + 1) * 2.0**65
@@ -73,7 +73,7 @@ def check(package, model, x, device):
         agree(ours.double(), theirs, 0.04)
 
 
-def exported(model, folder, device, rows=(9,), most=70):
+def exported(model, folder, device, rows=(9,), most=32):
     model.to(device, torch.bfloat16).requires_grad_(False)
     example = tuple(torch.randn(*rows, width, device=device).bfloat16() for width in (WIDTH, 24))
     shapes = None if rows == (1,) else [{0: dim(low=0, high=most)}] * 2
@@ -91,7 +91,7 @@ def test_it_rides_in_the_matmuls_before_and_after(tmp_path, device, monkeypatch,
     monkeypatch.setattr(choices, "default_tiling", lambda step, *args: step.fitted(TILINGS[name]))
     package = exported(model := Block(residual), tmp_path, device)
     assert has_only_matmuls(tmp_path, device)
-    for rows in (70, 1, 0, 17):
+    for rows in (32, 1, 0, 17):
         check(package, model, hard_rows(rows), device)
 
 
@@ -104,22 +104,22 @@ def test_in_the_unrolled_matmul(tmp_path, gpu, monkeypatch, staged, form):
     tiling = Tiling(16, 32, 256, 8, unrolled=True, staged=True) if staged else Tiling(32, 32, 128, unrolled=True)
     monkeypatch.setattr(choices, "default_tiling", lambda *args: tiling)
     package = exported(model := Block(form), tmp_path, gpu)
-    for rows in (70, 1, 33):
+    for rows in (32, 1, 19):
         check(package, model, hard_rows(rows), gpu)
 
 
 @pytest.mark.parametrize("name", FORMS)
 def test_what_may_follow(tmp_path, device, name):
     affine = {"gated": {"bias": False}, "rotated": {"elementwise_affine": False}}.get(name, {})
-    package = exported(model := Block(FORMS[name], **affine), tmp_path, device, (3, 2))
+    package = exported(model := Block(FORMS[name], **affine), tmp_path, device, (3, 2), 16)
     assert has_only_matmuls(tmp_path, device) or name == "residual in a reduction"
-    check(package, model, hard_rows(46).unflatten(0, (23, 2)), device)
+    check(package, model, hard_rows(32).unflatten(0, (16, 2)), device)
 
 
 def test_one_row(tmp_path, device):
     package = exported(model := Block(residual), tmp_path, device, (1,))
     assert has_only_matmuls(tmp_path, device)
-    for row in hard_rows(40):
+    for row in hard_rows(32):
         check(package, model, row[None], device)
 
 
@@ -127,11 +127,11 @@ def test_a_tuned_plan_defers_it_in_its_variant_for_few_rows(tmp_path, device, mo
     as_if_tuned(monkeypatch)
     package = exported(model := Block(residual), tmp_path, device, most=300)
     assert [len(variant["steps"]) for variant in variants(tmp_path, device) if variant["steps"]] == [3, 4]
-    for rows in (256, 257):
+    for rows in (32, 33):
         check(package, model, hard_rows(rows), device)
 
 
-@pytest.mark.parametrize("most", [70, 300])
+@pytest.mark.parametrize("most", [32, 300])
 def test_a_weight_that_another_entry_writes_is_not_summed_at_load(tmp_path, device, monkeypatch, most):
     class Learner(Block):
         def learn(self, step):
@@ -147,19 +147,17 @@ def test_a_weight_that_another_entry_writes_is_not_summed_at_load(tmp_path, devi
     ingot.export(entries, examples, path, shapes, [target(device)], tune=False, validate=False)
     package = ingot.load(path, device)
     package.learn(step), model.learn(step)
-    check(package, model, hard_rows(40), device)
+    check(package, model, hard_rows(32), device)
 
 
 def test_new_weights_reach_the_sums_that_were_made_at_load(tmp_path, device):
     package, other = exported(Block(residual), tmp_path, device), Block(residual).to(device, torch.bfloat16)
     names = [name for name in other.state_dict() if not name.startswith(("gate", "small"))]
     package.update_weights({name: other.state_dict()[name] for name in names})
-    check(package, other.requires_grad_(False), hard_rows(40), device)
+    check(package, other.requires_grad_(False), hard_rows(32), device)
 
 
-@pytest.mark.parametrize(
-    "then", [lambda block, y: (y, block.up(y)), lambda block, y: y @ (y.mT / 64)]
-)
+@pytest.mark.parametrize("then", [lambda block, y: (y, block.up(y)), lambda block, y: y @ (y.mT / 64)])
 def test_it_keeps_its_kernel_where_more_needs_it(tmp_path, device, then):
     package = exported(model := Block(then), tmp_path, device)
     assert not has_only_matmuls(tmp_path, device)

@@ -157,6 +157,20 @@ def test_a_split_depth_gives_the_same_bits_in_each_call(tmp_path, device, monkey
         assert torch.equal(got, package(x[:rows], other[:rows]))
 
 
+def test_the_rows_that_a_descriptor_reads_beyond_a_temporary_reach_nothing(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(choices, "default_tiling", lambda *args: Tiling(64, 32, 64, tma=True))
+    first, second = (torch.randn(2, 72, 72, device=device) / 8).bfloat16()
+
+    def model(x):
+        return ((x @ first).tanh() @ second).sum(0)
+
+    x = torch.randn(200, 72, device=device).bfloat16()
+    package = compiled(model, (x[:5],), tmp_path, device, ({0: dim(high=200)},), libraries=[], validate=False)
+    for rows in (1, 64, 65, 135):
+        assert package(x * torch.nan).isnan().all()
+        agree(package(x[:rows]), model(x[:rows]), 0.1)
+
+
 def test_a_deep_convolution_of_few_results_splits_its_taps(tmp_path, device, monkeypatch):
     monkeypatch.setattr(choices, "default_tiling", lambda *args: Tiling(16, 16, 16, splits=4))
     x, weight = torch.randn(2, 36, 4, 5, device=device), torch.randn(10, 18, 3, 3, device=device) / 12

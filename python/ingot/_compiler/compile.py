@@ -58,7 +58,7 @@ class Compilation:
         self.sizes = Sizes(trace.env)
         self.counter = Buffer("temp", 8)
         self.folded: Prepare | None = None
-        self.few_rows: list[Expr] = []
+        self.few_rows: dict[Expr, int] = {}
         self._assumes_few = False
         self.translations: dict[tape.Tape, Translation] = {}
         self._decompose = Decomposer(trace.env, trace.subject.weights)
@@ -79,7 +79,7 @@ class Compilation:
                 self._translate(body)
 
     def program(self, *, few_rows: bool = False) -> Program:
-        self.folded, self.few_rows, self._assumes_few = None, [], few_rows
+        self.folded, self.few_rows, self._assumes_few = None, {}, few_rows
         found, counter = self.steps_of(self.trace.tape, {}), self.counter
         if random := any(o.buffer is counter for block in steps.blocks(found) for step in block for o in step.operands):
             found.insert(0, steps.Fill("zero", "", [Operand(counter, access="w")], counter.bytes))
@@ -94,7 +94,7 @@ class Compilation:
             ahead, keys, counts = program.run_passes(
                 len(inputs) if folds else None, lambda name: dump(f"{name}.ir", program), self._assumes_few
             )
-            self.few_rows += map(self.sizes.expr, counts)
+            self.few_rows |= {self.sizes.expr(rows): most for rows, most in counts}
             if keys:
                 inputs += self._fold(ahead, keys, translation, inputs)
             found = self._steps(program, translation, inputs, lambda i, size: Buffer("output", size, numbers[i]), dump)

@@ -9,6 +9,9 @@ namespace {
 // About twice the multiprocessors of a large GPU.
 constexpr std::int64_t kPrograms = 256;
 constexpr std::int64_t kLongRow = 16384;
+// With so many elements in short rows, a GPU cannot start a program for each row as fast as it could finish them.
+constexpr std::int64_t kManyElements = 1 << 22;
+constexpr std::int64_t kBlockOfShortRows = 2048;
 
 /// The power of two that covers `size`, within the bounds.
 std::int64_t fit(std::int64_t size, std::int64_t least, std::int64_t most) {
@@ -22,6 +25,10 @@ Config with_warps(std::int64_t rows, std::int64_t columns, std::int64_t per_thre
 
 std::vector<Config> reduction_configs(const Geometry& geometry, std::int64_t rows, std::int64_t columns) {
   std::vector<Config> found;
+  if (const std::int64_t wide = geometry.whole_columns;
+      !geometry.across && wide != 0 && wide < kBlockOfShortRows && rows >= kManyElements / wide) {
+    found.push_back({kBlockOfShortRows / wide, wide, 4});
+  }
   // Larger programs mean fewer rows at a time, so that a long one is still in the L2 cache for the next loop.
   const bool long_rows = !geometry.across && columns >= kLongRow;
   for (const std::int64_t elements : {long_rows ? 4096 : 2048, long_rows ? 2048 : 512, 8192}) {

@@ -188,14 +188,15 @@ private:
   std::vector<Value> moved_;
 };
 
-bool has_few(const Shape& shape, FewRows& few) {
+bool has_few(const Shape& shape, bool centred, FewRows& few) {
+  const int most = centred ? kFewCentredRows : kFewRows;
   const Index rows = count_of({shape.begin(), shape.end() - 1});
-  if (rows.interval().high <= kFewRows || rows.interval().low > kFewRows) {
-    return rows.interval().high <= kFewRows;
+  // A layer norm gains too little to repay the tuning of a variant that the example does not use.
+  if (rows.interval().high <= most || rows.interval().low > most || (centred && rows.hint() > most)) {
+    return rows.interval().high <= most;
   }
-  if (std::ranges::count(few.counts, rows) == 0) {
-    few.counts.push_back(rows);
-  }
+  int& least = few.counts.try_emplace(rows, most).first->second;
+  least = std::min(least, most);
   return few.assumed;
 }
 
@@ -203,7 +204,9 @@ bool has_few(const Shape& shape, FewRows& few) {
 
 void defer_norms(Program& program, FewRows& few) {
   std::map<Value, Norm> norms = find_norms(program);
-  std::erase_if(norms, [&](const auto& found) { return !has_few(program[found.first].shape, few); });
+  std::erase_if(norms, [&](const auto& found) {
+    return !has_few(program[found.first].shape, found.second.centred.has_value(), few);
+  });
   for (const auto& [result, norm] : norms) {
     if (norm.centred) {
       // The sums of its runs are exact only if it is rounded.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <string_view>
 
 #include "compiler/ir/program.hpp"
@@ -18,11 +19,13 @@ struct Prepared {
 
 /// Up to so many rows, a launch costs more than the work of a norm.
 constexpr int kFewRows = 256;
+/// A layer norm is more work for each tile.
+constexpr int kFewCentredRows = 32;
 
 /// The counts of rows that may or may not be few, and at which a better program exists if they are.
 struct FewRows {
-  std::vector<Index> counts;
-  bool assumed = false; ///< make that program. It is right for any count
+  std::map<Index, int> counts; ///< each with the most that are few
+  bool assumed = false;        ///< make that program. It is right for any count
 };
 
 /// Is shown the program after each pass.

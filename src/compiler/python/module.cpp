@@ -181,7 +181,8 @@ void bind_program(nb::module_& module) {
             Prepared prepared{.first_input = first_input.value_or(0)};
             run_passes(program, first_input ? &prepared : nullptr, few,
                        [&](std::string_view pass, const Program&) { observer(pass); });
-            return nb::make_tuple(prepared.program, prepared.keys, few.counts);
+            return nb::make_tuple(prepared.program, prepared.keys,
+                                  std::vector<std::pair<Index, int>>(few.counts.begin(), few.counts.end()));
           },
           "first_input"_a.none(), "observer"_a, "few_rows"_a = false)
       .def("schedule", &schedule_of)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import sympy
@@ -30,6 +31,8 @@ _SPECIALISED = {64: (64, 64, 3, 80, 0), 128: (128, 128, 2, 168, 240)}
 _MANY_KEYS, _MANY_QUERIES = 1024, 256
 # With one block of keys and so few queries in all, the time is that of the loads, and more programs share those.
 _SHORT, _SHORT_QUERIES = (16, 64, 4, 1), 2048
+# With enough queries to fill a GPU twice over, taller blocks halve the reads of keys and values.
+_TALL, _TALL_QUERIES, _TALL_IN_ALL = (128, 64, 8, 3), 384, 1 << 16
 
 
 def _cpu_tiling(source: Source) -> _Tiling:
@@ -108,6 +111,10 @@ def _descriptor(source: Source, operand: int, step: int) -> Descriptor | None:
     return described(placement.pointer, sizes, (*strides, 1), (1, 1, step, sizes[3])) if aligned and forward else None
 
 
+def _may_reach(source: Source, floors: Iterable[tuple[Expr, int]]) -> bool:
+    return all((source.sizes.env.bounds(size)[1] or least) >= least for size, least in floors)
+
+
 def _specialised(source: Source) -> list[steps.Path]:
     """For long sequences of 16-bit numbers, with no mask but a causal one or one of padding."""
     heavy, (matrices, queries, dv, d, keys), (narrow, bits) = source.heavy, source.extents, source.widths[0]
@@ -116,8 +123,7 @@ def _specialised(source: Source) -> list[steps.Path]:
     padded = extra == ["bool"] and heavy.masks_keys and not heavy.masks_rows
     plain = (padded or not extra) and heavy.operands[0][0] != "float32" and heavy.scale > 1e-30 and bits == 32
     floors = (keys, _MANY_KEYS), (queries, _MANY_QUERIES)
-    reached = all((source.sizes.env.bounds(size)[1] or least) >= least for size, least in floors)
-    if not (plain and reached and heads and own and d == dv and d in _SPECIALISED):
+    if not (plain and _may_reach(source, floors) and heads and own and d == dv and d in _SPECIALISED):
         return []
     rows, step, stages, registers, second = _SPECIALISED[d]
     k, v = (_descriptor(source, operand, step) for operand in (1, 2))
@@ -130,7 +136,7 @@ def _specialised(source: Source) -> list[steps.Path]:
         "attention", f"query, {'mask' if padded else None}, finish", source.parameters(bits), more,
         matrices * blocks_of(queries, rows), language="gluon", num_warps=4, maxnreg=registers, enable_reflect_ftz=True,
     )  # fmt: skip
-    return [(expr_of(sympy.And(narrow, *(sympy.Ge(size, least) for size, least in floors))), call)]
+    return [(expr_of(sympy.And(narrow, *itertools.starmap(sympy.Ge, floors))), call)]
 
 
 def _short(source: Source) -> list[steps.Path]:
@@ -142,6 +148,15 @@ def _short(source: Source) -> list[steps.Path]:
     return [
         (expr_of(sympy.And(narrow, *(sympy.Le(size, most) for size, most in ceilings))), _call(source, bits, *_SHORT))
     ]
+
+
+def _tall(source: Source) -> list[steps.Path]:
+    (matrices, queries, dv, d, _), (narrow, bits), heavy = source.extents, source.widths[0], source.heavy
+    floors = (queries, _TALL_QUERIES), (expr_of(matrices * queries), _TALL_IN_ALL)
+    plain = heavy.operands[0][0] != "float32" and not (heavy.diagonal or heavy.masks_rows or heavy.rescored)
+    if not (plain and max(d, dv) <= 64 and _may_reach(source, floors)):
+        return []
+    return [(expr_of(sympy.And(narrow, *itertools.starmap(sympy.Ge, floors))), _call(source, bits, *_TALL))]
 
 
 def _flops(source: Source) -> Expr:
@@ -165,12 +180,8 @@ def step_of(source: Source, operands: list[steps.Operand]) -> steps.Launch:
             return dataclasses.replace(launch, paths=paths(_cpu_tiling))
         if not (tuned and target.is_nvidia):
             return launch
-        first = [*_short(source), *(_specialised(source) if has_specialised_templates(target) else [])]
-        return dataclasses.replace(
-            launch,
-            paths=[*first, *launch.paths],
-            candidates=lambda index, point: candidates(max(index - len(first), 0), point),
-        )
+        first = [*_short(source), *(_specialised(source) if has_specialised_templates(target) else []), *_tall(source)]
+        return launch.with_shortcuts(first)
 
     def candidates(index: int, point: dict[sympy.Symbol, Any]) -> list[steps.Path]:
         if source.heavy.operands[0][0] == "float32":

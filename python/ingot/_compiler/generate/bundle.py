@@ -92,7 +92,10 @@ class Bundle(Matmul):
     def _own(self) -> list[Matmul]:
         """The members, on this step's operands, which a trial replaces."""
         spans = zip(self.members, itertools.pairwise(self._starts))
-        return [dataclasses.replace(each, operands=self.operands[a:b], ptx=self.ptx) for each, (a, b) in spans]
+        return [
+            dataclasses.replace(each, operands=self.operands[a:b], ptx=self.ptx, slack=self.slack)
+            for each, (a, b) in spans
+        ]
 
     def _shares(self, tiling: Tiling) -> list[Tiling]:
         """A persistent grid is divided in proportion to the members' columns."""

@@ -27,16 +27,22 @@ _REST_BLOCK, _PARTS_BLOCK = 2048, 512
 # Where there are never more rows than this, as when a batch decodes, a single row gets a tiling of its own.
 _ONE_ROW_OF = 64
 _GATHERED_DEPTH = 32
+_MOST_SLACK = 8 << 20
 _LIBDEVICE = re.compile(r"libdevice\.\w+|tl\.\w+_rn|logaddexp")
 
 
 @dataclasses.dataclass(eq=False)
 class Matmul(steps.Template):
-    """`library` is the vendor's call, where one can and may serve. `ptx` says that the target is NVIDIA's."""
+    """`library` is the vendor's call, where one can and may serve. `ptx` says that the target is NVIDIA's.
+
+    With `slack`, so many bytes follow the left operand, and its descriptor has whole tiles. One that ends within a tile
+    makes that tile's loads up to twice as slow.
+    """
 
     code: Source
     library: steps.Library | None = None
     ptx: bool = False
+    slack: int = 0
 
     @property
     def dtype(self) -> torch.dtype:
@@ -50,6 +56,13 @@ class Matmul(steps.Template):
     @property
     def widths(self) -> list[tuple[Expr, int]]:
         return self.code.widths
+
+    @property
+    def left(self) -> int:
+        """Which of its operands the left one lies in, if that is in memory."""
+        at = self.code.heavy.operands[0][2]
+        assert at is not None
+        return int(at[0])
 
     @property
     def sides(self) -> int:
@@ -234,7 +247,9 @@ class Matmul(steps.Template):
             after.append((when, self._rest(bits, splits) if splits > 1 or (partial and choice.library) else None))
         if wide:
             paths, after = [*paths, (True, self.call(wide, 64))], [*after, (True, None)]
-        operands = [*self.operands, *self.scratch()] if partial else self.operands
+        operands = [*self.operands, *(self.scratch() if partial else [])]
+        if self.slack and any(choice.tiling.tma for _, choice in chosen):
+            operands[self.left] = dataclasses.replace(operands[self.left], slack=self.slack)
         if elements := max(choice.parts for _, choice in chosen):
             parts = steps.Operand(steps.Buffer("temp", elements * max(self.dtype.itemsize, 4)), access="rw")
             operands = [*operands, *([] if partial else self.scratch(wanted=False)), parts]
@@ -244,10 +259,18 @@ class Matmul(steps.Template):
         operands = [dataclasses.replace(o, access="rw") if "w" in o.access else o for o in operands]
         return [first, steps.Launch("epilogue", self.source, operands, after, follows_library=not elements)]
 
+    def _slack(self) -> int:
+        left = self.code.placed(self.code.heavy.operands[0][2])
+        if not (left and self.operands[self.left].buffer.kind == "temp" and isinstance(left.strides[1], int)):
+            return 0
+        wanted = tilings.LARGEST_TILE * left.strides[1] * self.dtype.itemsize
+        return wanted if left.strides[2] == 1 and wanted <= _MOST_SLACK else 0
+
     def launches(self, env: SizeEnv, target: Target, allowed: Collection[str], tuner: Any) -> list[steps.Step]:
         call = (libraries.matmul if self.name == "matmul" else libraries.convolution)(self.code) if allowed else None
         call = call if call and call.library in allowed else None
         step = dataclasses.replace(self, library=call, ptx=target.is_nvidia)
+        step.slack = self._slack() if self.name == "matmul" else 0
         batch, m, n, k, taps = (size if isinstance(size, int) else 1 << 16 for size in self.extents)
         wide = self.fitted(tilings.default_tiling(Shape(batch, m, n, k * taps), self.dtype, target))
         return step.launches_for(choices.by_rows(step, env, target, tuner), wide if len(self.widths) > 1 else None)

@@ -10,7 +10,7 @@ import triton.language as tl
 from ingot._compiler.generate import libraries
 from ingot._compiler.generate.calls import Placement, described, extent, index_type
 from ingot._compiler.plan.tilings import Tiling
-from ingot._compiler.sizes.exprs import Expr
+from ingot._compiler.sizes.exprs import Expr, blocks_of, expr_of
 from ingot._compiler.triton.binaries import always_multiple
 from ingot._compiler.triton.call import Constant, Descriptor, Leaf, Pointer
 
@@ -48,7 +48,8 @@ def descriptors(step: Matmul, tiling: Tiling) -> dict[str, Descriptor | None]:
     (_, m, n, k, _), heavy, placed = step.code.extents, step.code.heavy, step.code.placed
     result, columns, item = placed(heavy.result), tiling.n // step.sides, step.dtype.itemsize
     rights = [heavy.operands[1], *([heavy.second or heavy.operands[1]] if step.second_loader(tiling) else [])]
-    found = {"a": _descriptor(placed(heavy.operands[0][2]), (m, k), (tiling.m, tiling.k), item)}
+    rows = expr_of(blocks_of(m, tiling.m) * tiling.m) if step.slack else m
+    found = {"a": _descriptor(placed(heavy.operands[0][2]), (rows, k), (tiling.m, tiling.k), item)}
     for name, (_, _, at) in zip("bc", rights):
         found[name] = _descriptor(placed(at), (k, n), (tiling.k, tiling.n // len(rights)), item)
     if result and tiling.splits == 1 and always_multiple(step.operands[result.pointer.base].offset):

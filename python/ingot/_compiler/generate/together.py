@@ -23,9 +23,9 @@ _OWN_BLOCK = "    block = tl.program_id(0)\n"
 
 def _call_of(step: Step, env: SizeEnv) -> KernelCall | None:
     """Its one call, if it can share a launch."""
-    if not (isinstance(step, Launch) and step.generated and len(step.paths) == 1):
+    if not (isinstance(step, Launch) and step.generated and len(step.paths) == step.shortcuts + 1):
         return None
-    when, call = step.paths[0]
+    when, call = step.paths[-1]
     if when is not True or not isinstance(call, KernelCall) or _OWN_BLOCK not in call.kernel.src:
         return None
     blocks = env.bounds(call.grid[0])[1]

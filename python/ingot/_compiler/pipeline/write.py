@@ -83,14 +83,14 @@ def _by_rows(program: Program, settings: Settings) -> list[tuple[Expr, Program]]
     if short is None:
         return [(True, program)]
 
-    def bounded(of: Program, low: int, high: int | None) -> Program:
-        within = dict.fromkeys(program.few_rows, (low, high))
+    def bounded(of: Program, within: dict[Expr, tuple[int, int | None]]) -> Program:
         found = [dataclasses.replace(s, within=within) if isinstance(s, steps.Template) else s for s in of.steps]
         return dataclasses.replace(of, steps=found)
 
-    few = expr_of(sympy.And(*(sympy.Le(rows, tilings.FEW_ROWS) for rows in program.few_rows)))
-    general = bounded(program, tilings.FEW_ROWS + 1, None) if len(program.few_rows) == 1 else program
-    return [(few, bounded(short, 0, tilings.FEW_ROWS)), (True, general)]
+    limits = program.few_rows.items()
+    few = expr_of(sympy.And(*(sympy.Le(rows, most) for rows, most in limits)))
+    general = bounded(program, {rows: (most + 1, None) for rows, most in limits}) if len(limits) == 1 else program
+    return [(few, bounded(short, {rows: (0, most) for rows, most in limits})), (True, general)]
 
 
 def _versions(program: Program, target: Target, settings: Settings) -> list[tuple[Expr, list[steps.Step]]]:

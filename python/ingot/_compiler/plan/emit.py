@@ -88,10 +88,13 @@ class StepWriter:
         self._steps = found
         self._before = {b: a for block in steps.blocks(found) for a, b in itertools.pairwise(block)}
         self._indices: dict[Buffer | Weight, int] = {}
+        self._slack: dict[Buffer, int] = {}
         self._specializations: dict[int, list[Specialization]] = {}
         self._names: dict[sympy.Symbol, sympy.Symbol] = {}
         self._pending: list[Condition] = []
         for step in (step for block in steps.blocks(found) for step in block if isinstance(step, steps.Launch)):
+            for operand in step.operands:
+                self._slack[operand.buffer] = max(self._slack.get(operand.buffer, 0), operand.slack)
             for call in (call for _, call in step.paths if isinstance(call, KernelCall)):
                 placed = call.mapped(lambda p, step=step: _placed(p, step))  # type: ignore[misc]
                 self._specializations[id(call)] = specializations(
@@ -198,7 +201,7 @@ class StepWriter:
         if key not in self._indices:
             self._indices[key] = len(self.buffers)
             if buffer.kind == "temp":
-                self.buffers.append({"kind": "temp", "bytes": self.table(buffer.bytes)})
+                self.buffers.append({"kind": "temp", "bytes": self.table(buffer.bytes + self._slack.get(buffer, 0))})
             else:
                 index = self._plan.contents.weight(buffer.origin) if buffer.kind == "weight" else buffer.origin
                 self.buffers.append({"kind": buffer.kind, "index": index})

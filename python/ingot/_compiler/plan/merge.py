@@ -100,7 +100,8 @@ def _merged(members: list[Any]) -> Launch:
     flops = None if first.flops is None else sum(step.flops or 0 for step in members)
     name, others = f"{first.name} x{len(members)}", candidates if all(step.candidates for step in members) else None
     free = all(step.free_warps for step in members)
-    return Launch(name, first.source, operands, paths, first.generated, flops=flops, candidates=others, free_warps=free)
+    merged = Launch(name, first.source, operands, paths, first.generated, flops=flops, candidates=others)
+    return dataclasses.replace(merged, free_warps=free, shortcuts=first.shortcuts)
 
 
 def written(step: Step, env: SizeEnv) -> int:

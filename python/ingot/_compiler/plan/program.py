@@ -32,14 +32,14 @@ class Lifting:
 
 @dataclasses.dataclass
 class Program:
-    """Where each of the counts in `few_rows` is at most FEW_ROWS, `for_few_rows` may give a faster program."""
+    """Where each of the counts in `few_rows` is within its limit, `for_few_rows` may give a faster program."""
 
     trace: Trace
     steps: list[steps.Step]
     random: bool = False
     folded: Prepare | None = None
     liftings: list[Lifting] = dataclasses.field(default_factory=list)
-    few_rows: list[Expr] = dataclasses.field(default_factory=list)
+    few_rows: dict[Expr, int] = dataclasses.field(default_factory=dict)
     for_few_rows: Callable[[], Program | None] = lambda: None
 
 

@@ -35,10 +35,13 @@ class Region:
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
+    """A kernel may read `slack` bytes beyond a temporary's end, and must ignore their values."""
+
     buffer: Buffer
     offset: Expr = 0
     access: str = "r"
     region: Region | None = None
+    slack: int = 0
 
     def record(self, buffer: int, table: Table) -> dict[str, Any]:
         """As a plan has it, given its buffer's number."""
@@ -95,6 +98,14 @@ class Launch(Step):
     for_target: Callable[[Target, bool], Launch] | None = None
     # It is a user's, and its candidates differ only in their warps.
     free_warps: bool = False
+    # So many first paths only add speed: the later ones are right at their sizes too.
+    shortcuts: int = 0
+
+    def with_shortcuts(self, first: list[Path]) -> Launch:
+        def candidates(index: int, point: dict[sympy.Symbol, Any]) -> list[Path]:
+            return self.candidates(max(index - len(first), 0), point) if self.candidates else []
+
+        return dataclasses.replace(self, paths=[*first, *self.paths], candidates=candidates, shortcuts=len(first))
 
 
 @dataclasses.dataclass(eq=False)

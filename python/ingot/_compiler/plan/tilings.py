@@ -22,7 +22,7 @@ _UNKNOWN_SIZE = 256
 _LONGEST_LINE = 8192
 _CPU_PROGRAMS = 8
 _LEAST_SPLIT, _MOST_SPLITS = 256, 32
-_LARGEST_TILE, _MOST_EXAMPLES = 128, 8
+LARGEST_TILE, _MOST_EXAMPLES = 128, 8
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -149,5 +149,5 @@ def buckets(rows: Expr, env: SizeEnv) -> list[int]:
     """Each example gets a range that ends near it. How well tiles fill the SMs can differ much within a wide one."""
     symbols = symbols_of(rows)
     seen = [value_at(rows, point) for point in env.examples or [env.point] if symbols and symbols <= point.keys()]
-    own = [-(-count // _LARGEST_TILE) * _LARGEST_TILE for count in seen[:_MOST_EXAMPLES] if count > FEW_ROWS]
+    own = [-(-count // LARGEST_TILE) * LARGEST_TILE for count in seen[:_MOST_EXAMPLES] if count > FEW_ROWS]
     return sorted({*_BUCKETS, *own})

@@ -113,4 +113,4 @@ def decided(step: Launch, env: SizeEnv, measured: list[tuple[Trial, dict[str, An
         paths += [(expr_of(sympy.And(condition, end, when)), call) for end, when, call in chosen]
         if not chosen or chosen[-1][1] is not True:
             paths.append((condition, own))
-    return dataclasses.replace(step, paths=paths, candidates=None)
+    return dataclasses.replace(step, paths=paths, candidates=None, shortcuts=0)

@@ -81,7 +81,8 @@ class TemplateTrial:
         for index, dtype in enumerate(step.dtypes):
             own = [end for pointer, first, last in ends if pointer == index for end in (first, last)]
             before = _aligned(-min(0, *own) * dtype.itemsize)
-            found.append((before, before + _aligned((max(0, *own) + 1) * dtype.itemsize)))
+            slack = step.slack if step.slack and index == step.left else 0
+            found.append((before, before + _aligned((max(0, *own) + 1) * dtype.itemsize + slack)))
         return found
 
     @functools.cached_property
