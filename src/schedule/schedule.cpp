@@ -12,13 +12,13 @@ namespace {
 /// Steps that may run together share no memory, so a long run of them is broken by an ordinary launch.
 constexpr std::uint32_t kMaxOverlapping = 8;
 
-/// At a new size the host makes each step's record again, in about a fifth of the time that a short kernel takes. So
-/// the first fifth of a long run is queued ahead, and runs meanwhile. Gives its length, or 0.
+/// At a new size the host makes each step's record again, in about a tenth of the time that a short kernel takes. So
+/// the first eighth of a long run is queued ahead, and runs meanwhile. Gives its length, or 0.
 ///
 /// It writes only temporaries, since a later step may still refuse the call.
 std::size_t head_of(const Variant& variant) {
-  constexpr std::size_t kLeast = 8;
-  constexpr std::size_t kShare = 5;
+  constexpr std::size_t kLeast = 5;
+  constexpr std::size_t kShare = 8;
   const auto is_queued = [](const Step& step) {
     return std::holds_alternative<LaunchStep>(step.action) || std::holds_alternative<FillStep>(step.action) ||
            std::holds_alternative<CopyStep>(step.action) || std::holds_alternative<AssertStep>(step.action);

@@ -92,7 +92,7 @@ def test_long_attention_under_a_mask_of_padding(tmp_path, device, monkeypatch, w
     shapes = [{2: dim("queries", 2)}, *[{2: dim("keys", 2)}] * 2, {1: dim("keys", 2)}]
     count, package = exported(model, example(5, 7), shapes, tmp_path, device)
     assert count >= 1
-    for sizes in ((1024, 1024), (300, 1333), (512, 512), (257, 449)) if package else ():
+    for sizes in ((2048, 2048), (300, 2333), (257, 2049), (512, 2047)) if package else ():
         *given, shown = example(*sizes)
         agree(package(*given, shown).float(), model(*(x.float() for x in given), shown).nan_to_num(), 0.01)
 

@@ -10,6 +10,8 @@ namespace ingot::compiler {
 namespace {
 
 constexpr std::int64_t kLongestRow = 8192;
+// Each tile of a layer norm's matmuls reads twice as many sums, which beyond this would cost what its kernel does.
+constexpr std::int64_t kLongestCentredRow = 1024;
 constexpr int kLongestChain = 12;
 
 bool has_wide_range(DType dtype) { return dtype == DType::bfloat16 || dtype == DType::float32; }
@@ -125,7 +127,8 @@ private:
 
   /// Of bfloat16 that a matmul makes. Otherwise its sums would need a kernel as the norm does, or not be exact.
   [[nodiscard]] std::optional<Norm> layer_norm(Value top) const {
-    if (program_[top].op != Op::cast || program_[top].dtype != DType::bfloat16) {
+    if (program_[top].op != Op::cast || program_[top].dtype != DType::bfloat16 ||
+        program_[top].shape.back().hint() > kLongestCentredRow) {
       return std::nullopt;
     }
     Value value = program_[top].operands[0];

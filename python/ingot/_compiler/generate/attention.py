@@ -28,7 +28,7 @@ _TILINGS = ((16, 64, 4, 3), (64, 32, 4, 3), (64, 64, 4, 3), (64, 128, 4, 3), (12
 
 # By the width of a head: queries and keys in a block, stages, a thread's registers at the start, and a second group's.
 _SPECIALISED = {64: (64, 64, 3, 80, 0), 128: (128, 128, 2, 168, 240)}
-_MANY_KEYS, _MANY_QUERIES = 1024, 256
+_MANY_KEYS, _MANY_PADDED_KEYS, _MANY_QUERIES = 1024, 2048, 256
 # With one block of keys and so few queries in all, the time is that of the loads, and more programs share those.
 _SHORT, _SHORT_QUERIES = (16, 64, 4, 1), 2048
 # With enough queries to fill a GPU twice over, taller blocks halve the reads of keys and values.
@@ -122,7 +122,7 @@ def _specialised(source: Source) -> list[steps.Path]:
     extra = [dtype for dtype, _, _ in heavy.operands[3:]]
     padded = extra == ["bool"] and heavy.masks_keys and not heavy.masks_rows
     plain = (padded or not extra) and heavy.operands[0][0] != "float32" and heavy.scale > 1e-30 and bits == 32
-    floors = (keys, _MANY_KEYS), (queries, _MANY_QUERIES)
+    floors = (keys, _MANY_PADDED_KEYS if padded else _MANY_KEYS), (queries, _MANY_QUERIES)
     if not (plain and _may_reach(source, floors) and heads and own and d == dv and d in _SPECIALISED):
         return []
     rows, step, stages, registers, second = _SPECIALISED[d]

@@ -147,12 +147,15 @@ def attention(
             # With so few rows the time is that of the loads, which should then all start at once.
             if ROWS == 16:
                 v = VALUES(matrix, key[:, None], column, inside[:, None], _below(column, DV), parameters)
+                if MASK is not None and (edge or not SPARES):
+                    given = MASK(matrix, row, key[None, :], row < query_count, inside[None, :], parameters)
             score = tl.dot(query, k, input_precision=PRECISION)
             if RESCORE is not None:
                 changed = RESCORE(score, matrix, row, key[None, :], row < query_count, inside[None, :], parameters)
                 score = tl.broadcast(changed, score)[0]
             if MASK is not None and (edge or not SPARES):
-                given = MASK(matrix, row, key[None, :], row < query_count, inside[None, :], parameters)
+                if ROWS > 16:
+                    given = MASK(matrix, row, key[None, :], row < query_count, inside[None, :], parameters)
                 if given.dtype != tl.int1:
                     score = tl.fma(score, RATE, tl.broadcast(given, score)[0])
                 else:
