@@ -78,6 +78,29 @@ def test_siblings_and_convolutions_are_measured_as_they_will_run(tmp_path, devic
     agree(package(x), model(x), 0.02)
 
 
+def test_each_tiling_of_a_bundle_reads_the_same_left_operand_in_its_trial(tmp_path, device, monkeypatch):
+    """One that differed from the default tiling's result would be dropped unseen."""
+    measure, measured = templates.TemplateTrial.measure, []
+
+    def watched(trial, device):
+        times = measure(trial, device)
+        measured.append((len(getattr(trial.step, "members", ())), None not in times[:-1]))
+        return times
+
+    tilings = [Tiling(64, 16, 32, tma=True), Tiling(16, 16, 32)]
+    monkeypatch.setattr(tuner, "_candidates", lambda *args, **options: tilings)
+    monkeypatch.setattr(templates.TemplateTrial, "measure", watched)
+    narrow, wide = (torch.randn(columns, 32, device=device).half() / 6 for columns in (16, 48))
+
+    def model(x):
+        return functional.linear(y := x.tanh(), narrow), functional.linear(y, wide).relu()
+
+    x = torch.randn(13, 32, device=device).half()
+    package = compiled(model, (x[:5],), tmp_path, device, ({0: dim(low=2, high=16)},), tune="full", libraries=[])
+    assert measured == [(2, True)]
+    agree(package(x), model(x), 0.02)
+
+
 @pytest.mark.parametrize("rows", [1, 5])
 def test_the_call_of_cublaslt_describes_the_op(tmp_path, libraries_win, rows):
     """No GPU takes part: PyTorch does what the format says that the call means, on the buffers that it names."""

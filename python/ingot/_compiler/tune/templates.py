@@ -78,10 +78,12 @@ class TemplateTrial:
         step, found = self.step, []
         ends = [(index, value_at(first, self.point), value_at(last, self.point)) for index, first, last in step.reaches]
         ends.append((len(step.operands), 0, value_at(math.prod(step.extents[:3]), self.point)))
+        # Each member of a bundle has the left operand among its own.
+        lefts = [i for i, each in enumerate(step.operands) if step.slack and each == step.operands[step.left]]
         for index, dtype in enumerate(step.dtypes):
             own = [end for pointer, first, last in ends if pointer == index for end in (first, last)]
             before = _aligned(-min(0, *own) * dtype.itemsize)
-            slack = step.slack if step.slack and index == step.left else 0
+            slack = step.slack if index in lefts else 0
             found.append((before, before + _aligned((max(0, *own) + 1) * dtype.itemsize + slack)))
         return found
 
