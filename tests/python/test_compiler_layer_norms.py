@@ -123,6 +123,12 @@ def test_one_row(tmp_path, device):
         check(package, model, row[None], device)
 
 
+def test_tiny_rows_are_right_without_an_epsilon(tmp_path, device):
+    model = Block(residual)
+    model.norm.eps = 0
+    check(exported(model, tmp_path, device), model, (torch.randn(5, WIDTH) * 1e-19).bfloat16(), device)
+
+
 def test_a_tuned_plan_defers_it_in_its_variant_for_few_rows(tmp_path, device, monkeypatch):
     as_if_tuned(monkeypatch)
     package = exported(model := Block(residual), tmp_path, device, most=300)

@@ -12,6 +12,8 @@ namespace {
 constexpr std::int64_t kLongestRow = 8192;
 // Each tile of a layer norm's matmuls reads twice as many sums, which beyond this would cost what its kernel does.
 constexpr std::int64_t kLongestCentredRow = 1024;
+// Beside a smaller one, squares could matter that underflow in a deferred layer norm.
+constexpr double kLeastEpsilon = 1e-20;
 constexpr int kLongestChain = 12;
 
 bool has_wide_range(DType dtype) { return dtype == DType::bfloat16 || dtype == DType::float32; }
@@ -125,6 +127,15 @@ private:
            Scalar{count.dtype, count.bits}.real() == static_cast<double>(program_[of].shape.back().hint());
   }
 
+  [[nodiscard]] bool has_epsilon(Value scale) const {
+    const Node& sum = program_[program_[scale].operands.front()];
+    if (sum.op != Op::add) {
+      return false;
+    }
+    const Node& epsilon = program_[sum.operands[1]];
+    return epsilon.op == Op::constant && Scalar{epsilon.dtype, epsilon.bits}.real() >= kLeastEpsilon;
+  }
+
   /// Of bfloat16 that a matmul makes. Otherwise its sums would need a kernel as the norm does, or not be exact.
   [[nodiscard]] std::optional<Norm> layer_norm(Value top) const {
     if (program_[top].op != Op::cast || program_[top].dtype != DType::bfloat16 ||
@@ -141,7 +152,7 @@ private:
       return std::nullopt;
     }
     const Node& centred = program_[norm.x];
-    if (centred.op != Op::sub || !is_mean(centred.operands[1], centred.operands[0])) {
+    if (!has_epsilon(norm.scale) || centred.op != Op::sub || !is_mean(centred.operands[1], centred.operands[0])) {
       return std::nullopt;
     }
     const Node& input = program_[centred.operands[0]];
