@@ -92,8 +92,10 @@ TEST_F(Gpu, QueuedCallsOnOneContextKeepTheirOwnSizes) {
   Tensor input(device, values);
   std::vector<Results> results;
   for (int size = 64; size > 0; --size) {
-    results.push_back(call(model, {input.view(0, {size}, {1})}, {.stream = streams[size / 3 % 2].get()}));
+    results.push_back(model(std::array{input.view(0, {size}, {1})}, {.stream = streams[size / 3 % 2].get()}));
   }
+  // To free memory waits for all streams. The fake driver then runs the one that patches as far ahead as it may.
+  std::ignore = Tensor(device, Ints(1));
   for (int size = 64; size > 0; --size) {
     EXPECT_EQ(ints(results[64 - size], 0, streams[size / 3 % 2].get()),
               Ints(expected.begin(), expected.begin() + size));
