@@ -36,7 +36,7 @@ class Matmul(steps.Template):
     """`library` is the vendor's call, where one can and may serve. `ptx` says that the target is NVIDIA's.
 
     With `slack`, so many bytes follow the left operand, and its descriptor has whole tiles. One that ends within a tile
-    makes that tile's loads up to twice as slow.
+    makes that tile's loads much slower.
     """
 
     code: Source
