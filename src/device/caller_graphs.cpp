@@ -1,12 +1,9 @@
 #include "device/caller_graphs.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cstdlib>
-#include <mutex>
 #include <thread>
 
+#include "base/exit.hpp"
 #include "device/device.hpp"
 
 namespace ingot::device {
@@ -14,18 +11,6 @@ namespace {
 
 // The driver reports a graph's end on a thread that may make no driver call, so another one looks.
 constexpr std::chrono::milliseconds kGraphPoll{50};
-
-/// Exit takes this for good, so that nothing is released while the driver shuts down.
-std::mutex& exit_mutex() {
-  static auto* const mutex = new std::mutex;
-  static const pid_t process = getpid();
-  [[maybe_unused]] static const int registered = std::atexit([] {
-    if (getpid() == process) { // A forked child may have inherited it locked, and has none of the threads.
-      mutex->lock();
-    }
-  });
-  return *mutex;
-}
 
 } // namespace
 
@@ -55,8 +40,9 @@ void CallerGraphs::after_last(std::function<void()> release) const noexcept {
       while (graphs.alive()) {
         std::this_thread::sleep_for(kGraphPoll);
       }
-      const std::scoped_lock lock(mutex);
-      release();
+      if (const std::shared_lock lock(mutex, std::try_to_lock); lock) {
+        release();
+      }
     }).detach();
   } catch (...) { // NOLINT(bugprone-empty-catch): without a thread, it lasts as long as the process.
   }

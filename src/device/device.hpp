@@ -201,8 +201,8 @@ public:
   virtual EncodedTensorMap encode(const TensorMapShape& shape);
   /// Only for a device that is not the host. Building or patching the node of a library call captures a stream, and
   /// meanwhile any thread that synchronises the device gets an error and ruins the capture.
-  /// No node is Kind::nothing. The device patches no library call, cluster or cooperative launch, and only on `stream`
-  /// or behind it.
+  /// No node is Kind::nothing. The device patches no library call, cluster or cooperative launch. The graph may be
+  /// launched only on `stream` or behind it.
   virtual std::unique_ptr<Graph> build_graph(std::span<const Launch> nodes, std::span<const Edge> edges,
                                              Patcher patcher, Stream stream);
   /// The host patches it. It has no library call, cluster or cooperative launch, and no loop but as its first node.

@@ -9,15 +9,21 @@
 namespace ingot::run {
 namespace {
 
-constexpr int kSamples = 512;
+constexpr int kSamples = 2048;
 // A sample scales all sizes by one power of two, and each by another of its own.
 constexpr double kLeastPower = -3;
 constexpr double kMostPower = 5;
 constexpr double kOwnPower = 1.5;
+// Half of the samples let the sizes stray further from one another.
+constexpr double kWidePower = 5;
+// A variant that fixes a size gets one sample for so many of a general one.
+constexpr int kGeneralTurns = 7;
 // The driver takes about 20 µs for each.
-constexpr std::size_t kMostNodes = 3072;
-// Kernels that write this much take longer than their direct launches.
-constexpr std::int64_t kBytesPerStep = 8 << 20;
+constexpr std::size_t kMostNodes = 6144;
+// A graph is worth half as much to kernels that write the first, and those that write the second outlast their
+// launches.
+constexpr double kShortBytes = 256 << 10;
+constexpr double kLongBytes = 8 << 20;
 constexpr std::int64_t kAnyBytes = std::int64_t{1} << 46;
 
 /// Inputs like a call's, at other sizes. Their data is never read.
@@ -40,6 +46,16 @@ public:
     return std::ranges::equal(variant.inputs, inputs, is_like) && std::ranges::any_of(variant.inputs, varies);
   }
 
+  static std::size_t fixed_sizes(const Variant& variant) {
+    const auto is_fixed = [&](ExprId id) { return variant.exprs.literal(id).has_value(); };
+    std::size_t count =
+        std::ranges::count_if(variant.symbols, [](const Symbol& each) { return each.min && each.min == each.max; });
+    for (const Input& input : variant.inputs) {
+      count += std::ranges::count_if(input.sizes, is_fixed);
+    }
+    return count;
+  }
+
   /// The same for the same number. Empty if the sizes make no sense.
   std::span<const ingot_value> sample(int number) {
     std::uint64_t state = number;
@@ -48,12 +64,13 @@ public:
       return low + ((high - low) * std::ldexp(static_cast<double>(state >> 32U), -32));
     };
     const double power = kLeastPower + ((kMostPower - kLeastPower) * number / kSamples);
+    const double own = draw(0, 2) < 1 ? kWidePower : kOwnPower;
     for (std::size_t index = 0; index < variant_.symbols.size(); ++index) {
       if (const Symbol& symbol = variant_.symbols[index]; symbol.source == Symbol::Source::size) {
         const auto given = static_cast<double>(called_[symbol.input].as.tensor.shape[symbol.axis]);
         const double seen = std::clamp<double>(
             (given - static_cast<double>(symbol.offset)) / static_cast<double>(symbol.scale), 1, kAnyBytes);
-        std::int64_t size = std::llround(seen * std::exp2(power + draw(-kOwnPower, kOwnPower)));
+        std::int64_t size = std::llround(seen * std::exp2(power + draw(-own, own)));
         // Multiples of 16 often have kernels of their own.
         size = size >= 16 && draw(0, 4) < 1 ? size / 16 * 16 : size;
         values_.set_symbol(index, std::min(std::max(size, symbol.min.value_or(1)), symbol.max.value_or(size)));
@@ -94,6 +111,22 @@ private:
   std::vector<std::vector<std::int64_t>> numbers_;
 };
 
+/// They take turns. The call's own variant may be for a single size, as that of a batch of one often is.
+std::vector<Sampler> samplers_of(std::span<const Program> variants, std::span<const ingot_value> inputs) {
+  std::vector<Sampler> found;
+  std::size_t fewest = SIZE_MAX;
+  for (const Program& each : variants) {
+    fewest = Sampler::suits(each.variant, inputs) ? std::min(fewest, Sampler::fixed_sizes(each.variant)) : fewest;
+  }
+  for (const Program& each : variants) {
+    const int turns = Sampler::fixed_sizes(each.variant) == fewest ? kGeneralTurns : 1;
+    for (int turn = 0; turn < turns && Sampler::suits(each.variant, inputs); ++turn) {
+      found.emplace_back(each.variant, inputs);
+    }
+  }
+  return found;
+}
+
 /// Binds a variant to sizes that no call has brought.
 struct Rehearsal {
   Rehearsal(const Program& of, device::Device& device, const WeightTable& weights) : program(of), bindings(of, device) {
@@ -114,14 +147,21 @@ struct Rehearsal {
     }
   }
 
-  /// Equal for sizes of one class. There is none where a graph would gain nothing, or a library would have to be asked.
-  std::optional<std::uint64_t> key() {
+  /// What a graph is worth at these sizes, from 0 to 1.
+  double worth() {
     const Values& values = bindings.values();
-    std::int64_t bytes = 0;
+    double bytes = 0;
     for (const std::uint32_t buffer : program.sized[0].temps) {
       const ExprId id = program.variant.buffers[buffer].bytes;
-      bytes += values.valid(id) ? std::clamp<std::int64_t>(values.integer(id), 0, kAnyBytes) / kSamples : 0;
+      bytes += values.valid(id) ? static_cast<double>(std::max<std::int64_t>(values.integer(id), 0)) : 0;
     }
+    const auto count = static_cast<double>(steps);
+    return bytes < kLongBytes * count ? kShortBytes / (kShortBytes + (bytes / count)) : 0;
+  }
+
+  /// Equal for sizes of one class. There is none where a library would have to be asked.
+  std::optional<std::uint64_t> key() {
+    const Values& values = bindings.values();
     std::uint64_t found = device::to_word(&program);
     for (const std::size_t segment : segments) {
       for (const Step* step : program.schedule.segments[segment].steps) {
@@ -139,7 +179,7 @@ struct Rehearsal {
         found = extend_hash(found, empty ? 0 : call->kernel + 1);
       }
     }
-    return bytes < kBytesPerStep / kSamples * static_cast<std::int64_t>(steps) ? std::optional(found) : std::nullopt;
+    return found;
   }
 
   const Program& program;
@@ -151,7 +191,7 @@ struct Rehearsal {
 struct SizeClass {
   std::uint64_t key;
   int sample;
-  int count = 0;
+  double worth = 0;
 };
 
 } // namespace
@@ -159,13 +199,7 @@ struct SizeClass {
 void anticipate(Environment& environment, const ContextPool::Lease& context, std::span<const Program> variants,
                 std::span<const ingot_value> inputs, const Call& call) {
   const Program& called = variants[call.variant];
-  // The call's own variant may be for a single size, as that of a batch of one often is.
-  std::vector<Sampler> samplers;
-  for (const Program& each : variants) {
-    if (Sampler::suits(each.variant, inputs)) {
-      samplers.emplace_back(each.variant, inputs);
-    }
-  }
+  std::vector<Sampler> samplers = samplers_of(variants, inputs);
   if (samplers.empty()) {
     return;
   }
@@ -197,21 +231,22 @@ void anticipate(Environment& environment, const ContextPool::Lease& context, std
   for (int number = 0; number < kSamples; ++number) {
     attempt([&] {
       Rehearsal* rehearsal = rehearsed(number);
-      if (const std::optional<std::uint64_t> key = rehearsal != nullptr ? rehearsal->key() : std::nullopt) {
+      const double worth = rehearsal != nullptr ? rehearsal->worth() : 0;
+      if (const std::optional<std::uint64_t> key = worth > 0 ? rehearsal->key() : std::nullopt) {
         const auto known = std::ranges::find(classes, *key, &SizeClass::key);
-        ++(known != classes.end() ? *known : classes.emplace_back(SizeClass{*key, number})).count;
+        (known != classes.end() ? *known : classes.emplace_back(SizeClass{*key, number})).worth += worth;
       }
     });
   }
   for (std::size_t nodes = 0; nodes < kMostNodes && !classes.empty();) {
-    const auto likeliest = std::ranges::max_element(classes, {}, &SizeClass::count);
+    const auto likeliest = std::ranges::max_element(classes, {}, &SizeClass::worth);
     Rehearsal& rehearsal = *rehearsed(likeliest->sample);
     classes.erase(likeliest);
-    nodes += rehearsal.steps;
     for (const std::size_t segment : rehearsal.segments) {
       attempt([&] {
         rehearsal.bindings.bind(segment);
-        context->frame(rehearsal.program).anticipate(segment, rehearsal.bindings.segment(segment), call.queue.stream);
+        nodes += context->frame(rehearsal.program)
+                     .anticipate(segment, rehearsal.bindings.segment(segment), call.queue.stream);
       });
     }
   }

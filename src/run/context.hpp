@@ -4,7 +4,6 @@
 #include <exception>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -25,8 +24,6 @@ public:
   ~Context();
 
   Frame& frame(const Program& program);
-  /// True only the first time that it is asked of an entry.
-  bool is_new(std::size_t entry) { return entries_.insert(entry).second; }
   [[nodiscard]] device::Fence& fence() { return *fence_; }
 
 private:
@@ -44,7 +41,6 @@ private:
   Charge charge_;
   std::unique_ptr<device::Arena> arena_;
   std::unordered_map<const Program*, Frame> frames_;
-  std::set<std::size_t> entries_;
   device::Queue queue_; ///< of its last call
   bool busy_ = false;
   bool waiting_ = false;  ///< for memory that other calls hold

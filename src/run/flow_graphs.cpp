@@ -39,23 +39,36 @@ bool FlowGraphs::bind(const Flow& flow, Bindings& bindings) {
   return std::ranges::all_of(flow.asserts, [&](ExprId condition) { return bindings.values().holds(condition); });
 }
 
-device::Graph* FlowGraphs::build(Environment& environment) {
+device::Graph* FlowGraphs::build(Environment& environment, bool may_wait) {
   Counters& counters = environment.counters;
   Charge charge(counters.charged_bytes, counters.graph_bytes);
-  if (entries_.size() >= environment.options.max_graphs ||
+  if (!ordered_.empty() || entries_.size() >= environment.options.max_graphs ||
       !charge.raise_to(SegmentGraph::cost(count_), environment.options.max_memory)) {
     return nullptr;
   }
-  const auto nodes = std::span(wanted_).first(count_);
-  std::unique_ptr<device::Graph> graph = environment.device.build_flow(nodes);
-  Entry& entry = entries_.emplace_back(counters, std::move(charge));
-  entry.graph = std::move(graph);
-  entry.nodes.assign(nodes.begin(), nodes.end());
-  ++counters.graph_builds;
+  std::list<Entry> made;
+  Entry& entry = made.emplace_back(counters, std::move(charge));
+  entry.nodes.assign(wanted_.begin(), wanted_.begin() + static_cast<std::ptrdiff_t>(count_));
+  const auto build = [&entry, &environment](device::Stream /*stream*/) {
+    entry.graph = environment.device.build_flow(entry.nodes);
+    ++environment.counters.graph_builds;
+  };
+  if (!may_wait) {
+    builder_.start(environment.device, build);
+    ordered_ = std::move(made);
+    return nullptr;
+  }
+  build(nullptr);
+  entries_.splice(entries_.end(), made);
   return entry.graph.get();
 }
 
-device::Graph* FlowGraphs::prepare(const Flow& flow, Bindings& bindings, Environment& environment) {
+device::Graph* FlowGraphs::prepare(const Flow& flow, Bindings& bindings, Environment& environment, bool may_wait) {
+  if (const GraphBuilder::State state = builder_.poll(); state == GraphBuilder::State::built) {
+    entries_.splice(entries_.end(), ordered_);
+  } else if (state == GraphBuilder::State::failed) {
+    ordered_.clear();
+  }
   try {
     if (!bind(flow, bindings)) {
       return nullptr;
@@ -70,7 +83,7 @@ device::Graph* FlowGraphs::prepare(const Flow& flow, Bindings& bindings, Environ
     return std::ranges::equal(each.nodes, std::span(wanted_).first(count_), alike);
   });
   if (entry == entries_.end()) {
-    return build(environment);
+    return build(environment, may_wait);
   }
   std::int64_t patched = 0;
   for (std::size_t node = 0; node < count_; ++node) {

@@ -96,12 +96,12 @@ void Frame::enqueue(std::span<const ingot_value> inputs, const Call& call) {
   call.results.finish(program_.variant, call.variant, bindings_.values());
 }
 
-void Frame::anticipate(std::size_t segment, const BoundSegment& bound, device::Stream stream) {
+std::size_t Frame::anticipate(std::size_t segment, const BoundSegment& bound, device::Stream stream) {
   const schedule::Segment& steps = program_.schedule.segments[segment];
-  if (steps.head != 0) {
-    heads_.anticipate({environment_, bound, steps.dag, stream, {0, steps.head}});
-  }
-  caches_[segment].anticipate({environment_, bound, steps.dag, stream, {steps.head, bound.whole().end}});
+  const auto build = [&](GraphCache& cache, Part part) -> std::size_t {
+    return cache.anticipate({environment_, bound, steps.dag, stream, part, false, true}) ? part.end - part.begin : 0;
+  };
+  return build(heads_, {0, steps.head}) + build(caches_[segment], {steps.head, bound.whole().end});
 }
 
 bool Frame::drop_graphs() {

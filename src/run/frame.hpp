@@ -33,6 +33,7 @@ struct Call {
   std::size_t variant;
   std::uint64_t seed;
   Results& results;
+  bool first = false; ///< of its entry, so it may wait for graphs to be built
 };
 
 /// How far a call has come when it needs more memory.
@@ -58,8 +59,8 @@ public:
   /// For inputs that match() has just accepted with this frame's bindings. Whatever can be checked before the first
   /// read, branch or loop is checked before anything is launched.
   void run(std::span<const ingot_value> inputs, const Call& call);
-  /// Builds the graphs of the class that these records of the segment belong to.
-  void anticipate(std::size_t segment, const BoundSegment& bound, device::Stream stream);
+  /// Builds the graphs of the class that these records of the segment belong to. Gives their steps.
+  std::size_t anticipate(std::size_t segment, const BoundSegment& bound, device::Stream stream);
   /// Returns whether there were any.
   bool drop_graphs();
 

@@ -10,7 +10,7 @@ namespace {
 using device::Patcher;
 
 constexpr std::uint64_t kSettledRepeats = 4;
-/// To build a graph costs about as much as it saves in so many calls.
+/// A build holds the driver's locks, and so delays the calls beside it by about what it saves in so many.
 constexpr std::int64_t kClassMisses = 8;
 constexpr std::int64_t kUnpatchedMisses = 3;
 
@@ -65,7 +65,6 @@ bool GraphCache::launch_own(const Request& request, std::uint64_t size_key) {
     const std::optional<std::uint64_t> key = whole_key_of(request.segment);
     own = key && note_miss(*key) >= kUnpatchedMisses ? build(request, Patcher::host, size_key) : nullptr;
   } else if (own == nullptr && (clock_ == 0 || repeats_ >= kSettledRepeats)) {
-    repeats_ = 0;
     own = build(request, Patcher::host, size_key);
   }
   return launch(request, own);
@@ -77,35 +76,58 @@ bool GraphCache::launch_class(const Request& request) {
   }
   const std::uint64_t key = class_key_of(request.segment.of(request.part));
   Entry* shared = find(request, Patcher::device, key);
-  return launch(request,
-                shared == nullptr && note_miss(key) >= kClassMisses ? build(request, Patcher::device, key) : shared);
+  if (shared == nullptr && note_miss(key) >= kClassMisses) {
+    shared = build(request, Patcher::device, key);
+  }
+  return launch(request, shared);
+}
+
+void GraphCache::collect() {
+  const GraphBuilder::State state = builder_.poll();
+  if (state == GraphBuilder::State::built) {
+    entries_.push_back(std::exchange(ordered_, {}));
+  } else if (state == GraphBuilder::State::failed) {
+    ordered_ = {};
+    miss_count_ = 0;
+  }
 }
 
 GraphCache::Entry* GraphCache::build(const Request& request, Patcher patcher, std::uint64_t key) {
   Environment& environment = request.environment;
   const SegmentGraph::Form form{patcher, request.may_capture, request.part};
   Charge charge(environment.counters.charged_bytes, environment.counters.graph_bytes);
-  if (!SegmentGraph::pays(request.segment, form) ||
+  if (ordered_.graph || !SegmentGraph::pays(request.segment, form) ||
       !charge.raise_to(SegmentGraph::cost(request.part.end - request.part.begin), environment.options.max_memory)) {
     return nullptr;
   }
-  auto graph = std::make_unique<SegmentGraph>(environment, request.segment, request.dag, form, request.stream,
-                                              std::move(charge));
-  if (entries_.size() >= environment.options.max_graphs) {
-    // Every graph must be earned anew, or more classes than graphs would cost a build in each call.
+  Entry entry{std::make_unique<SegmentGraph>(environment, request.segment, request.dag, form, std::move(charge)),
+              patcher, key};
+  // A capture is safe only while the call that allows it lasts, so that waits until the size has settled.
+  const bool now = request.may_wait || entry.graph->captures();
+  if (now && !request.may_wait && repeats_ < kSettledRepeats) {
+    return nullptr;
+  }
+  ++clock_;
+  repeats_ = patcher == Patcher::host ? 0 : repeats_;
+  if (is_full(request)) {
+    // Every graph must be earned anew, or more classes than graphs would cost a build for each call.
     miss_count_ = 0;
     entries_.erase(std::ranges::min_element(entries_, {}, &Entry::used));
   }
-  return &entries_.emplace_back(Entry{std::move(graph), patcher, key});
+  if (now) {
+    entry.graph->build(*request.dag, request.stream);
+    return &entries_.emplace_back(std::move(entry));
+  }
+  builder_.start(environment.device,
+                 [graph = entry.graph.get(), dag = request.dag](device::Stream stream) { graph->build(*dag, stream); });
+  ordered_ = std::move(entry);
+  return nullptr;
 }
 
-void GraphCache::anticipate(const Request& request) {
+bool GraphCache::anticipate(const Request& request) {
   const std::uint64_t key = class_key_of(request.segment.of(request.part));
   const auto is_it = [&](const Entry& entry) { return entry.patcher == Patcher::device && entry.key == key; };
-  if (entries_.size() < request.environment.options.max_graphs && std::ranges::none_of(entries_, is_it) &&
-      build(request, Patcher::device, key) != nullptr) {
-    ++clock_;
-  }
+  return !is_full(request) && std::ranges::none_of(entries_, is_it) && build(request, Patcher::device, key) != nullptr;
 }
 
 bool GraphCache::launch(const Request& request, Entry* entry) {

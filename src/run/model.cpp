@@ -169,11 +169,12 @@ void Model::call(std::size_t entry, std::span<const ingot_value> inputs, const i
       if (!program.seeds.empty() && !std::exchange(seeded, true)) {
         seed = next_seed_++;
       }
-      const Call call{options, queue, weights_->table(), own.table(), host_functions_, variant, seed, results};
+      const bool first = !entries_[entry].warm && queue.capture == 0 && environment_.profiler == nullptr;
+      const Call call{options, queue, weights_->table(), own.table(), host_functions_, variant, seed, results, first};
       context->frame(program).run(inputs, call);
       const device::Device& device = environment_.device;
-      if (environment_.options.graphs && environment_.options.max_graphs > 1 && !device.is_host() &&
-          device.patches_graphs() && queue.capture == 0 && environment_.profiler == nullptr && context->is_new(entry)) {
+      if (first && !entries_[entry].warm.exchange(true) && environment_.options.graphs &&
+          environment_.options.max_graphs > 1 && !device.is_host() && device.patches_graphs()) {
         anticipate(environment_, context, entries_[entry].variants, inputs, call);
       }
       if (phase) {

@@ -3,6 +3,7 @@
 #include <ingot/ingot.h>
 
 #include <atomic>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -73,6 +74,7 @@ private:
   struct EntryPrograms {
     std::vector<Program> variants;
     bool stateful = false;
+    std::atomic<bool> warm = false; ///< a call that may use graphs has succeeded
   };
 
   State& checked(State* state);
@@ -92,7 +94,7 @@ private:
   Functions functions_;
   HostFunctions host_functions_;
   Communicators communicators_{loaded_.plan.world, environment_};
-  std::vector<EntryPrograms> entries_;
+  std::deque<EntryPrograms> entries_;
   std::optional<Program> prepare_;
   std::timed_mutex weights_mutex_;
   std::optional<Weights> weights_;

@@ -25,21 +25,24 @@ bool SegmentGraph::pays(const BoundSegment& segment, Form form) {
 }
 
 SegmentGraph::SegmentGraph(Environment& environment, const BoundSegment& segment,
-                           const std::shared_ptr<const schedule::Dag>& dag, Form form, device::Stream stream,
-                           Charge charge)
-    : environment_(environment), charge_(std::move(charge)), form_(form), dag_(dag) {
+                           const std::shared_ptr<const schedule::Dag>& dag, Form form, Charge charge)
+    : environment_(environment), charge_(std::move(charge)), form_(form), lanes_(segment.lanes), dag_(dag) {
   for (std::uint32_t step = form.part.begin; step < form.part.end; ++step) {
     if (segment.launches[step].kind != Launch::Kind::nothing) {
       steps_.push_back(step);
       calls_library_ |= launches_.emplace_back(segment.launches[step]).kind == Launch::Kind::library;
     }
   }
-  order_ = bound_lanes(among(*dag, steps_), segment.lanes);
+  ++environment_.counters.graphs;
+}
+
+void SegmentGraph::build(const schedule::Dag& dag, device::Stream stream) {
+  order_ = bound_lanes(among(dag, steps_), lanes_);
   std::vector<device::Edge> edges;
   for (std::uint32_t begin = 0; begin < order_.size(); begin = pieces_.back().end) {
     std::uint32_t end = begin;
     edges.clear();
-    for (; end < order_.size() && can_be_node(launches_[end], form); ++end) {
+    for (; end < order_.size() && can_be_node(launches_[end], form_); ++end) {
       for (const std::uint32_t parent : order_.parents(end)) {
         if (parent >= begin) {
           edges.push_back({parent - begin, end - begin});
@@ -47,13 +50,12 @@ SegmentGraph::SegmentGraph(Environment& environment, const BoundSegment& segment
       }
     }
     const auto nodes = std::span(launches_).subspan(begin, end - begin);
-    const bool follows = form.patcher == device::Patcher::device && form.part.begin + begin > 0;
-    const device::Patcher patcher = follows ? device::Patcher::device_early : form.patcher;
+    const bool follows = form_.patcher == device::Patcher::device && form_.part.begin + begin > 0;
+    const device::Patcher patcher = follows ? device::Patcher::device_early : form_.patcher;
     pieces_.push_back(nodes.size() <= kDirectSteps
                           ? Piece{begin, std::min(end + 1, order_.size()), nullptr}
-                          : Piece{begin, end, environment.device.build_graph(nodes, edges, patcher, stream)});
+                          : Piece{begin, end, environment_.device.build_graph(nodes, edges, patcher, stream)});
   }
-  ++environment_.counters.graphs;
   ++environment_.counters.graph_builds;
 }
 
@@ -76,7 +78,7 @@ bool SegmentGraph::keeps_order(const std::shared_ptr<const schedule::Dag>& dag) 
 bool SegmentGraph::accepts(const BoundSegment& segment, const std::shared_ptr<const schedule::Dag>& dag,
                            bool may_capture) {
   const bool by_host = form_.patcher == device::Patcher::host;
-  const bool captured = by_host && calls_library_ && form_.may_capture;
+  const bool captured = captures();
   if ((by_host && calls_library_ && may_capture && !captured) || !keeps_order(dag)) {
     return false;
   }

@@ -28,11 +28,18 @@ public:
   /// What a graph counts against the budget. Drivers do not tell, so this is an allowance for each node.
   static std::int64_t cost(std::size_t nodes) { return static_cast<std::int64_t>(nodes) * (8 << 10); }
 
+  /// Only copies the records. It can't be used before build(), which any thread may run.
   SegmentGraph(Environment& environment, const BoundSegment& segment, const std::shared_ptr<const schedule::Dag>& dag,
-               Form form, device::Stream stream, Charge charge);
+               Form form, Charge charge);
   SegmentGraph(const SegmentGraph&) = delete;
   SegmentGraph& operator=(const SegmentGraph&) = delete;
   ~SegmentGraph();
+
+  void build(const schedule::Dag& dag, device::Stream stream);
+  /// Whether building it captures a stream.
+  [[nodiscard]] bool captures() const {
+    return form_.patcher == device::Patcher::host && form_.may_capture && calls_library_;
+  }
 
   /// Whether patches can make it run the segment as it is now bound, in that order.
   [[nodiscard]] bool accepts(const BoundSegment& segment, const std::shared_ptr<const schedule::Dag>& dag,
@@ -53,6 +60,7 @@ private:
   Environment& environment_;
   Charge charge_;
   Form form_;
+  std::uint32_t lanes_;
   std::vector<std::uint32_t> steps_; ///< for each node, its place in the segment
   std::vector<device::Launch> launches_;
   schedule::Dag order_;

@@ -105,7 +105,7 @@ device::Graph* Frame::flow_of(const Step& step, const Call& call) {
     return nullptr;
   }
   collectives_.settle();
-  return flows_[&step].prepare(found->second, bindings_, environment_);
+  return flows_[&step].prepare(found->second, bindings_, environment_, call.first);
 }
 
 void Frame::run_loop(const schedule::Phase& phase, const LoopStep& loop, const Call& call) {
@@ -162,7 +162,8 @@ void Frame::run_segment(std::size_t segment, const schedule::Phase& phase, const
   const bool graphs = graphs_ && call.queue.capture == 0 && environment_.profiler == nullptr &&
                       bound.launches.size() > SegmentGraph::kDirectSteps;
   const auto request = [&](Part part) -> GraphCache::Request {
-    return {environment_, bound, layout_->dags[segment], call.queue.stream, part, call.options.sole_thread != 0};
+    return {environment_, bound, layout_->dags[segment], call.queue.stream, part, call.options.sole_thread != 0,
+            call.first};
   };
   const auto run_part = [&](GraphCache& cache, Part part) {
     if (!graphs || !cache.launch_class(request(part))) {
@@ -174,6 +175,7 @@ void Frame::run_segment(std::size_t segment, const schedule::Phase& phase, const
       bindings_.bind(work.segment);
     }
   };
+  caches_[segment].collect();
   if (const std::uint64_t size = bindings_.size_key(segment); graphs && caches_[segment].settles(device_, size)) {
     bind_the_rest();
     if (caches_[segment].launch_own(request(bound.whole()), size)) {
@@ -181,6 +183,7 @@ void Frame::run_segment(std::size_t segment, const schedule::Phase& phase, const
     }
   }
   if (head != 0) {
+    heads_.collect();
     run_part(heads_, {0, head});
     bind_the_rest();
   }

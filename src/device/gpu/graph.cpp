@@ -26,10 +26,8 @@ public:
     add_edges(launches, edges);
     dump_graph(driver_, graph_.get());
     driver_.check(driver_.instantiate(exec_.out(), graph_.get(), 0), "instantiate a graph");
-    // The first launch would otherwise upload it, over the device's patches.
-    if (patch_kernel_ != nullptr) {
-      driver_.check(driver_.exec_upload(exec_.get(), stream), "upload a graph");
-    }
+    // The first launch would otherwise wait for this, and overwrite the device's patches.
+    driver_.check(driver_.exec_upload(exec_.get(), stream), "upload a graph");
     if (patcher == Patcher::device_early) {
       *own_stream_.out() = device.create_stream();
       for (GpuHandle* event : {&idle_, &patched_}) {

@@ -136,9 +136,11 @@ TEST_F(CublasLt, GraphsGoAroundItsCallsWhereOtherThreadsMaySynchronise) {
     for (const int m : {8, 8, 8, 9, 0, 8}) {
       check_product(model, form, m);
     }
-    const std::int64_t before = model.stats().direct_launches;
-    check_product(model, form, 8);
-    EXPECT_EQ(model.stats().direct_launches - before, alone != 0 ? 0 : 2);
+    EXPECT_TRUE(eventually([&] {
+      const std::uint64_t before = model.stats().direct_launches;
+      check_product(model, form, 8);
+      return model.stats().direct_launches - before == (alone != 0 ? 0 : 2);
+    }));
   }
 }
 

@@ -1,6 +1,7 @@
 // What only the fake driver can show: its two GPUs, its record of calls, and faults on demand.
 
 #include <condition_variable>
+#include <future>
 #include <set>
 
 #include "device/gpu/driver.hpp"
@@ -69,6 +70,91 @@ TEST_F(FakeDriver, ANewSizeIsOneKernelAndOneGraphLaunch) {
   std::erase(fake->calls, "cuThreadExchangeStreamCaptureMode");
   std::erase_if(fake->calls, [](const std::string& name) { return name.starts_with("cuCtx"); });
   EXPECT_EQ(fake->calls, (Texts{"cuLaunchKernelEx", "cuGraphLaunch"}));
+}
+
+TEST_F(FakeDriver, OnlyTheFirstCallWaitsForAGraph) {
+  std::promise<void> release;
+  std::atomic<int> in_calls = 0;
+  const Ints values = random(64);
+  const Ints expected = chained(values, 60);
+  Tensor input(device, values);
+  {
+    const Model model = load(chain(60));
+    const std::array streams{Stream(device), Stream(device)};
+    call(model, {input});
+    const std::uint64_t builds = model.stats().graph_builds;
+    fake->before = [&, caller = std::this_thread::get_id(), held = release.get_future().share()](const auto& name) {
+      if (name == "cuGraphCreate" && std::this_thread::get_id() == caller) {
+        ++in_calls;
+      } else if (name == "cuGraphCreate") {
+        held.wait();
+      }
+    };
+    // Work that is still queued gives each stream a context of its own.
+    const auto direct_launches = [&] {
+      const std::uint64_t before = model.stats().direct_launches;
+      for (const int size : {9, 9, 9, 9, 9, 64, 1}) {
+        const std::array inputs{input.view(0, {size}, {1})};
+        const std::array results{model(inputs, {.stream = streams[0].get()}),
+                                 model(inputs, {.stream = streams[1].get()})};
+        for (const int each : {0, 1}) {
+          EXPECT_EQ(ints(results[each], 0, streams[each].get()), Ints(expected.begin(), expected.begin() + size));
+        }
+      }
+      return model.stats().direct_launches - before;
+    };
+    EXPECT_NE(direct_launches(), 0);
+    EXPECT_EQ(model.stats().graph_builds, builds);
+    release.set_value();
+    EXPECT_TRUE(eventually([&] { return direct_launches() == 0; }));
+  }
+  fake->before = nullptr;
+  EXPECT_EQ(in_calls, 0);
+}
+
+TEST_F(FakeDriver, AGraphThatFailsToBuildBesideTheCallsFailsNoneAndLeaksNothing) {
+  const Ints values = random(9);
+  const Tensor input(device, values);
+  const Tensor other(device, random(4));
+  call(load(chain(4)), {input});
+  const int handles = fake->handles;
+  for (const char* name :
+       {"cuGraphCreate", "cuGraphAddKernelNode_v2", "cuGraphInstantiateWithFlags", "cuGraphUpload"}) {
+    {
+      const Model model = load(chain(4), {.max_graphs = 1});
+      call(model, {other});
+      fake->fail(name, 2);
+      EXPECT_TRUE(eventually([&] {
+        EXPECT_EQ(ints(call(model, {input})), chained(values, 4)) << name;
+        return model.stats().graph_builds == 2;
+      }));
+    }
+    EXPECT_EQ(fake->failing, "") << name;
+    EXPECT_EQ(fake->handles, handles) << name;
+  }
+}
+
+TEST_F(FakeDriver, ExitWaitsForAGraphThatIsBeingBuilt) {
+  const auto leave = [&] {
+    static std::atomic<int> stage = 0;
+    std::atexit([] { std::_Exit(stage); });
+    const Model model = load(chain(4), {.max_graphs = 1});
+    const Tensor input(device, random(9));
+    call(model, {Tensor(device, random(4))});
+    fake->before = [](const std::string& name) {
+      if (name == "cuGraphCreate") {
+        stage = 1;
+        std::this_thread::sleep_for(std::chrono::milliseconds(200));
+        stage = 2;
+      }
+    };
+    while (stage == 0) {
+      call(model, {input});
+    }
+    std::exit(0); // NOLINT(concurrency-mt-unsafe)
+  };
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(leave(), testing::ExitedWithCode(2), "");
 }
 
 TEST_F(FakeDriver, AContextWaitsForItsLastUseOnAnotherStream) {

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <thread>
+
 namespace ingot::test {
 namespace {
 
@@ -87,6 +89,16 @@ VariantBuilder chain(int steps, const std::vector<int>& kernels, bool from_host)
 }
 
 Ints chained(const Ints& a, int steps) { return steps == 0 ? a : combined(chained(a, steps - 1), 3, a); }
+
+bool eventually(const std::function<bool()>& attempt) {
+  for (int tries = 0; tries < 20'000; ++tries) {
+    if (attempt()) {
+      return true;
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return false;
+}
 
 testing::AssertionResult fails(ingot_status status, const Texts& parts, const std::function<void()>& body) {
   try {

@@ -77,6 +77,9 @@ Ints combined(const Ints& a, std::int32_t scale, const Ints& b);
 VariantBuilder chain(int steps, const std::vector<int>& kernels = {kCombine}, bool from_host = false);
 Ints chained(const Ints& a, int steps);
 
+/// Whether `attempt` comes to hold, as it may only once a thread has built a graph.
+bool eventually(const std::function<bool()>& attempt);
+
 /// Whether `body` fails with that status, and a message that has all those parts.
 testing::AssertionResult fails(ingot_status status, const Texts& parts, const std::function<void()>& body);
 

@@ -89,6 +89,25 @@ TEST_P(Conformance, RepeatsALoopOnAFlagPastTheDevicesPauses) {
   }
 }
 
+TEST_F(Gpu, TheHostRunsAFlowUntilItsGraphIsBuilt) {
+  Flagged v;
+  v.add_all(v.branch(0, v.work(2), v.work(5)));
+  const Model model = load(v);
+  call(model, {Tensor(device, Ints()), Tensor(device, flags_of(1, 0))});
+  int flag = 0;
+  const auto direct_launches = [&] {
+    const Ints values = random(7);
+    const std::uint64_t before = model.stats().direct_launches;
+    flag ^= 1;
+    EXPECT_EQ(ints(call(model, {Tensor(device, values), Tensor(device, flags_of(flag, 0))})),
+              combined(values, flag != 0 ? 2 : 5, values));
+    return model.stats().direct_launches - before;
+  };
+  const std::uint64_t on_host = direct_launches();
+  EXPECT_TRUE(eventually([&] { return direct_launches() < on_host; }));
+  EXPECT_LT(direct_launches(), on_host);
+}
+
 TEST_P(Conformance, RefusesOnlyWhatTheTakenBranchCannotDo) {
   Flagged v;
   const std::string check = v.step("assert", {}, concat("'condition': ", v.id(v.n < 5), ", 'text': 'a short one'"));

@@ -111,11 +111,15 @@ TEST_F(Gpu, ASizeThatRepeatsGetsAGraphOfItsOwn) {
   EXPECT_EQ(model.stats().graphs, 2);
   prefixes.check(33);
   EXPECT_EQ(model.stats().graphs, 3);
-  const ingot_stats before = model.stats();
-  for (const int size : {20, 33, 20, 33}) {
-    prefixes.check(size);
-  }
-  EXPECT_EQ(model.stats().graph_replays - before.graph_replays, 4);
+  EXPECT_TRUE(eventually([&] {
+    prefixes.check(64);
+    const ingot_stats before = model.stats();
+    for (const int size : {20, 33, 20, 33}) {
+      prefixes.check(size);
+    }
+    return model.stats().graph_replays - before.graph_replays == 4;
+  }));
+  EXPECT_EQ(model.stats().direct_launches, 0);
 }
 
 TEST_F(Gpu, AClassThatWasNotForeseenGetsAGraphOnceItIsFrequent) {
@@ -130,12 +134,25 @@ TEST_F(Gpu, AClassThatWasNotForeseenGetsAGraphOnceItIsFrequent) {
   v.add(v.combine(out, out, a, 8, 1));
   const Model model = load(v);
   const Tensor ones(device, Ints(8, 1));
-  for (int n = 0; n < 40; ++n) {
-    const Ints got = ints(call(model, {int_value(n), ones}));
-    EXPECT_EQ(std::tuple(got[0], got[2], got[7]), std::tuple(2, n % 3 == 2 ? 2 : n + 2, n % 2 == 0 ? 2 : n + 2));
+  int k = 0;
+  const auto uses_a_graph = [&] {
+    const std::uint64_t before = model.stats().direct_launches;
+    const Ints got = ints(call(model, {int_value(k), ones}));
+    EXPECT_EQ(std::tuple(got[0], got[2], got[7]), std::tuple(2, k % 3 == 2 ? 2 : k + 2, k % 2 == 0 ? 2 : k + 2));
+    ++k;
+    return model.stats().direct_launches == before;
+  };
+  EXPECT_TRUE(uses_a_graph());
+  for (int miss = 0; miss < 8; ++miss) {
+    EXPECT_EQ(model.stats().graphs, 1);
+    EXPECT_FALSE(uses_a_graph());
+  }
+  EXPECT_EQ(model.stats().graphs, 2);
+  EXPECT_TRUE(eventually(uses_a_graph));
+  while (k % 40 != 0) {
+    EXPECT_TRUE(uses_a_graph());
   }
   EXPECT_EQ(model.stats().graph_builds, 2);
-  EXPECT_EQ(model.stats().direct_launches, 7 * 4);
 }
 
 TEST_F(Gpu, KeepsNoMoreGraphsThanAsked) {

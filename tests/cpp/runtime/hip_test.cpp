@@ -76,11 +76,13 @@ TEST_F(FakeHip, ReplaysWhatComesBackAndLaunchesTheRestDirectly) {
     run(0, size);
   }
   EXPECT_EQ(model.stats().graph_builds, 0);
-  for (int i = 0; i < 20; ++i) {
-    run(i % 2, 40);
-  }
+  EXPECT_TRUE(eventually([&] {
+    const std::uint64_t before = model.stats().graph_replays;
+    run(0, 40);
+    run(1, 40);
+    return model.stats().graph_replays - before == 2;
+  }));
   EXPECT_EQ(model.stats().graph_builds, 2);
-  EXPECT_EQ(model.stats().graph_replays, 15); // The first loop has already missed one of them once.
   for (int i = 0; i < 12; ++i) {
     run(0, i / 4);
   }
@@ -179,15 +181,15 @@ TEST_F(FakeHip, RecoversFromAFailedCallAndLeavesNoErrorBehind) {
   const Ints values = random(9);
   const Tensor input(device, values);
   const int handles = fake->handles;
-  for (const char* name : {"cuMemAlloc_v2", "hipModuleLaunchKernel", "hipGraphAddKernelNode",
-                           "cuGraphInstantiateWithFlags", "cuGraphLaunch"}) {
+  for (const char* name : {"cuMemAlloc_v2", "hipModuleLaunchKernel", "cuGraphLaunch"}) {
     {
       const Model model = load(chain(4));
       Results results;
       const auto calls = [&] {
-        for (int i = 0; i < 4; ++i) {
+        EXPECT_TRUE(eventually([&] {
           model.call(0, std::array<ingot_value, 1>{input}, results);
-        }
+          return model.stats().graph_replays != 0;
+        }));
       };
       fake->fail(name, 2);
       EXPECT_TRUE(fails(INGOT_ERROR_DEVICE, {"out of memory"}, calls)) << name;

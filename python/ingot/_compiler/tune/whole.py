@@ -23,7 +23,7 @@ from ingot._compiler.triton.targets import Target
 from ingot._compiler.tune import layers, timing
 from ingot._compiler.tune.records import Records
 from ingot._compiler.validation.judge import Case
-from ingot.model import Model, load
+from ingot.model import load
 
 # The trial assembles every kernel again, which only a chain can repay.
 _FEWEST_STEPS = 8
@@ -91,28 +91,33 @@ class _Bench:
     folder: str
     quickest: float = math.inf
 
-    def _load(self, ways: list[Way]) -> Model:
+    def _write(self, ways: list[Way]) -> str:
+        """Each entry's copy number 0 serves the calls that lead up to a case."""
         editor = pdl.Editor(self.plan, self.contents)
         copies = [
             way.entry(editor, entry) | {"name": f"{entry['name']}_{number}"}
             for entry in self.plan["entries"]
-            for number, way in enumerate(ways if entry["name"] == self.cases[0].entry.name else [Way()])
+            for number, way in enumerate([Way(), *(ways if entry["name"] == self.cases[0].entry.name else [])])
         ]
         with helpers.Pool() as pool:
             plan = editor.plan(copies, pool)
         write.package(path := os.path.join(self.folder, "trial.ingot"), [plan], self.contents, [])
-        return load(path, self.device, max_graphs=len(self.cases))
+        return path
 
     def _leaves(self, case: Case) -> list[Any]:
         return [copy_of(leaf, torch.device(self.device)) for leaf in case.example.leaves]
 
-    def _times_of(self, model: Model, case: Case, count: int, timer: _Timer) -> list[float]:
+    def _times_of(self, path: str, case: Case, count: int, timer: _Timer) -> list[float]:
+        # Newly loaded, so that each way's first call builds the graph of this case's sizes.
+        model = load(path, self.device, max_graphs=1)
+        model.manual_seed(0)
+
         def call(of: Case, leaves: list[Any], number: int = 0) -> Callable[[], Any]:
             args, kwargs = of.example.arrange(leaves)
             return functools.partial(model.entry(f"{of.entry.name}_{number}"), *args, **kwargs)
 
         leaves, variants = self._leaves(case), _variants(self.plan)
-        calls = [call(case, leaves, number) for number in range(count)]
+        calls = [call(case, leaves, number) for number in range(1, count + 1)]
         phased = any(symbol["source"]["kind"] == "phase" for variant in variants for symbol in variant["symbols"])
         written = any(map(_writes_an_input, variants))
         if not (phased or written or any(weight.state for weight in self.contents.weights)):
@@ -131,10 +136,9 @@ class _Bench:
 
     def times(self, ways: list[Way], timer: _Timer, *, every_example: bool = False) -> list[float]:
         """For each way, the geometric mean over the examples, so that a long one does not drown a short one."""
-        model = self._load(ways)
-        model.manual_seed(0)
+        path = self._write(ways)
         cases = [case for case in self.cases if every_example or case.example is case.entry.arguments.examples[0]]
-        found = [self._times_of(model, case, len(ways), timer) for case in cases]
+        found = [self._times_of(path, case, len(ways), timer) for case in cases]
         self.quickest = min(self.quickest, *found[0])
         return list(map(statistics.geometric_mean, zip(*found)))
 
