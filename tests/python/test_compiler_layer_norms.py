@@ -137,6 +137,16 @@ def test_a_tuned_plan_defers_it_in_its_variant_for_few_rows(tmp_path, device, mo
         check(package, model, hard_rows(rows), device)
 
 
+@pytest.mark.parametrize(("batch", "steps"), [(1, [3, 4]), (2, [4])])
+def test_the_examples_own_rows_decide_on_that_variant(tmp_path, device, monkeypatch, batch, steps):
+    as_if_tuned(monkeypatch)
+    model = Block(residual).to(device, torch.bfloat16).requires_grad_(False)
+    example = tuple(torch.randn(batch, 32, width, device=device).bfloat16() for width in (WIDTH, 24))
+    shapes = [{0: dim("batch", high=8), 1: dim("length", low=2, high=64)}] * 2
+    check(compiled(model, example, tmp_path, device, shapes, validate=False), model, hard_rows(32)[None], device)
+    assert [len(variant["steps"]) for variant in variants(tmp_path, device)] == steps
+
+
 @pytest.mark.parametrize("most", [32, 300])
 def test_a_weight_that_another_entry_writes_is_not_summed_at_load(tmp_path, device, monkeypatch, most):
     class Learner(Block):

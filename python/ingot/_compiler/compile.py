@@ -25,7 +25,7 @@ from ingot._compiler.lower.translate import Seed, Translation, Translator
 from ingot._compiler.plan import collectives, opaque, steps
 from ingot._compiler.plan.program import Lifting, Prepare, Program, Unsupported
 from ingot._compiler.plan.steps import Buffer, Operand
-from ingot._compiler.sizes.exprs import Expr, symbols_of
+from ingot._compiler.sizes.exprs import Expr, symbols_of, value_at
 from ingot._compiler.triton import fake_device
 from ingot._compiler.triton.targets import Target
 from ingot._torch.fake import without_gpu
@@ -58,8 +58,8 @@ class Compilation:
         self.sizes = Sizes(trace.env)
         self.counter = Buffer("temp", 8)
         self.folded: Prepare | None = None
-        self.few_rows: dict[Expr, int] = {}
-        self._assumes_few = False
+        self.limits: set[tuple[Expr, int]] = set()
+        self._assumes_few = 0
         self.translations: dict[tape.Tape, Translation] = {}
         self._decompose = Decomposer(trace.env, trace.subject.weights)
         self._unsupported = list(trace.recorder.unsupported)
@@ -78,12 +78,14 @@ class Compilation:
             for body in (body for body in vars(record).values() if isinstance(body, tape.Tape)):
                 self._translate(body)
 
-    def program(self, *, few_rows: bool = False) -> Program:
-        self.folded, self.few_rows, self._assumes_few = None, {}, few_rows
+    def program(self, *, few_rows: int = 0) -> Program:
+        """With `few_rows`, it takes each count of rows to be within its limit, if that is so many or more."""
+        self.folded, self.limits, self._assumes_few = None, set(), few_rows
         found, counter = self.steps_of(self.trace.tape, {}), self.counter
         if random := any(o.buffer is counter for block in steps.blocks(found) for step in block for o in step.operands):
             found.insert(0, steps.Fill("zero", "", [Operand(counter, access="w")], counter.bytes))
-        return Program(self.trace, found, random, self.folded, self.liftings, self.few_rows)
+        assumed = sorted((each for each in self.limits if 0 < few_rows <= each[1]), key=lambda e: (-e[1], str(e[0])))
+        return Program(self.trace, found, random, self.folded, self.liftings, dict(assumed))
 
     def steps_of(self, recorded: tape.Tape, outer: dict[tape.Storage, Buffer]) -> list[steps.Step]:
         translation, dump = self.translations[recorded], _dumper()
@@ -94,7 +96,7 @@ class Compilation:
             ahead, keys, counts = program.run_passes(
                 len(inputs) if folds else None, lambda name: dump(f"{name}.ir", program), self._assumes_few
             )
-            self.few_rows |= {self.sizes.expr(rows): most for rows, most in counts}
+            self.limits |= {(self.sizes.expr(rows), most) for rows, most in counts}
             if keys:
                 inputs += self._fold(ahead, keys, translation, inputs)
             found = self._steps(program, translation, inputs, lambda i, size: Buffer("output", size, numbers[i]), dump)
@@ -181,16 +183,21 @@ def compile_trace(trace: Trace, target: Target, *, optimize: bool = True) -> Pro
         cpu_order.as_on_cpu_if(lambda: trace.subject.launcher.target.is_cpu and questions.about(lambda t: t.is_cpu)()),
     ):
         compilation = Compilation(trace, target, optimize=optimize)
-        general = compilation.program()
+        general, limits = compilation.program(), compilation.limits
     trace.portable &= not questions.asked
 
     @functools.cache
     def for_few_rows() -> Program | None:
+        # A lower limit is a layer norm's, which gains too little to repay the tuning of a variant that no example uses.
+        lower = [(rows, most) for rows, most in limits if most < _ir.FEW_ROWS]
+        used = any(all(value_at(rows, point) <= most for rows, most in lower) for point in trace.env.examples)
+        if not (wanted := [most for _, most in limits if used or most >= _ir.FEW_ROWS]):
+            return None
         with without_gpu(), fake_device.answers(target):
-            found = compilation.program(few_rows=True)
+            found = compilation.program(few_rows=min(wanted))
         # Since the translation, another entry or a later call may have turned out to write a weight.
         return None if found.folded and any(weight.state for weight in found.folded.sources) else found
 
-    if general.few_rows and symbols_of(*general.few_rows) <= set(trace.symbols.values()):
+    if limits and symbols_of(*(rows for rows, _ in limits)) <= set(trace.symbols.values()):
         general.for_few_rows = for_few_rows
     return general

@@ -191,13 +191,11 @@ private:
 bool has_few(const Shape& shape, bool centred, FewRows& few) {
   const int most = centred ? kFewCentredRows : kFewRows;
   const Index rows = count_of({shape.begin(), shape.end() - 1});
-  // A layer norm gains too little to repay the tuning of a variant that the example does not use.
-  if (rows.interval().high <= most || rows.interval().low > most || (centred && rows.hint() > most)) {
+  if (rows.interval().high <= most || rows.interval().low > most) {
     return rows.interval().high <= most;
   }
-  int& least = few.counts.try_emplace(rows, most).first->second;
-  least = std::min(least, most);
-  return few.assumed;
+  few.counts.emplace(rows, most);
+  return few.assumed != 0 && most >= few.assumed;
 }
 
 } // namespace

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <map>
+#include <set>
 #include <string_view>
 
 #include "compiler/ir/program.hpp"
@@ -24,8 +25,8 @@ constexpr int kFewCentredRows = 32;
 
 /// The counts of rows that may or may not be few, and at which a better program exists if they are.
 struct FewRows {
-  std::map<Index, int> counts; ///< each with the most that are few
-  bool assumed = false;        ///< make that program. It is right for any count
+  std::set<std::pair<Index, int>> counts; ///< each with the most that are few
+  int assumed = 0; ///< if not 0, make that program for the limits from this one up. It is right for any count
 };
 
 /// Is shown the program after each pass.

@@ -176,7 +176,7 @@ void bind_program(nb::module_& module) {
       .def("interpret", &run_interpreter)
       .def(
           "run_passes",
-          [](Program& program, std::optional<int> first_input, const nb::callable& observer, bool few_rows) {
+          [](Program& program, std::optional<int> first_input, const nb::callable& observer, int few_rows) {
             FewRows few{.assumed = few_rows};
             Prepared prepared{.first_input = first_input.value_or(0)};
             run_passes(program, first_input ? &prepared : nullptr, few,
@@ -184,7 +184,7 @@ void bind_program(nb::module_& module) {
             return nb::make_tuple(prepared.program, prepared.keys,
                                   std::vector<std::pair<Index, int>>(few.counts.begin(), few.counts.end()));
           },
-          "first_input"_a.none(), "observer"_a, "few_rows"_a = false)
+          "first_input"_a.none(), "observer"_a, "few_rows"_a = 0)
       .def("schedule", &schedule_of)
       .def_prop_ro("last_copies", [](const Program& program) { return copies_of(program.last_copies); })
       .def_prop_ro("outputs",

@@ -87,7 +87,7 @@ def _by_rows(program: Program, settings: Settings) -> list[tuple[Expr, Program]]
         found = [dataclasses.replace(s, within=within) if isinstance(s, steps.Template) else s for s in of.steps]
         return dataclasses.replace(of, steps=found)
 
-    limits = program.few_rows.items()
+    limits = short.few_rows.items()
     few = expr_of(sympy.And(*(sympy.Le(rows, most) for rows, most in limits)))
     general = bounded(program, {rows: (most + 1, None) for rows, most in limits}) if len(limits) == 1 else program
     return [(few, bounded(short, {rows: (0, most) for rows, most in limits})), (True, general)]

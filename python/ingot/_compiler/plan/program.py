@@ -32,7 +32,7 @@ class Lifting:
 
 @dataclasses.dataclass
 class Program:
-    """Where each of the counts in `few_rows` is within its limit, `for_few_rows` may give a faster program."""
+    """`for_few_rows` may give a program that is faster where each count in its `few_rows` is within its limit."""
 
     trace: Trace
     steps: list[steps.Step]
