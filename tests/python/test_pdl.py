@@ -108,6 +108,14 @@ def test_other_loads_move_behind_those_of_weights(name):
     )
 
 
+@pytest.mark.parametrize(("first", "pinned"), [([], True), ([WEIGHT], False)])
+def test_a_division_is_held_ahead_of_the_wait_unless_a_load_holds_it(first, pinned):
+    plain = PTX.replace("BODY", "\n".join(["div.s32 %r9, %n, %r8;", *first, X]))
+    assert (
+        "pmevent 0;\n\tgriddepcontrol.wait;" in pdl_waits.rewritten(plain, ["ptr", "ptr", "i32"], [0], "")
+    ) == pinned
+
+
 @triton.jit
 def scaled_kernel(factor, x, out, FORGED: tl.constexpr):
     i = tl.arange(0, 128)

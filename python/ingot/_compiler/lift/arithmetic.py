@@ -12,6 +12,7 @@ from collections.abc import Callable
 import torch
 
 from ingot._compiler.lift.terms import Unliftable
+from ingot._compiler.lower.activations import quick_exp
 from ingot._compiler.lower.scatter import ordered_bits
 from ingot._compiler.lower.tensor import SIGNED, Tensor, apply, where
 from ingot._compiler.tile import ir
@@ -77,6 +78,10 @@ def _on_unsigned(name: str) -> Function:
     return lambda a, b: apply(name, _unsigned(a), _unsigned(b)).bitcast(a.dtype)
 
 
+def _exp(x: Tensor) -> Tensor:
+    return quick_exp(x) if x.dtype == torch.float32 and not x.graph.like_cpu else apply("exp", x)
+
+
 def _named(name: str) -> Function:
     return functools.partial(apply, name)
 
@@ -89,6 +94,7 @@ _ON_NUMBERS = {
     **{f"arith.{name}f": _on_floats(_named(name)) for name in ("add", "sub", "mul", "neg")},
     **{op: _on_floats(functools.partial(combined, name)) for op, name in COMBINERS.items() if op.endswith("mf")},
     **{f"math.{name}": _on_floats(_named(name)) for name in _LIBRARY},
+    "math.exp": _on_floats(_exp),
     "arith.divf": _on_floats(_named("quick_div")),
     "tt.precise_divf": _named("div"),
     "tt.precise_sqrt": _named("sqrt"),

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
 
-from ingot._compiler.lower.table import Call, pointwise, rule
+from ingot._compiler.lower.table import Call, operands, pointwise, rule
 from ingot._compiler.lower.tensor import Tensor, apply, where
 
 aten = torch.ops.aten
@@ -17,8 +18,20 @@ pointwise(aten.hardshrink, wide_numbers=False)(lambda x, limit=0.5: where(apply(
 pointwise(aten.hardshrink_backward, aten.softshrink_backward, wide_numbers=False)(
     lambda gradient, x, limit: where(apply("abs", x) <= limit, 0, gradient)
 )
-pointwise(aten.sigmoid)(lambda x: apply("quick_div", 1, 1 + apply("exp", -x)))
-pointwise(aten.silu)(lambda x: apply("quick_div", x, 1 + apply("exp", -x)))
+
+
+def quick_exp(x: Tensor) -> Tensor:
+    """As Triton's `exp` on a GPU. In float32 it is within a relative 1e-5, in a third of the instructions."""
+    return apply("exp2", x * math.log2(math.e))
+
+
+def _sigmoid(call: Call, given: Tensor, *, itself: bool) -> Tensor:
+    (x,) = operands(call, [given], call.dtype)
+    return apply("quick_div", x if itself else 1, 1 + (quick_exp(-x) if call.dtype.itemsize == 2 else apply("exp", -x)))
+
+
+rule(aten.sigmoid)(functools.partial(_sigmoid, itself=False))
+rule(aten.silu)(functools.partial(_sigmoid, itself=True))
 
 
 @rule(aten.gelu)

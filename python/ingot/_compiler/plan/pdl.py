@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Collection
 
 from ingot._compiler.plan.emit import NESTED, Contents, Json, every_step
-from ingot._compiler.triton import pdl_waits
+from ingot._compiler.triton import pdl_waits, roundings
 
 FIRST_ARCH = 90
 # For each kind of step, one of `pdl_waits.RELEASES`. In place of these, None leaves the kernels as they are.
@@ -95,7 +95,9 @@ class Editor:
         index, steady, release = edit
         kernel: Json = self._plan["kernels"][index]
         assembly = self._contents.assemblies[kernel["binary"]]
-        code = assembly.assemble(pdl_waits.rewritten(assembly.ptx, kernel["params"], steady, release))
+        # This edit would not repay assembling the kernel again by itself.
+        ptx = roundings.shortened(assembly.ptx)
+        code = assembly.assemble(pdl_waits.rewritten(ptx, kernel["params"], steady, release))
         return kernel | {"binary": self._contents.keep(code), "pdl": True, "pdl_added": True}
 
     def plan(self, entries: list[Json], pool: concurrent.futures.Executor) -> Json:

@@ -14,6 +14,8 @@ from collections.abc import Collection
 # Where a kernel lets the next one start: by ending, once it has waited, after its last loop, or before it waits.
 RELEASES = ("", "start", "tail", "first")
 _WAIT, _RELEASE = "\tgriddepcontrol.wait;", "\tgriddepcontrol.launch_dependents;"
+# This only counts for a profiler, but ptxas moves nothing across it, which may cost registers.
+_PIN = "\tpmevent 0;"
 # Each descriptor's first use would otherwise wait for it to be fetched, and an output's comes at the very end.
 _PREFETCH = "\t{{ .reg .b64 map; mov.b64 map, {}; cvta.param.u64 map, map; prefetch.tensormap [map]; }}"
 _NO_INSTRUCTION = re.compile(r"|\.(loc|reg|local|pragma)\s[^;]*;?|\$\w+:")
@@ -140,6 +142,10 @@ def rewritten(ptx: str, params: list[str], steady: Collection[int], release: str
     moved, wait = list[int](), kernel.on_every_path(needs[0] if needs else end)
     if wait in needs:
         moved, wait = kernel.put_off(opening, needs, end)
+    ahead = [i.op for i in opening if i.line < wait and i.line not in moved]
+    # Unless an early load needs them, ptxas would put off even divisions until after the wait.
+    if any(op.startswith(("div.", "rem.")) for op in ahead) and not any(map(_LOAD.fullmatch, ahead)):
+        added[wait].append(_PIN)
     added[wait] += [_WAIT, *(kernel.lines[line] for line in moved)]
     # A barrier may have kept another thread's store from a load that has now passed it.
     passed = [line for line in kernel.code[min(moved, default=wait) : wait] if _BARRIER.fullmatch(line)]
