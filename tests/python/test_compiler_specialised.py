@@ -53,6 +53,20 @@ def test_each_form_of_matmul(tmp_path, device, monkeypatch):
         agree([y.float() for y in package(*own)], list(model.float()(*(x.float() for x in own))), 0.04)
 
 
+def test_siblings_share_a_launch(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(choices, "default_tiling", lambda *args: SPECIALISED)
+    three = [nn.Linear(1312, 160).to(device, torch.bfloat16).requires_grad_(False) for _ in range(3)]
+
+    def model(x):
+        return [functional.gelu(each(x)) for each in three]
+
+    x = torch.randn(700, 1312, device=device).bfloat16()
+    count, package = exported(model, (x[:9],), [{0: dim(high=700)}], tmp_path, device)
+    assert (count, len(plan_of(tmp_path / "model.ingot", "sm_90")["entries"][0]["variants"][0]["steps"])) == (1, 1)
+    for rows in (700, 1, 129) if package else ():
+        agree(package(x[:rows]), model(x[:rows]), 0.04)
+
+
 @pytest.mark.parametrize(("width", "causal"), [(64, True), (128, False), (128, True), (64, False)])
 def test_long_attention(tmp_path, device, monkeypatch, width, causal):
     if device == "cpu" and causal != (width == 64):
@@ -95,6 +109,57 @@ def test_long_attention_under_a_mask_of_padding(tmp_path, device, monkeypatch, w
     for sizes in ((2048, 2048), (300, 2333), (257, 2049), (512, 2047)) if package else ():
         *given, shown = example(*sizes)
         agree(package(*given, shown).float(), model(*(x.float() for x in given), shown).nan_to_num(), 0.01)
+
+
+SHORT_MASKS = {
+    "none": lambda shown, bias: {},
+    "causal": lambda shown, bias: {"is_causal": True},
+    "padding": lambda shown, bias: {"attn_mask": shown},
+    "added padding": lambda shown, bias: {"attn_mask": ~shown * bias.new_full((), torch.finfo(bias.dtype).min)},
+    "by row": lambda shown, bias: {"attn_mask": shown & (bias > -1)},
+    "added by row": lambda shown, bias: {"attn_mask": bias.where(shown, -torch.inf)},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "values", "dtype"),
+    [
+        ("none", 64, 64, torch.bfloat16),
+        ("causal", 128, 128, torch.float16),
+        ("causal", 24, 40, torch.bfloat16),
+        ("padding", 64, 64, torch.bfloat16),
+        ("added padding", 80, 80, torch.bfloat16),
+        ("by row", 16, 16, torch.float16),
+        ("added by row", 64, 32, torch.float16),
+    ],
+)
+def test_short_attention(tmp_path, device, monkeypatch, name, width, values, dtype):
+    if device == "cpu" and name not in ("padding", "added by row"):
+        pytest.skip("to compile two is enough where none can run")
+    as_if_tuned(monkeypatch)
+
+    def model(q, k, v, shown, bias):
+        heads_first = (x.transpose(1, 2) for x in (q, k, v))
+        masks = SHORT_MASKS[name](shown[:, None, None], bias)
+        return functional.scaled_dot_product_attention(*heads_first, enable_gqa=True, **masks) * 2
+
+    def example(queries, keys):
+        """Padded not at all, on the right, on the left, here and there, and throughout."""
+        at = torch.arange(keys, device=device)
+        shown = torch.stack([at >= 0, at <= keys // 3, at >= keys - 5, at * 7 % 11 < 3, at < 0])
+        sizes = (5, queries, 4, width), (5, keys, 2, width), (5, keys, 2, values), (queries, keys)
+        *given, bias = ((torch.randn(each, device=device) * 1.5).to(dtype) for each in sizes)
+        return *given, shown, bias
+
+    queries, keys = dim("queries", 1, 300), dim("keys", 1, 300)
+    shapes = [{1: queries}, {1: keys}, {1: keys}, {1: keys}, {0: queries, 1: keys}]
+    count, package = exported(model, example(5, 7), shapes, tmp_path, device, "ADDED")
+    assert count >= 3
+    every = (1, 1), (32, 32), (65, 33), (7, 64), (128, 65), (100, 128), (200, 129), (300, 2)
+    for sizes in every if package else ():
+        given = example(*sizes)
+        wanted = model(*(x.double() if x.is_floating_point() else x for x in given)).nan_to_num()
+        agree(package(*given).double(), wanted, 0.06 if dtype == torch.bfloat16 else 0.01)
 
 
 class Normed(Layer):

@@ -31,6 +31,8 @@ _SPECIALISED = {64: (64, 64, 3, 80, 0), 128: (128, 128, 2, 168, 240)}
 _MANY_KEYS, _MANY_PADDED_KEYS, _MANY_QUERIES = 1024, 2048, 256
 # With one block of keys and so few queries in all, the time is that of the loads, and more programs share those.
 _SHORT, _SHORT_QUERIES = (16, 64, 4, 1), 2048
+# The keys of the kernels that take them all at once. Fewer queries get a tile of 16.
+_BLOCKS, _FEWEST_QUERIES = (32, 64, 128), 17
 # With enough queries to fill a GPU twice over, taller blocks halve the reads of keys and values.
 _TALL, _TALL_QUERIES, _TALL_IN_ALL = (128, 64, 8, 3), 384, 1 << 16
 
@@ -139,6 +141,31 @@ def _specialised(source: Source) -> list[steps.Path]:
     return [(expr_of(sympy.And(narrow, *itertools.starmap(sympy.Ge, floors))), call)]
 
 
+def _one_block(source: Source) -> list[steps.Path]:
+    """For short sequences of 16-bit numbers. Each kernel serves up to a number of keys."""
+    heavy, (matrices, queries, dv, d, keys), (narrow, bits) = source.heavy, source.extents, source.widths[0]
+    extra, width = [dtype for dtype, _, _ in heavy.operands[3:]], max(fit(max(d, dv), MAX_HEAD), 32)
+    plain = heavy.operands[0][0] != "float32" and len(extra) <= 1 and not heavy.rescored and heavy.scale > 1e-30
+    lines = all((at := source.placed(each[2])) and at.strides[3] == 1 for each in heavy.operands[:3])
+    if not (plain and lines and bits == 32 and width <= 128 and _may_reach(source, [(queries, _FEWEST_QUERIES)])):
+        return []
+    constants = {"SCALE": heavy.scale, "ADDED": bool(extra) and extra != ["bool"], "CAUSAL": bool(heavy.diagonal)}
+    constants |= {"BY_ROW": bool(extra) and heavy.masks_rows, "D": d, "DV": dv, "WIDTH": width}
+    counts = _counts(source, bits) | {"key_count": extent(keys, bits, align=bool(constants["BY_ROW"]))}
+    (low, high), programs = source.sizes.env.bounds(keys), expr_of(matrices * blocks_of(queries, 64))
+    found: list[steps.Path] = []
+    for before, step in itertools.pairwise((-1, *_BLOCKS)):
+        if (low or 0) > step or (high is not None and high <= before):
+            continue
+        more = counts | {name: Constant(value) for name, value in (constants | {"STEP": step}).items()}
+        call = source.through(
+            "short_attention", f"query, keys, values, {'mask' if extra else None}, finish", source.parameters(bits),
+            more, programs, language="gluon", num_warps=4, enable_reflect_ftz=True,
+        )  # fmt: skip
+        found.append((expr_of(sympy.And(narrow, sympy.Le(keys, step))), call))
+    return found
+
+
 def _short(source: Source) -> list[steps.Path]:
     (matrices, queries, dv, d, keys), (narrow, bits) = source.extents, source.widths[0]
     ceilings = (keys, _SHORT[1]), (expr_of(matrices * queries), _SHORT_QUERIES)
@@ -180,8 +207,8 @@ def step_of(source: Source, operands: list[steps.Operand]) -> steps.Launch:
             return dataclasses.replace(launch, paths=paths(_cpu_tiling))
         if not (tuned and target.is_nvidia):
             return launch
-        first = [*_short(source), *(_specialised(source) if has_specialised_templates(target) else []), *_tall(source)]
-        return launch.with_shortcuts(first)
+        short, long = (_one_block(source), _specialised(source)) if has_specialised_templates(target) else ([], [])
+        return launch.with_shortcuts([*(short or _short(source)), *long, *_tall(source)])
 
     def candidates(index: int, point: dict[sympy.Symbol, Any]) -> list[steps.Path]:
         if source.heavy.operands[0][0] == "float32":

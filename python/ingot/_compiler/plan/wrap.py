@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ingot._compiler.triton import written
-from ingot._compiler.triton.call import Descriptor, KernelCall
+from ingot._compiler.triton.call import KernelCall
 
 _PLAIN_OPTIONS = {"num_warps", "num_stages", "debug", "sanitize_overflow", "enable_fp_fusion", "enable_reflect_ftz"}
 
@@ -14,7 +14,7 @@ def can_wrap(call: object) -> bool:
     if not isinstance(call, KernelCall) or call.kernel.noinline:
         return False
     if call.kernel.is_gluon():
-        return written.is_generated(call.kernel) and not any(isinstance(arg, Descriptor) for arg in call.args)
+        return written.is_generated(call.kernel)
     # An autotuner always names `num_ctas`.
     options = {name for name, value in call.options.items() if (name, value) != ("num_ctas", 1)}
     return options <= _PLAIN_OPTIONS and all(not isinstance(arg, tuple) for arg in call.args)

@@ -8,6 +8,7 @@ from ingot._compiler.templates.hopper.attention import attention as attention_te
 from ingot._compiler.templates.hopper.few_rows import matmul as few_rows_template  # noqa: F401
 from ingot._compiler.templates.hopper.matmul import matmul as matmul_template  # noqa: F401
 from ingot._compiler.templates.hopper.one_row import matmul as one_row_template  # noqa: F401
+from ingot._compiler.templates.hopper.short_attention import attention as short_attention_template  # noqa: F401
 from ingot._compiler.templates.prelude import (  # noqa: F401
     floor_div,
     floor_mod,
