@@ -44,12 +44,12 @@ def kernels(folder, device):
     return plan_of(folder / "model.ingot", target(device))["kernels"]
 
 
-def as_if_tuned(monkeypatch):
+def as_if_tuned(monkeypatch, tuner=lambda *args: None):
     """Gives every untuned plan the form of a tuned one, with no measurement."""
     plain = write.plan
 
     def plan(programs, target, contents, settings, *others):
-        return plain(programs, target, contents, dataclasses.replace(settings, tuner=lambda *args: None), *others)
+        return plain(programs, target, contents, dataclasses.replace(settings, tuner=tuner), *others)
 
     monkeypatch.setattr(write, "plan", plan)
 

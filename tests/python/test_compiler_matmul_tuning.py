@@ -5,13 +5,13 @@ import uuid
 
 import pytest
 import torch
-from exporting import agree, compiled, dim, kernels, plan_of
+from exporting import agree, as_if_tuned, compiled, dim, kernels, plan_of, target, variants
 from launched import launched
 from torch.nn import functional
 
 import ingot
-from ingot._compiler.generate import matmul
-from ingot._compiler.plan.tilings import Tiling
+from ingot._compiler.generate import calls, matmul
+from ingot._compiler.plan.tilings import Choice, Tiling
 from ingot._compiler.sizes.exprs import value_at
 from ingot._compiler.triton import targets
 from ingot._compiler.triton.call import Constant
@@ -99,6 +99,77 @@ def test_each_tiling_of_a_bundle_reads_the_same_left_operand_in_its_trial(tmp_pa
     package = compiled(model, (x[:5],), tmp_path, device, ({0: dim(low=2, high=16)},), tune="full", libraries=[])
     assert measured == [(2, True)]
     agree(package(x), model(x), 0.02)
+
+
+def test_members_that_read_different_parts_of_one_tensor_stay_inside_their_trial(tmp_path, device, monkeypatch):
+    monkeypatch.setattr(tuner, "_candidates", lambda *args, **options: [Tiling(16, 32, 32), Tiling(16, 16, 32)])
+    narrow, wide = (torch.randn(columns, 32, device=device).half() / 6 for columns in (16, 400))
+
+    def model(x, shared):
+        return functional.linear(x, narrow) * shared[:, :16], functional.linear(x, wide).relu() + shared[:, 300:]
+
+    x, shared = (torch.randn(13, width, device=device).half() for width in (32, 700))
+    shapes = [{0: dim(low=2, high=16)}] * 2
+    package = compiled(model, (x[:5], shared[:5]), tmp_path, device, shapes, tune="full", libraries=[])
+    assert len(launched(tmp_path, device)) == 1
+    agree(package(x, shared), model(x, shared), 0.02)
+
+
+def alternatives(path):
+    variant = plan_of(path, "sm_90")["entries"][0]["variants"][-1]
+    return variant, variant["steps"][0]["alternatives"]
+
+
+@pytest.mark.parametrize(("ours", "varies", "chosen"), [(13, False, True), (13, True, False), (40, True, True)])
+def test_where_sizes_vary_cublaslt_must_repay_its_queries(tmp_path, libraries_win, monkeypatch, ours, varies, chosen):
+    monkeypatch.setattr(templates.TemplateTrial, "measure", lambda self, _: [ours, 10.0])
+    given, shapes = (torch.randn(9, 32).half(), torch.randn(24, 32).half()), ({0: dim(high=16)}, None)
+    ingot.export(
+        functional.linear, given, path := tmp_path / "m.ingot", shapes if varies else None, ["sm_90"], validate=False
+    )
+    assert any("library" in each for each in alternatives(path)[1]) == chosen
+
+
+@pytest.mark.parametrize(("later", "end"), [(9.0, 192), (6.2, 128)])
+def test_a_faster_tiling_goes_on_while_no_sm_gets_another_tile(tmp_path, libraries_win, monkeypatch, later, end):
+    """44 tiles across, on 132 SMs."""
+    monkeypatch.setattr(
+        tuner, "_candidates", lambda step, shape, *args, **options: [Tiling(64, 128, 16 << (shape.m > 128))]
+    )
+    monkeypatch.setattr(
+        templates.TemplateTrial, "measure", lambda self, _: [6.0 if self.tilings[0].k == 16 else later, None]
+    )
+    given, shapes = (torch.randn(99, 32).half(), torch.randn(44 * 128, 32).half()), ({0: dim(low=65, high=256)}, None)
+    ingot.export(
+        functional.linear, given, path := tmp_path / "m.ingot", shapes, ["sm_90"], validate=False, libraries=[]
+    )
+    variant, (first, _) = alternatives(path)
+    op, _, limit = variant["exprs"][first["when"]]
+    assert (op, variant["exprs"][limit]) == ("le", ["int", end])
+
+
+@pytest.mark.parametrize("form", ["plain", "gated", "in place"])
+def test_smaller_tiles_take_the_rows_of_a_last_turn(tmp_path, device, monkeypatch, form):
+    persistent = Tiling(128, 256, 64, 8, 3, tma=True, programs=12, specialised=form == "gated" and device == "cuda")
+    if persistent.specialised and not calls.has_specialised_templates(targets.find(target(device))):
+        pytest.skip("this GPU has no specialised template")
+    tiling = dataclasses.replace(persistent, k=32, stages=6) if persistent.specialised else persistent
+    as_if_tuned(monkeypatch, lambda step, *args: Choice(step.fitted(tiling), took=1))
+    up, gate = (torch.randn(200 if form == "gated" else 264, 72, device=device).bfloat16() / 8 for _ in range(2))
+
+    def model(x, other):
+        y = functional.linear(x.tanh(), up)
+        if form == "gated":
+            return y * functional.linear(x.tanh(), gate).relu()
+        return other.add_(y) if form == "in place" else y.relu()
+
+    x, other = (torch.randn(2000, width, device=device).bfloat16() for width in (72, 264))
+    package = compiled(model, (x[:9], other[:9].clone()), tmp_path, device, [{0: dim(high=2000)}] * 2, validate=False)
+    if form != "gated" or device == "cuda":
+        assert [step["name"] for step in variants(tmp_path, device)[0]["steps"]][-2:] == ["matmul", "epilogue"]
+    # A turn is 768 rows. The smallest tiles take up to 128 more, and the next up to 512.
+    for rows in (1, 768, 769, 896, 897, 1280, 1281, 1537, 2000):
+        agree(package(x[:rows], other[:rows].clone()), model(x[:rows], other[:rows].clone()), 0.04)
 
 
 @pytest.mark.parametrize("rows", [1, 5])

@@ -23,17 +23,16 @@ from ingot._compiler.plan import order, steps
 from ingot._compiler.plan.tilings import FEW_ROWS, Tiling
 from ingot._compiler.sizes.env import SizeEnv
 from ingot._compiler.sizes.exprs import Expr, expr_of
-from ingot._compiler.templates.matmul import SMALL_TILE
 from ingot._compiler.triton.call import Constant, Descriptor, KernelCall, Leaf, Pointer, Scalar
 from ingot._compiler.triton.targets import Target
 
 _MEMBERS = 4
 
 
-def _moved(leaf: Leaf, by: int) -> Leaf:
+def _moved(leaf: Leaf, places: list[int]) -> Leaf:
     if isinstance(leaf, Descriptor):
-        return dataclasses.replace(leaf, pointer=dataclasses.replace(leaf.pointer, base=leaf.pointer.base + by))
-    return dataclasses.replace(leaf, base=leaf.base + by) if isinstance(leaf, Pointer) else leaf
+        return dataclasses.replace(leaf, pointer=dataclasses.replace(leaf.pointer, base=places[leaf.pointer.base]))
+    return dataclasses.replace(leaf, base=places[leaf.base]) if isinstance(leaf, Pointer) else leaf
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,11 +40,17 @@ class Bundle(Matmul):
     """`code` is the first member's, and the operands are those of each in turn."""
 
     members: list[Matmul] = dataclasses.field(default_factory=list)
-    can_split = False
+    is_alone = False
 
     @functools.cached_property
     def _starts(self) -> list[int]:
         return [0, *itertools.accumulate(len(member.operands) for member in self.members)]
+
+    @functools.cached_property
+    def _places(self) -> list[int]:
+        """For each operand, the one that stands for it. What several members read is one, so their loads can be too."""
+        typed = list(zip((operand for member in self.members for operand in member.operands), self.dtypes, strict=True))
+        return [typed.index(each) if each[0].access == "r" else index for index, each in enumerate(typed)]
 
     @property
     def dtypes(self) -> list[torch.dtype]:
@@ -67,7 +72,9 @@ class Bundle(Matmul):
 
     @functools.cached_property
     def reaches(self) -> list[tuple[int, Expr, Expr]]:
-        found = [(start + i, a, b) for m, start in zip(self.members, self._starts) for i, a, b in m.reaches]
+        found = [
+            (self._places[start + i], a, b) for m, start in zip(self.members, self._starts) for i, a, b in m.reaches
+        ]
         return found if all(member.reaches for member in self.members) else []
 
     def likeness(self) -> Any:
@@ -110,7 +117,7 @@ class Bundle(Matmul):
         ends = list(map(expr_of, itertools.accumulate(map(Matmul.programs, members, shares))))
         for member, own, before, start in zip(members, given, (0, *ends), self._starts):
             own |= zip(member.code.kernel.parameters, member.code.parameters(bits), strict=True)
-            own |= {name: _moved(leaf, start) for name, leaf in own.items()} | {
+            own |= {name: _moved(leaf, self._places[start:]) for name, leaf in own.items()} | {
                 "before": extent(before, 32, align=False)
             }
         name = f"{self.code.kernel.name}_and_{len(members) - 1}_more"
@@ -123,7 +130,7 @@ class Bundle(Matmul):
             if not (stores := all(isinstance(own["out"], Descriptor) for own in given)):
                 entry.given = [own | {"out": Constant(None)} for own in given]
             source, args = entry.with_one_loop(
-                "matmul", "triton", early=tiling.m * tiling.n // self.sides <= SMALL_TILE.value, stores=stores
+                "matmul", "triton", early=given[0]["EARLY"] == Constant(True), stores=stores
             )
         options = self.options(tiling) | {"enable_reflect_ftz": all(member.may_flush for member in members)}
         return self.code.call(args, ends[-1], source, name, **options)

@@ -7,10 +7,10 @@ import re
 from collections.abc import Sequence
 
 from ingot._compiler import _ir
-from ingot._compiler.triton.call import Constant, Descriptor, Leaf
+from ingot._compiler.triton.call import Constant, Descriptor, Leaf, Pointer
 
 _LOADER = re.compile(r"def (?:left|right)\(.*\n.*= parameters\n((?:    .*\n)*)")
-_TILE = "matrix, row, column, row_mask{0}, column_mask{0}, parameters"
+_TILE = "matrix, row, column, row_mask, {}, parameters"
 _SUMS = "product, second, {}, first, "
 # The template's tuple of parameters has one for each member, then one for the loaders, and then the member's number.
 _LOADERS = """
@@ -50,7 +50,15 @@ class Entry:
     functions: Sequence[str | None]
 
     def _tuple(self, number: int) -> str:
-        return f"({''.join(f'{name}_{number}, ' for name in self.kernels[number].parameters)})"
+        return f"({''.join(f'{self._shared(name, number)}, ' for name in self.kernels[number].parameters)})"
+
+    def _shared(self, name: str, number: int) -> str:
+        """The argument for a member's parameter: the first that has the same address."""
+        leaf = self.given[number][name]
+        alike = (
+            f"{key}_{i}" for i, own in enumerate(self.given) for key in self.kernels[i].parameters if own[key] == leaf
+        )
+        return next(alike) if isinstance(leaf, Pointer) else f"{name}_{number}"
 
     def _kernel(self, lines: list[str], language: str, glue: str = "") -> tuple[str, list[Leaf]]:
         tests = (f"(tl.program_id(0) >= before_{number}).to(tl.int32)" for number in range(1, len(self.kernels)))
@@ -62,6 +70,11 @@ class Entry:
         head = ", ".join(f"{key}: tl.constexpr" if isinstance(arg, Constant) else key for key, arg in args.items())
         own = (re.sub(r"(?m)^def (\w+)", rf"def \1_{i}", kernel.source) for i, kernel in enumerate(self.kernels))
         return "\n\n".join([*own, glue]) + _function(f"{self.name}({head})", lines, language), list(args.values())
+
+    def _width(self, number: int) -> int:
+        width = self.given[number]["n"]
+        assert isinstance(width, Constant)
+        return int(width.value)
 
     def _arguments(self, number: int) -> list[str]:
         return [name for name in self.given[number] if name not in self.kernels[number].parameters]
@@ -79,7 +92,7 @@ class Entry:
         """No branch then holds back the first loads of weights. With `early`, every member loads for its epilogue ahead
         of the loop. With `stores`, the template stores the result.
         """
-        first, numbers, tile = self.given[0], range(len(self.kernels)), _TILE.format("")
+        first, numbers, tile = self.given[0], range(len(self.kernels)), _TILE.format("column_mask")
         loaded, lines = loaders_of(self.kernels[0])[1], []
         for name in (*self._arguments(0), *loaded):
             varies = name != "a" and any(own[name] != first[name] for own in self.given)
@@ -92,7 +105,8 @@ class Entry:
         arguments = ", ".join(f"{name}={name}" for name in self._arguments(0))
         lines.append(f"{template}_template({', '.join(map(str, self.functions))}, {parameters}, {arguments})")
 
-        masked = [f"preload_{i}({_TILE.format(f' & (parameters[-1] == {i})')}[{i}])" for i in numbers]
+        # Each member's loads are masked only by its own width, so Triton finds those that are the same.
+        masked = [f"preload_{i}({_TILE.format(f'column < {self._width(i)}')}[{i}])" for i in numbers]
         loads = [f"loaded[{i}]" if early else f"preload_{i}({tile}[{i}])" for i in numbers]
         calls = [f"finish_{i}({_SUMS.format(loads[i])}{tile}[{i}], STORE)" for i in numbers]
         calls = [f"result = tl.broadcast_to({call}, product.shape)" for call in calls] if stores else calls

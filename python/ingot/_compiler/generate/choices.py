@@ -12,7 +12,7 @@ import torch
 from ingot._compiler.plan import tilings
 from ingot._compiler.plan.tilings import Choice, Shape, Tiling
 from ingot._compiler.sizes.env import SizeEnv
-from ingot._compiler.sizes.exprs import Expr, expr_of, value_at
+from ingot._compiler.sizes.exprs import Expr, expr_of, symbols_of, value_at
 from ingot._compiler.triton.targets import Target
 
 if TYPE_CHECKING:
@@ -22,13 +22,16 @@ if TYPE_CHECKING:
 _UNTUNED_BUCKETS = (32, 256, 4096)
 _UNTUNED_IMAGE_BUCKETS, _IMAGE_BUCKETS = (1024, 16384, 65536), (65536, 262144)
 # Untuned, the library takes over at this many multiply-adds. Opening it costs far more than a small matmul saves.
-_LIBRARY_WORK = 1 << 30
+# Where sizes vary and the template has tensor descriptors, it must also make up for a query at each new size.
+_LIBRARY_WORK, _VARYING_LIBRARY_WORK = 1 << 30, 1 << 37
 # Below this depth, to pass over the result again would cost more than the library gains.
 _LIBRARY_DEPTH = 2048
 # Up to this depth a tile's time is mostly its epilogue's, which only a second program on the same SM can hide.
 _SHALLOW = 256
 # From this depth on, a split surely repays its second launch.
 _DEEP = 16384
+# A range grows into the next only for such a gain, as a factor and in microseconds, since it makes one more size class.
+_CLEARLY, _WORTH_A_RANGE = 1.1, 0.5
 _WIDE = Tiling(128, 256, 64, 8, 3, tma=True)
 
 
@@ -57,7 +60,8 @@ def default_tiling(step: Matmul, shape: Shape, target: Target) -> Tiling:
 
 def _by_rule(step: Matmul, shape: Shape, target: Target, *, splits: bool) -> Choice:
     ends, tiling = step.code.heavy.library, default_tiling(step, shape, target)
-    large = shape.batch * shape.m > tilings.FEW_ROWS and math.prod(dataclasses.astuple(shape)) >= _LIBRARY_WORK
+    least = _VARYING_LIBRARY_WORK if step.suits_tma(target) and symbols_of(*step.extents) else _LIBRARY_WORK
+    large = shape.batch * shape.m > tilings.FEW_ROWS and math.prod(dataclasses.astuple(shape)) >= least
     if step.name == "matmul" and step.library and large and ends and (ends[-1] or shape.k >= _LIBRARY_DEPTH):
         return Choice(tiling, library=True)
     if splits and shape.k >= _DEEP and not target.is_cpu and not step.suits_lines(shape, target):
@@ -79,7 +83,9 @@ def by_rows(step: Matmul, env: SizeEnv, target: Target, tuner: tilings.Tuner | N
     more = [end for end in (_IMAGE_BUCKETS if tuner else _UNTUNED_IMAGE_BUCKETS) if images and end < 4 * (high or end)]
     more += [1] if step.has_few_rows and not target.is_cpu else []
     limits = sorted({*(tilings.buckets(rows, env) if tuner else _UNTUNED_BUCKETS), *more})
-    found: list[tuple[Expr, Choice]] = []
+    # Each range's last count of rows and its choice; and how far the last choice could go on at the same speed.
+    found: list[tuple[int, Choice]] = []
+    reach = 0
     for before, bucket in zip((-1, *limits), limits):
         if (high is not None and before >= high) or (bucket < (low or 0) and bucket != limits[-1]):
             continue
@@ -94,5 +100,15 @@ def by_rows(step: Matmul, env: SizeEnv, target: Target, tuner: tilings.Tuner | N
             choice = dataclasses.replace(choice, parts=(most or 0) * others * choice.tiling.splits)
         if found and (found[-1][1].tiling, found[-1][1].library) == (choice.tiling, choice.library):
             found.pop()
-        found.append((sympy.Le(rows, bucket), choice))
-    return [*found[:-1], (True, found[-1][1])]
+        elif (
+            found
+            and reach > before
+            and choice.took
+            and (found[-1][1].took or math.inf) * _CLEARLY + _WORTH_A_RANGE < choice.took
+        ):
+            found[-1] = min(reach, bucket), found[-1][1]
+        found.append((bucket, choice))
+        plain = measured and not (target.is_cpu or choice.library or choice.parts or choice.tiling.m == 1)
+        whole = rows == m and isinstance(others, int) and shape.m * shape.n > 0
+        reach = tilings.rows_at_no_cost(choice.tiling, shape, target) if plain and whole else 0
+    return [*((sympy.Le(rows, end), choice) for end, choice in found[:-1]), (True, found[-1][1])]

@@ -18,7 +18,7 @@ from ingot._compiler.generate.matmul_arguments import arguments, descriptors, pa
 from ingot._compiler.plan import steps, tilings
 from ingot._compiler.plan.tilings import Choice, Shape, Tiling, fit
 from ingot._compiler.sizes.env import SizeEnv
-from ingot._compiler.sizes.exprs import Expr, blocks_of, expr_of, smallest
+from ingot._compiler.sizes.exprs import Expr, blocks_of, expr_of, quotient, smallest, symbols_of
 from ingot._compiler.triton.call import Constant, Descriptor, KernelCall, Leaf, Pointer
 from ingot._compiler.triton.targets import Target
 
@@ -27,6 +27,8 @@ _REST_BLOCK, _PARTS_BLOCK = 2048, 512
 # Where there are never more rows than this, as when a batch decodes, a single row gets a tiling of its own.
 _ONE_ROW_OF = 64
 _GATHERED_DEPTH = 32
+# For the rows that a persistent kernel leaves: each tiling, and the most of its tiles that an SM gets.
+_TAILS = (Tiling(64, 64, 128, tma=True), 1), (Tiling(64, 128, 64, tma=True), 2)
 _MOST_SLACK = 8 << 20
 _LIBDEVICE = re.compile(r"libdevice\.\w+|tl\.\w+_rn|logaddexp")
 
@@ -178,8 +180,13 @@ class Matmul(steps.Template):
         return int(self.code.extents[4]) if self.name == "matmul" else 1
 
     @property
+    def is_alone(self) -> bool:
+        """Whether its launch is its own, so that a second one may finish its work."""
+        return self.siblings == 1
+
+    @property
     def can_split(self) -> bool:
-        return self.sides == self.siblings == 1
+        return self.sides == 1 and self.is_alone
 
     def suits_lines(self, shape: Shape, target: Target) -> bool:
         """Whether it has one row, and each line of the right operand is together in memory, as in a linear layer."""
@@ -204,11 +211,18 @@ class Matmul(steps.Template):
 
     def call(self, tiling: Tiling, bits: int, *, partial: bool = False) -> KernelCall:
         """With `partial`, it does only what the library does, and stands in where that is missing."""
+        return self._call(
+            tiling, bits, {"out": Constant(None)} if partial else {}, self.programs(tiling), partial=partial
+        )
+
+    def _call(
+        self, tiling: Tiling, bits: int, changes: dict[str, Leaf], grid: Expr, *, partial: bool = False
+    ) -> KernelCall:
         functions = [*self.functions(tiling)[:-1], "partial"] if partial else self.functions(tiling)
         return self.code.through(
             tiling.template, ", ".join(map(str, functions)),
             self.code.parameters(bits, scratch=partial),
-            arguments(self, tiling, bits) | ({"out": Constant(None)} if partial else {}), self.programs(tiling),
+            arguments(self, tiling, bits) | changes, grid,
             language=tiling.language, **self.options(tiling),
         )  # fmt: skip
 
@@ -227,12 +241,36 @@ class Matmul(steps.Template):
             num_warps=8 if splits == 1 else 4, num_stages=1,
         )  # fmt: skip
 
+    def _with_tails(self, choice: Choice) -> list[tuple[Expr, KernelCall, KernelCall]]:
+        """Where the last turn of a persistent kernel would leave most SMs idle, smaller tiles take its rows.
+
+        Gives each condition, with its two calls.
+        """
+        (_, m, n, _, _), tiling = self.extents, choice.tiling
+        if choice.took is None or choice.library or not (tiling.programs and self.is_alone and symbols_of(m)):
+            return []
+        across = blocks_of(n, tiling.n)
+        turns = quotient(blocks_of(m, tiling.m) * across, tiling.programs)
+        rows = expr_of(quotient(turns * tiling.programs, across) * tiling.m)
+        left, first = expr_of(m - rows), extent(rows, 32, align=False)
+        main, found = self._call(tiling, 32, {"m": first}, self.programs(tiling)), []
+        for small, each in _TAILS:
+            most = each * tiling.programs // blocks_of(n, small.n) * small.m
+            if most > 0 and 2 * each * small.m * small.n <= tiling.m * tiling.n:
+                tail = self._call(
+                    self.fitted(small), 32, {"skipped": first}, blocks_of(left, small.m) * blocks_of(n, small.n)
+                )
+                found.append(
+                    (expr_of(sympy.And(sympy.Gt(rows, 0), sympy.Gt(left, 0), sympy.Le(left, most))), main, tail)
+                )
+        return found
+
     def scratch(self, *, wanted: bool = True) -> list[steps.Operand]:
         size = expr_of(math.prod(self.extents[:3]) * self.dtype.itemsize) if wanted else 0
         return [steps.Operand(steps.Buffer("temp", size), access="rw")] * (len(self.dtypes) - len(self.operands))
 
     def launches_for(self, chosen: list[tuple[Expr, Choice]], wide: Tiling | None = None) -> list[steps.Step]:
-        """The matmul; and a step for what a library leaves of the epilogue, or for all of it after a split.
+        """The matmul; and a step for what a library leaves of the epilogue, for all of it after a split, or for a tail.
 
         `wide` serves the sizes whose addresses do not fit in 32 bits.
         """
@@ -240,8 +278,13 @@ class Matmul(steps.Template):
         partial = bool(ends and not ends[-1] and any(choice.library for _, choice in chosen))
         paths: list[steps.Path] = []
         after: list[steps.Path] = []
+        tails = False
         for within, choice in chosen:
             when, splits = expr_of(sympy.And(narrow, within)) if wide else within, choice.tiling.splits
+            for leaves, main, tail in self._with_tails(choice):
+                paths.append((expr_of(sympy.And(when, leaves)), main))
+                after.append((paths[-1][0], tail))
+                tails = True
             paths += [(when, self.library)] if choice.library else []
             paths.append((when, self.call(choice.tiling, bits, partial=partial and choice.library)))
             after.append((when, self._rest(bits, splits) if splits > 1 or (partial and choice.library) else None))
@@ -254,10 +297,13 @@ class Matmul(steps.Template):
             parts = steps.Operand(steps.Buffer("temp", elements * max(self.dtype.itemsize, 4)), access="rw")
             operands = [*operands, *([] if partial else self.scratch(wanted=False)), parts]
         first = steps.Launch(self.name, self.source, operands, paths, flops=self.flops)
-        if not (partial or elements):
+        if not any(call for _, call in after):
             return [first]
         operands = [dataclasses.replace(o, access="rw") if "w" in o.access else o for o in operands]
-        return [first, steps.Launch("epilogue", self.source, operands, after, follows_library=not elements)]
+        return [
+            first,
+            steps.Launch("epilogue", self.source, operands, after, follows_library=partial and not (elements or tails)),
+        ]
 
     def _slack(self) -> int:
         left = self.code.placed(self.code.heavy.operands[0][2])

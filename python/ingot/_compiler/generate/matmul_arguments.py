@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from ingot._compiler.generate.matmul import Matmul
 
 _WIDEST_HALF = 128
+# Such a tile has the registers to load for its epilogue before its loop, and would otherwise end by waiting for that.
+# One of two sums may be twice as large, and so may one with descriptors whose pipeline leaves room for few others.
+_SMALL_TILE, _DEEP = 4096, 512
 _SUMS = {torch.float64: (tl.float64, "*fp64"), torch.int8: (tl.int32, "*i32")}
 # The registers that a thread of an unrolled loop needs beside its operands and sums.
 _OVERHEAD, _ONE_ROW_OVERHEAD = 40, 52
@@ -66,6 +69,7 @@ def _plain(step: Matmul, tiling: Tiling, bits: int) -> dict[str, Leaf]:
     (batch, m, n, k, taps), heavy = step.code.extents, step.code.heavy
     left, right = (step.code.placed(at) for _, _, at in heavy.operands[:2])
     maps = descriptors(step, tiling) if tiling.tma else {}
+    has_room = tiling.tma and not tiling.programs and k >= _DEEP
     constants = {
         "SUM": _SUMS.get(step.dtype, (tl.float32,))[0],
         "PRECISION": "ieee" if heavy.exact else "tf32",
@@ -85,6 +89,7 @@ def _plain(step: Matmul, tiling: Tiling, bits: int) -> dict[str, Leaf]:
         "HALVES": _in_halves(step, tiling),
         "PROGRAMS": tiling.programs,
         "SPLITS": tiling.splits,
+        "EARLY": tiling.m * tiling.n <= _SMALL_TILE * (2 if has_room else step.sides),
     }
     sizes = {"n": n // 2 if heavy.distance else n, "k": k, "taps": taps if step.fields == 1 else 1}
     return {

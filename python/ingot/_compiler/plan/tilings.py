@@ -67,11 +67,15 @@ class Tiling:
 
 @dataclasses.dataclass(frozen=True)
 class Choice:
-    """`tiling` serves alone, or where the library is missing. If it splits, it leaves at most so many `parts`."""
+    """`tiling` serves alone, or where the library is missing. If it splits, it leaves at most so many `parts`.
+
+    A choice that was measured has the microseconds that it `took`.
+    """
 
     tiling: Tiling
     library: bool = False
     parts: int = 0
+    took: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +93,10 @@ Tuner = Callable[[Any, dict[sympy.Symbol, int], Shape, bool], Choice | None]
 
 def fit(size: int, largest: int) -> int:
     return max(16, min(largest, 1 << max(size - 1, 0).bit_length()))
+
+
+def tiles(tiling: Tiling, shape: Shape) -> int:
+    return max(shape.batch * -(-shape.m // tiling.m) * -(-shape.n // tiling.n), 1)
 
 
 def of_lines(shape: Shape, elements: int, warps: int) -> Tiling:
@@ -126,9 +134,14 @@ def default_tiling(shape: Shape, dtype: torch.dtype, target: Target) -> Tiling:
 
 def split(tiling: Tiling, shape: Shape, target: Target) -> Tiling:
     """The tiling with its depth shared among as many programs as fill the SMs, if that is at least four."""
-    tiles = max(shape.batch * -(-shape.m // tiling.m) * -(-shape.n // tiling.n), 1)
-    splits = min(target.sm_count // tiles, shape.k // _LEAST_SPLIT, _MOST_SPLITS)
+    splits = min(target.sm_count // tiles(tiling, shape), shape.k // _LEAST_SPLIT, _MOST_SPLITS)
     return dataclasses.replace(tiling, splits=1 << splits.bit_length() - 1) if splits >= 4 else tiling
+
+
+def rows_at_no_cost(tiling: Tiling, shape: Shape, target: Target) -> int:
+    """The most rows that give no SM more tiles than the shape's own do."""
+    across = shape.batch * -(-shape.n // tiling.n)
+    return -(-tiles(tiling, shape) // target.sm_count) * target.sm_count // across * tiling.m
 
 
 def point_near(rows: Expr, bucket: int, others: list[Expr], env: SizeEnv) -> dict[sympy.Symbol, int]:

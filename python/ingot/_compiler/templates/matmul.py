@@ -11,9 +11,6 @@ from ingot._compiler.kernels.signature import Int, Ptr, Tile
 from ingot._compiler.templates.lines import by_lines
 from ingot._compiler.templates.unpacking import unpacked
 
-# Such a tile has the registers to load for its epilogue before its loop, and would otherwise end by waiting for that.
-SMALL_TILE = tl.constexpr(4096)
-
 
 @triton.jit
 def corner_of(tile: Int, m: Int, n: Int, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[Int, Int]:
@@ -119,16 +116,17 @@ def _by_descriptors(
 @triton.jit
 def _tile(
     LEFT: tl.constexpr, RIGHT: tl.constexpr, OTHER: tl.constexpr, PRELOAD: tl.constexpr, FINISH: tl.constexpr,
-    parameters: Tile, matrix: Int, tile: Int, a: Ptr, b: Ptr, c: Ptr, out: Ptr, parts: Ptr,
+    parameters: Tile, matrix: Int, tile: Int, skipped: Int, a: Ptr, b: Ptr, c: Ptr, out: Ptr, parts: Ptr,
     m: Int, n: Int, k: Int, low: Int, high: Int, SUM: tl.constexpr, PRECISION: tl.constexpr, TAPPED: tl.constexpr,
     WHOLE_DEPTH: tl.constexpr, WHOLE_WIDTH: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr,
     DISTANCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr,
-    HALVES: tl.constexpr, FIELDS: tl.constexpr, PTX: tl.constexpr,
+    HALVES: tl.constexpr, FIELDS: tl.constexpr, PTX: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """It sums the blocks of depth from `low` up to `high`."""
-    top, first = corner_of(tile, m, n, ROWS, COLUMNS)
+    top, first = corner_of(tile, m - skipped, n, ROWS, COLUMNS)
+    top += skipped
     row, column = top + tl.arange(0, ROWS)[:, None], first + tl.arange(0, COLUMNS)[None, :]
-    if ROWS * COLUMNS <= SMALL_TILE and parts is None:
+    if EARLY and parts is None:
         loaded = PRELOAD(matrix, row, column, row < m, column < n, parameters)
     # A tile that holds both columns of its pairs is one of twice the width.
     WIDTH: tl.constexpr = 2 * COLUMNS if DISTANCE != 0 and OTHER is None else COLUMNS
@@ -161,7 +159,7 @@ def _tile(
         for half in tl.static_range(len(halves)):
             edge = first + half * (COLUMNS // 2)
             column = edge + tl.arange(0, COLUMNS // len(halves))[None, :]
-            if ROWS * COLUMNS > SMALL_TILE:
+            if not EARLY:
                 loaded = PRELOAD(matrix, row, column, row < m, column < n, parameters)
             result = FINISH(
                 halves[half], second, loaded, edge, matrix, row, column, row < m, column < n, parameters, out is None
@@ -178,7 +176,7 @@ def matmul(
     WHOLE_DEPTH: tl.constexpr, WHOLE_WIDTH: tl.constexpr, TURN_A: tl.constexpr, TURN_B: tl.constexpr,
     DISTANCE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SHARES: tl.constexpr,
     HALVES: tl.constexpr, FIELDS: tl.constexpr, PTX: tl.constexpr, PROGRAMS: tl.constexpr, SPLITS: tl.constexpr,
-    before: Int = 0,
+    EARLY: tl.constexpr, before: Int = 0, skipped: Int = 0,
 ) -> None:  # fmt: skip
     """Tensor descriptors `a`, `b` and `c`, if given, replace the loaders. TURN says that one has the transpose.
 
@@ -186,9 +184,10 @@ def matmul(
     loop takes a block of every one, so Triton loads those words once.
     With PROGRAMS, so many take the tiles of one matrix in turn, and each loads for its next while it finishes the last.
     With SPLITS above 1, so many share each tile's depth, and leave their sums in `parts` for `after_splits`.
-    The programs `before` these belong to another matmul.
+    EARLY loads for the epilogue ahead of the loop.
+    The programs `before` these belong to another matmul, and the rows that are `skipped` to another launch.
     """
-    program, tiles = (tl.program_id(0) - before).to(INDEX), tl.cdiv(m, ROWS) * tl.cdiv(n, COLUMNS)
+    program, tiles = (tl.program_id(0) - before).to(INDEX), tl.cdiv(m - skipped, ROWS) * tl.cdiv(n, COLUMNS)
     low, high = 0, taps * tl.cdiv(k, DEPTH)
     if SPLITS > 1:
         split, program, each = program % SPLITS, program // SPLITS, tl.cdiv(high, SPLITS)
@@ -198,13 +197,13 @@ def matmul(
     if PROGRAMS == 0:
         _tile(
             LEFT, RIGHT, OTHER, PRELOAD, FINISH, parameters, matrix, program % tiles if BATCHED else program,
-            a, b, c, out, parts, m, n, k, low, high, SUM, PRECISION, TAPPED, WHOLE_DEPTH, WHOLE_WIDTH,
-            TURN_A, TURN_B, DISTANCE, ROWS, COLUMNS, DEPTH, SHARES, HALVES, FIELDS, PTX,
+            skipped, a, b, c, out, parts, m, n, k, low, high, SUM, PRECISION, TAPPED, WHOLE_DEPTH, WHOLE_WIDTH,
+            TURN_A, TURN_B, DISTANCE, ROWS, COLUMNS, DEPTH, SHARES, HALVES, FIELDS, PTX, EARLY,
         )  # fmt: skip
     else:
         for tile in tl.range(program, tiles, PROGRAMS, flatten=True):
             _tile(
-                LEFT, RIGHT, OTHER, PRELOAD, FINISH, parameters, matrix, tile, a, b, c, out, parts, m, n, k, low, high,
-                SUM, PRECISION, TAPPED, WHOLE_DEPTH, WHOLE_WIDTH, TURN_A, TURN_B, DISTANCE, ROWS, COLUMNS, DEPTH,
-                SHARES, HALVES, FIELDS, PTX,
+                LEFT, RIGHT, OTHER, PRELOAD, FINISH, parameters, matrix, tile, skipped, a, b, c, out, parts, m, n, k,
+                low, high, SUM, PRECISION, TAPPED, WHOLE_DEPTH, WHOLE_WIDTH, TURN_A, TURN_B, DISTANCE, ROWS, COLUMNS,
+                DEPTH, SHARES, HALVES, FIELDS, PTX, EARLY,
             )  # fmt: skip

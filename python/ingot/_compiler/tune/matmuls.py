@@ -17,7 +17,7 @@ from ingot._compiler.plan.emit import Contents, PlanWriter, StepWriter
 from ingot._compiler.plan.program import Program
 from ingot._compiler.plan.steps import Template, blocks
 from ingot._compiler.plan.tilings import Choice, Shape, Tiling
-from ingot._compiler.sizes.exprs import Table
+from ingot._compiler.sizes.exprs import Table, symbols_of
 from ingot._compiler.triton import helpers
 from ingot._compiler.triton.binaries import Binaries
 from ingot._compiler.triton.targets import Target
@@ -58,10 +58,12 @@ _PLAIN_TILINGS = (
 _TMA_TILINGS = (
     Tiling(64, 16, 256, tma=True),
     Tiling(64, 32, 128, 4, 6, tma=True),
+    Tiling(64, 32, 256, tma=True),
     Tiling(64, 64, 128, tma=True),
     Tiling(64, 64, 64, tma=True),
     Tiling(64, 64, 64, 4, 7, tma=True),
     Tiling(64, 128, 64, tma=True),
+    Tiling(64, 128, 128, tma=True),
     Tiling(128, 128, 64, 4, 3, tma=True),
 )
 _PERSISTENT_TILINGS = (Tiling(128, 128, 64, 8, 5, tma=True), Tiling(128, 256, 64, 8, 3, tma=True))
@@ -71,12 +73,14 @@ _CANDIDATES = 4
 # Only a program with a second tile has an epilogue to hide.
 _SPECIALISED, _OVERLAPPED = Tiling(128, 256, 32, 8, 6, tma=True, specialised=True), 2 * 128 * 256
 _SPLIT_TILING, _SPLIT_DEPTH = Tiling(64, 64, 64, 4, 6), 2048
-# The library must win clearly: opening it costs a third of a second, and each new size costs a query.
-_FEW_ROWS_FACTOR, _LIBRARY_MICROSECONDS = 2.0, 1.5
-# Requests with up to this many rows are short, so where the count varies, the query would be much of their time.
-_SHORT_ROWS, _SHORT_MICROSECONDS = 2048, 6.0
+# The library must win clearly, since opening it costs a third of a second. Where sizes vary, a dozen layers must make
+# up for its query at each new one, which takes up to 200 µs.
+_LIBRARY_MICROSECONDS, _VARYING_MICROSECONDS = 1.5, 15.0
 # A tiling already in use is kept when it is this close, which saves kernels and changes of kernel.
 _FAMILIAR = 1.04
+# In a model, staged weights come while other kernels run, if each tile has an SM; else they keep those kernels waiting.
+# A trial's chain of one kernel shows neither.
+_STAGED_ALONE, _STAGED_CROWDED = 0.85, 1.05
 
 
 def _tilings(step: Matmul, target: Target) -> list[Tiling]:
@@ -122,9 +126,13 @@ def _candidates(step: Matmul, shape: Shape, target: Target, *, splits: bool) -> 
         return step.fitted(found)
 
     def misfit(t: Tiling) -> float:
-        tiles = max(shape.batch * -(-shape.m // t.m) * -(-shape.n // t.n), 1)
+        tiles = tilings.tiles(t, shape)
         idle = math.log(t.m / tilings.fit(shape.m, t.m))
-        return math.inf if 2 * tiles < t.programs else abs(math.log(tiles / target.sm_count)) + idle
+        # A deep pipeline gets an SM to itself. That pays only where each tile can have one.
+        alone = (t.m + t.n) * t.k * t.stages * step.dtype.itemsize > target.shared_memory // 2
+        if 2 * tiles < t.programs or (t.tma and alone and not t.programs and tiles > target.sm_count):
+            return math.inf
+        return abs(math.log(tiles / target.sm_count)) + idle
 
     nearest = sorted(dict.fromkeys(map(fitted, _tilings(step, target))), key=misfit)[:_CANDIDATES]
     if step.suits_lines(shape, target):
@@ -136,9 +144,8 @@ def _candidates(step: Matmul, shape: Shape, target: Target, *, splits: bool) -> 
     if splits and shape.k >= _SPLIT_DEPTH and not target.is_cpu:
         coarse = fitted(dataclasses.replace(_SPLIT_TILING, tma=step.suits_tma(target)))
         nearest += {tilings.split(coarse, shape, target)} - {coarse}
-    # Siblings cannot merge a specialised kernel, and would then stay apart at every size.
-    large = step.siblings == 1 and math.prod(dataclasses.astuple(shape)[:3]) >= _OVERLAPPED * target.sm_count
-    if large and step.suits_specialised(target):
+    large = math.prod(dataclasses.astuple(shape)[:3]) >= _OVERLAPPED * target.sm_count
+    if large and step.siblings <= _TMA_SIBLINGS and step.suits_specialised(target):
         nearest.append(dataclasses.replace(_SPECIALISED, programs=target.sm_count))
     return _with_default(step, shape, target, nearest)
 
@@ -195,12 +202,18 @@ class MatmulTuner:
             found = self.records.put(trial.facts, trial.measure(self.records.device))
         *times, vendor = (math.inf if time is None else time for time in found)
         used = {tiling for _, tiling in self._chosen.values()}
-        best = min(zip(times, trial.tilings), key=lambda pair: pair[0] / (_FAMILIAR if pair[1] in used else 1))
+
+        def cost(pair: tuple[float, Tiling]) -> float:
+            time, tiling = pair
+            if tiling.staged:
+                time *= _STAGED_ALONE if tilings.tiles(tiling, shape) <= self.target.sm_count else _STAGED_CROWDED
+            return time / (_FAMILIAR if tiling in used else 1)
+
+        best = min(zip(times, trial.tilings), key=cost)
         time, tiling = self._chosen.setdefault(trial.facts, best)
-        rows = shape.batch * shape.m / step.siblings if point else math.inf
-        factor = _FEW_ROWS_FACTOR if rows <= tilings.FEW_ROWS else 1
-        margin = _SHORT_MICROSECONDS if rows <= _SHORT_ROWS else _LIBRARY_MICROSECONDS
-        if vendor * factor + margin >= time:
-            return Choice(tiling)
+        if vendor + (_VARYING_MICROSECONDS if symbols_of(*step.extents) else _LIBRARY_MICROSECONDS) >= time:
+            return Choice(tiling, took=time)
         # What stands in for a missing library must be able to stop where that does.
-        return Choice(trial.tilings[-1] if tiling.splits > 1 or tiling.language == "gluon" else tiling, library=True)
+        return Choice(
+            trial.tilings[-1] if tiling.splits > 1 or tiling.language == "gluon" else tiling, library=True, took=vendor
+        )

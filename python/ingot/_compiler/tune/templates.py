@@ -78,13 +78,11 @@ class TemplateTrial:
         step, found = self.step, []
         ends = [(index, value_at(first, self.point), value_at(last, self.point)) for index, first, last in step.reaches]
         ends.append((len(step.operands), 0, value_at(math.prod(step.extents[:3]), self.point)))
-        # Each member of a bundle has the left operand among its own.
-        lefts = [i for i, each in enumerate(step.operands) if step.slack and each == step.operands[step.left]]
         for index, dtype in enumerate(step.dtypes):
             own = [end for pointer, first, last in ends if pointer == index for end in (first, last)]
-            before = _aligned(-min(0, *own) * dtype.itemsize)
-            slack = step.slack if index in lefts else 0
-            found.append((before, before + _aligned((max(0, *own) + 1) * dtype.itemsize + slack)))
+            before = _aligned(-min([0, *own]) * dtype.itemsize)
+            slack = step.slack if step.slack and index == step.left else 0
+            found.append((before, before + _aligned((max([0, *own]) + 1) * dtype.itemsize + slack)))
         return found
 
     @functools.cached_property
@@ -112,15 +110,12 @@ class TemplateTrial:
 
     def chains(self, repeats: int) -> list[list[Step]]:
         results = value_at(math.prod(self.step.extents[:3]), self.point)
-        own = (Choice(t, parts=results * t.splits if t.splits > 1 else 0) for t in self.tilings)
+        own = (Choice(t, parts=results * t.splits if t.splits > 1 else 0, took=0) for t in self.tilings)
         choices = [*own, *([Choice(self.tilings[-1], library=True)] if self.step.library else [])]
         return [self._chain(choice, repeats) for choice in choices]
 
     def _made_up(self, device: str) -> list[torch.Tensor]:
-        """Sums come to about 1. Float32 may be sums of squares. Wide integers may be indices, and count from 0.
-
-        An operand that a bundle reads several times is the same each time.
-        """
+        """Sums come to about 1. Float32 may be sums of squares. Wide integers may be indices, and count from 0."""
         step, random, found = self.step, torch.Generator(device).manual_seed(0), []
         left, depth = step.code.heavy.operands[0][2], value_at(math.prod(step.code.extents[3:]), self.point)
         for index, (dtype, (_, size), count) in enumerate(zip(step.dtypes, self._spans, self._copies)):
@@ -134,10 +129,7 @@ class TemplateTrial:
             else:
                 values = torch.randint(2, (size * count,), generator=random, device=device, dtype=torch.uint8)
             found.append(values.view(torch.uint8))
-        keys = list(zip(step.operands, self._spans, self._copies))
-        return [found[keys.index(key) if key[0].access == "r" else i] for i, key in enumerate(keys)] + found[
-            len(keys) :
-        ]
+        return found
 
     def measure(self, device: str) -> list[float | None]:
         """None stands for a way that does not run, or whose floats are not the default tiling's."""
