@@ -106,6 +106,28 @@ def test_dot_checks_the_last_element_of_each_operand(short, turned):
 
 
 @triton.jit(do_not_specialize=range(3, 8))
+def panels_kernel(out, a, b, k, n, start, term, panel):
+    rows, depth, columns = tl.arange(0, 16)[:, None], tl.arange(0, 256), tl.arange(0, 256)[None, :]
+    x = tl.load(a + (rows * 256 + depth[None, :]), depth[None, :] < k, 0.0)
+    places = start + depth[:, None] * term + (columns // 64 * panel + columns % 64)
+    tl.store(out + (rows * 256 + columns), tl.dot(x, tl.load(b + places, (depth[:, None] < k) & (columns < n), 0.0)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("start", "term", "panel"), [(0, 64, 200 * 64), (3, 70, 20000), (60000, 64, -20000), (0, 64, 8)]
+)
+def test_dot_of_an_operand_that_lies_in_panels(dtype, start, term, panel):
+    for k, n in ((200, 256), (129, 150), (1, 65)):
+        places = start + torch.arange(k)[:, None] * term + torch.arange(n) // 64 * panel + torch.arange(n) % 64
+        a, b = (torch.randint(-3, 4, shape).to(dtype) for shape in ((16, 256), (int(places.max()) + 1,)))
+        panels_kernel[(1,)](out := torch.empty(16, 256), a, b, k, n, start, term, panel)
+        assert torch.equal(out, torch.nn.functional.pad(a[:, :k].float() @ b[places].float(), (0, 256 - n)))
+        with pytest.raises(ingot.DeviceError, match="load"):
+            panels_kernel[(1,)](out, a, b[:-1].clone(), k, n, start, term, panel)
+
+
+@triton.jit(do_not_specialize=range(3, 8))
 def widening_kernel(out, x, codes, m, n, k, term, column, THROUGH: tl.constexpr):
     rows, depth, columns = tl.arange(0, 16)[:, None], tl.arange(0, 64), tl.arange(0, 128)[None, :]
     b = tl.load(codes + (depth[:, None] * term + columns * column), (depth[:, None] < k) & (columns < n), 0.0)

@@ -62,7 +62,7 @@ class Program:
     def copy(self) -> Program: ...
     def interpret(self, surroundings: _Surroundings, /) -> list[bytes]: ...
     def run_passes(
-        self, first_input: int | None, observer: Callable[[str], None], few_rows: int = 0
+        self, first_input: int | None, observer: Callable[[str], None], few_rows: int = 0, for_cpu: bool = False
     ) -> tuple[Program, list[str], list[tuple[Index, int]]]: ...
     def schedule(self) -> list[tuple[list[tuple[int, int]], Kernel | tuple[int, list[int]]]]: ...
     @property
@@ -91,6 +91,7 @@ class Heavy:
     distance: int
     # Where the template unpacks the right operand: 1 for bytes, and 4 for words of 4-bit codes.
     word_bytes: int
+    loads_right: bool
     diagonal: list[Index]
     scale: float
     operands: list[tuple[str, list[Index], Placement | None]]

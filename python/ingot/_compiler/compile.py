@@ -94,7 +94,10 @@ class Compilation:
         numbers = [index for index, leaf in enumerate(self.trace.results) if isinstance(leaf, torch.Tensor)]
         with blamed_by_bisection(recorded, functools.partial(self._rehearse, folds=folds)):
             ahead, keys, counts = program.run_passes(
-                len(inputs) if folds else None, lambda name: dump(f"{name}.ir", program), self._assumes_few
+                len(inputs) if folds else None,
+                lambda name: dump(f"{name}.ir", program),
+                self._assumes_few,
+                self.trace.subject.for_cpu,
             )
             self.limits |= {(self.sizes.expr(rows), most) for rows, most in counts}
             if keys:
@@ -106,7 +109,7 @@ class Compilation:
         """Runs the passes and generates the kernels, only to see whether that fails."""
         translation = self.translation(recorded)
         ahead, keys, _ = translation.program.run_passes(
-            len(translation.inputs) if folds else None, lambda name: None, self._assumes_few
+            len(translation.inputs) if folds else None, lambda name: None, self._assumes_few, self.trace.subject.for_cpu
         )
         if keys:
             ahead.run_passes(None, lambda name: None)

@@ -161,6 +161,8 @@ def export(
         prepared = packed.prepare(model, quantize)
         found = entries.collect(prepared.model, examples, dynamic_shapes, host_ops, tune=bool(tune), defer=full)
         stack.enter_context(autocast.moved_into(found))
+        for entry in found:
+            entry.subject.for_cpu = all(target.is_cpu for target in wanted)
         declared = declarations(batching, found, wanted)
         job = _Export(found, settings, full, progress, prepared.notes)
         job.contents.data = {**(data or {}), **prepared.data}

@@ -64,6 +64,7 @@ public:
       });
       const int bytes = static_cast<int>(size_of(body_.terms[parts[0]].dtype));
       const int word = parts.size() > 1 || (bytes == 1 && size_of(dtype()) > 1) ? bytes : 0;
+      heavy_.loads_right |= index == 1 && parts.size() == 1 && body_.terms[parts[0]].kind == Term::Kind::load;
       heavy_.word_bytes = index == 1 || word == heavy_.word_bytes ? word : 0;
     }
     Writer writer(program_, body_, kernel_.parameters);

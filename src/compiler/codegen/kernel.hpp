@@ -79,6 +79,7 @@ struct Heavy {
   std::int64_t distance = 0;
   std::optional<Operand> second; ///< the right operand of a second matmul
   int word_bytes = 0;            ///< where the template unpacks the right operand: 1 for bytes, 4 for 4-bit codes
+  bool loads_right = false;      ///< the right operand is a load, at whatever addresses
   bool sums_runs = false;
   bool rounds = false;      ///< it has the function `rounded`
   unsigned mask_varies = 0; ///< attention's, with a bit for each Variable

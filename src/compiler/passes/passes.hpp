@@ -14,6 +14,7 @@ struct Prepared {
   /// Its outputs are the main program's last inputs, from `first_input` on.
   Program program;
   int first_input = 0;
+  bool for_cpu = false; ///< no other device will run the main program
   /// For each output, a name that is the same for the same computation in any program.
   std::vector<std::string> keys;
 };
@@ -48,13 +49,19 @@ void shape_unpacking(Program& program);
 void defer_norms(Program& program, FewRows& few);
 /// Adds a copy wherever a step, a template, a scatter or the caller needs a layout that a value lacks.
 void choose_layouts(Program& program);
+/// For the CPU device: turns a convolution's taps along its last axis into channels, where those are few.
+void join_taps(Program& program);
+/// For the CPU device: gives weights the layout that its matmul would otherwise make in each call.
+void pack_panels(Program& program);
 void fold_weights(Program& program, Prepared& prepared);
 /// Marks the values that are worth computing only once.
 void choose_stored(Program& program);
 /// Puts the stored values into groups, and those into an order.
 void fuse(Program& program);
-/// Gives a group two axes where it reads along one and writes along another.
-void tile_transposes(Program& program);
+/// The CPU device copies fastest in lines that are multiples of this.
+constexpr std::int64_t kLeastRun = 32;
+/// Gives a group two axes where it reads along one and writes along another; `for_cpu`, also where it reads such lines.
+void tile_transposes(Program& program, bool for_cpu);
 /// Gives memory to each value that leaves its kernel, in place wherever no thread can read what another has written.
 void assign_buffers(Program& program);
 

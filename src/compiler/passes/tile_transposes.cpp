@@ -31,9 +31,20 @@ std::optional<Index> period_of(const Index& address, const Index& threads) {
   return found;
 }
 
+/// The shortest run of threads over which a quotient in the address stays the same, if whole vectors fill that.
+std::optional<Index> run_of(const Index& address, const Index& threads) {
+  std::optional<Index> found;
+  address.visit([&](const AtomRef& atom) {
+    if (atom->kind == Atom::Kind::quotient && atom->varies && (!found || atom->right.hint() < found->hint())) {
+      found = atom->right;
+    }
+  });
+  return found && found->constant().value_or(1) % kLeastRun == 0 && exact_div(threads, *found) ? found : std::nullopt;
+}
+
 } // namespace
 
-void tile_transposes(Program& program) {
+void tile_transposes(Program& program, bool for_cpu) {
   for (Group& group : program.groups) {
     if (group.kind != Group::Kind::pointwise) {
       continue;
@@ -45,6 +56,10 @@ void tile_transposes(Program& program) {
     }
     for (const Store& store : body.stores) {
       period = period ? period : period_of(store.address, group.rows);
+    }
+    // The CPU device then divides once for each row, and loads whole lines, as for a pooling with the channels last.
+    for (const Term& term : body.terms) {
+      period = !period && for_cpu && term.kind == Term::Kind::load ? run_of(term.index, group.rows) : period;
     }
     if (period) {
       group = {Group::Kind::tiled, *exact_div(group.rows, *period), *period, 1, group.members};

@@ -28,6 +28,7 @@ void bind_heavy(nb::module_& module) {
       .def_ro("loads_tiles", &Heavy::loads_tiles)
       .def_ro("distance", &Heavy::distance)
       .def_ro("word_bytes", &Heavy::word_bytes)
+      .def_ro("loads_right", &Heavy::loads_right)
       .def_ro("rounds", &Heavy::rounds)
       .def_ro("sums_runs", &Heavy::sums_runs)
       .def_prop_ro("masks_rows", [](const Heavy& heavy) { return (heavy.mask_varies & 1U << kRow) != 0; })

@@ -176,15 +176,16 @@ void bind_program(nb::module_& module) {
       .def("interpret", &run_interpreter)
       .def(
           "run_passes",
-          [](Program& program, std::optional<int> first_input, const nb::callable& observer, int few_rows) {
+          [](Program& program, std::optional<int> first_input, const nb::callable& observer, int few_rows,
+             bool for_cpu) {
             FewRows few{.assumed = few_rows};
-            Prepared prepared{.first_input = first_input.value_or(0)};
+            Prepared prepared{.first_input = first_input.value_or(0), .for_cpu = for_cpu};
             run_passes(program, first_input ? &prepared : nullptr, few,
                        [&](std::string_view pass, const Program&) { observer(pass); });
             return nb::make_tuple(prepared.program, prepared.keys,
                                   std::vector<std::pair<Index, int>>(few.counts.begin(), few.counts.end()));
           },
-          "first_input"_a.none(), "observer"_a, "few_rows"_a = 0)
+          "first_input"_a.none(), "observer"_a, "few_rows"_a = 0, "for_cpu"_a = false)
       .def("schedule", &schedule_of)
       .def_prop_ro("last_copies", [](const Program& program) { return copies_of(program.last_copies); })
       .def_prop_ro("outputs",

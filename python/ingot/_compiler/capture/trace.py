@@ -67,6 +67,8 @@ class Subject:
     readings: dict[int, dict[int, Any]] = dataclasses.field(default_factory=dict)
     # None where tracing cannot start again, so that every Python loop is unrolled.
     decisions: Decisions | None = None
+    # The package is for the CPU device alone, so its programs need suit no other.
+    for_cpu: bool = False
 
     @property
     def reach(self) -> Reach:

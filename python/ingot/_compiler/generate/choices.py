@@ -40,8 +40,7 @@ def default_tiling(step: Matmul, shape: Shape, target: Target) -> Tiling:
         return step.fitted(tilings.of_lines(shape, *((16384, 2) if step.unpacks else (8192, 4))))
     if target.is_cpu:
         # The CPU device's matmul takes such a right operand straight from memory. It is fast from 64 columns a sum.
-        is_loaded = not step.unpacks or step.code.heavy.word_bytes == 1
-        in_place = is_loaded and step.dtype in (torch.float32, torch.bfloat16, torch.float16)
+        in_place = step.code.heavy.loads_right and step.dtype in (torch.float32, torch.bfloat16, torch.float16)
         tiling = tilings.in_place(shape) if in_place else tilings.default_tiling(shape, step.dtype, target)
         # Each field is a product of its own, which ends with a sum across a vector for each column.
         depth = tiling.k if step.fields == 1 else step.fields * (32 if shape.k // step.fields % 64 else 64)

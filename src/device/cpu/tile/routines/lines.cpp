@@ -7,6 +7,8 @@
 namespace ingot::tile {
 namespace {
 
+constexpr uint64_t widest_gap = uint64_t{1} << 32U;
+
 template <class Index, bool may_be_columns> struct LineFinder {
   template <int> static void run(const Step& step, Frame& frame) {
     const Addresses<Index> address(step, frame);
@@ -18,17 +20,22 @@ template <class Index, bool may_be_columns> struct LineFinder {
     const auto* mask = step.input<uint32_t>(frame, Access::mask);
     auto* out = step.output<uint64_t>(frame);
     // Whatever is out of bounds is left to the load, which reports it.
-    const auto found = [&](Lines::Along along, size_t length, const uint32_t* active, size_t count, const auto& start) {
-      const bool inside = find_lines(out + lanes, active, count, bounds, length * item, start);
-      *step.output<Lines>(frame) = {inside ? along : Lines::Along::nothing, length};
+    const auto found = [&](Lines::Along along, size_t length, const uint32_t* active, size_t count, const auto& start,
+                           uint64_t gap = 0) {
+      const uint64_t bytes = length * item + (length - 1) / panel_columns * gap;
+      const bool inside = find_lines(out + lanes, active, count, bounds, bytes, start);
+      *step.output<Lines>(frame) = {inside ? along : Lines::Along::nothing, length, gap};
     };
     *step.output<Lines>(frame) = {};
     if (*step.input<uint32_t>(frame, Access::value) != 0 || address.may_wrap()) {
       return;
     }
-    if (const size_t width = active_prefix(mask, columns);
-        is_run(width, item, [&](size_t at) { return address(0, at); })) {
-      found(Lines::Along::rows, width, row_mask, rows, [&](size_t row) { return address.of_row(row); });
+    const size_t width = active_prefix(mask, columns);
+    const uint64_t gap =
+        may_be_columns && width > panel_columns ? address(0, panel_columns) - address(0, 0) - panel_columns * item : 0;
+    if (gap <= widest_gap &&
+        is_run(width, item, [&](size_t at) { return address(0, at) - at / panel_columns * gap; })) {
+      found(Lines::Along::rows, width, row_mask, rows, [&](size_t row) { return address.of_row(row); }, gap);
     } else if (const size_t height = may_be_columns ? active_prefix(row_mask, rows) : 0;
                is_run(height, item, [&](size_t at) { return address(at, 0); })) {
       found(Lines::Along::columns, height, mask, columns, [&](size_t column) { return address(0, column); });

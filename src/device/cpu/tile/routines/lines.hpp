@@ -5,6 +5,8 @@
 
 namespace ingot::tile {
 
+constexpr uint32_t panel_columns = 64;
+
 /// The start of a register. From `lanes` words on, it has the checked address of each line, or 0 for a masked one.
 struct Lines {
   enum class Along : uint64_t {
@@ -15,6 +17,8 @@ struct Lines {
 
   Along along;
   uint64_t length; ///< the elements of a line after these are masked
+  /// In bytes, between the runs of `panel_columns` in a right operand's row, beyond their own.
+  uint64_t gap = 0;
 
   template <class Item> [[nodiscard]] const Item* at(size_t line) const {
     return reinterpret_cast<const Item*>(reinterpret_cast<const uint64_t*>(this)[lanes + line]);
@@ -41,6 +45,5 @@ struct Panels : Dot {
 };
 /// For one f32 matrix of at least `panel_columns` columns.
 Routine panels_routine();
-constexpr uint32_t panel_columns = 64;
 
 } // namespace ingot::tile

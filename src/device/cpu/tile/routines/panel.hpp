@@ -30,37 +30,46 @@ public:
 
   /// The operand is masked from here on.
   [[nodiscard]] size_t operand_depth() const { return depth_; }
-  [[nodiscard]] const float* row(size_t k) const { return &floats_[k * width]; }
+  [[nodiscard]] const float* row(size_t k) const { return rows_ + k * width; }
 
   /// Takes `depth` rows from `start` on, all or none of which are below operand_depth(). Gives the cache lines of the
   /// panel that follows, to fetch meanwhile.
   std::span<const uint64_t> pack(size_t column, size_t start, size_t depth) {
+    if (is_in_memory(column, start, depth)) {
+      rows_ = reinterpret_cast<const float*>(part_of_row(start, column));
+      for (size_t line = 0; line < depth * width * sizeof(float) / cache_line; ++line) {
+        ahead_[line] = past(rows_, depth * width) + line * cache_line;
+      }
+      return std::span(ahead_).first(depth * width * sizeof(float) / cache_line);
+    }
+    rows_ = floats_.data();
     with_stored(dot_.stored_b, [&]<class Item>(Item) { pack_as<Item, typename Item::Loaded>(column, start, depth); });
     return next_panel(column, start + depth);
   }
 
-  [[nodiscard]] bool is_finite(size_t depth) const {
-    using Words = VectorOf<uint32_t, bytes>;
-    // Without its sign, a float that is not finite is larger than any other.
-    Words largest[vectors] = {};
-    for (size_t k = 0; k < depth; ++k) {
-#pragma GCC unroll 4
-      for (size_t at = 0; at < vectors; ++at) {
-        Words words;
-        std::memcpy(&words, row(k) + at * length, bytes);
-        words += words;
-        largest[at] = words > largest[at] ? words : largest[at];
-      }
-    }
-    Words found{};
-    for (size_t at = 0; at < vectors; ++at) {
-      found |= ((largest[at] >> 24U) + 1) >> 8U;
-    }
-    return nonzero_lanes(found) == 0;
-  }
-
 private:
   static constexpr size_t most_lines = deepest * sizeof(float) / cache_line;
+
+  /// The address of an element of lines along rows, or 0 in a masked one.
+  [[nodiscard]] uint64_t part_of_row(size_t k, size_t column) const {
+    const auto* line = lines_.at<std::byte>(k);
+    return line == nullptr ? 0
+                           : past(line, column * tile::width(dot_.stored_b) / 8 + column / panel_columns * lines_.gap);
+  }
+
+  /// Whether the operand already lies as this panel would, as a weight does that was packed at load.
+  [[nodiscard]] bool is_in_memory(size_t column, size_t start, size_t depth) const {
+    if (lines_.along != Along::rows || dot_.stored_b != Element::f32 || column + width > lines_.length) {
+      return false;
+    }
+    const uint64_t first = past(lines_.at<float>(start), 0);
+    uint64_t differs = 0;
+#pragma omp simd reduction(| : differs)
+    for (size_t k = 0; k < depth; ++k) {
+      differs |= past(lines_.at<float>(start + k), 0) ^ (first + k * width * sizeof(float));
+    }
+    return first != 0 && differs == 0;
+  }
 
   /// The operand has `Item`s in memory, and `Lane`s in a register.
   template <class Item, class Lane> void pack_as(size_t column, size_t start, size_t depth) {
@@ -71,8 +80,8 @@ private:
       if (lines_.along == Along::nothing) {
         pack_row(reinterpret_cast<const Lane*>(loaded_) + (start + k) * dot_.columns + column, width, k);
       } else {
-        const Item* line = lines_.at<Item>(start + k);
-        pack_row(line == nullptr || column >= lines_.length ? zeros<Item>.data() : line + column,
+        const auto* part = reinterpret_cast<const Item*>(part_of_row(start + k, column));
+        pack_row(part == nullptr || column >= lines_.length ? zeros<Item>.data() : part,
                  std::min(width, lines_.length - std::min(lines_.length, column)), k);
       }
     }
@@ -185,7 +194,7 @@ private:
       }
     } else if (lines_.along == Along::rows && !last) {
       for (size_t k = start; k < std::min(start + deepest, depth_); ++k) {
-        want(k, column, width);
+        want(k, column + column / panel_columns * lines_.gap / item, width);
       }
     }
     return std::span(ahead_).first(count);
@@ -195,6 +204,7 @@ private:
   const Lines& lines_;
   const float* loaded_;
   size_t depth_;
+  const float* rows_ = nullptr;
   std::array<uint64_t, (panel_columns + 1) * most_lines> ahead_;
   alignas(register_alignment) std::array<float, deepest * width> floats_;
 };

@@ -9,6 +9,15 @@
 namespace ingot::tile {
 namespace {
 
+bool are_finite(const float* sums, size_t count) {
+  int others = 0;
+#pragma omp simd reduction(| : others)
+  for (size_t at = 0; at < count; ++at) {
+    others |= std::isfinite(sums[at]) ? 0 : 1;
+  }
+  return others == 0;
+}
+
 template <int bytes> class PanelProduct : Floats<bytes> {
 public:
   PanelProduct(const Step& step, Frame& frame)
@@ -23,7 +32,7 @@ public:
   void run() {
     for (const bool masked : {false, true}) {
       const float* const sample = multiply(masked);
-      if (sample != nullptr && std::all_of(sample, sample + dot_.columns, [](float x) { return std::isfinite(x); })) {
+      if (sample != nullptr && are_finite(sample, dot_.columns)) {
         return;
       }
     }
@@ -145,14 +154,13 @@ private:
   void by_blocks(std::span<const uint64_t> ahead) {
     const size_t depth = end_ - start_;
     const std::span<const Row> rows(rows_.data(), count_);
-    // A zero adds nothing, unless it meets an infinity or a NaN.
-    const bool sparse =
-        count_ >= 2 * tallest && is_sparse(rows.subspan(count_ / 2, tallest_sparse)) && panel_.is_finite(depth);
+    bool sparse = count_ >= 2 * tallest && is_sparse(rows.subspan(count_ / 2, tallest_sparse));
     const size_t blocks = (count_ - 1) / (sparse ? tallest_sparse : tallest) + 1;
     const size_t height = count_ / blocks;
     const size_t taller = count_ % blocks;
     const size_t share = std::min(ahead.size() / blocks + 1, depth);
-    Terms next = sparse ? terms_of(rows.first(height + (taller > 0 ? 1 : 0))) : terms_of({});
+    const Terms all = terms_of({});
+    Terms next = all;
     for (size_t index = 0, row = 0; index < blocks; ++index) {
       const Terms terms = next;
       const std::span own = rows.subspan(row, height + (index < taller ? 1 : 0));
@@ -166,6 +174,11 @@ private:
       const std::span lines = ahead.first(std::min(share, ahead.size()));
       ahead = ahead.subspan(lines.size());
       block<tallest>(own, terms, lines);
+      // A zero adds nothing, unless it meets an infinity or a NaN. The first block has every term, and shows those.
+      if (index == 0 && sparse && !are_finite(own[0].out + column_, Panel<bytes>::width)) {
+        sparse = false;
+        next = all;
+      }
     }
   }
 
