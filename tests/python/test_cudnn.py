@@ -65,7 +65,7 @@ def test_the_call_in_the_plan_describes_the_op(tmp_path, monkeypatch, name):
 
     (variant,) = plan_of(path, "sm_90")["entries"][0]["variants"]
     (step,) = variant["steps"]
-    library, kernel = step["alternatives"]
+    library, kernel = step["alternatives"][:2]
     assert "kernel" in kernel and "when" not in library
     expected = model(*(x.float() for x in inputs))
     memory = {"input": [x.float() for x in inputs], "output": [torch.zeros(expected.shape)]}

@@ -57,7 +57,8 @@ class _Subject:
         """Sizes that are read from tensors, or that a branch guards, can't be made up either."""
         if self.nested or not set(self.symbols) <= {*self.env.point, SEED}:
             return True
-        calls = [call for _, call in self.step.paths if isinstance(call, KernelCall)]
+        # A shortcut may be in Gluon, which cannot be read. It loads what the later paths do.
+        calls = [call for _, call in self.step.paths[self.step.shortcuts :] if isinstance(call, KernelCall)]
         return any(is_steered(specialize(call)) for call in calls)
 
     def trial(self, point: Point) -> Trial | None:
