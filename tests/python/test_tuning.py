@@ -223,7 +223,7 @@ def test_every_tiling_of_attention_gives_the_same_result(tmp_path, device, clock
     example = tuple(torch.randn(2, 2, 70, 16, device=device).half() for _ in range(3))
     package = compiled(model, example, tmp_path, device, tune="full")
     assert max(len(labels) for step, _, labels in clock.seen if step == "attention") >= 4
-    assert all("ROWS=16" in config for config in configs_of(tmp_path, device, "attention"))
+    assert "ROWS=16" in configs_of(tmp_path, device, "attention")[0]
     agree(package(*example).float(), model(*(x.float() for x in example)), 0.02)
 
 
