@@ -40,9 +40,8 @@ void CallerGraphs::after_last(std::function<void()> release) const noexcept {
       while (graphs.alive()) {
         std::this_thread::sleep_for(kGraphPoll);
       }
-      if (const std::shared_lock lock(mutex, std::try_to_lock); lock) {
-        release();
-      }
+      const std::shared_lock lock(mutex);
+      release();
     }).detach();
   } catch (...) { // NOLINT(bugprone-empty-catch): without a thread, it lasts as long as the process.
   }

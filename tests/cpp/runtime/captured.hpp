@@ -53,12 +53,4 @@ inline void keep_busy(ingot_stream stream) {
       nullptr);
 }
 
-/// For what another thread is about to do.
-inline bool eventually(const std::function<bool()>& holds) {
-  for (int i = 0; i < 6000 && !holds(); ++i) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
-  return holds();
-}
-
 } // namespace ingot::test

@@ -77,7 +77,7 @@ Ints combined(const Ints& a, std::int32_t scale, const Ints& b);
 VariantBuilder chain(int steps, const std::vector<int>& kernels = {kCombine}, bool from_host = false);
 Ints chained(const Ints& a, int steps);
 
-/// Whether `attempt` comes to hold, as it may only once a thread has built a graph.
+/// Whether `attempt` comes to hold, as it may only once another thread has done its work.
 bool eventually(const std::function<bool()>& attempt);
 
 /// Whether `body` fails with that status, and a message that has all those parts.
