@@ -33,10 +33,12 @@ _STARTED = ("decoder", "rehearsal")
 
 # AOTInductor's counterpart of `ingot run`. Its arguments are the package, the device, and the rows and columns of x.
 _AOT_INDUCTOR_PROGRAM = """
+#include <cstdlib>
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 
 int main(int, char** argv) {
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 0); // As `ingot run` does. The driver then starts sooner.
   torch::inductor::AOTIModelPackageLoader model(argv[1], "model", true);
   const at::Tensor x = at::zeros({std::stol(argv[3]), std::stol(argv[4])}, at::kBFloat16);
   return model.run({x.to(at::Device(argv[2]))})[0].to(at::kCPU).numel() == 0;

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <iostream>
 
+#include "api/boundary.hpp"
 #include "base/text.hpp"
-#include "package/package.hpp"
 #include "run/defaults.hpp"
 
 namespace ingot::cli {
@@ -94,7 +94,7 @@ Call::Call(const Model& model, const Options& options) : model_(model), device_(
   }
   entry_name_ = model.entry(entry_).name;
   // Only the plan says which inputs are scalars, and which may stay on the host.
-  read_inputs(Package(options.package).read_plan(model.info().target).entries.at(entry_), options.inputs);
+  read_inputs(model.get()->model->plan().entries.at(entry_), options.inputs);
 }
 
 void Call::read_inputs(const Entry& entry, std::span<const std::string> sources) {

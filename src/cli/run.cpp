@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <cstring>
 
 #include "base/error.hpp"
@@ -29,7 +30,9 @@ void run(const Options& options) {
     fail(Fault::argument, "run needs --outputs");
   }
   check_destination("--outputs", options.outputs, FileKind::outputs, options);
-  // For a single call, no graph repays its building.
+  // A single call needs one of the driver's queues. Its other seven would take most of the time to start and to exit.
+  ::setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", 0); // NOLINT(concurrency-mt-unsafe): there is no other thread yet
+  // Nor does a graph repay its building.
   Options once = options;
   once.no_graphs = true;
   const Model model = load_model(once);

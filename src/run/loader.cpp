@@ -1,13 +1,11 @@
 #include "run/loader.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <charconv>
 #include <future>
 
 #include "base/error.hpp"
 #include "device/registry.hpp"
-#include "run/weight_copy.hpp"
 
 namespace ingot::run {
 namespace {
@@ -75,19 +73,6 @@ void open_device_and_plan(Loaded& loaded, std::optional<device::Id> wanted) {
   loaded.from_ptx = architecture_of(*target) / 10 != info.architecture / 10;
 }
 
-void read_ahead(Loaded& loaded, const std::atomic<bool>& started) {
-  // The host holds these until they are uploaded. Larger weights, and the rest, go through a small buffer.
-  constexpr std::int64_t kLargest = std::int64_t{64} << 20;
-  std::int64_t left = std::int64_t{384} << 20;
-  const std::vector<Weight>& all = loaded.manifest.weights;
-  for (std::size_t i = 0; i < all.size() && !started; ++i) {
-    if (!all[i].derived && !all[i].state && all[i].bytes <= std::min(kLargest, left)) {
-      loaded.ahead[i] = read_to_host(loaded.package->weight(i));
-      left -= all[i].bytes;
-    }
-  }
-}
-
 } // namespace
 
 std::optional<std::string> best_target(std::span<const std::string> targets, const device::Info& info) {
@@ -110,22 +95,7 @@ Loaded open_package(const std::string& path, const std::vector<std::string>& wei
   Loaded loaded{Package(path)};
   loaded.manifest = loaded.package->manifest();
   loaded.package->open_weights(weights);
-  const bool may_start_gpu = device ? device->kind != device::Kind::cpu : !vendors_of(loaded.manifest).empty();
-  if (!may_start_gpu) {
-    open_device_and_plan(loaded, device);
-    return loaded;
-  }
-  // Starting a GPU takes a few tenths of a second, in which weights can be read and checked.
-  std::atomic<bool> started = false;
-  auto reader = std::async(std::launch::async, [&] { read_ahead(loaded, started); });
-  try {
-    open_device_and_plan(loaded, device);
-  } catch (...) {
-    started = true;
-    throw;
-  }
-  started = true;
-  reader.get();
+  open_device_and_plan(loaded, device);
   return loaded;
 }
 

@@ -2,12 +2,11 @@
 
 // The choices and the slow parts of loading a package.
 
-#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "device/memory.hpp"
+#include "device/device.hpp"
 #include "package/package.hpp"
 #include "run/program.hpp"
 
@@ -20,7 +19,6 @@ struct Loaded {
   device::Device* device = nullptr;
   Plan plan;
   bool from_ptx = false;
-  std::map<std::size_t, device::Memory> ahead; ///< by index, weights that were read while the device started
 };
 
 /// The one of `targets` that runs best on the device: its own, or else the latest whose kernels it can run.

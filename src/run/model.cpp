@@ -30,7 +30,7 @@ Model::Model(const std::string& path, const Options& options)
       prepare_.emplace("prepare", std::span<const std::string>(), *plan().prepare, manifest(), functions_, gpu);
     }
   });
-  weights_.emplace(environment_, manifest(), plan(), *loaded_.package, loaded_.ahead);
+  weights_.emplace(environment_, manifest(), plan(), *loaded_.package);
   kernels.get();
   const std::string folder = concat(kReservedPrefix, "data/");
   for (const FileTensor& tensor : loaded_.package->file().tensors()) {

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <unordered_set>
+#include <utility>
 
 #include "base/error.hpp"
 #include "run/tensor.hpp"
+#include "run/weight_copy.hpp"
 
 namespace ingot::run {
 namespace {
@@ -15,8 +17,7 @@ std::int64_t aligned(std::int64_t bytes) { return (bytes + 255) / 256 * 256; }
 
 } // namespace
 
-Weights::Weights(Environment& environment, const Manifest& manifest, const Plan& plan, const Package& package,
-                 std::map<std::size_t, device::Memory>& ahead)
+Weights::Weights(Environment& environment, const Manifest& manifest, const Plan& plan, const Package& package)
     : environment_(environment), manifest_(manifest), owned_(manifest.weights.size()) {
   const std::vector<Weight>& weights = manifest.weights;
   std::vector<bool> prepared(weights.size());
@@ -36,41 +37,33 @@ Weights::Weights(Environment& environment, const Manifest& manifest, const Plan&
   }
   block_ = device::Memory(environment.device, total);
 
-  Uploader uploader(environment.device, environment.device.background().stream);
+  std::vector<Upload> uploads;
   std::byte* next = block_.data();
   for (std::size_t i = 0; i < weights.size(); ++i) {
     by_name_.emplace(weights[i].name, i);
     for (const std::string& alias : weights[i].aliases) {
       by_name_.emplace(alias, i);
     }
-    table_.extents.push_back({in_block(weights[i]) ? next : nullptr, weights[i].bytes});
-    next += in_block(weights[i]) ? aligned(weights[i].bytes) : 0;
-    auto read = ahead.extract(i);
-    if (weights[i].derived) {
-      if (!in_block(weights[i])) {
-        owned_[i] = device::Memory(environment.device, weights[i].bytes);
-        table_.extents[i].data = owned_[i].data();
-      }
-    } else if (!weights[i].state || prepared[i] || !is_all_zero(package.weight(i))) {
-      load(i, package.weight(i), read ? std::move(read.mapped()) : device::Memory(), uploader);
+    const bool stored = !weights[i].derived;
+    if (stored && weights[i].state && !prepared[i] && is_all_zero(package.weight(i))) {
+      table_.extents.push_back({nullptr, weights[i].bytes});
+      continue;
     }
-    environment.counters.weight_bytes += table_.extents[i].data != nullptr ? weights[i].bytes : 0;
+    std::byte* const mapped = stored ? map(i, package.weight(i)) : nullptr;
+    std::byte* data = mapped;
+    if (in_block(weights[i])) {
+      data = std::exchange(next, next + aligned(weights[i].bytes));
+    } else if (mapped == nullptr) {
+      owned_[i] = device::Memory(environment.device, weights[i].bytes);
+      data = owned_[i].data();
+    }
+    if (stored && mapped == nullptr) {
+      uploads.push_back({&package.weight(i), view(i, data)});
+    }
+    table_.extents.push_back({data, weights[i].bytes});
+    environment.counters.weight_bytes += weights[i].bytes;
   }
-}
-
-void Weights::load(std::size_t index, const FileTensor& stored, device::Memory read, Uploader& uploader) {
-  std::byte*& data = table_.extents[index].data;
-  if (std::byte* mapped = map(index, stored)) {
-    data = mapped;
-  } else if (data == nullptr) {
-    const bool ready = read.is_on(environment_.device) && manifest_.weights[index].row_major;
-    owned_[index] = ready ? std::move(read) : fetch(index, stored, uploader);
-    data = owned_[index].data();
-  } else if (read.data() != nullptr) {
-    uploader.copy(read.data(), view(index, data));
-  } else {
-    uploader.copy(stored, view(index, data));
-  }
+  upload(environment.device, std::move(uploads), environment.device.background().stream);
 }
 
 std::byte* Weights::map(std::size_t index, const FileTensor& stored) {
@@ -78,15 +71,6 @@ std::byte* Weights::map(std::size_t index, const FileTensor& stored) {
   const bool maps = environment_.options.map_weights && environment_.device.is_host() &&
                     manifest_.weights[index].row_major && stored.bytes >= kLeastMapped && stored.offset % 16 == 0;
   return maps ? mapped_.emplace_back(stored.map()).bytes().data() : nullptr;
-}
-
-device::Memory Weights::fetch(std::size_t index, const FileTensor& stored, Uploader& uploader) const {
-  if (environment_.device.is_host() && manifest_.weights[index].row_major) {
-    return read_to_host(stored);
-  }
-  device::Memory memory(environment_.device, manifest_.weights[index].bytes);
-  uploader.copy(stored, view(index, memory.data()));
-  return memory;
 }
 
 std::optional<std::size_t> Weights::find(std::string_view name) const {
@@ -175,11 +159,13 @@ Weights::Staged Weights::stage(const Shards& files, device::Stream stream) const
   const auto given = [&](std::string_view name) { return files.find(name) != nullptr; };
   check_copies(manifest_, given, given);
 
-  Uploader uploader(environment_.device, stream);
   Staged staged;
+  std::vector<Upload> uploads;
   for (const auto& [index, tensor] : values) {
-    staged[index] = fetch(index, *tensor, uploader);
+    staged[index] = device::Memory(environment_.device, manifest_.weights[index].bytes);
+    uploads.push_back({tensor, view(index, staged[index].data())});
   }
+  upload(environment_.device, std::move(uploads), stream);
   return staged;
 }
 

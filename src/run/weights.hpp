@@ -8,9 +8,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "device/memory.hpp"
 #include "package/package.hpp"
 #include "run/frame.hpp"
-#include "run/weight_copy.hpp"
 
 namespace ingot::run {
 
@@ -21,9 +21,8 @@ public:
   /// New values, on the device and in its layout, by the manifest's index.
   using Staged = std::map<std::size_t, device::Memory>;
 
-  /// `ahead` has read_to_host() of some weights, and is left empty. Only `manifest` must outlive this.
-  Weights(Environment& environment, const Manifest& manifest, const Plan& plan, const Package& package,
-          std::map<std::size_t, device::Memory>& ahead);
+  /// Only `manifest` must outlive this.
+  Weights(Environment& environment, const Manifest& manifest, const Plan& plan, const Package& package);
 
   /// A state's first value has a null address when it is all zeros, which spares a KV cache its second copy.
   [[nodiscard]] const WeightTable& table() const { return table_; }
@@ -44,10 +43,8 @@ public:
   void commit(Staged& staged, device::Stream stream);
 
 private:
-  void load(std::size_t index, const FileTensor& stored, device::Memory read, Uploader& uploader);
   /// Null for a weight that must be copied, or had better be.
   [[nodiscard]] std::byte* map(std::size_t index, const FileTensor& stored);
-  [[nodiscard]] device::Memory fetch(std::size_t index, const FileTensor& stored, Uploader& uploader) const;
   /// The index of a weight that an update may name; nothing for one that no plan reads. Throws Fault::input.
   [[nodiscard]] std::optional<std::size_t> updatable(std::string_view name) const;
 

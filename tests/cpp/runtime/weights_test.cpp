@@ -61,6 +61,35 @@ TEST_P(Conformance, LaysOutDerivesAndUpdatesWeights) {
   }
 }
 
+TEST_P(Conformance, LargeWeightsLoadSideBySideAndDamageToAnyIsFound) {
+  // Two have rows that are longer than a piece of the upload.
+  const std::vector<Sizes> shapes{{700, 1001}, {2, 600'001}, {1, 3}, {1500, 901}, {1, 1}, {3, 530'000}, {1024, 512}};
+  PackageBuilder package;
+  std::vector<Ints> values;
+  for (const Sizes& shape : shapes) {
+    const std::string name = concat("w", values.size());
+    const std::string layout = values.size() % 2 == 1 ? concat("'strides': [1, ", shape[0], "]") : "";
+    package.weight(name, shape, values.emplace_back(random(shape[0] * shape[1])), layout);
+  }
+  package.entry("forward", {chain(1)});
+  const std::string path = package.write({info.target});
+  const Model model(path, {.device = GetParam()});
+  for (std::size_t i = 0; i < shapes.size(); ++i) {
+    const Tensor back(host, Ints(values[i].size()), shapes[i]);
+    model.read(concat("w", i), back.get());
+    EXPECT_EQ(to_host<std::int32_t>(back.get()), values[i]) << i;
+  }
+  for (const char* name : {"w0", "w2", "w3", "w5"}) {
+    const std::string damaged = temporary_path();
+    std::filesystem::copy_file(path, damaged, std::filesystem::copy_options::overwrite_existing);
+    std::fstream file(damaged, std::ios::in | std::ios::out | std::ios::binary);
+    file.seekp(static_cast<std::streamoff>(SafetensorsFile(path).find(name)->offset)) << "damage" << std::flush;
+    EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {"damaged", name}, [&] { Model(damaged, {.device = GetParam()}); }));
+    EXPECT_TRUE(fails(INGOT_ERROR_PACKAGE, {"damaged", name}, [&] { model.update_weights(damaged); }));
+    std::filesystem::remove(damaged);
+  }
+}
+
 TEST_P(Conformance, ABadUpdateChangesNothing) {
   const Model model = load(layer());
   const Tensor vector(host, random(6));
