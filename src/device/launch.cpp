@@ -1,5 +1,6 @@
 #include "device/launch.hpp"
 
+#include <algorithm>
 #include <limits>
 
 #include "base/error.hpp"
@@ -9,6 +10,9 @@ namespace ingot::device {
 namespace {
 
 constexpr std::int64_t kMaxOuterBlocks = 65535;
+// With more blocks for each SM, the first to come free hardly get more than the others.
+constexpr std::int64_t kMostSpread = 3;
+constexpr std::int64_t kSharedUnit = 128;
 
 bool fits(ParamType type, std::int64_t value) {
   switch (type) {
@@ -31,6 +35,15 @@ bool fits(ParamType type, std::int64_t value) {
 
 } // namespace
 
+std::uint32_t Function::shared_for(std::int64_t blocks) const {
+  if (blocks <= 0 || blocks > kMostSpread * spread_.processors) {
+    return kernel_.shared;
+  }
+  const std::int64_t each = (blocks + spread_.processors - 1) / spread_.processors;
+  const std::int64_t too_much_for_another = (spread_.shared / (each + 1)) + kSharedUnit - kReservedShared;
+  return std::max(kernel_.shared, static_cast<std::uint32_t>(too_much_for_another));
+}
+
 void set_grid(Launch& launch, const Function& function, std::array<std::int64_t, 3> grid) {
   launch.kind = Launch::Kind::nothing;
   launch.overlap = Launch::Overlap::none;
@@ -47,13 +60,12 @@ void set_grid(Launch& launch, const Function& function, std::array<std::int64_t,
     launch.grid[axis] = static_cast<std::uint32_t>(grid[axis] * blocks);
   }
   const Kernel& kernel = function.kernel();
-  if (const std::optional<std::int64_t> resident = function.resident_blocks()) {
-    if (const std::int64_t blocks = std::int64_t{launch.grid[0]} * launch.grid[1] * launch.grid[2];
-        blocks > *resident) {
-      fail(Fault::device, "kernel '", kernel.name, "' is cooperative, so its ", blocks,
-           " blocks must all run at once, but this GPU has room for ", *resident);
-    }
+  const std::int64_t blocks = std::int64_t{launch.grid[0]} * launch.grid[1] * launch.grid[2];
+  if (const std::optional<std::int64_t> resident = function.resident_blocks(); resident && blocks > *resident) {
+    fail(Fault::device, "kernel '", kernel.name, "' is cooperative, so its ", blocks,
+         " blocks must all run at once, but this GPU has room for ", *resident);
   }
+  launch.shared = function.shared_for(blocks);
   if (kernel.pdl && !kernel.cooperative) {
     launch.overlap = kernel.pdl_added ? Launch::Overlap::any : Launch::Overlap::previous;
   }

@@ -9,7 +9,7 @@
 namespace ingot::run {
 namespace {
 
-constexpr int kSamples = 2048;
+constexpr int kSamples = 4096;
 // A sample scales all sizes by one power of two, and each by another of its own.
 constexpr double kLeastPower = -3;
 constexpr double kMostPower = 5;
@@ -159,13 +159,15 @@ struct Rehearsal {
     return bytes < kLongBytes * count ? kShortBytes / (kShortBytes + (bytes / count)) : 0;
   }
 
-  /// Equal for sizes of one class. There is none where a library would have to be asked.
+  /// Equal for sizes of one class. There is none where a library would have to be asked. It also sets `shared`.
   std::optional<std::uint64_t> key() {
+    shared.clear();
     const Values& values = bindings.values();
     std::uint64_t found = device::to_word(&program);
     for (const std::size_t segment : segments) {
       for (const Step* step : program.schedule.segments[segment].steps) {
         const auto* launch = std::get_if<LaunchStep>(&step->action);
+        shared.push_back(0);
         if (launch == nullptr) {
           continue;
         }
@@ -175,8 +177,12 @@ struct Rehearsal {
         if (call == nullptr) {
           return std::nullopt;
         }
-        const bool empty = std::ranges::any_of(call->grid, [&](ExprId id) { return values.integer(id) == 0; });
-        found = extend_hash(found, empty ? 0 : call->kernel + 1);
+        std::uint64_t blocks = 1;
+        for (const ExprId id : call->grid) {
+          blocks *= static_cast<std::uint64_t>(values.integer(id));
+        }
+        shared.back() = program.functions[call->kernel]->shared_for(static_cast<std::int64_t>(blocks));
+        found = extend_hash(found, blocks == 0 ? 0 : call->kernel + 1);
       }
     }
     return found;
@@ -186,11 +192,13 @@ struct Rehearsal {
   Bindings bindings;
   std::vector<std::size_t> segments;
   std::size_t steps = 0;
+  std::vector<std::uint32_t> shared; ///< the memory that each step asks for
 };
 
 struct SizeClass {
   std::uint64_t key;
   int sample;
+  std::vector<std::uint32_t> shared; ///< the least that any sample asks for, so that its graph takes them all
   double worth = 0;
 };
 
@@ -234,21 +242,29 @@ void anticipate(Environment& environment, const ContextPool::Lease& context, std
       const double worth = rehearsal != nullptr ? rehearsal->worth() : 0;
       if (const std::optional<std::uint64_t> key = worth > 0 ? rehearsal->key() : std::nullopt) {
         const auto known = std::ranges::find(classes, *key, &SizeClass::key);
-        (known != classes.end() ? *known : classes.emplace_back(SizeClass{*key, number})).worth += worth;
+        SizeClass& own =
+            known != classes.end() ? *known : classes.emplace_back(SizeClass{*key, number, rehearsal->shared});
+        own.worth += worth;
+        std::ranges::transform(own.shared, rehearsal->shared, own.shared.begin(), std::ranges::min);
       }
     });
   }
   for (std::size_t nodes = 0; nodes < kMostNodes && !classes.empty();) {
     const auto likeliest = std::ranges::max_element(classes, {}, &SizeClass::worth);
     Rehearsal& rehearsal = *rehearsed(likeliest->sample);
-    classes.erase(likeliest);
+    std::span<const std::uint32_t> shared = likeliest->shared;
     for (const std::size_t segment : rehearsal.segments) {
       attempt([&] {
         rehearsal.bindings.bind(segment);
-        nodes += context->frame(rehearsal.program)
-                     .anticipate(segment, rehearsal.bindings.segment(segment), call.queue.stream);
+        BoundSegment bound = rehearsal.bindings.segment(segment);
+        for (std::size_t step = 0; step < bound.launches.size(); ++step) {
+          bound.launches[step].shared = shared[step];
+        }
+        nodes += context->frame(rehearsal.program).anticipate(segment, bound, call.queue.stream);
       });
+      shared = shared.subspan(rehearsal.program.schedule.segments[segment].steps.size());
     }
+    classes.erase(likeliest);
   }
 }
 

@@ -115,6 +115,7 @@ void Bindings::bind_step(const Step& step, std::uint32_t workspace, Launch& laun
   launch.kind = Launch::Kind::nothing;
   launch.overlap = Launch::Overlap::none;
   launch.grid = {};
+  launch.shared = 0;
   launch.function = nullptr;
   launch.routine.reset();
   launch.args.clear();

@@ -126,8 +126,8 @@ GraphCache::Entry* GraphCache::build(const Request& request, Patcher patcher, st
 
 bool GraphCache::anticipate(const Request& request) {
   const std::uint64_t key = class_key_of(request.segment.of(request.part));
-  const auto is_it = [&](const Entry& entry) { return entry.patcher == Patcher::device && entry.key == key; };
-  return !is_full(request) && std::ranges::none_of(entries_, is_it) && build(request, Patcher::device, key) != nullptr;
+  return !is_full(request) && find(request, Patcher::device, key) == nullptr &&
+         build(request, Patcher::device, key) != nullptr;
 }
 
 bool GraphCache::launch(const Request& request, Entry* entry) {

@@ -93,7 +93,8 @@ bool SegmentGraph::accepts(const BoundSegment& segment, const std::shared_ptr<co
     } else if (const Launch& held = launches_[node++]; segment.made_at[step] > clock_) {
       // The driver does not apply all of another routine's launch attributes, such as its cluster size.
       const bool fixed = !patches || (captured && held.routine && !(may_capture && launch.routine == held.routine));
-      if (fixed ? launch != held : !launch.is_like(held)) {
+      // The device cannot patch shared memory, and with too much of it some blocks would wait for others to end.
+      if ((fixed ? launch != held : !launch.is_like(held)) || (!by_host && held.shared > launch.shared)) {
         return false;
       }
     }
@@ -115,7 +116,9 @@ std::size_t SegmentGraph::launch(const BoundSegment& segment, device::Stream str
       if (const Launch& launch = segment.launches[steps_[node]];
           segment.made_at[steps_[node]] > clock_ && launches_[node] != launch) {
         graph->update(node - begin, launches_[node], launch);
+        const std::uint32_t shared = form_.patcher == device::Patcher::host ? launch.shared : launches_[node].shared;
         launches_[node] = launch;
+        launches_[node].shared = shared;
         ++patched;
       }
     }

@@ -76,14 +76,23 @@ def test_matmuls(tmp_path, device, dtype, libraries):
         shapes = ((rows, 1040), (1040, 520), (520,), (rows, 7, 9))
         return tuple(torch.randn(shape, device=device).to(dtype) / 8 for shape in shapes)
 
-    rows = {0: dim()}
-    package = compiled(matmuls, inputs(5), tmp_path, device, (rows, None, None, rows), libraries=libraries)
-    uses_library = "cublaslt" in str(plan_of(tmp_path / "model.ingot", target(device)))
-    assert uses_library == (libraries is None)
-    for count in (1, 33, 70 if device == "cpu" else 2500):
+    def check(package, count):
         given = inputs(count)
         for got, expected in zip(package(*given), matmuls(*(x.double() for x in given)), strict=True):
             agree(got.double(), expected, 1e-4 if dtype == torch.float32 else 2e-2)
+
+    def uses_library():
+        return "cublaslt" in str(plan_of(tmp_path / "model.ingot", target(device)))
+
+    rows = {0: dim()}
+    package = compiled(matmuls, inputs(5), tmp_path, device, (rows, None, None, rows), libraries=libraries)
+    for count in (1, 33, 70 if device == "cpu" else 2500):
+        check(package, count)
+    # Where sizes vary, the library's query at each new one would cost 16-bit matmuls more than it gains.
+    assert uses_library() == (libraries is None and dtype == torch.float32)
+    if libraries is None:
+        check(compiled(matmuls, inputs(2500), tmp_path, device), 2500)
+        assert uses_library()
 
 
 Pair = collections.namedtuple("Pair", ["low", "high"])

@@ -10,6 +10,8 @@ namespace {
 
 constexpr std::uint32_t kPortableCluster = 8;
 constexpr unsigned kBuiltinThreads = 256;
+// Lighter blocks gain nothing from being spread, and would keep the next kernel from starting beside them.
+constexpr std::uint32_t kLeastSpreadShared = 24 << 10;
 
 std::size_t size_of(ParamType type) {
   constexpr std::array<std::size_t, 14> kSizes{8, 1, 2, 4, 8, 1, 2, 4, 8, 2, 2, 4, 8, sizeof(EncodedTensorMap)};
@@ -95,9 +97,12 @@ void GpuFunction::configure(GpuDevice& device) {
     fail(Fault::device, "kernel '", wanted.name, "' needs ", shared, " bytes of shared memory, but ", info.name, " (",
          info.product, ") has ", info.shared_memory);
   }
+  if (wanted.pdl_added && wanted.cluster == 1 && fixed_shared == 0 && wanted.shared >= kLeastSpreadShared) {
+    spread_over(info.processors, info.shared_memory + kReservedShared);
+  }
   if (wanted.shared != 0) {
     driver.check(
-        driver.function_set(handle_, cuda::kFunctionMaxDynamicSharedSizeBytes, static_cast<int>(wanted.shared)),
+        driver.function_set(handle_, cuda::kFunctionMaxDynamicSharedSizeBytes, static_cast<int>(shared_for(1))),
         "set the shared memory of", wanted.name);
   }
   if (wanted.cluster > kPortableCluster) {
@@ -158,7 +163,7 @@ void KernelCall::set_kernel(const Launch& launch) {
   node_.function = static_cast<const GpuFunction*>(launch.function)->handle();
   node_.grid = launch.grid;
   node_.block = {kernel.threads / (kernel.threads_y * kernel.threads_z), kernel.threads_y, kernel.threads_z};
-  node_.shared = kernel.shared;
+  node_.shared = launch.shared;
   node_.parameters = pointers.data();
   if (kernel.cluster > 1) {
     attributes_[attribute_count_++] = {cuda::kLaunchClusterDimension, {kernel.cluster, 1, 1}};

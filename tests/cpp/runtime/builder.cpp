@@ -222,7 +222,7 @@ std::string PackageBuilder::write(const Texts& targets) const {
       kernel("combine", combine_ptx(), params, "'threads': 32, 'cooperative': true");
     }
     if (!cpu && !amd && std::stoi(target.substr(3)) >= 90) {
-      kernel("combine", combine_ptx(true), params, "'threads': 32, 'pdl': true, 'pdl_added': true");
+      kernel("combine", combine_ptx(true), params, "'threads': 32, 'shared': 32768, 'pdl': true, 'pdl_added': true");
       kernel("combine", combine_ptx(), params, "'threads': 32, 'cluster': 2");
       kernel("fetch", fetch_ptx(), "'tensormap', 'ptr'", "'threads': 32");
       kernel("combine", combine_ptx() + "\n// never waits\n", params,
@@ -230,6 +230,7 @@ std::string PackageBuilder::write(const Texts& targets) const {
       kernel("combine", combine_ptx() + "\n// never waits\n", params, "'threads': 32, 'pdl': true");
       kernel("refuse", refuse_ptx(), "'ptr', 'i32', 'ptr'",
              "'threads': 1, 'checks': [{'code': 7, 'text': 'a value is negative', 'valued': true}]");
+      kernel("geometry", geometry_ptx(), "'ptr'", "'threads': 32, 'shared': 32768, 'pdl': true, 'pdl_added': true");
     }
     add("plan/" + target,
         concat("{", plan_fields, "'target': '", target, "', 'kernels': ", join(kernels),

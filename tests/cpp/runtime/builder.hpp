@@ -36,7 +36,7 @@ struct Ref {
   std::vector<E> strides;
 };
 
-/// The kernels that every package holds; the last eight only for a GPU.
+/// The kernels that every package holds; the last nine only for a GPU.
 enum KernelIndex : std::uint8_t {
   kCombine,
   kStoreU64,
@@ -50,7 +50,8 @@ enum KernelIndex : std::uint8_t {
   kFetch,
   kCombineBeside, ///< a user's, which never waits for the launch before it
   kCombineAstray, ///< the same, where the step before it is not that launch
-  kRefuse
+  kRefuse,
+  kGeometry
 };
 
 /// JSON is written with single quotes, which become double ones. Functions that return text give a step.

@@ -58,7 +58,7 @@ TEST_P(Conformance, TakesNestedBranchesOnFlags) {
   // No call waits for the one before.
   std::deque<Tensor> inputs;
   std::vector<std::pair<Results, Ints>> calls;
-  for (const int size : {3, 3, 40, 0, 7}) {
+  for (const int size : {3, 3, 40, 300, 0, 7}) {
     for (const auto& [first, second] : {std::pair{0, 0}, {0, 1}, {-9, 0}, {1, 4}}) {
       const Ints values = random(size);
       const Tensor& a = inputs.emplace_back(device, values);

@@ -140,6 +140,16 @@ next:
 })";
 }
 
+std::string geometry_ptx() {
+  return ptx_header(90) + R"(
+.visible .entry geometry(.param .b64 p0) {
+  .reg .b32 bytes;
+  .reg .b64 out;
+  griddepcontrol.wait;
+  ld.param.u64 out, [p0]; mov.u32 bytes, %dynamic_smem_size; st.global.u32 [out+24], bytes;
+})";
+}
+
 std::string fetch_ptx() {
   return ptx_header(90) + R"(
 .visible .entry fetch(.param .align 64 .b8 p0[128], .param .b64 p1) {

@@ -22,6 +22,8 @@ std::string fetch_ptx();
 
 /// refuse(values, count, report) writes the code 7 and the first negative value to `report`, unless that is null.
 std::string refuse_ptx();
+/// geometry(out) may start early. It writes its bytes of dynamic shared memory to out[6].
+std::string geometry_ptx();
 
 /// Just enough of an AMD code object: the metadata of one kernel, and then its PTX, which the fake HIP runtime runs.
 std::string code_object(const std::string& name, const std::vector<int>& parameter_sizes, const std::string& ptx,

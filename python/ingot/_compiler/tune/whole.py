@@ -171,7 +171,8 @@ def search(plan: dict[str, Any], contents: Contents, cases: list[Case], device: 
         return Way({})
     kinds = pdl.kinds(plan | {"entries": [e for e in plan["entries"] if e["name"] == cases[0].entry.name]})
     repeated = [kind for kind, count in kinds.most_common(_REPEATED_KINDS) if count >= _REPEATS]
-    releases = [dict.fromkeys(kinds, release) for release in pdl_waits.RELEASES]
+    # Of those that tie at the examples' sizes, the earliest release tends to be fastest at others.
+    releases = [dict.fromkeys(kinds, release) for release in reversed(pdl_waits.RELEASES)]
     with tempfile.TemporaryDirectory() as folder, torch.cuda.device(device):
         bench = _Bench(plan, contents, cases, device, folder)
         if common := [kind for kind, _ in kinds.most_common(_MOST_KINDS)] if full else repeated:
