@@ -160,6 +160,21 @@ def test_unlike_kernels_that_are_independent_share_a_launch(tmp_path, device):
         agree(package(*(inputs := example(*sizes))), model(*inputs))
 
 
+@pytest.mark.parametrize(("width", "launches"), [(3, 1), (200, 2)])
+def test_a_costly_part_of_a_wide_concatenation_is_computed_by_itself(tmp_path, device, width, launches):
+    def model(x, angle):
+        return torch.cat([x, torch.stack([angle.cos(), angle.sin(), (2 * angle).cos(), (2 * angle).sin()], 1)], 1)
+
+    def example(n):
+        return torch.randn(n, width, device=device), torch.randn(n, device=device)
+
+    rows = {0: dim(low=0)}
+    package = compiled(model, example(50), tmp_path, device, (rows, rows), validate=False)
+    assert len(launched(tmp_path, device)) == launches
+    for n in (0, 1, 333):
+        agree(package(*(inputs := example(n))), model(*inputs))
+
+
 def test_a_tuned_plan_gives_a_program_several_of_very_many_short_rows(tmp_path, device, monkeypatch):
     def model(x):
         return functional.layer_norm(x, (520,))

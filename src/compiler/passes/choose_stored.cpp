@@ -28,6 +28,9 @@ constexpr double kRepeatedLoads = 4;
 constexpr double kMostWork = 600;
 constexpr double kMostLoads = 40;
 constexpr double kMostGrowth = 64;
+// A pad masks the loads outside its box, but not the arithmetic. So much of that is stored for so small a box.
+constexpr double kPaddedWork = 80;
+constexpr double kNarrowBox = 1.0 / 8;
 
 double likely_count(const Node& node) {
   double count = 1;
@@ -182,6 +185,13 @@ private:
       return std::min(cost.growth, growth_of(old_[user])) > 1 && cost.growth * growth_of(old_[user]) > kMostGrowth;
     };
     if (cost.work > kMostWork || cost.loads > kMostLoads || std::ranges::any_of(users_[old], outgrows)) {
+      return true;
+    }
+    const auto pads_widely = [&](Value user) {
+      return old_[user].op == Op::pad && old_[user].operands[0] == old &&
+             likely_count(node) <= kNarrowBox * likely_count(old_[user]);
+    };
+    if (cost.work > kPaddedWork && std::ranges::any_of(users_[old], pads_widely)) {
       return true;
     }
     if (is_transparent(node) || demand_[old] <= 1.3 * likely_count(node)) {
