@@ -64,6 +64,22 @@ def test_dot_of_every_layout_and_mask(dtype, sizes):
         spoilt[place] = 1
 
 
+@triton.jit
+def reordered_kernel(out, a, b, order, K: tl.constexpr):
+    m, k, n = tl.arange(0, 16)[:, None], tl.load(order + tl.arange(0, K)), tl.arange(0, 64)[None, :]
+    x, y = tl.load(a + (m * K + k[None, :])), tl.load(b + (tl.arange(0, K)[:, None] + n * K))
+    tl.store(out + (m * 64 + n), tl.dot(x, y))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("swapped", [[], [1, 2], [17, 126], [0, 127]], ids=str)
+def test_dot_of_rows_that_are_out_of_order_only_between_their_ends(dtype, swapped):
+    a, b, order = torch.randint(-3, 4, (16, 128)).float(), torch.randint(-3, 4, (64, 128)).float(), torch.arange(128)
+    order[swapped] = order[swapped[::-1]]
+    reordered_kernel[(1,)](out := torch.empty(16, 64), a, b, order.to(dtype), 128)
+    assert torch.equal(out, a[:, order] @ b.T)
+
+
 def sparse_product(a, b, length):
     (m, k), n = a.shape, b.shape[1]
     rows, terms, columns = torch.arange(m) < m - 3, torch.arange(k) < length, torch.ones(n, dtype=torch.bool)

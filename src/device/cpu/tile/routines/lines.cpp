@@ -33,16 +33,35 @@ template <class Index, bool may_be_columns> struct LineFinder {
     const size_t width = active_prefix(mask, columns);
     const uint64_t gap =
         may_be_columns && width > panel_columns ? address(0, panel_columns) - address(0, 0) - panel_columns * item : 0;
-    if (gap <= widest_gap &&
-        is_run(width, item, [&](size_t at) { return address(0, at) - at / panel_columns * gap; })) {
+    if (gap <= widest_gap && is_row(address, width, gap)) {
       found(Lines::Along::rows, width, row_mask, rows, [&](size_t row) { return address.of_row(row); }, gap);
     } else if (const size_t height = may_be_columns ? active_prefix(row_mask, rows) : 0;
-               is_run(height, item, [&](size_t at) { return address(at, 0); })) {
+               is_run(height, item, [&](size_t at) { return address.of_row(at); })) {
       found(Lines::Along::columns, height, mask, columns, [&](size_t column) { return address(0, column); });
     }
   }
 
 private:
+  /// Indices that count up are the usual case, and to compare them takes no 64-bit multiplication.
+  static bool is_row(const Addresses<Index>& address, size_t width, uint64_t gap) {
+    const size_t item = address.access.item;
+    if (gap != 0 || address.scale != item) {
+      return is_run(width, item, [&](size_t at) { return address(0, at) - at / panel_columns * gap; });
+    }
+    // If the last has not wrapped, none has.
+    if (width == 0 || address(0, width - 1) - address(0, 0) != (width - 1) * item) {
+      return false;
+    }
+    using Unsigned = std::make_unsigned_t<Index>;
+    const auto first = static_cast<Unsigned>(address.index[0]);
+    Unsigned differs = 0;
+#pragma omp simd reduction(| : differs)
+    for (size_t at = 0; at < width; ++at) {
+      differs |= static_cast<Unsigned>(address.index[at]) ^ (first + static_cast<Unsigned>(at));
+    }
+    return differs == 0;
+  }
+
   static bool is_run(size_t count, size_t item, const auto& address) {
     const uint64_t first = address(0);
     if (count == 0 || address(count - 1) - first != (count - 1) * item) {

@@ -49,7 +49,7 @@ private:
   static constexpr size_t tallest_sparse = bytes == 64 ? 4 : tallest;
   // To pack a panel costs about as much as to multiply so many rows without it.
   static constexpr size_t few_rows = 3;
-  static constexpr size_t lookahead = 1024; ///< in bytes
+  static constexpr size_t lookahead = 4096; ///< in bytes, of all streams together
 
   struct Row {
     const float *a, *c;
@@ -95,7 +95,7 @@ private:
   /// Reads the weights in several stretches side by side, which keeps more of them on their way than one would.
   template <class Item> void by_columns() {
     // Bytes wait for their conversion more than for memory, and then gain from the registers that this spares.
-    constexpr size_t streams = sizeof(Item) == 1 ? 4 : 8;
+    constexpr size_t streams = sizeof(Item) == 1 ? 4 : sizeof(Item) == 4 && bytes == 64 ? 16 : 8;
     const size_t stretch = dot_.columns / streams;
     for (size_t column = 0; column < stretch; ++column) {
       for (const Row& row : std::span(rows_).first(count_)) {
@@ -109,7 +109,7 @@ private:
     const size_t whole = depth_ / length * length;
     const Item* b[streams];
     Vector sums[streams] = {};
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (size_t i = 0; i < streams; ++i) {
       b[i] = right_.at<Item>(first + i * stretch);
     }
@@ -117,19 +117,19 @@ private:
       Vector x;
       read(x, row.a + k);
       if (k % per_line == 0) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
         for (const Item* line : b) {
-          fetch(past(line, k + lookahead / sizeof(Item)));
+          fetch(past(line, k + lookahead / streams / sizeof(Item)));
         }
       }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
       for (size_t i = 0; i < streams; ++i) {
         Vector y;
         read(y, b[i] + k);
         sums[i] += x * y;
       }
     }
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (size_t i = 0; i < streams; ++i) {
       float sum = sum_of_lanes<bytes>(sums[i]);
       for (size_t k = whole; k < depth_; ++k) {
