@@ -95,7 +95,13 @@ private:
   /// Reads the weights in several stretches side by side, which keeps more of them on their way than one would.
   template <class Item> void by_columns() {
     // Bytes wait for their conversion more than for memory, and then gain from the registers that this spares.
-    constexpr size_t streams = sizeof(Item) == 1 ? 4 : sizeof(Item) == 4 && bytes == 64 ? 16 : 8;
+    constexpr size_t usual = sizeof(Item) == 1 ? 4 : 8;
+    // More take AVX-512's registers, and a short line does not repay their addresses.
+    constexpr size_t most = sizeof(Item) == 4 && bytes == 64 ? 16 : usual;
+    depth_ >= deepest ? by_streams<Item, most>() : by_streams<Item, usual>();
+  }
+
+  template <class Item, size_t streams> void by_streams() {
     const size_t stretch = dot_.columns / streams;
     for (size_t column = 0; column < stretch; ++column) {
       for (const Row& row : std::span(rows_).first(count_)) {
